@@ -1,0 +1,1 @@
+"""Training batches from the files you have."""

@@ -1,0 +1,79 @@
+"""plait's errors, and the argument checks that every layer shares."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class PlaitError(Exception):
+    """The base of every error that plait raises."""
+
+
+class ConfigError(PlaitError, ValueError):
+    """An argument, or a combination of steps, cannot work."""
+
+
+class DataError(PlaitError):
+    """The data cannot be read as it is."""
+
+
+class StateError(PlaitError):
+    """A saved state is damaged, or belongs to another pipeline."""
+
+
+class RowError(Exception):
+    """Item `index` of one call failed. The step that made the call knows its file and line, and says them.
+
+    Raise it `from` the user's exception, where there is one.
+    """
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index = index
+        self.reason = reason
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < minimum:
+        raise ConfigError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+    return operator.index(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+    return value
+
+
+def column_names(name: str, value: Any) -> tuple[str, ...]:
+    """One name or several, as a tuple without repeats."""
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
+        raise ConfigError(f"{name} must be one or more different column names, not {value!r}.")
+    return names
+
+
+def suggest(wrong: object, choices: Iterable[str]) -> str:
+    """A sentence that lists the right names, led by the nearest one."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(wrong), names, n=1)
+    listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {listed or 'nothing'}."
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f'This needs {module}. Install it with: pip install "plait[{extra}]"') from error

@@ -1,0 +1,1 @@
+"""One file a format: scan a file into blocks, decode a block."""

@@ -1,0 +1,1 @@
+"""The Loader: lanes to ranks, prefetching, state and batch formats."""

@@ -1,0 +1,1 @@
+"""Rows in flight: columns of references, and where each row came from."""

@@ -1,0 +1,1 @@
+"""Where rows lie: listing, catalogs, the block store and the cache."""
