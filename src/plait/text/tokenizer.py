@@ -1,0 +1,116 @@
+"""Documents in, Arrow lists of token ids out."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import ConfigError, RowError, one_of, suggest
+from plait.text.engines import Encoded, Engine, Ints, text_offsets
+from plait.text.fingerprint import digest
+from plait.text.specs import Spec, open_spec
+
+# Bytes of text in one call to an engine. It bounds the memory in flight and each hold of the GIL.
+_PIECE = 1 << 21
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    engine: Engine
+    suffix: tuple[int, ...]  # follows every document
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.engine.fingerprint, self.engine.prefix, self.suffix)
+
+    def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
+        """Raises RowError for a document that the tokenizer cannot take."""
+        offsets = text_offsets(texts)
+        cuts = np.searchsorted(offsets[:-1], np.arange(offsets[0] + _PIECE, offsets[-1], _PIECE))
+        bounds = sorted({0, *cuts.tolist(), len(texts)})
+        pieces = [self._encode(texts, start, stop) for start, stop in itertools.pairwise(bounds)]
+        return _framed(pieces, self.engine.prefix, self.suffix)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return decode(self.engine, ids)
+
+    def _encode(self, texts: pa.LargeStringArray, start: int, stop: int) -> Encoded:
+        try:
+            return self.engine.encode_arrow(texts.slice(start, stop - start))
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # a panic in Rust is not an Exception
+            if stop - start == 1:
+                raise RowError(start, f"the tokenizer {self.name} cannot encode it: {error}") from error
+            for index in range(start, stop):
+                self._encode(texts, index, index + 1)
+            raise
+
+
+def load_tokenizer(spec: Any, *, eos: bool | int | str = True, engine: str | None = None) -> Tokenizer:
+    if engine is not None:
+        one_of("engine", engine, ["fastokens"])
+    opened = open_spec(spec)
+    return Tokenizer(opened.name, opened.engine, _suffix(opened, eos))
+
+
+def _suffix(spec: Spec, eos: Any) -> tuple[int, ...]:
+    engine = spec.engine
+    if eos is False or (eos is True and engine.suffix):
+        return engine.suffix
+    if eos is True:
+        end = spec.token("eos_token")
+        if end is None:
+            listed = ", ".join(map(repr, itertools.islice(engine.specials, 8))) or "none"
+            raise ConfigError(
+                f'The tokenizer {spec.name} does not say which token ends a document. Name it with eos="<token>" '
+                f"or eos=<id>, or pass eos=False to add none. Its special tokens include: {listed}."
+            )
+    elif isinstance(eos, str):
+        end = engine.token_id(eos)
+        if end is None:
+            raise ConfigError(f"eos={eos!r} is not a token of {spec.name}. {suggest(eos, engine.specials)}")
+    elif hasattr(eos, "__index__") and not isinstance(eos, np.bool_):
+        end = operator.index(eos)
+        if not (0 <= end < 2**31 and engine.knows(end)):
+            raise ConfigError(f"eos={end} is not a token id of {spec.name}.")
+    else:
+        raise ConfigError(f"eos must be True, False, a token or a token's id, not {eos!r}.")
+    return engine.suffix if engine.suffix[-1:] == (end,) else (*engine.suffix, end)
+
+
+def _framed(pieces: list[Encoded], prefix: tuple[int, ...], suffix: tuple[int, ...]) -> pa.LargeListArray:
+    """Joins the pieces, with `prefix` and `suffix` around each document."""
+    sizes = np.concatenate([[0], *(lengths + len(prefix) + len(suffix) for _, lengths in pieces)])
+    offsets = np.cumsum(sizes, dtype=np.int64)
+    values = np.empty(offsets[-1], np.int32)
+    is_text = np.ones(len(values), bool)
+    for edges, tokens in ((offsets[:-1], prefix), (offsets[1:] - len(suffix), suffix)):
+        for shift, token in enumerate(tokens):
+            values[edges + shift], is_text[edges + shift] = token, False
+    row = 0
+    for ids, lengths in pieces:
+        span = slice(offsets[row], offsets[row + len(lengths)])
+        values[span][is_text[span]] = ids
+        row += len(lengths)
+    return token_lists(values, offsets)
+
+
+def token_lists(values: Ints, offsets: Ints) -> pa.LargeListArray:
+    """Wraps int32 values and int64 offsets without a copy, and without pa.array, which imports pandas."""
+    child = pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(values)])
+    buffers = [None, pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(pa.large_list(pa.int32()), len(offsets) - 1, buffers, children=[child])
+
+
+def decode(engine: Engine, ids: Iterable[Any]) -> str:
+    """Special tokens are shown. Ids that are no token, such as a label's -100, are left out."""
+    return engine.decode([each for each in map(int, ids) if 0 <= each < 2**31 and engine.knows(each)])
