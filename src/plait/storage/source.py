@@ -31,6 +31,16 @@ class Source(ABC):
     fingerprint: str  # 16 hex digits that follow the content, whichever columns are read
     file_count: int
     skipped: int = 0  # bad records left out
+    in_memory = False  # `decode` only points at rows that are in memory anyway
+    remote = False  # `decode` mostly waits for a network
+
+    def is_free(self, block: int) -> bool:
+        """Whether decoding this block is too little work to hand to a thread."""
+        return False
+
+    def is_mapped(self, block: int) -> bool:
+        """Whether this block's rows lie in a mapped file, and so outside the memory budget."""
+        return False
 
     @abstractmethod
     def decode(self, block: int) -> pa.RecordBatch:

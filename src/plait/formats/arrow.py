@@ -1,0 +1,168 @@
+"""Arrow IPC, file or stream: a unit is a record batch.
+
+pyarrow cannot say where a batch lies or how many rows it has without reading it, so the scan reads the
+messages' flatbuffer headers itself. Field numbers are those of Arrow's Message.fbs and File.fbs.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from plait.errors import DataError
+from plait.formats.base import KIB, Codec, Contents, Layout, Rules, Unit
+from plait.formats.schema import read_schema
+
+MAGIC = b"ARROW1"
+CONTINUATION = b"\xff\xff\xff\xff"
+SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+
+
+class Arrow(Codec):
+    name = "arrow"
+    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+    magic = (MAGIC + b"\0\0", CONTINUATION)
+
+    def scan(self, file: Contents, rules: Rules) -> Layout:
+        details: dict[str, Any] = {}
+        try:
+            if file.read(0, len(MAGIC)) == MAGIC:
+                schema, messages, details["dictionaries"] = _file_messages(file)
+                details["batches"] = [each.offset for each in messages] if details["dictionaries"] else []
+            else:
+                schema, messages = _stream_messages(file)
+                details["schema"] = messages[0].length
+                details["dictionaries"] = [
+                    [each.offset, each.length, each.header.number(0, "q"), each.header.number(2, "b")]
+                    for each in messages
+                    if each.kind == DICTIONARY
+                ]
+            batches = [each for each in messages if each.kind == BATCH]
+            units = [Unit(each.header.number(0, "q"), each.offset, each.length) for each in batches]
+            details["compressed"] = any(each.header.field(3) for each in batches)
+        except (struct.error, EOFError):
+            raise DataError(f"{file.name} is cut short, or is not an Arrow file. Copy it again.") from None
+        headers = xxhash.xxh3_64_digest(
+            " ".join(schema.names).encode() + b"".join(each.header.data for each in messages)
+        )
+        serialized = schema.remove_metadata().serialize().to_pybytes()
+        return Layout(file.sampled_digest(headers), Layout.pack(units), serialized, details=details)
+
+    def is_free(self, layout: Layout) -> bool:
+        return not (layout.details["compressed"] or layout.details["dictionaries"])
+
+    def decode(
+        self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema
+    ) -> Iterator[pa.RecordBatch]:
+        stored, details = read_schema(layout.schema), layout.details
+        if self.is_free(layout):
+            yield pa.ipc.read_record_batch(file.map(unit.offset, unit.length), stored)
+            return
+        fields = [index for index, name in enumerate(stored.names) if name in schema.names]
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        if details.get("batches"):
+            with file.open([(unit.offset, unit.length)]) as stream:
+                yield pa.ipc.open_file(stream, options=options).get_batch(
+                    details["batches"].index(unit.offset)
+                )
+            return
+        # A stream of one batch, led by the dictionaries that hold at that point.
+        current: dict[int, list[tuple[int, int]]] = {}
+        for offset, length, key, is_delta in details["dictionaries"] or []:
+            if offset < unit.offset:
+                current[key] = [*(current.get(key, []) if is_delta else []), (offset, length)]
+        ranges = sorted(each for parts in current.values() for each in parts)
+        lead = file.read(0, details["schema"]) if ranges else layout.schema or b""
+        data = b"".join([lead, *file.read_many([*ranges, (unit.offset, unit.length)])])
+        yield pa.ipc.open_stream(data, options=options).read_next_batch()
+
+
+class _Table(NamedTuple):
+    """A flatbuffer table."""
+
+    data: bytes
+    at: int
+
+    def unpack(self, code: str, at: int) -> int:
+        return int(struct.unpack_from("<" + code, self.data, at)[0])
+
+    def field(self, number: int) -> int:
+        """Where a field lies; 0 if it is left out."""
+        index = self.at - self.unpack("i", self.at)
+        offset = self.unpack("H", index + 4 + 2 * number) if 4 + 2 * number < self.unpack("H", index) else 0
+        return offset and self.at + offset
+
+    def number(self, number: int, code: str) -> int:
+        return (at := self.field(number)) and self.unpack(code, at)
+
+    def follow(self, at: int) -> _Table:
+        return _Table(self.data, at + self.unpack("I", at))
+
+    def blocks(self, number: int) -> list[tuple[int, int, int]]:
+        """A footer's (offset, header length, body length) entries."""
+        if not self.field(number):
+            return []
+        start = self.follow(self.field(number)).at + 4
+        return list(struct.iter_unpack("<qi4xq", self.data[start : start + 24 * self.unpack("I", start - 4)]))
+
+
+class _Message(NamedTuple):
+    offset: int
+    length: int
+    kind: int
+    header: _Table
+
+
+def _framing(data: bytes) -> tuple[int, int]:
+    """Where a message's flatbuffer starts and ends. Files from before Arrow 0.15 lack the continuation."""
+    start = 8 if data.startswith(CONTINUATION) else 4
+    return start, start + struct.unpack_from("<I", data, start - 4)[0]
+
+
+def _message(offset: int, data: bytes, size: int) -> _Message:
+    start, end = _framing(data)
+    root = _Table(data[start:end], 0).follow(0)
+    length = end + root.number(3, "q")
+    if length < end or offset + length > size:
+        raise EOFError
+    return _Message(offset, length, root.number(1, "B"), root.follow(root.field(2)))
+
+
+def _file_messages(file: Contents) -> tuple[pa.Schema, list[_Message], bool]:
+    tail = file.tail()
+    length = int.from_bytes(tail[-10:-6], "little") + 10
+    if not tail.endswith(MAGIC) or length > file.size - 8:
+        raise EOFError
+    data = tail[-length:] if length <= len(tail) else file.read(file.size - length, length)
+    footer = _Table(data, 0).follow(0)
+    schema = pa.ipc.open_file(MAGIC + b"\0\0" + data).schema
+    blocks = footer.blocks(3)
+    if any(offset < 0 or header < 0 for offset, header, _ in blocks):
+        raise EOFError
+    headers = file.read_many([(offset, header) for offset, header, _ in blocks])
+    messages = [_message(block[0], data, file.size) for block, data in zip(blocks, headers, strict=True)]
+    return schema, messages, bool(footer.blocks(2))
+
+
+def _stream_messages(file: Contents) -> tuple[pa.Schema, list[_Message]]:
+    messages, offset = [], 0
+    while offset < file.size:
+        data = file.read(offset, 4 * KIB)
+        start, end = _framing(data)
+        if start == end:
+            if offset + end < file.size:
+                raise DataError(
+                    f"{file.name} goes on after the end of its Arrow stream. Save each stream apart."
+                )
+            break
+        if offset + end > file.size:
+            raise EOFError
+        messages.append(_message(offset, data if end <= len(data) else file.read(offset, end), file.size))
+        offset += messages[-1].length
+    if not messages or messages[0].kind != SCHEMA:
+        raise EOFError
+    return pa.ipc.read_schema(pa.py_buffer(file.read(0, messages[0].length))), messages

@@ -1,0 +1,186 @@
+"""JSON Lines. Arrow's parser does the work; Python's judges whatever Arrow refuses or might get wrong."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.formats.base import Ints, Rules
+from plait.formats.records import BOM, CR, LF, Details, Mask, RecordCodec, Run, encoding_fault
+from plait.formats.shapes import EXACT, MAX_KEYS, Shape, integers, join
+
+SPACE = b" \t\r\n"
+STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
+SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+SAFE_DEPTH = 1_000  # Arrow's recursion overflows the stack at several times this
+
+
+class Doubt(Exception):
+    """Arrow's reading of a run cannot be trusted."""
+
+
+class JsonLines(RecordCodec):
+    name = "jsonl"
+    suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+
+    def blanks(self, run: Run, details: Details) -> Mask:
+        blank = np.isin(run.codes[run.starts], list(SPACE + BOM[:1]))
+        for index in np.flatnonzero(blank):
+            blank[index] = not run.record(index).removeprefix(BOM).strip(SPACE)
+        return blank
+
+    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+        try:
+            return _check_with_arrow(run, lines, rules.max_depth), {}
+        except (Doubt, pa.ArrowException, UnicodeDecodeError):
+            pass
+        shape, faults = Shape("struct"), {}
+        for index, line in enumerate(lines.tolist()):
+            try:
+                row = load(run.record(index), rules.max_depth)
+            except ValueError as error:
+                faults[index] = str(error)
+            else:
+                shape = _widen(shape, row, line)
+        return shape, faults
+
+    def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
+        try:
+            table = _read(data, explicit_schema=schema, unexpected_field_behavior="ignore")
+            table.validate()  # Arrow miscounts the items of lists that hold only nulls
+            return table
+        except pa.ArrowException:
+            rows = [json.loads(line.removeprefix(BOM)) for line in bytes(data).split(b"\n") if line]
+            return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema)))
+
+
+def _read(data: bytes | memoryview, **options: Any) -> pa.Table:
+    from pyarrow import json as arrow_json
+
+    whole = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    return arrow_json.read_json(pa.BufferReader(data), whole, arrow_json.ParseOptions(**options))
+
+
+def _check_with_arrow(run: Run, lines: Ints, max_depth: int) -> Shape:
+    # Arrow ignores line breaks. But if every line is {...}, no object can span two, and equal counts
+    # then mean one object a line.
+    codes, last = run.codes, run.ends - 1
+    for terminator in LF, CR:
+        last = last - (codes[last] == terminator)
+    for index in np.flatnonzero((codes[run.starts] != ord("{")) | (codes[last] != ord("}"))):
+        record = run.record(index).strip(SPACE)
+        if record[:1] + record[-1:] != b"{}":
+            raise Doubt
+    for index in np.flatnonzero(run.ends - run.starts > 16 * SAFE_DEPTH):
+        if _is_deeper(run.record(index), SAFE_DEPTH):
+            raise Doubt
+    table = _read(run.data)
+    if table.num_rows != len(lines):
+        raise Doubt
+    table.validate(full=True)
+    columns = zip(table.column_names, table.columns, strict=True)
+    shapes = {
+        name: _shape(column.chunk(0), lambda i: int(lines[i]), max_depth - 1) for name, column in columns
+    }
+    return Shape("struct", int(lines[0]), shapes)
+
+
+def _shape(array: pa.Array, line_of: Callable[[int], int], depth: int) -> Shape:
+    if array.null_count == len(array):
+        return Shape()
+    first = 0
+    if array.null_count:
+        first = int(np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little").argmax())
+    line, type = line_of(first), array.type
+    if pa.types.is_nested(type):
+        if depth < 1 or type.num_fields > MAX_KEYS:
+            raise Doubt
+        if pa.types.is_struct(type):
+            fields = {field.name: _shape(array.field(i), line_of, depth - 1) for i, field in enumerate(type)}
+            return Shape("struct", line, fields)
+        offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1)
+        item = _shape(array.values, lambda i: line_of(int(offsets.searchsorted(i, "right")) - 1), depth - 1)
+        return Shape("list", line, {"item": item})
+    if type == pa.int64():
+        ints = np.frombuffer(array.buffers()[1], np.int64, len(array))  # a null's slot holds 0
+        shape = integers(int(ints.min()), int(ints.max()), line)
+        if shape.is_wide():
+            shape.line = line_of(int(((ints > EXACT) | (ints < -EXACT)).argmax()))
+        return shape
+    if type == pa.float64():
+        floats = np.frombuffer(array.buffers()[1], np.float64, len(array))
+        if (np.abs(floats) >= EXACT).any():  # it may have been written as an integer
+            raise Doubt
+        return Shape("float", line)
+    return Shape("bool" if type == pa.bool_() else "string", line)  # Arrow takes some strings for dates
+
+
+def _is_deeper(record: bytes, limit: int) -> bool:
+    if np.count_nonzero(np.frombuffer(record, np.uint8) | 0x20 == ord("{")) <= limit:  # "[" | 0x20 is "{"
+        return False
+    depth = 0
+    codes = np.frombuffer(STRING.sub(b"", record), np.uint8)
+    for start in range(0, len(codes), 2**20):
+        folded = codes[start : start + 2**20] | 0x20
+        depths = depth + np.cumsum((folded == ord("{")).view(np.int8) - (folded == ord("}")).view(np.int8))
+        if depths.max() > limit:
+            return True
+        depth = depths[-1]
+    return False
+
+
+def load(record: bytes, max_depth: int) -> dict[str, Any]:
+    """One record's object, or a ValueError that says what is wrong with it."""
+    record = record.removeprefix(BOM).rstrip(SPACE)
+    if fault := encoding_fault(record):
+        raise ValueError(fault)
+    if len(record) > max_depth and _is_deeper(record, max_depth):
+        raise ValueError(f"values are nested deeper than max_depth={max_depth}")
+    try:
+        row = json.loads(record.decode())
+    except json.JSONDecodeError as error:
+        if error.msg.startswith("Unterminated string"):
+            raise ValueError("the line ends inside a string") from None
+        if error.msg == "Extra data":
+            raise ValueError(f"there is extra data after the value, at character {error.pos + 1}") from None
+        if error.pos == len(error.doc):
+            raise ValueError("the line ends inside an object") from None
+        reason = error.msg.removesuffix(" at")
+        raise ValueError(f"not valid JSON at character {error.pos + 1} ({reason})") from None
+    if not isinstance(row, dict):
+        raise ValueError(f"a row must be a JSON object, not {record[:40].decode(errors='ignore')!r}")
+    if SURROGATE.search(record):
+        try:
+            json.dumps(row, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"a string holds the lone surrogate {error.object[error.start]!a}") from None
+    return row
+
+
+_KINDS = {type(None): "null", bool: "bool", float: "float", str: "string", list: "list", dict: "struct"}
+
+
+def _widen(shape: Shape, value: Any, line: int, top: bool = True) -> Shape:
+    """`shape`, widened to hold a parsed value."""
+    if type(value) is int:
+        return join(shape, integers(value, value, line))
+    kind = _KINDS[type(value)]
+    if kind != shape.kind:
+        shape = join(shape, Shape(kind, line, {"item": Shape()} if kind == "list" else {}))
+    if kind == shape.kind == "struct":
+        for name, child in value.items():
+            shape.children[name] = _widen(shape.children.get(name) or Shape(), child, line, False)
+        if len(shape.children) > MAX_KEYS and not top:
+            return Shape("crowd", line)
+    elif kind == shape.kind == "list":
+        types = set(map(type, value))
+        if types == {int}:
+            value = [min(value), max(value)]
+        for item in value[:1] if types in ({str}, {float}) else value:
+            shape.children["item"] = _widen(shape.children["item"], item, line, False)
+    return shape

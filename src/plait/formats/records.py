@@ -1,0 +1,223 @@
+"""What all text formats share: cutting a stream of records into runs, and finding a row's line again."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import xxhash
+
+from plait.errors import DataError
+from plait.formats.base import KIB, MIB, Changed, Codec, Contents, Flaw, Ints, Layout, Rules, Unit
+from plait.formats.shapes import Shape, join
+
+Mask = npt.NDArray[np.bool_]
+Details = dict[str, Any]
+
+BOM = b"\xef\xbb\xbf"
+LF, CR = b"\n\r"
+RUN_RECORDS = 1_000
+
+
+def run_bytes(offset: int) -> int:
+    """A run that starts here ends with the record that brings it to this size. Part of the state format.
+
+    Runs grow along the file: a small file still has many to share among ranks, a large one few to catalog.
+    """
+    return min(max(offset // 16, 128 * KIB), 4 * MIB)
+
+
+@dataclass
+class Run:
+    """Whole records, one after another."""
+
+    data: memoryview
+    ends: Ints  # of each record, past its terminator
+    line: int  # on which the first starts
+
+    @cached_property
+    def codes(self) -> npt.NDArray[np.uint8]:
+        return np.frombuffer(self.data, np.uint8)
+
+    @cached_property
+    def starts(self) -> Ints:
+        return np.concatenate([[0], self.ends[:-1]]).astype(np.int64)
+
+    def record(self, index: int) -> bytes:
+        return bytes(self.data[self.starts[index] : self.ends[index]])
+
+    def only(self, keep: Mask) -> Run:
+        lengths = self.ends - self.starts
+        return Run(self.codes[np.repeat(keep, lengths)].data, np.cumsum(lengths[keep]), self.line)
+
+    def strings(self) -> pa.Array:
+        """Each record with its terminator, not yet known to be UTF-8."""
+        offsets = np.concatenate([[0], self.ends]).astype(np.int32)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(pa.string(), len(self.ends), buffers)
+
+    def encoding_faults(self) -> dict[int, str]:
+        try:
+            self.strings().validate(full=True)
+        except pa.ArrowInvalid:
+            return {i: fault for i in range(len(self.ends)) if (fault := encoding_fault(self.record(i)))}
+        return {}
+
+
+def encoding_fault(record: bytes) -> str | None:
+    try:
+        record.decode()
+    except UnicodeDecodeError as error:
+        return f"byte {error.start + 1} (0x{record[error.start]:02x}) is not valid UTF-8"
+    return None
+
+
+def checksum(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data) >> 1
+
+
+def positions(data: bytes | memoryview, byte: int) -> Ints:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == byte)
+
+
+class RecordCodec(Codec):
+    """A text format. By default a record is a line."""
+
+    def begin(self, file: Contents) -> Details:
+        """What the head of the file tells: the `offset` and `line` of its first record, and any dialect."""
+        return {"offset": len(BOM) if file.head().startswith(BOM) else 0, "line": 1}
+
+    def ends(self, data: bytes, details: Details) -> Ints:
+        """The end of each whole record in `data`, which starts at a record."""
+        return positions(data, LF) + 1
+
+    def finish(self, rest: bytes, details: Details) -> None:
+        """Raises ValueError if a file cannot end with these bytes, which no terminator follows."""
+
+    def record_lines(self, run: Run) -> tuple[Ints, int]:
+        """The line of each record, and the line on which the next run starts."""
+        return run.line + np.arange(len(run.ends)), run.line + len(run.ends)
+
+    def blanks(self, run: Run, details: Details) -> Mask:
+        """Which records stand for no row."""
+        return np.zeros(len(run.ends), bool)
+
+    @abstractmethod
+    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+        """The shape of a run's good records, and the cause of each bad one. The run has no blanks."""
+
+    @abstractmethod
+    def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
+        """The rows of a run of good records."""
+
+    def scan(self, file: Contents, rules: Rules) -> Layout:
+        return self.scan_from(file, self.begin(file), rules)
+
+    def scan_from(self, file: Contents, details: Details, rules: Rules) -> Layout:
+        digest = xxhash.xxh3_64(file.head()[: details["offset"]])
+        units, flaws, shape, rows = [], [], Shape("struct"), 0
+        for offset, run, lines in self._runs(file, details, rules):
+            filled = ~self.blanks(run, details)
+            records, faults = np.flatnonzero(filled), {}
+            if len(records):
+                found, faults = self.check(
+                    run if filled.all() else run.only(filled), lines[records], details, rules
+                )
+                shape = join(shape, found)
+            for before, index in enumerate(sorted(faults)):
+                record = int(records[index])
+                flaws.append(Flaw(offset, record, rows + index - before, int(lines[record]), faults[index]))
+                if not rules.skip:
+                    raise flaws[0].error(file.name)
+            good = len(records) - len(faults)
+            units.append(Unit(good, offset, len(run.data), run.line, len(run.ends), checksum(run.data)))
+            digest.update(b"%d;" % units[-1].checksum)
+            rows += good
+        return Layout(digest.hexdigest(), Layout.pack(units), shape=shape, flaws=flaws, details=details)
+
+    def _runs(self, file: Contents, details: Details, rules: Rules) -> Iterator[tuple[int, Run, Ints]]:
+        """Each run with its offset and its records' lines, however the bytes arrive."""
+        offset, line, limit = details["offset"], details["line"], rules.max_line_bytes
+        chunks, data, start, over = file.chunks(), b"", 0, False
+        to_skip = offset
+        while not over:
+            # Doubling what is in hand keeps the work on one huge record linear.
+            pieces, wanted = [data[start:]], min(max(len(data) - start, 1), limit) + to_skip
+            while wanted > 0 and not (over := (chunk := next(chunks, None)) is None):
+                pieces.append(chunk or b"")
+                wanted -= len(pieces[-1])
+            data, start, to_skip = b"".join(pieces)[to_skip:], 0, 0
+            del pieces
+            whole = self.ends(data, details)
+            rest = int(whole[-1]) if len(whole) else 0
+            ends = np.append(whole, len(data)) if rest < len(data) else whole
+            too_long = np.flatnonzero(np.diff(ends, prepend=0) > limit)
+
+            def refuse(record: int, reason: str) -> DataError:
+                before = data.count(b"\n", 0, ends[record - 1] if record else 0)  # noqa: B023
+                return DataError(f"{file.name}, line {line + before}: {reason}")  # noqa: B023
+
+            if len(too_long):
+                raise refuse(
+                    int(too_long[0]),
+                    f"the record is longer than max_line_bytes={limit:,}. If that is as it should be, "
+                    "raise the limit.",
+                )
+            if over:
+                try:
+                    self.finish(data[rest:], details)
+                except ValueError as error:
+                    raise refuse(len(whole), str(error)) from None
+            first, known = 0, ends if over else whole
+            while first < len(known):
+                last = min(first + RUN_RECORDS - 1, int(np.searchsorted(known, start + run_bytes(offset))))
+                if last >= len(known) and not over:
+                    break
+                run_ends = known[first : last + 1] - start
+                run = Run(memoryview(data)[start : start + run_ends[-1]], run_ends, line)
+                lines, line = self.record_lines(run)
+                yield offset, run, lines
+                first, start, offset = last + 1, start + len(run.data), offset + len(run.data)
+
+    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> list[pa.RecordBatch]:
+        data: bytes | memoryview
+        if unit.records == unit.rows:
+            data = _read(file, unit)
+        else:
+            run, good = self._reread(file, layout, unit)
+            data = run.only(good).data
+        return list(self.parse(data, layout.details, schema).to_batches())
+
+    def lines(self, file: Contents, layout: Layout, unit: Unit) -> list[int]:
+        run, good = self._reread(file, layout, unit)
+        return list(self.record_lines(run)[0][good].tolist())
+
+    def split(self, data: bytes | memoryview, details: Details, line: int = 1) -> Run:
+        """A unit's bytes as records; the last may lack its terminator."""
+        ends = self.ends(bytes(data), details)
+        closed = len(ends) and ends[-1] == len(data)
+        return Run(memoryview(data), ends if closed else np.append(ends, len(data)), line)
+
+    def _reread(self, file: Contents, layout: Layout, unit: Unit) -> tuple[Run, Mask]:
+        run = self.split(_read(file, unit), layout.details, unit.line)
+        good = ~self.blanks(run, layout.details)
+        first, last = (
+            find(layout.flaws, unit.offset, key=attrgetter("offset")) for find in (bisect_left, bisect_right)
+        )
+        good[[flaw.record for flaw in layout.flaws[first:last]]] = False
+        return run, good
+
+
+def _read(file: Contents, unit: Unit) -> bytes:
+    data = file.read(unit.offset, unit.length)
+    if checksum(data) != unit.checksum:
+        raise Changed(file.name)
+    return data
