@@ -87,8 +87,10 @@ def microbatches(
     token_paths = _chosen("tokens", tokens, columns) or _token_paths(columns)
     target_paths = _chosen("targets", targets, columns) or _ending("labels", columns) or token_paths
 
-    if max_tokens is None:
-        edges = [*range(0, rows, size or max(-(-rows // (count or 1)), 1)), rows]
+    if max_tokens is None and count and (size is None or count * size >= rows):
+        edges = sorted({rows * part // count for part in range(count + 1)})
+    elif max_tokens is None:
+        edges = [*range(0, rows, size or 1), rows]
     elif token_paths:
         edges = _edges_by_tokens(_counts(columns, token_paths, rows).tolist(), max_tokens, size)
     else:
