@@ -13,7 +13,7 @@ import time
 import traceback
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
@@ -23,7 +23,10 @@ _ATTEMPTS = 3  # deaths that one item, or one start, may cause before it is blam
 _PATIENCE = 0.2  # seconds between looks at a process that says nothing
 
 # A fresh interpreter that never runs the user's script, which therefore needs no `__main__` guard.
-_MAIN = "import sys; sys.path[:] = sys.argv[4:]; from plait.workers import _serve; _serve(*map(int, sys.argv[1:4]))"
+_MAIN = """import sys
+sys.path[:] = sys.argv[4:]
+from plait.workers import _serve
+_serve(*map(int, sys.argv[1:4]))"""
 
 
 class Workers:
@@ -151,7 +154,7 @@ class _Job:
     def take(self) -> range | None:
         return self.waiting.popleft() if self.waiting else None
 
-    def wants(self, running: Any) -> bool:
+    def wants(self, running: Iterable[range | None]) -> bool:
         """After a failure, only earlier items matter: one of them may fail too."""
         limit = len(self.items) if self.failure is None else self.failure.index
         self.waiting = deque(chunk for chunk in self.waiting if chunk.start < limit)
@@ -195,7 +198,7 @@ class _Worker:
         with theirs, watched:
             fds = theirs.fileno(), watched.fileno()
             command = [sys.executable, "-c", _MAIN, *map(str, (*fds, os.getpid(), *sys.path))]
-            # In a session of its own, Ctrl-C reaches only the parent, and a kill reaches the function's children.
+            # A session of its own: Ctrl-C reaches only the parent, and a kill reaches the worker's children.
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True
             )
@@ -217,7 +220,7 @@ def _kill(process: subprocess.Popen[bytes], lifeline: Connection, owner: int) ->
 
 
 def _dumps(value: Any) -> bytes:
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 
     return bytes(cloudpickle.dumps(value))
 

@@ -63,7 +63,8 @@ class Chat:
     def encode(self, columns: dict[str, list[Any]]) -> tuple[pa.LargeListArray, pa.LargeListArray, Ints]:
         """input_ids, labels, and the number of tokens cut from each row. Raises RowError for a bad row."""
         rows = list(zip(*(columns[name] for name in self.columns), strict=True))
-        ids, labels, cut = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)], []
+        ids: list[Ints] = [np.zeros(0, np.int32)]  # an empty first row gives the offsets their leading 0
+        labels, cut = ids.copy(), []
         for first in range(0, len(rows), _ROWS):
             chats = [self._render(index, row) for index, row in enumerate(rows[first : first + _ROWS], first)]
             for whole, is_response in self._tokenize(chats):

@@ -45,8 +45,9 @@ class Engine(ABC):
     def describe(self) -> object:
         """The vocabulary, in a form that no library's version changes."""
 
-    def encode_arrow(self, texts: pa.LargeStringArray) -> Encoded:
-        return self.encode(texts.to_pylist())
+    def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
+        """Like `encode`, with the ids of `gap` between neighbours. The lengths leave those out."""
+        return _spaced(self.encode(texts.to_pylist()), gap)
 
     def encode_chats(self, texts: list[str]) -> Encoded:
         """Like `encode`, for text whose special tokens a template wrote."""
@@ -78,9 +79,22 @@ def _from_lists(lists: Iterable[list[int]]) -> Encoded:
     return np.frombuffer(ids, np.int32), np.array(lengths, np.int64)
 
 
-def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]]) -> Encoded:
+def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]], gap: tuple[int, ...] = ()) -> Encoded:
     # np.concatenate lets go of the GIL for every array, and beside a busy thread waits 5 ms to get it back.
-    return np.frombuffer(b"".join(arrays), dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
+    joined = np.array(gap, dtype).tobytes().join(arrays)
+    return np.frombuffer(joined, dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
+
+
+def _spaced(encoded: Encoded, gap: tuple[int, ...]) -> Encoded:
+    ids, lengths = encoded
+    gaps = len(lengths) - 1
+    spaced = np.empty(len(ids) + gaps * len(gap), np.int32)
+    is_text = np.ones(len(spaced), bool)
+    ends = np.cumsum(lengths[:-1] + len(gap))
+    for shift, token in enumerate(gap, -len(gap)):
+        spaced[ends + shift], is_text[ends + shift] = token, False
+    spaced[is_text] = ids
+    return spaced, lengths
 
 
 class Bytes(Engine):
@@ -95,10 +109,12 @@ class Bytes(Engine):
         data, lengths = _from_arrays([text.encode() for text in texts], np.uint8)
         return data + np.uint8(4), lengths
 
-    def encode_arrow(self, texts: pa.LargeStringArray) -> Encoded:
+    def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
         offsets = text_offsets(texts)
         data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-        return data + np.uint8(4), np.diff(offsets)  # UTF-8 has no byte above 244, so none wraps
+        if data.max(initial=0) > 244:  # adding 4 could wrap around
+            raise ValueError("it is not UTF-8")
+        return _spaced((data + np.uint8(4), np.diff(offsets)), gap)
 
     def decode(self, ids: list[int]) -> str:
         marks = (b"<pad>", b"<s>", b"</s>", b"<3>")
@@ -158,10 +174,18 @@ class HuggingFace(Engine):
             return _from_lists(
                 each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False)
             )
+        return self._encode_compiled(texts, ())
+
+    def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
+        if not self._compiled:
+            return super().encode_documents(texts, gap)
+        return self._encode_compiled(texts.to_pylist(), gap)  # so fast that one pass less over the ids shows
+
+    def _encode_compiled(self, texts: list[str], gap: tuple[int, ...]) -> Encoded:
         encodings = self._built.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=self._split_specials
         )
-        return _from_arrays([np.from_dlpack(each.ids_dlpack) for each in encodings], np.int64)
+        return _from_arrays([np.from_dlpack(each.ids_dlpack) for each in encodings], np.int64, gap)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._built.decode(ids, skip_special_tokens=False))
@@ -214,6 +238,9 @@ class Tiktoken(Engine):
     def describe(self) -> object:
         tokens = self._encoding.token_byte_values()  # sorted
         return tokens, list(map(self._encoding.encode_single_token, tokens)), self.specials
+
+
+from_tiktoken = functools.lru_cache(maxsize=8)(Tiktoken)
 
 
 class PythonTokenizer(Engine):

@@ -36,7 +36,7 @@ class Files:
             found = _cached(spec, "tokenizer.json") or _download(spec, "tokenizer.json", "main")
             if found is None:
                 raise ConfigError(
-                    f"{spec!r} is not a file, and no tokenizer.json by that name can be had from Hugging Face. "
+                    f"{spec!r} is not a file, and Hugging Face gives no tokenizer.json by that name. "
                     f"Check the name, your login and HF_HUB_OFFLINE. A tokenizer is {SPECS}."
                 )
             self.main = found
@@ -106,5 +106,6 @@ def _download(repo: str, file: str, revision: str) -> Path | None:
         if refused or hub.constants.HF_HUB_OFFLINE:
             return None
         raise ConfigError(
-            f"{file} of {repo!r} could not be downloaded: {error}\nWithout a network, pass the tokenizer's folder."
+            f"{file} of {repo!r} could not be downloaded: {error}\n"
+            "Without a network, set HF_HUB_OFFLINE=1 or pass the tokenizer's folder."
         ) from error

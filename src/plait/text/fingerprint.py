@@ -1,8 +1,8 @@
 """What identifies a tokenizer in saved states. Changing anything here makes those states foreign.
 
 tokenizers 1.0 rewrites a file's normalizers and splitting rules into other components than 0.23 has, so
-they cannot be compared as written. The tables (vocabulary, merges, added tokens) are hashed, and the rules
-are known by what they do to the probes.
+they cannot be compared as written. The tables (vocabulary, merges, added tokens) and patterns are hashed,
+and the rest is known by what it does to the probes.
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ PROBES = [
     "1 12 123 1234 1234567 2000 100000 3.14159 1,000 -42 x86_64 a1b2  7   89\t0 \u00b2 \u00bd \u0663\u0664",
     "  two  spaces   three\ttab\t\ttabs \n line\n\nlines\r\nreturn.\n\n    indented\n        twice  \n",
     "f(x) = {a: [b, c]}; a+b*c/d <= e_f... (\"q\") `r` ``s'' -- #t @u $v 5% ^&|~\\ http://w.org/x?y=z!?",
-    "Caf\u00e9 Cafe\u0301 \u00c5NGSTR\u00d6M stra\u00dfe \ufb01n \uff21\uff22 \u201cq\u201d \u2014 it\u2019s\u2026",
+    "Caf\u00e9 Cafe\u0301 \u00c5NGSTR\u00d6M stra\u00dfe \ufb01n \uff21\uff22"
+    " \u201cq\u201d \u2014 it\u2019s\u2026",
     "\u4e2d\u6587\u5b57\u3002 \u3053\u3093\u306b\u3061\u306f \ud55c\uad6d\uc5b4 \U0001f600 \u20ac",
-    "\u041f\u0440\u0438\u0432\u0435\u0442 \u0391\u03b8\u03ae\u03bd\u03b1 \u0633\u0644\u0627\u0645 \u0939\u093f\u0902",
+    "\u041f\u0440\u0438\u0432\u0435\u0442 \u0391\u03b8\u03ae\u03bd\u03b1"
+    " \u0633\u0644\u0627\u0645 \u0939\u093f\u0902",
     "no\u00a0break wide\u3000space zero\u200bwidth bell\x07 " + "long" * 30,
     " ",
     "",
@@ -50,15 +52,18 @@ def describe_json(json: bytes, added_ids: dict[str, int]) -> object:
     )
     options = [bool(model.get(key)) for key in ("byte_fallback", "ignore_merges")]
     ids = list(map(vocabulary.get, tokens))
-    return tokens, ids, scores, merges, added, options, list(_replacements(file.get("normalizer")))
+    patterns = [*_patterns(file.get("normalizer")), *_patterns(file.get("pre_tokenizer"))]
+    return tokens, ids, scores, merges, added, options, patterns
 
 
-def _replacements(normalizer: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
-    """Rules that rewrite one given string, which no probe can be counted on to hold."""
-    if normalizer is None:
-        return
-    for each in normalizer.get("normalizers", ()):
-        yield from _replacements(each)
-    # The probes cover a rule for spaces, which 1.0 moves elsewhere.
-    if normalizer.get("type") == "Replace" and normalizer["pattern"].get("String", " ") != " ":
-        yield normalizer["pattern"]["String"], normalizer["content"]
+def _patterns(rule: dict[str, Any] | None) -> Iterator[tuple[str, str | None]]:
+    """What Replace and Split rules look for, since no probe can be counted on to hold it."""
+    rule = rule or {}
+    for each in rule.get("normalizers") or rule.get("pretokenizers") or ():
+        yield from _patterns(each)
+    for pattern in rule.get("pattern", {}).values():
+        # Left to the probes: what 1.0 spells out for ByteLevel (in its own syntax) and for Metaspace.
+        if isinstance(pattern, dict):
+            pattern = pattern["pattern"] if pattern.get("syntax") == "oniguruma" else " "
+        if pattern not in (" ", "\u2581"):
+            yield pattern, rule.get("content")

@@ -65,7 +65,7 @@ def open_spec(spec: Any) -> Spec:
     if isinstance(spec, type):
         raise ConfigError(f"{spec.__name__} is a class. Pass a tokenizer made from it.")
     if hasattr(spec, "encode_single_token"):
-        return Spec(spec.name, engines.Tiktoken(spec))
+        return Spec(spec.name, engines.from_tiktoken(spec))
     if hasattr(spec, "special_tokens_map"):  # transformers
         settings = {**spec.special_tokens_map, "chat_template": spec.chat_template}
         if not hasattr(spec, "backend_tokenizer"):

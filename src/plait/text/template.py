@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import datetime
 import functools
 import json
 import re
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -29,7 +29,7 @@ _TODAY = datetime.datetime(2025, 1, 1)
 
 class Template:
     def __init__(self, source: str, token: Callable[[str], str | None], specials: tuple[str, ...]) -> None:
-        """`token` gives the text for a variable such as "eos_token"; `specials` are those that can end a turn."""
+        """`token` gives the text for a variable such as "eos_token"; any of `specials` can end a turn."""
         try:
             used = jinja2.meta.find_undeclared_variables(_environment().parse(source))
             _compile(source)
@@ -83,13 +83,13 @@ class Template:
         return len(part) if text.startswith(part) else None
 
     def _by_stand_in(self, messages: list[Message], index: int, text: str) -> Span:
-        """For templates that rewrite earlier turns: swaps one response for a marker, and sees what changes."""
+        """For templates that rewrite earlier turns: swaps a response for a marker, and sees what changes."""
         swapped = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
         head, found, tail = self._render(swapped).partition(_STAND_IN)
         if not found:
             raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
-        start = len(commonprefix([text, head]))
-        stop = len(text) - len(commonprefix([text[start:][::-1], tail[::-1]]))
+        start = _shared(text, head)
+        stop = len(text) - _shared(text[start:][::-1], tail[::-1])
         rest = text[stop:].lstrip()
         ending = max((token for token in self._specials if rest.startswith(token)), key=len, default="")
         return start, len(text) - len(rest) + len(ending)
@@ -98,6 +98,12 @@ class Template:
         return _compile(self.source).render(
             messages=messages, tools=None, documents=None, add_generation_prompt=prompt, **self.tokens
         )
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of the start that both have."""
+    most = min(len(one), len(other))
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda size: one[:size] != other[:size])
 
 
 def _with_reasoning_aliases(message: Message) -> Message:

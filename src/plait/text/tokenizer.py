@@ -14,11 +14,12 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, RowError, one_of, suggest
 from plait.text.engines import Encoded, Engine, Ints, text_offsets
+from plait.text.fastokens import on_fastokens
 from plait.text.fingerprint import digest
 from plait.text.specs import Spec, open_spec
 
 # Bytes of text in one call to an engine. It bounds the memory in flight and each hold of the GIL.
-_PIECE = 1 << 21
+_PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,25 @@ class Tokenizer:
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         """Raises RowError for a document that the tokenizer cannot take."""
         offsets = text_offsets(texts)
-        cuts = np.searchsorted(offsets[:-1], np.arange(offsets[0] + _PIECE, offsets[-1], _PIECE))
+        cuts = offsets.searchsorted(np.arange(offsets[0] + _PIECE, offsets[-1], _PIECE))
         bounds = sorted({0, *cuts.tolist(), len(texts)})
-        pieces = [self._encode(texts, start, stop) for start, stop in itertools.pairwise(bounds)]
-        return _framed(pieces, self.engine.prefix, self.suffix)
+        prefix, suffix = np.array(self.engine.prefix, np.int32), np.array(self.suffix, np.int32)
+        parts: list[Ints] = [prefix[:0]]
+        ends = np.zeros(len(texts) + 1, np.int64)
+        for start, stop in itertools.pairwise(bounds):
+            ids, lengths = self._encode(texts, start, stop)
+            parts += prefix, ids, suffix
+            ends[start + 1 : stop + 1] = lengths + (len(prefix) + len(suffix))
+        return token_lists(np.concatenate(parts, dtype=np.int32), ends.cumsum())
 
     def decode(self, ids: Iterable[int]) -> str:
         return decode(self.engine, ids)
 
     def _encode(self, texts: pa.LargeStringArray, start: int, stop: int) -> Encoded:
         try:
-            return self.engine.encode_arrow(texts.slice(start, stop - start))
+            return self.engine.encode_documents(
+                texts.slice(start, stop - start), self.suffix + self.engine.prefix
+            )
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # a panic in Rust is not an Exception
@@ -59,7 +68,8 @@ def load_tokenizer(spec: Any, *, eos: bool | int | str = True, engine: str | Non
     if engine is not None:
         one_of("engine", engine, ["fastokens"])
     opened = open_spec(spec)
-    return Tokenizer(opened.name, opened.engine, _suffix(opened, eos))
+    runner = opened.engine if engine is None else on_fastokens(opened.name, opened.engine)
+    return Tokenizer(opened.name, runner, _suffix(opened, eos))
 
 
 def _suffix(spec: Spec, eos: Any) -> tuple[int, ...]:
@@ -71,8 +81,8 @@ def _suffix(spec: Spec, eos: Any) -> tuple[int, ...]:
         if end is None:
             listed = ", ".join(map(repr, itertools.islice(engine.specials, 8))) or "none"
             raise ConfigError(
-                f'The tokenizer {spec.name} does not say which token ends a document. Name it with eos="<token>" '
-                f"or eos=<id>, or pass eos=False to add none. Its special tokens include: {listed}."
+                f"The tokenizer {spec.name} does not say which token ends a document. Name it with "
+                f'eos="<token>" or eos=<id>, or pass eos=False to add none. Special tokens: {listed}.'
             )
     elif isinstance(eos, str):
         end = engine.token_id(eos)
@@ -85,23 +95,6 @@ def _suffix(spec: Spec, eos: Any) -> tuple[int, ...]:
     else:
         raise ConfigError(f"eos must be True, False, a token or a token's id, not {eos!r}.")
     return engine.suffix if engine.suffix[-1:] == (end,) else (*engine.suffix, end)
-
-
-def _framed(pieces: list[Encoded], prefix: tuple[int, ...], suffix: tuple[int, ...]) -> pa.LargeListArray:
-    """Joins the pieces, with `prefix` and `suffix` around each document."""
-    sizes = np.concatenate([[0], *(lengths + len(prefix) + len(suffix) for _, lengths in pieces)])
-    offsets = np.cumsum(sizes, dtype=np.int64)
-    values = np.empty(offsets[-1], np.int32)
-    is_text = np.ones(len(values), bool)
-    for edges, tokens in ((offsets[:-1], prefix), (offsets[1:] - len(suffix), suffix)):
-        for shift, token in enumerate(tokens):
-            values[edges + shift], is_text[edges + shift] = token, False
-    row = 0
-    for ids, lengths in pieces:
-        span = slice(offsets[row], offsets[row + len(lengths)])
-        values[span][is_text[span]] = ids
-        row += len(lengths)
-    return token_lists(values, offsets)
 
 
 def token_lists(values: Ints, offsets: Ints) -> pa.LargeListArray:
