@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
@@ -20,6 +20,7 @@ Ints = npt.NDArray[np.int64]
 
 KIB, MIB = 2**10, 2**20
 HEAD_BYTES = 64 * KIB  # what detection sees of a file
+CHUNK_BYTES = 4 * MIB
 TAIL_BYTES = 64 * KIB  # holds most footers, and the whole of a small file
 
 
@@ -32,7 +33,7 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, file: BinaryIO) -> Iterable[pa.RecordBatch | pa.Table]:
-        """The rows of a seekable, already decompressed file: always the same, in pieces that fit in memory."""
+        """The rows of a seekable, decompressed file: the same every time, in pieces that fit in memory."""
 
 
 class Contents(ABC):
@@ -69,9 +70,9 @@ class Contents(ABC):
     def head(self) -> bytes:
         return self.read(0, HEAD_BYTES)
 
-    def chunks(self) -> Iterator[bytes]:
-        for offset in range(0, self.size, 4 * MIB):
-            yield self.read(offset, 4 * MIB)
+    def chunks(self, size: int = CHUNK_BYTES) -> Generator[bytes, None, None]:
+        for offset in range(0, self.size, size):
+            yield self.read(offset, size)
 
     def tail(self) -> bytes:
         return self.read(max(0, self.size - TAIL_BYTES), TAIL_BYTES)
@@ -182,7 +183,7 @@ class Changed(DataError):
 
 
 class Codec(ABC):
-    """Scans a file into units, and decodes one. Every built-in format is one; a `Format` is wrapped in one."""
+    """Scans a file into units, and decodes one. Each built-in format is one; a `Format` gets one."""
 
     name: str
     suffixes: tuple[str, ...] = ()
@@ -195,7 +196,7 @@ class Codec(ABC):
     def decode(
         self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema
     ) -> Iterable[pa.RecordBatch]:
-        """A unit's rows with at least those columns of `schema` that the file has; a giant one's in slices."""
+        """A unit's rows, a giant one's in slices, with at least the file's share of `schema`."""
 
     def is_free(self, layout: Layout) -> bool:
         """Whether decoding only points at the file's bytes."""
@@ -207,5 +208,5 @@ class Codec(ABC):
 
 
 def is_giant(rows: Any, length: Any) -> Any:
-    """Whether a unit (or each of an array of them) may be cut into several blocks. Part of the state format."""
+    """Whether a unit, or each of an array, may be cut into several blocks. Part of the state format."""
     return (rows > 32_768) | (length > 64 * MIB)

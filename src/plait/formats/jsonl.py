@@ -51,19 +51,26 @@ class JsonLines(RecordCodec):
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         try:
-            table = _read(data, explicit_schema=schema, unexpected_field_behavior="ignore")
-            table.validate()  # Arrow miscounts the items of lists that hold only nulls
-            return table
+            return read_with_arrow(data, schema)
         except pa.ArrowException:
-            rows = [json.loads(line.removeprefix(BOM)) for line in bytes(data).split(b"\n") if line]
-            return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema)))
+            lines = bytes(data).split(b"\n")
+            return from_python([json.loads(line.removeprefix(BOM)) for line in lines if line], schema)
 
 
-def _read(data: bytes | memoryview, **options: Any) -> pa.Table:
+def read_with_arrow(data: bytes | memoryview, schema: pa.Schema | None = None) -> pa.Table:
     from pyarrow import json as arrow_json
 
-    whole = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    return arrow_json.read_json(pa.BufferReader(data), whole, arrow_json.ParseOptions(**options))
+    table = arrow_json.read_json(
+        pa.BufferReader(data),
+        arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        arrow_json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore"),
+    )
+    table.validate()  # some versions miscount the items of lists that start with a null
+    return table
+
+
+def from_python(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))])
 
 
 def _check_with_arrow(run: Run, lines: Ints, max_depth: int) -> Shape:
@@ -79,7 +86,7 @@ def _check_with_arrow(run: Run, lines: Ints, max_depth: int) -> Shape:
     for index in np.flatnonzero(run.ends - run.starts > 16 * SAFE_DEPTH):
         if _is_deeper(run.record(index), SAFE_DEPTH):
             raise Doubt
-    table = _read(run.data)
+    table = read_with_arrow(run.data)
     if table.num_rows != len(lines):
         raise Doubt
     table.validate(full=True)

@@ -8,18 +8,19 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError, PlaitError
-from plait.formats.schema import unite
 from plait.formats.base import Codec, Contents, Format, Layout, Rules, Unit
+from plait.formats.schema import unite
 
 
 class Outside(Codec):
     def __init__(self, format: Format) -> None:
         self.format, self.name = format, format.name
+        self.origin = f"{type(format).__module__}.{type(format).__qualname__}"
         self.suffixes = tuple(suffix.lower() for suffix in format.suffixes)
         self.magic = tuple(format.magic)
 
     def scan(self, file: Contents, rules: Rules) -> Layout:
-        digest, rows, schemas = xxhash.xxh3_64(), 0, {}
+        digest, rows, schemas = xxhash.xxh3_64(), 0, dict[bytes, str]()
         for chunk in file.chunks():
             digest.update(chunk)
         for batch in self._batches(file):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -51,7 +52,7 @@ class Run:
     def starts(self) -> Ints:
         return np.concatenate([[0], self.ends[:-1]]).astype(np.int64)
 
-    def record(self, index: int) -> bytes:
+    def record(self, index: int | np.integer[Any]) -> bytes:
         return bytes(self.data[self.starts[index] : self.ends[index]])
 
     def only(self, keep: Mask) -> Run:
@@ -85,7 +86,13 @@ def checksum(data: bytes | memoryview) -> int:
 
 
 def positions(data: bytes | memoryview, byte: int) -> Ints:
-    return np.flatnonzero(np.frombuffer(data, np.uint8) == byte)
+    codes = np.frombuffer(data, np.uint8)
+    if len(codes) <= MIB:
+        return np.flatnonzero(codes == byte)
+    # A window at a time, the mask stays in the processor's cache.
+    return np.concatenate(
+        [np.flatnonzero(codes[at : at + MIB] == byte) + at for at in range(0, len(codes), MIB)]
+    )
 
 
 class RecordCodec(Codec):
@@ -124,68 +131,68 @@ class RecordCodec(Codec):
     def scan_from(self, file: Contents, details: Details, rules: Rules) -> Layout:
         digest = xxhash.xxh3_64(file.head()[: details["offset"]])
         units, flaws, shape, rows = [], [], Shape("struct"), 0
-        for offset, run, lines in self._runs(file, details, rules):
-            filled = ~self.blanks(run, details)
-            records, faults = np.flatnonzero(filled), {}
-            if len(records):
-                found, faults = self.check(
-                    run if filled.all() else run.only(filled), lines[records], details, rules
-                )
-                shape = join(shape, found)
-            for before, index in enumerate(sorted(faults)):
-                record = int(records[index])
-                flaws.append(Flaw(offset, record, rows + index - before, int(lines[record]), faults[index]))
-                if not rules.skip:
-                    raise flaws[0].error(file.name)
-            good = len(records) - len(faults)
-            units.append(Unit(good, offset, len(run.data), run.line, len(run.ends), checksum(run.data)))
-            digest.update(b"%d;" % units[-1].checksum)
-            rows += good
+        with closing(file.chunks()) as chunks:  # the source of the chunks may hold a lock
+            for offset, run, lines in self._runs(chunks, file.name, details, rules.max_line_bytes):
+                filled = ~self.blanks(run, details)
+                records = np.flatnonzero(filled)
+                found, faults = Shape("struct"), dict[int, str]()
+                if len(records):
+                    dense = run if filled.all() else run.only(filled)
+                    found, faults = self.check(dense, lines[records], details, rules)
+                for before, index in enumerate(sorted(faults)):
+                    record, row = int(records[index]), rows + index - before
+                    flaws.append(Flaw(offset, record, row, int(lines[record]), faults[index]))
+                    if not rules.skip:
+                        raise flaws[0].error(file.name)
+                good = len(records) - len(faults)
+                units.append(Unit(good, offset, len(run.data), run.line, len(run.ends), checksum(run.data)))
+                digest.update(b"%d;" % units[-1].checksum)
+                shape, rows = join(shape, found), rows + good
         return Layout(digest.hexdigest(), Layout.pack(units), shape=shape, flaws=flaws, details=details)
 
-    def _runs(self, file: Contents, details: Details, rules: Rules) -> Iterator[tuple[int, Run, Ints]]:
+    def _runs(
+        self, chunks: Iterator[bytes], name: str, details: Details, limit: int
+    ) -> Iterator[tuple[int, Run, Ints]]:
         """Each run with its offset and its records' lines, however the bytes arrive."""
-        offset, line, limit = details["offset"], details["line"], rules.max_line_bytes
-        chunks, data, start, over = file.chunks(), b"", 0, False
-        to_skip = offset
-        while not over:
-            # Doubling what is in hand keeps the work on one huge record linear.
-            pieces, wanted = [data[start:]], min(max(len(data) - start, 1), limit) + to_skip
-            while wanted > 0 and not (over := (chunk := next(chunks, None)) is None):
-                pieces.append(chunk or b"")
-                wanted -= len(pieces[-1])
-            data, start, to_skip = b"".join(pieces)[to_skip:], 0, 0
-            del pieces
-            whole = self.ends(data, details)
-            rest = int(whole[-1]) if len(whole) else 0
-            ends = np.append(whole, len(data)) if rest < len(data) else whole
-            too_long = np.flatnonzero(np.diff(ends, prepend=0) > limit)
-
-            def refuse(record: int, reason: str) -> DataError:
-                before = data.count(b"\n", 0, ends[record - 1] if record else 0)  # noqa: B023
-                return DataError(f"{file.name}, line {line + before}: {reason}")  # noqa: B023
-
-            if len(too_long):
-                raise refuse(
-                    int(too_long[0]),
-                    f"the record is longer than max_line_bytes={limit:,}. If that is as it should be, "
-                    "raise the limit.",
-                )
-            if over:
-                try:
+        offset, line = details["offset"], details["line"]
+        data, over = _extend(b"", chunks, offset + 1)
+        data = data[offset:]
+        while True:
+            ends = self.ends(data, details)
+            rest = int(ends[-1]) if len(ends) else 0
+            edges = np.concatenate([[0], ends, [len(data)]]).astype(np.int64)
+            at = rest
+            try:
+                for at in edges[:-1][np.diff(edges) > limit][:1].tolist():
+                    raise ValueError(
+                        f"the record is longer than max_line_bytes={limit:,}. If it should be, raise the limit."
+                    )
+                if over:
                     self.finish(data[rest:], details)
-                except ValueError as error:
-                    raise refuse(len(whole), str(error)) from None
-            first, known = 0, ends if over else whole
-            while first < len(known):
-                last = min(first + RUN_RECORDS - 1, int(np.searchsorted(known, start + run_bytes(offset))))
-                if last >= len(known) and not over:
+                    ends = edges[1:] if rest < len(data) else ends
+            except ValueError as error:
+                raise DataError(f"{name}, line {line + self.lines_before(data, at)}: {error}") from None
+            first = start = 0
+            while first < len(ends):
+                last = min(first + RUN_RECORDS - 1, int(ends.searchsorted(start + run_bytes(offset))))
+                if last >= len(ends) and not over:
                     break
-                run_ends = known[first : last + 1] - start
+                run_ends = ends[first : last + 1] - start
                 run = Run(memoryview(data)[start : start + run_ends[-1]], run_ends, line)
                 lines, line = self.record_lines(run)
                 yield offset, run, lines
                 first, start, offset = last + 1, start + len(run.data), offset + len(run.data)
+            if over:
+                return
+            # Doubling what is in hand keeps the work on one huge record linear.
+            open_record = len(data) - rest
+            data, over = _extend(
+                memoryview(data)[start:], chunks, max(1, min(open_record, limit - open_record))
+            )
+
+    def lines_before(self, data: bytes, record: int) -> int:
+        """How many lines of `data` lie before the record that starts at this offset."""
+        return data.count(b"\n", 0, record)
 
     def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> list[pa.RecordBatch]:
         data: bytes | memoryview
@@ -214,6 +221,15 @@ class RecordCodec(Codec):
         )
         good[[flaw.record for flaw in layout.flaws[first:last]]] = False
         return run, good
+
+
+def _extend(data: bytes | memoryview, chunks: Iterator[bytes], least: int) -> tuple[bytes, bool]:
+    """`data` and at least so many more bytes, and whether the chunks ran out first."""
+    pieces = [data]
+    while least > 0 and (chunk := next(chunks, None)) is not None:
+        pieces.append(chunk)
+        least -= len(chunk)
+    return b"".join(pieces), least > 0
 
 
 def _read(file: Contents, unit: Unit) -> bytes:

@@ -129,7 +129,7 @@ def _family(type: pa.DataType) -> str:
 
 
 def arrow_type(shape: Shape, path: str) -> pa.DataType:
-    """The type to read a shape as. Raises TypeError, with a sentence on the column at `path`, if there is none."""
+    """The type to read a shape as, or a TypeError with a sentence on the column at `path`."""
     if shape.kind == "clash":
         raise TypeError(f"Column {path!r} is {shape.children['first']} but {shape.children['second']}.")
     if shape.kind == "crowd":

@@ -25,11 +25,23 @@ SMALLEST_SPILL = 16 * KIB  # a map of less would cost about as much as it saves
 class Block:
     """One block of a source. Its memory is released when the last reference to it goes."""
 
-    __slots__ = ("__weakref__", "_lock", "_pid", "_rows", "_size", "_store", "derived", "index", "source")
+    __slots__ = (
+        "__weakref__",
+        "_error",
+        "_lock",
+        "_pid",
+        "_rows",
+        "_size",
+        "_store",
+        "derived",
+        "index",
+        "source",
+    )
 
     def __init__(self, store: BlockStore, source: Source, index: int) -> None:
         self._store, self.source, self.index = store, source, index
         self._rows: pa.RecordBatch | None = None
+        self._error: Exception | None = None
         self._size = 0  # bytes counted against the budget
         self._lock, self._pid = threading.Lock(), os.getpid()
         self.derived: Any = None  # for the holder's own use
@@ -40,6 +52,9 @@ class Block:
             if self._pid != os.getpid():  # whichever thread held the lock did not survive the fork
                 self._lock, self._pid = threading.Lock(), os.getpid()
             with self._lock:
+                error, self._error = self._error, None  # a later call tries again
+                if error:
+                    raise error
                 self._decode()
         return self._rows
 
@@ -108,8 +123,10 @@ def _prefetch(reference: weakref.ref[Block]) -> None:
     if block is not None and block._lock.acquire(blocking=False):
         try:
             block._decode()
-        except (Exception, Abandoned):
-            pass  # whoever needs the rows tries again, and gets the error
+        except Exception as error:
+            block._error = error
+        except Abandoned:
+            pass
         finally:
             block._lock.release()
 

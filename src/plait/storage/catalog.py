@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 import xxhash
 
 from plait.errors import ConfigError, DataError
-from plait.formats.base import MIB, Codec, Layout, Rules
+from plait.formats.base import MIB, Codec, Contents, Layout, Rules
+from plait.formats.outside import Outside
 from plait.formats.registry import CODECS, detect
-from plait.storage import cache, unpack
+from plait.storage import cache, remote, unpack
 from plait.storage.local import File
 from plait.storage.threads import CORES, REQUESTS, thread_map
 
@@ -30,7 +33,7 @@ Runner = Callable[[Callable[[File], "Scan"], Sequence[File]], Iterable["Scan"]] 
 class Scan(msgspec.Struct):
     """One file's entry in a catalog."""
 
-    name: str  # the file's own, without its folder
+    url: str
     size: int
     stamp: str
     format: str
@@ -55,15 +58,22 @@ def reading(file: File, format: str) -> Iterator[None]:
 
 
 def scan_file(file: File, rules: Rules, outside: Mapping[str, Codec]) -> Scan:
-    """A task that can run anywhere and be repeated. `outside` are the formats registered where it was made."""
-    name = file.url.replace(os.sep, "/").rpartition("/")[2]
+    """A task that can be repeated, anywhere. `outside` are the formats registered where it was made."""
     file = file.scanning()
-    packing = unpack.packing_of(file)
-    contents = unpack.plain(file, packing)
-    codec = detect(contents, unpack.suffix_of(name), rules.format, {**CODECS, **outside})
+    suffix = unpack.suffix_of(_base(file.url).partition("?")[0].partition("::")[0])
+    codec, packing = CODECS["parquet"], []
+    contents: Contents = file
+    # Parquet's tail is needed anyway and settles the matter, which saves a request for the head.
+    if not (
+        suffix in codec.suffixes and rules.format in (None, codec.name) and file.tail().endswith(b"\0PAR1")
+    ):
+        packing = unpack.packing_of(file)
+        contents = unpack.plain(file, packing)
+        codec = detect(contents, suffix, rules.format, {**CODECS, **outside})
+        if not contents.head():
+            return Scan(file.url, file.size, file.stamp, codec.name, packing, Layout("", b""))
     with reading(file, codec.name):
-        layout = codec.scan(contents, rules) if contents.head() else Layout("empty", b"")
-    return Scan(name, file.size, file.stamp, codec.name, packing, layout)
+        return Scan(file.url, file.size, file.stamp, codec.name, packing, codec.scan(contents, rules))
 
 
 def build(files: Sequence[File], key: object, rules: Rules, runner: Runner | None = None) -> list[Scan]:
@@ -78,7 +88,7 @@ def build(files: Sequence[File], key: object, rules: Rules, runner: Runner | Non
         except (OSError, DataError):
             return {}
         cache.touch(path)
-        return {(scan.name, scan.stamp): scan for scan in scans}
+        return {(scan.url, scan.stamp): scan for scan in scans}
 
     keys = [(file.url, file.stamp) for file in files]
     known = cached()
@@ -91,7 +101,7 @@ def build(files: Sequence[File], key: object, rules: Rules, runner: Runner | Non
             scans = _scan_all(list(new.values()), partial(scan_file, rules=rules, outside=outside), runner)
             try:
                 for each, scan in zip(new, scans, strict=True):
-                    known[each] = msgspec.structs.replace(scan, name=each[0])
+                    known[each] = scan
             finally:  # after an error, the files before it need not be scanned again
                 if any(each in known for each in new):
                     with _optional_cache(), cache.writing(path) as file:
@@ -100,8 +110,6 @@ def build(files: Sequence[File], key: object, rules: Rules, runner: Runner | Non
 
 
 def outside_codecs() -> dict[str, Codec]:
-    from plait.formats.outside import Outside
-
     return {name: codec for name, codec in CODECS.items() if isinstance(codec, Outside)}
 
 
@@ -152,3 +160,49 @@ def decode(data: bytes, name: str) -> Catalog:
     except msgspec.DecodeError:
         pass
     raise DataError(f"The catalog {name} is damaged. Save it again.")
+
+
+def save(path: str, scans: Sequence[Scan], rules: Rules, options: remote.Options) -> None:
+    data = encode(Catalog(rules, list(scans)))
+    try:
+        if remote.is_url(path):
+            remote.retrying(path, options, lambda fs: fs.pipe_file(remote.filesystem(path, options)[1], data))
+            return
+        part = Path(path).with_name(f".{uuid.uuid4().hex}.part")
+        part.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            part.write_bytes(data)
+            part.replace(path)
+        finally:
+            cache.discard(part)
+    except OSError as error:
+        raise ConfigError(
+            f"The catalog cannot be saved as {path}: {error.strerror or 'no such place'}."
+        ) from error
+
+
+def load(file: File, files: Sequence[File], rules: Rules) -> list[Scan]:
+    """A saved catalog's scans, if it was made from files with these names and sizes, wherever they lay."""
+    if not file.read(0, len(MAGIC)).startswith(MAGIC[:-2]):  # before fetching what may be a huge data file
+        decode(b"", file.name)
+    saved = decode(file.read(0, file.size), file.name)
+    for name in "format", "max_line_bytes", "max_depth":
+        then, now = getattr(saved.rules, name), getattr(rules, name)
+        if now not in (then, getattr(Rules(), name)):
+            raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}.")
+    for scan in saved.scans:
+        if scan.format not in CODECS:
+            raise ConfigError(f"The catalog {file.name} needs the format {scan.format!r}. Register it first.")
+    then = [f"{_base(scan.url)} ({scan.size:,} bytes)" for scan in saved.scans]
+    now = [f"{_base(each.url)} ({each.size:,} bytes)" for each in files]
+    for old, new in itertools.zip_longest(then, now, fillvalue="no file"):
+        if old != new:
+            raise DataError(
+                f"The catalog {file.name} does not describe these files: it has {old} where they have {new}. "
+                "Restore the files, or save the catalog again."
+            )
+    return saved.scans
+
+
+def _base(url: str) -> str:
+    return url.replace(os.sep, "/").rpartition("/")[2]

@@ -19,7 +19,8 @@ from plait.formats.outside import Outside
 from plait.formats.records import RecordCodec
 from plait.formats.registry import CODECS
 from plait.formats.schema import conform, read_schema, unite, validate
-from plait.storage import cache, catalog as catalogs, listing, slices, unpack
+from plait.storage import cache, listing, slices, unpack
+from plait.storage import catalog as catalogs
 from plait.storage.catalog import Runner, Scan
 from plait.storage.local import File
 from plait.storage.source import Place, Source
@@ -68,9 +69,27 @@ def open_files(
     if catalog is None:
         scans = catalogs.build(files, [listing.absolute(name) for name in names], rules, runner)
     else:
-        scans = catalogs.load(listing.one_path("catalog", catalog), files, rules, options)
-    name = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
-    return FileSource(name, files, scans, rules, columns, options)
+        tree = listing.tree_of(listing.one_path("catalog", catalog), options)
+        node = tree.node(tree.start)
+        if not (node and node.file):
+            raise ConfigError(f"There is no catalog file at {catalog}. Make one with Dataset.save_catalog().")
+        files = [file for file in files if file.url != node.file.url]  # it may lie among the data
+        scans = catalogs.load(node.file, files, rules)
+    if len(files) > len(names):
+        _refuse_stray_text(files, scans)
+    return FileSource(listing.title(names), files, scans, rules, columns, options)
+
+
+def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
+    """Any script or note reads as plain text, and would add its lines to the data."""
+    examples = {
+        scan.format == "text": file.name for file, scan in zip(files, scans, strict=True) if scan.layout.units
+    }
+    if len(examples) > 1:
+        raise ConfigError(
+            f"{examples[True]} is plain text, unlike {examples[False]}. Choose the data files with a glob, "
+            "or list the files one by one to read both kinds."
+        )
 
 
 class FileSource(Source):

@@ -89,7 +89,7 @@ def checkpoint() -> None:
 
 def thread_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
     """Like `map`. The error raised is that of the first item that fails, whichever fails soonest."""
-    if len(items) < 2:
+    if min(len(items), threads) < 2:
         yield from map(function, items)
         return
 

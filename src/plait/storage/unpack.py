@@ -6,26 +6,27 @@ Each is unpacked once into the cache, and from there on is a plain local file.
 from __future__ import annotations
 
 import codecs
+import functools
 import importlib
+import io
+import itertools
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import pyarrow as pa
-
-from plait.errors import DataError
-from plait.formats.base import HEAD_BYTES, KIB, MIB, Contents
+from plait.errors import DataError, PlaitError
+from plait.formats.base import CHUNK_BYTES, HEAD_BYTES, Contents
 from plait.storage import cache
-from plait.storage.local import File, mapped
+from plait.storage.local import File
+from plait.storage.threads import checkpoint
 
 T = TypeVar("T")
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_END = b"plait" * 40  # it compresses, so it cannot pass through a cut file as it is
 _COMPRESSIONS = {
     "gzip": re.compile(rb"\x1f\x8b"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # a frame, or a skippable one
@@ -40,13 +41,16 @@ _BOMS = {
 
 def packing_of(file: File) -> list[str]:
     """What must be undone, in order, to reach a file's plain bytes."""
-    head = file.head()
-    packing = [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]
-    head = Unpacked(file, packing).head() if packing else head
+    head, packing = file.head(), list[str]()
+    while len(packing) < 2 and (
+        found := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]
+    ):
+        packing += found
+        head = Unpacked(file, packing).head()
     if encodings := [name for name, boms in _BOMS.items() if head.startswith(boms)]:
         packing.append(encodings[0])
         head = Unpacked(file, packing).head()
-    if b"\r" in head[:-1] and b"\n" not in head and b"\0" not in head:
+    if b"\r" in head[: HEAD_BYTES - 1] and b"\n" not in head and not re.search(rb"[\0-\x08]", head):
         packing.append("cr")
     return packing
 
@@ -68,37 +72,37 @@ def plain(file: File, packing: Sequence[str]) -> Contents:
 class Unpacked(Contents):
     def __init__(self, file: File, packing: Sequence[str]) -> None:
         self.name, self._file, self._packing = file.name, file, tuple(packing)
+        self._head: bytes | None = None
 
     @property
     def path(self) -> Path:
         return cache.path_of("unpacked", self._file.url, self._file.stamp, self._packing)
 
-    @cached_property
+    @property
     def size(self) -> int:  # type: ignore[override]
         return self._use(lambda path: path.stat().st_size)
 
     def read(self, offset: int, length: int) -> bytes:
-        return bytes(self._use(lambda path: mapped(str(path), min(offset, path.stat().st_size), length)))
+        def read(path: Path) -> bytes:
+            with open(path, "rb") as file:
+                file.seek(offset)
+                return file.read(length)
+
+        return self._use(read)
 
     def head(self) -> bytes:
+        if self._head is None:
+            self._head = _Feed(self._unpack(HEAD_BYTES)).read(HEAD_BYTES)
         return self._head
 
-    @cached_property
-    def _head(self) -> bytes:
-        head = b""
-        for chunk in self._unpack(HEAD_BYTES):
-            if len(head := head + chunk) >= HEAD_BYTES:
-                break
-        return head[:HEAD_BYTES]
-
-    def chunks(self) -> Iterator[bytes]:
-        """Fills the cache on the way, so a scan can stop early and reading need not unpack again."""
+    def chunks(self, size: int = CHUNK_BYTES) -> Generator[bytes, None, None]:
+        """Fills the cache on the way, so that a scan can stop early and reading need not unpack again."""
         with ExitStack() as stack:
             copy = None
             with suppress(cache.CacheError):  # somebody else is writing it, or nobody can
                 stack.enter_context(cache.locked(self.path, wait=False))
                 copy = stack.enter_context(cache.writing(self.path))
-            for chunk in self._unpack(4 * MIB):
+            for chunk in self._unpack(size):
                 if copy:
                     copy.write(chunk)
                 yield chunk
@@ -107,22 +111,80 @@ class Unpacked(Contents):
         return cache.use(self.path, self._write, action)
 
     def _write(self, copy: BinaryIO) -> None:
-        copy.writelines(self._unpack(4 * MIB))
+        for chunk in self._unpack(CHUNK_BYTES):
+            checkpoint()
+            copy.write(chunk)
 
     def _unpack(self, size: int) -> Iterator[bytes]:
-        chunks = (self._file.read(offset, size) for offset in range(0, self._file.size, size))
-        steps: Iterator[bytes] = chunks
+        chunks: Iterator[bytes] = self._file.chunks(size)
         for step in self._packing:
             if step == "cr":
-                steps = (chunk.replace(b"\r", b"\n") for chunk in steps)
+                chunks = _translate_breaks(chunks)
+            elif step in _BOMS:
+                chunks = _transcode(chunks, step, self.name)
             else:
-                steps = (_transcode if step in _BOMS else _decompress)(steps, step, self.name, size)
-        return steps
+                chunks = _decompress(chunks, step, self.name, size)
+        return chunks
+
+
+class _Feed(io.RawIOBase):
+    """Chunks as a file."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._current = iter(chunks), io.BytesIO()
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._current.read(size)
+        while len(data) < size and (chunk := next(self._chunks, None)) is not None:
+            self._current = io.BytesIO(chunk)
+            data += self._current.read(size - len(data))
+        return data
 
 
 def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> Iterator[bytes]:
-    yield b""
+    # The readers of zstd, bz2 and xz can end in silence on a cut or damaged file. So one more member is
+    # put after the file's own: if its text comes out, all before it was whole.
+    module = importlib.import_module({"zstd": "zstandard", "xz": "lzma"}.get(method, method))
+    feed = _Feed(itertools.chain(chunks, [_last_member(module)]))
+    if method == "zstd":
+        reader = module.ZstdDecompressor(max_window_size=2**31).stream_reader(feed, read_across_frames=True)
+    else:
+        reader = module.open(feed, "rb")
+    try:
+        held = reader.read(size)
+        while chunk := reader.read(size):
+            if len(chunk) < len(_END):
+                held += chunk
+            else:
+                yield held
+                held = chunk
+        if not held.endswith(_END):
+            raise EOFError("it ends too soon")
+    except (PlaitError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own
+        raise DataError(
+            f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again."
+        ) from error
+    yield held[: -len(_END)]
 
 
-def _transcode(chunks: Iterator[bytes], encoding: str, name: str, size: int) -> Iterator[bytes]:
-    yield b""
+@functools.cache
+def _last_member(module: Any) -> bytes:
+    return bytes(module.compress(_END))
+
+
+def _transcode(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
+    # A lone surrogate passes through as invalid UTF-8, which the scan then reports with its line.
+    try:
+        for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
+            yield text.encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{name} is not valid {encoding.upper()} ({error.reason}). Copy it again.") from None
+
+
+def _translate_breaks(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    for chunk in chunks:
+        yield newlines.decode(chunk.decode("latin-1")).encode("latin-1")
+    yield newlines.decode("", final=True).encode("latin-1")

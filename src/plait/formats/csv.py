@@ -1,0 +1,159 @@
+"""CSV and TSV. A column is a number only if writing the number gives back the cell."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import DataError
+from plait.formats.base import Contents, Ints, Layout, Rules
+from plait.formats.dialect import sniff
+from plait.formats.records import BOM, LF, Details, Mask, RecordCodec, Run, positions
+from plait.formats.shapes import Shape, integers
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+
+
+class _Unquoted(Exception):
+    """A tab-separated file uses quotes as plain characters."""
+
+
+@cache
+def _quoted(separator: str) -> re.Pattern[bytes]:
+    """A quoted cell, to its closing quote or to the end. A quote opens one only at the start of a cell."""
+    return re.compile(rb'"(?<![^\n%b]")[^"]*(?:""[^"]*)*("|\Z)' % re.escape(separator.encode()))
+
+
+class Csv(RecordCodec):
+    def __init__(self, name: str, separator: str, suffixes: tuple[str, ...]) -> None:
+        self.name, self.separator, self.suffixes = name, separator, suffixes
+
+    def scan(self, file: Contents, rules: Rules) -> Layout:
+        try:
+            dialect = sniff(file.head(), self.separator, insist=rules.format is not None)
+        except ValueError as error:
+            raise DataError(f"{file.name}: {error}") from None
+        names = [name or f"column_{number}" for number, name in enumerate(dialect.names, 1)]
+        details = {**dialect._asdict(), "names": names, "quotes": True}
+        try:
+            layout = self.scan_from(file, details, rules)
+        except _Unquoted:
+            layout = self.scan_from(file, {**details, "quotes": False}, rules)
+        found = layout.shape.children if layout.shape else {}
+        # A file with no rows still has its columns; a separator at the end of each line makes none.
+        shapes = {name: found.get(name, Shape(cell=True)) for name in names}
+        kept = {
+            name: shape for name, shape in shapes.items() if name in dialect.names or shape.kind != "null"
+        }
+        layout.shape = Shape("struct", dialect.line, kept)
+        return layout
+
+    def ends(self, data: bytes, details: Details) -> Ints:
+        breaks = positions(data, LF)
+        if details["quotes"]:
+            edges = [edge for cell in _quoted(details["separator"]).finditer(data) for edge in cell.span()]
+            breaks = breaks[np.searchsorted(edges, breaks, "right") % 2 == 0]
+        return breaks + 1
+
+    def finish(self, rest: bytes, details: Details) -> None:
+        if details["quotes"] and any(not cell[1] for cell in _quoted(details["separator"]).finditer(rest)):
+            if details["separator"] == "\t":
+                raise _Unquoted
+            if b"\n" in rest.rstrip():  # skipping it would lose an unknown number of rows
+                raise ValueError("a quote opens here and never closes. Mend it.")
+
+    def record_lines(self, run: Run) -> tuple[Ints, int]:
+        breaks = positions(run.data, LF)
+        return run.line + breaks.searchsorted(run.starts), run.line + len(breaks)
+
+    def blanks(self, run: Run, details: Details) -> Mask:
+        filler = b" \t\r\n" + details["separator"].encode()
+        blank = np.isin(run.codes[run.starts], list(filler))
+        for index in np.flatnonzero(blank):
+            blank[index] = not run.record(index).strip(filler)
+        return blank
+
+    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+        faults = _faults(run, details) | run.encoding_faults()
+        good = np.ones(len(lines), bool)
+        good[list(faults)] = False
+        if not good.any():
+            return Shape("struct"), faults
+        texts = pa.schema([(name, pa.string()) for name in details["names"]])
+        table, line = (
+            self.parse(run.only(good).data if faults else run.data, details, texts),
+            int(lines[good][0]),
+        )
+        return Shape("struct", line, {name: _shape(table[name], line) for name in texts.names}), faults
+
+    def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
+        from pyarrow import csv
+
+        names = details["names"]
+        types = {f.name: f.type for f in schema if f.name in names and not pa.types.is_nested(f.type)}
+        data = b"\n" + data if data[: len(BOM)] == BOM else data  # or Arrow would drop it from the cell
+        return csv.read_csv(
+            pa.BufferReader(data),
+            csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            csv.ParseOptions(
+                details["separator"], '"' if details["quotes"] else False, newlines_in_values=True
+            ),
+            csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
+        )
+
+
+def _faults(run: Run, details: Details) -> dict[int, str]:
+    """Arrow forgives broken quotes, and does not say which of several rows have the wrong width."""
+    separator, width, faults = details["separator"], len(details["names"]), {}
+    cells = list(_quoted(separator).finditer(run.data)) if details["quotes"] else []
+    edges = np.array([edge for cell in cells for edge in cell.span()], np.int64)
+
+    def outside(byte: int) -> tuple[Ints, Ints]:
+        where = positions(run.data, byte)
+        where = where[edges.searchsorted(where, "right") % 2 == 0]
+        return where, run.ends.searchsorted(where, "right")
+
+    counts = np.bincount(outside(ord(separator))[1], minlength=len(run.ends)) + 1
+    for index in np.flatnonzero(counts != width).tolist():
+        faults[index] = (
+            f"the row has {counts[index]} cell{'s' * (counts[index] != 1)} where the header has {width}"
+        )
+    after = np.append(run.codes, LF)
+    where, records = outside(ord("\r"))
+    for index in records[~np.isin(after[where + 1], list(b"\r\n"))].tolist():
+        faults[index] = "a cell holds a carriage return but is not quoted"
+    closes = edges[1::2]
+    broken = closes[~np.isin(after[closes], list(b"\r\n" + separator.encode()))]
+    if len(broken) and separator == "\t":
+        raise _Unquoted
+    for index in run.ends.searchsorted(broken, "right").tolist():
+        faults[index] = 'a quoted cell goes on after its closing quote (write a quote inside one as "")'
+    if cells and not cells[-1][1]:
+        faults[len(run.ends) - 1] = "the line ends inside a quoted cell"
+    return faults
+
+
+def _shape(column: pa.ChunkedArray, line: int) -> Shape:
+    if not all(_is_number(cell) for cell in column.slice(0, 4).to_pylist() if cell):  # most text stops here
+        return Shape("string", line, cell=True)
+    cells = set(column.to_pylist()) - {""}
+    if not cells:
+        return Shape(cell=True)
+    if all(map(_is_number, cells)):
+        whole = [int(cell) for cell in cells if _INTEGER.fullmatch(cell)]
+        shape = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
+        if len(whole) == len(cells) and max(-shape.low, shape.high) <= 2:
+            return shape
+        if not shape.is_wide():
+            return Shape("float", line, cell=True)
+    return Shape("string", line, cell=True)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        return bool(_INTEGER.fullmatch(cell)) or (cell[-1].isdigit() and repr(float(cell)) == cell)
+    except ValueError:
+        return False

@@ -1,0 +1,101 @@
+"""One JSON array of objects, of any size. A record is an element with the comma or bracket after it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import DataError
+from plait.formats.base import MIB, Contents, Ints, Rules
+from plait.formats.jsonl import SPACE, JsonLines, from_python, read_with_arrow
+from plait.formats.records import BOM, LF, Details, Mask, RecordCodec, Run, positions
+from plait.formats.shapes import Shape
+
+COMMA = ord(",")
+LEADING_SPACE = re.compile(rb"[ \t\r\n]*")
+NOTHING = re.compile(rb"[ \t\r\n]*[,\]][ \t\r\n]*\Z")
+
+
+class JsonArray(RecordCodec):
+    name = "json"
+    suffixes = (".json",)
+
+    def begin(self, file: Contents) -> Details:
+        before, bracket, _ = file.head().partition(b"[")
+        if not bracket or before.removeprefix(BOM).strip(SPACE):
+            raise DataError(f"{file.name} is not a JSON array.")
+        return {"offset": len(before) + 1, "line": before.count(b"\n") + 1}
+
+    def ends(self, data: bytes, details: Details) -> Ints:
+        found = []
+        for where, codes, depths in _structure(data):
+            inside = np.minimum.accumulate(depths) >= 0
+            found.append(where[(codes == COMMA) & (depths == 0) & inside] + 1)
+            if not inside.all():
+                break
+        return np.concatenate([np.empty(0, np.int64), *found])
+
+    def finish(self, rest: bytes, details: Details) -> None:
+        for where, codes, depths in _structure(rest):
+            for index in np.flatnonzero(depths < 0)[:1]:
+                if codes[index] != ord("]"):
+                    raise ValueError("the brackets of this element do not match. Mend it.")
+                if rest[where[index] + 1 :].strip(SPACE):
+                    raise ValueError(
+                        "there is extra data after the array. Save one array, or one object a line."
+                    )
+                return
+        raise ValueError("the array is never closed, so the file is cut short or this element is broken.")
+
+    def record_lines(self, run: Run) -> tuple[Ints, int]:
+        breaks = positions(run.data, LF)
+        starts = [match.end() for at in run.starts.tolist() if (match := LEADING_SPACE.match(run.data, at))]
+        return run.line + breaks.searchsorted(starts), run.line + len(breaks)
+
+    def lines_before(self, data: bytes, record: int) -> int:
+        space = LEADING_SPACE.match(data, record)
+        return data.count(b"\n", 0, space.end() if space else record)
+
+    def blanks(self, run: Run, details: Details) -> Mask:
+        spans = zip(run.starts.tolist(), run.ends.tolist(), strict=True)
+        return np.array([bool(NOTHING.match(run.data, start, end)) for start, end in spans], bool)
+
+    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+        # One element a line. A tab, like a line break, is space between values and an error within a string.
+        codes = np.where(run.codes == LF, np.uint8(ord("\t")), run.codes)
+        codes[run.starts[-1] + len(run.record(-1).rstrip(SPACE)) - 1] = ord(" ")
+        codes[run.ends - 1] = LF
+        return JsonLines().check(Run(codes.data, run.ends, run.line), lines, details, rules)
+
+    def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
+        document = b"".join([b'{"rows":[', bytes(data).rstrip(SPACE)[:-1], b"]}"])
+        try:
+            table = read_with_arrow(document, pa.schema([("rows", pa.list_(pa.struct(schema)))]))
+            return pa.Table.from_batches([pa.RecordBatch.from_struct_array(table.column(0).chunk(0).values)])
+        except pa.ArrowException:
+            return from_python(json.loads(document)["rows"], schema)
+
+
+def _structure(data: bytes) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """The brackets and commas outside strings, a window at a time: where, which, and the depth after each."""
+    codes = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    quotes = depth = 0
+    for start in range(0, len(codes), MIB):
+        window = codes[start : start + MIB]
+        folded = window | 0x20  # "[" becomes "{", and "]" becomes "}"
+        where = np.flatnonzero(
+            (folded == ord("{")) | (folded == ord("}")) | (window == COMMA) | (window == ord('"'))
+        )
+        is_quote = window[where] == ord('"')
+        seen = quotes + np.cumsum(is_quote)
+        quotes += int(is_quote.sum())
+        where = where[(seen % 2 == 0) & ~is_quote]
+        if len(where):
+            kinds = folded[where]
+            depths = depth + np.cumsum((kinds == ord("{")).astype(np.int64) - (kinds == ord("}")))
+            depth = int(depths[-1])
+            yield where + start, window[where].astype(np.int64), depths
