@@ -84,21 +84,23 @@ class Chat:
         return decode(self._engine, ids)
 
     def _render(self, index: int, row: tuple[Any, ...]) -> tuple[str, list[tuple[int, int]]]:
-        roles = [None] if len(row) == 1 else ["user", "assistant"]
         try:
-            messages = [
-                each for cell in zip(self.columns, row, roles, strict=True) for each in _messages(*cell)
-            ]
+            if len(row) == 1:
+                prompt, rest = [], _messages(self.columns[0], row[0], None)
+            else:
+                prompt, rest = map(_messages, self.columns, row, ("user", "assistant"))
         except ValueError as error:
             raise RowError(index, str(error)) from None
         try:
-            text, spans = self._template.apply(messages)
+            text, spans = self._template.apply(prompt + rest)
         except Exception as error:
             raise RowError(
                 index, f"the chat template fails on it: {type(error).__name__}: {error}"
             ) from error
+        if any(message["role"] == "assistant" for message in prompt):  # those turns are only context
+            spans = spans[::-1][: sum(message["role"] == "assistant" for message in rest)][::-1]
         if not spans:
-            seen = ", ".join(sorted({repr(message["role"]) for message in messages}))
+            seen = ", ".join(sorted({repr(message["role"]) for message in rest}))
             raise RowError(
                 index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out"
             )

@@ -23,6 +23,8 @@ class Files:
         self.name = os.fspath(spec)
         path = Path(spec).expanduser()
         self._repo = None
+        if not self.name:  # Path would take it for the working folder
+            raise ConfigError(f"The tokenizer '' does not exist. A tokenizer is {SPECS}.")
         if path.is_file():
             self.main = path
         elif (path / "tokenizer.json").is_file():
