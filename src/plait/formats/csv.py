@@ -15,6 +15,7 @@ from plait.formats.records import BOM, LF, Details, Mask, RecordCodec, Run, posi
 from plait.formats.shapes import Shape, integers
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 class _Unquoted(Exception):
@@ -95,12 +96,11 @@ class Csv(RecordCodec):
         names = details["names"]
         types = {f.name: f.type for f in schema if f.name in names and not pa.types.is_nested(f.type)}
         data = b"\n" + data if data[: len(BOM)] == BOM else data  # or Arrow would drop it from the cell
+        quote = '"' if details["quotes"] else False
         return csv.read_csv(
             pa.BufferReader(data),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-            csv.ParseOptions(
-                details["separator"], '"' if details["quotes"] else False, newlines_in_values=True
-            ),
+            csv.ParseOptions(delimiter=details["separator"], quote_char=quote, newlines_in_values=True),
             csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
         )
 
@@ -118,9 +118,7 @@ def _faults(run: Run, details: Details) -> dict[int, str]:
 
     counts = np.bincount(outside(ord(separator))[1], minlength=len(run.ends)) + 1
     for index in np.flatnonzero(counts != width).tolist():
-        faults[index] = (
-            f"the row has {counts[index]} cell{'s' * (counts[index] != 1)} where the header has {width}"
-        )
+        faults[index] = f"the header has {width} cells but this row has {counts[index]}"
     after = np.append(run.codes, LF)
     where, records = outside(ord("\r"))
     for index in records[~np.isin(after[where + 1], list(b"\r\n"))].tolist():
@@ -154,6 +152,6 @@ def _shape(column: pa.ChunkedArray, line: int) -> Shape:
 
 def _is_number(cell: str) -> bool:
     try:
-        return bool(_INTEGER.fullmatch(cell)) or (cell[-1].isdigit() and repr(float(cell)) == cell)
+        return bool(_INTEGER.fullmatch(cell)) or cell in _NON_FINITE or repr(float(cell)) == cell
     except ValueError:
         return False

@@ -33,6 +33,8 @@ _COMPRESSIONS = {
     "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\0"),
 }
+_BARE_CR = re.compile(rb"[^\r\n]*\r+[^\r\n]")  # as the first line break
+_BINARY = re.compile(rb"[\0-\x08]")
 _BOMS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -50,7 +52,7 @@ def packing_of(file: File) -> list[str]:
     if encodings := [name for name, boms in _BOMS.items() if head.startswith(boms)]:
         packing.append(encodings[0])
         head = Unpacked(file, packing).head()
-    if b"\r" in head[: HEAD_BYTES - 1] and b"\n" not in head and not re.search(rb"[\0-\x08]", head):
+    if _BARE_CR.match(head) and head.count(b"\r") > head.count(b"\n") and not _BINARY.search(head):
         packing.append("cr")
     return packing
 
