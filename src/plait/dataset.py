@@ -1,0 +1,300 @@
+"""The fluent face: each function and method checks its arguments and builds a step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from plait.errors import ConfigError, column_names, flag, one_of, whole_number
+from plait.rows.table import Rows
+from plait.steps.buffer import GroupByLength, ShuffleRuns
+from plait.steps.chat import ApplyChat
+from plait.steps.columns import Rename, Select
+from plait.steps.explain import explain
+from plait.steps.filter import Filter
+from plait.steps.iterable import Iterate
+from plait.steps.map import Map
+from plait.steps.memory import step_over
+from plait.steps.mix import Mix
+from plait.steps.mix.plan import Rules
+from plait.steps.mix.weights import Schedule, phases_of
+from plait.steps.pack import Pack
+from plait.steps.pack.layout import Layout
+from plait.steps.repeat import Repeat
+from plait.steps.source import Read
+from plait.steps.step import Step
+from plait.steps.tokenize import Tokenize
+from plait.steps.whole import read_whole, size_of
+
+PathLike = str | os.PathLike[str]
+
+_SCHEMA_ROWS = 64  # run through users' functions to learn their types
+
+
+class Dataset:
+    """An immutable description of rows. Make one with `read`, `from_rows`, `from_iterable` or `mix`."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def shuffle(self, *, window: int | None = 65_536) -> Dataset:
+        """Shuffles each source anew on every pass, pooling `window` of its rows at a time (None: all)."""
+        return Dataset(self._step.shuffled(None if window is None else whole_number("window", window)))
+
+    def shuffle_buffer(self, size: int) -> Dataset:
+        """Permutes runs of `size` rows, counted over all lanes. For packed rows and iterables."""
+        return Dataset(ShuffleRuns(self._step, whole_number("size", size)))
+
+    def repeat(self, times: int | None = None) -> Dataset:
+        """Passes over the rows so many times, or forever."""
+        if times is None:
+            return self if self._step.traits.endless else Dataset(Repeat(self._step, None))
+        if self._step.traits.endless:
+            raise ConfigError(f"These rows are endless already, so they cannot be repeated {times!r} times.")
+        return Dataset(Repeat(self._step, whole_number("times", times)))
+
+    def take(self, n: int) -> Dataset:
+        """The source's first `n` rows in file order."""
+        return Dataset(self._step.sliced(0, whole_number("n", n, 0)))
+
+    def skip(self, n: int) -> Dataset:
+        """All but the source's first `n` rows in file order."""
+        return Dataset(self._step.sliced(whole_number("n", n, 0), None))
+
+    def select_columns(self, names: str | Sequence[str]) -> Dataset:
+        return Dataset(Select(self._step, column_names("names", names)))
+
+    def rename_columns(self, old_to_new: Mapping[str, str]) -> Dataset:
+        if not isinstance(old_to_new, Mapping) or not all(
+            isinstance(name, str) for pair in old_to_new.items() for name in pair
+        ):
+            raise ConfigError(f"rename_columns takes a dict of old name: new name, not {old_to_new!r}.")
+        return Dataset(Rename(self._step, dict(old_to_new)))
+
+    def map(
+        self, fn: Callable[..., Any], *, batched: bool = False, with_rng: bool = False, processes: int = 0
+    ) -> Dataset:
+        """Replaces each row with the dict `fn(row)`.
+
+        `batched` calls `fn` with a dict of lists, of any length. `with_rng` adds a second argument: a NumPy
+        generator keyed by seed, epoch and row, or a list of them if batched. `processes` runs `fn` in so
+        many worker processes.
+        """
+        if not callable(fn):
+            raise ConfigError(f"map takes a function, not {fn!r}.")
+        options = (
+            flag("batched", batched),
+            flag("with_rng", with_rng),
+            whole_number("processes", processes, 0),
+        )
+        return Dataset(Map(self._step, fn, *options))
+
+    def filter(self, fn_or_arrow_expression: Any) -> Dataset:
+        """Keeps the rows for which a function's result is truthy, or an Arrow expression is true."""
+        return Dataset(Filter(self._step, fn_or_arrow_expression))
+
+    def tokenize(
+        self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
+    ) -> Dataset:
+        """Adds `input_ids`. Takes "bytes", a Hugging Face name, a tokenizer.json or a tokenizer object."""
+        from plait.text.tokenizer import load_tokenizer
+
+        name = _one_column(column)
+        return Dataset(Tokenize(self._step, load_tokenizer(tokenizer, eos=eos, engine=engine), name))
+
+    def chat(
+        self,
+        tokenizer: Any,
+        *,
+        messages: str = "messages",
+        prompt: str | None = None,
+        response: str | None = None,
+        max_length: int | None = None,
+        truncate: str = "right",
+        template: str | None = None,
+    ) -> Dataset:
+        """Applies a chat template. Adds `input_ids`, and `labels` that are -100 outside the responses."""
+        from plait.text.chat import Chat
+
+        chat = Chat(
+            tokenizer,
+            messages=messages,
+            prompt=prompt,
+            response=response,
+            max_length=max_length,
+            truncate=truncate,
+            template=template,
+        )
+        return Dataset(ApplyChat(self._step, chat))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        method: str = "concat",
+        columns: Sequence[str] = ("input_ids",),
+        boundaries: bool = False,
+        pad_id: int | None = None,
+        overflow: str = "split",
+    ) -> Dataset:
+        """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns."""
+        layout = Layout(
+            whole_number("length", length),
+            column_names("columns", columns),
+            flag("boundaries", boundaries),
+            None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
+            one_of("overflow", overflow, ("split", "truncate", "drop")),
+        )
+        return Dataset(Pack(self._step, one_of("method", method, ("concat", "best_fit")), layout))
+
+    def group_by_length(self, *, column: str = "input_ids", batches: int = 128) -> Dataset:
+        """Sorts so many batches' rows at a time into batches of similar length, and shuffles those."""
+        return Dataset(GroupByLength(self._step, whole_number("batches", batches), _one_column(column)))
+
+    def cache(
+        self, folder: PathLike, *, version: Any = None, storage_options: Mapping[str, Any] | None = None
+    ) -> Dataset:
+        """Computes these finite rows once into `folder`, now, and reads them from there as an indexed source.
+
+        plait cannot see into your functions, so change `version` when they change.
+        """
+        from plait.steps.cache import cached
+
+        return Dataset(cached(self._step, folder, version=version, storage_options=storage_options))
+
+    def head(self, n: int = 5) -> list[dict[str, Any]]:
+        """The first rows, as dicts."""
+        return [
+            row for rows in read_whole(self._step, whole_number("n", n, 0)) for row in rows.plain_records()
+        ]
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns and their Arrow types. After a `map`, they are taken from the first rows."""
+        known = self._step.traits.columns
+        if known is not None and all(kind is not None for kind in known.values()):
+            return pa.schema(known)
+        return Rows.concat(list(read_whole(self._step, _SCHEMA_ROWS))).arrow().schema
+
+    def explain(self) -> str:
+        """The pipeline, step by step, for people."""
+        return explain(self._step)
+
+    def save_catalog(self, path: PathLike) -> None:
+        """Saves what the scan of this source's files found, for `read(..., catalog=path)`."""
+        source = getattr(self._step.chain()[0], "source", None)
+        if source is None or not hasattr(source, "save_catalog"):
+            raise ConfigError("Only a source made by `read` has a catalog. Save each source's before mixing.")
+        source.save_catalog(path)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (row for rows in read_whole(self._step) for row in rows.plain_records())
+
+    def __len__(self) -> int:
+        size = size_of(self._step)
+        if size is None:
+            why = "is endless" if self._step.traits.endless else "has no length until it is read; cache() it"
+            raise TypeError(f"This dataset {why}.")
+        return size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return self.explain()
+
+
+def read(
+    paths: PathLike | Sequence[PathLike],
+    *,
+    columns: Sequence[str] | None = None,
+    format: str | None = None,
+    on_error: str = "raise",
+    storage_options: Mapping[str, Any] | None = None,
+    catalog: PathLike | None = None,
+    max_line_bytes: int | None = None,
+    max_depth: int | None = None,
+) -> Dataset:
+    """The rows of a file, folder, glob, URL, or a list of them. Scans the files now, or loads their catalog."""
+    from plait.storage.files import open_files
+
+    source = open_files(
+        paths,
+        columns=columns,
+        format=format,
+        on_error=on_error,
+        storage_options=storage_options,
+        catalog=catalog,
+        max_line_bytes=max_line_bytes,
+        max_depth=max_depth,
+    )
+    return Dataset(Read.whole(source))
+
+
+def read_blt(
+    chunks: PathLike | Sequence[PathLike],
+    *,
+    preprocess_dir: PathLike,
+    entropy_model: str,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """The preprocessed Arrow shards of chunks in the Byte Latent Transformer's layout."""
+    from plait.storage.blt import open_blt
+
+    source = open_blt(
+        chunks, preprocess_dir=preprocess_dir, entropy_model=entropy_model, storage_options=storage_options
+    )
+    return Dataset(Read.whole(source))
+
+
+def from_rows(rows: Any) -> Dataset:
+    """Dicts, a dict of columns, an Arrow table, or a Hugging Face or map-style torch dataset."""
+    return Dataset(step_over(rows))
+
+
+def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:
+    """The dicts of `factory()`, which must give the same ones each time."""
+    if not callable(factory):
+        raise ConfigError(f"from_iterable takes a function that makes the iterable, not {factory!r:.80}.")
+    return Dataset(Iterate(factory))
+
+
+def mix(
+    sources: Mapping[str, Dataset],
+    weights: Mapping[str, float] | Schedule | None = None,
+    *,
+    by: str = "rows",
+    per: str = "row",
+    method: str = "exact",
+    until: str = "all",
+    label: str | None = None,
+    temperature: float | None = None,
+) -> Dataset:
+    """Interleaves named datasets by weight. Without weights, by size to the power of 1 / `temperature`."""
+    if not isinstance(sources, Mapping) or not sources:
+        raise ConfigError(f"mix takes a dict of name: dataset, not {sources!r:.80}.")
+    for name, source in sources.items():
+        if not isinstance(name, str) or not name or not isinstance(source, Dataset):
+            raise ConfigError(
+                f"mix takes a dict of name: dataset, but got {name!r}: {type(source).__name__}."
+            )
+    rules = Rules(
+        one_of("by", by, ("rows", "tokens")),
+        one_of("per", per, ("row", "batch")),
+        one_of("method", method, ("exact", "random")),
+        one_of("until", until, ("all", "first")),
+    )
+    if by == "tokens" and weights is None:
+        raise ConfigError('by="tokens" needs weights: how many tokens a source has is not known in advance.')
+    steps = {name: sources[name]._step for name in sorted(sources)}
+    name_column = None if label is None else _one_column(label, "label")
+    return Dataset(Mix(steps, phases_of(weights, steps, temperature), rules, name_column))
+
+
+def _one_column(name: Any, argument: str = "column") -> str:
+    if not isinstance(name, str):
+        raise ConfigError(f"{argument} must be a column's name, not {name!r}.")
+    return name

@@ -1,0 +1,191 @@
+"""One epoch of a pipeline as one rank sees it, read in chunks of many steps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.loader.ranks import Part, Rank
+from plait.order.hashing import Ints
+from plait.rows.columns import lengths_of
+from plait.rows.pieces import Pieces
+from plait.rows.table import Rows
+from plait.steps.protocol import Cursors, Field, Indexed, Slots, Streaming
+from plait.steps.run import Run, Stopped
+from plait.steps.step import Step
+
+# A chunk grows until it reaches one of these. Each source and lane adds a fixed cost to a chunk, so those
+# that are per source rise with their number.
+_MOST_STEPS = 2048
+_MOST_ROWS = 2**16
+_MOST_BYTES, _BYTES_PER_SOURCE = 64 * 2**20, 2 * 2**20
+_MOST_SECONDS, _SECONDS_PER_READER = 0.25, 0.003
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What is kept of a chunk once its batches are made: enough for states, statistics and traces."""
+
+    first_step: int
+    parts: list[Part]  # one for each step
+    bounds: list[int]  # of each step's rows in the chunk
+    origins: Pieces
+    tokens: Ints | None  # in each row's input_ids
+    cursors: Cursors  # [1 + steps, lanes, fields]: before the chunk, then after each step
+
+
+class Chunk(NamedTuple):
+    rows: Rows
+    ledger: Ledger
+
+
+class End(NamedTuple):
+    cursors: Cursors
+    dropped_rows: int  # by last="drop"
+
+
+class Epoch:
+    def __init__(self, pipeline: Step, run: Run, rank: Rank, last: str) -> None:
+        self.run, self._rank, self._last = run, rank, last
+        self.bound = pipeline.bind(run)
+        self.lanes = rank.lanes(run.lanes)
+        self.fields: tuple[Field, ...] = () if isinstance(self.bound, Indexed) else self.bound.fields
+        self.indexed = isinstance(self.bound, Indexed)
+        self.mixes_batches = isinstance(self.bound, Indexed) and self.bound.filled is not None
+        self.short_rows = self.bound.short_rows if isinstance(self.bound, Indexed) else 0
+        self.end: int | None = None  # the step after its last, where known
+        if self.bound.size is not None:
+            end, rest = (int(each[0]) for each in run.batches.locate(np.array([self.bound.size])))
+            self.end, self.short_rows = end + (rest > 0 and last != "drop"), self.short_rows or rest
+
+    def start(self) -> Cursors:
+        return np.zeros((len(self.lanes), len(self.fields)), np.int64)
+
+    def chunks(
+        self,
+        step: int,
+        cursors: Cursors,
+        stop: int | None,
+        allowance: Callable[[], int] = lambda: _MOST_STEPS,
+    ) -> Iterator[Chunk | End]:
+        """From a step until `stop` or the epoch's End. No chunk has more steps than `allowance()`.
+
+        When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
+        handed over, and the error comes at about the same step however far ahead the loader reads.
+        """
+        read, count = self._reader(cursors), 1
+        failure: tuple[Exception, int] | None = None
+        while stop is None or step < stop:
+            if failure is not None and step >= failure[1]:
+                raise failure[0]  # it did not come back, but it is not ours to hide
+            limits = [at for at, _ in self.run.batches.phases if at > step] + ([] if stop is None else [stop])
+            count = 1 if failure else min(count, allowance(), *(limit - step for limit in limits))
+            began = time.perf_counter()
+            try:
+                chunk, end = read(step, count)
+            except Exception as error:
+                if count == 1 or isinstance(error, Stopped):
+                    raise
+                read, failure = self._reader(cursors), (error, step + count)
+                continue
+            if chunk is not None:
+                count = self._next_count(chunk, time.perf_counter() - began)
+                step, cursors = step + len(chunk.ledger.parts), chunk.ledger.cursors[-1]
+                yield chunk
+                del chunk
+            if end is not None:
+                if failure is not None:
+                    raise failure[0]
+                yield end
+                return
+
+    def _next_count(self, chunk: Chunk, seconds: float) -> int:
+        run, count = self.run, len(chunk.ledger.parts)
+        # References keep whole blocks alive, so what counts is the lanes' rows and not only this rank's.
+        rows = count * run.batches.size(chunk.ledger.first_step) * len(self.lanes) // run.lanes
+        size = chunk.rows.nbytes * rows / len(chunk.rows)
+        most_bytes = min(max(_MOST_BYTES, _BYTES_PER_SOURCE * len(run.sources)), run.store.memory / 8)
+        readers = len(run.sources) * (1 if self.indexed else len(self.lanes))
+        most_seconds = _MOST_SECONDS + _SECONDS_PER_READER * readers
+        most_rows = _MOST_ROWS * max(1, len(run.sources) // 50)
+        growth = min(
+            2, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1), most_seconds / (seconds + 1e-9)
+        )
+        return max(1, int(count * growth))
+
+    def _reader(self, cursors: Cursors) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
+        bound = self.bound
+        if isinstance(bound, Streaming):
+            return _Lanes(self, bound, cursors).read
+        return lambda step, count: self._fetch(bound, step, count)
+
+    def _fetch(self, bound: Indexed, step: int, count: int) -> tuple[Chunk | None, End | None]:
+        count = count if self.end is None else min(count, self.end - step)
+        if count <= 0:
+            return None, End(self.start(), self.short_rows if self._last == "drop" else 0)
+        size = self.run.batches.size(step)
+        starts = self.run.batches.position(step) + size * np.arange(count)
+        if bound.filled is not None:
+            filled = bound.filled(starts)
+        else:
+            filled = np.full(count, size) if bound.size is None else bound.size - starts
+        parts, positions = self.layout(size, starts, np.minimum(filled, size))
+        rows = bound.fetch(Slots(np.zeros_like(positions), positions))
+        return chunk_of(rows, step, parts, np.zeros((count + 1, len(self.lanes), 0), np.int64)), None
+
+    def layout(self, size: int, starts: Ints, filled: Ints) -> tuple[list[Part], Ints]:
+        """This rank's parts of some batches, and all their positions."""
+        self._rank.check(size)
+        reals = filled.tolist()
+        kinds = {
+            real: self._rank.part(size, self.run.lanes, real, self._last == "pad") for real in set(reals)
+        }
+        parts = [kinds[real] for real in reals]
+        if len(kinds) == 1:
+            return parts, (starts[:, None] + parts[0].positions).ravel()
+        return parts, np.concatenate(
+            [start + part.positions for start, part in zip(starts, parts, strict=True)]
+        )
+
+
+class _Lanes:
+    """This rank's lanes of a streaming pipeline. Only a pipeline of one lane ever ends."""
+
+    def __init__(self, epoch: Epoch, stream: Streaming, cursors: Cursors) -> None:
+        self._epoch = epoch
+        self._readers = [
+            stream.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)
+        ]
+
+    def read(self, step: int, count: int) -> tuple[Chunk | None, End | None]:
+        epoch, lanes = self._epoch, self._epoch.run.lanes
+        size = epoch.run.batches.size(step)
+        width = size // lanes
+        reads = [reader.read_from(count * width) for reader in self._readers]
+        got = min(len(rows) for rows, _ in reads)
+        end = None
+        if got < count * width:
+            assert lanes == 1, "lanes ended unevenly"
+            dropped = got % width if epoch.run.history.drop_last else 0
+            end, count = End(self._readers[0].cursor[None], dropped), -(-(got - dropped) // width)
+            if not count:
+                return None, end
+        starts = size * np.arange(count)
+        parts, positions = epoch.layout(size, starts, np.minimum(got * lanes - starts, size))
+        offsets, lane = np.divmod(positions, lanes)
+        rows = Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets)
+        edges = np.minimum(np.arange(count + 1) * width, got)
+        return chunk_of(rows, step, parts, np.stack([marks(edges) for _, marks in reads], axis=1)), end
+
+
+def chunk_of(rows: Rows, step: int, parts: list[Part], cursors: Cursors) -> Chunk:
+    bounds = [0, *accumulate(len(part.positions) for part in parts)]
+    ids = rows.columns.get("input_ids")
+    return Chunk(
+        rows, Ledger(step, parts, bounds, rows.origins, None if ids is None else lengths_of(ids), cursors)
+    )

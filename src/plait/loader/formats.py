@@ -1,0 +1,124 @@
+"""Rows to batches, in the caller's format. This is where the bytes are copied, once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import import_extra
+from plait.loader.ranks import Part
+from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
+from plait.rows.columns import Column, Values
+from plait.rows.objects import UNTYPED, Objects
+from plait.rows.spans import Spans
+from plait.rows.table import Rows
+
+FORMATS = ("numpy", "torch", "python", "arrow")
+VALID = "_valid"
+
+Edges = Sequence[tuple[int, int]]  # each batch's rows
+
+_TOKEN_NAMES = ("ids", "labels", "tokens")  # how the names of token columns end
+
+
+class Formatter:
+    def __init__(self, format: str, packed: bool, pad: bool) -> None:
+        self._format, self._packed, self._pad = format, packed, pad
+        self._wrap: Callable[[Any], Any] | None = None
+        if format == "torch":
+            self._wrap = import_extra("torch", "torch").from_numpy
+
+    def batches(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> list[Any]:
+        """A batch for each part. They are made together, and share their memory."""
+        edges = list(pairwise(bounds))
+        if self._pad:
+            valid = np.concatenate([np.arange(len(part.positions)) < part.real for part in parts])
+            rows = rows.with_columns({VALID: Values(to_arrow(valid))})
+        if self._format == "arrow":
+            if any(isinstance(column, Objects) for column in rows.columns.values()):
+                return [
+                    rows.slice(*edge).arrow()[: part.size] for edge, part in zip(edges, parts, strict=True)
+                ]
+            table = rows.arrow()
+            return [table.slice(start, part.size) for (start, _), part in zip(edges, parts, strict=True)]
+        batches: list[dict[str, Any]] = [{} for _ in edges]
+        for name, column in rows.columns.items():
+            for batch, values in zip(batches, self._column(name, column, edges), strict=True):
+                batch[name] = values
+        if all(part.size for part in parts):
+            return batches
+        return [
+            {name: each[: part.size] for name, each in batch.items()}
+            for batch, part in zip(batches, parts, strict=True)
+        ]
+
+    def _column(self, name: str, column: Column, edges: Edges) -> list[Any]:
+        if isinstance(column, Objects):
+            return [self._objects(name, column.slice(*edge)) for edge in edges]
+        return self._array(name, column.arrow(), edges, fresh=isinstance(column, Spans))
+
+    def _objects(self, name: str, column: Objects) -> Any:
+        if self._format == "python" and not any(hasattr(value, "tolist") for value in column.values):
+            return column.values.tolist()
+        try:
+            array = column.arrow()
+        except UNTYPED:
+            return column.values.tolist()
+        if pa.types.is_struct(array.type):  # as they are: Arrow would give each dict the others' keys
+            return column.values.tolist()
+        return self._array(name, array, [(0, len(column))], fresh=False)[0]
+
+    def _array(self, name: str, array: pa.Array, edges: Edges, fresh: bool) -> list[Any]:
+        """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""
+        ragged = is_list(array.type) and not isinstance(array.type, pa.FixedSizeListType)
+        if self._format == "python" or not _is_numbers(array.type.value_type if ragged else array.type):
+            return [array[start:stop].to_pylist() for start, stop in edges]
+        offsets = offsets_in(array).tolist() if ragged else []
+        values = (
+            None
+            if array.null_count
+            else _numbers(array.values[offsets[0] : offsets[-1]] if ragged else array)
+        )
+        if values is None:  # NumPy has no missing value, so a batch with one stays a list
+            if len(edges) == 1:
+                return [array[slice(*edges[0])].to_pylist()]
+            return [
+                self._array(name, array[start:stop], [(0, stop - start)], fresh)[0] for start, stop in edges
+            ]
+
+        tokens = name.endswith(_TOKEN_NAMES) or (self._packed and values.itemsize > 1)
+        if (
+            self._wrap
+            and tokens
+            and is_list(array.type)
+            and values.dtype.kind in "iu"
+            and values.itemsize < 8
+        ):
+            values = values.astype(np.int64)
+        elif not (fresh and values.flags.writeable):
+            values = values.copy()
+        cuts = pairwise(offset - offsets[0] for offset in offsets) if ragged else edges
+        pieces = [values[start:stop] for start, stop in cuts]
+        pieces = list(map(self._wrap, pieces)) if self._wrap else pieces
+        return [pieces[start:stop] for start, stop in edges] if ragged else pieces
+
+
+def _is_numbers(kind: pa.DataType) -> bool:
+    return (
+        _is_numbers(kind.value_type) if isinstance(kind, pa.FixedSizeListType) else dtype_of(kind) is not None
+    )
+
+
+def _numbers(array: pa.Array) -> Any:
+    """An array with an axis for each level of fixed-size lists, or None if any value is missing."""
+    if array.null_count:
+        return None
+    if not isinstance(array.type, pa.FixedSizeListType):
+        return to_numpy(array)
+    width = array.type.list_size
+    inner = _numbers(array.values[array.offset * width : (array.offset + len(array)) * width])
+    return None if inner is None else inner.reshape(len(array), width, *inner.shape[1:])

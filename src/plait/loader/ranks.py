@@ -1,0 +1,130 @@
+"""Which rank this is, how many lanes there are, and which slots of a global batch are this rank's."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.errors import ConfigError, whole_number
+from plait.order.hashing import Ints
+from plait.steps.mix import Mix
+from plait.steps.step import Step
+
+_DEFAULT_LANES = 16
+
+
+class Part(NamedTuple):
+    """A rank's part of one batch."""
+
+    positions: Ints  # from the step's first; never empty, so that even an empty part has its columns
+    size: int  # how many of them are handed over
+    real: int  # how many of those are not padding
+    first_slot: int
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    world_size: int
+    uneven: bool
+
+    def lanes(self, lanes: int) -> range:
+        """The lanes that overlap this rank's slots, whatever the batch size."""
+        return range(self.rank * lanes // self.world_size, -(-(self.rank + 1) * lanes // self.world_size))
+
+    def check(self, batch_size: int) -> None:
+        if batch_size % self.world_size and not self.uneven:
+            raise ConfigError(
+                f"A global batch of {batch_size} rows does not divide among {self.world_size} ranks. Change "
+                "either, or pass uneven=True to allow parts that differ by a row."
+            )
+
+    def part(self, batch_size: int, lanes: int, real: int, pad: bool) -> Part:
+        """Of a batch whose first `real` positions have rows. Lane l fills the l-th run of slots."""
+        size = batch_size if pad else real
+        start, stop = self.rank * size // self.world_size, (self.rank + 1) * size // self.world_size
+        slots = np.arange(start, max(stop, start + 1))
+        if real == batch_size:
+            lane, offset = np.divmod(slots, batch_size // lanes)
+            return Part(offset * lanes + lane, stop - start, stop - start, start)
+        closed_up = np.argsort(np.arange(real) % lanes, kind="stable")
+        positions = closed_up[np.where(slots < real, slots, 0)]
+        return Part(positions, stop - start, max(0, min(stop, real) - start), start)
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    rank = None if rank is None else whole_number("rank", rank, 0)
+    world_size = None if world_size is None else whole_number("world_size", world_size)
+    if rank is None and world_size == 1:
+        rank = 0
+    origin = "the arguments"
+    if rank is None or world_size is None:
+        found, size, origin = _surroundings()
+        if world_size not in (None, size):
+            raise ConfigError(
+                f"world_size={world_size} needs rank= too: the world size from {origin} is {size}."
+            )
+        rank, world_size = found if rank is None else rank, size
+    if not 0 <= rank < world_size:
+        raise ConfigError(f"There is no rank {rank} in a world of {world_size} (from {origin}).")
+    logging.getLogger("plait").info("rank %d of %d, from %s", rank, world_size, origin)
+    return rank, world_size
+
+
+def _surroundings() -> tuple[int, int, str]:
+    # Looked up and never imported: a framework that is not imported is not running.
+    torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+    if torch is not None and torch.is_available() and torch.is_initialized():
+        return torch.get_rank(), torch.get_world_size(), "torch.distributed"
+    if jax is not None and getattr(jax.distributed, "is_initialized", bool)():
+        return jax.process_index(), jax.process_count(), "JAX"
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not rank and size in ("", "1"):
+        return 0, 1, "the defaults"
+    if not (rank.isdecimal() and size.isdecimal()):
+        raise ConfigError(
+            f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers, or pass rank= and world_size=."
+        )
+    return int(rank), int(size), "RANK and WORLD_SIZE"
+
+
+def choose_lanes(pipeline: Step, batch_size: int, lanes: int | None) -> int:
+    if lanes is None:
+        most = _DEFAULT_LANES if _gains_from_lanes(pipeline) else 1
+        return max(count for count in range(1, most + 1) if batch_size % count == 0)
+    if batch_size % whole_number("lanes", lanes):
+        raise ConfigError(f"lanes={lanes} must divide the global batch size, {batch_size}.")
+    if lanes > 1 and _ends_unevenly(pipeline):
+        raise ConfigError(
+            f"lanes={lanes} cannot work: this pipeline's lanes would end at different steps. Leave lanes out, so "
+            "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=."
+        )
+    return int(lanes)
+
+
+def advise_lanes(pipeline: Step, batch_size: int, lanes: int, world_size: int) -> None:
+    if world_size > lanes and lanes < batch_size and _gains_from_lanes(pipeline):
+        better = next(
+            count for count in range(min(world_size, batch_size), batch_size + 1) if batch_size % count == 0
+        )
+        warnings.warn(
+            f"{world_size} ranks share {lanes} lanes, so several ranks read the same data. For a new run, pass "
+            f"lanes={better}; a run that has begun keeps its lanes.",
+            stacklevel=3,
+        )
+
+
+def _gains_from_lanes(pipeline: Step) -> bool:
+    return pipeline.traits.shuffled and not pipeline.traits.wants_one_lane and not _ends_unevenly(pipeline)
+
+
+def _ends_unevenly(pipeline: Step) -> bool:
+    traits, first = pipeline.traits, pipeline.chain()[0]
+    mixes_rows = isinstance(first, Mix) and first.rules.per == "row"
+    return traits.needs_one_lane or (not traits.endless and (not traits.indexed or mixes_rows))

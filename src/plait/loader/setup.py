@@ -1,0 +1,140 @@
+"""The part of a state that stays the same from step to step, and how a changed pipeline takes it over."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from plait.errors import StateError
+from plait.steps.mix import Mix
+from plait.steps.protocol import Field
+from plait.steps.run import History, Path, Retired, WeightPhases, from_step, name_of
+from plait.steps.source import Read
+from plait.steps.step import Step
+from plait.steps.whole import size_of
+
+T = TypeVar("T")
+
+
+class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A source or a mix, with the steps that follow it."""
+
+    path: Path
+    steps: str
+    data: str = ""  # a source's files, rows and fingerprint
+    size: int | None = None
+    weights: WeightPhases = []  # a mix's, as served and as planned
+    asked: str = ""  # a hash of the weights that the pipeline gave, to tell when they change
+
+
+class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    seed: int
+    lanes: int
+    batch_sizes: list[tuple[int, int]]  # (first step, size)
+    chains: list[Chain]  # retired ones too
+    drop_last: bool = False
+    jumps: list[tuple[int, int]] = []  # (step, epoch) for each set_epoch that changed the epoch
+    fields: str = ""  # a cursor's values, each as "<index of its chain>.<name>"
+
+    def layout(self) -> list[tuple[Path, str]]:
+        pairs = (field.split(".") for field in self.fields.split())
+        return [(self.chains[int(index)].path, name) for index, name in pairs]
+
+    def with_fields(self, fields: Sequence[Field]) -> Setup:
+        indices = {chain.path: index for index, chain in enumerate(self.chains)}
+        return msgspec.structs.replace(
+            self, fields=" ".join(f"{indices[each.path]}.{each.name}" for each in fields)
+        )
+
+    def history(self, pipeline: Step) -> History:
+        present, layout = {path for path, _ in pipeline.walk()}, self.layout()
+        retired = {
+            chain.path: Retired(
+                chain.size, tuple(each for each in layout if each[0][: len(chain.path)] == chain.path)
+            )
+            for chain in self.chains
+            if chain.path not in present
+        }
+        weights = {chain.path: chain.weights for chain in self.chains if chain.weights}
+        return History(self.seed, self.lanes, self.batch_sizes, weights, retired, self.drop_last)
+
+
+def new_setup(pipeline: Step, seed: int, lanes: int, batch_size: int, drop_last: bool) -> Setup:
+    chains = []
+    for path, steps in pipeline.walk():
+        first, traits = steps[0], steps[-1].traits
+        data = first.data() if isinstance(first, Read) else ""
+        # A mix goes on counting a retired source's rows up to its size.
+        size = size_of(steps[-1]) if path and not traits.endless else None
+        weights = first.phases if isinstance(first, Mix) else []
+        asked = xxhash.xxh32_hexdigest(json.dumps(weights).encode()) if weights else ""
+        chains.append(Chain(path, " ".join(step.describe() for step in steps), data, size, weights, asked))
+    return Setup(seed, lanes, [(0, batch_size)], chains, drop_last)
+
+
+def resumed_setup(saved: Setup, ours: Setup, step: int) -> Setup:
+    """The saved history up to a step, and our weights and batch size from there on."""
+    for name in ("seed", "lanes"):
+        if getattr(saved, name) != getattr(ours, name):
+            then, now = getattr(saved, name), getattr(ours, name)
+            raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
+    old, new = ({chain.path: chain for chain in setup.chains} for setup in (saved, ours))
+    _check_sources(old, new)
+    chains = []
+    for path, chain in new.items():
+        before = old.get(path, chain)
+        weights = (
+            before.weights if before.asked == chain.asked else _changed(before.weights, chain.weights, step)
+        )
+        chains.append(msgspec.structs.replace(chain, weights=weights))
+    chains += [chain for path, chain in old.items() if path not in new]
+    sizes = saved.batch_sizes
+    if sizes[-1][1] != ours.batch_sizes[0][1]:
+        sizes = _changed(sizes, ours.batch_sizes, step)
+    resumed = msgspec.structs.replace(ours, batch_sizes=sizes, chains=chains, jumps=saved.jumps)
+    return resumed.with_fields([Field(*each) for each in saved.layout()])
+
+
+def _changed(before: list[tuple[int, T]], after: list[tuple[int, T]], step: int) -> list[tuple[int, T]]:
+    past, future = [phase for phase in before if phase[0] < step], from_step(after, step)
+    return past + future[bool(past) and _in_effect(past[-1][1]) == _in_effect(future[0][1]) :]
+
+
+def _in_effect(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {name: weight / sum(value.values()) for name, weight in value.items() if weight}
+
+
+def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
+    then, now = ([path for path, chain in chains.items() if not chain.weights] for chains in (old, new))
+    if not set(then) & set(now):
+        then_names, now_names = (
+            [name_of(path) if path else "one unnamed source" for path in each] for each in (then, now)
+        )
+        raise StateError(
+            f"This state shares no source with the pipeline: it has {then_names}, not {now_names}."
+        )
+    retired = {old[path].data: path for path in then if path not in new and old[path].data}
+    for path, chain in new.items():
+        what = f'{"mix" if chain.weights else "source"} "{name_of(path)}"' if path else "the pipeline"
+        before = old.get(path)
+        if before is None and chain.data in retired:
+            raise StateError(
+                f'{what} has the data of the retired source "{name_of(retired[chain.data])}", and would repeat '
+                "its rows from the start. Give it its old name."
+            )
+        if before is not None and before.steps != chain.steps:
+            raise StateError(
+                f"The steps of {what} have changed since this state was saved.\n"
+                f"  then: {before.steps}\n  now:  {chain.steps}"
+            )
+        if before is not None and before.data != chain.data:
+            raise StateError(
+                f"The data of {what} has changed since this state was saved ({before.data} then; {chain.data} "
+                "now). Restore the files, or add the new ones as a source of their own."
+            )

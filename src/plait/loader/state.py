@@ -1,0 +1,145 @@
+"""A loader's state as plain JSON: writing it quickly, and reading one rank's or all ranks' back."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from plait.errors import StateError
+from plait.loader.epoch import Epoch
+from plait.loader.setup import Setup
+from plait.steps.protocol import Cursors
+from plait.steps.run import Path
+
+FORMAT = 1  # the keys and their meaning
+ORDER = 1  # everything that decides which row comes when
+
+Cursor = list[int | str]
+
+
+class State(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    format: int
+    order: int
+    step: int
+    epoch: int
+    epoch_start: int  # the step at which this epoch began
+    first_lane: int
+    cursors: list[Cursor]  # for each lane from the first; none in an indexed pipeline
+    setup: Setup
+    checksum: str
+
+
+class StateWriter:
+    def __init__(self, setup: Setup) -> None:
+        text = json.dumps(msgspec.to_builtins(setup), sort_keys=True, separators=(",", ":")).encode()
+        self._text, self._digest = text, xxhash.xxh3_64_intdigest(text)
+
+    def write(
+        self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]
+    ) -> dict[str, Any]:
+        moving = msgspec.json.encode((step, epoch, epoch_start, first_lane, cursors))
+        return {
+            "format": FORMAT,
+            "order": ORDER,
+            "step": step,
+            "epoch": epoch,
+            "epoch_start": epoch_start,
+            "first_lane": first_lane,
+            "cursors": cursors,
+            "setup": msgspec.json.decode(self._text),  # the quickest deep copy
+            "checksum": xxhash.xxh3_64_hexdigest(moving, self._digest),
+        }
+
+    def rewrite(self, state: State) -> dict[str, Any]:
+        return self.write(state.step, state.epoch, state.epoch_start, state.first_lane, state.cursors)
+
+
+def read_state(given: Any) -> State:
+    """One rank's state, or the list of all ranks' states as one."""
+    if not isinstance(given, list | tuple):
+        return _read_one(given)
+    if not given:
+        raise StateError("The list of states is empty.")
+    states = [_read_one(each) for each in given]
+    first = states[0]
+    lanes: dict[int, Cursor] = {}
+    for state in states:
+        if (state.step, state.epoch, state.epoch_start) != (first.step, first.epoch, first.epoch_start):
+            raise StateError(
+                f"These states are from different steps: step {first.step} of epoch {first.epoch}, and step "
+                f"{state.step} of epoch {state.epoch}. Save all ranks at the same step."
+            )
+        if state.setup != first.setup:
+            raise StateError("These states are from different runs: their seeds, lanes or pipelines differ.")
+        lanes.update(enumerate(state.cursors, state.first_lane))
+    if first.setup.fields and (missing := [lane for lane in range(first.setup.lanes) if lane not in lanes]):
+        raise StateError(f"No state in the list has the lanes {missing}. Pass the state of every rank.")
+    return msgspec.structs.replace(first, first_lane=0, cursors=[lanes[lane] for lane in sorted(lanes)])
+
+
+def merge_states(states: Sequence[Any]) -> dict[str, Any]:
+    """All ranks' states as one, which loads on any number of ranks."""
+    state = read_state(list(states))
+    return StateWriter(state.setup).rewrite(state)
+
+
+def _read_one(given: Any) -> State:
+    if not isinstance(given, Mapping) or "format" not in given:
+        raise StateError(f"This is not a state of a plait Loader: {given!r:.80}")
+    versions = given["format"], given.get("order", ORDER)
+    if versions != (FORMAT, ORDER):
+        raise StateError(
+            f"This state has format {versions[0]!r} and order {versions[1]!r}; this plait reads format {FORMAT} "
+            f"and order {ORDER}. If a newer plait saved it, upgrade."
+        )
+    try:
+        state = msgspec.convert(given, State)
+        intact = StateWriter(state.setup).rewrite(state)["checksum"] == state.checksum
+    except (msgspec.MsgspecError, ValueError, OverflowError) as error:
+        raise StateError(f"This state is damaged or partial: {error}") from None
+    if not intact:
+        raise StateError("This state is damaged or has been edited: its checksum does not match.")
+    return state
+
+
+def cursors_for(state: State, epoch: Epoch) -> Cursors:
+    """The saved cursors of this rank's lanes, laid out for a pipeline whose sources may have changed."""
+    saved = {key: index for index, key in enumerate(_numbered(state.setup.layout()))}
+    keys = _numbered([(field.path, field.name) for field in epoch.fields])
+    held = range(state.first_lane, state.first_lane + len(state.cursors))
+    if saved and (missing := [lane for lane in epoch.lanes if lane not in held]):
+        raise StateError(
+            f"This state holds lanes {held[0]} to {held[-1]} of {state.setup.lanes}, and this rank needs {missing} "
+            "too. Pass the list of all ranks' states."
+        )
+    # A value that was not saved belongs to a new source, or to one that needed no cursor until now.
+    cursors = [
+        [
+            state.cursors[lane - held[0]][saved[key]]
+            if key in saved
+            else field.clock(lane, state.step)
+            if field.clock
+            else 0
+            for key, field in zip(keys, epoch.fields, strict=True)
+        ]
+        for lane in epoch.lanes
+    ]
+    return np.array(
+        cursors, object if any(isinstance(value, str) for row in cursors for value in row) else np.int64
+    )
+
+
+def _numbered(fields: Sequence[tuple[Path, str]]) -> list[tuple[Path, str, int]]:
+    """Tells apart the fields of, say, two filters in one chain."""
+    seen: Counter[tuple[Path, str]] = Counter()
+    numbered = []
+    for field in fields:
+        numbered.append((*field, seen[field]))
+        seen[field] += 1
+    return numbered

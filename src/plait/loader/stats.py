@@ -1,0 +1,161 @@
+"""What a loader has handed over, counted from the rows' origins and the lanes' cursors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from plait.loader.epoch import Epoch, Ledger
+from plait.order.grouping import ranges
+from plait.rows.table import CUT, ROW, SOURCE, START, STOP
+from plait.steps.mix import Mix
+from plait.steps.pack import Pack
+from plait.steps.protocol import COUNTERS, Cursors, Indexed
+from plait.steps.run import Path, from_step, name_of
+from plait.steps.source import Read
+from plait.steps.step import Step
+
+Tally = Counter[Any]  # by a counter's name, or by (unit, a source's path)
+
+_UNITS = ("rows", "documents", "tokens")
+
+
+def tally_of(epoch: Epoch, ledger: Ledger, steps: int) -> Tally:
+    """The counts of a chunk's first steps."""
+    parts, stop = ledger.parts[:steps], ledger.bounds[steps]
+    origins, tokens = ledger.origins.slice(0, stop), ledger.tokens
+    tally = losses_between(epoch, ledger.cursors[0], ledger.cursors[steps])
+    rows: Any = slice(stop)
+    if sum(part.real for part in parts) < stop:
+        rows = ranges(np.array(ledger.bounds[:steps]), np.array([part.real for part in parts]))
+        origins = origins.take(rows)
+        tally["padded_rows"] = sum(part.size - part.real for part in parts)
+
+    def count(sources: Any, weights: Any = None) -> Any:
+        return np.bincount(sources, weights, len(epoch.run.sources)).astype(np.int64)
+
+    pieces = origins.fields[0]
+    sources = np.ascontiguousarray(pieces[:, SOURCE])
+    if origins.bounds is None:
+        counts = [count(sources)] * 2 + [
+            count(sources[:0]) if tokens is None else count(sources, tokens[rows].clip(0))
+        ]
+    else:
+        sizes, counts_per_row = pieces[:, STOP] - pieces[:, START], origins.counts()
+        if tokens is not None:  # a mix may put plain rows beside packed ones
+            sizes = np.where(pieces[:, START] < 0, np.repeat(tokens[rows].clip(0), counts_per_row), sizes)
+        counts = [
+            count(sources[origins.bounds[:-1]]),
+            count(sources[pieces[:, START] <= 0]),
+            count(sources, sizes),
+        ]
+    for unit, each in zip(_UNITS, counts, strict=True):
+        tally.update({(unit, epoch.run.sources[i][0]): int(each[i]) for i in np.flatnonzero(each).tolist()})
+    tally["dropped_tokens"] += int(pieces[:, CUT].sum())
+    return tally
+
+
+def losses_between(epoch: Epoch, before: Cursors, after: Cursors) -> Tally:
+    tally: Tally = Counter()
+    counters = [index for index, field in enumerate(epoch.fields) if field.name in COUNTERS]
+    for index, change in zip(
+        counters, (after[:, counters] - before[:, counters]).sum(axis=0).tolist(), strict=True
+    ):
+        tally[epoch.fields[index].name] += change
+    return tally
+
+
+def passes_at(epoch: Epoch, step: int, cursors: Cursors, finite: bool) -> dict[Path, float]:
+    """How often the whole job has been over each source. Lanes that this rank does not read count as its own."""
+    bound, run = epoch.bound, epoch.run
+    passes: dict[Path, float] = dict.fromkeys((path for path, _ in run.sources), 0.0)
+
+    def add(progress: dict[Path, float], times: int = 1) -> None:
+        for path in progress.keys() & passes.keys():
+            passes[path] += progress[path] * times
+
+    if isinstance(bound, Indexed):
+        position = run.batches.position(step)
+        add(bound.progress(position if bound.size is None else min(position, bound.size)))
+        add(bound.progress(bound.size or 0), run.epoch)
+        return passes
+    for index, field in enumerate(epoch.fields):
+        if field.progress is not None:
+            add(field.progress(float(cursors[:, index].sum()) * run.lanes / len(cursors)))
+    add(dict.fromkeys(passes, 1.0), run.epoch if finite else 0)
+    return passes
+
+
+def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tally) -> dict[str, Any]:
+    passes = passes_at(epoch, step, cursors, finite=not pipeline.traits.endless)
+    sources = {
+        name_of(path): {
+            **{unit: tally[unit, path] for unit in _UNITS},
+            "passes": passes[path],
+            "asked_share": asked,
+            "served_share": served,
+        }
+        for path, asked, served in _shares(pipeline, (), epoch, step, tally, packed_later=False)
+    }
+    firsts = [chain[0] for _, chain in pipeline.walk()]
+    return {
+        "rows": sum(source["rows"] for source in sources.values()),
+        "tokens": sum(source["tokens"] for source in sources.values()),
+        "sources": sources,
+        "dropped": {
+            "bad_records": sum(first.source.skipped for first in firsts if isinstance(first, Read)),
+            "filtered_rows": tally["filtered_rows"],
+            "documents": tally["dropped_documents"],
+            "tokens": tally["dropped_tokens"],
+            "last_batch_rows": tally["last_batch_rows"],
+        },
+        "padded": {"tokens": tally["padded_tokens"], "rows": tally["padded_rows"]},
+        "wait_seconds": float(tally["wait_seconds"]),
+    }
+
+
+def _shares(
+    step: Step, path: Path, epoch: Epoch, at: int, tally: Tally, packed_later: bool
+) -> Iterator[tuple[Path, float, float]]:
+    """Each source's share as asked and as served, in what each mix above it weighs."""
+    first, *rest = step.chain()
+    if not isinstance(first, Mix):
+        yield path, 1.0, 1.0
+        return
+    packed_later = packed_later or any(isinstance(each, Pack) for each in rest)
+    unit = "tokens" if first.rules.by == "tokens" else "documents" if packed_later else "rows"
+    weights = from_step(epoch.run.history.weights[path], at)[0][1]
+    served = {
+        name: sum(tally[unit, leaf] for leaf, _ in source.walk((*path, name)))
+        for name, source in first.sources.items()
+    }
+    asked_total, served_total = sum(weights.values()), max(1, sum(served.values()))
+    for name, source in first.sources.items():
+        for leaf, asked, got in _shares(source, (*path, name), epoch, at, tally, packed_later):
+            yield leaf, asked * weights.get(name, 0.0) / asked_total, got * served[name] / served_total
+
+
+def trace_of(epoch: Epoch, ledger: Ledger, index: int) -> list[dict[str, Any]]:
+    """One entry for each document piece of a batch."""
+    part, start = ledger.parts[index], ledger.bounds[index]
+    origins = ledger.origins.slice(start, start + part.real)
+    rows = np.repeat(np.arange(part.real), origins.counts())
+    pieces = origins.fields[0]
+    places = {}
+    for source in set(pieces[:, SOURCE].tolist()):
+        numbers = sorted(set(pieces[pieces[:, SOURCE] == source, ROW].tolist()))
+        found = epoch.run.sources[source][1].places(numbers)
+        places.update({(source, number): place for number, place in zip(numbers, found, strict=True)})
+    entries = []
+    for row, piece in zip(rows.tolist(), pieces.tolist(), strict=True):
+        span: tuple[int | None, int | None] = piece[START], piece[STOP]
+        if piece[START] < 0:
+            span = (None, None) if ledger.tokens is None else (0, max(0, int(ledger.tokens[start + row])))
+        place = places[piece[SOURCE], piece[ROW]]
+        source_name = name_of(epoch.run.sources[piece[SOURCE]][0])
+        entry = {"slot": part.first_slot + row, "source": source_name, **place._asdict()}
+        entries.append({**entry, "start": span[0], "stop": span[1]})
+    return entries

@@ -1,0 +1,184 @@
+"""Endless sequences of sources, drawn by weight, in which any source's count so far is cheap to find."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, Protocol
+
+import numpy as np
+
+from plait.order.hashing import GOLDEN, Ints, key_of, permutation
+
+Weights = tuple[float, ...]
+
+_ONE = 2**64
+
+
+class Draws(Protocol):
+    def sources(self, start: int, stop: int) -> Ints:
+        """The source drawn at each offset of a range."""
+
+    def count(self, source: int, stop: int) -> int:
+        """How often a source is drawn before an offset."""
+
+
+class ExactDraws:
+    """Lane l at offset o takes the source whose share of [0, 1) holds (l / lanes + o * stride) mod 1.
+
+    lanes * stride is the golden ratio (mod 1), the number whose multiples spread most evenly. So the counts
+    over all lanes stay within a few rows of their shares, and the bound grows only with the logarithm.
+    """
+
+    def __init__(self, weights: Weights, lane: int, lanes: int, shift: int = 0) -> None:
+        self._cuts, self._inner_cuts = _cuts(weights)
+        self._origin = (lane * _ONE // lanes + shift) % _ONE
+        self._stride = _stride(lanes)
+
+    def sources(self, start: int, stop: int) -> Ints:
+        points = np.arange(start, stop, dtype=np.uint64) * np.uint64(self._stride) + np.uint64(self._origin)
+        return self._inner_cuts.searchsorted(points, "right")
+
+    def count(self, source: int, stop: int) -> int:
+        low, high = self._cuts[source : source + 2]
+        if low == high:
+            return 0
+        # A point lies in [low, high) when one more multiple of 1 lies below point - low than point - high.
+        origin = self._origin + _ONE
+        return _floor_sum(stop, self._stride, origin - low) - _floor_sum(stop, self._stride, origin - high)
+
+
+@lru_cache(256)
+def _cuts(weights: Weights) -> tuple[list[int], Any]:
+    totals = [Fraction(0), *accumulate(map(Fraction, weights))]
+    cuts = [total * _ONE // totals[-1] for total in totals]
+    return cuts, np.array([cut for cut in cuts[1:] if cut < _ONE], np.uint64)
+
+
+@lru_cache(16)
+def _stride(lanes: int) -> int:
+    """Of the strides that suit all lanes together, the one that also spreads a single lane best."""
+
+    def roughness(stride: int) -> int:
+        # The sum of a continued fraction's terms bounds how far a count can stray.
+        total, a, b = 0, _ONE, stride
+        while b > 2**40:
+            total, a, b = total + a // b, b, a % b
+        return total
+
+    return min(((GOLDEN + turn * _ONE) // lanes for turn in range(lanes)), key=roughness)
+
+
+def _floor_sum(count: int, slope: int, start: int) -> int:
+    """The sum of (start + i * slope) // 2**64 over range(count), by Euclid's algorithm."""
+    total, unit = 0, _ONE
+    while count:
+        whole_slope, slope = divmod(slope, unit)
+        whole_start, start = divmod(start, unit)
+        total += count * (count - 1) // 2 * whole_slope + count * whole_start
+        count, start = divmod(slope * count + start, unit)
+        unit, slope = slope, unit
+    return total
+
+
+class RandomDraws:
+    """Independent draws, made from the top down so that counting them takes logarithmic time.
+
+    Each range [2**k, 2**(k+1)) gets multinomial counts. Halving a range deals its counts hypergeometrically,
+    and a short range is a uniform arrangement of its counts. That is the law of drawing one by one. The
+    samplers use only + - * /, which every machine rounds alike.
+    """
+
+    _FIRST = 64
+    _LEAF = 8192
+
+    def __init__(self, weights: Weights, key: int) -> None:
+        self._weights, self._key = weights, key
+        self._counts = lru_cache(256)(self._counts_of)
+        self._leaf = lru_cache(2)(self._leaf_of)
+
+    def sources(self, start: int, stop: int) -> Ints:
+        parts = [np.empty(0, np.int64)]
+        while start < stop:
+            first = self._leaf_start(start)
+            parts.append(self._leaf(first)[start - first : stop - first])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def count(self, source: int, stop: int) -> int:
+        start = self._leaf_start(stop)
+        total = int(np.count_nonzero(self._leaf(start)[: stop - start] == source))
+        while start:
+            # Step back over the widest range of the tree that ends here.
+            size = start & -start
+            size = size // 2 if size == start > self._FIRST else size
+            start -= size
+            total += self._counts(start, size)[source]
+        return total
+
+    def _leaf_size(self, offset: int) -> int:
+        return min(self._LEAF, max(self._FIRST, (1 << offset.bit_length()) // 2))
+
+    def _leaf_start(self, offset: int) -> int:
+        return offset - offset % self._leaf_size(offset)
+
+    def _leaf_of(self, start: int) -> Ints:
+        size = self._leaf_size(start)
+        drawn = np.repeat(np.arange(len(self._weights)), self._counts(start, size))
+        return drawn[permutation(key_of(self._key, "leaf", start), size)]
+
+    def _counts_of(self, start: int, size: int) -> list[int]:
+        def uniform(source: int) -> float:
+            return (key_of(self._key, start, size, source) >> 11) / 2**53
+
+        counts: list[int] = []
+        left = size
+        if start in (0, size):
+            for source, weight in enumerate(self._weights):
+                others = math.fsum(self._weights[source + 1 :])
+                counts.append(_binomial(left, weight, others, uniform(source)))
+                left -= counts[-1]
+            return counts
+        parent = self._counts(start - start % (2 * size), 2 * size)
+        if start % (2 * size):
+            return [
+                both - first for both, first in zip(parent, self._counts(start - size, size), strict=True)
+            ]
+        others = 2 * size
+        for source, both in enumerate(parent):
+            others -= both
+            counts.append(_hypergeometric(left, both, others, uniform(source)))
+            left -= counts[-1]
+        return counts
+
+
+def _binomial(trials: int, good: float, bad: float, uniform: float) -> int:
+    if not good or not bad:
+        return trials if good else 0
+    mean = trials * (good / (good + bad))
+    return _sample(uniform, 0, trials, mean, lambda k: (trials - k) / (k + 1) * (good / bad))
+
+
+def _hypergeometric(picks: int, good: int, bad: float, uniform: float) -> int:
+    low, high = max(0, picks - int(bad)), min(picks, good)
+    if low == high:
+        return low
+
+    def ratio(k: Any) -> Any:
+        return (good - k) * (picks - k) / ((k + 1) * (bad - picks + k + 1))
+
+    return _sample(uniform, low, high, picks * good / (good + bad), ratio)
+
+
+def _sample(uniform: float, low: int, high: int, mean: float, ratio: Callable[[Any], Any]) -> int:
+    """Inverts a bell-shaped law on low..high, given the ratio P(k + 1) / P(k)."""
+    middle = min(max(round(mean), low), high)
+    reach = 9 * math.isqrt(middle) + 30  # nine standard deviations or more
+    low, high = max(low, middle - reach), min(high, middle + reach)
+    below = np.cumprod(1 / ratio(np.arange(middle - 1, low - 1, -1, dtype=np.float64)))
+    above = np.cumprod(ratio(np.arange(middle, high, dtype=np.float64)))
+    totals = np.cumsum(np.concatenate([below[::-1], [1.0], above]))
+    return min(high, low + int(totals.searchsorted(uniform * totals[-1], "right")))

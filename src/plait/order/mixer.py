@@ -1,0 +1,142 @@
+"""One lane of a mix over sources of known size: who gives each row, as weights change and sources end.
+
+A source leaves at the first draw that it cannot fill, and that draw is made again among the rest. New
+weights bring every source back in. Between two such events lies a span with one sequence of draws.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.order.draws import Draws, Weights
+from plait.order.grouping import offsets_of, sort_labels
+from plait.order.hashing import Ints
+
+NEVER = 2**62  # an offset or size that no run reaches
+
+
+class Phase(NamedTuple):
+    start: int  # the offset from which it holds
+    weights: Weights
+    unit: int = 1  # rows given for each draw
+
+
+@dataclass(frozen=True)
+class _Span:
+    start: int
+    stop: int
+    phase: int
+    weights: Weights
+    draws: Draws
+    given: Ints  # each source's rows before the span
+    leaver: int | None  # the source that ends it, if not the next phase
+
+
+class Mixer:
+    def __init__(
+        self,
+        phases: Sequence[Phase],
+        sizes: Sequence[int],
+        draws: Callable[[Weights], Draws],
+        *,
+        until_first: bool = False,
+        whole_units: bool = False,
+    ) -> None:
+        self._phases, self._sizes, self._draws = phases, np.array(sizes, np.int64), draws
+        self._until_first, self._whole_units = until_first, whole_units
+        self._spans: list[_Span] = []
+        self._ended = False
+        nothing = np.zeros(len(sizes), np.int64)
+        self._latest = (0, nothing)  # reading on from here needs no counting
+        self._add_span(0, 0, phases[0].weights, nothing)
+
+    def end(self) -> int:
+        """The offset at which the mix ends, or NEVER."""
+        self._reach(NEVER)
+        return self._spans[-1].stop if self._spans else 0
+
+    def given(self, offset: int) -> Ints:
+        """Each source's rows before an offset."""
+        latest, given = self._latest
+        if offset == latest or not self._spans:
+            return given
+        span = self._span_at(offset)
+        offset = min(offset, span.stop)
+        drawn = [
+            span.draws.count(source, offset) - span.draws.count(source, span.start) if weight else 0
+            for source, weight in enumerate(span.weights)
+        ]
+        return np.minimum(span.given + np.array(drawn) * self._phases[span.phase].unit, self._sizes)
+
+    def deal(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """For each offset of a range: the source drawn, and how many rows it had given before."""
+        given = self.given(start)
+        dealt = []
+        while start < stop:
+            span = self._span_at(start)
+            assert start < span.stop, "dealt past the end of a mix"
+            sources = span.draws.sources(start, min(stop, span.stop))
+            counts = np.bincount(sources, minlength=len(given))
+            unit = self._phases[span.phase].unit
+            rank = np.empty_like(sources)  # among all draws, sorted by source
+            rank[sort_labels(sources)] = np.arange(0, len(sources) * unit, unit)
+            dealt.append((sources, rank + (given - offsets_of(counts)[:-1] * unit)[sources]))
+            given = np.minimum(given + counts * unit, self._sizes)
+            start += len(sources)
+        self._latest = (stop, given)
+        return np.concatenate([part[0] for part in dealt]), np.concatenate([part[1] for part in dealt])
+
+    def _span_at(self, offset: int) -> _Span:
+        self._reach(offset)
+        return self._spans[bisect_right(self._spans, offset, key=lambda span: span.start) - 1]
+
+    def _reach(self, offset: int) -> None:
+        while not self._ended and self._spans[-1].stop <= min(offset, NEVER - 1):
+            last = self._spans[-1]
+            if last.leaver is None:
+                phase, weights = last.phase + 1, self._phases[last.phase + 1].weights
+            elif self._until_first:
+                phase, weights = last.phase, ()
+            else:
+                phase, weights = last.phase, without(last.weights, last.leaver)
+            self._ended = True  # so that counting up to the last span's end does not come back here
+            given = self.given(last.stop)
+            self._add_span(last.stop, phase, weights, given)
+
+    def _add_span(self, start: int, phase: int, weights: Weights, given: Ints) -> None:
+        self._ended = not any(weights)
+        if self._ended:
+            return
+        draws, unit = self._draws(weights), self._phases[phase].unit
+        stop = self._phases[phase + 1].start if phase + 1 < len(self._phases) else NEVER
+        left = self._sizes - given
+        turns = (left // unit if self._whole_units else -(-left // unit)).tolist()
+        finite = [source for source, weight in enumerate(weights) if weight and self._sizes[source] < NEVER]
+        leaver = None
+        # The likely leaver first: each of the others then costs one count, not a search.
+        for source in sorted(finite, key=lambda source: turns[source] / weights[source]):
+            offset = _offset_of_draw(draws, source, turns[source], start, stop, gallop=leaver is None)
+            if offset < stop:
+                stop, leaver = offset, source
+        self._spans.append(_Span(start, stop, phase, weights, draws, given, leaver))
+
+
+def without(weights: Weights, source: int) -> Weights:
+    return (*weights[:source], 0.0, *weights[source + 1 :])
+
+
+def _offset_of_draw(draws: Draws, source: int, skipped: int, start: int, stop: int, gallop: bool) -> int:
+    """Where a source is drawn after `skipped` draws of it from `start`, or `stop` if not before that."""
+    before = draws.count(source, start) + skipped
+    reach = skipped + 1 if gallop else stop - start
+    while draws.count(source, min(start + reach, stop)) <= before:
+        if start + reach >= stop or reach > 2**44:
+            return stop
+        reach *= 2
+    offsets = range(start, min(start + reach, stop))
+    return start + bisect_left(offsets, True, key=lambda offset: draws.count(source, offset + 1) > before)

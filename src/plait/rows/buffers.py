@@ -1,0 +1,59 @@
+"""NumPy and Arrow arrays over the same memory. pyarrow's own conversions would import pandas."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+
+@cache
+def dtype_of(kind: pa.DataType) -> np.dtype[Any] | None:
+    """NumPy's type for Arrow's numbers and booleans."""
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        code = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+        return np.dtype(f"{code}{kind.byte_width}")
+    return None
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
+    """The values of an array of numbers or booleans that has no nulls."""
+    dtype = dtype_of(array.type)
+    if not len(array):
+        return np.empty(0, dtype)
+    data, start, stop = array.buffers()[1], array.offset, array.offset + len(array)
+    if dtype == np.dtype(bool):
+        return np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")[start:].view(bool)
+    return np.frombuffer(data, dtype, stop)[start:]
+
+
+def to_arrow(values: npt.NDArray[Any]) -> pa.Array:
+    """An array of numbers or booleans; further axes become lists of fixed size."""
+    if values.ndim > 1:
+        inner = to_arrow(values.reshape(values.shape[0] * values.shape[1], *values.shape[2:]))
+        kind = pa.list_(inner.type, values.shape[1])
+        return pa.Array.from_buffers(kind, len(values), [None], children=[inner])
+    native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    data = np.packbits(native, bitorder="little") if native.dtype == bool else native
+    return pa.Array.from_buffers(pa.from_numpy_dtype(native.dtype), len(values), [None, pa.py_buffer(data)])
+
+
+def offsets_in(array: pa.Array) -> npt.NDArray[np.int64]:
+    """Where each list or string starts among the array's values, and last where they end."""
+    start, stop = array.offset, array.offset + len(array) + 1
+    if isinstance(array.type, pa.FixedSizeListType):
+        offsets: npt.NDArray[np.int64] = np.arange(start, stop) * array.type.list_size
+        return offsets
+    if not len(array):
+        return np.zeros(1, np.int64)
+    large = isinstance(array.type, pa.LargeListType) or array.type in (pa.large_string(), pa.large_binary())
+    return np.frombuffer(array.buffers()[1], np.int64 if large else np.int32, stop)[start:].astype(np.int64)

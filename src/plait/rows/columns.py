@@ -1,0 +1,97 @@
+"""What can be done with a column, whichever of its three forms it has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from plait.order.hashing import Ints
+from plait.rows.buffers import is_list, offsets_in, to_arrow
+from plait.rows.objects import Objects
+from plait.rows.pieces import Pieces
+from plait.rows.spans import Spans
+
+
+class Values:
+    """An Arrow array, copied as it moves: numbers, nested values, and anything with nulls."""
+
+    __slots__ = ("array", "type")
+
+    def __init__(self, array: pa.Array) -> None:
+        self.array = array
+        self.type = array.type
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.array.get_total_buffer_size())
+
+    def take(self, rows: Ints) -> Values:
+        try:
+            return Values(self.array.take(to_arrow(rows)))
+        except pa.ArrowNotImplementedError:  # views and run-end encoding, at any depth
+            return Values(pa.concat_arrays([self.array[:0], *(self.array[i : i + 1] for i in rows.tolist())]))
+
+    def slice(self, start: int, stop: int) -> Values:
+        return Values(self.array[start:stop])
+
+    def arrow(self) -> pa.Array:
+        return self.array
+
+
+Column: TypeAlias = Spans | Values | Objects
+
+
+def column_of(array: pa.Array) -> Column:
+    spans = Spans.of(array)
+    return Values(array) if spans is None else spans
+
+
+def type_of(column: Column) -> pa.DataType | None:
+    return column.hint if isinstance(column, Objects) else column.type
+
+
+def to_list(column: Column) -> list[Any]:
+    values: list[Any] = column.values.tolist() if isinstance(column, Objects) else column.arrow().to_pylist()
+    return values
+
+
+def lengths_of(column: Column) -> Ints:
+    """The length of each row's list, and -1 where it has none."""
+    if isinstance(column, Objects):
+        sized = (list, tuple, range)
+        lengths = [len(v) if isinstance(v, sized) or getattr(v, "ndim", 0) else -1 for v in column.values]
+        return np.array(lengths, np.int64)
+    if not is_list(column.type):
+        return np.full(len(column), -1)
+    if isinstance(column, Spans):
+        return column.lengths()
+    missing = column.array.is_null().to_pylist() if column.array.null_count else False
+    return np.where(missing, -1, np.diff(offsets_in(column.array)))
+
+
+def concat(parts: Sequence[Column]) -> Column:
+    kinds = [type_of(part) for part in parts]
+    known = [kind for kind in kinds if kind is not None]
+    kind = known[0] if known and known.count(known[0]) == len(known) else None
+    if kind is not None and not any(isinstance(part, Objects) for part in parts):
+        spans = [part.pieces for part in parts if isinstance(part, Spans)]
+        if len(spans) == len(parts):
+            return Spans(kind, Pieces.concat(spans))
+        return Values(pa.concat_arrays([part.arrow() for part in parts]))
+    objects = [
+        part if isinstance(part, Objects) else Objects.of(to_list(part), stack=_is_matrix(part.type))
+        for part in parts
+    ]
+    return Objects(
+        np.concatenate([part.values for part in objects]), kind, all(part.stack for part in objects)
+    )
+
+
+def _is_matrix(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.FixedSizeListType)

@@ -1,0 +1,106 @@
+"""A column of Python values, as users' functions and iterables give them.
+
+They stay as they are until a batch or a step needs a type. Typing each read instead would make a batch's
+types depend on how far the loader happened to read ahead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from plait.order.hashing import Ints
+from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow
+
+UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
+
+
+class Objects:
+    __slots__ = ("hint", "stack", "values")
+
+    def __init__(self, values: npt.NDArray[np.object_], hint: pa.DataType | None, stack: bool) -> None:
+        self.values = values
+        self.hint = hint  # the type that the column had before it went through Python
+        self.stack = stack  # whether lists of one length form a matrix, as they do after packing
+
+    @staticmethod
+    def of(values: Sequence[Any], hint: pa.DataType | None = None, stack: bool = False) -> Objects:
+        return Objects(np.fromiter(values, object, len(values)), hint, stack)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        """A guess, from a few of the values."""
+        sample = self.values[:: len(self) // 16 + 1]
+        return sum(map(_size_of, sample)) * len(self) // max(1, len(sample))
+
+    def take(self, rows: Ints) -> Objects:
+        return Objects(self.values[rows], self.hint, self.stack)
+
+    def slice(self, start: int, stop: int) -> Objects:
+        return Objects(self.values[start:stop], self.hint, self.stack)
+
+    def arrow(self) -> pa.Array:
+        array = typed(self.values.tolist())
+        if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
+            lengths = np.diff(offsets_in(array))
+            if lengths.min() == lengths.max() > 0:
+                array = pa.FixedSizeListArray.from_arrays(array.flatten(), int(lengths[0]))
+        return array if self.hint is None else _as_before(array, self.hint)
+
+
+def typed(values: Sequence[Any]) -> pa.Array:
+    """Python values, NumPy arrays or tensors as an Arrow array."""
+    first = next((value for value in values if value is not None), None)
+    if hasattr(first, "__array__") and not isinstance(first, np.generic):
+        values = [value if value is None else np.asarray(value) for value in values]
+        shapes = {None if value is None else value.shape for value in values}
+        if len(shapes) == 1 and np.ndim(first) != 1 and values[0].dtype.kind in "biuf":
+            return to_arrow(np.stack(values))
+    array = pa.array(values)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
+    """Python has one float and one int. Gives the array its former type if that changes no value."""
+    if array.type == hint or not _alike(array.type, hint):
+        return array
+    try:
+        restored = array.cast(hint)
+        back = restored.cast(array.type) if array.null_count < len(array) else array
+        same = back.equals(array) or repr(back.to_pylist()) == repr(array.to_pylist())  # NaN != NaN
+    except UNTYPED:
+        return array
+    return restored if same else array
+
+
+def _alike(new: pa.DataType, old: pa.DataType) -> bool:
+    if pa.types.is_null(new):
+        return True
+    if is_list(new) and is_list(old):
+        keeps_shape = isinstance(old, pa.FixedSizeListType) or not isinstance(new, pa.FixedSizeListType)
+        return keeps_shape and _alike(new.value_type, old.value_type)
+    if new in (pa.int64(), pa.float64()) and dtype_of(old):
+        return bool(pa.types.is_integer(old) if new == pa.int64() else pa.types.is_floating(old))
+    return bool(
+        new == old or (new, old) in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary()))
+    )
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return 50 + len(value)
+    if isinstance(value, dict):
+        return 200 + sum(map(_size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return 50 + (len(value) * _size_of(value[0]) if value else 0)
+    if hasattr(value, "nbytes"):
+        return 100 + int(value.nbytes)
+    # An image or another object of unknown size counts as large, so that few are read ahead.
+    return 40 if value is None or isinstance(value, int | float) else 20_000

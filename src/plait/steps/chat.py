@@ -1,0 +1,43 @@
+"""Conversations to token ids and labels, through a chat template."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from plait.rows.columns import column_of, to_list
+from plait.rows.table import Rows
+from plait.steps.run import Run
+from plait.steps.step import Columns, RowWise
+from plait.steps.tokenize import TOKENS
+
+if TYPE_CHECKING:
+    from plait.text.chat import Chat
+
+
+@dataclass(frozen=True, eq=False)
+class ApplyChat(RowWise):
+    tokenizer: Chat
+
+    def __post_init__(self) -> None:
+        self.need_columns(self.tokenizer.columns)
+
+    def columns(self) -> Columns | None:
+        known = self.upstream.traits.columns
+        return None if known is None else {**known, "input_ids": TOKENS, "labels": TOKENS}
+
+    def describe(self) -> str:
+        return f"chat({self.tokenizer.fingerprint})"
+
+    def explain(self) -> str:
+        return f"chat({self.tokenizer.name})"
+
+    def change(self, run: Run) -> Callable[[Rows], Rows]:
+        def apply(rows: Rows) -> Rows:
+            inputs = {name: to_list(self.column(rows, name)) for name in self.tokenizer.columns}
+            with run.naming(rows):
+                ids, labels, cut = self.tokenizer.encode(inputs)
+            return rows.with_columns({"input_ids": column_of(ids), "labels": column_of(labels)}).with_cut(cut)
+
+        return apply

@@ -1,0 +1,145 @@
+"""Mixing named sources by weight."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from plait.errors import ConfigError, StateError
+from plait.rows.table import Rows
+from plait.steps.mix.columns import Conformer, joint_columns
+from plait.steps.mix.indexed import indexed_mix
+from plait.steps.mix.plan import Plan, Rules, runs_forever
+from plait.steps.mix.streaming import NOTE, streaming_mix
+from plait.steps.protocol import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
+from plait.steps.run import Retired, Run, WeightPhases, from_step, name_of
+from plait.steps.step import Step, Traits
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Step):
+    sources: Mapping[str, Step]  # sorted by name
+    phases: WeightPhases
+    rules: Rules
+    label: str | None
+
+    def __post_init__(self) -> None:
+        rules, traits = self.rules, self.traits
+        if rules.by == "tokens" and (rules.per, rules.method) != ("row", "exact"):
+            raise ConfigError(
+                'by="tokens" picks each row by the tokens so far, so it needs per="row" and method="exact". '
+                "Or pack each source first: then shares of rows are shares of tokens."
+            )
+        for name, source in self.sources.items():
+            if source.traits.by_batch:
+                raise ConfigError(
+                    f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}."
+                )
+            if source.traits.scheduled and not self._can_time(source):
+                raise ConfigError(
+                    f"{name!r} has a Schedule, but the step at which it gives each row depends on the data. Put "
+                    "the Schedule on the outer mix, or repeat every source and mix by rows."
+                )
+            if rules.by == "tokens" and "input_ids" not in (source.traits.columns or ["input_ids"]):
+                raise ConfigError(f'by="tokens" weighs input_ids, which {name!r} lacks. Call tokenize first.')
+            if rules.per == "batch" and not traits.indexed and not source.traits.endless:
+                raise ConfigError(
+                    f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix or with '
+                    'method="random" and until="first". Repeat every source, or cache() the streaming ones.'
+                )
+
+    def derive(self) -> Traits:
+        rules, each = self.rules, [source.traits for source in self.sources.values()]
+        weights = [tuple(phase.values()) for _, phase in self.phases]
+        endless = runs_forever(weights, [traits.endless for traits in each], rules)
+        rows = [traits.source_rows for traits in each]
+        # Where the first source ends by chance, the length would differ from seed to seed.
+        by_chance = rules.method == "random" and rules.until == "first" and not endless
+        indexed = all(traits.indexed for traits in each) and rules.by == "rows" and not by_chance
+        sizes = [traits.size for traits, weight in zip(each, weights[0], strict=True) if weight]
+        summed = rules.until == "all" and len(weights) == 1 and None not in sizes
+        return Traits(
+            columns=joint_columns(self.sources, self.label),
+            source_rows=None if None in rows else sum(filter(None, rows)),
+            size=sum(filter(None, sizes)) if summed else None,
+            endless=endless,
+            indexed=indexed,
+            shuffled=any(traits.shuffled for traits in each),
+            packed=any(traits.packed for traits in each),
+            scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
+            by_batch='mix(per="batch")' if rules.per == "batch" else None,
+            wants_one_lane=any(traits.wants_one_lane for traits in each),
+            needs_one_lane=any(traits.needs_one_lane for traits in each)
+            or (indexed and rules.per == "row" and rules.until == "first" and not endless),
+        )
+
+    def describe(self) -> str:
+        options = {**self.rules._asdict(), "label": self.label}
+        defaults = {**Rules()._asdict(), "label": None}
+        return f"mix({', '.join(f'{name}={value}' for name, value in options.items() if value != defaults[name])})"
+
+    def branches(self) -> Mapping[str, Step]:
+        return self.sources
+
+    def shuffled(self, window: int | None) -> Step:
+        return replace(self, sources={name: source.shuffled(window) for name, source in self.sources.items()})
+
+    def bind(self, run: Run) -> Bound:
+        retired = {path[-1]: each for path, each in run.history.retired.items() if path[:-1] == run.path}
+        names = sorted([*self.sources, *retired])
+        phases = from_step(run.history.weights.get(run.path, self.phases), run.first_step)
+        if len(phases) > 1 and run.clock is None:
+            raise StateError(
+                f"The weights or sources of the mix {name_of(run.path)!r} have changed, but where it stands at a "
+                "step depends on the data. Only a mix that is followed by no filter, pack or repeat can change: "
+                "pack first, then mix."
+            )
+        plan = Plan(run, names, phases, self.rules)
+        conformer = Conformer(self.traits.columns, self.label)
+        runs, bound = [], []
+        for index, name in enumerate(names):
+            source = self.sources.get(name)
+            timed = run.clock is not None and (source is None or self._can_time(source))
+            runs.append(replace(run, path=(*run.path, name), clock=plan.clock(index) if timed else None))
+            bound.append(
+                source.bind(runs[-1]).then(conformer.of(name)) if source else _absent(runs[-1], retired[name])
+            )
+        plan.set_sizes([each.size for each in bound])
+
+        indexed = [each for each in bound if isinstance(each, Indexed)]
+        if self.traits.indexed and len(indexed) == len(bound):
+            return indexed_mix(plan, indexed)
+        # The offset of a source that was indexed when a state was saved follows from the plan.
+        streams = [each.stream(runs[i].timed_by(run.clock and plan.clock(i))) for i, each in enumerate(bound)]
+        return replace(streaming_mix(plan, streams), size=self.traits.size if len(phases) == 1 else None)
+
+    def _can_time(self, source: Step) -> bool:
+        """Whether a source's offset follows from the step alone, and its length from nothing at all."""
+        all_endless = all(each.traits.endless for each in self.sources.values())
+        return source.traits.endless and self.rules.by == "rows" and (self.traits.indexed or all_endless)
+
+
+def _absent(run: Run, retired: Retired) -> Bound:
+    """Stands in for a retired source: it keeps its size and its cursor, and has no rows."""
+
+    def refuse(*_: object) -> Rows:
+        raise StateError(
+            f"This step has rows of {name_of(run.path)!r}, which is no longer in the mix. "
+            "Put it back with a weight of 0."
+        )
+
+    class Absent(Reader):
+        def more(self, wanted: int) -> tuple[Rows, Marks]:
+            return refuse(), np.asarray
+
+        def at_end(self) -> Cursors:
+            return self.cursor
+
+    fields = list(retired.fields)
+    if fields[:1] == [(run.path, NOTE)]:
+        del fields[0]
+    if fields in ([], [(run.path, "offset")]):
+        return Indexed(retired.size, refuse, lambda _: {})
+    return Streaming(tuple(Field(*field) for field in fields), lambda _, __, cursor: Absent(cursor))

@@ -1,0 +1,101 @@
+"""A mix of indexed sources: each position asked for becomes a position in one source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from plait.order.grouping import groups
+from plait.order.hashing import Ints
+from plait.order.mixer import NEVER, Mixer
+from plait.rows.table import Rows
+from plait.steps.mix.plan import Plan
+from plait.steps.protocol import Indexed, Progress, Slots, lane_size
+from plait.steps.run import Path
+
+Deal = Callable[[Slots], tuple[Ints, Ints]]  # each slot's source, and its position there
+
+
+def indexed_mix(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
+    return _by_batch(plan, sources) if plan.by_batch else _by_row(plan, sources)
+
+
+def _by_row(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
+    lanes, turns = plan.run.lanes, np.array(plan.turns)
+
+    def deal(slots: Slots) -> tuple[Ints, Ints]:
+        offsets, lane_of = np.divmod(slots.positions, lanes)
+        which, taken = _dealt(plan, slots.passes * lanes + lane_of, offsets)
+        return which, taken * lanes + ((lane_of - turns[which]) % lanes if turns.any() else lane_of)
+
+    def given(positions: int) -> Ints:
+        each = [plan.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in range(lanes)]
+        total: Ints = np.sum(each, axis=0)
+        return total
+
+    if plan.endless:
+        size = NEVER
+    elif len(plan.weights) == 1 and plan.rules.until == "all":
+        size = sum(size for size, weight in zip(plan.sizes, plan.weights[0][1], strict=True) if weight)
+    else:
+        size = plan.mixer(0, 0).end()  # such a mix has one lane
+    return Indexed(None if size >= NEVER else size, _fetcher(sources, deal), _progress(sources, given))
+
+
+def _by_batch(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
+    batches, sizes, mixer = plan.run.batches, np.array(plan.sizes), plan.mixer(0, 0)
+
+    def deal(slots: Slots) -> tuple[Ints, Ints]:
+        steps, within = batches.locate(slots.positions)
+        which, taken = _dealt(plan, slots.passes * plan.run.lanes, steps - batches.first_step)
+        return which, taken + within
+
+    def filled(starts: Ints) -> Ints:
+        which, positions = deal(Slots(np.zeros_like(starts), starts))
+        left: Ints = sizes[which] - positions
+        return left
+
+    def given(positions: int) -> Ints:
+        return mixer.given(int(batches.locate(np.array([positions]))[0][0]) - batches.first_step)
+
+    end = NEVER if plan.endless else mixer.end()
+    size = None if end == NEVER else batches.position(batches.first_step + end)
+    return Indexed(size, _fetcher(sources, deal), _progress(sources, given), filled, _short_rows(plan, mixer))
+
+
+def _short_rows(plan: Plan, mixer: Mixer) -> int:
+    step, size = plan.run.batches.phases[-1]
+    left = np.array(plan.sizes) - mixer.given(step - plan.run.first_step)
+    drawn = np.any([weights for _, weights in plan.weights], axis=0) & (np.array(plan.sizes) < NEVER)
+    return int((left % size)[drawn].sum())
+
+
+def _dealt(plan: Plan, labels: Ints, offsets: Ints) -> tuple[Ints, Ints]:
+    """For each offset, the source drawn and its rows before that. A label is pass * lanes + lane."""
+    which, taken = np.empty_like(offsets), np.empty_like(offsets)
+    for label, places in groups(labels):
+        pass_, lane = divmod(label, plan.run.lanes)
+        wanted = offsets[places]
+        start = int(wanted.min())
+        sources, before = plan.mixer(lane, pass_).deal(start, int(wanted.max()) + 1)
+        which[places], taken[places] = sources[wanted - start], before[wanted - start]
+    return which, taken
+
+
+def _fetcher(sources: Sequence[Indexed], deal: Deal) -> Callable[[Slots], Rows]:
+    def fetch(slots: Slots) -> Rows:
+        which, positions = deal(slots)
+        asked = groups(which)
+        parts = [sources[source].fetch(Slots(slots.passes[at], positions[at])) for source, at in asked]
+        return Rows.interleave(parts, [at for _, at in asked])
+
+    return fetch
+
+
+def _progress(sources: Sequence[Indexed], given: Callable[[int], Ints]) -> Progress:
+    def progress(positions: float) -> dict[Path, float]:
+        each = zip(sources, given(round(positions)).tolist(), strict=True)
+        return {path: passes for source, rows in each for path, passes in source.progress(rows).items()}
+
+    return progress

@@ -1,0 +1,102 @@
+"""A mix's weights and sizes in one epoch, turned into each lane's draws."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from plait.order.draws import Draws, ExactDraws, RandomDraws, Weights
+from plait.order.mixer import NEVER, Mixer, Phase
+from plait.steps.protocol import lane_size
+from plait.steps.run import Clock, Run, WeightPhases, from_step
+
+
+class Rules(NamedTuple):
+    by: str = "rows"
+    per: str = "row"
+    method: str = "exact"
+    until: str = "all"
+
+
+def runs_forever(phases: Sequence[Weights], endless: Sequence[bool], rules: Rules) -> bool:
+    enough = any if rules.until == "all" else all
+    return all(
+        enough(ends for ends, weight in zip(endless, phase, strict=True) if weight) for phase in phases
+    )
+
+
+class Plan:
+    """A mix by row has a sequence of draws for each lane. A mix by batch has one, with a draw for each step."""
+
+    def __init__(self, run: Run, names: Sequence[str], phases: WeightPhases, rules: Rules) -> None:
+        self.run, self.names, self.rules = run, names, rules
+        self.by_batch = rules.per == "batch"
+        self.weights = [(step, tuple(each.get(name, 0.0) for name in names)) for step, each in phases]
+        self.sizes: list[int] = []
+        self.turns = [0] * len(names)  # by how many lanes each source's lanes are rotated
+        self.endless = True
+        self._mixer = lru_cache(2 * run.lanes)(self._new_mixer)
+        self.draws = lru_cache(2 * run.lanes)(self._draws)
+
+    def set_sizes(self, sizes: Sequence[int | None]) -> None:
+        """Comes second, since binding a source takes its clock."""
+        self.sizes = [NEVER if size is None else size for size in sizes]
+        self.endless = runs_forever(
+            [each for _, each in self.weights], [size is None for size in sizes], self.rules
+        )
+        if not self.endless and not self.by_batch:
+            # Each source's odd rows go to the lanes after the last one's, so the lanes end within a row.
+            total = 0
+            for index, weight in enumerate(self.weights[0][1]):
+                self.turns[index] = total % self.run.lanes
+                total += self.sizes[index] if weight else 0
+
+    def phases(self, lane: int) -> list[Phase]:
+        """By lane offset. A phase that no row falls into is left out."""
+        clock = self.run.clock
+        starts = {clock(lane, step) if clock else 0: weights for step, weights in self.weights}
+        return [Phase(*phase) for phase in starts.items()]
+
+    def mixer(self, lane: int, pass_: int) -> Mixer:
+        by_chance = self.rules.method == "random"
+        return self._mixer(0 if self.by_batch else lane, pass_ if by_chance else 0)
+
+    def clock(self, source: int) -> Clock:
+        def clock(lane: int, step: int) -> int:
+            assert self.run.clock is not None
+            if self.by_batch:
+                return int(self.mixer(0, 0).given(step - self.run.first_step)[source]) // self.run.lanes
+            return int(self.mixer(lane, 0).given(self.run.clock(lane, step))[source])
+
+        return clock
+
+    def _draws(self, lane: int, pass_: int, weights: Weights) -> Draws:
+        if self.rules.method == "random":
+            return RandomDraws(weights, self.run.key("mix", lane, pass_))
+        if not self.by_batch:
+            return ExactDraws(weights, lane, self.run.lanes)
+        # Where the length does not depend on it, each seed and epoch has its own order of sources.
+        return ExactDraws(weights, 0, 1, self.run.key("mix") if self.rules.until == "all" else 0)
+
+    def _new_mixer(self, lane: int, pass_: int) -> Mixer:
+        run, sizes = self.run, self.sizes
+        if self.by_batch:
+            steps = sorted({step for step, _ in [*self.weights, *run.batches.phases]})
+            phases = [
+                Phase(step - run.first_step, from_step(self.weights, step)[0][1], run.batches.size(step))
+                for step in steps
+            ]
+        else:
+            phases = self.phases(lane)
+            sizes = [
+                size if size == NEVER else lane_size(size, (lane - turn) % run.lanes, run.lanes)
+                for size, turn in zip(sizes, self.turns, strict=True)
+            ]
+        return Mixer(
+            phases,
+            sizes,
+            partial(self.draws, lane, pass_),
+            until_first=self.rules.until == "first",
+            whole_units=self.by_batch and run.history.drop_last,
+        )

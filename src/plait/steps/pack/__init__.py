@@ -1,0 +1,76 @@
+"""Packing documents into rows of one length."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import ConfigError
+from plait.order.hashing import Ints
+from plait.rows.buffers import dtype_of, is_list
+from plait.steps.grouped import GROUP_FIELDS
+from plait.steps.pack.best_fit import BestFit
+from plait.steps.pack.concat import Concat
+from plait.steps.pack.layout import BOUNDARIES, LOSSES, Layout
+from plait.steps.protocol import Reader, Streaming
+from plait.steps.run import Run
+from plait.steps.step import After, Patience, Traits
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(After):
+    method: str
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        self.need_columns(self.layout.names)
+        self.refuse_after_schedule()
+        self.refuse_after_batches()
+        if self.upstream.traits.packed:
+            raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
+        if self.layout.boundaries and (taken := set(BOUNDARIES) & set(self.layout.names)):
+            raise ConfigError(
+                f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`."
+            )
+        for name in self.layout.names:
+            kind = (self.upstream.traits.columns or {}).get(name)
+            if kind is not None and not (is_list(kind) and (dtype := dtype_of(kind.value_type))):
+                raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {kind}.")
+            if kind is not None and (self.method == "best_fit" or self.layout.pad_id is not None):
+                self.layout.padding(name, np.dtype(dtype))
+
+    def derive(self) -> Traits:
+        known, length = self.upstream.traits.columns or {}, self.layout.length
+        columns = {
+            name: None if known.get(name) is None else pa.list_(known[name].value_type, length)  # type: ignore[union-attr]
+            for name in self.layout.names
+        }
+        if self.layout.boundaries:
+            columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
+        return replace(self.upstream.traits, columns=columns, size=None, indexed=False, packed=True)
+
+    def describe(self) -> str:
+        layout = self.layout
+        options = {
+            "method": self.method != "concat" and self.method,
+            "columns": layout.names != ("input_ids",) and "+".join(layout.names),
+            "boundaries": layout.boundaries,
+            "pad_id": layout.pad_id is not None and str(layout.pad_id),
+            "overflow": layout.overflow != "split" and layout.overflow,
+        }
+        return (
+            f"pack({layout.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
+        )
+
+    def bind(self, run: Run) -> Streaming:
+        inner = run.timed_by(None)
+        documents = self.upstream.bind(inner).then(partial(self.layout.documents, self, run)).stream(inner)
+        kind, fields = (Concat, ("used",)) if self.method == "concat" else (BestFit, GROUP_FIELDS)
+
+        def open_lane(upstream: Reader, lane: int, pass_: int, own: Ints) -> Reader:
+            return kind(upstream, own, self.layout, Patience(self, run, lane))
+
+        return documents.behind(run, (*fields, *LOSSES), open_lane)

@@ -1,0 +1,124 @@
+"""What both ways of packing share: which tokens of a document count, and rows made from pieces of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from plait.errors import ConfigError, DataError, RowError
+from plait.order.grouping import offsets_of, ranges
+from plait.order.hashing import Ints
+from plait.rows.columns import Column, lengths_of, to_list
+from plait.rows.objects import UNTYPED
+from plait.rows.pieces import Pieces
+from plait.rows.spans import Spans
+from plait.rows.table import CUT, START, STOP, Rows
+from plait.steps.run import Run
+from plait.steps.step import After
+
+LOSSES = ("dropped_documents", "dropped_tokens", "padded_tokens")
+BOUNDARIES = ("position_ids", "segment_ids")
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Layout:
+    length: int
+    names: tuple[str, ...]
+    boundaries: bool
+    pad_id: int | None
+    overflow: str
+
+    def documents(self, step: After, run: Run, rows: Rows) -> Rows:
+        """The columns to pack, checked."""
+        with run.naming(rows):
+            columns = {name: _numbers(name, step.column(rows, name)) for name in self.names}
+            first, *others = self.names
+            for name in others:
+                ours, theirs = lengths_of(columns[first]), lengths_of(columns[name])
+                for row in np.flatnonzero(ours != theirs)[:1].tolist():
+                    raise RowError(
+                        row,
+                        f"{first!r} has {ours[row]} values and {name!r} has {theirs[row]}. "
+                        "Columns that are packed side by side need one value for each token.",
+                    )
+        return Rows(columns, rows.origins)
+
+    def lengths(self, documents: Rows) -> tuple[Ints, Ints]:
+        """Each document's tokens that are packed, and [documents, LOSSES]: what `overflow` takes from it."""
+        lengths = lengths_of(documents.columns[self.names[0]]) if len(documents) else np.empty(0, np.int64)
+        losses = np.zeros((len(lengths), len(LOSSES)), np.int64)
+        if self.overflow == "split":
+            return lengths, losses
+        kept = np.where(lengths > self.length, self.length if self.overflow == "truncate" else 0, lengths)
+        losses[:, 0], losses[:, 1] = (kept == 0) & (lengths > 0), lengths - kept
+        return kept, losses
+
+    def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+        tokens = "input_ids" if "input_ids" in self.names else self.names[0]
+        value = (self.pad_id or 0) if name == tokens else IGNORED_LABEL if name == "labels" else 0
+        try:
+            return np.full(self.length, dtype.type(value))
+        except OverflowError:
+            raise ConfigError(
+                f"pack pads {name!r} with {value}, which its type {dtype} cannot hold."
+            ) from None
+
+    def rows(self, documents: Rows, which: Ints, starts: Ints, sizes: Ints, bounds: Ints) -> Rows:
+        """Piece i is documents[which[i]][starts[i]:][:sizes[i]]; `bounds` deals the pieces to the rows."""
+        origins = documents.origins.fields[0].take(which, axis=0)
+        origins[:, START], origins[:, STOP] = starts, starts + sizes
+        origins[:, CUT] *= starts == 0
+        room = self.length - np.diff(offsets_of(sizes)[bounds])
+        padded = np.flatnonzero(room)
+        pad_at, pad_sizes = bounds[padded + 1], room[padded]  # a piece of padding ends each row with room
+        columns: dict[str, Column] = {}
+        for name in self.names:
+            spans = _numbers(name, documents.columns[name])
+            pieces = Pieces(spans.parts(which, starts, sizes).fields, bounds)
+            if len(padded):
+                filler = Spans.over(spans.type, self.padding(name, spans.dtype), np.array([0, self.length]))
+                pads = filler.parts(0 * padded, 0 * padded, pad_sizes)
+                fields = [
+                    np.insert(old, pad_at, new) for old, new in zip(pieces.fields, pads.fields, strict=True)
+                ]
+                pieces = Pieces(fields, bounds + offsets_of(np.sign(room)))
+            columns[name] = Spans(pa.list_(spans.type.value_type, self.length), pieces)
+        if self.boundaries:
+            segments = np.insert(ranges(np.ones_like(room), np.diff(bounds)), pad_at, 0)
+            sizes = np.insert(sizes, pad_at, pad_sizes)
+            columns["position_ids"] = self._matrix(ranges(0 * sizes, sizes))
+            columns["segment_ids"] = self._matrix(np.repeat(segments.astype(np.int32), sizes))
+        return Rows(columns, Pieces([origins], bounds))
+
+    def _matrix(self, values: npt.NDArray[Any]) -> Spans:
+        offsets = np.arange(0, len(values) + 1, self.length)
+        return Spans.over(pa.list_(pa.int32(), self.length), values.astype(np.int32, copy=False), offsets)
+
+
+def _numbers(name: str, column: Column) -> Spans:
+    """A column as lists of numbers, or the first row that is not one."""
+    if isinstance(column, Spans) and hasattr(column.type, "value_type"):
+        return column
+    try:
+        array = column.arrow()
+        if getattr(array.type, "value_type", None) == pa.null():
+            array = array.cast(pa.list_(pa.int64()))
+        # Concatenating leaves behind any nulls in rows that are not ours.
+        spans = Spans.of(array) or Spans.of(pa.concat_arrays([array]))
+        if spans is not None and hasattr(spans.type, "value_type"):
+            return spans
+    except UNTYPED:
+        pass
+    for index, value in enumerate(to_list(column)):
+        try:
+            values = np.asarray(value)
+        except ValueError:
+            values = np.empty(())
+        if values.ndim != 1 or values.dtype.kind not in "biuf":
+            raise RowError(index, f"cannot pack: {name!r} must be a list of numbers, not {value!r:.80}.")
+    raise DataError(f"Cannot pack {name!r}: its rows hold numbers of types that do not go together.")

@@ -1,0 +1,130 @@
+"""Passing over the same data again, each time in a new order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from plait.errors import DataError, StateError
+from plait.order.hashing import Ints
+from plait.rows.table import Rows
+from plait.steps.protocol import COUNTERS, Bound, Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
+from plait.steps.run import Path, Run, name_of
+from plait.steps.step import After, Step, Traits
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(After):
+    times: int | None
+
+    def __post_init__(self) -> None:
+        self.refuse_after_schedule()
+        if not self.upstream.traits.indexed:
+            self.refuse_after_batches()
+
+    def derive(self) -> Traits:
+        traits = self.upstream.traits
+        if self.times is None:
+            return replace(traits, size=None, endless=True)
+        size, rows = (count and count * self.times for count in (traits.size, traits.source_rows))
+        return replace(traits, size=size, source_rows=rows)
+
+    def describe(self) -> str:
+        return f"repeat({'' if self.times is None else self.times})"
+
+    def shuffled(self, window: int | None) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(window))
+
+    def bind(self, run: Run) -> Bound:
+        if self.traits.by_batch and len(run.batches.phases) > 1:
+            raise StateError(f"The batch size cannot change when {self.traits.by_batch} is repeated.")
+        upstream = self.upstream.bind(run.timed_by(None))
+        return (
+            self._indexed(upstream, run) if isinstance(upstream, Indexed) else self._streaming(upstream, run)
+        )
+
+    def _indexed(self, upstream: Indexed, run: Run) -> Indexed:
+        """The passes lie end to end, dealt to the lanes in turn, so the odd rows go to each lane in turn."""
+        size, filled = upstream.size or 0, upstream.filled
+
+        def fetch(slots: Slots) -> Rows:
+            if not size:
+                raise DataError(f"{name_of(run.path)!r} is repeated, but has no rows. Leave it out.")
+            passes, positions = np.divmod(slots.positions, size)
+            return upstream.fetch(Slots(slots.passes * (self.times or 0) + passes, positions))
+
+        def progress(rows: float) -> dict[Path, float]:
+            passes, rest = divmod(rows, size or 1)
+            total = Counter(upstream.progress(rest))
+            total.update({path: passes * share for path, share in upstream.progress(size).items()})
+            return dict(total)
+
+        return Indexed(
+            None if self.times is None else size * self.times,
+            fetch,
+            progress,
+            (lambda starts: filled(starts % size)) if filled and size else None,
+            upstream.short_rows * (self.times or 1),
+        )
+
+    def _streaming(self, upstream: Streaming, run: Run) -> Streaming:
+        paths = [(*run.path, *path) for path, chain in self.walk() if not chain[0].branches()]
+        passes = Field(run.path, "pass", progress=lambda total: dict.fromkeys(paths, total / run.lanes))
+        size = None if self.times is None or upstream.size is None else upstream.size * self.times
+        return Streaming(
+            (passes, *upstream.fields), lambda *where: _Passes(self, upstream, run, *where), size
+        )
+
+
+class _Passes(Reader):
+    def __init__(
+        self, step: Repeat, upstream: Streaming, run: Run, lane: int, outer: int, cursor: Cursors
+    ) -> None:
+        super().__init__(cursor)
+        self._step, self._upstream, self._run, self._lane = step, upstream, run, lane
+        self._first_pass = outer * (step.times or 0)
+        self._pass = int(cursor[0])
+        self._reader = self._open(cursor[1:])
+        self._empty_passes = 0
+
+    def more(self, wanted: int) -> tuple[Rows, Marks] | None:
+        while True:
+            rows, marks = self._reader.read(wanted)
+            if len(rows):
+                self._empty_passes = 0
+                return rows, self._with_pass(marks)
+            if self._pass + 1 == self._step.times:
+                return None
+            self._check_patience()
+            self._pass += 1
+            counters = np.array([field.name in COUNTERS for field in self._upstream.fields])
+            self._reader = self._open(np.where(counters, self._reader.cursor, 0))
+
+    def at_end(self) -> Cursors:
+        return np.concatenate([[self._pass], self._reader.cursor])
+
+    def _open(self, cursor: Cursors) -> Reader:
+        # Moving on by a lane with each pass spreads the odd rows, and any part that a filter empties.
+        lane = (self._lane + self._pass) % self._run.lanes
+        return self._upstream.open(lane, self._first_pass + self._pass, cursor)
+
+    def _with_pass(self, marks: Marks) -> Marks:
+        pass_ = self._pass
+
+        def with_pass(rows: Ints) -> Cursors:
+            return np.column_stack([np.full(len(rows), pass_), marks(rows)])
+
+        return with_pass
+
+    def _check_patience(self) -> None:
+        self._empty_passes += 1
+        lanes, rows = self._run.lanes, self._step.upstream.traits.source_rows or 0
+        # A lane sees a lanes-th of the data in a pass, and may be dealt none of a small source's few good rows.
+        if self._step.times is None and self._empty_passes > lanes * (32 if rows < 100_000 else 4):
+            raise DataError(
+                f"{name_of(self._run.path)!r} is repeated, but lane {self._lane} of {lanes} has given nothing "
+                f"for {self._empty_passes - 1} passes. Check that its filters keep rows; if it is too small to "
+                "fill a packed row in each lane, repeat before packing."
+            )

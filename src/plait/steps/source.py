@@ -1,0 +1,150 @@
+"""Reading a source: in file order or shuffled, whole or a range of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.order.grouping import groups, inverse, offsets_of
+from plait.order.hashing import Ints
+from plait.order.shuffle import SourceOrder
+from plait.rows import columns
+from plait.rows.columns import Column
+from plait.rows.spans import Spans
+from plait.rows.table import Rows, origins_of
+from plait.steps.protocol import Indexed, Slots
+from plait.steps.run import Run
+from plait.steps.step import Step, Traits
+from plait.storage.blocks import Block
+from plait.storage.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Step):
+    source: Source
+    start: int
+    stop: int
+    shuffle: bool = False
+    window: int | None = None
+
+    @staticmethod
+    def whole(source: Source) -> Read:
+        return Read(source, 0, int(source.block_rows.sum()))
+
+    def derive(self) -> Traits:
+        size = self.stop - self.start
+        return Traits(
+            {field.name: field.type for field in self.source.schema}, size, size, shuffled=self.shuffle
+        )
+
+    def data(self) -> str:
+        """What a saved state knows of the rows."""
+        total = int(self.source.block_rows.sum())
+        part = "" if self.stop - self.start == total else f"{self.start:,} to {self.stop:,} of "
+        return f"{self.source.file_count:,} files, {part}{total:,} rows, {self.source.fingerprint}"
+
+    def describe(self) -> str:
+        return "read" + (f" shuffle(window={self.window})" if self.shuffle else "")
+
+    def explain(self) -> str:
+        return f"read({self.source.name}: {self.data().rpartition(',')[0]}){self.describe()[len('read') :]}"
+
+    def shuffled(self, window: int | None) -> Step:
+        return self if self.shuffle else replace(self, shuffle=True, window=window)
+
+    def sliced(self, start: int, stop: int | None) -> Step:
+        if self.shuffle:
+            return super().sliced(start, stop)
+        end = self.stop if stop is None else min(self.stop, self.start + stop)
+        return replace(self, start=min(self.start + start, end), stop=end)
+
+    def bind(self, run: Run) -> Indexed:
+        size = self.stop - self.start
+        return Indexed(size, _Fetcher(self, run).fetch, lambda rows: {run.path: rows / size if size else 0.0})
+
+
+class _Hold(NamedTuple):
+    """The blocks that a lane is using or will use soon. The store frees a block that nobody holds."""
+
+    span: tuple[int, int]
+    rows_read: int
+    blocks: list[Block]
+
+
+class _Fetcher:
+    def __init__(self, step: Read, run: Run) -> None:
+        self._source, self._store, self._lanes = step.source, run.store, run.lanes
+        self._id = run.add_source(step.source)
+        self._starts = offsets_of(step.source.block_rows)
+        self._first_block = int(self._starts.searchsorted(step.start, "right")) - 1
+        bounds = self._starts[self._first_block : self._starts.searchsorted(step.stop) + 1]
+        window = (step.window or step.stop - step.start) if step.shuffle else None
+        self._order = SourceOrder(
+            np.clip(bounds, step.start, step.stop), run.lanes, window, run.key("shuffle")
+        )
+        self._holds: dict[tuple[int, int], _Hold] = {}  # by pass and lane
+        self._pool: set[Block] = set()
+
+    def fetch(self, slots: Slots) -> Rows:
+        rows = self._order.rows(slots.passes, slots.positions)
+        blocks = self._starts.searchsorted(rows, "right") - 1
+        within = rows - self._starts[blocks]
+        # All are opened before any is awaited, so that they are fetched and decoded side by side.
+        wanted = [(self._store.open(self._source, block), places) for block, places in groups(blocks)]
+        if self._order.pooled:
+            self._pool.update(block for block, _ in wanted)
+        else:
+            self._hold(slots)
+        parts = [(_columns_of(block), within[places], places, block) for block, places in wanted]
+        gathered = {
+            name: _gather(parts, index, len(rows)) for index, name in enumerate(self._source.schema.names)
+        }
+        return Rows(gathered, origins_of(self._id, slots.passes, rows))
+
+    def _hold(self, slots: Slots) -> None:
+        """Holds each lane's window, and reads ahead by as much as the lane has read, up to a window."""
+        oldest = max(0, int(slots.passes.max()) - 1)
+        recent = slots if slots.passes.min() >= oldest else slots.take(np.flatnonzero(slots.passes >= oldest))
+        labels = (recent.passes - oldest) * self._lanes + recent.positions % self._lanes
+        counts = np.bincount(labels)
+        latest = np.zeros(len(counts), np.int64)
+        latest[labels] = recent.positions
+        labels = np.flatnonzero(counts)
+        counts, latest = counts[labels], latest[labels]
+
+        holds = {key: hold for key, hold in self._holds.items() if key[0] >= oldest}
+        keys = [(oldest + label // self._lanes, label % self._lanes) for label in labels.tolist()]
+        before = np.array([holds[key].rows_read if key in holds else 0 for key in keys])
+        starts, stops = self._order.spans(
+            latest, np.minimum(before, np.maximum(counts, self._order.window_rows))
+        )
+        done = (latest + self._lanes >= self._order.size).tolist()
+        spans = zip(starts.tolist(), stops.tolist(), strict=True)
+        for key, span, read, ended in zip(keys, spans, (before + counts).tolist(), done, strict=True):
+            old = holds.pop(key, None)
+            if not ended:
+                holds[key] = _Hold(
+                    span, read, old.blocks if old and old.span == span else self._open(key[0], span)
+                )
+        self._holds = holds
+
+    def _open(self, pass_: int, span: tuple[int, int]) -> list[Block]:
+        blocks = self._order.blocks(pass_, *span) + self._first_block
+        return [self._store.open(self._source, block) for block in blocks.tolist()]
+
+
+def _columns_of(block: Block) -> list[Column]:
+    if block.derived is None:
+        block.derived = [columns.column_of(array) for array in block.rows().columns]
+    derived: list[Column] = block.derived
+    return derived
+
+
+def _gather(parts: list[tuple[list[Column], Ints, Ints, Block]], index: int, size: int) -> Column:
+    spans = [(column, *rest) for row, *rest in parts if isinstance(column := row[index], Spans)]
+    if len(spans) == len(parts):
+        return Spans.gather(spans, size)  # type: ignore[arg-type]
+    taken = columns.concat([row[index].take(rows) for row, rows, _, _ in parts])
+    return taken if len(parts) == 1 else taken.take(inverse(np.concatenate([part[2] for part in parts])))

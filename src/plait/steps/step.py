@@ -1,0 +1,154 @@
+"""A step: an immutable description of one stage of a pipeline, and what is known of it before it runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from plait.errors import ConfigError, DataError, suggest
+from plait.rows.columns import Column
+from plait.rows.table import Rows
+from plait.steps.protocol import Bound
+from plait.steps.run import Path, Run, name_of
+
+Columns = Mapping[str, "pa.DataType | None"]  # None for a type that a user's function decides
+
+
+@dataclass(frozen=True)
+class Traits:
+    columns: Columns | None  # None after a user's function
+    source_rows: int | None  # in one pass over the sources below; None for an iterable
+    size: int | None = None  # the rows that it gives, if finite and known
+    endless: bool = False
+    indexed: bool = True
+    shuffled: bool = False
+    packed: bool = False
+    scheduled: bool = False  # it has weights that change by step
+    by_batch: str | None = None  # the step that arranges whole batches, if any
+    wants_one_lane: bool = False  # more lanes work, but worse
+    needs_one_lane: bool = False
+
+
+class Step(ABC):
+    """Subclasses are frozen dataclasses that check their arguments in `__post_init__`."""
+
+    @cached_property
+    def traits(self) -> Traits:
+        return self.derive()
+
+    @abstractmethod
+    def derive(self) -> Traits: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """All that decides this step's rows. Saved states hold this text, so it must never change."""
+
+    def explain(self) -> str:
+        """The same for people."""
+        return self.describe()
+
+    @abstractmethod
+    def bind(self, run: Run) -> Bound: ...
+
+    def shuffled(self, window: int | None) -> Step:
+        raise ConfigError(f"shuffle cannot come after {self.explain()}. Use shuffle_buffer(size) here.")
+
+    def sliced(self, start: int, stop: int | None) -> Step:
+        raise ConfigError(
+            f"take and skip choose a range of a source in file order, so they cannot come after {self.explain()}. "
+            "Put them straight after the source, or end the run with Loader(steps=)."
+        )
+
+    def chain(self) -> list[Step]:
+        """The steps from the source or mix that this one follows, up to itself."""
+        return [self]
+
+    def branches(self) -> Mapping[str, Step]:
+        return {}
+
+    def walk(self, path: Path = ()) -> Iterator[tuple[Path, list[Step]]]:
+        """Every chain of the pipeline with its path, a mix before its sources."""
+        chain = self.chain()
+        yield path, chain
+        for name, branch in chain[0].branches().items():
+            yield from branch.walk((*path, name))
+
+
+@dataclass(frozen=True, eq=False)
+class After(Step):
+    """A step with one input."""
+
+    upstream: Step
+
+    def chain(self) -> list[Step]:
+        return [*self.upstream.chain(), self]
+
+    def need_columns(self, names: Iterable[str]) -> None:
+        known = self.upstream.traits.columns
+        for name in names:
+            if known is not None and name not in known:
+                hint = " Call tokenize first." if name == "input_ids" else ""
+                raise ConfigError(f"{self.explain()} needs a column {name!r}.{hint} {suggest(name, known)}")
+
+    def column(self, rows: Rows, name: str) -> Column:
+        """For columns that a user's function made, which `need_columns` could not see."""
+        if name not in rows.columns:
+            raise ConfigError(f"{self.explain()} needs a column {name!r}. {suggest(name, rows.columns)}")
+        return rows.columns[name]
+
+    def refuse_after_batches(self) -> None:
+        if step := self.upstream.traits.by_batch:
+            raise ConfigError(
+                f"{self.explain()} would break up the batches of {step}. Put it before that step."
+            )
+
+    def refuse_after_schedule(self) -> None:
+        if self.upstream.traits.scheduled:
+            raise ConfigError(
+                f"A Schedule counts steps, so {self.explain()} cannot change the row count after the mix. "
+                "Filter, pack and repeat each source first, then mix."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class RowWise(After):
+    """One row in, one row out."""
+
+    @abstractmethod
+    def change(self, run: Run) -> Callable[[Rows], Rows]: ...
+
+    def columns(self) -> Columns | None:
+        return None
+
+    def derive(self) -> Traits:
+        return replace(self.upstream.traits, columns=self.columns())
+
+    def bind(self, run: Run) -> Bound:
+        return self.upstream.bind(run).then(self.change(run))
+
+    def shuffled(self, window: int | None) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(window))
+
+    def sliced(self, start: int, stop: int | None) -> Step:
+        return replace(self, upstream=self.upstream.sliced(start, stop))
+
+
+class Patience:
+    """Stops a step that reads on and on from endless data and gets nothing out of it."""
+
+    def __init__(self, step: After, run: Run, lane: int) -> None:
+        traits = step.upstream.traits
+        # Enough that every row has come by, even in a lane that is dealt rows by chance.
+        self._limit = max(100_000, 4 * (traits.source_rows or 0)) if traits.endless else None
+        self._what = f"{step.explain()} of {name_of(run.path)!r}, in lane {lane},"
+
+    def check(self, fruitless_rows: int) -> None:
+        if self._limit is not None and fruitless_rows > self._limit:
+            raise DataError(
+                f"{self._what} has given nothing for pass after pass ({fruitless_rows:,} rows). Check that it "
+                "keeps any rows; if they lie in only a part of the data, shuffle the source."
+            )

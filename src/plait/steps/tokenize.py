@@ -1,0 +1,67 @@
+"""Text to token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from plait.errors import ConfigError, RowError
+from plait.rows.columns import Column, column_of, to_list
+from plait.rows.spans import Spans
+from plait.rows.table import Rows
+from plait.steps.run import Run
+from plait.steps.step import Columns, RowWise
+
+if TYPE_CHECKING:
+    from plait.text.tokenizer import Tokenizer
+
+TOKENS = pa.large_list(pa.int32())
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenize(RowWise):
+    tokenizer: Tokenizer
+    text: str
+
+    def __post_init__(self) -> None:
+        self.need_columns([self.text])
+        kind = (self.upstream.traits.columns or {}).get(self.text)
+        if kind is not None and getattr(kind, "value_type", kind) not in (*_TEXT, pa.null()):
+            raise ConfigError(f"tokenize needs text, but column {self.text!r} holds {kind}.")
+
+    def columns(self) -> Columns | None:
+        known = self.upstream.traits.columns
+        return None if known is None else {**known, "input_ids": TOKENS}
+
+    def describe(self) -> str:
+        return f"tokenize({self.text}, {self.tokenizer.fingerprint})"
+
+    def explain(self) -> str:
+        return f"tokenize({self.tokenizer.name})"
+
+    def change(self, run: Run) -> Callable[[Rows], Rows]:
+        def tokenize(rows: Rows) -> Rows:
+            with run.naming(rows):
+                ids = self.tokenizer.encode(self._texts(self.column(rows, self.text)))
+            return rows.with_columns({"input_ids": column_of(ids)})
+
+        return tokenize
+
+    def _texts(self, column: Column) -> pa.Array:
+        if isinstance(column, Spans) and column.type in _TEXT:
+            return column.arrow(wide=True)
+        texts = to_list(column)
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                got = "missing" if text is None else f"{type(text).__name__}, not text"
+                raise RowError(
+                    index, f"cannot tokenize: {self.text!r} is {got}. Filter out or mend such rows."
+                )
+        try:
+            return pa.array(texts, pa.large_string())
+        except UnicodeEncodeError as error:
+            raise RowError(texts.index(error.object), f"cannot tokenize: {error}") from None

@@ -1,0 +1,35 @@
+"""Reading a pipeline without a loader: one lane, seed 0, from the start."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+
+from plait.rows.table import Rows
+from plait.steps.run import History, Run
+from plait.steps.step import Step
+
+_MOST_ROWS = 4096
+_MOST_BYTES = 32 * 2**20
+
+
+def read_whole(step: Step, limit: int | None = None) -> Iterator[Rows]:
+    """The rows, a few at first and then many at a time."""
+    with closing(Run.start(History())) as run:
+        stream = step.bind(run).stream(run)
+        reader = stream.open(0, 0, np.zeros(len(stream.fields), np.int64))
+        count, total = 1, 0
+        while len(rows := reader.read(count if limit is None else min(count, limit - total))[0]):
+            yield rows
+            total += len(rows)
+            count = max(1, min(2 * count, _MOST_ROWS, count * _MOST_BYTES // max(1, rows.nbytes)))
+
+
+def size_of(step: Step) -> int | None:
+    """The number of rows, where it can be known without reading them."""
+    if step.traits.size is not None or step.traits.scheduled:
+        return step.traits.size
+    with closing(Run.start(History())) as run:
+        return step.bind(run).size
