@@ -20,7 +20,6 @@ Ints = npt.NDArray[np.int64]
 
 KIB, MIB = 2**10, 2**20
 HEAD_BYTES = 64 * KIB  # what detection sees of a file
-CHUNK_BYTES = 4 * MIB
 TAIL_BYTES = 64 * KIB  # holds most footers, and the whole of a small file
 
 
@@ -41,6 +40,7 @@ class Contents(ABC):
 
     name: str
     size: int
+    chunk_bytes = 256 * KIB  # for reading from end to end: small enough to stay in the processor's cache
     mappable = False  # `map` copies nothing
 
     @abstractmethod
@@ -70,9 +70,11 @@ class Contents(ABC):
     def head(self) -> bytes:
         return self.read(0, HEAD_BYTES)
 
-    def chunks(self, size: int = CHUNK_BYTES) -> Generator[bytes, None, None]:
-        for offset in range(0, self.size, size):
-            yield self.read(offset, size)
+    def chunks(self) -> Generator[bytes, None, None]:
+        """All the bytes. The head comes alone, since it may be all that the caller wants."""
+        yield self.head()
+        for offset in range(HEAD_BYTES, self.size, self.chunk_bytes):
+            yield self.read(offset, self.chunk_bytes)
 
     def tail(self) -> bytes:
         return self.read(max(0, self.size - TAIL_BYTES), TAIL_BYTES)

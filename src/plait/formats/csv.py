@@ -71,11 +71,7 @@ class Csv(RecordCodec):
         return run.line + breaks.searchsorted(run.starts), run.line + len(breaks)
 
     def blanks(self, run: Run, details: Details) -> Mask:
-        filler = b" \t\r\n" + details["separator"].encode()
-        blank = np.isin(run.codes[run.starts], list(filler))
-        for index in np.flatnonzero(blank):
-            blank[index] = not run.record(index).strip(filler)
-        return blank
+        return run.made_of(b" \t\r\n" + details["separator"].encode())
 
     def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
         faults = _faults(run, details) | run.encoding_faults()
@@ -140,14 +136,12 @@ def _shape(column: pa.ChunkedArray, line: int) -> Shape:
     cells = set(column.to_pylist()) - {""}
     if not cells:
         return Shape(cell=True)
-    if all(map(_is_number, cells)):
-        whole = [int(cell) for cell in cells if _INTEGER.fullmatch(cell)]
-        shape = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
-        if len(whole) == len(cells) and max(-shape.low, shape.high) <= 2:
-            return shape
-        if not shape.is_wide():
-            return Shape("float", line, cell=True)
-    return Shape("string", line, cell=True)
+    whole = list(map(int, filter(_INTEGER.fullmatch, cells)))
+    shape = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
+    if len(whole) == len(cells) and max(-shape.low, shape.high) <= 2:
+        return shape
+    is_float = not shape.is_wide() and all(map(_is_number, cells))
+    return Shape("float" if is_float else "string", line, cell=True)
 
 
 def _is_number(cell: str) -> bool:

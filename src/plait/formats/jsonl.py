@@ -29,10 +29,7 @@ class JsonLines(RecordCodec):
     suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 
     def blanks(self, run: Run, details: Details) -> Mask:
-        blank = np.isin(run.codes[run.starts], list(SPACE + BOM[:1]))
-        for index in np.flatnonzero(blank):
-            blank[index] = not run.record(index).removeprefix(BOM).strip(SPACE)
-        return blank
+        return run.made_of(SPACE)
 
     def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
         try:

@@ -55,6 +55,15 @@ class Run:
     def record(self, index: int | np.integer[Any]) -> bytes:
         return bytes(self.data[self.starts[index] : self.ends[index]])
 
+    def made_of(self, filler: bytes) -> Mask:
+        """Which records have nothing but these bytes, after any byte-order mark."""
+        suspect = np.zeros(256, bool)
+        suspect[list(filler + BOM[:1])] = True
+        found = suspect[self.codes[self.starts]]
+        for index in np.flatnonzero(found):
+            found[index] = not self.record(index).removeprefix(BOM).strip(filler)
+        return found
+
     def only(self, keep: Mask) -> Run:
         lengths = self.ends - self.starts
         return Run(self.codes[np.repeat(keep, lengths)].data, np.cumsum(lengths[keep]), self.line)
@@ -184,11 +193,10 @@ class RecordCodec(Codec):
                 first, start, offset = last + 1, start + len(run.data), offset + len(run.data)
             if over:
                 return
-            # Doubling what is in hand keeps the work on one huge record linear.
-            open_record = len(data) - rest
-            data, over = _extend(
-                memoryview(data)[start:], chunks, max(1, min(open_record, limit - open_record))
-            )
+            # Enough for a run; and doubling a record that is still open keeps the work on a huge one linear.
+            left, unended = len(data) - start, len(data) - rest
+            least = max(1, run_bytes(offset) - left, min(unended, limit - unended))
+            data, over = _extend(memoryview(data)[start:], chunks, least)
 
     def lines_before(self, data: bytes, record: int) -> int:
         """How many lines of `data` lie before the record that starts at this offset."""

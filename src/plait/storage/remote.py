@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from plait.errors import ConfigError, DataError, PlaitError, import_extra
-from plait.formats.base import KIB, TAIL_BYTES, Changed
+from plait.formats.base import KIB, MIB, TAIL_BYTES, Changed
 from plait.storage.local import File
 from plait.storage.threads import REQUESTS, checkpoint, thread_map
 
@@ -175,6 +175,7 @@ def _version(info: Mapping[str, Any]) -> str | None:
 
 class RemoteFile(File):
     remote = True
+    chunk_bytes = 8 * MIB
 
     def __init__(self, name: str, root: str, options: Options, info: Mapping[str, Any]) -> None:
         """`root` is any URL on the same filesystem, and `info` is the file's entry in a listing."""

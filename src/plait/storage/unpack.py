@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from plait.errors import DataError, PlaitError
-from plait.formats.base import CHUNK_BYTES, HEAD_BYTES, Contents
+from plait.formats.base import HEAD_BYTES, Contents
 from plait.storage import cache
 from plait.storage.local import File
 from plait.storage.threads import checkpoint
@@ -94,17 +94,17 @@ class Unpacked(Contents):
 
     def head(self) -> bytes:
         if self._head is None:
-            self._head = _Feed(self._unpack(HEAD_BYTES)).read(HEAD_BYTES)
+            self._head = _Feed(self._unpack(HEAD_BYTES // 2)).read(HEAD_BYTES)
         return self._head
 
-    def chunks(self, size: int = CHUNK_BYTES) -> Generator[bytes, None, None]:
+    def chunks(self) -> Generator[bytes, None, None]:
         """Fills the cache on the way, so that a scan can stop early and reading need not unpack again."""
         with ExitStack() as stack:
             copy = None
             with suppress(cache.CacheError):  # somebody else is writing it, or nobody can
                 stack.enter_context(cache.locked(self.path, wait=False))
                 copy = stack.enter_context(cache.writing(self.path))
-            for chunk in self._unpack(size):
+            for chunk in self._unpack(self.chunk_bytes):
                 if copy:
                     copy.write(chunk)
                 yield chunk
@@ -113,12 +113,12 @@ class Unpacked(Contents):
         return cache.use(self.path, self._write, action)
 
     def _write(self, copy: BinaryIO) -> None:
-        for chunk in self._unpack(CHUNK_BYTES):
+        for chunk in self._unpack(self.chunk_bytes):
             checkpoint()
             copy.write(chunk)
 
     def _unpack(self, size: int) -> Iterator[bytes]:
-        chunks: Iterator[bytes] = self._file.chunks(size)
+        chunks: Iterator[bytes] = self._file.chunks()
         for step in self._packing:
             if step == "cr":
                 chunks = _translate_breaks(chunks)
