@@ -1,0 +1,106 @@
+"""Measures plait beside its peers and the machine's ceilings. The first run installs and builds them."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import corpus, environments, report, runner
+from benchmarks.job import CORES, HOME, ROOT
+from benchmarks.suite import BENCHMARKS, Run
+
+PACKAGES = {
+    None: "plait,pyarrow,numpy",
+    "peers": "datasets,grain,zephon,torchdata,litdata",
+    "mosaic": "mosaicml-streaming",
+}
+
+
+def arguments():
+    names = [benchmark.name for benchmark in BENCHMARKS]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=f"any of: {', '.join(names)}")
+    add("--no-peers", action="store_true", help="measure plait and the ceilings alone")
+    add("--rounds", type=int, default=3, help="runs to take each median of (default: 3)")
+    add("--thorough", action="store_true", help="give every setting and round to peers that are far behind")
+    add("--show", type=Path, metavar="FILE", help="report a saved run and measure nothing")
+    add("--publish", action="store_true", help="write the tables and the chart into docs/")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if options.publish and not options.show and (options.no_peers or set(options.only) != set(names)):
+        parser.error("--publish takes its figures from one whole run: leave out --only and --no-peers")
+    return options
+
+
+def machine():
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores ({cpu[1] if cpu else platform.machine()}) with {memory:.0f} GiB of memory"
+
+
+def measure(options):
+    chosen = [
+        (benchmark, [run for run in benchmark.runs if not (options.no_peers and run.environment)])
+        for benchmark in BENCHMARKS
+        if benchmark.name in options.only
+    ]
+    for name in environments.OVERLAYS:
+        environments.install(name)
+    manifest, missing = corpus.ensure(), {}
+    versions = {"Python": platform.python_version()}
+    for name, packages in PACKAGES.items():
+        if any(run.environment == name for _, runs in chosen for run in runs):
+            try:
+                if name:
+                    environments.install(name)
+                versions |= runner.execute(Run("versions", "versions", {"packages": packages}, environment=name), {})
+            except (environments.InstallError, runner.RunError) as error:
+                missing[name] = str(error)
+
+    # The targets, the ceilings and the peers' worker counts are all for two cores.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    results = {
+        "date": time.strftime("%Y-%m-%d"),
+        "machine": machine(),
+        "versions": versions,
+        "corpus": manifest,
+        "benchmarks": {},
+    }
+    path, start = HOME / "results" / time.strftime("%Y-%m-%d-%H%M%S.json"), time.perf_counter()
+    path.parent.mkdir(exist_ok=True)
+    for benchmark, runs in chosen:
+        summary = runner.measure(benchmark, runs, options.rounds, options.thorough, missing)
+        results["benchmarks"][benchmark.name] = summary
+        path.write_text(json.dumps(results, indent=1))  # as it goes, so that an interrupted run leaves its figures
+    print(f"Saved {path.relative_to(ROOT)} after {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    return results
+
+
+def main():
+    options = arguments()
+    if sys.platform != "linux" and not options.show:
+        sys.exit("The benchmarks need Linux, to pin cores and count bytes read.")
+    try:
+        results = json.loads(options.show.read_text()) if options.show else measure(options)
+    except environments.InstallError as error:
+        sys.exit(f"{error}\nThe corpus and the meters come from there, so nothing can be measured.")
+    print(report.speeds(results), report.targets(results), sep="\n\n")
+    done = results["benchmarks"]
+    if options.publish:
+        if any(run.label not in done.get(each.name, ()) for each in BENCHMARKS for run in each.runs):
+            sys.exit("--publish takes its figures from one whole run, and this one left something out.")
+        report.publish(results)
+    # A missed target or a broken peer is a result; a broken plait is an error.
+    if any(run["error"] and run["role"] in ("plait", "ceiling") for runs in done.values() for run in runs.values()):
+        sys.exit("Some of plait's own runs failed: see above.")
+
+
+if __name__ == "__main__":
+    main()

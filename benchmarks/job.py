@@ -1,0 +1,85 @@
+"""The work that every loader is given, and where its data lies."""
+
+import json
+import mmap
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / ".bench"
+CORPUS = HOME / "corpus"
+TOKENIZER = CORPUS / "gpt2" / "tokenizer.json"
+MANIFEST = CORPUS / "manifest.json"
+
+CORES = 2
+SHARES = {"code": 0.6, "prose": 0.3, "headers": 0.1}
+BLOCK = 1_000  # rows
+WINDOW = 16 * BLOCK  # plait pools at least a block for each of its 16 lanes, so a smaller one would mislead
+ROWS = 256  # strings in a batch
+SEQUENCES, LENGTH = 8, 2048  # a packed batch
+EOS = 50_256
+
+# The files that each workload reads. The last three give packed tokens; the others, strings.
+FORMS = {
+    "arrow": "arrow",
+    "parquet": "parquet",
+    "jsonl": "jsonl",
+    "small": "small",
+    "packed": "tokens",
+    "best-fit": "tokens",
+    "online": "arrow",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    size: str = "full"  # or "warm-up", or "tenfold"
+
+    @property
+    def form(self):
+        return FORMS[self.workload]
+
+    @property
+    def column(self):
+        return "input_ids" if self.form == "tokens" else "text"
+
+    @property
+    def packs(self):
+        return self.workload in ("packed", "best-fit", "online")
+
+    @property
+    def batch_size(self):
+        return SEQUENCES if self.packs else ROWS
+
+    def folder(self, source, form=None):
+        return CORPUS / self.size / (form or self.form) / source
+
+    def files(self, source, form=None):
+        return sorted(map(str, self.folder(source, form).glob("part-*")))
+
+    def scratch(self, peer, source):
+        """Where a peer keeps its index or its own copy of a source."""
+        return CORPUS / self.size / peer / self.form / source
+
+    def warm_page_cache(self, peer=None):
+        """Touch every page of the files, and of a peer's copy of them: some hosts evict within minutes."""
+        job = replace(self, size="full")  # the tenfold files are links to these
+        folders = [job.folder(name) for name in SHARES] + [job.scratch(peer, name) for name in SHARES if peer]
+        for path in (path for folder in folders for path in folder.glob("*") if path.stat().st_size):
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                data[:: mmap.PAGESIZE]
+
+    def first_pass(self):
+        """The rows, or the tokens, that the mix serves before its first source runs out."""
+        sources = json.loads(MANIFEST.read_text())[self.size]
+        count = "small_rows" if self.form == "small" else "rows"
+        rows = min(sources[name][count] / share for name, share in SHARES.items())
+        if not self.packs:
+            return int(rows)
+        kept = "truncated_tokens" if self.workload == "best-fit" else "tokens"
+        return int(sum(rows * share * sources[n][kept] / sources[n]["rows"] for n, share in SHARES.items()))
+
+    def steps_to(self, percent):
+        """The packed batches in that share of the first pass."""
+        return self.first_pass() * percent // (100 * SEQUENCES * LENGTH)

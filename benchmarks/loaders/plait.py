@@ -1,0 +1,55 @@
+"""plait through its public API, with every default but the window."""
+
+import plait
+from benchmarks.job import EOS, LENGTH, SHARES, TOKENIZER, WINDOW
+
+
+def source(job, paths):
+    rows = plait.read(paths, columns=[job.column])
+    len(rows)  # scans the catalog now, as the peers build their indexes before the clock
+    return rows.shuffle(window=WINDOW).repeat()
+
+
+def dataset(job, *, engine=None):
+    data = plait.mix({name: source(job, str(job.folder(name))) for name in SHARES}, SHARES)
+    if job.workload == "online":
+        data = data.tokenize(str(TOKENIZER), **({"engine": engine} if engine else {}))
+    if job.workload == "best-fit":  # with positions and segments, since grain's packer makes them too
+        return data.pack(LENGTH, method="best_fit", overflow="truncate", pad_id=EOS, boundaries=True)
+    return data.pack(LENGTH) if job.packs else data
+
+
+def steps(job, data, batch_size=None, state=None, **options):
+    """A training loop's use of a loader: take a batch, and note the state."""
+    column = "segment_ids" if job.workload == "best-fit" else "input_ids" if job.packs else "text"
+    with plait.Loader(data, batch_size or job.batch_size, **options) as loader:
+        if state is not None:
+            loader.load_state_dict(state)
+        for batch in loader:
+            loader.state_dict()
+            yield batch[column]
+
+
+def load(job, engine=None):
+    return steps(job, dataset(job, engine=engine))
+
+
+def many_sources(job, count=3):
+    """The usual mix from `count` sources, which share out the files and the weight of the usual three."""
+    sources, weights = {}, {}
+    for place, (name, share) in enumerate(SHARES.items()):
+        parts, files = len(range(place, count, len(SHARES))), job.files(name)
+        for part in range(parts):
+            sources[f"{name}-{part}"] = source(job, files[part::parts])
+            weights[f"{name}-{part}"] = share / parts
+    return steps(job, plait.mix(sources, weights))
+
+
+def without_repeated_words(row):
+    """A cleaning function in pure Python, which holds the GIL for as long as it runs."""
+    lines = (dict.fromkeys(word.lower() for word in line.split()) for line in row["text"].splitlines())
+    return {"text": "\n".join(" ".join(sorted(words)) for words in lines)}
+
+
+def mapped(job, processes=0):
+    return steps(job, dataset(job).map(without_repeated_words, processes=processes))

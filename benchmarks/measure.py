@@ -1,0 +1,32 @@
+"""Takes one measurement in this process and prints it as JSON. Run it alone to profile:
+
+python -m benchmarks.measure speed loader=plait:load workload=arrow
+"""
+
+import importlib
+import json
+import sys
+
+from benchmarks import environments
+
+RESULT = "result: "  # marks our line among whatever a peer prints
+
+
+def parse(word):
+    name, _, value = word.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def main(measurement, *words):
+    options = dict(map(parse, words))
+    environments.enter(options.pop("tokenizers", "1.0" if options.get("workload") == "online" else None))
+    module = "speed" if measurement == "speed" else "probes"
+    function = getattr(importlib.import_module(f"benchmarks.{module}"), measurement)
+    print("\n" + RESULT + json.dumps(function(**options)), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

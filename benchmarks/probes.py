@@ -1,0 +1,136 @@
+"""The measurements that are not a race: starting, resuming, sharing the GIL, one rank's cost, leaks.
+
+Only the standard library is imported up front, since some of them time imports.
+"""
+
+import importlib
+import importlib.metadata
+import itertools
+import json
+import time
+
+from benchmarks.job import HOME, Job
+
+
+def versions(packages):
+    return {name: importlib.metadata.version(name) for name in packages.split(",")}
+
+
+def importing(modules):
+    start = time.perf_counter()
+    for module in modules.split(","):
+        importlib.import_module(module)
+    return {"seconds": time.perf_counter() - start}
+
+
+def state_file(percent):
+    return HOME / "cache" / f"state-{percent}.json"
+
+
+def save_states(percents):
+    import plait
+    from benchmarks.loaders.plait import dataset
+
+    job = Job("packed")
+    with plait.Loader(dataset(job), job.batch_size) as loader:
+        for percent in percents:
+            loader.seek(job.steps_to(percent))
+            state_file(percent).write_text(json.dumps(loader.state_dict()))
+    return {}
+
+
+def first_batch(workload, percent=None):
+    """From the first call of plait.read to the first batch, with no warm-up; from a saved state if asked."""
+    from benchmarks.loaders.plait import dataset, steps
+
+    job = Job(workload)
+    job.warm_page_cache()
+    state = None if percent is None else json.loads(state_file(percent).read_text())
+    start = time.perf_counter()
+    batches = steps(job, dataset(job), state=state)
+    next(batches)
+    return {"seconds": time.perf_counter() - start}
+
+
+def grain_resume(percent):
+    from benchmarks.loaders.grain import concat_then_split, saved_state
+
+    job = Job("packed")
+    state = saved_state(job, percent)
+    job.warm_page_cache()
+    start = time.perf_counter()
+    batches = iter(concat_then_split(job))
+    batches.set_state(state)
+    next(batches)
+    return {"seconds": time.perf_counter() - start}
+
+
+def training_step():
+    """Like an eager PyTorch step: bursts of Python under the GIL, between waits for a device without it."""
+    for _ in range(50):
+        total = 0
+        for i in range(5_000):
+            total += i * i
+        time.sleep(0.0002)
+
+
+def beside_training(workload, count=160):
+    from benchmarks.loaders.plait import load
+
+    def timed(function, *arguments):
+        start = time.perf_counter()
+        function(*arguments)
+        return time.perf_counter() - start
+
+    def alone():
+        return [timed(training_step) for _ in range(count // 8)]
+
+    Job(workload).warm_page_cache()
+    # The step is timed alone both before and after, so that a drift in the machine's speed cancels.
+    before, batches = alone(), load(Job(workload))
+    next(batches)
+    waits, steps = zip(*((timed(next, batches), timed(training_step)) for _ in range(count)), strict=True)
+    batches.close()
+    unhindered = before + alone()
+    return {
+        "waiting": sum(waits) / (sum(waits) + sum(steps)),
+        "slowdown": (sum(steps) / count) / (sum(unhindered) / len(unhindered)) - 1,
+        "step_seconds": sum(unhindered) / len(unhindered),
+    }
+
+
+def rank_cost(rank, world_size, lanes=64, batch_size=4096, count=200):
+    """What the job would cost if each rank cost as much as this one."""
+    import psutil
+
+    from benchmarks.loaders.plait import dataset, load, steps
+    from benchmarks.speed import cpu_seconds, warm_up
+
+    warm_up(load, "parquet")
+    job, me = Job("parquet", "tenfold"), psutil.Process()
+    batches = steps(job, dataset(job), batch_size, rank=rank, world_size=world_size, lanes=lanes, steps=count)
+    job.warm_page_cache()
+    read, cpu = me.io_counters().read_chars, cpu_seconds()
+    for _ in batches:
+        pass
+    cpu, read = cpu_seconds() - cpu, me.io_counters().read_chars - read
+    if read < 100 * count * batch_size // world_size:
+        raise RuntimeError(f"Only {read} bytes were counted: the files are mapped, which the system does not count.")
+    return {"cpu_seconds": cpu * world_size, "bytes": read * world_size}
+
+
+def long_run(count=36_000, batch_size=64):
+    """An hour at ten steps a second, which is several passes: the last third's peaks against the first's."""
+    import numpy as np
+    import psutil
+
+    from benchmarks.loaders.plait import dataset, steps
+    from benchmarks.speed import memory
+
+    job, me = Job("parquet"), psutil.Process()
+    job.warm_page_cache()
+    sampled = itertools.islice(steps(job, dataset(job), batch_size), 0, count, 100)
+    samples = [(memory(me), me.num_threads(), me.num_fds()) for _ in sampled]
+    third = len(samples) // 3
+    early, late = np.max(samples[:third], axis=0).tolist(), np.max(samples[-third:], axis=0).tolist()
+    return {"growth": late[0] / early[0] - 1, "threads": late[1] - early[1], "files": late[2] - early[2]}

@@ -1,0 +1,230 @@
+"""What is measured, and the targets that it is held to.
+
+To add a benchmark, write a function in probes.py that returns a dict of figures, and list it here.
+"""
+
+from dataclasses import dataclass, field, replace
+
+PLAIT, CEILING, PEER, BY_HAND = "plait", "ceiling", "peer", "by hand"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of benchmarks.measure, in a fresh process."""
+
+    label: str
+    measurement: str
+    options: dict
+    role: str = PLAIT
+    environment: str | None = None  # None: the one that has plait
+    settings: tuple = ({},)  # alternatives, the likeliest first; the fastest counts
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure of one run, or its ratio to the same figure of another. Of several, the highest counts."""
+
+    what: str
+    figure: str
+    of: str | tuple = PLAIT
+    against: str | tuple = ()
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    title: str
+    runs: list
+    targets: list
+    unit: str | None = None  # of a speed
+    before: list = field(default_factory=list)  # run once first; their figures are dropped
+    once: bool = False
+
+
+def speed(label, loader, role=PLAIT, environment=None, settings=({},), **options):
+    return Run(label, "speed", {"loader": loader, **options}, role, environment, settings)
+
+
+def each(name, *values):
+    return tuple({name: value} for value in values)
+
+
+def having(runs, **options):
+    return [replace(run, options=run.options | options) for run in runs]
+
+
+OURS, LIMIT = speed(PLAIT, "plait:load"), speed(CEILING, "ceilings:load", CEILING)
+DATASETS = speed("datasets, memory-mapped", "datasets:load", PEER, "peers", each("workers", 0, 2))
+STREAMING = speed("datasets, streaming", "datasets:streaming", PEER, "peers", each("workers", 0, 2))
+GRAIN = speed("grain", "grain:load", PEER, "peers", each("workers", 0, 2))
+GRAIN_ALONE = replace(GRAIN, settings=each("workers", 0))  # on Parquet its workers take 25 s to start
+FIRST_FIT = speed("grain, first-fit", "grain:first_fit", PEER, "peers", each("workers", 0, 2))
+ZEPHON = speed("zephon", "zephon:load", PEER, "peers", each("runner", "inline", "threads"))
+LITDATA = speed("litdata", "litdata:load", PEER, "peers", each("workers", 0, 2))
+LITDATA_COPY = replace(LITDATA, label="litdata, own format")
+MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", 0, 2))
+NODES = speed("torchdata.nodes, by hand", "nodes:load", BY_HAND, "peers", each("threads", 0, 2))
+FASTOKENS = speed("plait, fastokens", "plait:load", engine="fastokens")
+
+
+def race(name, title, unit, others, times=None, share=None, **options):
+    """plait should be `times` as fast as the best ready-made peer, and reach `share` of the ceiling."""
+    peers = tuple(run.label for run in others if run.role == PEER)
+    targets = [
+        Target("speed against the best peer", "speed", against=peers, at_least=times),
+        Target("speed against the ceiling", "speed", against=CEILING, at_least=share),
+    ]
+    if NODES in others:
+        targets.append(Target("speed against a reader by hand", "speed", against=NODES.label, at_least=1))
+    if FASTOKENS in others:
+        targets.append(Target("speed with fastokens", "speed", FASTOKENS.label, CEILING))
+    return Benchmark(name, title, having([OURS, LIMIT, *others], **{"workload": name, **options}), targets, unit)
+
+
+def first_batch(label, **options):
+    return Run(label, "first_batch", options)
+
+
+def importing(label, modules, *role_and_environment):
+    return Run(label, "importing", {"modules": modules}, *role_and_environment)
+
+
+WORKLOADS = ("arrow", "parquet", "jsonl", "small", "packed", "online")
+STARTS = [first_batch(workload, workload=workload) for workload in WORKLOADS]
+IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyarrow", CEILING)]
+
+RACES = [
+    race("arrow", "Rows, Arrow", "rows", [DATASETS, GRAIN, LITDATA_COPY, MOSAIC, NODES], times=5),
+    race("parquet", "Rows, Parquet", "rows", [LITDATA, STREAMING, ZEPHON, GRAIN_ALONE, NODES], times=4, share=0.55),
+    race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], times=3, share=0.4),
+    race("small", "100-byte rows", "rows", [DATASETS, GRAIN, NODES], times=15),
+    race("packed", "Packed token lists", "tokens", [DATASETS, GRAIN, NODES], times=6),
+    race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.7, seconds=2),
+    race(
+        "online-0.23",
+        "Online, tokenizers 0.23",
+        "tokens",
+        [FASTOKENS, replace(DATASETS, settings=each("workers", 0))],  # the tokenizer has both cores busy
+        share=0.9,
+        workload="online",
+        tokenizers="0.23",
+        seconds=3,
+    ),
+]
+
+BENCHMARKS = [
+    *RACES,
+    Benchmark(
+        "best-fit",
+        "Whole documents",
+        having([OURS, FIRST_FIT], workload="best-fit"),
+        [
+            Target("speed against first-fit", "speed", against=FIRST_FIT.label, at_least=10),
+            Target("fill against first-fit", "fill", against=FIRST_FIT.label),
+        ],
+        "tokens",
+    ),
+    Benchmark(
+        "sources",
+        "200 sources",
+        having(
+            [speed(f"{count} sources", "plait:many_sources", count=count) for count in (200, 3)],
+            workload="arrow",
+            size="tenfold",
+            seconds=3,
+        ),
+        [Target("speed against 3", "speed", "200 sources", "3 sources", at_least=0.5)],
+        "rows",
+    ),
+    Benchmark(
+        "processes",
+        "`map` in 2 processes",
+        having(
+            [speed(f"processes={count}", "plait:mapped", processes=count) for count in (2, 1)],
+            workload="arrow",
+            seconds=4,
+        ),
+        [Target("speed against 1", "speed", "processes=2", "processes=1", at_least=1.6)],
+        "rows",
+    ),
+    Benchmark(
+        "tenfold",
+        "Ten times the data",
+        having(
+            [speed("ten times", "plait:load", size="tenfold", like="full"), speed("once", "plait:load")],
+            workload="parquet",
+        ),
+        [
+            Target("speed", "speed", "ten times", "once", at_least=0.9),
+            Target("peak memory", "memory", "ten times", "once", at_most=1.2),
+        ],
+        "rows",
+    ),
+    Benchmark(
+        "resume",
+        "Resume at 90% of a pass",
+        [
+            first_batch("at 90%", workload="packed", percent=90),
+            first_batch("at 1%", workload="packed", percent=1),
+            first_batch("cold start", workload="packed"),
+            Run("grain", "grain_resume", {"percent": 90}, PEER, "peers"),
+        ],
+        [
+            Target("time against 1%", "seconds", "at 90%", "at 1%", at_most=1.5),
+            Target("time against a cold start", "seconds", "at 90%", "cold start", at_most=1),
+            Target("time against grain", "seconds", "at 90%", "grain"),
+        ],
+        before=[Run("saving states", "save_states", {"percents": [1, 90]})],
+    ),
+    Benchmark(
+        "first-batch",
+        "First batch",
+        STARTS,
+        [Target("time, on the slowest workload", "seconds", WORKLOADS, at_most=1)],
+        before=STARTS,  # to cache the catalogs
+    ),
+    Benchmark(
+        "import",
+        "`import plait`",
+        [*IMPORTS, importing("grain", "grain", PEER, "peers")],
+        [
+            Target("time against its base", "seconds", against="numpy and pyarrow", at_most=2),
+            Target("time against grain", "seconds", against="grain"),
+        ],
+        before=IMPORTS,  # to compile the modules
+    ),
+    Benchmark(
+        "training",
+        "Beside a training step",
+        [Run(workload, "beside_training", {"workload": workload}) for workload in ("parquet", "online")],
+        [
+            Target("time spent waiting", "waiting", ("parquet", "online"), at_most=0.01),
+            Target("slowdown of the step", "slowdown", ("parquet", "online"), at_most=0.05),
+        ],
+    ),
+    Benchmark(
+        "ranks",
+        "One rank of 64",
+        [
+            Run("64 times one rank", "rank_cost", {"rank": 37, "world_size": 64}),
+            Run("the whole job", "rank_cost", {"rank": 0, "world_size": 1}),
+        ],
+        [
+            Target("CPU time", "cpu_seconds", "64 times one rank", "the whole job", at_most=1.3),
+            Target("bytes read", "bytes", "64 times one rank", "the whole job", at_most=1.3),
+        ],
+    ),
+    Benchmark(
+        "leaks",
+        "36,000 steps",
+        [Run(PLAIT, "long_run", {})],
+        [
+            Target("growth of peak memory", "growth", at_most=0.1),
+            Target("threads added", "threads", at_most=0),
+            Target("open files added", "files", at_most=0),
+        ],
+        once=True,
+    ),
+]
