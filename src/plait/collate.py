@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -20,7 +20,9 @@ Array = npt.NDArray[Any]
 
 IGNORED = -100  # the label that PyTorch's and Hugging Face's losses leave out
 # Columns that run beside input_ids, known by the end of their name, and what pads them.
-COMPANIONS = {"labels": IGNORED, "mask": 0, "token_type_ids": 0, "position_ids": 0, "segment_ids": 0}
+COMPANIONS = {"labels": IGNORED, "special_tokens_mask": 1} | dict.fromkeys(
+    ("mask", "masks", "token_type_ids", "position_ids", "segment_ids"), 0
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ class Pad:
         if self.truncate is not None and self.length is None:
             raise ConfigError("truncate needs a length to cut to. Pass length= as well.")
         for name in ("", *self._named()):
-            length, multiple = _setting(self.length, name), _setting(self.multiple, name)
+            leader = _leader(name, self._named())
+            length, multiple = _setting(self.length, name, leader), _setting(self.multiple, name, leader)
             if length and multiple and length % multiple:
                 raise ConfigError(f"length {length} is not a multiple of {multiple}. Pass only one of them.")
             if isinstance(self.truncate, Mapping) and name in self.truncate and not length:
@@ -79,9 +82,9 @@ class Pad:
             width = self._width(name, rows)
             flat = rows.flat()
             if rows.lengths.max(initial=0) > width:
-                flat = flat[_uncut(rows.lengths, width, _setting(self.truncate, name))]
+                flat = flat[_uncut(rows.lengths, width, _setting(self.truncate, name, rows.leader))]
             real = np.arange(width) < rows.lengths[:, None]  # [rows, width]
-            if _setting(self.side, name) == "left":
+            if _setting(self.side, name, rows.leader) == "left":
                 real = real[:, ::-1]
             padded = _filled(name, real.shape, self._value(name, rows), flat.dtype)
             padded[real] = flat
@@ -117,8 +120,10 @@ class Pad:
         for name, column in columns.items():
             if (self.values or {}).get(name, 0) is None:
                 continue
-            expected = name in named or name.endswith("input_ids") or _leader(name) in columns
+            leader = _leader(name, columns)
+            expected = name in named or name.endswith("input_ids") or leader is not None
             if rows := _rows(name, column, expected, columns):
+                rows.leader = leader
                 ragged[name] = rows
             elif name in named:
                 raise ConfigError(f"Pad names {name!r}, but its rows are not flat lists of numbers.")
@@ -128,11 +133,11 @@ class Pad:
 
     def _width(self, name: str, rows: _Rows) -> int:
         longest = int(rows.lengths.max(initial=0))
-        length: int | None = _setting(self.length, name)
+        length: int | None = _setting(self.length, name, rows.leader)
         if length is None:
-            multiple: int = _setting(self.multiple, name) or 1
+            multiple: int = _setting(self.multiple, name, rows.leader) or 1
             return longest + -longest % multiple
-        if longest > length and not _setting(self.truncate, name):
+        if longest > length and not _setting(self.truncate, name, rows.leader):
             raise DataError(
                 f"Row {rows.lengths.argmax()} of the batch has {longest} values in {name!r}, more than "
                 f'Pad\'s length of {length}. Raise the length, or pass truncate="right" or "left".'
@@ -174,12 +179,12 @@ def _companion(name: str) -> str:
     return next((ending for ending in COMPANIONS if name == ending or name.endswith(f"_{ending}")), "")
 
 
-def _leader(name: str) -> str | None:
-    """The token column that `name` would run beside, as chosen_labels runs beside chosen_input_ids."""
-    ending = _companion(name)
-    if ending == "mask":  # the word before it says which mask: attention_mask, loss_mask
-        ending = "_".join(name.split("_")[-2:])
-    return name.removesuffix(ending) + "input_ids" if ending else None
+def _leader(name: str, columns: Collection[str]) -> str | None:
+    """The token column that `name` runs beside, as chosen_labels runs beside chosen_input_ids."""
+    stems = [each.removesuffix("input_ids") for each in columns if each.endswith("input_ids")]
+    leaders = [f"{stem}input_ids" for stem in stems if name.startswith(stem) and _companion(name)]
+    masked = (each for each in columns if _mask_of(each) == name)
+    return next(masked, max(leaders, key=len, default=None))
 
 
 def _mask_of(name: str) -> str:
@@ -190,11 +195,8 @@ def _holds_tokens(name: str, rows: _Rows) -> bool:
     return rows.integers and not _companion(name)
 
 
-def _setting(setting: Any, name: str) -> Any:
-    if not isinstance(setting, Mapping):
-        return setting
-    followed = (each for each in setting if name == _mask_of(each) or _leader(name) == each)
-    return setting.get(name if name in setting else next(followed, None))
+def _setting(setting: Any, name: str, leader: str | None) -> Any:
+    return setting.get(name, setting.get(leader)) if isinstance(setting, Mapping) else setting
 
 
 def _uncut(lengths: Array, width: int, side: str) -> Array:
@@ -228,6 +230,7 @@ class _Rows:
     integers: bool
     flat: Callable[[], Array]  # the rows, joined; not called for counting
     restore: Callable[[Array], Any]  # [rows, width], back in the column's format
+    leader: str | None = None  # the column whose settings it follows
 
 
 def _rows(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _Rows | None:

@@ -14,12 +14,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from plait.collate import IGNORED
 from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
 
 B = TypeVar("B")
 Columns = dict[str, Any]  # by path, such as "chosen.input_ids"
-
-IGNORED = -100  # the label that PyTorch's and Hugging Face's losses leave out
 
 
 class Microbatches(Sequence[B]):
@@ -239,9 +238,7 @@ def _chosen(argument: str, names: str | Iterable[str] | None, columns: Columns) 
 
 def _ending(name: str, columns: Columns) -> list[str]:
     """The column of that name, or else the likes of chosen_labels and rejected.labels."""
-    return (
-        [name] if name in columns else [path for path in columns if path.endswith((f"_{name}", f".{name}"))]
-    )
+    return [name] if name in columns else [path for path in columns if path.endswith((f"_{name}", f".{name}"))]
 
 
 def _token_paths(columns: Columns) -> list[str]:
@@ -271,7 +268,7 @@ def _count_rectangle(path: str, values: Any, shift: bool) -> list[int]:
         raise ConfigError(f"shift=True skips each row's first token, but {path!r} has one value a row.")
     values = values[:, 1:] if shift else values
     dtype = str(values.dtype)
-    if path.endswith(("mask", "_valid")) or "bool" in dtype:
+    if path.endswith(("mask", "masks", "_valid")) or "bool" in dtype:
         counted = values != 0
     else:
         counted = values != IGNORED if "uint" not in dtype else values == values  # -100 would wrap round

@@ -159,9 +159,7 @@ class ShuffleBuffer(Generic[T]):
                 marks[start] = self._mark(state.size + start)
                 state.mark = marks[oldest] or state.mark
         # An iterator stays at its end, and a Hugging Face stream goes back to any state loaded into it.
-        self._astray = isinstance(self._iterable, Iterator) or (
-            loaded and hasattr(self._iterable, "set_epoch")
-        )
+        self._astray = isinstance(self._iterable, Iterator) or (loaded and hasattr(self._iterable, "set_epoch"))
         for slot in permutation(key_of("drain", key), len(held)).tolist():
             yield held[slot]
 
