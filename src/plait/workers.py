@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import io
 import os
 import pickle
 import signal
@@ -17,6 +19,8 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+
 from plait.errors import ConfigError, PlaitError, RowError, whole_number
 
 _ATTEMPTS = 3  # deaths that one item, or one start, may cause before it is blamed
@@ -24,9 +28,9 @@ _PATIENCE = 0.2  # seconds between looks at a process that says nothing
 
 # A fresh interpreter that never runs the user's script, which therefore needs no `__main__` guard.
 _MAIN = """import sys
-sys.path[:] = sys.argv[4:]
+numbers, sys.path[:], sys.argv[1:] = sys.argv[1:4], sys.argv[4:], []
 from plait.workers import _serve
-_serve(*map(int, sys.argv[1:4]))"""
+_serve(*map(int, numbers))"""
 
 
 class Workers:
@@ -36,7 +40,7 @@ class Workers:
         self._processes = whole_number("processes", processes)
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         try:
-            self._fn = _dumps(fn)
+            self._fn = _dump_function(fn)
         except Exception as error:
             raise self._unusable(_describe(error)) from error
         self._workers: list[_Worker] = []
@@ -81,7 +85,7 @@ class Workers:
         for worker in workers:
             while worker.ready and worker.chunk is None and (chunk := job.take()):
                 try:
-                    message = _dumps(job.items[chunk.start : chunk.stop])
+                    message = cloudpickle.dumps(job.items[chunk.start : chunk.stop])
                 except Exception as error:
                     job.blame(chunk, f"it cannot be sent to a worker process: {_describe(error)}", error)
                 else:
@@ -199,9 +203,7 @@ class _Worker:
             fds = theirs.fileno(), watched.fileno()
             command = [sys.executable, "-c", _MAIN, *map(str, (*fds, os.getpid(), *sys.path))]
             # A session of its own: Ctrl-C reaches only the parent, and a kill reaches the worker's children.
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True
-            )
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True)
         # Also runs when the worker is forgotten, and at exit.
         self.kill = weakref.finalize(self, _kill, self.process, lifeline, os.getpid())
 
@@ -219,10 +221,21 @@ def _kill(process: subprocess.Popen[bytes], lifeline: Connection, owner: int) ->
         lifeline.close()
 
 
-def _dumps(value: Any) -> bytes:
-    import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+def _dump_function(fn: object) -> bytes:
+    """Also sends the code of modules that were loaded by path, which a worker could not import."""
+    finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
 
-    return bytes(cloudpickle.dumps(value))
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            module = inspect.getmodule(value) if callable(value) or inspect.ismodule(value) else None
+            if module and module.__name__ in sys.modules and str(vars(module).get("__file__")).endswith(".py"):
+                package = module.__name__.partition(".")[0]
+                if package != "__main__" and not any(each.find_spec(package, None) for each in finders):
+                    cloudpickle.register_pickle_by_value(module)
+            return super().reducer_override(value)
+
+    Pickler(buffer := io.BytesIO()).dump(fn)
+    return buffer.getvalue()
 
 
 def _describe(error: BaseException) -> str:
@@ -274,13 +287,13 @@ def _answer(fn: Callable[[Any], Any], message: bytes) -> bytes:
         for item in items:
             results.append(fn(item))
         stage = "its result cannot be pickled: "
-        return _dumps(results)
+        return bytes(cloudpickle.dumps(results))
     except BaseException as error:
         pickled = b""
         with contextlib.suppress(Exception):
-            pickled = _dumps(error)
+            pickled = cloudpickle.dumps(error)
         offset = None if stage else len(results)
-        return _dumps((offset, stage + _describe(error), pickled, traceback.format_exc()))
+        return pickle.dumps((offset, stage + _describe(error), pickled, traceback.format_exc()))
 
 
 def _die_with(parent: int, lifeline: int) -> None:

@@ -45,9 +45,7 @@ class Chat:
         self.name, self._engine = spec.name, spec.engine
         source = _default(spec.setting("chat_template")) if template is None else template
         if source is None:
-            raise ConfigError(
-                f"{self.name} has no chat template. Use an instruction-tuned model's, or pass template=."
-            )
+            raise ConfigError(f"{self.name} has no chat template. Use an instruction-tuned model's, or pass template=.")
         if not isinstance(source, str):
             raise ConfigError(f"template must be Jinja text, not {source!r}.")
         specials = sorted(self._engine.specials, key=len, reverse=True)
@@ -94,16 +92,12 @@ class Chat:
         try:
             text, spans = self._template.apply(prompt + rest)
         except Exception as error:
-            raise RowError(
-                index, f"the chat template fails on it: {type(error).__name__}: {error}"
-            ) from error
+            raise RowError(index, f"the chat template fails on it: {type(error).__name__}: {error}") from None
         if any(message["role"] == "assistant" for message in prompt):  # those turns are only context
             spans = spans[::-1][: sum(message["role"] == "assistant" for message in rest)][::-1]
         if not spans:
             seen = ", ".join(sorted({repr(message["role"]) for message in rest}))
-            raise RowError(
-                index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out"
-            )
+            raise RowError(index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out")
         return text, spans
 
     def _tokenize(self, chats: list[tuple[str, list[tuple[int, int]]]]) -> Iterable[tuple[Ints, Any]]:
@@ -179,16 +173,12 @@ def _messages(column: str, value: Any, role: str | None) -> list[dict[str, Any]]
     if role is not None and isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list) or not value:
-        raise ValueError(
-            f"{column!r} must be {'text or ' if role else ''}a list of messages, not {value!r:.80}"
-        )
+        raise ValueError(f"{column!r} must be {'text or ' if role else ''}a list of messages, not {value!r:.80}")
     messages = [_without_nulls(message) for message in value]
     for number, message in enumerate(messages, 1):
         has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
         if not has_role or not ("content" in message or "tool_calls" in message):
-            raise ValueError(
-                f"message {number} of {column!r} needs a 'role' and a 'content': {message!r:.80}"
-            )
+            raise ValueError(f"message {number} of {column!r} needs a 'role' and a 'content': {message!r:.80}")
     return messages
 
 

@@ -171,9 +171,7 @@ class HuggingFace(Engine):
 
     def encode(self, texts: list[str]) -> Encoded:
         if not self._compiled:
-            return _from_lists(
-                each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False)
-            )
+            return _from_lists(each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False))
         return self._encode_compiled(texts, ())
 
     def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
@@ -209,9 +207,7 @@ def from_json(json: bytes, split_specials: bool) -> HuggingFace:
 class Tiktoken(Engine):
     def __init__(self, encoding: Any) -> None:
         self._encoding = encoding
-        self.specials = {
-            token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)
-        }
+        self.specials = {token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)}
 
     def encode(self, texts: list[str]) -> Encoded:
         arrays = [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
@@ -254,9 +250,7 @@ class PythonTokenizer(Engine):
         self._learn_frame(self._tokenizer.encode(PROBES[0], verbose=False))
 
     def encode(self, texts: list[str]) -> Encoded:
-        return _from_lists(
-            self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts
-        )
+        return _from_lists(self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids))

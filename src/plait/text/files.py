@@ -11,9 +11,7 @@ import msgspec
 
 from plait.errors import ConfigError, import_extra
 
-SPECS = (
-    '"bytes", a Hugging Face name, a tokenizer.json or its folder, a tokenizer object or a tiktoken encoding'
-)
+SPECS = '"bytes", a Hugging Face name, a tokenizer.json or its folder, a tokenizer object or a tiktoken encoding'
 
 
 class Files:
@@ -30,9 +28,7 @@ class Files:
         elif (path / "tokenizer.json").is_file():
             self.main = path / "tokenizer.json"
         elif path.is_dir():
-            raise ConfigError(
-                f"The folder {self.name} has no tokenizer.json. Pass a tokenizer object instead."
-            )
+            raise ConfigError(f"The folder {self.name} has no tokenizer.json. Pass a tokenizer object instead.")
         elif isinstance(spec, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", spec):
             self._repo = spec
             found = _cached(spec, "tokenizer.json") or _download(spec, "tokenizer.json", "main")
@@ -57,11 +53,7 @@ class Files:
     def last_resort(self, role: str) -> Any:
         """The token's id or text, for a role that tokenizer_config.json leaves to a class in transformers."""
         token_id = self._json("config.json").get(f"{role}_id")
-        return (
-            token_id
-            if isinstance(token_id, int)
-            else _content(self._json("special_tokens_map.json").get(role))
-        )
+        return token_id if isinstance(token_id, int) else _content(self._json("special_tokens_map.json").get(role))
 
     def _json(self, file: str) -> dict[str, Any]:
         path = self._find(file)

@@ -20,11 +20,9 @@ PROBES = [
     "1 12 123 1234 1234567 2000 100000 3.14159 1,000 -42 x86_64 a1b2  7   89\t0 \u00b2 \u00bd \u0663\u0664",
     "  two  spaces   three\ttab\t\ttabs \n line\n\nlines\r\nreturn.\n\n    indented\n        twice  \n",
     "f(x) = {a: [b, c]}; a+b*c/d <= e_f... (\"q\") `r` ``s'' -- #t @u $v 5% ^&|~\\ http://w.org/x?y=z!?",
-    "Caf\u00e9 Cafe\u0301 \u00c5NGSTR\u00d6M stra\u00dfe \ufb01n \uff21\uff22"
-    " \u201cq\u201d \u2014 it\u2019s\u2026",
+    "Caf\u00e9 Cafe\u0301 \u00c5NGSTR\u00d6M stra\u00dfe \ufb01n \uff21\uff22 \u201cq\u201d \u2014 it\u2019s\u2026",
     "\u4e2d\u6587\u5b57\u3002 \u3053\u3093\u306b\u3061\u306f \ud55c\uad6d\uc5b4 \U0001f600 \u20ac",
-    "\u041f\u0440\u0438\u0432\u0435\u0442 \u0391\u03b8\u03ae\u03bd\u03b1"
-    " \u0633\u0644\u0627\u0645 \u0939\u093f\u0902",
+    "\u041f\u0440\u0438\u0432\u0435\u0442 \u0391\u03b8\u03ae\u03bd\u03b1 \u0633\u0644\u0627\u0645 \u0939\u093f\u0902",
     "no\u00a0break wide\u3000space zero\u200bwidth bell\x07 " + "long" * 30,
     " ",
     "",

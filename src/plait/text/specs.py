@@ -43,13 +43,9 @@ class Spec:
         """That token as a chat template writes it."""
         value = self.setting(role)
         if isinstance(value, str) or (role == "bos_token" and self.setting("chat_template")):
-            return (
-                value if isinstance(value, str) else None
-            )  # a model with a template may have no BOS on purpose
+            return value if isinstance(value, str) else None  # a model with a template may have no BOS on purpose
         token_id = self.token(role)
-        if token_id is None and (
-            frame := {"bos_token": self.engine.prefix, "eos_token": self.engine.suffix}.get(role)
-        ):
+        if token_id is None and (frame := {"bos_token": self.engine.prefix, "eos_token": self.engine.suffix}.get(role)):
             token_id = frame[0]
         return next((token for token, each in self.engine.specials.items() if each == token_id), None)
 

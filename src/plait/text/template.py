@@ -34,18 +34,12 @@ class Template:
             used = jinja2.meta.find_undeclared_variables(_environment().parse(source))
             _compile(source)
         except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(
-                f"The chat template is wrong at line {error.lineno}: {error.message}"
-            ) from error
+            raise ConfigError(f"The chat template is wrong at line {error.lineno}: {error.message}") from error
         if "messages" not in used:
-            raise ConfigError(
-                f"A chat template is Jinja text that uses `messages`, which {source!r:.80} does not."
-            )
+            raise ConfigError(f"A chat template is Jinja text that uses `messages`, which {source!r:.80} does not.")
         found = {role: token(role) for role in sorted(used) if role.endswith("_token")}
         if found.get("eos_token", "") is None:
-            raise ConfigError(
-                "The chat template uses eos_token, but the tokenizer names none. Write it out instead."
-            )
+            raise ConfigError("The chat template uses eos_token, but the tokenizer names none. Write it out instead.")
         self.source = source
         self.tokens = {role: text for role, text in found.items() if text is not None}
         self._specials = specials

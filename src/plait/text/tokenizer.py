@@ -51,14 +51,12 @@ class Tokenizer:
 
     def _encode(self, texts: pa.LargeStringArray, start: int, stop: int) -> Encoded:
         try:
-            return self.engine.encode_documents(
-                texts.slice(start, stop - start), self.suffix + self.engine.prefix
-            )
+            return self.engine.encode_documents(texts.slice(start, stop - start), self.suffix + self.engine.prefix)
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # a panic in Rust is not an Exception
             if stop - start == 1:
-                raise RowError(start, f"the tokenizer {self.name} cannot encode it: {error}") from error
+                raise RowError(start, f"the tokenizer {self.name} cannot encode it: {error}") from None
             for index in range(start, stop):
                 self._encode(texts, index, index + 1)
             raise
