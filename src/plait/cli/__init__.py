@@ -1,0 +1,52 @@
+"""The `plait` command. Each command is the function of its name in the module of its name."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from plait.cli.terminal import say, warn
+from plait.errors import PlaitError
+
+COMMANDS = (
+    "demo",
+    "inspect",
+    "plan",
+    "peek",
+    "trace",
+    "verify",
+    "bench",
+    "report",
+    "state",
+    "index",
+    "prepare",
+    "cache",
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = typer.Typer(
+        help="See what a run will train on, and what it did.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        callback=lambda: None,
+    )
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"plait.cli.{name}"):
+            app.command(name)(getattr(importlib.import_module(f"plait.cli.{name}"), name))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(message)
+            app(arguments, prog_name="plait")
+    except (PlaitError, OSError) as error:
+        say(f"{type(error).__name__}: {error}", "red", stderr=True)
+        sys.exit(1)

@@ -1,0 +1,54 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait.errors import ConfigError
+from plait.recipe.parse import Recipe, read_recipe
+
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import", metavar="CODE", help="A .py file or a module that registers sources or steps. Repeatable."
+    ),
+]
+
+
+def open_recipe(path: Path, imports: list[str] | None) -> Recipe:
+    import_code(imports)
+    return read_recipe(path)
+
+
+def import_code(imports: list[str] | None) -> None:
+    """As Python itself would: a file finds its neighbours, and a module may lie in the working folder."""
+    for name in imports or ():
+        is_file = name.endswith(".py")
+        if is_file and not os.path.isfile(name):
+            raise ConfigError(f"Cannot import {name}: there is no such file.")
+        folder = os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd()
+        if folder not in sys.path:
+            sys.path.append(folder)
+        try:
+            _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
+        except Exception as error:
+            raise ConfigError(f"Cannot import {name}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(file: Path) -> None:
+    if any(getattr(module, "__dict__", {}).get("__file__") == str(file) for module in list(sys.modules.values())):
+        return
+    name = file.stem if file.stem not in sys.modules else f"{file.stem}_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])

@@ -1,0 +1,84 @@
+"""What the commands print. Users' text stays text: it is never markup, and never an escape sequence."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+# Control characters but the line feed, those that reorder text, and halves of surrogate pairs.
+_HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: object) -> str:
+    return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object = "", style: str = "", *, stderr: bool = False) -> None:
+    Console(stderr=stderr).print(Text(visible(text), style), soft_wrap=True)
+
+
+def warn(text: object) -> None:
+    say(f"Warning: {text}", "yellow", stderr=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with ">" has its column aligned right. Integers get separators."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        grid.add_column(heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(cell(value)) for value in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # a file or a pipe has no edge to fold at
+    console.print(grid)
+
+
+def cell(value: object) -> str:
+    return "-" if value is None else f"{value:,}" if type(value) is int else visible(value)
+
+
+def emit(value: Any) -> None:
+    """One line of strict JSON."""
+    print(json.dumps(_strict(value), default=str))
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextmanager
+def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """A bar on standard error, if that is a terminal. Gives the function that advances it."""
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(visible(description).replace("[", r"\["), total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def size(count: float) -> str:
+    """Bytes, for people."""
+    power = min(5, int(math.log10(max(1, count)) // 3))
+    return f"{count / 1000**power:.{1 if power else 0}f} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}... ({len(text) - length:,} more characters)"

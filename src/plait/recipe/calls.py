@@ -1,0 +1,118 @@
+"""A function that a recipe names, with its arguments. The keys and their kinds come from its signature."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from plait import registry
+from plait.dataset import Dataset
+from plait.errors import ConfigError, PlaitError, suggest
+from plait.recipe.document import Value, refuse_others
+from plait.recipe.expressions import expression_of
+
+_HOW_TO_ADD = "To add your own, mark it with @plait.register and import it first (--import on the command line)."
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    function: registry.Function
+    arguments: dict[str, Any]  # by the function's own names, with paths resolved
+    where: Value
+    parts: Mapping[str, Value]
+
+    def __call__(self, *upstream: Dataset) -> Dataset:
+        """A source takes nothing, and a step takes a dataset."""
+        with self.where.blamed(self.parts):
+            try:
+                result = self.function(*upstream, **self.arguments)
+            except PlaitError:
+                raise
+            except Exception as error:
+                raise ConfigError(f"{self.name} failed: {type(error).__name__}: {error}") from error
+        if not isinstance(result, Dataset):
+            raise self.where.error(f"{self.name} must return a plait dataset, not {type(result).__name__}.")
+        return result
+
+
+def parameters(function: registry.Function, skip: int = 0) -> dict[str, inspect.Parameter]:
+    found = list(inspect.signature(function).parameters.values())[skip:]
+    return {each.name: each for each in found if each.kind != each.VAR_POSITIONAL}
+
+
+def named_call(value: Value, kind: str, built_in: dict[str, registry.Function]) -> Call:
+    """From `name`, `{name: first argument}` or `{name: {key: argument}}`, for a step or a collate."""
+    given: Value | None = None
+    name = value.plain()
+    if value.is_dict and len(name) == 1:
+        ((name, given),) = value.entries(kind).items()
+    if not isinstance(name, str):
+        raise value.error(f"A {kind} is `name`, `name: value` or `name: {{key: value}}`, not {name!r:.80}.")
+    with value.blamed():
+        function = registry.find(name, built_in)
+    if function is None:
+        raise value.error(f"There is no {kind} {name!r}. {suggest(name, registry.names(built_in))} {_HOW_TO_ADD}")
+    skip = 0 if function in registry.COLLATES.values() else 1
+    if skip and not parameters(function):
+        raise value.error(f"{name} cannot be a {kind}: it takes no arguments.")
+    return call_of(name, function, value, given, skip)
+
+
+def call_of(name: str, function: registry.Function, where: Value, given: Value | None, skip: int = 0) -> Call:
+    known = parameters(function, skip)
+    first = next((each for each in known.values() if each.kind != each.VAR_KEYWORD), None)
+    # Where the only argument is itself a dict, as in rename_columns, it needs no key.
+    takes_dict = first and len(known) == 1 and (first.name == "rows" or "Mapping" in str(first.annotation))
+    if given is None or given.plain() is None:
+        parts = {}
+    elif given.is_dict and (not takes_dict or _is_keyed(given, known)):
+        parts = given.entries(name)
+    elif first is None:
+        raise given.error(f"{name} takes no value, but got {given.plain()!r:.80}.")
+    else:
+        parts = {first.name: given}
+    return bound(name, function, where, parts, skip)
+
+
+def bound(name: str, function: registry.Function, where: Value, parts: dict[str, Value], skip: int = 0) -> Call:
+    known = parameters(function, skip)
+    if not any(each.kind == each.VAR_KEYWORD for each in known.values()):
+        refuse_others(parts, name, known)
+    for key, each in known.items():
+        if each.default is each.empty and each.kind != each.VAR_KEYWORD and key not in parts:
+            raise where.error(f"{name} needs {key!r}.")
+    arguments = {key: _argument(function, known.get(key), part) for key, part in parts.items()}
+    return Call(name.casefold(), function, arguments, where, parts)
+
+
+def _is_keyed(given: Value, known: Mapping[str, inspect.Parameter]) -> bool:
+    plain = given.plain()
+    return plain.keys() == known.keys() and all(isinstance(each, dict) for each in plain.values())
+
+
+def _argument(function: registry.Function, parameter: inspect.Parameter | None, value: Value) -> Any:
+    plain = value.plain()
+    if parameter is None:
+        return plain
+    if function is Dataset.filter:
+        with value.blamed():
+            return expression_of(plain)
+    if "Path" in str(parameter.annotation):
+        return [_beside(value, each) for each in plain] if value.is_list else _beside(value, plain)
+    if parameter.name == "tokenizer" and isinstance(plain, str) and plain != "bytes":
+        local = _beside(value, plain)
+        return local if os.path.exists(local) or plain.endswith(".json") or plain[:1] == "." else plain
+    return plain
+
+
+def _beside(value: Value, path: Any) -> Any:
+    """A path is relative to the recipe."""
+    if isinstance(path, int | float) and not isinstance(path, bool) and not value.is_list:
+        path = value.node.value  # a folder called 2024
+    if not isinstance(path, str) or not path or "://" in path:
+        return path
+    return os.path.join(os.path.dirname(value.file), os.path.expanduser(path))

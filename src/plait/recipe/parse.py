@@ -1,0 +1,200 @@
+"""A recipe, checked as far as it can be without opening any data, and built on demand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from pathlib import Path
+from typing import Any
+
+from plait import registry
+from plait.dataset import Dataset, PathLike, mix, read
+from plait.errors import ConfigError, suggest
+from plait.loader.loader import Loader
+from plait.recipe.calls import Call, bound, call_of, named_call, parameters
+from plait.recipe.document import Value, read_document, refuse_others
+from plait.steps.mix.weights import Schedule
+
+# A recipe's key for each of Loader's arguments. `steps` is taken by the list of steps.
+_LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}
+_MIX_KEYS = ("sources", "steps", "mix", "then")
+
+
+@dataclass(frozen=True)
+class SourceRecipe:
+    name: str  # as in `stats()`: "web", "books/old" in a nested mix, or "data" for a lone one
+    origin: Call  # read, read_blt, from_rows or a registered source
+    steps: Sequence[Call]
+
+    def dataset(self, steps: Sequence[Call] | None = None) -> Dataset:
+        """The source with its steps, or with only these, such as `self.steps[:2]`. It is opened once."""
+        return _applied(self._opened, self.steps if steps is None else steps)
+
+    def sources(self) -> Iterator[SourceRecipe]:
+        yield self
+
+    @cached_property
+    def _opened(self) -> Dataset:
+        return self.origin()
+
+
+@dataclass(frozen=True)
+class MixRecipe:
+    where: Value
+    members: dict[str, SourceRecipe | MixRecipe]
+    options: dict[str, Any]  # of `mix`
+    parts: dict[str, Value]  # where its options and members stand
+    then: Sequence[Call]
+
+    def dataset(self) -> Dataset:
+        members = {name: member.dataset() for name, member in self.members.items()}
+        with self.where.blamed(self.parts):
+            mixed = mix(members, **self.options)
+        return _applied(mixed, self.then)
+
+    def sources(self) -> Iterator[SourceRecipe]:
+        for member in self.members.values():
+            yield from member.sources()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    where: Value
+    root: SourceRecipe | MixRecipe
+    options: dict[str, Any]  # of `Loader`
+    parts: dict[str, Value]  # where they stand
+
+    @property
+    def sources(self) -> list[SourceRecipe]:
+        return list(self.root.sources())
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return self.root.dataset()
+
+    def loader(self, **options: Any) -> Loader:
+        for name in options:
+            if name not in _LOADER_KEYS.values():
+                raise ConfigError(f"A Loader has no option {name!r}. {suggest(name, _LOADER_KEYS.values())}")
+        merged = {**self.options, **options}
+        if "global_batch_size" not in merged:
+            raise self.where.error("The recipe needs a global_batch_size.")
+        dataset = self.dataset
+        with self.where.blamed(
+            {name: part for name, part in self.parts.items() if name not in options}, only_parts=True
+        ):
+            return Loader(dataset, **merged)
+
+
+def read_recipe(path: PathLike) -> Recipe:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"load takes the path of a YAML recipe, not {path!r:.80}.")
+    where = read_document(Path(path).expanduser())
+    entries = where.entries("A recipe", ["source", *_MIX_KEYS, *_LOADER_KEYS])
+    parts = {_LOADER_KEYS[key]: entries.pop(key) for key in list(entries) if key in _LOADER_KEYS}
+    options = {name: _collate(part) if name == "collate" else part.plain() for name, part in parts.items()}
+    if "source" in entries:
+        refuse_others(entries, "A recipe with one `source`", ["source", "steps"])
+        own = _entries(entries["source"])
+        if "steps" in own and "steps" in entries:
+            raise entries["steps"].error("These steps would never run: the source has its own.")
+        return Recipe(where, _member(entries["source"], own, (), _steps(entries.get("steps"))), options, parts)
+    if "sources" not in entries:
+        raise where.error("The recipe needs `sources`, or one `source`.")
+    return Recipe(where, _mix(entries["sources"], entries, (), []), options, parts)
+
+
+def _entries(source: Value) -> dict[str, Value]:
+    return source.entries("A source") if source.is_dict else {"path": source}
+
+
+def _member(
+    where: Value, entries: dict[str, Value], path: tuple[str, ...], shared: Sequence[Call]
+) -> SourceRecipe | MixRecipe:
+    if "sources" in entries:
+        refuse_others(entries, "A mix", _MIX_KEYS)
+        return _mix(where, entries, path, shared)
+    steps = _steps(entries.pop("steps")) if "steps" in entries else shared
+    return SourceRecipe("/".join(path) or "data", _origin(where, entries), steps)
+
+
+def _origin(where: Value, entries: dict[str, Value]) -> Call:
+    options = list(parameters(read, 1))
+    if "path" in entries:
+        refuse_others(entries, "This source", ["path", "weight", "steps", *options])
+        parts = {"paths" if key == "path" else key: value for key, value in entries.items()}
+        return bound("read", read, where, parts)
+    for key, value in entries.items():
+        with value.blamed():
+            function = registry.find(key, registry.SOURCES)
+        if function is not None:
+            refuse_others(entries, "This source", [key, "weight", "steps"])
+            return call_of(key, function, value, value)
+    keys = ["path", "weight", "steps", "sources", *options, *registry.names(registry.SOURCES)]
+    refuse_others(entries, "A source", keys)
+    raise where.error("This source needs a `path`.")
+
+
+def _mix(where: Value, entries: dict[str, Value], path: tuple[str, ...], shared: Sequence[Call]) -> MixRecipe:
+    shared = _steps(entries["steps"]) if "steps" in entries else shared
+    sources = entries["sources"].entries("sources")
+    members, weights = {}, {}
+    for name, source in sources.items():
+        own = _entries(source)
+        if "weight" in own:
+            weights[name] = own.pop("weight")
+        members[name] = _member(source, own, (*path, name), shared)
+
+    parts = entries["mix"].entries("mix", parameters(mix, 1)) if "mix" in entries else {}
+    options = {key: part.plain() for key, part in parts.items()}
+    if weights and "weights" in parts:
+        raise parts["weights"].error("Give weights here or a weight on each source, not both.")
+    if weights:
+        options["weights"] = {name: weight.plain() for name, weight in weights.items()}
+    elif "weights" in parts and parts["weights"].is_dict:
+        options["weights"] = _weights(parts["weights"])
+    places = {**sources, **weights, **parts}
+    return MixRecipe(parts.get("weights", where), members, options, places, _steps(entries.get("then")))
+
+
+def _weights(value: Value) -> Any:
+    """By name, or a schedule: by step and then by name."""
+    entries = value.entries("weights")
+    if not any(each.is_dict for each in entries.values()):
+        return {name: each.plain() for name, each in entries.items()}
+    phases = {
+        step: {name: weight.plain() for name, weight in each.entries("A step's weights").items()}
+        for step, each in zip(value.plain(), entries.values(), strict=False)
+    }
+    with value.blamed():
+        return Schedule(phases)
+
+
+def _steps(value: Value | None) -> list[Call]:
+    if value is None:
+        return []
+    if not value.is_list:
+        hint = " To end the run at a step, use max_steps." if isinstance(value.plain(), int) else ""
+        raise value.error(f"Steps are a list, such as [shuffle, {{pack: 64}}].{hint}")
+    # A list within the list is spliced in, so that an alias can stand for several steps.
+    return [
+        step
+        for item in value.items()
+        for step in (_steps(item) if item.is_list else [named_call(item, "step", registry.STEPS)])
+    ]
+
+
+def _collate(value: Value) -> Any:
+    if value.plain() is None:
+        return None
+    call = named_call(value, "collate", registry.COLLATES)
+    if call.name not in registry.COLLATES:
+        return partial(call.function, **call.arguments)
+    with value.blamed(call.parts):
+        return call.function(**call.arguments)
+
+
+def _applied(dataset: Dataset, steps: Sequence[Call]) -> Dataset:
+    return reduce(lambda upstream, step: step(upstream), steps, dataset)
