@@ -1,0 +1,109 @@
+"""`Dataset.cache`: a finite pipeline's rows, computed once into Arrow shards and read from there.
+
+_cache.json            what it was made from and, once finished, every shard and block
+00000-0.arrow, ...     the shards
+_work/00000.complete   a marker for each finished task, until all are
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from plait.errors import ConfigError, DataError
+from plait.steps.cache import manifest as manifests
+from plait.steps.cache.build import Engine, build, mend
+from plait.steps.cache.folder import WORK, Folder
+from plait.steps.cache.manifest import FORMAT, Manifest
+from plait.steps.cache.source import CacheSource, ReadCache, broken, told
+from plait.steps.step import Step
+from plait.storage import listing
+from plait.storage.local import File
+
+_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
+
+
+def cached(
+    step: Step, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
+) -> ReadCache:
+    """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
+    place, facts = Folder.at(folder, storage_options), manifests.made_from(step, version)
+    if step.traits.endless:
+        raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
+
+    def is_done() -> bool:
+        nonlocal manifest, entries
+        manifest, entries = _examined(place, facts)
+        return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
+
+    manifest: Manifest | None = None
+    entries: Mapping[str, File | None] = {}
+    if not is_done():  # a finished folder needs no lock, so it may be read-only
+        with place.locked(is_done):
+            if not is_done():
+                manifest = _completed(step, place, facts, manifest, engine)
+                entries = place.entries()
+    assert manifest is not None
+    return ReadCache.over(CacheSource(place, manifest, entries))
+
+
+def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
+    """What `cached` gives, if `path` is a cache folder."""
+    folder = Folder.at(path, storage_options)
+    if (manifest := manifests.load(folder)) is None:
+        return None
+    if not manifest.shards:
+        raise DataError(f"The cache {folder.path} is unfinished. Run the cache() or `plait prepare` that began it.")
+    entries = folder.entries()
+    _refuse_foreign(folder, manifest, entries)
+    source = CacheSource(folder, manifest, entries)
+    return ReadCache.over(source if columns is None else source.select(columns))  # type: ignore[arg-type]
+
+
+def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Mapping[str, File | None]]:
+    # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
+    entries, manifest = folder.entries(), manifests.load(folder)
+    if manifest and manifest.shards and broken(manifest.shards, entries):
+        entries = folder.entries()
+    if manifest and (manifest.shards or entries or (folder / WORK).entries()):  # else nothing was made yet
+        manifests.refuse_other(folder, manifest.made_from, facts)
+    _refuse_foreign(folder, manifest, entries)
+    return manifest, entries
+
+
+def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Mapping[str, File | None]) -> None:
+    if manifest is None:
+        foreign = set(entries)
+    elif manifest.shards:  # a README may have joined it since
+        data = {name for name, file in entries.items() if listing._is_data(listing.Node(name, file))}
+        foreign = data - {shard.name for shard in manifest.shards}
+    else:
+        foreign = {name for name in entries if not _SHARD.fullmatch(name)}
+    if foreign:
+        raise ConfigError(
+            f"{folder.path} holds {min(foreign)}, which is no part of a cache. A cache needs a folder of its own."
+        )
+
+
+def _completed(
+    step: Step, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
+) -> Manifest:
+    if manifest and manifest.shards:
+        lost = broken(manifest.shards, folder.entries())
+        more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
+        warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
+        mend(step, folder, lost)
+    else:
+        Manifest(FORMAT, facts).save(folder)
+        manifest = build(step, folder, facts, engine)
+        names = {shard.name for shard in manifest.shards}
+        for stray in filter(_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
+            folder.remove(stray)
+        manifest.save(folder)
+        if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
+            warnings.warn(f"{folder.path} was cached with {told(dropped)}. Its explain() says so too.", stacklevel=4)
+    folder.remove(WORK)
+    folder.remove_drafts()
+    return manifest

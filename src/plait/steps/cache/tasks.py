@@ -1,0 +1,114 @@
+"""The unit of work: open the pipeline at a cursor, write so many rows, leave a marker. It can be repeated."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from plait.errors import DataError
+from plait.rows.buffers import offsets_in
+from plait.steps.cache.folder import WORK, Folder
+from plait.steps.cache.manifest import Shard
+from plait.steps.cache.shards import files_of, write_shard
+from plait.steps.protocol import COUNTERS, Reader, Streaming
+from plait.steps.run import History, Run
+from plait.steps.step import Step
+
+Cursor = list[int | str]
+
+
+class Task(NamedTuple):
+    number: int
+    cursor: Cursor  # its last values; those before them are 0
+    rows: int = sys.maxsize  # at most
+
+
+class Marker(msgspec.Struct):
+    """Says that a task is complete."""
+
+    shards: list[Shard]
+    losses: dict[str, int]
+    cursor: Cursor  # after its last row
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+
+@dataclass
+class Writer:
+    """Runs one pipeline's tasks, here or as a copy in a worker process."""
+
+    step: Step
+    folder: Folder
+    with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
+    lost: Mapping[str, Shard] | None = None  # when mending a finished cache: the only shards to write
+    _open: tuple[Run, Streaming] | None = field(default=None, init=False)
+    _reader: Reader | None = field(default=None, init=False)  # an iterable would replay if it were opened again
+
+    def __call__(self, task: Task) -> Marker:
+        if self._open is None:
+            run = Run.start(History())
+            self._open = run, self.step.bind(run).stream(run)
+        stream = self._open[1]
+        start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor
+        reader, self._reader = self._reader, None
+        if reader is None or reader.cursor.tolist() != start:
+            reader = stream.open(0, 0, np.array(start, object if str in map(type, start) else np.int64))
+
+        shards: list[Shard] = []
+        losses: Counter[str] = Counter()
+        for number, (blocks, cut) in enumerate(files_of(reader, task.rows)):
+            shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks))
+            losses["dropped_tokens"] += cut
+        end = reader.cursor.tolist()
+        for each, before, after in zip(stream.fields, start, end, strict=True):
+            if each.name in COUNTERS:
+                losses[each.name] += after - before
+        marker = Marker(shards, dict(losses), end)
+        if self.lost is None:
+            (self.folder / WORK).write(marker_name(task.number), msgspec.json.encode(marker))
+        self._reader = reader if marker.rows == task.rows else None
+        return marker
+
+    def write(self, name: str, blocks: list[Any]) -> Shard:
+        if self.lost is not None and name not in self.lost:
+            return Shard(name, 0, "", b"", [(len(block), 0, 0, 0) for block in blocks])
+        if self.with_lengths:
+            lengths = np.concatenate([np.diff(offsets_in(block.column(0))) for block in blocks])
+            (self.folder / WORK).write(lengths_name(name), lengths.astype("<u4").tobytes())
+        with self.folder.writing(name) as draft:
+            shard = write_shard(draft, name, blocks)
+            if self.lost is not None and shard != self.lost[name]:
+                raise cannot_mend(self.folder, name)
+        return shard
+
+    @contextmanager
+    def closing(self) -> Iterator[Writer]:
+        try:
+            yield self
+        finally:
+            if self._open is not None:
+                self._open[0].close()
+
+
+def marker_name(task: int) -> str:
+    return f"{task:05}.complete"
+
+
+def lengths_name(shard: str) -> str:
+    return f"{shard}.lengths"
+
+
+def cannot_mend(folder: Folder, name: str) -> DataError:
+    return DataError(
+        f"{folder.path}/{name} is missing or damaged, and the pipeline no longer gives the rows that it held. "
+        "Restore it, or delete the folder."
+    )
