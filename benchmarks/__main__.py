@@ -14,7 +14,7 @@ from benchmarks.job import CORES, HOME, ROOT
 from benchmarks.suite import BENCHMARKS, Run
 
 PACKAGES = {
-    None: "plait,pyarrow,numpy",
+    None: "pyarrow,numpy",
     "peers": "datasets,grain,zephon,torchdata,litdata",
     "mosaic": "mosaicml-streaming",
 }

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from benchmarks.suite import BY_HAND, CEILING, PEER, PLAIT, RACES
+from benchmarks.suite import BY_HAND, CEILING, FASTOKENS, PEER, PLAIT, RACES
 
 COLOURS = {PLAIT: "#0969da", PEER: "#8c959f", BY_HAND: "#c4cad1"}
 LABELS, BARS, PANEL, ROW = 190, 200, 450, 20  # pixels
@@ -17,6 +17,7 @@ def short(value):
 
 
 def panel(race, runs):
+    runs = {label: run for label, run in runs.items() if label != FASTOKENS.label}  # another tokenizer
     bars = sorted(
         ((run["median"].get("speed", 0), label, run["role"]) for label, run in runs.items()),
         key=lambda bar: (bar[2] == CEILING, -bar[0]),

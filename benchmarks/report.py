@@ -19,7 +19,7 @@ def shown(figure, value, unit=None):
 
 
 def times(ratio):
-    return f"{ratio:.3g}\N{MULTIPLICATION SIGN}"
+    return f"{float(f'{ratio:.3g}'):g}\N{MULTIPLICATION SIGN}"
 
 
 def table(header, rows):

@@ -18,7 +18,8 @@ from benchmarks.measure import RESULT
 from benchmarks.suite import PEER
 
 TIMEOUT = 600  # seconds; a peer's first run also converts the corpus
-GRACE = 1  # seconds to shut down after the result; some peers' workers would take half a minute
+CLOSE = 0.75  # a peer under this share of the best peer's speed is too far behind to be repeated
+GRACE = 0.3  # seconds to shut down after the result; some peers' workers would take half a minute
 
 
 class RunError(Exception):
@@ -40,7 +41,8 @@ def execute(run, settings):
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
-            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            preexec_fn=os.setpgrp,  # a group of its own, so that its workers can be ended with it
         ) as process,
     ):
 
@@ -124,19 +126,19 @@ def measure(benchmark, runs, rounds, thorough, missing):
     records = [Record(run, missing.get(run.environment)) for run in runs]
     peers = [record for record in records if record.run.role == PEER]
 
-    def matters(record):
-        # Workers can multiply a speed by the cores at most, so a peer further behind decides no ratio.
-        return thorough or record not in peers or record.speed() * CORES >= max(map(Record.speed, peers))
+    def within(share, record):
+        return thorough or record not in peers or record.speed() >= share * max(map(Record.speed, peers))
 
     for record in records:
         if not record.error:
             record.measure(record.settings)
     for record in records:
-        if record.run.environment not in missing and (record.error or matters(record)):
+        # Workers can multiply a speed by the cores at most, so a peer further behind decides no ratio.
+        if record.run.environment not in missing and (record.error or within(1 / CORES, record)):
             for settings in record.run.settings[1:]:
                 record.measure(settings)
     for _ in range(0 if benchmark.once else rounds - 1):
         for record in records:
-            if not record.error and matters(record):
+            if not record.error and within(CLOSE, record):
                 record.measure(record.settings)
     return {record.run.label: record.summary() for record in records}

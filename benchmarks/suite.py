@@ -97,8 +97,16 @@ IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyar
 
 RACES = [
     race("arrow", "Rows, Arrow", "rows", [DATASETS, GRAIN, LITDATA_COPY, MOSAIC, NODES], times=5),
-    race("parquet", "Rows, Parquet", "rows", [LITDATA, STREAMING, ZEPHON, GRAIN_ALONE, NODES], times=4, share=0.55),
-    race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], times=3, share=0.4),
+    race(
+        "parquet",
+        "Rows, Parquet",
+        "rows",
+        [LITDATA, STREAMING, ZEPHON, GRAIN_ALONE, NODES],
+        times=4,
+        share=0.55,
+        seconds=2.5,
+    ),
+    race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], times=3, share=0.4, seconds=2.5),
     race("small", "100-byte rows", "rows", [DATASETS, GRAIN, NODES], times=15),
     race("packed", "Packed token lists", "tokens", [DATASETS, GRAIN, NODES], times=6),
     race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.7, seconds=2),
@@ -155,6 +163,7 @@ BENCHMARKS = [
         having(
             [speed("ten times", "plait:load", size="tenfold", like="full"), speed("once", "plait:load")],
             workload="parquet",
+            seconds=10,  # so that both read the same number of rows
         ),
         [
             Target("speed", "speed", "ten times", "once", at_least=0.9),
