@@ -1,0 +1,79 @@
+"""A loader among ranks: which rows are this rank's, and one state for them all."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from plait.errors import ConfigError, StateError, one_of
+from plait.loader.loader import Loader
+from plait.loader.state import merge_states
+
+
+def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, *dimensions: str) -> dict[str, int]:
+    """`rank` and `world_size` for a Loader, from a process group or a mesh's data-parallel dimensions.
+
+    Ranks that differ only along the other dimensions get the same rows.
+    """
+    if isinstance(ranks, dist.ProcessGroup):
+        if dimensions:
+            raise ConfigError(f"A process group has no dimensions, so {dimensions} can name none.")
+        return {"rank": ranks.rank(), "world_size": ranks.size()}
+    if not isinstance(ranks, DeviceMesh):
+        raise ConfigError(f"data_parallel takes a group or mesh that this rank is in, not {ranks!r:.80}.")
+    names, place = ranks.mesh_dim_names or (), ranks.get_coordinate()
+    if place is None:
+        raise ConfigError(f"Rank {dist.get_rank()} is not in the mesh {ranks}.")
+    if len(set(dimensions)) < len(dimensions) or (not dimensions and ranks.ndim > 1):
+        raise ConfigError(
+            f"Name each data-parallel dimension of this mesh once, as in data_parallel(mesh, 'dp'). It has "
+            f"{names or 'no mesh_dim_names'}."
+        )
+    rank, size = 0, 1
+    for axis in sorted(names.index(one_of("A dimension", name, names)) for name in dimensions) or [0]:
+        rank, size = rank * ranks.size(axis) + place[axis], size * ranks.size(axis)
+    return {"rank": rank, "world_size": size}
+
+
+def gather_state(loader: Loader, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+    """The whole job's state, which loads on any number of ranks. Every rank of `group` calls it and gets it."""
+    return joined(checked("gather_state", loader).state_dict(), group)
+
+
+class WholeState:
+    """Stands for a loader in torch.distributed.checkpoint and Accelerate, which keep one rank's copy only.
+
+    Every rank of `group` must take part in saving and in loading.
+    """
+
+    def __init__(self, loader: Loader, group: dist.ProcessGroup | None = None) -> None:
+        self._loader, self._group = checked("WholeState", loader), group
+
+    def state_dict(self) -> dict[str, str]:
+        # One string, since a distributed checkpoint loads only the keys and list items that a fresh state has.
+        return {"json": json.dumps(gather_state(self._loader, self._group))}
+
+    def load_state_dict(self, state: Mapping[str, str]) -> None:
+        try:
+            whole = json.loads(state["json"])
+        except (KeyError, TypeError, ValueError):
+            raise StateError(f"This state is damaged, or is not a WholeState's: {state!r:.80}") from None
+        self._loader.load_state_dict(whole)
+
+
+def joined(state: dict[str, Any], group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+    if not dist.is_initialized():
+        return merge_states([state])
+    states = [state] * dist.get_world_size(group)
+    dist.all_gather_object(states, state, group)
+    return merge_states(states)
+
+
+def checked(name: str, loader: Any) -> Loader:
+    if not isinstance(loader, Loader):
+        raise ConfigError(f"{name} takes a plait.Loader, not {type(loader).__name__}.")
+    return loader
