@@ -64,7 +64,7 @@ FIRST_FIT = speed("grain, first-fit", "grain:first_fit", PEER, "peers", each("wo
 ZEPHON = speed("zephon", "zephon:load", PEER, "peers", each("runner", "inline", "threads"))
 LITDATA = speed("litdata", "litdata:load", PEER, "peers", each("workers", 0, 2))
 LITDATA_COPY = replace(LITDATA, label="litdata, own format")
-MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", 0, 2))
+MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", 2, 0))
 NODES = speed("torchdata.nodes, by hand", "nodes:load", BY_HAND, "peers", each("threads", 0, 2))
 FASTOKENS = speed("plait, fastokens", "plait:load", engine="fastokens")
 
