@@ -12,8 +12,7 @@ def loaders(dataset, batch_size, world_size, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* ranks share .* lanes")
         return [
-            plait.Loader(dataset, batch_size, rank=rank, world_size=world_size, **options)
-            for rank in range(world_size)
+            plait.Loader(dataset, batch_size, rank=rank, world_size=world_size, **options) for rank in range(world_size)
         ]
 
 

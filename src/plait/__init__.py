@@ -3,6 +3,9 @@
 The names below and those of `plait.torch` are the public API. Every other module is private.
 """
 
+from importlib import import_module
+from types import ModuleType
+
 from plait.collate import Pad
 from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt
 from plait.errors import ConfigError, DataError, PlaitError, StateError
@@ -10,6 +13,8 @@ from plait.formats import Format, register_format
 from plait.loader.loader import Loader
 from plait.loader.state import merge_states
 from plait.microbatches import microbatches
+from plait.recipe import load
+from plait.registry import register
 from plait.rollouts import RolloutStore
 from plait.shuffle_buffer import ShuffleBuffer
 from plait.steps.mix.weights import Schedule
@@ -28,10 +33,19 @@ __all__ = [
     "StateError",
     "from_iterable",
     "from_rows",
+    "load",
     "merge_states",
     "microbatches",
     "mix",
     "read",
     "read_blt",
+    "register",
     "register_format",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`plait.torch` works after a plain `import plait`, which does not import torch."""
+    if name != "torch":
+        raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    return import_module("plait.torch")

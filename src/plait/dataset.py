@@ -85,11 +85,7 @@ class Dataset:
         """
         if not callable(fn):
             raise ConfigError(f"map takes a function, not {fn!r}.")
-        options = (
-            flag("batched", batched),
-            flag("with_rng", with_rng),
-            whole_number("processes", processes, 0),
-        )
+        options = (flag("batched", batched), flag("with_rng", with_rng), whole_number("processes", processes, 0))
         return Dataset(Map(self._step, fn, *options))
 
     def filter(self, fn_or_arrow_expression: Any) -> Dataset:
@@ -167,9 +163,7 @@ class Dataset:
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
         """The first rows, as dicts."""
-        return [
-            row for rows in read_whole(self._step, whole_number("n", n, 0)) for row in rows.plain_records()
-        ]
+        return [row for rows in read_whole(self._step, whole_number("n", n, 0)) for row in rows.plain_records()]
 
     @property
     def schema(self) -> pa.Schema:
@@ -278,9 +272,7 @@ def mix(
         raise ConfigError(f"mix takes a dict of name: dataset, not {sources!r:.80}.")
     for name, source in sources.items():
         if not isinstance(name, str) or not name or not isinstance(source, Dataset):
-            raise ConfigError(
-                f"mix takes a dict of name: dataset, but got {name!r}: {type(source).__name__}."
-            )
+            raise ConfigError(f"mix takes a dict of name: dataset, but got {name!r}: {type(source).__name__}.")
     rules = Rules(
         one_of("by", by, ("rows", "tokens")),
         one_of("per", per, ("row", "batch")),

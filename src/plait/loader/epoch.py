@@ -24,7 +24,7 @@ from plait.steps.step import Step
 _MOST_STEPS = 2048
 _MOST_ROWS = 2**16
 _MOST_BYTES, _BYTES_PER_SOURCE = 64 * 2**20, 2 * 2**20
-_MOST_SECONDS, _SECONDS_PER_READER = 0.25, 0.003
+_MOST_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Epoch:
         self.indexed = isinstance(self.bound, Indexed)
         self.mixes_batches = isinstance(self.bound, Indexed) and self.bound.filled is not None
         self.short_rows = self.bound.short_rows if isinstance(self.bound, Indexed) else 0
+        self._quickest = float("inf")
         self.end: int | None = None  # the step after its last, where known
         if self.bound.size is not None:
             end, rest = (int(each[0]) for each in run.batches.locate(np.array([self.bound.size])))
@@ -67,11 +68,7 @@ class Epoch:
         return np.zeros((len(self.lanes), len(self.fields)), np.int64)
 
     def chunks(
-        self,
-        step: int,
-        cursors: Cursors,
-        stop: int | None,
-        allowance: Callable[[], int] = lambda: _MOST_STEPS,
+        self, step: int, cursors: Cursors, stop: int | None, allowance: Callable[[], int] = lambda: _MOST_STEPS
     ) -> Iterator[Chunk | End]:
         """From a step until `stop` or the epoch's End. No chunk has more steps than `allowance()`.
 
@@ -110,13 +107,13 @@ class Epoch:
         rows = count * run.batches.size(chunk.ledger.first_step) * len(self.lanes) // run.lanes
         size = chunk.rows.nbytes * rows / len(chunk.rows)
         most_bytes = min(max(_MOST_BYTES, _BYTES_PER_SOURCE * len(run.sources)), run.store.memory / 8)
-        readers = len(run.sources) * (1 if self.indexed else len(self.lanes))
-        most_seconds = _MOST_SECONDS + _SECONDS_PER_READER * readers
         most_rows = _MOST_ROWS * max(1, len(run.sources) // 50)
-        growth = min(
-            2, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1), most_seconds / (seconds + 1e-9)
+        # The quickest chunk so far shows the fixed cost of one, which a longer chunk must make small.
+        self._quickest = min(self._quickest, seconds)
+        slow = seconds > _MOST_SECONDS + 8 * self._quickest
+        return max(
+            1, int(count * min(1 if slow else 2, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1)))
         )
-        return max(1, int(count * growth))
 
     def _reader(self, cursors: Cursors) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
         bound = self.bound
@@ -142,15 +139,11 @@ class Epoch:
         """This rank's parts of some batches, and all their positions."""
         self._rank.check(size)
         reals = filled.tolist()
-        kinds = {
-            real: self._rank.part(size, self.run.lanes, real, self._last == "pad") for real in set(reals)
-        }
+        kinds = {real: self._rank.part(size, self.run.lanes, real, self._last == "pad") for real in set(reals)}
         parts = [kinds[real] for real in reals]
         if len(kinds) == 1:
             return parts, (starts[:, None] + parts[0].positions).ravel()
-        return parts, np.concatenate(
-            [start + part.positions for start, part in zip(starts, parts, strict=True)]
-        )
+        return parts, np.concatenate([start + part.positions for start, part in zip(starts, parts, strict=True)])
 
 
 class _Lanes:
@@ -158,9 +151,7 @@ class _Lanes:
 
     def __init__(self, epoch: Epoch, stream: Streaming, cursors: Cursors) -> None:
         self._epoch = epoch
-        self._readers = [
-            stream.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)
-        ]
+        self._readers = [stream.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
 
     def read(self, step: int, count: int) -> tuple[Chunk | None, End | None]:
         epoch, lanes = self._epoch, self._epoch.run.lanes
@@ -186,6 +177,4 @@ class _Lanes:
 def chunk_of(rows: Rows, step: int, parts: list[Part], cursors: Cursors) -> Chunk:
     bounds = [0, *accumulate(len(part.positions) for part in parts)]
     ids = rows.columns.get("input_ids")
-    return Chunk(
-        rows, Ledger(step, parts, bounds, rows.origins, None if ids is None else lengths_of(ids), cursors)
-    )
+    return Chunk(rows, Ledger(step, parts, bounds, rows.origins, None if ids is None else lengths_of(ids), cursors))

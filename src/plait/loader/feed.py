@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from plait.collate import Pad
 from plait.errors import PlaitError
 from plait.loader.epoch import Chunk, End, Epoch, Ledger
-from plait.loader.formats import Formatter
+from plait.loader.formats import Formatter, emptied
 from plait.loader.prefetch import Ahead
+from plait.loader.ranks import Part
 from plait.loader.stats import Tally, tally_of
 from plait.steps.map import function_name
 from plait.steps.protocol import Cursors
@@ -85,20 +86,22 @@ class Feed:
         ledger = chunk.ledger
         first = ledger.bounds[start]
         rows, bounds = chunk.rows.slice(first, ledger.bounds[stop]), ledger.bounds[start : stop + 1]
-        batches = self._formatter.batches(rows, ledger.parts[start:stop], [bound - first for bound in bounds])
+        parts = ledger.parts[start:stop]
+        batches = zip(self._formatter.batches(rows, parts, [bound - first for bound in bounds]), parts, strict=True)
         if self._collate is None:
-            return [(batch, entry, None) for batch in batches]
-        return (
-            self._collated(batch, entry, step)
-            for step, batch in enumerate(batches, ledger.first_step + start)
-        )
+            return [(batch if part.size else emptied(batch), entry, None) for batch, part in batches]
+        return (self._collated(*pair, entry, step) for step, pair in enumerate(batches, ledger.first_step + start))
 
-    def _collated(self, batch: Any, entry: Entry, step: int) -> Item:
+    def _collated(self, batch: Any, part: Part, entry: Entry, step: int) -> Item:
         collate = self._collate
         assert collate is not None
         try:
-            padding = collate.counts(batch) if isinstance(collate, Pad) else None
-            return collate(batch), entry, padding
+            if not isinstance(collate, Pad):
+                return collate(batch if part.size else emptied(batch)), entry, None
+            # An empty list shows no type, so an empty part is padded while it still has its stand-in row.
+            return (
+                (collate(batch), entry, collate.counts(batch)) if part.size else (emptied(collate(batch)), entry, None)
+            )
         except Exception as error:
             kind = type(error) if isinstance(error, PlaitError) else PlaitError
             reason = error if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"

@@ -33,28 +33,21 @@ class Formatter:
             self._wrap = import_extra("torch", "torch").from_numpy
 
     def batches(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> list[Any]:
-        """A batch for each part. They are made together, and share their memory."""
+        """A batch for each part, an empty one with its stand-in row. They are made together, and share their memory."""
         edges = list(pairwise(bounds))
         if self._pad:
             valid = np.concatenate([np.arange(len(part.positions)) < part.real for part in parts])
             rows = rows.with_columns({VALID: Values(to_arrow(valid))})
         if self._format == "arrow":
             if any(isinstance(column, Objects) for column in rows.columns.values()):
-                return [
-                    rows.slice(*edge).arrow()[: part.size] for edge, part in zip(edges, parts, strict=True)
-                ]
+                return [rows.slice(*edge).arrow() for edge in edges]
             table = rows.arrow()
-            return [table.slice(start, part.size) for (start, _), part in zip(edges, parts, strict=True)]
+            return [table.slice(start, stop - start) for start, stop in edges]
         batches: list[dict[str, Any]] = [{} for _ in edges]
         for name, column in rows.columns.items():
             for batch, values in zip(batches, self._column(name, column, edges), strict=True):
                 batch[name] = values
-        if all(part.size for part in parts):
-            return batches
-        return [
-            {name: each[: part.size] for name, each in batch.items()}
-            for batch, part in zip(batches, parts, strict=True)
-        ]
+        return batches
 
     def _column(self, name: str, column: Column, edges: Edges) -> list[Any]:
         if isinstance(column, Objects):
@@ -78,26 +71,14 @@ class Formatter:
         if self._format == "python" or not _is_numbers(array.type.value_type if ragged else array.type):
             return [array[start:stop].to_pylist() for start, stop in edges]
         offsets = offsets_in(array).tolist() if ragged else []
-        values = (
-            None
-            if array.null_count
-            else _numbers(array.values[offsets[0] : offsets[-1]] if ragged else array)
-        )
+        values = None if array.null_count else _numbers(array.values[offsets[0] : offsets[-1]] if ragged else array)
         if values is None:  # NumPy has no missing value, so a batch with one stays a list
             if len(edges) == 1:
                 return [array[slice(*edges[0])].to_pylist()]
-            return [
-                self._array(name, array[start:stop], [(0, stop - start)], fresh)[0] for start, stop in edges
-            ]
+            return [self._array(name, array[start:stop], [(0, stop - start)], fresh)[0] for start, stop in edges]
 
         tokens = name.endswith(_TOKEN_NAMES) or (self._packed and values.itemsize > 1)
-        if (
-            self._wrap
-            and tokens
-            and is_list(array.type)
-            and values.dtype.kind in "iu"
-            and values.itemsize < 8
-        ):
+        if self._wrap and tokens and is_list(array.type) and values.dtype.kind in "iu" and values.itemsize < 8:
             values = values.astype(np.int64)
         elif not (fresh and values.flags.writeable):
             values = values.copy()
@@ -107,10 +88,13 @@ class Formatter:
         return [pieces[start:stop] for start, stop in edges] if ragged else pieces
 
 
+def emptied(batch: Any) -> Any:
+    """No rows, with a batch's columns, types and widths."""
+    return {name: values[:0] for name, values in batch.items()} if isinstance(batch, dict) else batch[:0]
+
+
 def _is_numbers(kind: pa.DataType) -> bool:
-    return (
-        _is_numbers(kind.value_type) if isinstance(kind, pa.FixedSizeListType) else dtype_of(kind) is not None
-    )
+    return _is_numbers(kind.value_type) if isinstance(kind, pa.FixedSizeListType) else dtype_of(kind) is not None
 
 
 def _numbers(array: pa.Array) -> Any:

@@ -57,9 +57,7 @@ class Loader:
         memory: int | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
-            raise ConfigError(
-                f"Loader takes a plait dataset, not {type(dataset).__name__}. See plait.from_rows."
-            )
+            raise ConfigError(f"Loader takes a plait dataset, not {type(dataset).__name__}. See plait.from_rows.")
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function, not {collate!r}.")
         pipeline = dataset._step
@@ -85,7 +83,9 @@ class Loader:
         self._entry: Entry | None = None  # of the chunk being handed over
         self._latest: Callable[[], list[dict[str, Any]]] = list
         self._told_finished = False
-        self._move(self._checked(Timeline(job, job.setup(lanes))))
+        self._timeline = self._checked(Timeline(job, job.setup(lanes)))
+        self._step = 0
+        self._until = self._stop  # the step at which this iteration ends, if the data goes that far
         advise_lanes(pipeline, job.batch_size, self._timeline.setup.lanes, job.rank.world_size)
 
     @property
@@ -122,7 +122,7 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """What this rank has handed over, dropped and waited since the loader was made."""
         timeline = self._timeline
-        tally = self._tally + self._unsettled() + Counter({"wait_seconds": self._waited})  # type: ignore[dict-item]
+        tally = self._tally + self._unsettled() + Counter({"wait_seconds": self._waited})
         counts = report(timeline.job.pipeline, timeline.epoch, self._step, self._cursors(), tally)
         return {"step": self._step, "epoch": self.epoch, **counts}
 
@@ -139,9 +139,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._told_finished and self._stop is not None and self._step >= self._stop:
-            warnings.warn(
-                f"This run has reached steps={self._stop}. To go over it again, seek(0).", stacklevel=2
-            )
+            warnings.warn(f"This run has reached steps={self._stop}. To go over it again, seek(0).", stacklevel=2)
         return _Batches(self)
 
     def __len__(self) -> int:
@@ -234,9 +232,7 @@ class Loader:
         job, epoch = timeline.job, timeline.epoch
         if job.last is None and job.rank.world_size > 1:
             unknown = epoch.bound.size is None and not job.pipeline.traits.endless
-            reached = (
-                self._stop is None or epoch.end is None or epoch.mixes_batches or self._stop >= epoch.end
-            )
+            reached = self._stop is None or epoch.end is None or epoch.mixes_batches or self._stop >= epoch.end
             if unknown or (epoch.short_rows and reached):
                 raise ConfigError(
                     'The data can end in a short batch. On several ranks, choose what happens to it: last="keep" '

@@ -67,9 +67,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None or world_size is None:
         found, size, origin = _surroundings()
         if world_size not in (None, size):
-            raise ConfigError(
-                f"world_size={world_size} needs rank= too: the world size from {origin} is {size}."
-            )
+            raise ConfigError(f"world_size={world_size} needs rank= too: the world size from {origin} is {size}.")
         rank, world_size = found if rank is None else rank, size
     if not 0 <= rank < world_size:
         raise ConfigError(f"There is no rank {rank} in a world of {world_size} (from {origin}).")
@@ -88,9 +86,7 @@ def _surroundings() -> tuple[int, int, str]:
     if not rank and size in ("", "1"):
         return 0, 1, "the defaults"
     if not (rank.isdecimal() and size.isdecimal()):
-        raise ConfigError(
-            f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers, or pass rank= and world_size=."
-        )
+        raise ConfigError(f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers, or pass rank= and world_size=.")
     return int(rank), int(size), "RANK and WORLD_SIZE"
 
 
@@ -110,9 +106,7 @@ def choose_lanes(pipeline: Step, batch_size: int, lanes: int | None) -> int:
 
 def advise_lanes(pipeline: Step, batch_size: int, lanes: int, world_size: int) -> None:
     if world_size > lanes and lanes < batch_size and _gains_from_lanes(pipeline):
-        better = next(
-            count for count in range(min(world_size, batch_size), batch_size + 1) if batch_size % count == 0
-        )
+        better = next(count for count in range(min(world_size, batch_size), batch_size + 1) if batch_size % count == 0)
         warnings.warn(
             f"{world_size} ranks share {lanes} lanes, so several ranks read the same data. For a new run, pass "
             f"lanes={better}; a run that has begun keeps its lanes.",

@@ -46,16 +46,12 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
     def with_fields(self, fields: Sequence[Field]) -> Setup:
         indices = {chain.path: index for index, chain in enumerate(self.chains)}
-        return msgspec.structs.replace(
-            self, fields=" ".join(f"{indices[each.path]}.{each.name}" for each in fields)
-        )
+        return msgspec.structs.replace(self, fields=" ".join(f"{indices[each.path]}.{each.name}" for each in fields))
 
     def history(self, pipeline: Step) -> History:
         present, layout = {path for path, _ in pipeline.walk()}, self.layout()
         retired = {
-            chain.path: Retired(
-                chain.size, tuple(each for each in layout if each[0][: len(chain.path)] == chain.path)
-            )
+            chain.path: Retired(chain.size, tuple(each for each in layout if each[0][: len(chain.path)] == chain.path))
             for chain in self.chains
             if chain.path not in present
         }
@@ -87,9 +83,7 @@ def resumed_setup(saved: Setup, ours: Setup, step: int) -> Setup:
     chains = []
     for path, chain in new.items():
         before = old.get(path, chain)
-        weights = (
-            before.weights if before.asked == chain.asked else _changed(before.weights, chain.weights, step)
-        )
+        weights = before.weights if before.asked == chain.asked else _changed(before.weights, chain.weights, step)
         chains.append(msgspec.structs.replace(chain, weights=weights))
     chains += [chain for path, chain in old.items() if path not in new]
     sizes = saved.batch_sizes
@@ -116,9 +110,7 @@ def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
         then_names, now_names = (
             [name_of(path) if path else "one unnamed source" for path in each] for each in (then, now)
         )
-        raise StateError(
-            f"This state shares no source with the pipeline: it has {then_names}, not {now_names}."
-        )
+        raise StateError(f"This state shares no source with the pipeline: it has {then_names}, not {now_names}.")
     retired = {old[path].data: path for path in then if path not in new and old[path].data}
     for path, chain in new.items():
         what = f'{"mix" if chain.weights else "source"} "{name_of(path)}"' if path else "the pipeline"

@@ -40,9 +40,7 @@ class StateWriter:
         text = json.dumps(msgspec.to_builtins(setup), sort_keys=True, separators=(",", ":")).encode()
         self._text, self._digest = text, xxhash.xxh3_64_intdigest(text)
 
-    def write(
-        self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]
-    ) -> dict[str, Any]:
+    def write(self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]) -> dict[str, Any]:
         moving = msgspec.json.encode((step, epoch, epoch_start, first_lane, cursors))
         return {
             "format": FORMAT,
@@ -130,9 +128,7 @@ def cursors_for(state: State, epoch: Epoch) -> Cursors:
         ]
         for lane in epoch.lanes
     ]
-    return np.array(
-        cursors, object if any(isinstance(value, str) for row in cursors for value in row) else np.int64
-    )
+    return np.array(cursors, object if any(isinstance(value, str) for row in cursors for value in row) else np.int64)
 
 
 def _numbered(fields: Sequence[tuple[Path, str]]) -> list[tuple[Path, str, int]]:

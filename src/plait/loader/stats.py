@@ -40,18 +40,12 @@ def tally_of(epoch: Epoch, ledger: Ledger, steps: int) -> Tally:
     pieces = origins.fields[0]
     sources = np.ascontiguousarray(pieces[:, SOURCE])
     if origins.bounds is None:
-        counts = [count(sources)] * 2 + [
-            count(sources[:0]) if tokens is None else count(sources, tokens[rows].clip(0))
-        ]
+        counts = [count(sources)] * 2 + [count(sources[:0]) if tokens is None else count(sources, tokens[rows].clip(0))]
     else:
         sizes, counts_per_row = pieces[:, STOP] - pieces[:, START], origins.counts()
         if tokens is not None:  # a mix may put plain rows beside packed ones
             sizes = np.where(pieces[:, START] < 0, np.repeat(tokens[rows].clip(0), counts_per_row), sizes)
-        counts = [
-            count(sources[origins.bounds[:-1]]),
-            count(sources[pieces[:, START] <= 0]),
-            count(sources, sizes),
-        ]
+        counts = [count(sources[origins.bounds[:-1]]), count(sources[pieces[:, START] <= 0]), count(sources, sizes)]
     for unit, each in zip(_UNITS, counts, strict=True):
         tally.update({(unit, epoch.run.sources[i][0]): int(each[i]) for i in np.flatnonzero(each).tolist()})
     tally["dropped_tokens"] += int(pieces[:, CUT].sum())
@@ -61,9 +55,7 @@ def tally_of(epoch: Epoch, ledger: Ledger, steps: int) -> Tally:
 def losses_between(epoch: Epoch, before: Cursors, after: Cursors) -> Tally:
     tally: Tally = Counter()
     counters = [index for index, field in enumerate(epoch.fields) if field.name in COUNTERS]
-    for index, change in zip(
-        counters, (after[:, counters] - before[:, counters]).sum(axis=0).tolist(), strict=True
-    ):
+    for index, change in zip(counters, (after[:, counters] - before[:, counters]).sum(axis=0).tolist(), strict=True):
         tally[epoch.fields[index].name] += change
     return tally
 
@@ -129,8 +121,7 @@ def _shares(
     unit = "tokens" if first.rules.by == "tokens" else "documents" if packed_later else "rows"
     weights = from_step(epoch.run.history.weights[path], at)[0][1]
     served = {
-        name: sum(tally[unit, leaf] for leaf, _ in source.walk((*path, name)))
-        for name, source in first.sources.items()
+        name: sum(tally[unit, leaf] for leaf, _ in source.walk((*path, name))) for name, source in first.sources.items()
     }
     asked_total, served_total = sum(weights.values()), max(1, sum(served.values()))
     for name, source in first.sources.items():

@@ -80,9 +80,7 @@ class Timeline:
 
     def with_epoch(self, number: int) -> Timeline:
         jumps = [*(jump for jump in self.setup.jumps if jump[0] < self.step), (self.step, number)]
-        return Timeline(
-            self.job, msgspec.structs.replace(self.setup, jumps=jumps), number, self.step, self.step
-        )
+        return Timeline(self.job, msgspec.structs.replace(self.setup, jumps=jumps), number, self.step, self.step)
 
     def seek(self, step: int) -> Timeline:
         start, number = max(jump for jump in [(0, 0), *self.setup.jumps] if jump[0] <= step)
@@ -135,9 +133,7 @@ def restored(job: Job, given: Any) -> Timeline:
         ours = job.setup(state.setup.lanes if job.lanes is None else job.lanes)
     except ConfigError as error:
         resumed_setup(state.setup, msgspec.structs.replace(job.setup(1), lanes=state.setup.lanes), state.step)
-        raise StateError(
-            f"This state was saved with {state.setup.lanes} lanes, which a run keeps. {error}"
-        ) from None
+        raise StateError(f"This state was saved with {state.setup.lanes} lanes, which a run keeps. {error}") from None
     timeline = Timeline(job, resumed_setup(state.setup, ours, state.step), state.epoch, state.epoch_start)
     epoch = timeline.epoch
     if epoch.mixes_batches and epoch.short_rows and state.setup.drop_last != ours.drop_last:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait.order.hashing import GOLDEN, Ints, key_of, permutation
+from plait.order.hashing import GOLDEN, Ints, Keys, key_of, permutation
 
 Weights = tuple[float, ...]
 
@@ -52,7 +52,7 @@ class ExactDraws:
 
 
 @lru_cache(256)
-def _cuts(weights: Weights) -> tuple[list[int], Any]:
+def _cuts(weights: Weights) -> tuple[list[int], Keys]:
     totals = [Fraction(0), *accumulate(map(Fraction, weights))]
     cuts = [total * _ONE // totals[-1] for total in totals]
     return cuts, np.array([cut for cut in cuts[1:] if cut < _ONE], np.uint64)
@@ -144,9 +144,7 @@ class RandomDraws:
             return counts
         parent = self._counts(start - start % (2 * size), 2 * size)
         if start % (2 * size):
-            return [
-                both - first for both, first in zip(parent, self._counts(start - size, size), strict=True)
-            ]
+            return [both - first for both, first in zip(parent, self._counts(start - size, size), strict=True)]
         others = 2 * size
         for source, both in enumerate(parent):
             others -= both

@@ -71,7 +71,8 @@ class Mixer:
             span.draws.count(source, offset) - span.draws.count(source, span.start) if weight else 0
             for source, weight in enumerate(span.weights)
         ]
-        return np.minimum(span.given + np.array(drawn) * self._phases[span.phase].unit, self._sizes)
+        given = np.minimum(span.given + np.array(drawn) * self._phases[span.phase].unit, self._sizes)
+        return given
 
     def deal(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """For each offset of a range: the source drawn, and how many rows it had given before."""

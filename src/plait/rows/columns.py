@@ -65,7 +65,7 @@ def lengths_of(column: Column) -> Ints:
     """The length of each row's list, and -1 where it has none."""
     if isinstance(column, Objects):
         sized = (list, tuple, range)
-        lengths = [len(v) if isinstance(v, sized) or getattr(v, "ndim", 0) else -1 for v in column.values]
+        lengths = [len(v) if isinstance(v, sized) or getattr(v, "ndim", 0) > 0 else -1 for v in column.values]
         return np.array(lengths, np.int64)
     if not is_list(column.type):
         return np.full(len(column), -1)
@@ -85,12 +85,9 @@ def concat(parts: Sequence[Column]) -> Column:
             return Spans(kind, Pieces.concat(spans))
         return Values(pa.concat_arrays([part.arrow() for part in parts]))
     objects = [
-        part if isinstance(part, Objects) else Objects.of(to_list(part), stack=_is_matrix(part.type))
-        for part in parts
+        part if isinstance(part, Objects) else Objects.of(to_list(part), stack=_is_matrix(part.type)) for part in parts
     ]
-    return Objects(
-        np.concatenate([part.values for part in objects]), kind, all(part.stack for part in objects)
-    )
+    return Objects(np.concatenate([part.values for part in objects]), kind, all(part.stack for part in objects))
 
 
 def _is_matrix(kind: pa.DataType) -> bool:

@@ -61,7 +61,7 @@ def typed(values: Sequence[Any]) -> pa.Array:
     if hasattr(first, "__array__") and not isinstance(first, np.generic):
         values = [value if value is None else np.asarray(value) for value in values]
         shapes = {None if value is None else value.shape for value in values}
-        if len(shapes) == 1 and np.ndim(first) != 1 and values[0].dtype.kind in "biuf":
+        if len(shapes) == 1 and values[0].ndim != 1 and values[0].dtype.kind in "biuf":
             return to_arrow(np.stack(values))
     array = pa.array(values)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
@@ -88,9 +88,7 @@ def _alike(new: pa.DataType, old: pa.DataType) -> bool:
         return keeps_shape and _alike(new.value_type, old.value_type)
     if new in (pa.int64(), pa.float64()) and dtype_of(old):
         return bool(pa.types.is_integer(old) if new == pa.int64() else pa.types.is_floating(old))
-    return bool(
-        new == old or (new, old) in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary()))
-    )
+    return bool(new == old or (new, old) in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())))
 
 
 def _size_of(value: Any) -> int:

@@ -64,9 +64,7 @@ class Spans:
 
     def lengths(self) -> Ints:
         sizes, bounds = self.pieces.fields[1], self.pieces.bounds
-        lengths: Ints = (
-            sizes if bounds is None else np.diff(offsets_of(sizes)[bounds])
-        ) // self.dtype.itemsize
+        lengths: Ints = (sizes if bounds is None else np.diff(offsets_of(sizes)[bounds])) // self.dtype.itemsize
         return lengths
 
     def take(self, rows: Ints) -> Spans:
@@ -109,9 +107,7 @@ class Spans:
         edges[1:-1:2] = addresses - base
         edges[2:-1:2] = edges[1:-1:2] + sizes
         memory = pa.foreign_buffer(base, int(edges.max()), owners)
-        everything = pa.Array.from_buffers(
-            pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), memory]
-        )
+        everything = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), memory])
         data = everything.take(to_arrow(np.arange(1, len(edges) - 1, 2))).buffers()[2]
         dtype = self.dtype
         return np.frombuffer(data, dtype, total // dtype.itemsize), offsets // dtype.itemsize

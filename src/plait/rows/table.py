@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import DataError, RowError
@@ -44,15 +45,13 @@ class Rows:
     def with_columns(self, added: Mapping[str, Column]) -> Rows:
         return Rows({**self.columns, **added}, self.origins)
 
-    def with_cut(self, tokens: Ints) -> Rows:
+    def with_cut(self, tokens: npt.ArrayLike) -> Rows:
         origins = self.origins.fields[0].copy()
         origins[:, CUT] += np.repeat(tokens, self.origins.counts())
         return Rows(self.columns, Pieces([origins], self.origins.bounds))
 
     def take(self, rows: Ints) -> Rows:
-        return Rows(
-            {name: column.take(rows) for name, column in self.columns.items()}, self.origins.take(rows)
-        )
+        return Rows({name: column.take(rows) for name, column in self.columns.items()}, self.origins.take(rows))
 
     def slice(self, start: int, stop: int) -> Rows:
         stop = min(stop, len(self))
@@ -117,9 +116,7 @@ class RecordReader:
         for index, record in enumerate(records):
             if type(record) is not dict or self._names is None or record.keys() != self._names.keys():
                 self.check(record, index)
-        return self.from_lists(
-            {name: [record[name] for record in records] for name in self._names or ()}, before
-        )
+        return self.from_lists({name: [record[name] for record in records] for name in self._names or ()}, before)
 
     def from_lists(self, lists: Mapping[str, Any], before: Mapping[str, Column]) -> dict[str, Column]:
         hints = {name: columns.type_of(column) for name, column in before.items()}
@@ -130,9 +127,7 @@ class RecordReader:
             raise RowError(index, f"{self._what} gave {type(record).__name__}, not a dict.")
         if self._names is None:
             if not record or not all(isinstance(name, str) for name in record):
-                raise RowError(
-                    index, f"{self._what} gave the keys {list(record)}; rows need strings as keys."
-                )
+                raise RowError(index, f"{self._what} gave the keys {list(record)}; rows need strings as keys.")
             self._names = dict.fromkeys(record)
         if set(record) != set(self._names):
             raise RowError(

@@ -59,24 +59,18 @@ class GroupByLength(After):
 
     def bind(self, run: Run) -> Streaming:
         if len(run.batches.phases) > 1:
-            raise StateError(
-                "group_by_length has sorted rows into batches, so their size cannot change mid-epoch."
-            )
+            raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
         width = run.batches.size(run.first_step) // run.lanes
 
         def arrange(rows: Rows, lane: int, *where: int) -> Ints:
             lengths = lengths_of(self.column(rows, self.name))
             if lengths.min() < 0:
                 with run.naming(rows):
-                    raise RowError(
-                        int(lengths.argmin()), f"cannot group by length: {self.name!r} is not a list."
-                    )
+                    raise RowError(int(lengths.argmin()), f"cannot group by length: {self.name!r} is not a list.")
             order = np.argsort(-lengths, kind="stable")
             whole = len(rows) // width
             # The key leaves out the lane, so that all lanes give their long rows at the same step.
-            batches = order[: whole * width].reshape(whole, width)[
-                permutation(run.key("lengths", *where), whole)
-            ]
+            batches = order[: whole * width].reshape(whole, width)[permutation(run.key("lengths", *where), whole)]
             return np.concatenate([batches.ravel(), order[whole * width :]])
 
         return _in_runs(self.upstream, run, self.batches * width, arrange)

@@ -47,9 +47,7 @@ class Rename(RowWise):
         def rename(rows: Rows) -> Rows:
             for name in self.names:
                 self.column(rows, name)
-            return Rows(
-                dict(zip(self._renamed(rows.columns), rows.columns.values(), strict=True)), rows.origins
-            )
+            return Rows(dict(zip(self._renamed(rows.columns), rows.columns.values(), strict=True)), rows.origins)
 
         return rename
 

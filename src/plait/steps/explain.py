@@ -22,9 +22,7 @@ def _lines(step: Step) -> Iterator[str]:
     if isinstance(first, Mix):
         for name, source in first.sources.items():
             shares = [(at, f"{weights[name] / sum(weights.values()):.3%}") for at, weights in first.phases]
-            told = (
-                share.replace(".000%", "%") + (f" from step {at:,}" if at else "") for at, share in shares
-            )
+            told = (share.replace(".000%", "%") + (f" from step {at:,}" if at else "") for at, share in shares)
             yield f"  {name}: {', '.join(told)}"
             yield from (f"    {line}" for line in _lines(source))
     yield from (each.explain() for each in rest)

@@ -40,9 +40,7 @@ class Filter(After):
                 pa.Table.from_batches([], pa.schema(known)).filter(self.test)
             except pa.ArrowException as error:
                 reason = str(error).partition("\n")[0]
-                raise ConfigError(
-                    f"{self.explain()} does not fit the columns {list(known)}: {reason}"
-                ) from error
+                raise ConfigError(f"{self.explain()} does not fit the columns {list(known)}: {reason}") from error
 
     def derive(self) -> Traits:
         return replace(self.upstream.traits, size=None, indexed=False)
@@ -59,9 +57,7 @@ class Filter(After):
     def bind(self, run: Run) -> Streaming:
         inner = run.timed_by(None)
         upstream = self.upstream.bind(inner).stream(inner)
-        return upstream.behind(
-            run, ["filtered_rows"], lambda up, lane, _, own: _Kept(self, run, up, lane, own)
-        )
+        return upstream.behind(run, ["filtered_rows"], lambda up, lane, _, own: _Kept(self, run, up, lane, own))
 
     def kept(self, rows: Rows, run: Run) -> Ints:
         if callable(self.test):
@@ -69,9 +65,7 @@ class Filter(After):
                 try:
                     return np.flatnonzero(call_each(lambda row: bool(self.test(row)), rows.records(), run))
                 except RowError as error:
-                    raise RowError(
-                        error.index, f"{self.explain()} failed: {error.reason}"
-                    ) from error.__cause__
+                    raise RowError(error.index, f"{self.explain()} failed: {error.reason}") from error.__cause__
         table = rows.arrow().append_column(_NUMBER, to_arrow(np.arange(len(rows))))
         try:
             chunks = table.filter(self.test)[_NUMBER].chunks

@@ -57,9 +57,7 @@ class Iterate(Step):
         again = iterable is self.latest[0]
         keeper: Any = iterable if _keeps_state(iterable) else None
         if again and (lanes > 1 if keeper is not None else isinstance(iterable, Iterator)):
-            raise ConfigError(
-                f"{self.explain()} gave an iterator that is in use or used up. Make a new one in it."
-            )
+            raise ConfigError(f"{self.explain()} gave an iterator that is in use or used up. Make a new one in it.")
         if not again:
             self.latest[:] = iterable, None if keeper is None else _saved(keeper)
         if keeper is not None and (saved or again):
@@ -70,9 +68,7 @@ class Iterate(Step):
             if saved:
                 keeper.load_state_dict(json.loads(saved))
         if saved and keeper is None:
-            raise StateError(
-                f"{self.explain()} had a state_dict when this state was saved, and has none now."
-            )
+            raise StateError(f"{self.explain()} had a state_dict when this state was saved, and has none now.")
         return iterator, keeper
 
 
@@ -80,14 +76,7 @@ class _Items(Reader):
     """Every lane goes through all the items and keeps each lanes-th. A resume replays from the last save."""
 
     def __init__(
-        self,
-        step: Iterate,
-        run: Run,
-        source: int,
-        records: RecordReader,
-        lane: int,
-        pass_: int,
-        cursor: Cursors,
+        self, step: Iterate, run: Run, source: int, records: RecordReader, lane: int, pass_: int, cursor: Cursors
     ) -> None:
         super().__init__(cursor)
         self._step, self._run, self._source, self._records = step, run, source, records
@@ -98,19 +87,15 @@ class _Items(Reader):
         self._keeper: Any = None
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        step, records, cursors = self._step, [], []
+        step, cursors = self._step, []
+        records: list[Any] = []
         while len(records) < wanted and (item := self._next()) is not _END:
             index = self._count - 1
-            if (
-                index >= max(self._resume_at, step.start)
-                and (index - step.start) % self._run.lanes == self._lane
-            ):
+            if index >= max(self._resume_at, step.start) and (index - step.start) % self._run.lanes == self._lane:
                 records.append(dict(item) if isinstance(item, Mapping) else item)  # it may reuse its dict
                 cursors.append((self._count, self._saved_at, self._saved))
         if self._count < self._resume_at:
-            raise DataError(
-                f"{step.explain()} ends after {self._count} items, but had {self._resume_at} before."
-            )
+            raise DataError(f"{step.explain()} ends after {self._count} items, but had {self._resume_at} before.")
         if not records:
             return None
         rows = Rows({}, origins_of(self._source, self._pass, np.array([cursor[0] - 1 for cursor in cursors])))

@@ -26,6 +26,12 @@ class Map(RowWise):
     processes: int = 0
     stack: bool = False  # whether its arrays of one length form a matrix, as after packing
 
+    def __post_init__(self) -> None:
+        if self.processes:
+            from plait.workers import Workers
+
+            Workers(self.fn, self.processes)  # starts nothing, but refuses a function that cannot be sent
+
     def describe(self) -> str:
         return "map(with_rng)" if self.with_rng else "map"
 
@@ -64,9 +70,7 @@ class _Mapper:
             return Rows(self._reader.columns(self._call(items), rows.columns), rows.origins)
 
     def _apply_batches(self, batches: list[Rows]) -> list[Rows]:
-        items = [
-            (rows.lists(), self._keys(rows)) if self._step.with_rng else rows.lists() for rows in batches
-        ]
+        items = [(rows.lists(), self._keys(rows)) if self._step.with_rng else rows.lists() for rows in batches]
         try:
             results = self._call(items)
         except RowError as error:
@@ -92,9 +96,7 @@ class _Mapper:
                         "A map gives one row for each row; use filter to drop rows.",
                     )
         lists = {name: getattr(values, "to_pylist", values.__iter__)() for name, values in result.items()}
-        return Rows(
-            self._reader.from_lists({k: list(v) for k, v in lists.items()}, rows.columns), rows.origins
-        )
+        return Rows(self._reader.from_lists({k: list(v) for k, v in lists.items()}, rows.columns), rows.origins)
 
     def _call(self, items: list[Any]) -> list[Any]:
         try:

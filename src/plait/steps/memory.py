@@ -43,9 +43,7 @@ def _table_of(rows: Any) -> pa.Table | None:
     if isinstance(rows, pa.Table | pa.RecordBatch):
         return pa.table(rows)
     if hasattr(rows, "with_format") and hasattr(rows, "format"):  # a Hugging Face Dataset
-        return (
-            None if rows.format["type"] == "custom" else rows.with_format("arrow", rows.format["columns"])[:]
-        )
+        return None if rows.format["type"] == "custom" else rows.with_format("arrow", rows.format["columns"])[:]
     if hasattr(rows, "__arrow_c_stream__"):
         return pa.table(rows)
     if isinstance(rows, Mapping):
@@ -60,9 +58,7 @@ def _table_of(rows: Any) -> pa.Table | None:
     records = list(rows)
     for index, record in enumerate(records):
         if not isinstance(record, Mapping) or not record:
-            raise ConfigError(
-                f"from_rows, row {index + 1}: a row must be a dict with keys, not {record!r:.80}."
-            )
+            raise ConfigError(f"from_rows, row {index + 1}: a row must be a dict with keys, not {record!r:.80}.")
     names = dict.fromkeys(name for record in records for name in record)
     return _from_columns({name: [record.get(name) for record in records] for name in names})
 

@@ -127,9 +127,7 @@ class Streaming:
     def stream(self, run: Run) -> Streaming:
         return self
 
-    def behind(
-        self, run: Run, names: Sequence[str], reader: Callable[[Reader, int, int, Ints], Reader]
-    ) -> Streaming:
+    def behind(self, run: Run, names: Sequence[str], reader: Callable[[Reader, int, int, Ints], Reader]) -> Streaming:
         """A step that reads this one. `reader` gets the upstream reader, lane, pass and its own fields."""
 
         def open_lane(lane: int, pass_: int, cursor: Cursors) -> Reader:

@@ -41,9 +41,7 @@ class Repeat(After):
         if self.traits.by_batch and len(run.batches.phases) > 1:
             raise StateError(f"The batch size cannot change when {self.traits.by_batch} is repeated.")
         upstream = self.upstream.bind(run.timed_by(None))
-        return (
-            self._indexed(upstream, run) if isinstance(upstream, Indexed) else self._streaming(upstream, run)
-        )
+        return self._indexed(upstream, run) if isinstance(upstream, Indexed) else self._streaming(upstream, run)
 
     def _indexed(self, upstream: Indexed, run: Run) -> Indexed:
         """The passes lie end to end, dealt to the lanes in turn, so the odd rows go to each lane in turn."""
@@ -73,15 +71,11 @@ class Repeat(After):
         paths = [(*run.path, *path) for path, chain in self.walk() if not chain[0].branches()]
         passes = Field(run.path, "pass", progress=lambda total: dict.fromkeys(paths, total / run.lanes))
         size = None if self.times is None or upstream.size is None else upstream.size * self.times
-        return Streaming(
-            (passes, *upstream.fields), lambda *where: _Passes(self, upstream, run, *where), size
-        )
+        return Streaming((passes, *upstream.fields), lambda *where: _Passes(self, upstream, run, *where), size)
 
 
 class _Passes(Reader):
-    def __init__(
-        self, step: Repeat, upstream: Streaming, run: Run, lane: int, outer: int, cursor: Cursors
-    ) -> None:
+    def __init__(self, step: Repeat, upstream: Streaming, run: Run, lane: int, outer: int, cursor: Cursors) -> None:
         super().__init__(cursor)
         self._step, self._upstream, self._run, self._lane = step, upstream, run, lane
         self._first_pass = outer * (step.times or 0)

@@ -35,9 +35,7 @@ class Read(Step):
 
     def derive(self) -> Traits:
         size = self.stop - self.start
-        return Traits(
-            {field.name: field.type for field in self.source.schema}, size, size, shuffled=self.shuffle
-        )
+        return Traits({field.name: field.type for field in self.source.schema}, size, size, shuffled=self.shuffle)
 
     def data(self) -> str:
         """What a saved state knows of the rows."""
@@ -81,9 +79,7 @@ class _Fetcher:
         self._first_block = int(self._starts.searchsorted(step.start, "right")) - 1
         bounds = self._starts[self._first_block : self._starts.searchsorted(step.stop) + 1]
         window = (step.window or step.stop - step.start) if step.shuffle else None
-        self._order = SourceOrder(
-            np.clip(bounds, step.start, step.stop), run.lanes, window, run.key("shuffle")
-        )
+        self._order = SourceOrder(np.clip(bounds, step.start, step.stop), run.lanes, window, run.key("shuffle"))
         self._holds: dict[tuple[int, int], _Hold] = {}  # by pass and lane
         self._pool: set[Block] = set()
 
@@ -98,9 +94,7 @@ class _Fetcher:
         else:
             self._hold(slots)
         parts = [(_columns_of(block), within[places], places, block) for block, places in wanted]
-        gathered = {
-            name: _gather(parts, index, len(rows)) for index, name in enumerate(self._source.schema.names)
-        }
+        gathered = {name: _gather(parts, index, len(rows)) for index, name in enumerate(self._source.schema.names)}
         return Rows(gathered, origins_of(self._id, slots.passes, rows))
 
     def _hold(self, slots: Slots) -> None:
@@ -117,17 +111,13 @@ class _Fetcher:
         holds = {key: hold for key, hold in self._holds.items() if key[0] >= oldest}
         keys = [(oldest + label // self._lanes, label % self._lanes) for label in labels.tolist()]
         before = np.array([holds[key].rows_read if key in holds else 0 for key in keys])
-        starts, stops = self._order.spans(
-            latest, np.minimum(before, np.maximum(counts, self._order.window_rows))
-        )
+        starts, stops = self._order.spans(latest, np.minimum(before, np.maximum(counts, self._order.window_rows)))
         done = (latest + self._lanes >= self._order.size).tolist()
         spans = zip(starts.tolist(), stops.tolist(), strict=True)
         for key, span, read, ended in zip(keys, spans, (before + counts).tolist(), done, strict=True):
             old = holds.pop(key, None)
             if not ended:
-                holds[key] = _Hold(
-                    span, read, old.blocks if old and old.span == span else self._open(key[0], span)
-                )
+                holds[key] = _Hold(span, read, old.blocks if old and old.span == span else self._open(key[0], span))
         self._holds = holds
 
     def _open(self, pass_: int, span: tuple[int, int]) -> list[Block]:

@@ -102,9 +102,7 @@ class After(Step):
 
     def refuse_after_batches(self) -> None:
         if step := self.upstream.traits.by_batch:
-            raise ConfigError(
-                f"{self.explain()} would break up the batches of {step}. Put it before that step."
-            )
+            raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that step.")
 
     def refuse_after_schedule(self) -> None:
         if self.upstream.traits.scheduled:

@@ -58,9 +58,7 @@ class Tokenize(RowWise):
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 got = "missing" if text is None else f"{type(text).__name__}, not text"
-                raise RowError(
-                    index, f"cannot tokenize: {self.text!r} is {got}. Filter out or mend such rows."
-                )
+                raise RowError(index, f"cannot tokenize: {self.text!r} is {got}. Filter out or mend such rows.")
         try:
             return pa.array(texts, pa.large_string())
         except UnicodeEncodeError as error:

@@ -34,9 +34,7 @@ class TableSource(Source):
         return digest.hexdigest()
 
     def decode(self, block: int) -> pa.RecordBatch:
-        return pa.RecordBatch.from_arrays(
-            [self._array(name, block) for name in self.schema.names], schema=self.schema
-        )
+        return pa.RecordBatch.from_arrays([self._array(name, block) for name in self.schema.names], schema=self.schema)
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         return [Place(self.name, row) for row in rows]
@@ -53,9 +51,7 @@ def _content(array: pa.Array) -> Iterator[Any]:
     """Bytes that follow an array's values, and not how Arrow happens to lay them out."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind):
-        yield from _content(
-            array.storage if isinstance(kind, pa.BaseExtensionType) else array.dictionary_decode()
-        )
+        yield from _content(array.storage if isinstance(kind, pa.BaseExtensionType) else array.dictionary_decode())
         return
     if kind in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view(), pa.large_string()):
         array = array.cast(pa.large_binary())

@@ -34,9 +34,7 @@ class Mix(Step):
             )
         for name, source in self.sources.items():
             if source.traits.by_batch:
-                raise ConfigError(
-                    f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}."
-                )
+                raise ConfigError(f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}.")
             if source.traits.scheduled and not self._can_time(source):
                 raise ConfigError(
                     f"{name!r} has a Schedule, but the step at which it gives each row depends on the data. Put "
@@ -103,9 +101,7 @@ class Mix(Step):
             source = self.sources.get(name)
             timed = run.clock is not None and (source is None or self._can_time(source))
             runs.append(replace(run, path=(*run.path, name), clock=plan.clock(index) if timed else None))
-            bound.append(
-                source.bind(runs[-1]).then(conformer.of(name)) if source else _absent(runs[-1], retired[name])
-            )
+            bound.append(source.bind(runs[-1]).then(conformer.of(name)) if source else _absent(runs[-1], retired[name]))
         plan.set_sizes([each.size for each in bound])
 
         indexed = [each for each in bound if isinstance(each, Indexed)]

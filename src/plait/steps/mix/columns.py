@@ -42,11 +42,7 @@ def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     kinds = [pa.large_string() if kind == pa.string_view() else kind for kind in kinds]
     if sum(isinstance(kind, pa.FixedSizeListType) for kind in kinds) == 2 and a.list_size != b.list_size:
         return None
-    if (
-        pa.types.is_binary(a) != pa.types.is_binary(b)
-        and pa.null() not in kinds
-        and pa.large_binary() not in kinds
-    ):
+    if pa.types.is_binary(a) != pa.types.is_binary(b) and pa.null() not in kinds and pa.large_binary() not in kinds:
         return None
     try:
         schemas = [pa.schema({"column": kind}) for kind in kinds]
@@ -101,9 +97,7 @@ def _conformed(source: str, rows: Rows, name: str, kind: pa.DataType | None) -> 
     try:
         return column_of(column.arrow().cast(kind))
     except pa.ArrowException as error:
-        raise DataError(
-            f"Column {name!r} of {source!r} would change if widened to {kind}: {error}"
-        ) from error
+        raise DataError(f"Column {name!r} of {source!r} would change if widened to {kind}: {error}") from error
 
 
 def _same_bytes(old: pa.DataType, new: pa.DataType) -> bool:

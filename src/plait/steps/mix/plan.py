@@ -21,9 +21,7 @@ class Rules(NamedTuple):
 
 def runs_forever(phases: Sequence[Weights], endless: Sequence[bool], rules: Rules) -> bool:
     enough = any if rules.until == "all" else all
-    return all(
-        enough(ends for ends, weight in zip(endless, phase, strict=True) if weight) for phase in phases
-    )
+    return all(enough(ends for ends, weight in zip(endless, phase, strict=True) if weight) for phase in phases)
 
 
 class Plan:
@@ -42,9 +40,7 @@ class Plan:
     def set_sizes(self, sizes: Sequence[int | None]) -> None:
         """Comes second, since binding a source takes its clock."""
         self.sizes = [NEVER if size is None else size for size in sizes]
-        self.endless = runs_forever(
-            [each for _, each in self.weights], [size is None for size in sizes], self.rules
-        )
+        self.endless = runs_forever([each for _, each in self.weights], [size is None for size in sizes], self.rules)
         if not self.endless and not self.by_batch:
             # Each source's odd rows go to the lanes after the last one's, so the lanes end within a row.
             total = 0

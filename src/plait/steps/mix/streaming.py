@@ -34,9 +34,7 @@ def streaming_mix(plan: Plan, sources: Sequence[Streaming]) -> Streaming:
 
 
 class _ByRows(Reader):
-    def __init__(
-        self, plan: Plan, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors
-    ) -> None:
+    def __init__(self, plan: Plan, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors) -> None:
         super().__init__(cursor)
         self.plan, self.lane, self.pass_ = plan, lane, pass_
         edges = 1 + offsets_of(np.array([1 + len(source.fields) for source in sources]))
@@ -49,9 +47,7 @@ class _ByRows(Reader):
 
     def choose(self, weights: Weights, count: int) -> tuple[Ints, Ints | None]:
         """The sources of up to `count` rows, none at the end, and what each row adds to its source's note."""
-        while any(
-            live := tuple(0.0 if left else each for each, left in zip(weights, self.notes, strict=True))
-        ):
+        while any(live := tuple(0.0 if left else each for each, left in zip(weights, self.notes, strict=True))):
             which = self.plan.draws(self.lane, self.pass_, live).sources(self.offset, self.offset + count)
             filled = count
             for source, places in groups(which):
@@ -99,9 +95,7 @@ class _ByRows(Reader):
         return Rows.interleave([rows for rows, _ in reads], [places for _, places in asked]), marks
 
     def at_end(self) -> Cursors:
-        each = [
-            part for i, reader in enumerate(self.readers) for part in (self.notes[i : i + 1], reader.cursor)
-        ]
+        each = [part for i, reader in enumerate(self.readers) for part in (self.notes[i : i + 1], reader.cursor)]
         return np.concatenate([[self.offset], *each])
 
 
@@ -110,9 +104,7 @@ class _ByBatch(_ByRows):
 
     def choose(self, weights: Weights, count: int) -> tuple[Ints, Ints | None]:
         run = self.plan.run
-        steps = (
-            run.batches.locate(np.arange(self.offset, self.offset + count) * run.lanes)[0] - run.first_step
-        )
+        steps = run.batches.locate(np.arange(self.offset, self.offset + count) * run.lanes)[0] - run.first_step
         drawn = self.plan.draws(0, self.pass_, weights).sources(int(steps[0]), int(steps[-1]) + 1)
         return drawn[steps - steps[0]], None
 

@@ -21,9 +21,7 @@ class Schedule:
     def __init__(self, weights: Mapping[int, Mapping[str, float]]) -> None:
         if not isinstance(weights, Mapping):
             raise ConfigError(f"A Schedule takes a dict of step: weights, not {weights!r}.")
-        phases = [
-            (whole_number("A Schedule's step", step, 0), _checked(each)) for step, each in weights.items()
-        ]
+        phases = [(whole_number("A Schedule's step", step, 0), _checked(each)) for step, each in weights.items()]
         self._phases = sorted(phases, key=lambda phase: phase[0])
         if not phases or self._phases[0][0] != 0:
             raise ConfigError("A Schedule needs weights for step 0.")
@@ -41,9 +39,7 @@ def phases_of(weights: Any, sources: Mapping[str, Step], temperature: Any) -> We
     for _, each in phases:
         for name in each:
             if name not in sources:
-                raise ConfigError(
-                    f"There is a weight for {name!r}, but no such source. {suggest(name, sources)}"
-                )
+                raise ConfigError(f"There is a weight for {name!r}, but no such source. {suggest(name, sources)}")
         if missing := [name for name in sources if name not in each]:
             raise ConfigError(f"Every source needs a weight (0 pauses it), but there is none for {missing}.")
     return [(step, {name: each[name] for name in sources}) for step, each in phases]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,21 +33,26 @@ class Pack(After):
         if self.upstream.traits.packed:
             raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
         if self.layout.boundaries and (taken := set(BOUNDARIES) & set(self.layout.names)):
-            raise ConfigError(
-                f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`."
-            )
+            raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
         for name in self.layout.names:
-            kind = (self.upstream.traits.columns or {}).get(name)
-            if kind is not None and not (is_list(kind) and (dtype := dtype_of(kind.value_type))):
-                raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {kind}.")
-            if kind is not None and (self.method == "best_fit" or self.layout.pad_id is not None):
-                self.layout.padding(name, np.dtype(dtype))
+            dtype = self._dtype(name)
+            if dtype is not None and (self.method == "best_fit" or self.layout.pad_id is not None):
+                self.layout.padding(name, dtype)
+
+    def _dtype(self, name: str) -> np.dtype[Any] | None:
+        """Of a column's tokens, where that is known in advance."""
+        kind = (self.upstream.traits.columns or {}).get(name)
+        if kind is None or (is_list(kind) and kind.value_type == pa.null()):
+            return None
+        if not is_list(kind) or dtype_of(kind.value_type) is None:
+            raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {kind}.")
+        return dtype_of(kind.value_type)
 
     def derive(self) -> Traits:
-        known, length = self.upstream.traits.columns or {}, self.layout.length
+        length, dtypes = self.layout.length, {name: self._dtype(name) for name in self.layout.names}
         columns = {
-            name: None if known.get(name) is None else pa.list_(known[name].value_type, length)  # type: ignore[union-attr]
-            for name in self.layout.names
+            name: None if dtype is None else pa.list_(pa.from_numpy_dtype(dtype), length)
+            for name, dtype in dtypes.items()
         }
         if self.layout.boundaries:
             columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
@@ -61,9 +67,7 @@ class Pack(After):
             "pad_id": layout.pad_id is not None and str(layout.pad_id),
             "overflow": layout.overflow != "split" and layout.overflow,
         }
-        return (
-            f"pack({layout.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
-        )
+        return f"pack({layout.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
 
     def bind(self, run: Run) -> Streaming:
         inner = run.timed_by(None)

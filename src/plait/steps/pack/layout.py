@@ -36,7 +36,7 @@ class Layout:
     def documents(self, step: After, run: Run, rows: Rows) -> Rows:
         """The columns to pack, checked."""
         with run.naming(rows):
-            columns = {name: _numbers(name, step.column(rows, name)) for name in self.names}
+            columns: dict[str, Column] = {name: _numbers(name, step.column(rows, name)) for name in self.names}
             first, *others = self.names
             for name in others:
                 ours, theirs = lengths_of(columns[first]), lengths_of(columns[name])
@@ -64,9 +64,7 @@ class Layout:
         try:
             return np.full(self.length, dtype.type(value))
         except OverflowError:
-            raise ConfigError(
-                f"pack pads {name!r} with {value}, which its type {dtype} cannot hold."
-            ) from None
+            raise ConfigError(f"pack pads {name!r} with {value}, which its type {dtype} cannot hold.") from None
 
     def rows(self, documents: Rows, which: Ints, starts: Ints, sizes: Ints, bounds: Ints) -> Rows:
         """Piece i is documents[which[i]][starts[i]:][:sizes[i]]; `bounds` deals the pieces to the rows."""
@@ -83,9 +81,7 @@ class Layout:
             if len(padded):
                 filler = Spans.over(spans.type, self.padding(name, spans.dtype), np.array([0, self.length]))
                 pads = filler.parts(0 * padded, 0 * padded, pad_sizes)
-                fields = [
-                    np.insert(old, pad_at, new) for old, new in zip(pieces.fields, pads.fields, strict=True)
-                ]
+                fields = [np.insert(old, pad_at, new) for old, new in zip(pieces.fields, pads.fields, strict=True)]
                 pieces = Pieces(fields, bounds + offsets_of(np.sign(room)))
             columns[name] = Spans(pa.list_(spans.type.value_type, self.length), pieces)
         if self.boundaries:

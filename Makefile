@@ -1,0 +1,35 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-tokenizers lint test-install bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/plait demo
+
+test: .venv/ready
+	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
+
+# transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own.
+test-tokenizers: .venv-tokenizers/ready
+	.venv-tokenizers/bin/pytest tests/test_tokenize.py tests/test_chat.py
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict src
+	.venv/bin/lint-imports
+
+test-install: .venv/ready
+	bash .ci/install
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-demo/ready: PACKAGES = -e .
+.venv/ready: PACKAGES = -e ".[tokenizers,s3,ray]" -r requirements-dev.txt "tokenizers<1"
+.venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
+.venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" "moto[server]" psutil
+
+%/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(PACKAGES)
+	touch $@
