@@ -55,9 +55,7 @@ class Arrow(Codec):
     def is_free(self, layout: Layout) -> bool:
         return not (layout.details["compressed"] or layout.details["dictionaries"])
 
-    def decode(
-        self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema
-    ) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         stored, details = read_schema(layout.schema), layout.details
         if self.is_free(layout):
             yield pa.ipc.read_record_batch(file.map(unit.offset, unit.length), stored)
@@ -66,9 +64,7 @@ class Arrow(Codec):
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         if details.get("batches"):
             with file.open([(unit.offset, unit.length)]) as stream:
-                yield pa.ipc.open_file(stream, options=options).get_batch(
-                    details["batches"].index(unit.offset)
-                )
+                yield pa.ipc.open_file(stream, options=options).get_batch(details["batches"].index(unit.offset))
             return
         # A stream of one batch, led by the dictionaries that hold at that point.
         current: dict[int, list[tuple[int, int]]] = {}
@@ -155,9 +151,7 @@ def _stream_messages(file: Contents) -> tuple[pa.Schema, list[_Message]]:
         start, end = _framing(data)
         if start == end:
             if offset + end < file.size:
-                raise DataError(
-                    f"{file.name} goes on after the end of its Arrow stream. Save each stream apart."
-                )
+                raise DataError(f"{file.name} goes on after the end of its Arrow stream. Save each stream apart.")
             break
         if offset + end > file.size:
             raise EOFError

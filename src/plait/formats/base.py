@@ -126,7 +126,7 @@ class Rules(msgspec.Struct, frozen=True):
     format: str | None = None
     skip: bool = False  # list bad records, where otherwise the first one raises
     max_line_bytes: int = 256 * MIB
-    max_depth: int = 48
+    max_depth: int = 128
 
 
 class Unit(NamedTuple):
@@ -195,9 +195,7 @@ class Codec(ABC):
     def scan(self, file: Contents, rules: Rules) -> Layout: ...
 
     @abstractmethod
-    def decode(
-        self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema
-    ) -> Iterable[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterable[pa.RecordBatch]:
         """A unit's rows, a giant one's in slices, with at least the file's share of `schema`."""
 
     def is_free(self, layout: Layout) -> bool:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from plait.errors import DataError
 from plait.formats.base import Contents, Ints, Layout, Rules
 from plait.formats.dialect import sniff
-from plait.formats.records import BOM, LF, Details, Mask, RecordCodec, Run, positions
+from plait.formats.records import BOM, LF, Checked, Details, Mask, RecordCodec, Run, positions
 from plait.formats.shapes import Shape, integers
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
@@ -46,9 +46,7 @@ class Csv(RecordCodec):
         found = layout.shape.children if layout.shape else {}
         # A file with no rows still has its columns; a separator at the end of each line makes none.
         shapes = {name: found.get(name, Shape(cell=True)) for name in names}
-        kept = {
-            name: shape for name, shape in shapes.items() if name in dialect.names or shape.kind != "null"
-        }
+        kept = {name: shape for name, shape in shapes.items() if name in dialect.names or shape.kind != "null"}
         layout.shape = Shape("struct", dialect.line, kept)
         return layout
 
@@ -73,7 +71,7 @@ class Csv(RecordCodec):
     def blanks(self, run: Run, details: Details) -> Mask:
         return run.made_of(b" \t\r\n" + details["separator"].encode())
 
-    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
         faults = _faults(run, details) | run.encoding_faults()
         good = np.ones(len(lines), bool)
         good[list(faults)] = False

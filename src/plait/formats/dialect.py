@@ -57,9 +57,7 @@ class _Reading(NamedTuple):
         cells = self.header.cells
         if len(cells) < 2 or not self.titles:
             return len(cells) > 1
-        named = all(
-            len(cell) <= 64 and cell == cell.lstrip() and not _NUMBER.fullmatch(cell) for cell in cells
-        )
+        named = all(len(cell) <= 64 and cell == cell.lstrip() and not _NUMBER.fullmatch(cell) for cell in cells)
         return named and bool(self.rows) and self.fit >= 0.8
 
 
@@ -98,9 +96,7 @@ def _lines(head: bytes) -> list[bytes]:
 
 
 def _read(lines: list[bytes], separator: str, skip: int) -> _Reading | None:
-    texts = (
-        _STRAY.sub(b" ", line.removeprefix(BOM)).decode(errors="surrogateescape") for line in lines[skip:500]
-    )
+    texts = (_STRAY.sub(b" ", line.removeprefix(BOM)).decode(errors="surrogateescape") for line in lines[skip:500])
     reader = csv.reader(texts, delimiter=separator)
     rows = [_Row(cells, reader.line_num + skip) for cells in reader if any(cell.strip() for cell in cells)]
     if not rows:
@@ -120,6 +116,7 @@ def _choose(readings: list[_Reading], insist: bool) -> _Reading:
     if not tables:  # one column
         rows = [*readings[0].titles, readings[0].header, *readings[0].rows]
         return _Reading(readings[0].separator, [], rows[0], rows[1:])
+    tables = [each for each in tables if each.fit >= 0.5 and not each.titles] or tables
     fit = max(each.fit for each in tables)
     best = [each for each in tables if each.fit == fit]
     best = [each for each in best if each.separator == "\t"] or best

@@ -12,7 +12,7 @@ import pyarrow as pa
 from plait.errors import DataError
 from plait.formats.base import MIB, Contents, Ints, Rules
 from plait.formats.jsonl import SPACE, JsonLines, from_python, read_with_arrow
-from plait.formats.records import BOM, LF, Details, Mask, RecordCodec, Run, positions
+from plait.formats.records import BOM, LF, Checked, Details, Mask, RecordCodec, Run, positions
 from plait.formats.shapes import Shape
 
 COMMA = ord(",")
@@ -45,9 +45,7 @@ class JsonArray(RecordCodec):
                 if codes[index] != ord("]"):
                     raise ValueError("the brackets of this element do not match. Mend it.")
                 if rest[where[index] + 1 :].strip(SPACE):
-                    raise ValueError(
-                        "there is extra data after the array. Save one array, or one object a line."
-                    )
+                    raise ValueError("there is extra data after the array. Save one array, or one object a line.")
                 return
         raise ValueError("the array is never closed, so the file is cut short or this element is broken.")
 
@@ -64,12 +62,12 @@ class JsonArray(RecordCodec):
         spans = zip(run.starts.tolist(), run.ends.tolist(), strict=True)
         return np.array([bool(NOTHING.match(run.data, start, end)) for start, end in spans], bool)
 
-    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
         # One element a line. A tab, like a line break, is space between values and an error within a string.
         codes = np.where(run.codes == LF, np.uint8(ord("\t")), run.codes)
         codes[run.starts[-1] + len(run.record(-1).rstrip(SPACE)) - 1] = ord(" ")
         codes[run.ends - 1] = LF
-        return JsonLines().check(Run(codes.data, run.ends, run.line), lines, details, rules)
+        return JsonLines().check(Run(codes.data, run.ends, run.line), lines, seen, details, rules)
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         document = b"".join([b'{"rows":[', bytes(data).rstrip(SPACE)[:-1], b"]}"])
@@ -87,9 +85,7 @@ def _structure(data: bytes) -> Iterator[tuple[Ints, Ints, Ints]]:
     for start in range(0, len(codes), MIB):
         window = codes[start : start + MIB]
         folded = window | 0x20  # "[" becomes "{", and "]" becomes "}"
-        where = np.flatnonzero(
-            (folded == ord("{")) | (folded == ord("}")) | (window == COMMA) | (window == ord('"'))
-        )
+        where = np.flatnonzero((folded == ord("{")) | (folded == ord("}")) | (window == COMMA) | (window == ord('"')))
         is_quote = window[where] == ord('"')
         seen = quotes + np.cumsum(is_quote)
         quotes += int(is_quote.sum())

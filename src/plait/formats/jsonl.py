@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from plait.formats.base import Ints, Rules
-from plait.formats.records import BOM, CR, LF, Details, Mask, RecordCodec, Run, encoding_fault
-from plait.formats.shapes import EXACT, MAX_KEYS, Shape, integers, join
+from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, RecordCodec, Run, encoding_fault
+from plait.formats.shapes import EXACT, MAX_KEYS, Shape, capped, integers, join
 
 SPACE = b" \t\r\n"
 STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
@@ -31,11 +32,10 @@ class JsonLines(RecordCodec):
     def blanks(self, run: Run, details: Details) -> Mask:
         return run.made_of(SPACE)
 
-    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
-        try:
-            return _check_with_arrow(run, lines, rules.max_depth), {}
-        except (Doubt, pa.ArrowException, UnicodeDecodeError):
-            pass
+    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+        if not seen.has_crowd():  # Arrow would make a column of the run's length for every key
+            with suppress(Doubt, pa.ArrowException, UnicodeDecodeError):
+                return _check_with_arrow(run, lines, rules.max_depth), {}
         shape, faults = Shape("struct"), {}
         for index, line in enumerate(lines.tolist()):
             try:
@@ -88,9 +88,7 @@ def _check_with_arrow(run: Run, lines: Ints, max_depth: int) -> Shape:
         raise Doubt
     table.validate(full=True)
     columns = zip(table.column_names, table.columns, strict=True)
-    shapes = {
-        name: _shape(column.chunk(0), lambda i: int(lines[i]), max_depth - 1) for name, column in columns
-    }
+    shapes = {name: _shape(column.chunk(0), lambda i: int(lines[i]), max_depth - 1) for name, column in columns}
     return Shape("struct", int(lines[0]), shapes)
 
 
@@ -169,7 +167,7 @@ def load(record: bytes, max_depth: int) -> dict[str, Any]:
 _KINDS = {type(None): "null", bool: "bool", float: "float", str: "string", list: "list", dict: "struct"}
 
 
-def _widen(shape: Shape, value: Any, line: int, top: bool = True) -> Shape:
+def _widen(shape: Shape, value: Any, line: int) -> Shape:
     """`shape`, widened to hold a parsed value."""
     if type(value) is int:
         return join(shape, integers(value, value, line))
@@ -178,13 +176,11 @@ def _widen(shape: Shape, value: Any, line: int, top: bool = True) -> Shape:
         shape = join(shape, Shape(kind, line, {"item": Shape()} if kind == "list" else {}))
     if kind == shape.kind == "struct":
         for name, child in value.items():
-            shape.children[name] = _widen(shape.children.get(name) or Shape(), child, line, False)
-        if len(shape.children) > MAX_KEYS and not top:
-            return Shape("crowd", line)
+            shape.children[name] = capped(_widen(shape.children.get(name) or Shape(), child, line))
     elif kind == shape.kind == "list":
         types = set(map(type, value))
         if types == {int}:
             value = [min(value), max(value)]
         for item in value[:1] if types in ({str}, {float}) else value:
-            shape.children["item"] = _widen(shape.children["item"], item, line, False)
+            shape.children["item"] = capped(_widen(shape.children["item"], item, line))
     return shape

@@ -30,9 +30,7 @@ class Outside(Codec):
         units = Layout.pack([Unit(rows, 0, file.size)])
         return Layout(digest.hexdigest(), units, schema.serialize().to_pybytes())
 
-    def decode(
-        self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema
-    ) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         return self._batches(file)
 
     def _batches(self, file: Contents) -> Iterator[pa.RecordBatch]:
@@ -40,9 +38,7 @@ class Outside(Codec):
             with file.open_buffered() as stream:
                 for piece in self.format.read(stream):
                     if not isinstance(piece, pa.Table | pa.RecordBatch):
-                        raise TypeError(
-                            f"read() must yield Arrow tables or batches, not {type(piece).__name__}"
-                        )
+                        raise TypeError(f"read() must yield Arrow tables or batches, not {type(piece).__name__}")
                     yield from piece.to_batches() if isinstance(piece, pa.Table) else [piece]
         except PlaitError:
             raise

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import MIB, Codec, Contents, Layout, Rules, Unit, is_giant
+from plait.formats.base import KIB, MIB, Codec, Contents, Layout, Rules, Unit, is_giant
 
 MAGIC = b"PAR1"
 
@@ -31,25 +34,28 @@ class Parquet(Codec):
         groups = map(reader.metadata.row_group, range(reader.num_row_groups))
         units = [Unit(group.num_rows, index, group.total_byte_size) for index, group in enumerate(groups)]
         schema = reader.schema_arrow.remove_metadata().serialize().to_pybytes()
-        return Layout(file.sampled_digest(footer), Layout.pack(units), schema, details={"footer": length})
+        details = {"footer": length, **(_index(footer, reader.metadata) if length > 32 * KIB else {})}
+        return Layout(file.sampled_digest(footer), Layout.pack(units), schema, details=details)
 
-    def decode(
-        self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema
-    ) -> Iterator[pa.RecordBatch]:
-        metadata, owners = _footer(file, layout.details["footer"])
+    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        details = layout.details
+        if "starts" in details:
+            start, end = struct.unpack_from("<2I", details["starts"], 4 * unit.offset)
+            entry = file.read(file.size - details["footer"] + start, end - start)
+            (metadata, owners), number = _parse(_footer_of_one(details, entry)), 0
+        else:
+            (metadata, owners), number = _whole_footer(file, details["footer"]), unit.offset
         names = set(schema.names)
         leaves = [leaf for leaf, owner in enumerate(owners) if owner in names]
         if is_giant(unit.rows, unit.length):
             with file.open() as stream:
                 reader = _reader(stream, metadata=metadata, buffer_size=4 * MIB)
                 rows = max(1, min(8_192, unit.rows * 8 * MIB // max(unit.length, 1)))
-                yield from reader.iter_batches(rows, [unit.offset], leaves, use_threads=False)
+                yield from reader.iter_batches(rows, [number], leaves, use_threads=False)
         else:
-            group = metadata.row_group(unit.offset)
+            group = metadata.row_group(number)
             with file.open([_range(group.column(leaf)) for leaf in leaves]) as stream:
-                table = _reader(stream, metadata=metadata).read_row_group(
-                    unit.offset, leaves, use_threads=False
-                )
+                table = _reader(stream, metadata=metadata).read_row_group(number, leaves, use_threads=False)
             yield from table.to_batches()
 
 
@@ -60,11 +66,53 @@ def _reader(stream: Any, **options: Any) -> Any:
     return ParquetFile(stream, pre_buffer=False, page_checksum_verification=True, **options).reader
 
 
-@lru_cache(maxsize=128)
-def _footer(file: Contents, length: int) -> tuple[Any, list[str]]:
-    """The file's metadata, and the column that each of its leaves belongs to."""
-    reader = _reader(pa.BufferReader(MAGIC + file.read(file.size - length, length)))
+def _parse(footer: bytes) -> tuple[Any, list[str]]:
+    """The metadata, and the column that each of its leaves belongs to."""
+    reader = _reader(pa.BufferReader(MAGIC + footer))
     return reader.metadata, [path[0] for path in reader.column_paths]
+
+
+@lru_cache(maxsize=64)
+def _whole_footer(file: Contents, length: int) -> tuple[Any, list[str]]:
+    return _parse(file.read(file.size - length, length))
+
+
+def _index(footer: bytes, metadata: Any) -> dict[str, Any]:
+    """Where each row group's entry lies in a footer; nothing, if that is not certain.
+
+    A footer of a thousand row groups outweighs one of them, and a shuffle comes to each from another file.
+    With this a decode fetches and parses its own entry alone. In Thrift's compact encoding an entry starts
+    with its list of column chunks, and the first chunk with its offset, metadata, type and encodings.
+    """
+    count = metadata.num_row_groups
+    opening = re.escape(_list_of(metadata.num_columns)) + rb"\x26[\x80-\xff]*[\0-\x7f]\x1c\x15.\x19"
+    starts = [match.start() for match in re.finditer(opening, footer, re.DOTALL)]
+    if count < 8 or len(starts) != count or not footer[: starts[0]].endswith(_list_of(count)):
+        return {}
+    details = {
+        "before": footer[: starts[0]].removesuffix(_list_of(count)),
+        "after": footer[starts[-1] : -8],  # from the last entry on, since where it ends is not known
+        "starts": struct.pack(f"<{count + 1}I", *starts, starts[-1]),
+    }
+    with suppress(pa.ArrowException, OSError):
+        trial = _parse(_footer_of_one(details, footer[starts[1] : starts[2]]))[0]
+        if trial.row_group(0).equals(metadata.row_group(1)):
+            return details
+    return {}
+
+
+def _footer_of_one(details: dict[str, Any], entry: bytes) -> bytes:
+    """A footer whose first row group has this entry. An empty entry stands for the last."""
+    body = b"".join([details["before"], _list_of(1 + bool(entry)), entry, details["after"]])
+    return body + struct.pack("<I", len(body)) + MAGIC
+
+
+def _list_of(count: int) -> bytes:
+    """Thrift's header for the next field, a list of so many structs."""
+    if count < 15:
+        return bytes([0x19, count << 4 | 0x0C])
+    digits = [count >> shift & 0x7F for shift in range(0, count.bit_length(), 7)]
+    return bytes([0x19, 0xFC, *(digit | 0x80 for digit in digits[:-1]), digits[-1]])
 
 
 def _range(chunk: Any) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from plait.formats.shapes import Shape, join
 
 Mask = npt.NDArray[np.bool_]
 Details = dict[str, Any]
+Checked = tuple[Shape, dict[int, str]]  # the shape of the good records, and the cause of each bad one
 
 BOM = b"\xef\xbb\xbf"
 LF, CR = b"\n\r"
@@ -99,9 +100,7 @@ def positions(data: bytes | memoryview, byte: int) -> Ints:
     if len(codes) <= MIB:
         return np.flatnonzero(codes == byte)
     # A window at a time, the mask stays in the processor's cache.
-    return np.concatenate(
-        [np.flatnonzero(codes[at : at + MIB] == byte) + at for at in range(0, len(codes), MIB)]
-    )
+    return np.concatenate([np.flatnonzero(codes[at : at + MIB] == byte) + at for at in range(0, len(codes), MIB)])
 
 
 class RecordCodec(Codec):
@@ -127,8 +126,8 @@ class RecordCodec(Codec):
         return np.zeros(len(run.ends), bool)
 
     @abstractmethod
-    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
-        """The shape of a run's good records, and the cause of each bad one. The run has no blanks."""
+    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+        """Judges a run that has no blanks. `seen` is the shape of the file before it."""
 
     @abstractmethod
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
@@ -147,7 +146,7 @@ class RecordCodec(Codec):
                 found, faults = Shape("struct"), dict[int, str]()
                 if len(records):
                     dense = run if filled.all() else run.only(filled)
-                    found, faults = self.check(dense, lines[records], details, rules)
+                    found, faults = self.check(dense, lines[records], shape, details, rules)
                 for before, index in enumerate(sorted(faults)):
                     record, row = int(records[index]), rows + index - before
                     flaws.append(Flaw(offset, record, row, int(lines[record]), faults[index]))

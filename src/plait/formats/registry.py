@@ -34,21 +34,15 @@ _FOREIGN = re.compile(
 def register_format(format: F) -> F:
     """Makes a `Format` subclass known to `read`. Use it as a decorator."""
     if not (isinstance(format, type) and issubclass(format, Format)) or format.__abstractmethods__:
-        raise ConfigError(
-            f"register_format takes a subclass of Format that has a read method, not {format!r}."
-        )
+        raise ConfigError(f"register_format takes a subclass of Format that has a read method, not {format!r}.")
     name = getattr(format, "name", None)
     if not isinstance(name, str) or not name:
         raise ConfigError(f"{format.__name__}.name must be a string, not {name!r}.")
     if not isinstance(format.suffixes, tuple | list) or not all(
         re.fullmatch(r"\.\w+", str(s)) for s in format.suffixes
     ):
-        raise ConfigError(
-            f'{format.__name__}.suffixes must be a tuple such as (".orc",), not {format.suffixes!r}.'
-        )
-    if not isinstance(format.magic, tuple | list) or not all(
-        isinstance(m, bytes) and m for m in format.magic
-    ):
+        raise ConfigError(f'{format.__name__}.suffixes must be a tuple such as (".orc",), not {format.suffixes!r}.')
+    if not isinstance(format.magic, tuple | list) or not all(isinstance(m, bytes) and m for m in format.magic):
         raise ConfigError(f'{format.__name__}.magic must be a tuple such as (b"ORC",), not {format.magic!r}.')
     codec = Outside(format())
     for other in CODECS.values():
@@ -75,9 +69,7 @@ def detect(file: Contents, suffix: str, format: str | None, codecs: Mapping[str,
     if isinstance(named, Outside):
         return named
     declares_types = named is not None and not isinstance(named, RecordCodec)
-    if _FOREIGN.match(head) or (
-        head.count(b"\0") * 10 > len(head) * (1 if named else 0) and head[:1] != b"{"
-    ):
+    if _FOREIGN.match(head) or (head.count(b"\0") * 10 > len(head) * (1 if named else 0) and head[:1] != b"{"):
         if named and declares_types:
             return named
         raise DataError(
@@ -115,6 +107,6 @@ def _has_objects(text: bytes, cut: bool) -> bool:
 
 def _is_object(line: bytes) -> bool:
     try:
-        return line.lstrip(SPACE).startswith(b"{") and load(line, 200) is not None
+        return line.lstrip(SPACE).startswith(b"{") and load(line, 256) is not None
     except ValueError:
         return bool(re.fullmatch(rb'\s*\{\s*"[^"]*"\s*:.*\}\s*', line))  # it is JSON, if bad JSON

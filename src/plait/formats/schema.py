@@ -29,9 +29,7 @@ def unite(files: Iterable[tuple[str, bytes | Shape]], columns: Sequence[str] | N
             schema = read_schema(types)
             for field in schema:
                 if field.name in (columns or schema.names) and schema.get_field_index(field.name) < 0:
-                    raise DataError(
-                        f"{file} has two columns named {field.name!r}. Leave it out with columns=."
-                    )
+                    raise DataError(f"{file} has two columns named {field.name!r}. Leave it out with columns=.")
                 seen.setdefault(field.name, []).append((file, field.type))
     for name in columns or ():
         if seen and name not in seen:  # files that are all empty may have any columns

@@ -42,6 +42,10 @@ class Shape(msgspec.Struct, omit_defaults=True):
         noun += " too large for a float" if self.is_wide() else ""
         return f"{noun} in {self.file}" + (f", line {self.line}" if self.line else "")
 
+    def has_crowd(self) -> bool:
+        children = self.children.values()
+        return self.kind == "crowd" or len(children) > MAX_KEYS or any(each.has_crowd() for each in children)
+
     def is_wide(self) -> bool:
         return max(-self.low, self.high) > 1
 
@@ -83,7 +87,7 @@ def join(a: Shape, b: Shape) -> Shape:
         return b
     if a.kind == b.kind != "arrow":
         for name, child in b.children.items():
-            a.children[name] = join(a.children[name], child) if name in a.children else child
+            a.children[name] = capped(join(a.children[name], child) if name in a.children else child)
         if b.is_wide() and not a.is_wide():
             a.line, a.file = b.line, b.file
         a.low, a.high, a.cell = min(a.low, b.low), max(a.high, b.high), a.cell and b.cell
@@ -98,6 +102,11 @@ def join(a: Shape, b: Shape) -> Shape:
     if a.cell and b.cell:
         return Shape("string", a.line, cell=True, file=a.file)
     return Shape("clash", a.line, {"first": a, "second": b})
+
+
+def capped(shape: Shape) -> Shape:
+    """An object that is used as a map would become a struct with a field for every key in the source."""
+    return Shape("crowd", shape.line, file=shape.file) if len(shape.children) > MAX_KEYS else shape
 
 
 def _promote(a: Shape, b: Shape) -> pa.DataType | None:
@@ -133,13 +142,9 @@ def arrow_type(shape: Shape, path: str) -> pa.DataType:
     if shape.kind == "clash":
         raise TypeError(f"Column {path!r} is {shape.children['first']} but {shape.children['second']}.")
     if shape.kind == "crowd":
-        raise TypeError(
-            f"Column {path!r} has over {MAX_KEYS:,} different keys ({shape.file}, line {shape.line})."
-        )
+        raise TypeError(f"Column {path!r} has over {MAX_KEYS:,} different keys ({shape.file}, line {shape.line}).")
     if shape.kind == "struct":
-        return pa.struct(
-            [(name, arrow_type(child, f"{path}.{name}")) for name, child in shape.children.items()]
-        )
+        return pa.struct([(name, arrow_type(child, f"{path}.{name}")) for name, child in shape.children.items()])
     if shape.kind == "list":
         return pa.list_(arrow_type(shape.children["item"], f"{path}[]"))
     if shape.kind == "int":

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from plait.formats.base import Ints, Rules
-from plait.formats.records import LF, Details, RecordCodec, Run, positions
+from plait.formats.records import LF, Checked, Details, RecordCodec, Run, positions
 from plait.formats.shapes import Shape
 
 
@@ -14,7 +14,7 @@ class Text(RecordCodec):
     name = "text"
     suffixes = (".txt", ".text", ".md", ".log")
 
-    def check(self, run: Run, lines: Ints, details: Details, rules: Rules) -> tuple[Shape, dict[int, str]]:
+    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
         line = int(lines[0])
         return Shape("struct", line, {"text": Shape("string", line)}), run.encoding_faults()
 

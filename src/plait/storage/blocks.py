@@ -14,12 +14,10 @@ from typing import Any
 import pyarrow as pa
 
 from plait.errors import whole_number
-from plait.formats.base import KIB, MIB
+from plait.formats.base import MIB
 from plait.storage import cache, local
 from plait.storage.source import Source
 from plait.storage.threads import CORES, REQUESTS, Abandoned, Pool
-
-SMALLEST_SPILL = 16 * KIB  # a map of less would cost about as much as it saves
 
 
 class Block:
@@ -112,7 +110,7 @@ class BlockStore:
         with self._lock:
             while self._released:
                 self._held -= self._released.popleft()
-            fits = self._held + size <= self.memory or size < SMALLEST_SPILL
+            fits = self._held + size <= self.memory or size < local.SMALLEST_MAP
             self._held += size if fits else 0
             self.spilled += not fits
             return fits
@@ -132,10 +130,11 @@ def _prefetch(reference: weakref.ref[Block]) -> None:
 
 
 def _spill(rows: pa.RecordBatch) -> pa.RecordBatch:
-    with cache.scratch() as path:
+    with suppress(pa.ArrowInvalid), cache.scratch() as path:  # Arrow cannot write types nested over 64 deep
         with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, rows.schema) as writer:
             writer.write_batch(rows)
-        return pa.ipc.open_stream(local.mapped(str(path))).read_next_batch()
+        rows = pa.ipc.open_stream(local.mapped(path, 0, path.stat().st_size)).read_next_batch()
+    return rows
 
 
 def _default_memory() -> int:

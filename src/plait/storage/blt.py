@@ -67,17 +67,13 @@ def _shards(chunk: str, folder: str, nodes: list[Node]) -> list[File]:
             "Check preprocess_dir and entropy_model, or preprocess the chunk."
         )
     bases = {node.base for node in nodes}
-    numbered = [
-        (int(match["number"]), match["marker"], n) for n in nodes if (match := SHARD.fullmatch(n.base))
-    ]
+    numbered = [(int(match["number"]), match["marker"], n) for n in nodes if (match := SHARD.fullmatch(n.base))]
     shards = []
     for number in range(max(each for each, _, _ in numbered) + 1):
         found = [node.file for each, marker, node in numbered if each == number and not marker and node.file]
         if len(found) != 1:
             fault = "is there twice" if found else "is missing"
-            raise DataError(
-                f"Shard {number} of chunk {chunk} {fault} in {folder}. Preprocess the chunk again."
-            )
+            raise DataError(f"Shard {number} of chunk {chunk} {fault} in {folder}. Preprocess the chunk again.")
         if f"{Node(found[0].name).base}.complete" not in bases:
             raise DataError(
                 f"{found[0].name} has no .complete file beside it, so chunk {chunk} is unfinished. "

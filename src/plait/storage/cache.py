@@ -70,9 +70,7 @@ def limit() -> int:
 
 def contents() -> list[Entry]:
     """The cache's entries, least recently used first."""
-    return sorted(
-        (entry for entry in _own_files() if entry.path.suffix == ".plait"), key=lambda entry: entry.used
-    )
+    return sorted((entry for entry in _own_files() if entry.path.suffix == ".plait"), key=lambda entry: entry.used)
 
 
 def clear() -> int:
@@ -191,17 +189,19 @@ def _make_room(newest: Path) -> None:
 
 def _shrink(most: int, keep: Path | None = None) -> int:
     # Catalogs go last: they are small, and cost a scan of the whole source.
-    files = sorted(_own_files(), key=lambda entry: (entry.kind == "catalog", entry.used))
-    total = before = sum(entry.size for entry in files)
-    for entry in files:
-        if entry.path.suffix == ".part":
-            with suppress(CacheError), locked(entry.path.with_suffix(""), wait=False):
-                discard(entry.path)  # its writer is dead
-                total -= entry.size
-    for entry in files:
-        in_use = entry.kind == "spill" and entry.used > time.time() - 600
-        if total > most and entry.path.suffix == ".plait" and entry.path != keep and not in_use:
-            with suppress(CacheError), locked(entry.path, wait=False):
-                discard(entry.path)
-                total -= entry.size
+    files = sorted(_own_files(), key=lambda each: (each.path.suffix == ".plait", each.kind == "catalog", each.used))
+    entries = {each.path for each in files if each.path.suffix == ".plait"}
+    total = before = sum(each.size for each in files)
+    for each in files:
+        entry = each.path if each.path in entries else each.path.with_suffix("")
+        if each.path in entries:
+            being_mapped = each.kind == "spill" and each.used > time.time() - 600
+            unwanted = total > most and entry != keep and not being_mapped
+        else:  # what a writer left behind, if it no longer holds the lock
+            unwanted = entry not in entries or each.path.suffix == ".part"
+        if unwanted:
+            with suppress(CacheError), locked(entry, wait=False):
+                discard(each.path)
+                discard(Path(f"{entry}.lock"))
+                total -= each.size
     return before - total

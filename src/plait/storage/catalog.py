@@ -64,14 +64,14 @@ def scan_file(file: File, rules: Rules, outside: Mapping[str, Codec]) -> Scan:
     codec, packing = CODECS["parquet"], []
     contents: Contents = file
     # Parquet's tail is needed anyway and settles the matter, which saves a request for the head.
-    if not (
-        suffix in codec.suffixes and rules.format in (None, codec.name) and file.tail().endswith(b"\0PAR1")
-    ):
+    if not (suffix in codec.suffixes and rules.format in (None, codec.name) and file.tail().endswith(b"\0PAR1")):
         packing = unpack.packing_of(file)
         contents = unpack.plain(file, packing)
         codec = detect(contents, suffix, rules.format, {**CODECS, **outside})
         if not contents.head():
             return Scan(file.url, file.size, file.stamp, codec.name, packing, Layout("", b""))
+        if isinstance(contents, unpack.Unpacked):
+            contents.discard_if_damaged()
     with reading(file, codec.name):
         return Scan(file.url, file.size, file.stamp, codec.name, packing, codec.scan(contents, rules))
 
@@ -176,9 +176,7 @@ def save(path: str, scans: Sequence[Scan], rules: Rules, options: remote.Options
         finally:
             cache.discard(part)
     except OSError as error:
-        raise ConfigError(
-            f"The catalog cannot be saved as {path}: {error.strerror or 'no such place'}."
-        ) from error
+        raise ConfigError(f"The catalog cannot be saved as {path}: {error.strerror or 'no such place'}.") from error
 
 
 def load(file: File, files: Sequence[File], rules: Rules) -> list[Scan]:

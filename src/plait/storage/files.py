@@ -56,7 +56,7 @@ def open_files(
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
     options = listing.checked_options(storage_options)
-    limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 200)}
+    limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 256)}
     for name, (value, most) in limits.items():
         if value is not None and whole_number(name, value) > most:
             raise ConfigError(f"{name} can be {most:,} at most, not {value:,}.")
@@ -82,9 +82,7 @@ def open_files(
 
 def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
     """Any script or note reads as plain text, and would add its lines to the data."""
-    examples = {
-        scan.format == "text": file.name for file, scan in zip(files, scans, strict=True) if scan.layout.units
-    }
+    examples = {scan.format == "text": file.name for file, scan in zip(files, scans, strict=True) if scan.layout.units}
     if len(examples) > 1:
         raise ConfigError(
             f"{examples[True]} is plain text, unlike {examples[False]}. Choose the data files with a glob, "
@@ -106,12 +104,8 @@ class FileSource(Source):
         self._files, self._scans, self._rules, self._options = files, scans, rules, dict(options or {})
         self._contents = [unpack.plain(file, scan.packing) for file, scan in zip(files, scans, strict=True)]
         self._codecs = [CODECS[scan.format] for scan in scans]
-        # A saved catalog may describe another copy of the data. Text is checked block by block anyway.
-        self._unchecked = {
-            index
-            for index, scan in enumerate(scans)
-            if scan.stamp != files[index].stamp and not isinstance(self._codecs[index], RecordCodec)
-        }
+        # Text is checked block by block. Other files are checked once, when first read.
+        self._unchecked = {i for i, codec in enumerate(self._codecs) if not isinstance(codec, RecordCodec)}
         self._report_bad_records()
         self.schema = unite(
             (
@@ -134,9 +128,7 @@ class FileSource(Source):
             if scan.layout.flaws and not self._rules.skip:
                 raise scan.layout.flaws[0].error(file.name)
         if self.skipped:
-            first = [
-                f"\n  {bad.place}: {bad.cause}" for bad, _ in zip(self.bad_records(), range(5), strict=False)
-            ]
+            first = [f"\n  {bad.place}: {bad.cause}" for bad, _ in zip(self.bad_records(), range(5), strict=False)]
             count = f"{self.skipped:,} bad record{'s' * (self.skipped > 1)}"
             more = "\n  ..." * (self.skipped > len(first))
             warnings.warn(f"Skipping {count} in {self.name}:{''.join(first)}{more}", stacklevel=5)
@@ -160,13 +152,18 @@ class FileSource(Source):
         ]
         self._free = np.repeat(np.array(free, bool), [blocks for blocks in self._file_blocks() if blocks])
         self._sliced = parts > 1
+        through_cache = np.repeat([bool(scan.packing) for scan in self._scans], counts)
+        through_cache |= (self._sliced & ~self._free)[self._first_block[:-1]]
+        if (needed := int(lengths[through_cache].sum())) and needed > (limit := cache.limit()):
+            warnings.warn(
+                f"{self.name} unpacks to about {needed:,} bytes, but the cache holds {limit:,}, so a shuffle will "
+                "unpack its files again and again. Raise PLAIT_CACHE_LIMIT, or convert it with Dataset.cache().",
+                stacklevel=5,
+            )
 
     def _stores_as_read(self, scan: Scan) -> bool:
         stored = read_schema(scan.layout.schema)
-        return all(
-            field.name in stored.names and stored.field(field.name).type == field.type
-            for field in self.schema
-        )
+        return all(field.name in stored.names and stored.field(field.name).type == field.type for field in self.schema)
 
     def _file_blocks(self) -> list[int]:
         return list(np.diff(self._first_block[self._first_unit]).tolist())
@@ -189,16 +186,11 @@ class FileSource(Source):
         index, unit, part, parts = self._locate(block)
         file, scan = self._files[index], self._scans[index]
         if index in self._unchecked:
-            codec = self._codecs[index]
-            if catalogs.scan_file(file, self._rules, {codec.name: codec}).layout.digest != scan.layout.digest:
-                raise Changed(file.name)
-            self._unchecked.discard(index)
+            self._check(index)
         with catalogs.reading(file, scan.format):
             if parts > 1 and not self._free[block]:
                 key = file.url, file.stamp, unit, parts, self.schema.serialize().to_pybytes()
-                return slices.read(
-                    key, partial(self._batches, index, unit), unit.rows, part, parts, file.name
-                )
+                return slices.read(key, partial(self._batches, index, unit), unit.rows, part, parts, file.name)
             try:
                 rows = slices.joined(list(self._batches(index, unit, parts == 1)), file.name)
             except Changed:
@@ -210,6 +202,15 @@ class FileSource(Source):
                 rows = rows.slice(unit.rows * part // parts, self.block_rows[block])
                 validate(rows)
             return rows
+
+    def _check(self, index: int) -> None:
+        file, scan, codec = self._files[index], self._scans[index], self._codecs[index]
+        if scan.stamp != file.stamp:  # a saved catalog, made from another copy of the data
+            if catalogs.scan_file(file, self._rules, {codec.name: codec}).layout.digest != scan.layout.digest:
+                raise Changed(file.name)
+        elif isinstance(contents := self._contents[index], unpack.Unpacked):
+            contents.discard_if_damaged()
+        self._unchecked.discard(index)
 
     def _batches(self, index: int, unit: Unit, check: bool = True) -> Iterator[pa.RecordBatch]:
         contents, codec, rows = self._contents[index], self._codecs[index], 0
@@ -230,14 +231,10 @@ class FileSource(Source):
             block = int(starts.searchsorted(row, "right")) - 1
             index, unit, _, _ = self._locate(block)
             if block not in lines:
-                lines[block] = self._codecs[index].lines(
-                    self._contents[index], self._scans[index].layout, unit
-                )
+                lines[block] = self._codecs[index].lines(self._contents[index], self._scans[index].layout, unit)
             in_file = row - int(starts[self._first_block[self._first_unit[index]]])
             found = lines[block]
-            places.append(
-                Place(self._files[index].name, in_file, found[row - starts[block]] if found else None)
-            )
+            places.append(Place(self._files[index].name, in_file, found[row - starts[block]] if found else None))
         return places
 
     def select(self, columns: Sequence[str]) -> FileSource:

@@ -7,6 +7,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait.errors import ConfigError, DataError, suggest
@@ -27,11 +28,7 @@ def one_path(name: str, value: Any) -> str:
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(path, str) or not path or "\0" in path:
         raise ConfigError(f"{name} must be a path or a URL, not {value!r}.")
-    return (
-        path
-        if remote.is_url(path.removeprefix("file://"))
-        else os.path.expanduser(path.removeprefix("file://"))
-    )
+    return path if remote.is_url(path.removeprefix("file://")) else os.path.expanduser(path.removeprefix("file://"))
 
 
 def path_list(name: str, value: Any) -> list[str]:
@@ -45,12 +42,8 @@ def path_list(name: str, value: Any) -> list[str]:
 
 
 def checked_options(options: Any) -> dict[str, Any]:
-    if options is not None and not (
-        isinstance(options, Mapping) and all(isinstance(key, str) for key in options)
-    ):
-        raise ConfigError(
-            f"storage_options must be a dict of fsspec's options, not a {type(options).__name__}."
-        )
+    if options is not None and not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+        raise ConfigError(f"storage_options must be a dict of fsspec's options, not a {type(options).__name__}.")
     return dict(options or {})
 
 
@@ -112,13 +105,7 @@ class Tree:
         except OSError as error:
             raise DataError(f"{folder} cannot be listed: {error.strerror}.") from error
         nodes = (self.node(os.path.join(folder, name)) for name in _matching(names, pattern))
-        here = os.path.join(os.path.realpath(folder), "")
-        # A link back to a folder above would be followed for ever.
-        return [
-            n
-            for n in nodes
-            if n and (n.file or not here.startswith(os.path.join(os.path.realpath(n.path), "")))
-        ]
+        return [node for node in nodes if node and (node.file or not _is_loop(node.path))]
 
 
 class RemoteTree(Tree):
@@ -140,18 +127,14 @@ class RemoteTree(Tree):
         except FileNotFoundError:
             return []
         # S3 consoles mark a folder with an empty object of the folder's own name.
-        found = {
-            Node(info["name"]).base: info for info in infos if info["name"].strip("/") != folder.strip("/")
-        }
+        found = {Node(info["name"]).base: info for info in infos if info["name"].strip("/") != folder.strip("/")}
         return [self._node(found[name]) for name in _matching(list(found), pattern)]
 
     def _node(self, info: Mapping[str, Any]) -> Node:
         if info["type"] == "directory":
             return Node(info["name"].rstrip("/"))
         chain = self._url[self._url.index("::") :] if "::" in self._url else ""
-        name = (
-            info["name"] if remote.is_url(info["name"]) else self._fs.unstrip_protocol(info["name"]) + chain
-        )
+        name = info["name"] if remote.is_url(info["name"]) else self._fs.unstrip_protocol(info["name"]) + chain
         if info.get("size") is None:  # a web server's index page gives no sizes
             info = remote.retrying(self._url, self._options, lambda fs: fs.info(info["name"]))
         return Node(info["name"], remote.RemoteFile(name, self._url, self._options, info))
@@ -220,18 +203,19 @@ def _data_files(children: list[Node]) -> list[Node]:
         folder = os.path.dirname(bases["dataset_dict.json"].path)
         splits = sorted(node.base for node in children if not node.file)
         if len(splits) > 1:
-            raise ConfigError(
-                f"{folder} holds the splits {', '.join(splits)}. Read the folder of one of them."
-            )
+            raise ConfigError(f"{folder} holds the splits {', '.join(splits)}. Read the folder of one of them.")
         return []
     saved = "state.json" in bases  # by Hugging Face, whose `map` leaves its results beside the data
-    return [
-        n for n in children if n.file and _is_data(n) and not (saved and re.match(r"cache-.*\.arrow", n.base))
-    ]
+    return [n for n in children if n.file and _is_data(n) and not (saved and re.match(r"cache-.*\.arrow", n.base))]
 
 
 def _is_data(node: Node) -> bool:
     return not (node.file and (_PROSE.fullmatch(node.base) or _SIDECAR.fullmatch(node.base)))
+
+
+def _is_loop(folder: str) -> bool:
+    """Whether a folder is a link to one on the way to it."""
+    return os.path.islink(folder) and any(map(Path(folder).samefile, Path(os.path.abspath(folder)).parents))
 
 
 def _is_hidden(name: str) -> bool:

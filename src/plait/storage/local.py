@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import mmap
 import os
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from plait.errors import DataError
 from plait.formats.base import KIB, Changed, Contents
 
-MAX_MAPS = 20_000  # Linux allows a process about 65,000
+MAX_MAPS = 30_000  # Linux allows a process about 65,000
+SMALLEST_MAP = 32 * KIB  # less is quicker to copy
 
 
 class _Map:
-    def __init__(self, buffer: pa.Buffer) -> None:
-        self.buffer = buffer
+    """Part of a file in memory. Python's mmap keeps a descriptor open, and Arrow's maps whole files."""
+
+    live: ClassVar[set[int]] = set()
+
+    def __init__(self, descriptor: int, offset: int, length: int) -> None:
+        self._unmap, self._length = _libc().munmap, length
+        self.address = _libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+        if self.address != ctypes.c_void_p(-1).value:
+            self.live.add(self.address)
+
+    def __del__(self) -> None:
+        if self.address in self.live:
+            self.live.remove(self.address)
+            self._unmap(self.address, self._length)
 
 
-_maps: weakref.WeakSet[_Map] = weakref.WeakSet()
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.PyDLL(None)  # the calls are too short to be worth releasing the GIL
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
 
 
-def mapped(path: str, offset: int = 0, length: int | None = None) -> pa.Buffer:
-    """Bytes of a file in a map of their own, so that their pages leave memory when they do."""
-    if len(_maps) >= MAX_MAPS or (length is not None and length < 32 * KIB):
-        with pa.OSFile(path) as file:
-            file.seek(offset)
-            return file.read_buffer(length)
-    with pa.memory_map(path) as file:
+def mapped(path: str | os.PathLike[str], offset: int, length: int) -> pa.Buffer:
+    """Bytes of a file in a map of their own, so that their pages leave memory when they do; else a copy."""
+    with open(path, "rb") as file:
+        length = max(0, min(length, os.fstat(file.fileno()).st_size - offset))
+        if os.name == "posix" and length >= SMALLEST_MAP and len(_Map.live) < MAX_MAPS:
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            owner = _Map(file.fileno(), offset - lead, lead + length)
+            if owner.address in _Map.live:
+                return pa.foreign_buffer(owner.address + lead, length, owner)
         file.seek(offset)
-        owner = _Map(file.read_buffer(length))
-    _maps.add(owner)
-    return pa.foreign_buffer(owner.buffer.address, owner.buffer.size, owner)
+        return pa.py_buffer(file.read(length))
 
 
 class File(Contents):

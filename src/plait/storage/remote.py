@@ -8,6 +8,7 @@ import re
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -140,11 +141,7 @@ def retrying(url: str, options: Options, action: Callable[[Any], T], name: str |
         status = _reply(error)[0]
         if status == 404 or (isinstance(error, FileNotFoundError) and not status):
             raise FileNotFoundError(name or url) from error
-        if (
-            status in (401, 403)
-            or isinstance(error, PermissionError)
-            or type(error).__name__ in _MISCONFIGURED
-        ):
+        if status in (401, 403) or isinstance(error, PermissionError) or type(error).__name__ in _MISCONFIGURED:
             raise DataError(
                 f"Access to {name or url} is denied ({error}). Check the credentials in storage_options."
             ) from error
@@ -169,8 +166,10 @@ def _reply(error: BaseException | None) -> tuple[int, str | None]:
     return 0, None
 
 
-def _version(info: Mapping[str, Any]) -> str | None:
-    return next((f"{info['size']} {info[key]}" for key in _VERSIONS if info.get(key)), None)
+def _versions(info: Mapping[str, Any]) -> dict[str, Any]:
+    """A listing and `info` may give different keys, and a time as a number or a datetime."""
+    values = {key: info[key] for key in _VERSIONS if info.get(key)}
+    return {key: each.timestamp() if isinstance(each, datetime) else each for key, each in values.items()}
 
 
 class RemoteFile(File):
@@ -184,8 +183,9 @@ class RemoteFile(File):
         self.name = self.url = name
         self.size, self._path, self._root, self._options = int(info["size"]), info["name"], root, options
         self._etag = info.get("ETag") if root.startswith(("s3://", "s3a://")) and "::" not in root else None
-        self._version = _version(info)
-        self.stamp = self._version or uuid.uuid4().hex  # with no version to go by, no cache can be trusted
+        self._version = dict(list(_versions(info).items())[:1], size=self.size)
+        # With no version to go by, no cached catalog can be trusted.
+        self.stamp = repr(self._version) if len(self._version) > 1 else uuid.uuid4().hex
         self._kept: list[tuple[int, bytes]] | None = None
 
     def scanning(self) -> RemoteFile:
@@ -227,7 +227,9 @@ class RemoteFile(File):
             data = sync(fs.loop, self._get_object, fs, start, end)
         else:
             data = fs.cat_file(self._path, start=start, end=end)
-            if self._version and _version(fs.info(self._path)) != self._version:
+            info = fs.info(self._path)
+            now = {**_versions(info), "size": info["size"]}
+            if any(now.get(key, value) != value for key, value in self._version.items()):
                 raise Changed(self.name)
         if len(data) == self.size:  # a server that ignores ranges sends everything
             return bytes(data[start:end])
@@ -240,9 +242,7 @@ class RemoteFile(File):
         bucket, key, version = fs.split_path(self._path)
         extra = {"VersionId": version} if version else {}
         try:
-            reply = await fs._call_s3(
-                "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}", **extra
-            )
+            reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}", **extra)
         except OSError as error:
             if _reply(error)[0] == 416:  # it has shrunk
                 raise Changed(self.name) from error

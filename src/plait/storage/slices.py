@@ -60,10 +60,10 @@ def read(
     def load(path: Path) -> pa.RecordBatch | None:
         size = path.stat().st_size
         if size >= ENTRY * parts:
-            entry = mapped(str(path), size - ENTRY * (parts - part), ENTRY)
+            entry = mapped(path, size - ENTRY * (parts - part), ENTRY)
             offset, length, checksum = np.frombuffer(entry, "<u8").tolist()
             if offset + length <= size:
-                data = mapped(str(path), offset, length)
+                data = mapped(path, offset, length)
                 if xxhash.xxh3_64_intdigest(data) == checksum:
                     return pa.ipc.open_stream(data).read_next_batch()
         return None

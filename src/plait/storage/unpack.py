@@ -17,6 +17,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import xxhash
+
 from plait.errors import DataError, PlaitError
 from plait.formats.base import HEAD_BYTES, Contents
 from plait.storage import cache
@@ -26,6 +28,7 @@ from plait.storage.threads import checkpoint
 T = TypeVar("T")
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_CHECKSUM = 8  # bytes, at the end of a copy
 _END = b"plait" * 40  # it compresses, so it cannot pass through a cut file as it is
 _COMPRESSIONS = {
     "gzip": re.compile(rb"\x1f\x8b"),
@@ -44,15 +47,13 @@ _BOMS = {
 def packing_of(file: File) -> list[str]:
     """What must be undone, in order, to reach a file's plain bytes."""
     head, packing = file.head(), list[str]()
-    while len(packing) < 2 and (
-        found := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]
-    ):
+    while len(packing) < 2 and (found := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]):
         packing += found
         head = Unpacked(file, packing).head()
     if encodings := [name for name, boms in _BOMS.items() if head.startswith(boms)]:
         packing.append(encodings[0])
         head = Unpacked(file, packing).head()
-    if _BARE_CR.match(head) and head.count(b"\r") > head.count(b"\n") and not _BINARY.search(head):
+    if b"\r" in head and head.count(b"\r") > head.count(b"\n") and _BARE_CR.match(head) and not _BINARY.search(head):
         packing.append("cr")
     return packing
 
@@ -75,6 +76,7 @@ class Unpacked(Contents):
     def __init__(self, file: File, packing: Sequence[str]) -> None:
         self.name, self._file, self._packing = file.name, file, tuple(packing)
         self._head: bytes | None = None
+        self._size: int | None = None
 
     @property
     def path(self) -> Path:
@@ -82,13 +84,25 @@ class Unpacked(Contents):
 
     @property
     def size(self) -> int:  # type: ignore[override]
-        return self._use(lambda path: path.stat().st_size)
+        if self._size is None:
+            self._size = self._use(lambda path: path.stat().st_size) - _CHECKSUM
+        return self._size
+
+    def discard_if_damaged(self) -> None:
+        """For binary formats, which unlike text have no checksum for each block."""
+        with suppress(OSError), open(self.path, "rb") as file:
+            digest, size = xxhash.xxh3_64(), os.fstat(file.fileno()).st_size - _CHECKSUM
+            while file.tell() < size:
+                digest.update(file.read(min(self.chunk_bytes, size - file.tell())))
+            if file.read() != digest.digest():
+                cache.discard(self.path)
 
     def read(self, offset: int, length: int) -> bytes:
         def read(path: Path) -> bytes:
             with open(path, "rb") as file:
+                available = file.seek(0, os.SEEK_END) - _CHECKSUM - offset
                 file.seek(offset)
-                return file.read(length)
+                return file.read(max(0, min(length, available)))
 
         return self._use(read)
 
@@ -104,18 +118,23 @@ class Unpacked(Contents):
             with suppress(cache.CacheError):  # somebody else is writing it, or nobody can
                 stack.enter_context(cache.locked(self.path, wait=False))
                 copy = stack.enter_context(cache.writing(self.path))
-            for chunk in self._unpack(self.chunk_bytes):
-                if copy:
-                    copy.write(chunk)
-                yield chunk
+            yield from self._copy(copy) if copy else self._unpack(self.chunk_bytes)
 
     def _use(self, action: Callable[[Path], T]) -> T:
         return cache.use(self.path, self._write, action)
 
     def _write(self, copy: BinaryIO) -> None:
+        for _ in self._copy(copy):
+            pass
+
+    def _copy(self, copy: BinaryIO) -> Iterator[bytes]:
+        digest = xxhash.xxh3_64()
         for chunk in self._unpack(self.chunk_bytes):
             checkpoint()
             copy.write(chunk)
+            digest.update(chunk)
+            yield chunk
+        copy.write(digest.digest())
 
     def _unpack(self, size: int) -> Iterator[bytes]:
         chunks: Iterator[bytes] = self._file.chunks()
@@ -165,9 +184,7 @@ def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> I
     except (PlaitError, MemoryError):
         raise
     except Exception as error:  # each library has its own
-        raise DataError(
-            f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again."
-        ) from error
+        raise DataError(f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again.") from error
     yield held[: -len(_END)]
 
 
