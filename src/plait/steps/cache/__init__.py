@@ -7,20 +7,19 @@ _work/00000.complete   a marker for each finished task, until all are
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
-from plait.errors import ConfigError, DataError
+from plait.errors import ConfigError, DataError, column_names
 from plait.steps.cache import manifest as manifests
 from plait.steps.cache.build import Engine, build, mend
-from plait.steps.cache.folder import WORK, Folder
+from plait.steps.cache.folder import WORK, Entries, Folder
 from plait.steps.cache.manifest import FORMAT, Manifest
 from plait.steps.cache.source import CacheSource, ReadCache, broken, told
 from plait.steps.step import Step
 from plait.storage import listing
-from plait.storage.local import File
 
 _SHARD = re.compile(r"\d{5,}-\d+\.arrow")
 
@@ -33,36 +32,40 @@ def cached(
     if step.traits.endless:
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
 
-    def is_done() -> bool:
-        nonlocal manifest, entries
-        manifest, entries = _examined(place, facts)
-        return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
-
-    manifest: Manifest | None = None
-    entries: Mapping[str, File | None] = {}
-    if not is_done():  # a finished folder needs no lock, so it may be read-only
-        with place.locked(is_done):
-            if not is_done():
-                manifest = _completed(step, place, facts, manifest, engine)
-                entries = place.entries()
+    manifest, entries = _examined(place, facts)
+    if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only
+        with place.locked(lambda: _is_whole(*_examined(place, facts))):
+            manifest, entries = _examined(place, facts)
+            if not _is_whole(manifest, entries):
+                manifest, entries = _completed(step, place, facts, manifest, engine), place.entries()
+    elif engine and (place / WORK).exists():  # it was killed while clearing up, and this may be large
+        place.remove(WORK)
     assert manifest is not None
     return ReadCache.over(CacheSource(place, manifest, entries))
 
 
 def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
     """What `cached` gives, if `path` is a cache folder."""
-    folder = Folder.at(path, storage_options)
-    if (manifest := manifests.load(folder)) is None:
+    if not isinstance(path, str | os.PathLike) or "*" in str(path):
+        return None
+    folder = Folder.at(listing.one_path("paths", path), storage_options)
+    if not folder.exists() or (manifest := manifests.load(folder)) is None:
         return None
     if not manifest.shards:
         raise DataError(f"The cache {folder.path} is unfinished. Run the cache() or `plait prepare` that began it.")
     entries = folder.entries()
     _refuse_foreign(folder, manifest, entries)
     source = CacheSource(folder, manifest, entries)
-    return ReadCache.over(source if columns is None else source.select(columns))  # type: ignore[arg-type]
+    return ReadCache.over(
+        source if columns is None else cast(CacheSource, source.select(column_names("columns", columns)))
+    )
 
 
-def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Mapping[str, File | None]]:
+def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
+    return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
+
+
+def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
     # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
     entries, manifest = folder.entries(), manifests.load(folder)
     if manifest and manifest.shards and broken(manifest.shards, entries):
@@ -73,7 +76,7 @@ def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, M
     return manifest, entries
 
 
-def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Mapping[str, File | None]) -> None:
+def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries) -> None:
     if manifest is None:
         foreign = set(entries)
     elif manifest.shards:  # a README may have joined it since

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any, TypeAlias
@@ -43,14 +43,14 @@ def build(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | No
     losses: Counter[str] = Counter()
     for each in *(marker.losses for marker in markers), *_inherited_losses(step):
         losses.update(each)
-    return Manifest(FORMAT, facts, dict(sorted((+losses).items())), shards)
+    return Manifest(FORMAT, facts, dict(sorted((+losses).items())), shards, step.traits.packed)
 
 
 def mend(step: Step, folder: Folder, lost: Sequence[Shard]) -> None:
     """Writes some shards of a finished cache again, exactly as they were."""
     numbers, divisible = {shard.task for shard in lost}, plans.is_divisible(step)
     pipeline, tasks = plans.divided(step) if divisible else (step, [])
-    with Writer(pipeline, folder, lost={shard.name: shard for shard in lost}).closing() as writer:
+    with closing(Writer(pipeline, folder, lost={shard.name: shard for shard in lost})) as writer:
         if not lost[0].rows:
             _empty_shard(writer)
         elif divisible:
@@ -67,7 +67,7 @@ def _side_by_side(
     found = thread_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
     markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
     missing = [task for task in tasks if task.number not in markers]
-    with Writer(step, folder, with_lengths).closing() as writer:
+    with closing(Writer(step, folder, with_lengths)) as writer:
         written = _shown((engine or map)(writer, missing), folder, len(missing))
         markers.update(zip([task.number for task in missing], written, strict=True))
     return [markers[task.number] for task in tasks]
@@ -78,17 +78,19 @@ def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, engine: Engine |
     (staging / WORK).make()
     markers = _side_by_side(*plans.divided(plans.Documents(pack.upstream, pack)), staging, engine, with_lengths=True)
     shards = [shard for marker in markers for shard in marker.shards]
-    if shards:
-        documents = ReadCache.over(CacheSource(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
-        tasks = list(plans.packing_tasks(pack, staging, shards))
-        # Markers from a single stage count what was lost before packing too, and have other cursors.
-        packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, engine)
-    return [*(Marker([], marker.losses, []) for marker in markers), *(packed if shards else [])]
+    before = [Marker([], marker.losses, []) for marker in markers]
+    if not shards:
+        return before
+    documents = ReadCache.over(CacheSource(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
+    tasks, losses = plans.packing_tasks(pack, staging, shards)
+    packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, engine)
+    # Their own losses may be those of a killed run in one stage, which count the filters' again.
+    return [*before, Marker([shard for marker in packed for shard in marker.shards], losses, [])]
 
 
 def _one_by_one(step: Step, folder: Folder) -> list[Marker]:
     finished = _finished(folder)
-    with Writer(step, folder).closing() as writer:
+    with closing(Writer(step, folder)) as writer:
         return list(_shown(_in_turn(step, lambda task: finished(task) or writer(task)), folder))
 
 

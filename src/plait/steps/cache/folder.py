@@ -20,6 +20,7 @@ from plait.storage import cache, listing, remote
 from plait.storage.local import File
 
 T = TypeVar("T")
+Entries = Mapping[str, File | None]  # by name; None for a folder
 
 WORK = "_work"  # holds all that only an unfinished cache needs
 LOCK = ".lock"
@@ -43,8 +44,13 @@ class Folder:
     def is_remote(self) -> bool:
         return remote.is_url(self.path)
 
-    def entries(self) -> dict[str, File | None]:
-        """Its files and (as None) folders, but for names that start with _ or a dot."""
+    def exists(self) -> bool:
+        tree = listing.tree_of(self.path, self.options)
+        node = tree.node(tree.start)
+        return node is not None and node.file is None
+
+    def entries(self) -> Entries:
+        """What it holds, but for names that start with _ or a dot."""
         tree = listing.tree_of(self.path, self.options)
         return {node.base: node.file for node in tree.children(tree.start)}
 

@@ -43,6 +43,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     made_from: dict[str, str]
     losses: dict[str, int] = {}  # rows and tokens filtered, dropped or padded on the way here
     shards: list[Shard] = []  # none until all are written
+    packed: bool = False
 
     def save(self, folder: Folder) -> None:
         folder.write(NAME, msgspec.json.encode(self) + b"\n")

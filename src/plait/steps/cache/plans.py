@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count, pairwise
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from plait.rows.buffers import to_arrow
 from plait.rows.table import Rows
 from plait.steps.cache.folder import WORK, Folder
 from plait.steps.cache.manifest import Shard
-from plait.steps.cache.tasks import Task, lengths_name
+from plait.steps.cache.tasks import Task, lengths_name, losses_between
 from plait.steps.filter import Filter
 from plait.steps.pack import Pack
 from plait.steps.protocol import Cursors, Reader, Streaming
@@ -93,8 +94,8 @@ class Documents(RowWise):
         return lambda rows: self.pack.layout.documents(self.pack, run, rows)
 
 
-def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> Iterator[Task]:
-    """Where each task starts in packing stored documents.
+def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tuple[list[Task], Counter[str]]:
+    """Where each task starts in packing stored documents, and what the packing will lose.
 
     A row depends on all the documents before it, but only on their lengths. Packing moves references, so
     packing blank documents of those lengths finds the cursors without reading a token.
@@ -103,11 +104,10 @@ def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> Ite
     with closing(Run.start(History())) as run:
         stream = Pack(Read.whole(_Blanks(folder, documents)), pack.method, layout).bind(run)
         reader = stream.open(0, 0, np.zeros(len(stream.fields), np.int64))
-        for number in count():
-            rows = task_rows(pack, number)
-            yield Task(number, reader.cursor.tolist(), rows)
-            if len(reader.read(rows)[0]) < rows:
-                return
+        tasks: list[Task] = []
+        while not tasks or len(reader.read(tasks[-1].rows)[0]) == tasks[-1].rows:
+            tasks.append(Task(len(tasks), reader.cursor.tolist(), task_rows(pack, len(tasks))))
+        return tasks, losses_between(stream, tasks[0].cursor, reader.cursor.tolist())
 
 
 class _Blanks(Source):

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from plait.errors import DataError
 from plait.formats.base import Layout, Rules, Unit
 from plait.formats.schema import conform, read_schema, unite
-from plait.steps.cache.folder import Folder
+from plait.steps.cache.folder import Entries, Folder
 from plait.steps.cache.manifest import Manifest, Shard, checksum
 from plait.steps.source import Read
+from plait.steps.step import Traits
 from plait.storage.catalog import Scan
 from plait.storage.files import FileSource
-from plait.storage.local import File
 
 
 class CacheSource(FileSource):
-    def __init__(self, folder: Folder, manifest: Manifest, entries: Mapping[str, File | None]) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, entries: Entries) -> None:
         for shard in broken(manifest.shards, entries):
             what = "has changed size" if shard.name in entries else "is missing"
             raise DataError(f"{folder.path}/{shard.name} {what}. {_MEND}")
@@ -31,6 +31,7 @@ class CacheSource(FileSource):
         schema = joint_schema([shard.schema for shard in manifest.shards])
         super().__init__(folder.path, files, scans, Rules(), None, folder.options)
         self.schema, self.losses, self.skipped = schema, manifest.losses, manifest.losses.get("bad_records", 0)
+        self.packed = manifest.packed
         self._blocks = [
             (file, shard.schema, block)
             for file, shard in zip(files, manifest.shards, strict=True)
@@ -39,7 +40,7 @@ class CacheSource(FileSource):
         self._verified: set[int] = set()
 
     def is_free(self, block: int) -> bool:
-        return block in self._verified and super().is_free(block)
+        return block in self._verified and super().is_free(block)  # a checksum is worth a thread
 
     def decode(self, block: int) -> pa.RecordBatch:
         file, schema, (_, offset, length, expected) = self._blocks[block]
@@ -61,6 +62,9 @@ class ReadCache(Read):
     def over(source: CacheSource) -> ReadCache:
         return ReadCache(source, 0, int(source.block_rows.sum()))
 
+    def derive(self) -> Traits:
+        return replace(super().derive(), packed=self.source.packed)
+
     def explain(self) -> str:
         return super().explain() + (f" [cached with {told(self.source.losses)}]" if self.source.losses else "")
 
@@ -69,7 +73,7 @@ def told(losses: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in losses.items())
 
 
-def broken(shards: list[Shard], entries: Mapping[str, File | None]) -> list[Shard]:
+def broken(shards: list[Shard], entries: Entries) -> list[Shard]:
     return [shard for shard in shards if getattr(entries.get(shard.name), "size", None) != shard.size]
 
 

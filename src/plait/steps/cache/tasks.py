@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -69,10 +68,7 @@ class Writer:
             shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks))
             losses["dropped_tokens"] += cut
         end = reader.cursor.tolist()
-        for each, before, after in zip(stream.fields, start, end, strict=True):
-            if each.name in COUNTERS:
-                losses[each.name] += after - before
-        marker = Marker(shards, dict(losses), end)
+        marker = Marker(shards, losses + losses_between(stream, start, end), end)
         if self.lost is None:
             (self.folder / WORK).write(marker_name(task.number), msgspec.json.encode(marker))
         self._reader = reader if marker.rows == task.rows else None
@@ -90,13 +86,17 @@ class Writer:
                 raise cannot_mend(self.folder, name)
         return shard
 
-    @contextmanager
-    def closing(self) -> Iterator[Writer]:
-        try:
-            yield self
-        finally:
-            if self._open is not None:
-                self._open[0].close()
+    def close(self) -> None:
+        if self._open is not None:
+            self._open[0].close()
+
+
+def losses_between(stream: Streaming, start: Cursor, end: Cursor) -> Counter[str]:
+    losses: Counter[str] = Counter()
+    for each, before, after in zip(stream.fields, start, end, strict=True):
+        if each.name in COUNTERS:
+            losses[each.name] += int(after) - int(before)
+    return losses
 
 
 def marker_name(task: int) -> str:

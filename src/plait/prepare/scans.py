@@ -1,0 +1,86 @@
+"""Scanning a source's files on an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from plait.errors import ConfigError, DataError
+from plait.formats.base import MIB, Rules
+from plait.steps.cache.build import Engine
+from plait.storage import cache, catalog, listing
+from plait.storage.catalog import Catalog, Scan
+from plait.storage.files import FileSource, open_files
+from plait.storage.local import File
+from plait.storage.threads import thread_map
+
+_TASK_BYTES, _TASK_FILES = 32 * MIB, 64
+
+Scanner = Callable[[File], Scan]
+
+
+def scanned(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
+    """The source that `read(**arguments)` opens. Its catalog is in this machine's cache afterwards."""
+    rules = [arguments.get(name) for name in ("format", "on_error", "max_line_bytes", "max_depth")]
+    return open_files(**arguments, runner=partial(_scans, engine, rules))
+
+
+def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
+    """Like `scanned`, but it writes the `catalog` that `read` would load."""
+    target, paths = arguments.get("catalog"), arguments["paths"]
+    options = listing.checked_options(arguments.get("storage_options"))
+    if target is not None:
+        tree = listing.tree_of(listing.one_path("catalog", target), options)
+        if old := tree.node(tree.start):
+            if not (old.file and old.file.read(0, len(catalog.MAGIC)).startswith(b"plait catalog")):
+                raise ConfigError(f"{target} exists, and is not a catalog. Give the catalog a name of its own.")
+            files = listing.list_files(listing.path_list("paths", paths), options)
+            if len(data := [file.name for file in files if file.url != old.file.url]) < len(files):
+                paths = data
+    source = scanned({**arguments, "paths": paths, "catalog": None}, engine)
+    if target is not None:
+        source.save_catalog(target)
+    return source
+
+
+def _scans(engine: Engine, rules: object, scan: Scanner, files: Sequence[File]) -> Iterator[Scan]:
+    """Keeps each task's scans until all are done, so that a killed driver loses few."""
+    tasks = list(_grouped(files))
+    paths = [
+        cache.path_of("catalog", catalog.MAGIC, rules, [(each.url, each.stamp) for each in task]) for task in tasks
+    ]
+    kept = list(map(_kept, paths))
+    new = iter(engine(partial(_scan_all, scan), [task for task, scans in zip(tasks, kept, strict=True) if not scans]))
+    for path, scans in zip(paths, kept, strict=True):
+        if not scans:
+            scans = next(new)
+            with suppress(cache.CacheError), cache.locked(path), cache.writing(path) as file:
+                file.write(catalog.encode(Catalog(Rules(), scans)))
+        yield from scans
+    for path in paths:
+        cache.discard(path)
+        cache.discard(Path(f"{path}.lock"))
+
+
+def _kept(path: Path) -> list[Scan]:
+    with suppress(OSError, DataError):
+        return catalog.decode(path.read_bytes(), str(path)).scans
+    return []
+
+
+def _grouped(files: Sequence[File]) -> Iterator[list[File]]:
+    group: list[File] = []
+    for file in files:
+        group.append(file)
+        if len(group) == _TASK_FILES or sum(each.size for each in group) >= _TASK_BYTES:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _scan_all(scan: Scanner, files: list[File]) -> list[Scan]:
+    return list(thread_map(scan, files, len(files) if files[0].remote else 1))
