@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import io
 import sys
 import warnings
@@ -39,8 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         callback=lambda: None,
     )
     for name in COMMANDS:
-        if importlib.util.find_spec(f"plait.cli.{name}"):
-            app.command(name)(getattr(importlib.import_module(f"plait.cli.{name}"), name))
+        app.command(name)(getattr(importlib.import_module(f"plait.cli.{name}"), name))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

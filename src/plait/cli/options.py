@@ -11,8 +11,15 @@ from typing import Annotated
 
 import typer
 
-from plait.errors import ConfigError
+from plait.errors import ConfigError, whole_number
 from plait.recipe.parse import Recipe, read_recipe
+
+
+def _reachable(step: int | None) -> int | None:
+    if step is not None and step > 10**12:
+        raise typer.BadParameter("no run has more than 1,000,000,000,000 steps.")
+    return step
+
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -22,6 +29,29 @@ Imports = Annotated[
         "--import", metavar="CODE", help="A .py file or a module that registers sources or steps. Repeatable."
     ),
 ]
+Step = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
+Steps = Annotated[
+    int | None, typer.Option(min=1, callback=_reachable, help="The run's length. Left out: the recipe's max_steps.")
+]
+WorldSize = Annotated[int, typer.Option(min=1, help="The number of data-parallel ranks.")]
+States = Annotated[
+    list[Path] | None,
+    typer.Option("--state", metavar="FILE", help="A state that the run saved. Repeat it for each rank's file."),
+]
+MoreStates = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="FILE")]
+
+
+def state_files(states: list[Path] | None, more: list[Path] | None) -> list[Path]:
+    """A shell turns `--state rank-*.json` into one option and more arguments."""
+    if more and not states:
+        raise ConfigError(f"There is one argument too many: {more[0]}. If it is a state, put --state before it.")
+    return [*(states or ()), *(more or ())]
+
+
+def run_length(recipe: Recipe, steps: int | None) -> int:
+    if steps is None and recipe.options.get("steps") is None:
+        raise ConfigError("Say how long the run is: pass --steps, or give the recipe a max_steps.")
+    return steps or whole_number("max_steps", recipe.options["steps"])
 
 
 def open_recipe(path: Path, imports: list[str] | None) -> Recipe:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -15,6 +17,8 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
+
+from plait.errors import ConfigError
 
 # Control characters but the line feed, those that reorder text, and halves of surrogate pairs.
 _HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,7 +38,7 @@ def warn(text: object) -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A heading that starts with ">" has its column aligned right. Integers get separators."""
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         grid.add_column(heading.lstrip(">"), justify="right" if heading[:1] == ">" else "left", overflow="fold")
     for row in rows:
@@ -42,7 +46,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # a file or a pipe has no edge to fold at
-    console.print(grid)
+    console.print("", grid, "", sep="")
 
 
 def cell(value: object) -> str:
@@ -68,6 +72,19 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(visible(description).replace("[", r"\["), total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def save(file: Path, text: str) -> None:
+    """Writes a file whole or not at all."""
+    part = file.parent / f".{file.name}.{os.getpid()}.part"
+    try:
+        part.write_text(text, "utf-8")
+        part.replace(file)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {file}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            part.unlink()
 
 
 def size(count: float) -> str:

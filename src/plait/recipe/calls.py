@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from plait import registry
@@ -101,6 +102,8 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
     if function is Dataset.filter:
         with value.blamed():
             return expression_of(plain)
+    if parameter.annotation in (Path, "Path") and isinstance(plain, str):
+        return Path(_beside(value, plain))
     if "Path" in str(parameter.annotation):
         return [_beside(value, each) for each in plain] if value.is_list else _beside(value, plain)
     if parameter.name == "tokenizer" and isinstance(plain, str) and plain != "bytes":

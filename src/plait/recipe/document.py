@@ -14,6 +14,7 @@ import yaml
 from plait.errors import ConfigError, suggest
 
 _TAG = "tag:yaml.org,2002:"
+_NAMED = re.compile(r"^(\w+)|(\w+)=|'([^']+)'")  # where a message names an argument or a source
 _MOST_VALUES = 1_000_000  # with aliases written out
 
 
@@ -75,7 +76,7 @@ class Value:
         except ConfigError as error:
             if str(error).startswith(f"{self.file}, line "):
                 raise
-            words = re.findall(r"[\w-]+", str(error).partition(". ")[0])
+            words = map("".join, _NAMED.findall(str(error).partition(". ")[0]))
             culprit = next((parts[word] for word in words if parts and word in parts), self)
             if only_parts and culprit is self:
                 raise

@@ -1,0 +1,104 @@
+"""How much of each source a run uses, with rows taken as a fluid that flows at the sampled rates."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from plait.cli.sampling import Sample
+from plait.errors import ConfigError
+from plait.steps.mix import Mix
+from plait.steps.repeat import Repeat
+from plait.steps.run import Path, from_step
+from plait.steps.step import Step
+
+Amounts = dict[Path, float]  # in rows as the sources hold them
+
+_MOST_STRETCHES = 2000  # under one set of weights; then small data has gone round often enough to average it
+
+
+class Stretch(NamedTuple):
+    """Steps over which the mixture stays the same."""
+
+    start: float
+    stop: float
+    used: Amounts
+
+
+def forecast(root: Step, samples: dict[Path, Sample], batch_size: int, steps: int) -> list[Stretch]:
+    model = _Model(root, samples)
+    changes = {at for _, (first, *_) in root.walk() if isinstance(first, Mix) for at, _ in first.phases}
+    stretches: list[Stretch] = []
+    for start, stop in pairwise(sorted({0, steps, *(at for at in changes if at < steps)})):
+        phase: list[Stretch] = []
+        at = float(start)
+        while at < stop and len(phase) < _MOST_STRETCHES:
+            rates = model.rates(start, batch_size)
+            end = min(stop, *(at + model.left[path] / rate for path, rate in rates.items()))
+            phase.append(Stretch(at, end, {path: rate * (end - at) for path, rate in rates.items()}))
+            for path, used in phase[-1].used.items():
+                model.left[path] -= used
+            at = end
+        if at < stop:
+            scale = (stop - start) / (at - start)
+            phase = [Stretch(start, stop, {path: used * scale for path, used in total(phase).items()})]
+        stretches += phase
+    return stretches
+
+
+def total(stretches: list[Stretch]) -> Amounts:
+    amounts: Amounts = defaultdict(float)
+    for stretch in stretches:
+        for path, used in stretch.used.items():
+            amounts[path] += used
+    return amounts
+
+
+class _Model:
+    def __init__(self, root: Step, samples: dict[Path, Sample]) -> None:
+        self._chains, self._samples = dict(root.walk()), samples
+        self.left: Amounts = {}  # a source's rows, or how often a mix may yet start again
+        self._refill((), inclusive=True)
+
+    def rates(self, step: int, batch_size: int) -> Amounts:
+        """The rows that each step takes of each source."""
+        if not (flow := self._flow((), step)):
+            self._refill((), inclusive=True)  # the next epoch
+            flow = self._flow((), step)
+        if not (rates := self._scaled(flow, 0, "rows", batch_size)):
+            raise ConfigError("The recipe gives no rows, or too few to show in a sample. Check its filters.")
+        return rates
+
+    def _flow(self, path: Path, step: int) -> Amounts:
+        """In what proportion a chain now uses its sources. Empty once it has ended."""
+        mix = self._chains[path][0]
+        if not isinstance(mix, Mix):
+            return {path: 1.0} if self.left[path] > 1e-3 else {}
+        flow = self._mixed(mix, path, step)
+        if not flow and self.left[path] >= 1:
+            self.left[path] -= 1
+            self._refill(path, inclusive=False)
+            flow = self._mixed(mix, path, step)
+        return flow
+
+    def _mixed(self, mix: Mix, path: Path, step: int) -> Amounts:
+        parts = [
+            self._scaled(self._flow((*path, name), step), len(path) + 1, mix.rules.by, weight)
+            for name, weight in from_step(mix.phases, step)[0][1].items()
+            if weight
+        ]
+        ended = mix.rules.until == "first" and not all(parts)
+        return {} if ended else {leaf: rate for part in parts for leaf, rate in part.items()}
+
+    def _scaled(self, flow: Amounts, depth: int, unit: str, wanted: float) -> Amounts:
+        given = sum(rate * self._samples[leaf].per_row(depth, unit) for leaf, rate in flow.items())
+        return {leaf: rate * wanted / given for leaf, rate in flow.items()} if given else {}
+
+    def _refill(self, below: Path, inclusive: bool) -> None:
+        for path, (first, *rest) in self._chains.items():
+            if path[: len(below)] == below and (inclusive or path != below):
+                times = math.prod(each.times or math.inf for each in rest if isinstance(each, Repeat))
+                rows = math.inf if first.traits.size is None else first.traits.size
+                self.left[path] = times - 1 if isinstance(first, Mix) else rows and rows * times

@@ -1,0 +1,65 @@
+"""Taking a pipeline apart, and putting it together again with steps that watch it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+
+from plait.rows.table import Rows
+from plait.steps.buffer import GroupByLength, ShuffleRuns
+from plait.steps.mix import Mix
+from plait.steps.mix.plan import Rules
+from plait.steps.repeat import Repeat
+from plait.steps.run import Path, Run
+from plait.steps.source import Read
+from plait.steps.step import After, Columns, RowWise, Step
+from plait.storage.memory import TableSource
+
+Watch = Callable[[Step, Step], Step]  # (the pipeline so far, the next step) -> the first, perhaps with a Tap
+
+
+@dataclass(frozen=True, eq=False)
+class Tap(RowWise):
+    """Shows rows to a function. If that returns rows, they go on in their place."""
+
+    see: Callable[[Run, Rows], Rows | None]
+
+    def columns(self) -> Columns | None:
+        return self.upstream.traits.columns
+
+    def describe(self) -> str:
+        return "tap"
+
+    def change(self, run: Run) -> Callable[[Rows], Rows]:
+        return partial(self._seen, run)
+
+    def _seen(self, run: Run, rows: Rows) -> Rows:
+        return self.see(run, rows) or rows
+
+
+def leaves(root: Step) -> dict[Path, Step]:
+    """The first step of each source."""
+    return {path: chain[0] for path, chain in root.walk() if not isinstance(chain[0], Mix)}
+
+
+def lineage(root: Step, path: Path) -> list[Step]:
+    """The steps that a source's rows go through, from reading them to the last, the mixes included."""
+    chain = root.chain()
+    return [*lineage(chain[0].branches()[path[0]], path[1:]), *chain] if path else chain
+
+
+def alone(rows: pa.Table, path: Path, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
+    """Some rows of a source, going once through these later steps of its lineage, with no other source."""
+    step: Step = Read.whole(TableSource(rows))
+    names = list(path)
+    for each in steps:
+        step = watch(step, each)
+        if isinstance(each, Mix):
+            name = names.pop()
+            step = Mix({name: step}, [(0, {name: 1.0})], Rules(), each.label)
+        elif isinstance(each, After) and not isinstance(each, Repeat | ShuffleRuns | GroupByLength):
+            step = replace(each, upstream=step)
+    return step

@@ -1,0 +1,113 @@
+"""What becomes of a source's rows on their way to the batch, measured on a sample of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from plait.cli.probes import Tap, alone, lineage
+from plait.order.grouping import offsets_of
+from plait.order.hashing import Ints, key_of, permutation
+from plait.rows.columns import lengths_of, to_list
+from plait.rows.table import START, STOP, Rows
+from plait.steps.mix import Mix
+from plait.steps.pack import Pack
+from plait.steps.run import Path, Run
+from plait.steps.source import Read
+from plait.steps.step import Step
+from plait.steps.whole import read_whole
+
+_SPOTS, _ROWS_A_SPOT = 32, 256
+_MOST_DECODED, _MOST_SAMPLED = 256 * 2**20, 16 * 2**20  # bytes
+
+
+@dataclass
+class Flow:
+    """What passed one point of the pipeline."""
+
+    rows: float = 0  # a pack's last row counts as far as it is filled
+    documents: int = 0
+    tokens: int | None = None
+    lengths: list[Ints] = field(default_factory=list)  # of each row: in tokens, or else in characters
+
+    def see(self, _: Run, rows: Rows) -> None:
+        ids, pieces = rows.columns.get("input_ids"), rows.origins.fields[0]
+        lengths = None if ids is None else lengths_of(ids)
+        self.rows += len(rows)
+        self.documents += int((pieces[:, START] <= 0).sum())
+        if rows.origins.bounds is not None:
+            lengths = np.diff(offsets_of(pieces[:, STOP] - pieces[:, START])[rows.origins.bounds])
+        if lengths is not None:
+            self.tokens = (self.tokens or 0) + int(lengths.clip(0).sum())
+            self.lengths.append(lengths.clip(0))
+        elif "text" in rows.columns:
+            texts = to_list(rows.columns["text"])
+            self.lengths.append(np.array([len(text) for text in texts if isinstance(text, str)], np.int64))
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: int  # drawn from the source
+    row_bytes: float  # decoded
+    flows: list[Flow]  # [d]: out of the chain that lies d mixes below the loader
+    unpacked: Flow  # the documents, just before they are packed or batched
+
+    def per_row(self, depth: int, unit: str) -> float:
+        """The rows, documents or tokens that each row of the source gives at a depth."""
+        return float(getattr(self.flows[depth], unit) or 0) / max(1, self.rows)
+
+
+def sample_of(root: Step, path: Path) -> Sample:
+    first, *steps = lineage(root, path)
+    table = _drawn(first)
+    flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
+    unpacked = Flow()
+    length: int | None = None
+
+    def watch(so_far: Step, following: Step | None) -> Step:
+        nonlocal length
+        if isinstance(following, Pack) or (following is None and length is None):
+            so_far = Tap(so_far, unpacked.see)
+            length = None if following is None else following.layout.length
+        if following is None or isinstance(following, Mix):
+            flows.insert(0, (Flow(), length))
+            so_far = Tap(so_far, flows[0][0].see)
+        return so_far
+
+    # A sample's last row is padded and not dropped, since it may be a large part of the sample.
+    steps = [replace(each, layout=replace(each.layout, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
+    for _ in read_whole(watch(alone(table, path, steps, watch), None)):
+        pass
+    for flow, full in flows:
+        if full and flow.lengths:
+            flow.rows -= 1 - int(flow.lengths[-1][-1]) / full
+    return Sample(len(table), table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
+
+
+def _drawn(first: Step) -> pa.Table:
+    """A small source whole; else rows from the blocks at evenly spaced spots, as many as the limits allow."""
+    if not isinstance(first, Read):
+        return Rows.concat(list(read_whole(first, _SPOTS * _ROWS_A_SPOT))).arrow()
+    source, size = first.source, first.stop - first.start
+    starts = offsets_of(source.block_rows)
+    edges = first.start + np.arange(_SPOTS + 1) * size // _SPOTS
+    parts, decoded, held = [], 0, {}
+    for spot in permutation(key_of("spots"), _SPOTS).tolist():
+        low, high = edges[spot : spot + 2].tolist()
+        if high - low > _ROWS_A_SPOT:  # then only the blocks around the stretch's middle are decoded
+            around = starts.searchsorted((low + high + np.array([-1, 1]) * _ROWS_A_SPOT) // 2, "right")
+            low, high = max(low, int(starts[around[0] - 1])), min(high, int(starts[around[1]]))
+        rows = low + permutation(key_of("rows", spot), high - low)[:_ROWS_A_SPOT] if high > low else edges[:0]
+        blocks = starts.searchsorted(rows, "right") - 1
+        for block in np.unique(blocks).tolist():
+            if block not in held:
+                held[block] = source.decode(block)
+                decoded += held[block].nbytes
+            parts.append(held[block].take(rows[blocks == block] - starts[block]))
+        if decoded > _MOST_DECODED:
+            break
+    table = pa.Table.from_batches(parts, source.schema)
+    most = max(64, len(table) * _MOST_SAMPLED // max(1, table.nbytes))
+    return table.take(permutation(key_of("order"), len(table))[:most]) if len(table) else table

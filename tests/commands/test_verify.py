@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+
+def spoil(file, lines):
+    content = Path(file).read_text().splitlines()
+    for number, text in lines.items():
+        content[number - 1] = text
+    Path(file).write_text("\n".join(content) + "\n")
+
+
+def test_sound_data_passes(cli, recipe):
+    found = cli("verify r.yaml --json").lines[0]
+    assert (found["ok"], found["rows"], found["bad_records"]) == (True, 620, [])
+    assert list(found["checks"].values()) == [True] * 4
+
+
+def test_every_bad_record_is_listed_by_file_and_line(cli, recipe):
+    spoil("web/0.jsonl", dict.fromkeys(range(3, 80, 7), "{oops"))
+    spoil("web/1.jsonl", {9: '{"text": "cut', 50: '{"text": null, "n": 49}', 200: '{"n": 199}'})
+    expected = [*(("web/0.jsonl", line) for line in range(3, 80, 7)), *(("web/1.jsonl", n) for n in (9, 50, 200))]
+    result = cli("verify r.yaml --json")
+    assert result.code == 1
+    assert [(bad["file"], bad["line"]) for bad in result.json["bad_records"]] == expected
+    assert "web/1.jsonl, line 50: cannot tokenize: 'text' is missing" in cli("verify r.yaml").out
+
+
+def test_records_that_the_recipe_skips_are_listed_and_pass(cli, recipe):
+    spoil("web/1.jsonl", {9: "{"})
+    recipe(sources={"web": {"path": "web", "on_error": "skip"}})
+    (found,) = cli("verify r.yaml --json").lines
+    assert [(bad["line"], bad["skipped"]) for bad in found["bad_records"]] == [(9, True)]
+
+
+def test_one_broken_file_hides_no_other_fault(cli, recipe):
+    whole = Path("code.parquet").read_bytes()
+    Path("web/2.parquet").write_bytes(whole[:-20])
+    Path("web/3.parquet").write_bytes(whole[:-20])
+    spoil("web/1.jsonl", {9: "{"})
+    out = cli("verify r.yaml").out
+    assert all(name in out for name in ("2.parquet", "3.parquet", "1.jsonl, line 9"))
+
+
+def test_damage_inside_a_parquet_file_is_found(cli, recipe):
+    whole = Path("code.parquet").read_bytes()
+    Path("code.parquet").write_bytes(whole[:4] + b"\xff" * 64 + whole[68:])
+    result = cli("verify r.yaml")
+    assert result.code == 1 and "code.parquet" in result.out
+
+
+def test_a_step_that_is_not_repeatable_fails(cli, recipe):
+    Path("noisy.py").write_text(
+        "import itertools, plait\n"
+        "calls = itertools.count()\n"
+        "@plait.register\n"
+        "def noisy(dataset):\n"
+        "    return dataset.map(lambda row: {'n': next(calls)})\n"
+    )
+    recipe(steps=["shuffle", "noisy"])
+    result = cli("verify r.yaml --import noisy.py --json")
+    assert result.code == 1 and not any(result.json["checks"].values())
+
+
+def test_a_nan_equals_itself(cli, recipe):
+    Path("nan.jsonl").write_text((json.dumps({"x": float("nan")}) + "\n") * 5)
+    recipe(sources=None, source="nan.jsonl", steps=["shuffle"])
+    assert cli("verify r.yaml").code == 0
