@@ -26,7 +26,8 @@ def splitmix(key, counter):
 
 
 def shuffled(items, key):
-    return [items[index] for index in sorted(range(len(items)), key=lambda index: splitmix(key, index))]
+    bits = (len(items) - 1).bit_length()
+    return [items[index] for index in sorted(range(len(items)), key=lambda index: splitmix(key, index) >> bits)]
 
 
 def cut(items, parts):

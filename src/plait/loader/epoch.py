@@ -110,10 +110,8 @@ class Epoch:
         most_rows = _MOST_ROWS * max(1, len(run.sources) // 50)
         # The quickest chunk so far shows the fixed cost of one, which a longer chunk must make small.
         self._quickest = min(self._quickest, seconds)
-        slow = seconds > _MOST_SECONDS + 8 * self._quickest
-        return max(
-            1, int(count * min(1 if slow else 2, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1)))
-        )
+        growth = 4 if seconds < 2 * self._quickest else 2 if seconds < _MOST_SECONDS + 8 * self._quickest else 1
+        return max(1, int(count * min(growth, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1))))
 
     def _reader(self, cursors: Cursors) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
         bound = self.bound

@@ -50,7 +50,7 @@ class Feed:
         self.pid = os.getpid()
         self.handed = 0
         # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
-        chunks: Iterator[Chunk | End] = epoch.chunks(step, cursors, stop, lambda: 2 * self.handed + 1)
+        chunks: Iterator[Chunk | End] = epoch.chunks(step, cursors, stop, lambda: 8 * self.handed + 1)
         self._threads: list[Ahead[Any]] = []
         self.items: Iterator[Item | End]
         if prefetch:

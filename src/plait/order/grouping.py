@@ -9,20 +9,25 @@ import numpy as np
 from plait.order.hashing import Ints
 
 
-def sort_labels(labels: Ints) -> Ints:
-    """A stable argsort, in linear time where the labels span 16 bits."""
-    low = labels.min()
-    narrow = (labels - low).astype(np.uint16) if labels.max() - low < 2**16 else labels
-    return np.argsort(narrow, kind="stable")
+def sort_labels(labels: Ints, count: int) -> Ints:
+    """A stable argsort of labels in range(count). NumPy's takes linear time on narrow integers."""
+    return labels.astype(np.uint8 if count <= 2**8 else np.uint16 if count <= 2**16 else np.int64).argsort(
+        kind="stable"
+    )
 
 
 def groups(labels: Ints) -> list[tuple[int, Ints]]:
     """Each label that occurs, in ascending order, with the places where it does."""
-    order = sort_labels(labels)
+    low, high = int(labels.min()), int(labels.max())
+    if low == high:
+        return [(low, np.arange(len(labels)))]
+    order = sort_labels(labels - low if low else labels, high - low + 1)
     ordered = labels[order]
-    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
-    names = ordered[edges[:-1]].tolist()
-    return [(name, order[start:stop]) for name, (start, stop) in zip(names, pairwise(edges), strict=True)]
+    ends = (ordered[1:] != ordered[:-1]).nonzero()[0]
+    edges = pairwise([0, *(ends + 1).tolist(), len(labels)])
+    return [
+        (name, order[start:stop]) for name, (start, stop) in zip([*ordered[ends].tolist(), high], edges, strict=True)
+    ]
 
 
 def inverse(order: Ints) -> Ints:
@@ -35,11 +40,16 @@ def inverse(order: Ints) -> Ints:
 def offsets_of(sizes: Ints) -> Ints:
     """Where each of these runs starts, and last where they end."""
     offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=offsets[1:])
+    np.add.accumulate(sizes, out=offsets[1:], dtype=np.int64)
     return offsets
+
+
+def sizes_of(offsets: Ints) -> Ints:
+    """The inverse of `offsets_of`. On short arrays np.diff takes several times as long."""
+    return offsets[1:] - offsets[:-1]
 
 
 def ranges(starts: Ints, sizes: Ints) -> Ints:
     """range(start, start + size) for each pair, joined."""
     offsets = offsets_of(sizes)
-    return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+    return (starts - offsets[:-1]).repeat(sizes) + np.arange(offsets[-1])

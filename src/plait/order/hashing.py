@@ -20,15 +20,22 @@ def key_of(*parts: int | str) -> int:
 
 def hashes(key: int | Keys, counters: Ints) -> Keys:
     """SplitMix64's output at each counter. For one key, different counters never collide."""
-    x = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GOLDEN) + np.asarray(key, np.uint64)
-    x ^= x >> np.uint64(30)
-    x *= np.uint64(0xBF58476D1CE4E5B9)
-    x ^= x >> np.uint64(27)
-    x *= np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
+    x: Keys = (counters + 1).astype(np.uint64) * GOLDEN + key
+    x ^= x >> 30
+    x *= 0xBF58476D1CE4E5B9
+    x ^= x >> 27
+    x *= 0x94D049BB133111EB
+    x ^= x >> 31
     return x
 
 
 def permutation(key: int | Keys, size: int) -> Ints:
     """A uniform permutation of range(size); keys of shape [n, 1] give n of them."""
-    return np.argsort(hashes(key, np.arange(size)), axis=-1)
+    # Each hash carries its index in its low bits: sorting values is three times as fast as an argsort.
+    indices, low = np.arange(size), np.uint64((1 << (size - 1).bit_length()) - 1)
+    keys = hashes(key, indices)
+    keys &= ~low
+    keys |= indices.view(np.uint64)
+    keys.sort()
+    keys &= low
+    return keys.view(np.int64)

@@ -85,7 +85,7 @@ class Mixer:
             counts = np.bincount(sources, minlength=len(given))
             unit = self._phases[span.phase].unit
             rank = np.empty_like(sources)  # among all draws, sorted by source
-            rank[sort_labels(sources)] = np.arange(0, len(sources) * unit, unit)
+            rank[sort_labels(sources, len(given))] = np.arange(0, len(sources) * unit, unit)
             dealt.append((sources, rank + (given - offsets_of(counts)[:-1] * unit)[sources]))
             given = np.minimum(given + counts * unit, self._sizes)
             start += len(sources)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import is_list, offsets_in, to_arrow
 from plait.rows.objects import Objects
@@ -72,7 +73,7 @@ def lengths_of(column: Column) -> Ints:
     if isinstance(column, Spans):
         return column.lengths()
     missing = column.array.is_null().to_pylist() if column.array.null_count else False
-    return np.where(missing, -1, np.diff(offsets_in(column.array)))
+    return np.where(missing, -1, sizes_of(offsets_in(column.array)))
 
 
 def concat(parts: Sequence[Column]) -> Column:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from plait.order.grouping import offsets_of, ranges
+from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
 
 
@@ -25,7 +25,7 @@ class Pieces:
         return len(self.fields[0]) if self.bounds is None else len(self.bounds) - 1
 
     def counts(self) -> Ints:
-        return np.ones(len(self), np.int64) if self.bounds is None else np.diff(self.bounds)
+        return np.ones(len(self), np.int64) if self.bounds is None else sizes_of(self.bounds)
 
     def firsts(self, field: int) -> npt.NDArray[Any]:
         """A field of each row's first piece."""

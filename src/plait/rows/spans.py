@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from plait.order.grouping import offsets_of
+from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
 from plait.rows.pieces import Pieces
@@ -45,7 +45,7 @@ class Spans:
     @staticmethod
     def over(kind: pa.DataType, data: npt.NDArray[Any], offsets: Ints) -> Spans:
         """Row i is data[offsets[i]:offsets[i + 1]]."""
-        sizes = np.diff(offsets)
+        sizes = sizes_of(offsets)
         if len(sizes) and (offsets[0] < 0 or offsets[-1] > len(data) or sizes.min() < 0):
             raise ValueError("a column's offsets point outside its data")
         addresses = offsets[:-1] * data.itemsize + data.__array_interface__["data"][0]
@@ -64,7 +64,7 @@ class Spans:
 
     def lengths(self) -> Ints:
         sizes, bounds = self.pieces.fields[1], self.pieces.bounds
-        lengths: Ints = (sizes if bounds is None else np.diff(offsets_of(sizes)[bounds])) // self.dtype.itemsize
+        lengths: Ints = (sizes if bounds is None else sizes_of(offsets_of(sizes)[bounds])) // self.dtype.itemsize
         return lengths
 
     def take(self, rows: Ints) -> Spans:
@@ -73,11 +73,11 @@ class Spans:
     def slice(self, start: int, stop: int) -> Spans:
         return Spans(self.type, self.pieces.slice(start, stop))
 
-    def parts(self, rows: Ints, starts: Ints, lengths: Ints) -> Pieces:
-        """row[start:start + length] for each triple. The rows must be plain ones."""
+    def parts(self, rows: Ints, starts: Ints, lengths: Ints) -> list[npt.NDArray[Any]]:
+        """The fields of the pieces row[start:start + length]. The rows must be plain ones."""
         addresses, _, owners = self.pieces.fields
         width = self.dtype.itemsize
-        return Pieces([addresses[rows] + starts * width, lengths * width, owners[rows]])
+        return [addresses[rows] + starts * width, lengths * width, owners[rows]]
 
     @staticmethod
     def gather(parts: Sequence[tuple[Spans, Ints, Ints, object]], size: int) -> Spans:
@@ -128,7 +128,6 @@ class Spans:
 
 
 def _filled(size: int, owner: object) -> npt.NDArray[np.object_]:
-    """`size` references to one owner, at no cost until some are taken."""
-    one = np.empty(1, object)
-    one[0] = owner
-    return np.broadcast_to(one, size)
+    owners = np.empty(size, object)
+    owners.fill(owner)
+    return owners

@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from plait.errors import RowError, StateError
-from plait.order.hashing import Ints, permutation
+from plait.order.grouping import sizes_of
+from plait.order.hashing import Ints, hashes, permutation
 from plait.rows.columns import lengths_of
 from plait.rows.table import Rows
-from plait.steps.grouped import GROUP_FIELDS, Grouped
+from plait.steps.grouped import GROUP_FIELDS, Grouped, Groups
 from plait.steps.protocol import Reader, Streaming
 from plait.steps.run import Run
 from plait.steps.step import After, Step, Traits
 
-Arrange = Callable[[Rows, int, int, int], Ints]  # (rows, lane, pass, the run's number) -> their new order
+Arrange = Callable[[Rows, int, int, int], Ints]  # (whole runs, lane, pass, the first's number) -> their order
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +34,15 @@ class ShuffleRuns(After):
         return f"shuffle_buffer({self.size})"
 
     def bind(self, run: Run) -> Streaming:
-        def arrange(rows: Rows, *where: int) -> Ints:
-            return permutation(run.key("buffer", len(self.chain()), *where), len(rows))
+        size = -(-self.size // run.lanes)
 
-        return _in_runs(self.upstream, run, -(-self.size // run.lanes), arrange)
+        def arrange(rows: Rows, lane: int, pass_: int, first: int) -> Ints:
+            whole, rest = divmod(len(rows), size)
+            keys = hashes(run.key("buffer", len(self.chain()), lane, pass_), first + np.arange(whole + 1))
+            runs = permutation(keys[:whole, None], size if whole else 0) + size * np.arange(whole)[:, None]
+            return np.concatenate([runs.ravel(), permutation(keys[whole:], rest) + size * whole])
+
+        return _in_runs(self.upstream, run, size, arrange)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,19 +67,23 @@ class GroupByLength(After):
         if len(run.batches.phases) > 1:
             raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
         width = run.batches.size(run.first_step) // run.lanes
+        size = self.batches * width
 
-        def arrange(rows: Rows, lane: int, *where: int) -> Ints:
+        def arrange(rows: Rows, lane: int, pass_: int, first: int) -> Ints:
             lengths = lengths_of(self.column(rows, self.name))
             if lengths.min() < 0:
                 with run.naming(rows):
                     raise RowError(int(lengths.argmin()), f"cannot group by length: {self.name!r} is not a list.")
-            order = np.argsort(-lengths, kind="stable")
-            whole = len(rows) // width
-            # The key leaves out the lane, so that all lanes give their long rows at the same step.
-            batches = order[: whole * width].reshape(whole, width)[permutation(run.key("lengths", *where), whole)]
-            return np.concatenate([batches.ravel(), order[whole * width :]])
+            arranged = []
+            for number, start in enumerate(range(0, len(rows), size), first):
+                order = start + np.argsort(-lengths[start : start + size], kind="stable")
+                whole = len(order) // width
+                # The key leaves out the lane, so that all lanes give their long rows at the same step.
+                shuffled = permutation(run.key("lengths", pass_, number), whole)
+                arranged += [order[: whole * width].reshape(whole, width)[shuffled].ravel(), order[whole * width :]]
+            return np.concatenate(arranged)
 
-        return _in_runs(self.upstream, run, self.batches * width, arrange)
+        return _in_runs(self.upstream, run, size, arrange)
 
 
 def _in_runs(step: Step, run: Run, size: int, arrange: Arrange) -> Streaming:
@@ -93,8 +103,10 @@ class _Runs(Grouped):
         super().__init__(upstream, own)
         self._size, self._arrange = size, arrange
 
-    def next_group(self, number: int) -> tuple[Rows, Ints] | None:
-        rows, _ = self.upstream.read(self._size)
+    def next_groups(self, first: int, wanted: int) -> Groups | None:
+        rows = self.upstream.peek(-(-wanted // self._size) * self._size)
         if not len(rows):
             return None
-        return rows.take(self._arrange(rows, number)), np.zeros((len(rows) + 1, 0), np.int64)
+        edges = np.append(np.arange(0, len(rows), self._size), len(rows))
+        nothing = np.zeros((len(rows), 0), np.int64)
+        return Groups(rows.take(self._arrange(rows, first)), sizes_of(edges), edges, nothing[: len(edges) - 1], nothing)

@@ -9,7 +9,7 @@ import numpy as np
 
 from plait.order.grouping import groups, inverse, offsets_of
 from plait.order.hashing import Ints
-from plait.order.shuffle import SourceOrder
+from plait.order.shuffle import SourceOrder, Visit
 from plait.rows import columns
 from plait.rows.columns import Column
 from plait.rows.spans import Spans
@@ -66,9 +66,12 @@ class Read(Step):
 class _Hold(NamedTuple):
     """The blocks that a lane is using or will use soon. The store frees a block that nobody holds."""
 
-    span: tuple[int, int]
+    stretch: tuple[int, int]
     rows_read: int
     blocks: list[Block]
+
+
+_NO_HOLD = _Hold((0, 0), 0, [])
 
 
 class _Fetcher:
@@ -84,7 +87,7 @@ class _Fetcher:
         self._pool: set[Block] = set()
 
     def fetch(self, slots: Slots) -> Rows:
-        rows = self._order.rows(slots.passes, slots.positions)
+        rows, visits = self._order.rows(slots.passes, slots.positions)
         blocks = self._starts.searchsorted(rows, "right") - 1
         within = rows - self._starts[blocks]
         # All are opened before any is awaited, so that they are fetched and decoded side by side.
@@ -92,37 +95,25 @@ class _Fetcher:
         if self._order.pooled:
             self._pool.update(block for block, _ in wanted)
         else:
-            self._hold(slots)
+            self._hold(visits)
         parts = [(_columns_of(block), within[places], places, block) for block, places in wanted]
         gathered = {name: _gather(parts, index, len(rows)) for index, name in enumerate(self._source.schema.names)}
         return Rows(gathered, origins_of(self._id, slots.passes, rows))
 
-    def _hold(self, slots: Slots) -> None:
-        """Holds each lane's window, and reads ahead by as much as the lane has read, up to a window."""
-        oldest = max(0, int(slots.passes.max()) - 1)
-        recent = slots if slots.passes.min() >= oldest else slots.take(np.flatnonzero(slots.passes >= oldest))
-        labels = (recent.passes - oldest) * self._lanes + recent.positions % self._lanes
-        counts = np.bincount(labels)
-        latest = np.zeros(len(counts), np.int64)
-        latest[labels] = recent.positions
-        labels = np.flatnonzero(counts)
-        counts, latest = counts[labels], latest[labels]
-
-        holds = {key: hold for key, hold in self._holds.items() if key[0] >= oldest}
-        keys = [(oldest + label // self._lanes, label % self._lanes) for label in labels.tolist()]
-        before = np.array([holds[key].rows_read if key in holds else 0 for key in keys])
-        starts, stops = self._order.spans(latest, np.minimum(before, np.maximum(counts, self._order.window_rows)))
-        done = (latest + self._lanes >= self._order.size).tolist()
-        spans = zip(starts.tolist(), stops.tolist(), strict=True)
-        for key, span, read, ended in zip(keys, spans, (before + counts).tolist(), done, strict=True):
-            old = holds.pop(key, None)
-            if not ended:
-                holds[key] = _Hold(span, read, old.blocks if old and old.span == span else self._open(key[0], span))
-        self._holds = holds
-
-    def _open(self, pass_: int, span: tuple[int, int]) -> list[Block]:
-        blocks = self._order.blocks(pass_, *span) + self._first_block
-        return [self._store.open(self._source, block) for block in blocks.tolist()]
+    def _hold(self, visits: list[Visit]) -> None:
+        """Holds each lane's window, and reads ahead by as much as the lane has read, up to a window or one read."""
+        order, oldest = self._order, visits[-1].pass_ - 1
+        for key in [key for key in self._holds if key[0] < oldest]:
+            del self._holds[key]
+        for pass_, lane, rows, offset in visits:
+            old = self._holds.pop((pass_, lane), _NO_HOLD)
+            if pass_ >= oldest and offset + 1 < order.lane_size(lane):
+                ahead = min(old.rows_read, max(rows, order.window_rows))
+                stretch, blocks = order.stretch(lane, offset, offset + ahead), old.blocks
+                if stretch != old.stretch:
+                    numbers = (self._first_block + block for block, _, _ in order.blocks(pass_, *stretch))
+                    blocks = [self._store.open(self._source, number) for number in numbers]
+                self._holds[pass_, lane] = _Hold(stretch, old.rows_read + rows, blocks)
 
 
 def _columns_of(block: Block) -> list[Column]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 from plait.order.fitting import best_fit
-from plait.order.grouping import offsets_of, ranges, sort_labels
+from plait.order.grouping import offsets_of, ranges, sizes_of, sort_labels
 from plait.order.hashing import Ints
-from plait.rows.table import NO_ROWS, Rows
-from plait.steps.grouped import Grouped
+from plait.steps.grouped import Grouped, Groups
 from plait.steps.pack.concat import Lookahead
 from plait.steps.pack.layout import Layout
 from plait.steps.protocol import Reader
@@ -25,27 +26,36 @@ class BestFit(Grouped):
         self._layout = layout
         self._lookahead = Lookahead(upstream, layout, patience)
 
-    def next_group(self, number: int) -> tuple[Rows, Ints] | None:
+    def next_groups(self, first: int, wanted: int) -> Groups | None:
         length = self._layout.length
         budget = _GROUP_ROWS * length - length // 2
-        documents, offsets, losses = self._lookahead.peek(budget + 1)
-        count = max(1, int(offsets.searchsorted(budget, "right")) - 1)
-        self.upstream.read(count)
+        tokens = -(-wanted // _GROUP_ROWS) * budget + 1
+        documents, offsets, losses = self._lookahead.peek(tokens)
         if not len(documents):
             return None
-        lengths, lost = np.diff(offsets[: count + 1]), losses[:count].sum(axis=0, keepdims=True)
-        if not lengths.any():
-            return NO_ROWS, lost
+        inputs = _group_edges(offsets, budget, ended=offsets[-1] < tokens)
 
+        # A document longer than a row becomes whole rows and a rest.
+        lengths = sizes_of(offsets[: inputs[-1] + 1])
         piece_counts = -(-lengths // length)
-        which = np.repeat(np.arange(count), piece_counts)
+        which = np.arange(len(lengths)).repeat(piece_counts)
         starts = ranges(0 * lengths, piece_counts) * length
         sizes = np.minimum(lengths[which] - starts, length)
-        rows = best_fit(sizes, length)
-        order, in_row = sort_labels(rows), np.bincount(rows)
+        edges = offsets_of(piece_counts)[inputs]
+        rows = np.concatenate([a + best_fit(sizes[a:b], length) for a, b in pairwise(edges.tolist())])
+        order, in_row = sort_labels(rows, len(rows)), np.bincount(rows)
         bounds = offsets_of(in_row[in_row > 0])
 
-        padding = np.zeros((len(bounds) - 1, lost.shape[1]), np.int64)
-        padding[:, -1] = length - np.diff(offsets_of(sizes[order])[bounds])
+        padding = np.zeros((len(bounds) - 1, losses.shape[1]), np.int64)
+        padding[:, -1] = length - sizes_of(offsets_of(sizes[order])[bounds])
         packed = self._layout.rows(documents, which[order], starts[order], sizes[order], bounds)
-        return packed, np.concatenate([lost, padding])
+        lost = np.add.reduceat(losses[: inputs[-1]], inputs[:-1])
+        return Groups(packed, sizes_of(bounds.searchsorted(edges)), inputs, lost, padding)
+
+
+def _group_edges(offsets: Ints, budget: int, ended: bool) -> Ints:
+    """Each group is the most documents that fit the budget, and at least one. Only sure groups are given."""
+    edges = [0]
+    while edges[-1] < len(offsets) - 1 and (ended or offsets[edges[-1]] + budget < offsets[-1]):
+        edges.append(max(edges[-1] + 1, int(offsets.searchsorted(offsets[edges[-1]] + budget, "right")) - 1))
+    return np.array(edges)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from plait.order.grouping import offsets_of
+from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.table import Rows
 from plait.steps.pack.layout import Layout
@@ -77,4 +77,4 @@ class Concat(Reader):
         cuts = cuts[np.concatenate([[True], cuts[1:] != cuts[:-1]])]
         which = offsets.searchsorted(cuts[:-1], "right") - 1
         starts = cuts[:-1] - offsets[which]
-        return self._layout.rows(documents, which, starts, np.diff(cuts), cuts.searchsorted(edges))
+        return self._layout.rows(documents, which, starts, sizes_of(cuts), cuts.searchsorted(edges))

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, RowError
-from plait.order.grouping import offsets_of, ranges
+from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.columns import Column, lengths_of, to_list
 from plait.rows.objects import UNTYPED
@@ -71,29 +71,32 @@ class Layout:
         origins = documents.origins.fields[0].take(which, axis=0)
         origins[:, START], origins[:, STOP] = starts, starts + sizes
         origins[:, CUT] *= starts == 0
-        room = self.length - np.diff(offsets_of(sizes)[bounds])
+        room = self.length - sizes_of(offsets_of(sizes)[bounds])
         padded = np.flatnonzero(room)
         pad_at, pad_sizes = bounds[padded + 1], room[padded]  # a piece of padding ends each row with room
+        padded_bounds = bounds + offsets_of(np.sign(room))
         columns: dict[str, Column] = {}
         for name in self.names:
             spans = _numbers(name, documents.columns[name])
-            pieces = Pieces(spans.parts(which, starts, sizes).fields, bounds)
+            fields = spans.parts(which, starts, sizes)
             if len(padded):
-                filler = Spans.over(spans.type, self.padding(name, spans.dtype), np.array([0, self.length]))
-                pads = filler.parts(0 * padded, 0 * padded, pad_sizes)
-                fields = [np.insert(old, pad_at, new) for old, new in zip(pieces.fields, pads.fields, strict=True)]
-                pieces = Pieces(fields, bounds + offsets_of(np.sign(room)))
-            columns[name] = Spans(pa.list_(spans.type.value_type, self.length), pieces)
+                pads = _prefixes(spans.type, self.padding(name, spans.dtype), pad_sizes)
+                fields = [np.insert(old, pad_at, new) for old, new in zip(fields, pads, strict=True)]
+            columns[name] = Spans(pa.list_(spans.type.value_type, self.length), Pieces(fields, padded_bounds))
         if self.boundaries:
-            segments = np.insert(ranges(np.ones_like(room), np.diff(bounds)), pad_at, 0)
+            segments = np.insert(ranges(np.ones_like(room), sizes_of(bounds)), pad_at, 0)
             sizes = np.insert(sizes, pad_at, pad_sizes)
-            columns["position_ids"] = self._matrix(ranges(0 * sizes, sizes))
-            columns["segment_ids"] = self._matrix(np.repeat(segments.astype(np.int32), sizes))
+            kind = pa.list_(pa.int32(), self.length)
+            positions = _prefixes(kind, np.arange(self.length, dtype=np.int32), sizes)
+            columns["position_ids"] = Spans(kind, Pieces(positions, padded_bounds))
+            numbers = segments.astype(np.int32).repeat(sizes)
+            columns["segment_ids"] = Spans.over(kind, numbers, np.arange(0, len(numbers) + 1, self.length))
         return Rows(columns, Pieces([origins], bounds))
 
-    def _matrix(self, values: npt.NDArray[Any]) -> Spans:
-        offsets = np.arange(0, len(values) + 1, self.length)
-        return Spans.over(pa.list_(pa.int32(), self.length), values.astype(np.int32, copy=False), offsets)
+
+def _prefixes(kind: pa.DataType, values: npt.NDArray[Any], sizes: Ints) -> list[npt.NDArray[Any]]:
+    """Pieces that are each the first so many of the same values."""
+    return Spans.over(kind, values, np.array([0, len(values)])).parts(0 * sizes, 0 * sizes, sizes)
 
 
 def _numbers(name: str, column: Column) -> Spans:
