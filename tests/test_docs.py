@@ -1,0 +1,65 @@
+"""The manual's samples run, its links lead somewhere, and it names the whole public API."""
+
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+import plait
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def write_the_readme_s_files(folder):
+    texts = [f"Document {number} has a few words. " * 20 for number in range(300)]
+    for name in "web", "code":
+        (folder / name).mkdir()
+    pq.write_table(pa.table({"text": texts}), folder / "web/part-0.parquet")
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
+    (folder / "code/part-0.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
+
+
+@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+def test_a_page_s_samples_run_from_top_to_bottom(page, tmp_path):
+    if page.name == "README.md":
+        write_the_readme_s_files(tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(samples(page)))
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def test_the_api_page_has_every_public_name_and_argument():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    methods = {
+        name: each for kind in (plait.Dataset, plait.Loader) for name, each in vars(kind).items() if name[0] != "_"
+    }
+    functions = [plait.read, plait.read_blt, plait.mix, plait.Loader, *filter(callable, methods.values())]
+    arguments = {name for function in functions for name in inspect.signature(function).parameters} - {"self"}
+    assert {*plait.__all__, *methods, *arguments} <= words
