@@ -229,6 +229,7 @@ BOMB = "seed:\n- &0 [1, 1]\n" + "".join(f"- &{n + 1} [*{n}, *{n}]\n" for n in ra
         (MIX + "mix:\n  until: frist", 6, "Did you mean 'first'"),
         (MIX + "mix:\n  weights: {5: {a: 1}}", 6, "step 0"),
         ("source: a.jsonl", 1, "needs a global_batch_size"),
+        ("source:\n  from_rows: [{a: 1}]\n  weight: 1", 3, "has no weight"),
         ("- a", 1, "key: value"),
         pytest.param(BOMB, 20, "over 1,000,000 values", id="aliases"),
     ],

@@ -97,3 +97,8 @@ def test_an_empty_source_is_planned_and_pointed_out(cli, recipe):
     recipe(sources={"web": "web", "none": {"path": "web", "steps": [{"take": 0}]}}, steps=[])
     assert "'none' gives no rows" in cli("plan r.yaml --steps 3").err
     assert cli("report r.yaml --steps 3").code == 0
+
+
+def test_a_bad_row_in_the_sample_is_named_by_its_own_file_and_line(cli, recipe, tmp_path):
+    (tmp_path / "web/2.jsonl").write_text('{"text": "a", "n": 50}\n{"n": 51}\n')
+    assert "web/2.jsonl, line 2: cannot tokenize" in cli("plan r.yaml --steps 3").err

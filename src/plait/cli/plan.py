@@ -60,7 +60,7 @@ def plan(
         ),
     )
     say(
-        f"On {counted(world_size, 'rank')}, each holds about {size(summary['memory_bytes'])} of decoded data "
+        f"At world size {world_size:,}, a rank holds about {size(summary['memory_bytes'])} of decoded data "
         f"(its budget here: {size(summary['memory_budget_bytes'])}), and its lanes cover "
         f"{summary['lane_overhead']:.2f} times its fair share."
     )

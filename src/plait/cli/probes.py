@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import pyarrow as pa
-
 from plait.rows.table import Rows
 from plait.steps.buffer import GroupByLength, ShuffleRuns
 from plait.steps.mix import Mix
@@ -16,7 +14,7 @@ from plait.steps.repeat import Repeat
 from plait.steps.run import Path, Run
 from plait.steps.source import Read
 from plait.steps.step import After, Columns, RowWise, Step
-from plait.storage.memory import TableSource
+from plait.storage.source import Source
 
 Watch = Callable[[Step, Step], Step]  # (the pipeline so far, the next step) -> the first, perhaps with a Tap
 
@@ -51,9 +49,9 @@ def lineage(root: Step, path: Path) -> list[Step]:
     return [*lineage(chain[0].branches()[path[0]], path[1:]), *chain] if path else chain
 
 
-def alone(rows: pa.Table, path: Path, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
+def alone(rows: Source, path: Path, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
     """Some rows of a source, going once through these later steps of its lineage, with no other source."""
-    step: Step = Read.whole(TableSource(rows))
+    step: Step = Read.whole(rows)
     names = list(path)
     for each in steps:
         step = watch(step, each)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,6 +19,8 @@ from plait.steps.run import Path, Run
 from plait.steps.source import Read
 from plait.steps.step import Step
 from plait.steps.whole import read_whole
+from plait.storage.memory import TableSource
+from plait.storage.source import Place, Source
 
 _SPOTS, _ROWS_A_SPOT = 32, 256
 _MOST_DECODED, _MOST_SAMPLED = 256 * 2**20, 16 * 2**20  # bytes
@@ -61,7 +64,7 @@ class Sample:
 
 def sample_of(root: Step, path: Path) -> Sample:
     first, *steps = lineage(root, path)
-    table = _drawn(first)
+    drawn, table = _drawn(first)
     flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
     unpacked = Flow()
     length: int | None = None
@@ -78,7 +81,7 @@ def sample_of(root: Step, path: Path) -> Sample:
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
     steps = [replace(each, layout=replace(each.layout, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
-    for _ in read_whole(watch(alone(table, path, steps, watch), None)):
+    for _ in read_whole(watch(alone(drawn, path, steps, watch), None)):
         pass
     for flow, full in flows:
         if full and flow.lengths:
@@ -86,28 +89,41 @@ def sample_of(root: Step, path: Path) -> Sample:
     return Sample(len(table), table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
 
 
-def _drawn(first: Step) -> pa.Table:
+class _Excerpt(TableSource):
+    """Rows of another source, so that an error in one names its real file and line."""
+
+    def __init__(self, table: pa.Table, whole: Source, numbers: Ints) -> None:
+        super().__init__(table)
+        self._whole, self._numbers = whole, numbers
+
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        return self._whole.places(self._numbers[list(rows)].tolist())
+
+
+def _drawn(first: Step) -> tuple[Source, pa.Table]:
     """A small source whole; else rows from the blocks at evenly spaced spots, as many as the limits allow."""
     if not isinstance(first, Read):
-        return Rows.concat(list(read_whole(first, _SPOTS * _ROWS_A_SPOT))).arrow()
-    source, size = first.source, first.stop - first.start
-    starts = offsets_of(source.block_rows)
-    edges = first.start + np.arange(_SPOTS + 1) * size // _SPOTS
-    parts, decoded, held = [], 0, {}
+        table = Rows.concat(list(read_whole(first, _SPOTS * _ROWS_A_SPOT))).arrow()
+        return TableSource(table, "from_iterable"), table
+    source, starts = first.source, offsets_of(first.source.block_rows)
+    edges = first.start + np.arange(_SPOTS + 1) * (first.stop - first.start) // _SPOTS
+    parts, numbers, decoded = [], [edges[:0]], {}
     for spot in permutation(key_of("spots"), _SPOTS).tolist():
         low, high = edges[spot : spot + 2].tolist()
         if high - low > _ROWS_A_SPOT:  # then only the blocks around the stretch's middle are decoded
             around = starts.searchsorted((low + high + np.array([-1, 1]) * _ROWS_A_SPOT) // 2, "right")
             low, high = max(low, int(starts[around[0] - 1])), min(high, int(starts[around[1]]))
-        rows = low + permutation(key_of("rows", spot), high - low)[:_ROWS_A_SPOT] if high > low else edges[:0]
+        rows = low + permutation(key_of("rows", spot), high - low)[:_ROWS_A_SPOT]
         blocks = starts.searchsorted(rows, "right") - 1
         for block in np.unique(blocks).tolist():
-            if block not in held:
-                held[block] = source.decode(block)
-                decoded += held[block].nbytes
-            parts.append(held[block].take(rows[blocks == block] - starts[block]))
-        if decoded > _MOST_DECODED:
+            if block not in decoded:
+                decoded[block] = source.decode(block)
+            numbers.append(rows[blocks == block])
+            parts.append(decoded[block].take(numbers[-1] - starts[block]))
+        if sum(each.nbytes for each in decoded.values()) > _MOST_DECODED:
             break
     table = pa.Table.from_batches(parts, source.schema)
     most = max(64, len(table) * _MOST_SAMPLED // max(1, table.nbytes))
-    return table.take(permutation(key_of("order"), len(table))[:most]) if len(table) else table
+    chosen = permutation(key_of("order"), len(table))[:most]
+    table = table.take(chosen)
+    return _Excerpt(table, source, np.concatenate(numbers)[chosen]), table

@@ -24,6 +24,7 @@ from plait.steps.step import Step
 from plait.steps.whole import read_whole
 from plait.storage import listing
 from plait.storage.files import FileSource
+from plait.storage.memory import TableSource
 from plait.storage.source import Place
 
 _WORLDS = (2, 3, 8)
@@ -140,7 +141,7 @@ def _read(root: Step, path: Path, advance: Callable[[float], None]) -> Iterator[
         except DataError as error:
             yield Fault(name_of(path), str(error))
         else:
-            causes = dict(_refused(rows, start, lambda some: alone(some, path, steps)))
+            causes = dict(_refused(rows, start, lambda some: alone(TableSource(some), path, steps)))
             places = first.source.places(list(causes))
             yield from map(partial(Fault, name_of(path)), causes.values(), places)
         advance(stop - start)

@@ -98,6 +98,8 @@ def read_recipe(path: PathLike) -> Recipe:
     if "source" in entries:
         refuse_others(entries, "A recipe with one `source`", ["source", "steps"])
         own = _entries(entries["source"])
+        if "weight" in own:
+            raise own["weight"].error("A lone source has no weight. To mix, name each source under `sources`.")
         if "steps" in own and "steps" in entries:
             raise entries["steps"].error("These steps would never run: the source has its own.")
         return Recipe(where, _member(entries["source"], own, (), _steps(entries.get("steps"))), options, parts)

@@ -64,7 +64,8 @@ def page(title: str, root: Step, plan: Plan, trial: Trial, samples: list[dict[st
         _waste(trial.stats, read),
         _section(
             "Shuffle",
-            f"Where each document lies in its source's files, over {read}. A good shuffle leaves no pattern.",
+            f"Where each document lies in its source's files, over {read}. "
+            "A slope is file order; bands are the blocks in the shuffle's window.",
             tag("div", *places, class_="multiples"),
             wide=True,
         ),
