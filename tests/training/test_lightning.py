@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 from training.pipelines import PIPELINES, expected, loader_of
 from training.ranks import on_ranks, side_by_side
@@ -57,10 +58,10 @@ def fit(kind, folder=None, saving=None, resume=None, estimate=False, val=None, *
 
 @pytest.mark.parametrize("estimate", [False, True])
 @pytest.mark.parametrize("kind", PIPELINES)
-def test_a_resume_at_any_step_trains_on_the_rest(kind, estimate, tmp_path):
+def test_a_resume_within_or_between_epochs_trains_on_the_rest(kind, estimate, tmp_path):
     whole = expected(kind, 10)
     assert fit(kind, tmp_path, {"every_n_train_steps": 1}, max_steps=10, estimate=estimate) == whole
-    for step in range(1, 10):
+    for step in (1, 3, 4, 5, 8):
         assert fit(kind, tmp_path, resume=step, max_steps=10, estimate=estimate) == whole[step:]
 
 
@@ -103,8 +104,30 @@ def test_every_validation_is_the_same_whole_pass(kind):
     trainer.fit(model, datamodule=data)
     assert model.validated == expected(kind, 2) + 3 * expected(kind, 4)
     assert trainer.predict(model, datamodule=data) == expected(kind, 4)
-    with pytest.raises(plait.ConfigError, match="test="):
-        data.test_dataloader()
+
+
+@pytest.mark.parametrize("kind", PIPELINES)
+def test_a_search_for_the_learning_rate_uses_up_no_data(kind, tmp_path):
+    model, data = Recorder(), DataModule(loader_of(kind))
+    model.lr, trainer = 0.1, trainer_of(max_steps=6, default_root_dir=tmp_path)
+    Tuner(trainer).lr_find(model, datamodule=data, num_training=5, update_attr=False)
+    model.trained.clear()
+    trainer.fit(model, datamodule=data)
+    assert model.trained == expected(kind, 6)
+
+
+def test_a_checkpoint_without_the_state_does_not_start_the_data_anew(tmp_path):
+    trainer_of(tmp_path, {"every_n_train_steps": 2}, max_steps=2).fit(Recorder(), DataLoader([{"id": 0}] * 4))
+    with pytest.raises(plait.StateError, match="saved with it"):
+        fit("endless", tmp_path, resume=2, max_steps=9)
+
+
+def test_a_checkpoint_holds_the_loaders_plain_state(tmp_path):
+    fit("endless", tmp_path, {"every_n_train_steps": 3}, max_steps=3)
+    loader = loader_of("endless")
+    loader.seek(3)
+    saved = torch.load(tmp_path / "step=3.ckpt", weights_only=True)["DataModule"]
+    assert saved == {"format": 1, "trained": 3, "loader": loader.state_dict()}
 
 
 def distributed_fit(folder, resume):

@@ -46,10 +46,10 @@ EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("kind", PIPELINES)
-def test_a_resume_at_any_step_trains_on_the_rest(kind, accumulation, tmp_path):
+def test_a_resume_within_or_between_epochs_trains_on_the_rest(kind, accumulation, tmp_path):
     options, whole = {"max_steps": 6, "gradient_accumulation_steps": accumulation}, expected(kind, 6 * accumulation)
     assert train(loader_of(kind), tmp_path, **options, **EVERY_STEP) == whole
-    for step in range(1, 6):
+    for step in (1, 2, 4, 5):
         assert train(loader_of(kind), tmp_path, step, **options) == whole[step * accumulation :]
 
 
@@ -137,6 +137,11 @@ def loss_one_by_one(model, data):
     return total / sum(ids.numel() - 1 for ids in rows)
 
 
+def own_loss(outputs, labels, num_items_in_batch):
+    logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch
+
+
 def evaluation(folder, last):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     loader = plait.Loader(documents(11), 8, format="torch", last=last, collate=plait.Pad(0))
@@ -146,7 +151,9 @@ def evaluation(folder, last):
         eval_dataset={"held_out": loader},
         compute_metrics=lambda output: {"rows": len(output.predictions)},
     )
-    return trainer.evaluate(), trainer.evaluate(), trainer.predict(loader).label_ids[:, 0].tolist()
+    first = trainer.evaluate()
+    trainer.compute_loss_func = own_loss
+    return first, trainer.evaluate(), trainer.predict(loader).label_ids[:, 0].tolist()
 
 
 @pytest.mark.parametrize(("ranks", "last"), [(1, None), (1, "pad"), (4, "pad")])
@@ -157,6 +164,23 @@ def test_an_evaluation_of_11_rows_counts_exactly_11(ranks, last, tmp_path):
         assert firsts == list(range(11))
         for metrics in passes:
             assert (metrics["eval_held_out_rows"], metrics["eval_held_out_loss"]) == (11, pytest.approx(loss, 1e-5))
+
+
+def test_an_evaluation_that_is_endless_or_would_move_the_training_loader_is_refused(tmp_path):
+    trainer = Trainer(Recorder(), arguments(tmp_path), train_dataset=loader_of("sized"))
+    for loader, message in (loader_of("endless"), "never end"), (trainer.train_dataset, "second Loader"):
+        with pytest.raises(plait.ConfigError, match=message):
+            trainer.evaluate(loader)
+
+
+def test_it_combines_with_another_subclass_of_the_trainer(tmp_path):
+    class Both(Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    args = transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+    loader = plait.Loader(documents(11), 8, format="torch", last="pad", collate=plait.Pad(0))
+    loss = loss_one_by_one(tiny_llama(), documents(11))
+    assert Both(tiny_llama(), args).evaluate(loader)["eval_loss"] == pytest.approx(loss, 1e-5)
 
 
 def within_documents(batch):

@@ -15,11 +15,13 @@ class Settings(NamedTuple):
     batch_size: int
     last: str | None
     steps: int | None
+    endless: bool
 
 
 def settings_of(loader: Loader) -> Settings:
     job = loader._timeline.job
-    return Settings(job.rank.rank, job.rank.world_size, job.batch_size, job.last, loader._stop)
+    endless = job.pipeline.traits.endless and loader._stop is None
+    return Settings(job.rank.rank, job.rank.world_size, job.batch_size, job.last, loader._stop, endless)
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:

@@ -9,9 +9,10 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from plait.errors import ConfigError, PlaitError, StateError
+from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.torch.distributed import checked, joined
 from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch
@@ -25,7 +26,7 @@ else:
 Maker = Loader | Callable[[], Loader]
 
 
-class DataModule(LightningDataModule):
+class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
     """Each argument is a Loader or, since Lightning starts its ranks late, a function that makes one."""
 
     def __init__(
@@ -37,35 +38,29 @@ class DataModule(LightningDataModule):
         predict: Maker | None = None,
     ) -> None:
         super().__init__()
-        self._makers = {"train": train, "val": val, "test": test, "predict": predict}
-        for name, maker in self._makers.items():
+        for name, maker in {"train": train, "val": val, "test": test, "predict": predict}.items():
             if maker is not None and not callable(maker):
                 checked(f"DataModule's {name}", maker)
+            if maker is not None and name != "train":  # Lightning runs a loop wherever it finds its hook
+                setattr(self, f"{name}_dataloader", partial(self._from_start, maker))
+        self._train = train
         self._training: _Training | None = None
         self._fitting = False
 
     def setup(self, stage: str) -> None:
         self._fitting = stage == "fit"
         if self._fitting:
-            progress = self._trainer().fit_loop.epoch_loop.batch_progress
-            loader = self._loader("train") if self._training is None else self._training.loader
-            self._training = _Training(loader, self._trainer(), progress.total.processed)
+            loader = self._loader(self._train) if self._training is None else self._training.loader
+            self._training = _Training(loader, self.trainer)
 
     def teardown(self, stage: str) -> None:
         if self._fitting and self._training is not None:
-            self._training.settle()
+            self._training.put_back()
 
     def train_dataloader(self) -> Any:
+        if self._training is None:
+            raise ConfigError("This DataModule is not set up. Pass it to trainer.fit(datamodule=...).")
         return self._training
-
-    def val_dataloader(self) -> Any:
-        return [] if self._fitting and self._makers["val"] is None else FromStart(self._loader("val"))
-
-    def test_dataloader(self) -> Any:
-        return FromStart(self._loader("test"))
-
-    def predict_dataloader(self) -> Any:
-        return FromStart(self._loader("predict"))
 
     def state_dict(self) -> dict[str, Any]:
         if self._training is None:
@@ -77,20 +72,14 @@ class DataModule(LightningDataModule):
             return
         if state_dict.get("format") != 1:
             raise StateError(f"This is not a DataModule's state that this plait reads: {state_dict!r:.80}")
-        self._training.loader.load_state_dict(state_dict["loader"])
-        self._training = _Training(self._training.loader, self._trainer(), state_dict["trained"])
+        self._training.move(state_dict["loader"], state_dict["trained"])
 
-    def _trainer(self) -> Any:
-        if self.trainer is None:
-            raise ConfigError("This DataModule has no trainer yet. Pass it to trainer.fit(datamodule=...).")
-        return self.trainer
+    def _from_start(self, maker: Maker) -> FromStart:
+        return FromStart(self._loader(maker))
 
-    def _loader(self, name: str) -> Loader:
-        maker = self._makers[name]
-        if maker is None:
-            raise ConfigError(f"This DataModule has no loader for that. Give it {name}=.")
-        loader = checked(f"DataModule's {name}", maker() if callable(maker) else maker)
-        ranks = self._trainer().distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+    def _loader(self, maker: Maker | None) -> Loader:
+        loader = checked("DataModule", maker() if callable(maker) else maker)
+        ranks = getattr(self.trainer, "distributed_sampler_kwargs", None) or {"num_replicas": 1, "rank": 0}
         advice = "Give the DataModule a function that makes the loader; with a mesh, see data_parallel."
         check_ranks(loader, ranks["num_replicas"], ranks["rank"], advice)
         return loader
@@ -99,40 +88,44 @@ class DataModule(LightningDataModule):
 class _Training:
     """The training batches. It keeps the latest few states, so as to have the one that Lightning has reached."""
 
-    def __init__(self, loader: Loader, trainer: Any, trained: int) -> None:
+    def __init__(self, loader: Loader, trainer: Any) -> None:
         self.loader, self._trainer = loader, trainer
-        self._offset = loader.step - trained  # the loader's step less Lightning's count of batches
-        self._states = deque([(loader.step, loader.state_dict())], maxlen=4)
+        # Each state goes with the count of batches that Lightning will have trained on by then.
+        self._states = deque([(self.trained, loader.state_dict())], maxlen=4)
 
     @property
     def trained(self) -> int:
         return int(self._trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
     def state(self) -> dict[str, Any]:
-        state = dict(self._states).get(self.trained + self._offset)
+        state = dict(self._states).get(self.trained)
         if state is None:
-            raise PlaitError(
-                f"Lightning has trained up to step {self.trained + self._offset}, but the loader is at step "
-                f"{self.loader.step}. A DataModule needs each training_step to take one batch."
+            raise StateError(
+                f"Lightning counts {self.trained} batches, but the DataModule has given {self._states[-1][0]}. "
+                "Resume only from checkpoints that were saved with it, and take one batch in each training_step."
             )
         return state
 
-    def settle(self) -> None:
-        """Puts back what Lightning took ahead and did not use."""
-        if len(self._states) > 1:
-            self.loader.load_state_dict(state := self.state())
-            self._states = deque([(self.loader.step, state)], maxlen=4)
+    def move(self, state: dict[str, Any], trained: int) -> None:
+        self.loader.load_state_dict(state)
+        self._states.clear()
+        self._states.append((trained, state))
+
+    def put_back(self) -> None:
+        """Undoes the batches that Lightning took ahead and did not use."""
+        if len(self._states) > 1 and self._states[-1][0] != self.trained:
+            self.move(self.state(), self.trained)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.loader.step != self.trained + self._offset:
-            self.settle()
+        self.put_back()
         step = self.loader.step
         for batch in rest_of_epoch(self.loader):
-            self._states.append((self.loader.step, self.loader.state_dict()))
+            self._states.append((self._states[-1][0] + 1, self.loader.state_dict()))
             yield batch
+            self.state()  # if the counts part, fail now and not at the next checkpoint
         if self.loader.step == step:  # the run has reached steps=, and Lightning would go on with empty epochs
             self._trainer.should_stop = True
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import recursively_apply
+from accelerate.utils import recursively_apply  # type: ignore[import-untyped, unused-ignore]
 
 from plait.errors import ConfigError, StateError
 from plait.loader.formats import VALID
@@ -37,6 +37,8 @@ class Trainer(_Base):  # type: ignore[misc]
 
     Each of the loader's batches is one forward pass. Its state is saved in each checkpoint, as plait.json.
     """
+
+    gather_function: Callable[[Any], Any]
 
     def __init__(self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **more: Any) -> None:
         if not hasattr(_Base, "get_resumed_dataloader"):
@@ -109,6 +111,8 @@ class Trainer(_Base):  # type: ignore[misc]
             return super().get_test_dataloader(test_dataset)
         if test_dataset is self.train_dataset:
             raise ConfigError("Evaluating would move the training loader. Make a second Loader for it.")
+        if settings_of(test_dataset).endless:
+            raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
         self._check(test_dataset, "eval", self.args.eval_batch_size, "pad")
         return _Evaluation(test_dataset, self._inputs, self.accelerator)
 
@@ -141,20 +145,26 @@ class Trainer(_Base):  # type: ignore[misc]
         # A rank that has only padding runs one row of it, since sharded models need every rank in each pass.
         real, size = int(evaluation.valid.sum()), len(evaluation.valid)
         rows = inputs if real == size else microbatches(inputs, max(real, 1))[0]
-        labels = rows.get("labels")
         loss, *outputs = super().prediction_step(model, rows, *args, **kwargs)
         if loss is not None and real:
-            shifted = labels is not None and self._loss_shifts_labels
-            targets = real if labels is None else (labels[..., 1:] if shifted else labels).ne(_IGNORED).sum()
-            evaluation.add_loss(float(loss), int(targets))
+            evaluation.add_loss(float(loss), self._targets(rows) if "labels" in rows else real)
         if real < size:  # gathering needs as many rows on every rank
             padded = torch.arange(size) * evaluation.valid.cpu()
             outputs = recursively_apply(lambda tensor: tensor[padded], outputs)
         return loss, *outputs
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        # In evaluation each rank's loss stays its own mean, to be weighed later.
-        return super()._get_num_items_in_batch(batch_samples, device) if self._evaluation is None else None
+        if self._evaluation is None:
+            return super()._get_num_items_in_batch(batch_samples, device)
+        # In evaluation each rank's loss stays its own mean, to be weighed later. A model takes the mean by itself.
+        if self.compute_loss_func is None or "labels" not in batch_samples[0]:
+            return None
+        scale = self.args.world_size // self.get_tp_size() if self.args.average_tokens_across_devices else 1
+        return torch.tensor(self._targets(batch_samples[0]) * scale, device=device)  # compute_loss multiplies by it
+
+    def _targets(self, batch: Mapping[str, Any]) -> int:
+        labels = batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"]
+        return int(labels.ne(_IGNORED).sum())
 
     def _check(self, loader: Loader, use: str, rows: int, last: str) -> None:
         args, ours = self.args, settings_of(loader)
