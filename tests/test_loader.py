@@ -216,6 +216,18 @@ def test_stats_count_what_was_handed_over_not_what_was_read_ahead():
     assert stats["wait_seconds"] > 0
 
 
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: rows.filter(bool)])
+def test_passes_add_up_over_epochs_and_survive_a_resume(wrap):
+    sources = {"a": wrap(numbered(40)), "b": numbered(80), "paused": numbered(5)}
+    dataset = plait.mix(sources, {"a": 1, "b": 1, "paused": 0}, until="first")
+    first, second = (plait.Loader(dataset, 8) for _ in range(2))
+    assert len([*first, *first, *islice(first, 5)]) > 20
+    second.load_state_dict(first.state_dict())
+    for loader in first, second:
+        passes = [source["passes"] for source in loader.stats()["sources"].values()]
+        assert passes == pytest.approx([2.5, 1.25, 0], rel=0.1)
+
+
 @pytest.mark.parametrize(
     "options",
     [

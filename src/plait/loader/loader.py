@@ -17,7 +17,7 @@ from plait.loader.epoch import End
 from plait.loader.feed import Entry, Feed
 from plait.loader.formats import FORMATS, VALID, Formatter
 from plait.loader.ranks import Rank, advise_lanes, find_rank
-from plait.loader.stats import Tally, losses_between, report, tally_of, trace_of
+from plait.loader.stats import Passes, Tally, losses_between, pace_of, report, tally_of, trace_of
 from plait.loader.timeline import Job, Timeline, restored
 from plait.steps.protocol import Cursors
 
@@ -78,6 +78,7 @@ class Loader:
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
         self._tally: Tally = Counter()
         self._waited = 0.0
+        self._pace: Passes = {}
         self._feed: Feed | None = None
         self._close_feed: Callable[[], object] = lambda: None
         self._entry: Entry | None = None  # of the chunk being handed over
@@ -123,7 +124,7 @@ class Loader:
         """What this rank has handed over, dropped and waited since the loader was made."""
         timeline = self._timeline
         tally = self._tally + self._unsettled() + Counter({"wait_seconds": self._waited})
-        counts = report(timeline.job.pipeline, timeline.epoch, self._step, self._cursors(), tally)
+        counts = report(timeline.job.pipeline, timeline.epoch, self._step, self._cursors(), tally, self._pace)
         return {"step": self._step, "epoch": self.epoch, **counts}
 
     def trace(self) -> list[dict[str, Any]]:
@@ -180,6 +181,7 @@ class Loader:
         if isinstance(item, End):
             self._tally.update(losses_between(self._timeline.epoch, self._cursors(), item.cursors))
             self._tally["last_batch_rows"] += item.dropped_rows
+            self._pace = pace_of(self._timeline.epoch, self._step, item.cursors)
             self._move(self._now().next_epoch())
             raise StopIteration
         batch, entry, padding = item

@@ -19,6 +19,7 @@ from plait.steps.source import Read
 from plait.steps.step import Step
 
 Tally = Counter[Any]  # by a counter's name, or by (unit, a source's path)
+Passes = dict[Path, float]
 
 _UNITS = ("rows", "documents", "tokens")
 
@@ -60,29 +61,36 @@ def losses_between(epoch: Epoch, before: Cursors, after: Cursors) -> Tally:
     return tally
 
 
-def passes_at(epoch: Epoch, step: int, cursors: Cursors, finite: bool) -> dict[Path, float]:
-    """How often the whole job has been over each source. Lanes that this rank does not read count as its own."""
+def passes_in(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
+    """The whole job's passes over each source in this epoch. Other ranks' lanes are taken to be like this one's."""
     bound, run = epoch.bound, epoch.run
-    passes: dict[Path, float] = dict.fromkeys((path for path, _ in run.sources), 0.0)
-
-    def add(progress: dict[Path, float], times: int = 1) -> None:
-        for path in progress.keys() & passes.keys():
-            passes[path] += progress[path] * times
-
     if isinstance(bound, Indexed):
         position = run.batches.position(step)
-        add(bound.progress(position if bound.size is None else min(position, bound.size)))
-        add(bound.progress(bound.size or 0), run.epoch)
-        return passes
-    for index, field in enumerate(epoch.fields):
-        if field.progress is not None:
-            add(field.progress(float(cursors[:, index].sum()) * run.lanes / len(cursors)))
-    add(dict.fromkeys(passes, 1.0), run.epoch if finite else 0)
+        parts = [bound.progress(position if bound.size is None else min(position, bound.size))]
+    else:
+        totals = ((field.progress, cursors[:, index]) for index, field in enumerate(epoch.fields))
+        parts = [progress(float(total.mean()) * run.lanes) for progress, total in totals if progress is not None]
+    passes: Passes = dict.fromkeys((path for path, _ in run.sources), 0.0)
+    for part in parts:
+        for path in part.keys() & passes.keys():
+            passes[path] += part[path]
     return passes
 
 
-def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tally) -> dict[str, Any]:
-    passes = passes_at(epoch, step, cursors, finite=not pipeline.traits.endless)
+def pace_of(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
+    """Passes for each step, over the epoch up to this one."""
+    steps = max(1, step - epoch.run.first_step)
+    return {path: passes / steps for path, passes in passes_in(epoch, step, cursors).items()}
+
+
+def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tally, pace: Passes) -> dict[str, Any]:
+    """`pace` is that of the last epoch seen to end, if any. A state does not hold what earlier epochs read."""
+    if not pace:
+        pace = pace_of(epoch, epoch.end if epoch.indexed and epoch.end is not None else step, cursors)
+    passes = {
+        path: round(now + epoch.run.first_step * pace.get(path, 0.0), 9)
+        for path, now in passes_in(epoch, step, cursors).items()
+    }
     sources = {
         name_of(path): {
             **{unit: tally[unit, path] for unit in _UNITS},
