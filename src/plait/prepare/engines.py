@@ -6,10 +6,11 @@ import logging
 import os
 import pickle
 import queue
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,8 @@ def _ray(workers: int | None) -> Iterator[Engine]:
             raise _failure(cause, repr(cause) if cause else str(error)) from cause or error
 
     try:
-        yield results
+        with redirect_stdout(sys.stderr):  # Ray prints its news of dead workers
+            yield results
     finally:
         ray.shutdown()
 

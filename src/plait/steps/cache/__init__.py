@@ -67,7 +67,9 @@ def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
 
 def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
     # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
-    entries, manifest = folder.entries(), manifests.load(folder)
+    entries, has_work, manifest = folder.entries(), (folder / WORK).exists(), manifests.load(folder)
+    if has_work and manifest is None:  # it would be deleted in the end
+        entries = {**entries, WORK: None}
     if manifest and manifest.shards and broken(manifest.shards, entries):
         entries = folder.entries()
     if manifest and (manifest.shards or entries or (folder / WORK).entries()):  # else nothing was made yet
@@ -97,7 +99,7 @@ def _completed(
         lost = broken(manifest.shards, folder.entries())
         more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
         warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
-        mend(step, folder, lost)
+        mend(step, folder, manifest.shards, lost)
     else:
         Manifest(FORMAT, facts).save(folder)
         manifest = build(step, folder, facts, engine)

@@ -46,18 +46,19 @@ def build(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | No
     return Manifest(FORMAT, facts, dict(sorted((+losses).items())), shards, step.traits.packed)
 
 
-def mend(step: Step, folder: Folder, lost: Sequence[Shard]) -> None:
+def mend(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:
     """Writes some shards of a finished cache again, exactly as they were."""
     numbers, divisible = {shard.task for shard in lost}, plans.is_divisible(step)
     pipeline, tasks = plans.divided(step) if divisible else (step, [])
-    with closing(Writer(pipeline, folder, lost={shard.name: shard for shard in lost})) as writer:
+    writer = Writer(pipeline, folder, False, {shard.name: shard for shard in shards}, {shard.name for shard in lost})
+    with closing(writer):
         if not lost[0].rows:
             _empty_shard(writer)
         elif divisible:
             list(_shown(map(writer, [task for task in tasks if task.number in numbers]), folder, len(numbers)))
         else:
             list(zip(range(max(numbers) + 1), _shown(_in_turn(step, writer), folder), strict=False))
-    for shard in broken(list(lost), folder.entries()):
+    for shard in broken(lost, folder.entries()):
         raise cannot_mend(folder, shard.name)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 import xxhash
 
 from plait.errors import ConfigError, DataError
@@ -18,6 +19,7 @@ from plait.steps.step import Step
 
 FORMAT = 1
 NAME = "_cache.json"
+BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("length", "<i8")])
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -27,11 +29,12 @@ class Shard(msgspec.Struct, frozen=True):
     size: int  # bytes
     digest: str  # as a scan of the file gives it
     schema: bytes
-    blocks: list[tuple[int, int, int, int]]  # each record batch's rows, offset, length and checksum
+    start: int  # of its first record batch; the others follow without gaps
+    blocks: bytes  # a BLOCK for each record batch. As JSON lists, those of 10 TB would take a gigabyte to load.
 
     @property
     def rows(self) -> int:
-        return sum(block[0] for block in self.blocks)
+        return int(np.frombuffer(self.blocks, BLOCK)["rows"].sum())
 
     @property
     def task(self) -> int:

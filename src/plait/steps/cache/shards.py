@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 
+from plait.errors import DataError, RowError
 from plait.formats.arrow import Arrow
 from plait.formats.base import MIB, Rules
 from plait.formats.schema import conform
 from plait.rows.buffers import is_list, offsets_in
 from plait.rows.table import CUT, Rows
-from plait.steps.cache.manifest import Shard, checksum
+from plait.steps.cache.manifest import BLOCK, Shard, checksum
 from plait.steps.cache.source import joint_schema
 from plait.steps.protocol import Reader
+from plait.steps.run import Run
 from plait.storage.local import LocalFile
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
@@ -23,17 +28,17 @@ _FILE_BYTES = 128 * MIB  # a file is held in memory until its types are known
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
-def files_of(reader: Reader, limit: int) -> Iterator[tuple[list[pa.RecordBatch], int]]:
+def files_of(run: Run, reader: Reader, limit: int) -> Iterator[tuple[list[pa.RecordBatch], int]]:
     """A reader's next `limit` rows, as the blocks of one file after another, with the tokens that chat cut."""
     sample = reader.peek(min(_SAMPLE_ROWS, limit))
-    rows_each, bytes_each = len(sample), sum(map(_weight, _block_of(sample).columns))
+    rows_each, bytes_each = len(sample), sum(map(_weight, _block_of(run, sample).columns))
     blocks, size, cut = [], 0, 0
     while limit:
         count = min(limit, _BLOCK_ROWS, max(1, _BLOCK_BYTES * rows_each // max(1, bytes_each)))
         rows, _ = reader.read(count)
         limit = limit - count if len(rows) == count else 0
         if len(rows):
-            blocks.append(_block_of(rows))
+            blocks.append(_block_of(run, rows))
             rows_each, bytes_each = len(rows), sum(map(_weight, blocks[-1].columns))
             size, cut = size + bytes_each, cut + int(rows.origins.fields[0][:, CUT].sum())
         if blocks and (size >= _FILE_BYTES or not limit):
@@ -49,8 +54,8 @@ def write_shard(path: str, name: str, blocks: Sequence[pa.RecordBatch]) -> Shard
     file = LocalFile(path, os.stat(path))
     layout = Arrow().scan(file, Rules())
     units = layout.table()[:, :3].tolist()
-    summed = [(rows, offset, length, checksum(file.map(offset, length))) for rows, offset, length in units]
-    return Shard(name, file.size, layout.digest, layout.schema or b"", summed)
+    table = np.array([(rows, checksum(file.map(offset, length)), length) for rows, offset, length in units], BLOCK)
+    return Shard(name, file.size, layout.digest, layout.schema or b"", units[0][1] if units else 0, table.tobytes())
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -68,11 +73,23 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     return {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}.get(kind.id, kind)
 
 
-def _block_of(rows: Rows) -> pa.RecordBatch:
-    table = rows.arrow()
+def _block_of(run: Run, rows: Rows) -> pa.RecordBatch:
+    try:
+        table = rows.arrow()
+    except DataError as error:
+        first = bisect_left(range(len(rows)), True, key=lambda row: not _has_types(rows.slice(0, row + 1)))
+        with run.naming(rows):
+            raise RowError(first, f"cannot be cached. {error}") from None
     arrays = [column.chunk(0) for column in table.columns]
     plain = [array if (kind := plain_type(array.type)) == array.type else array.cast(kind) for array in arrays]
     return pa.RecordBatch.from_arrays(plain, names=table.column_names)
+
+
+def _has_types(rows: Rows) -> bool:
+    with suppress(DataError):
+        rows.arrow()
+        return True
+    return False
 
 
 def _weight(array: pa.Array) -> int:

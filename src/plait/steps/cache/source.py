@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
 from plait.formats.base import Layout, Rules, Unit
-from plait.formats.schema import conform, read_schema, unite
+from plait.formats.schema import conform, read_schema, unite, validate
+from plait.order.grouping import offsets_of
 from plait.steps.cache.folder import Entries, Folder
-from plait.steps.cache.manifest import Manifest, Shard, checksum
+from plait.steps.cache.manifest import BLOCK, Manifest, Shard, checksum
 from plait.steps.source import Read
 from plait.steps.step import Traits
-from plait.storage.catalog import Scan
+from plait.storage.catalog import Scan, reading
 from plait.storage.files import FileSource
+
+_MEND = "The cache() or `plait prepare` that made it will write it again."
+_PLAIN = {"compressed": False, "dictionaries": False}
 
 
 class CacheSource(FileSource):
@@ -23,35 +29,40 @@ class CacheSource(FileSource):
         for shard in broken(manifest.shards, entries):
             what = "has changed size" if shard.name in entries else "is missing"
             raise DataError(f"{folder.path}/{shard.name} {what}. {_MEND}")
-        files = [file for shard in manifest.shards if (file := entries[shard.name])]
+        shards = manifest.shards
+        files = [file for shard in shards if (file := entries[shard.name])]
+        blocks = np.frombuffer(b"".join(shard.blocks for shard in shards), BLOCK)
+        bounds = offsets_of(np.array([len(shard.blocks) // BLOCK.itemsize for shard in shards]))
+        offsets = offsets_of(blocks["length"])
+        shifts = np.repeat(np.array([shard.start for shard in shards]) - offsets[bounds[:-1]], np.diff(bounds))
+        units = np.zeros((len(blocks), len(Unit._fields)), "<i8")
+        units[:, 0], units[:, 1], units[:, 2] = blocks["rows"], offsets[:-1] + shifts, blocks["length"]
         scans = [
-            Scan(file.url, file.size, file.stamp, "arrow", [], _layout(shard))
-            for file, shard in zip(files, manifest.shards, strict=True)
+            Scan(file.url, file.size, file.stamp, "arrow", [], _layout(shard, units[low:high].tobytes()))
+            for file, shard, (low, high) in zip(files, shards, pairwise(bounds.tolist()), strict=True)
         ]
-        schema = joint_schema([shard.schema for shard in manifest.shards])
+        del units
+        schema = joint_schema([shard.schema for shard in shards])
         super().__init__(folder.path, files, scans, Rules(), None, folder.options)
-        self.schema, self.losses, self.skipped = schema, manifest.losses, manifest.losses.get("bad_records", 0)
-        self.packed = manifest.packed
-        self._blocks = [
-            (file, shard.schema, block)
-            for file, shard in zip(files, manifest.shards, strict=True)
-            for block in shard.blocks
-        ]
+        self.schema, self.packed, self._checksums = schema, manifest.packed, blocks["checksum"].copy()
+        self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
         self._verified: set[int] = set()
 
     def is_free(self, block: int) -> bool:
         return block in self._verified and super().is_free(block)  # a checksum is worth a thread
 
     def decode(self, block: int) -> pa.RecordBatch:
-        file, schema, (_, offset, length, expected) = self._blocks[block]
-        data = file.map(offset, length)
-        if (self.remote or block not in self._verified) and checksum(data) != expected:
+        index, unit, part, parts = self._locate(block)  # a run of huge rows may have been cut into parts
+        file, schema = self._files[index], self._scans[index].layout.schema
+        data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
+        if (self.remote or block not in self._verified) and checksum(data) != self._checksums[number]:
             raise DataError(f"{file.name} is damaged. Delete it. {_MEND}")
         self._verified.add(block)
-        return conform(pa.ipc.read_record_batch(data, read_schema(schema)), self.schema, file.name)
-
-
-_MEND = "The cache() or `plait prepare` that made it will write it again."
+        with reading(file, "arrow"):
+            rows = pa.ipc.read_record_batch(data, read_schema(schema))
+            rows = conform(rows.slice(unit.rows * part // parts, self.block_rows[block]), self.schema, file.name)
+            validate(rows)
+        return rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,15 +96,19 @@ def joint_schema(serialized: list[bytes]) -> pa.Schema:
     except DataError as error:
         cause = str(error).partition(" Mend the files")[0]
         raise DataError(f"These rows cannot be cached. {cause} Give each column one type.") from None
-    schemas = [read_schema(each) for each in distinct]
-    for index, field in enumerate(joint):
-        kinds = {each.field(field.name).type for each in schemas if field.name in each.names} - {pa.null()}
-        lengths = {getattr(kind, "list_size", None) for kind in kinds}
-        if len(lengths) == 1 and None not in lengths:
-            joint = joint.set(index, field.with_type(pa.list_(field.type.value_field, *lengths)))
-    return joint
+    fields = [field for each in distinct for field in read_schema(each)]
+    return pa.schema(
+        (new.name, _fixed(new.type, {old.type for old in fields if old.name == new.name})) for new in joint
+    )
 
 
-def _layout(shard: Shard) -> Layout:
-    units = Layout.pack(Unit(*block[:3]) for block in shard.blocks)
-    return Layout(shard.digest, units, shard.schema, details={"compressed": False, "dictionaries": False})
+def _fixed(joint: pa.DataType, kinds: set[pa.DataType]) -> pa.DataType:
+    kinds -= {pa.null()}
+    lengths = {getattr(kind, "list_size", None) for kind in kinds}
+    if len(kinds) < 2 or len(lengths) > 1 or None in lengths:
+        return kinds.pop() if len(kinds) == 1 else joint
+    return pa.list_(_fixed(joint.value_type, {kind.value_type for kind in kinds}), *lengths)
+
+
+def _layout(shard: Shard, units: bytes) -> Layout:
+    return Layout(shard.digest, units, shard.schema, details=_PLAIN)

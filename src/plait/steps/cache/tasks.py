@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,7 +48,8 @@ class Writer:
     step: Step
     folder: Folder
     with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
-    lost: Mapping[str, Shard] | None = None  # when mending a finished cache: the only shards to write
+    mending: Mapping[str, Shard] = field(default_factory=dict)  # a finished cache's shards,
+    lost: Collection[str] = ()  # and the only ones to write again
     _open: tuple[Run, Streaming] | None = field(default=None, init=False)
     _reader: Reader | None = field(default=None, init=False)  # an iterable would replay if it were opened again
 
@@ -56,7 +57,7 @@ class Writer:
         if self._open is None:
             run = Run.start(History())
             self._open = run, self.step.bind(run).stream(run)
-        stream = self._open[1]
+        run, stream = self._open
         start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor
         reader, self._reader = self._reader, None
         if reader is None or reader.cursor.tolist() != start:
@@ -64,25 +65,27 @@ class Writer:
 
         shards: list[Shard] = []
         losses: Counter[str] = Counter()
-        for number, (blocks, cut) in enumerate(files_of(reader, task.rows)):
+        for number, (blocks, cut) in enumerate(files_of(run, reader, task.rows)):
             shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks))
             losses["dropped_tokens"] += cut
         end = reader.cursor.tolist()
         marker = Marker(shards, losses + losses_between(stream, start, end), end)
-        if self.lost is None:
+        if not self.mending:
             (self.folder / WORK).write(marker_name(task.number), msgspec.json.encode(marker))
         self._reader = reader if marker.rows == task.rows else None
         return marker
 
     def write(self, name: str, blocks: list[Any]) -> Shard:
-        if self.lost is not None and name not in self.lost:
-            return Shard(name, 0, "", b"", [(len(block), 0, 0, 0) for block in blocks])
+        if self.mending and name not in self.lost:
+            if name not in self.mending:
+                raise cannot_mend(self.folder, min(self.lost))
+            return self.mending[name]
         if self.with_lengths:
             lengths = np.concatenate([np.diff(offsets_in(block.column(0))) for block in blocks])
             (self.folder / WORK).write(lengths_name(name), lengths.astype("<u4").tobytes())
         with self.folder.writing(name) as draft:
             shard = write_shard(draft, name, blocks)
-            if self.lost is not None and shard != self.lost[name]:
+            if self.mending and shard != self.mending[name]:
                 raise cannot_mend(self.folder, name)
         return shard
 
