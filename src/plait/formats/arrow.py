@@ -42,10 +42,10 @@ class Arrow(Codec):
                     if each.kind == DICTIONARY
                 ]
             batches = [each for each in messages if each.kind == BATCH]
-            units = [Unit(each.header.number(0, "q"), each.offset, each.length) for each in batches]
+            units = [Unit(_rows(each.header), each.offset, each.length) for each in batches]
             details["compressed"] = any(each.header.field(3) for each in batches)
         except (struct.error, EOFError):
-            raise DataError(f"{file.name} is cut short, or is not an Arrow file. Copy it again.") from None
+            raise DataError(f"{file.name} is cut short or damaged, if it is Arrow. Copy it again.") from None
         headers = xxhash.xxh3_64_digest(
             " ".join(schema.names).encode() + b"".join(each.header.data for each in messages)
         )
@@ -111,6 +111,14 @@ class _Message(NamedTuple):
     length: int
     kind: int
     header: _Table
+
+
+def _rows(batch: _Table) -> int:
+    """A batch's length, if its first column agrees."""
+    rows, columns = batch.number(0, "q"), batch.follow(batch.field(1)).at if batch.field(1) else 0
+    if rows < 0 or (columns and batch.unpack("I", columns) and batch.unpack("q", columns + 4) != rows):
+        raise EOFError
+    return rows
 
 
 def _framing(data: bytes) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
@@ -41,13 +41,14 @@ class Contents(ABC):
     name: str
     size: int
     chunk_bytes = 256 * KIB  # for reading from end to end: small enough to stay in the processor's cache
+    watcher: Callable[[int], None] | None = None  # is told how far `chunks` has come
     mappable = False  # `map` copies nothing
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
         """These bytes; fewer only at the end of the file."""
 
-    def open(self, wanted: Sequence[tuple[int, int]] = ()) -> Any:
+    def open(self, wanted: Iterable[tuple[int, int]] = ()) -> Any:
         """A seekable file for pyarrow. `wanted` are (offset, length) ranges that are sure to be read."""
         spans: list[list[int]] = []
         for offset, length in sorted(wanted):
@@ -74,6 +75,8 @@ class Contents(ABC):
         """All the bytes. The head comes alone, since it may be all that the caller wants."""
         yield self.head()
         for offset in range(HEAD_BYTES, self.size, self.chunk_bytes):
+            if self.watcher:
+                self.watcher(offset)
             yield self.read(offset, self.chunk_bytes)
 
     def tail(self) -> bytes:

@@ -33,6 +33,9 @@ class Parquet(Codec):
         reader = _reader(pa.BufferReader(MAGIC + footer))
         groups = map(reader.metadata.row_group, range(reader.num_row_groups))
         units = [Unit(group.num_rows, index, group.total_byte_size) for index, group in enumerate(groups)]
+        rows = [unit.rows for unit in units]
+        if min(rows, default=0) < 0 or reader.metadata.num_rows not in (0, sum(rows)):  # some writers leave 0
+            raise DataError(f"{file.name} has a damaged Parquet footer. Copy it again.")
         schema = reader.schema_arrow.remove_metadata().serialize().to_pybytes()
         details = {"footer": length, **(_index(footer, reader.metadata) if length > 32 * KIB else {})}
         return Layout(file.sampled_digest(footer), Layout.pack(units), schema, details=details)
@@ -54,7 +57,7 @@ class Parquet(Codec):
                 yield from reader.iter_batches(rows, [number], leaves, use_threads=False)
         else:
             group = metadata.row_group(number)
-            with file.open([_range(group.column(leaf)) for leaf in leaves]) as stream:
+            with file.open(_range(group.column(leaf)) for leaf in leaves) as stream:
                 table = _reader(stream, metadata=metadata).read_row_group(number, leaves, use_threads=False)
             yield from table.to_batches()
 

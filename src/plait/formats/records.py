@@ -169,9 +169,10 @@ class RecordCodec(Codec):
             ends = self.ends(data, details)
             rest = int(ends[-1]) if len(ends) else 0
             edges = np.concatenate([[0], ends, [len(data)]]).astype(np.int64)
-            at = rest
+            too_long = edges[:-1][np.diff(edges) > limit]
+            at = int(too_long[0]) if len(too_long) else rest
             try:
-                for at in edges[:-1][np.diff(edges) > limit][:1].tolist():
+                if len(too_long):
                     raise ValueError(
                         f"the record is longer than max_line_bytes={limit:,}. If it should be, raise the limit."
                     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TypeVar
 
 from plait.errors import ConfigError, DataError
 from plait.formats.arrow import Arrow
@@ -18,8 +17,6 @@ from plait.formats.parquet import Parquet
 from plait.formats.records import BOM, RecordCodec
 from plait.formats.text import Text
 
-F = TypeVar("F", bound=type[Format])
-
 _TABLES = Csv("csv", ",", (".csv",)), Csv("tsv", "\t", (".tsv", ".tab"))
 CODECS: dict[str, Codec] = {
     codec.name: codec for codec in (JsonLines(), JsonArray(), Parquet(), Arrow(), *_TABLES, Text())
@@ -31,8 +28,7 @@ _FOREIGN = re.compile(
 )
 
 
-def register_format(format: F) -> F:
-    """Makes a `Format` subclass known to `read`. Use it as a decorator."""
+def register(format: type[Format]) -> None:
     if not (isinstance(format, type) and issubclass(format, Format)) or format.__abstractmethods__:
         raise ConfigError(f"register_format takes a subclass of Format that has a read method, not {format!r}.")
     name = getattr(format, "name", None)
@@ -51,7 +47,6 @@ def register_format(format: F) -> F:
         for taken in {name} & {other.name} | set(codec.suffixes) & set(other.suffixes):
             raise ConfigError(f"{taken!r} already belongs to the format {other.name!r}. Choose another.")
     CODECS[name] = codec
-    return format
 
 
 def detect(file: Contents, suffix: str, format: str | None, codecs: Mapping[str, Codec]) -> Codec:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import sys
 import threading
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -52,15 +54,13 @@ def reading(file: File, format: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
-            raise
         raise DataError(f"{file.name} cannot be read as {format}: {str(error).strip()}") from error
 
 
 def scan_file(file: File, rules: Rules, outside: Mapping[str, Codec]) -> Scan:
     """A task that can be repeated, anywhere. `outside` are the formats registered where it was made."""
     file = file.scanning()
-    suffix = unpack.suffix_of(_base(file.url).partition("?")[0].partition("::")[0])
+    suffix = unpack.suffix_of(_base(file.url))
     codec, packing = CODECS["parquet"], []
     contents: Contents = file
     # Parquet's tail is needed anyway and settles the matter, which saves a request for the head.
@@ -124,23 +124,39 @@ def _optional_cache() -> Iterator[None]:
 def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | None) -> Iterator[Scan]:
     large = threading.Semaphore(max(CORES, 8))  # a scan of text holds a few chunks in memory
 
-    def limited(file: File) -> Scan:
-        with large if file.size > 16 * MIB and not file.name.endswith(".parquet") else ExitStack():
+    def watched(file: File) -> Scan:
+        file = copy.copy(file)
+        file.watcher = partial(show, file)
+        with large if file.size > 16 * MIB and not file.name.endswith(".parquet") else nullcontext():
             return task(file)
 
     threads = REQUESTS if any(file.remote for file in files) else CORES
-    scans = runner(task, files) if runner else thread_map(limited, files, threads)
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield from scans
+    with _progress(files) as show:
+        scans = runner(task, files) if runner else thread_map(watched, files, threads)
+        for file, scan in zip(files, scans, strict=True):
+            show(file, file.size)
+            yield scan
+
+
+@contextmanager
+def _progress(files: list[File]) -> Iterator[Callable[[File, int], None]]:
+    """Gives a function to call with how far a file has been read. Only a terminal gets a bar."""
+    if not (files and sys.stderr and sys.stderr.isatty()):
+        yield lambda file, offset: None
         return
     from rich import console, progress
 
+    def show(file: File, offset: int) -> None:
+        bar.advance(task, offset - reached[file.url])
+        reached[file.url] = offset
+
+    reached = Counter[str]()
     columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        total = bar.add_task(f"Scanning {len(files):,} files", total=sum(file.size for file in files))
-        for scan in scans:
-            bar.advance(total, scan.size)
-            yield scan
+    terminal = console.Console(stderr=True)
+    with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
+        title = f"Scanning {len(files):,} file{'s' * (len(files) > 1)}"
+        task = bar.add_task(title, total=sum(file.size for file in files))
+        yield show
 
 
 def encode(catalog: Catalog) -> bytes:
@@ -163,7 +179,8 @@ def decode(data: bytes, name: str) -> Catalog:
 
 
 def save(path: str, scans: Sequence[Scan], rules: Rules, options: remote.Options) -> None:
-    data = encode(Catalog(rules, list(scans)))
+    # Names alone: the data may move, and a URL may hold a secret.
+    data = encode(Catalog(rules, [msgspec.structs.replace(scan, url=_base(scan.url)) for scan in scans]))
     try:
         if remote.is_url(path):
             remote.retrying(path, options, lambda fs: fs.pipe_file(remote.filesystem(path, options)[1], data))
@@ -191,7 +208,7 @@ def load(file: File, files: Sequence[File], rules: Rules) -> list[Scan]:
     for scan in saved.scans:
         if scan.format not in CODECS:
             raise ConfigError(f"The catalog {file.name} needs the format {scan.format!r}. Register it first.")
-    then = [f"{_base(scan.url)} ({scan.size:,} bytes)" for scan in saved.scans]
+    then = [f"{scan.url} ({scan.size:,} bytes)" for scan in saved.scans]
     now = [f"{_base(each.url)} ({each.size:,} bytes)" for each in files]
     for old, new in itertools.zip_longest(then, now, fillvalue="no file"):
         if old != new:
@@ -203,4 +220,5 @@ def load(file: File, files: Sequence[File], rules: Rules) -> list[Scan]:
 
 
 def _base(url: str) -> str:
-    return url.replace(os.sep, "/").rpartition("/")[2]
+    path = url.partition("::")[0].partition("?")[0] if remote.is_url(url) else url.replace(os.sep, "/")
+    return path.rpartition("/")[2]

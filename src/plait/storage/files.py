@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import xxhash
 from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number
 from plait.formats.base import MIB, Changed, Ints, Rules, Unit, is_giant
 from plait.formats.outside import Outside
-from plait.formats.records import RecordCodec
+from plait.formats.records import Mask, RecordCodec
 from plait.formats.registry import CODECS
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.storage import cache, listing, slices, unpack
@@ -24,6 +24,8 @@ from plait.storage import catalog as catalogs
 from plait.storage.catalog import Runner, Scan
 from plait.storage.local import File
 from plait.storage.source import Place, Source
+
+ROWS, LENGTH = map(Unit._fields.index, ("rows", "length"))
 
 
 class FileInfo(NamedTuple):
@@ -136,33 +138,34 @@ class FileSource(Source):
     def _cut_blocks(self) -> None:
         tables = [scan.layout.table() for scan in self._scans]
         counts = [len(table) for table in tables]
-        rows, lengths = (np.concatenate([table[:, field] for table in tables]) for field in (0, 2))
-        text = np.repeat([isinstance(codec, RecordCodec) for codec in self._codecs], counts)
-        whole = np.repeat([isinstance(codec, Outside) for codec in self._codecs], counts)
-        parts = np.where(text, 1, slices.count(rows, lengths, is_giant(rows, lengths) & ~text, whole))
+
+        def by_unit(of_files: Iterable[bool]) -> Mask:
+            return np.repeat(np.fromiter(of_files, bool), counts)
+
+        rows, lengths = (np.concatenate([table[:, field] for table in tables]) for field in (ROWS, LENGTH))
+        text = by_unit(isinstance(codec, RecordCodec) for codec in self._codecs)
+        whole = by_unit(isinstance(codec, Outside) for codec in self._codecs)
+        parts = slices.count(rows, lengths, whole | (is_giant(rows, lengths) & ~text))
+        free = by_unit(map(self._is_read_in_place, range(self.file_count)))
+        packed = by_unit(bool(scan.packing) for scan in self._scans)
         self._first_unit: Ints = np.concatenate([[0], np.cumsum(counts)])  # of each file
         self._first_block: Ints = np.concatenate([[0], np.cumsum(parts)])  # of each unit
-        part = np.arange(self._first_block[-1]) - np.repeat(self._first_block[:-1], parts)
-        rows, parts = np.repeat(rows, parts), np.repeat(parts, parts)
-        self.block_rows = rows * (part + 1) // parts - rows * part // parts
-        free = [
-            contents.mappable and codec.is_free(scan.layout) and self._stores_as_read(scan)
-            for contents, codec, scan in zip(self._contents, self._codecs, self._scans, strict=True)
-            if scan.layout.units
-        ]
-        self._free = np.repeat(np.array(free, bool), [blocks for blocks in self._file_blocks() if blocks])
-        self._sliced = parts > 1
-        through_cache = np.repeat([bool(scan.packing) for scan in self._scans], counts)
-        through_cache |= (self._sliced & ~self._free)[self._first_block[:-1]]
-        if (needed := int(lengths[through_cache].sum())) and needed > (limit := cache.limit()):
+        self._free, self._sliced = np.repeat(free, parts), np.repeat(parts > 1, parts)  # by block
+        self.block_rows = slices.sizes(rows, parts)
+
+        needed = int(lengths[packed | ((parts > 1) & ~free)].sum())
+        if needed and needed > (limit := cache.limit()):
             warnings.warn(
                 f"{self.name} unpacks to about {needed:,} bytes, but the cache holds {limit:,}, so a shuffle will "
                 "unpack its files again and again. Raise PLAIT_CACHE_LIMIT, or convert it with Dataset.cache().",
                 stacklevel=5,
             )
 
-    def _stores_as_read(self, scan: Scan) -> bool:
-        stored = read_schema(scan.layout.schema)
+    def _is_read_in_place(self, index: int) -> bool:
+        layout = self._scans[index].layout
+        if not (layout.units and self._contents[index].mappable and self._codecs[index].is_free(layout)):
+            return False
+        stored = read_schema(layout.schema)
         return all(field.name in stored.names and stored.field(field.name).type == field.type for field in self.schema)
 
     def _file_blocks(self) -> list[int]:
@@ -192,13 +195,14 @@ class FileSource(Source):
                 key = file.url, file.stamp, unit, parts, self.schema.serialize().to_pybytes()
                 return slices.read(key, partial(self._batches, index, unit), unit.rows, part, parts, file.name)
             try:
-                rows = slices.joined(list(self._batches(index, unit, parts == 1)), file.name)
+                batches = list(self._batches(index, unit, check=parts == 1))
             except Changed:
                 if not isinstance(contents := self._contents[index], unpack.Unpacked):
                     raise
                 cache.discard(contents.path)  # it may be the copy that is damaged
-                rows = slices.joined(list(self._batches(index, unit)), file.name)
-            if parts > 1:
+                batches = list(self._batches(index, unit))
+            rows = slices.joined(batches, file.name)
+            if parts > 1:  # a mapped giant, of which only this part need be touched
                 rows = rows.slice(unit.rows * part // parts, self.block_rows[block])
                 validate(rows)
             return rows
@@ -252,7 +256,7 @@ class FileSource(Source):
                 scan.format,
                 unpack.compression(scan.packing),
                 file.size,
-                int(scan.layout.table()[:, 0].sum()),
+                int(scan.layout.table()[:, ROWS].sum()),
                 blocks,
             )
             for file, scan, blocks in zip(self._files, self._scans, self._file_blocks(), strict=True)

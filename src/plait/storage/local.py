@@ -6,7 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from plait.errors import DataError
 from plait.formats.base import KIB, Changed, Contents
+from plait.storage.threads import checkpoint
 
 MAX_MAPS = 30_000  # Linux allows a process about 65,000
 SMALLEST_MAP = 32 * KIB  # less is quicker to copy
@@ -87,12 +88,13 @@ class LocalFile(File):
         with self._unchanged():
             return mapped(self.url, offset, length)
 
-    def open(self, wanted: Sequence[tuple[int, int]] = ()) -> Any:
+    def open(self, wanted: Iterable[tuple[int, int]] = ()) -> Any:
         with self._unchanged():
             return pa.OSFile(self.url)
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
+        checkpoint()
         try:
             try:
                 yield

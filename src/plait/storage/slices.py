@@ -20,16 +20,23 @@ from plait.storage.threads import checkpoint
 ENTRY = 24  # an entry ends with each part's offset, length and checksum, as uint64
 
 
-def count(rows: Ints, lengths: Ints, giant: Mask, whole: Mask) -> Ints:
+def count(rows: Ints, lengths: Ints, cut: Mask) -> Ints:
     """Into how many blocks each of a source's units is cut. Part of the state format.
 
     A shuffle scatters a unit's blocks over the pass, so they are decoded once only while the cache holds all
     cut units. A source with too many for that is cut no finer than memory demands.
     """
-    parts = np.maximum(-(-rows // 4_096), -(-lengths // (16 * MIB)))
-    if lengths[giant | whole].sum() > 8_192 * MIB:
+    parts = np.maximum(-(-rows // 4_096), -(-lengths // (4 * MIB)))
+    if lengths[cut].sum() > 8_192 * MIB:
         parts = -(-lengths // (256 * MIB))
-    return np.where(giant | whole, np.clip(parts, 1, rows), 1)
+    return np.where(cut, np.clip(parts, 1, rows), 1)
+
+
+def sizes(rows: Ints, parts: Ints) -> Ints:
+    """The rows of each block. Part k of n starts at row `rows * k // n` of its unit."""
+    k = np.arange(parts.sum()) - np.repeat(np.cumsum(parts) - parts, parts)
+    rows, n = np.repeat(rows, parts), np.repeat(parts, parts)
+    return rows * (k + 1) // n - rows * k // n
 
 
 def joined(batches: list[pa.RecordBatch], file: str) -> pa.RecordBatch:
@@ -48,7 +55,7 @@ def read(
 
     def write(out: BinaryIO) -> None:
         index = []
-        for pieces in _recut(batches(), np.diff(rows * np.arange(parts + 1) // parts).tolist()):
+        for pieces in _recut(batches(), sizes(np.array([rows]), np.array([parts])).tolist()):
             batch, sink = joined(pieces, file), pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, batch.schema) as writer:
                 writer.write_batch(batch)
@@ -76,8 +83,8 @@ def read(
     raise cache.CacheError(f"{path} is damaged as soon as it is written. Set PLAIT_CACHE to another disk.")
 
 
-def _recut(batches: Iterable[pa.RecordBatch], sizes: list[int]) -> Iterator[list[pa.RecordBatch]]:
-    wanted, pieces = iter(sizes), []
+def _recut(batches: Iterable[pa.RecordBatch], counts: list[int]) -> Iterator[list[pa.RecordBatch]]:
+    wanted, pieces = iter(counts), []
     need = next(wanted)
     for batch in batches:
         while need and batch.num_rows:

@@ -130,7 +130,7 @@ class Unpacked(Contents):
     def _copy(self, copy: BinaryIO) -> Iterator[bytes]:
         digest = xxhash.xxh3_64()
         for chunk in self._unpack(self.chunk_bytes):
-            checkpoint()
+            checkpoint()  # a small file can unpack to a huge one
             copy.write(chunk)
             digest.update(chunk)
             yield chunk
