@@ -36,7 +36,8 @@ def sizes(rows: Ints, parts: Ints) -> Ints:
     """The rows of each block. Part k of n starts at row `rows * k // n` of its unit."""
     k = np.arange(parts.sum()) - np.repeat(np.cumsum(parts) - parts, parts)
     rows, n = np.repeat(rows, parts), np.repeat(parts, parts)
-    return rows * (k + 1) // n - rows * k // n
+    counts: Ints = rows * (k + 1) // n - rows * k // n
+    return counts
 
 
 def joined(batches: list[pa.RecordBatch], file: str) -> pa.RecordBatch:
