@@ -84,7 +84,7 @@ def test_one_rank_of_8_downloads_about_an_eighth_and_only_its_columns(bucket):
     assert len(column(served)) == 1000
     assert bucket.proxy.sent < sum(map(len, files)) * 0.16
     bucket.proxy.reset()
-    assert len(list(bucket.read(columns=["id"]))) == 8000
+    assert column(batches(bucket.read(columns=["id"]))) == list(range(8000))
     assert bucket.proxy.sent < sum(map(len, files)) * 0.05
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +17,7 @@ from plait.errors import DataError
 from plait.formats.base import KIB, MIB, Codec, Contents, Layout, Rules, Unit, is_giant
 
 MAGIC = b"PAR1"
+PAGE = 64 * KIB
 
 
 class Parquet(Codec):
@@ -44,7 +47,7 @@ class Parquet(Codec):
         details = layout.details
         if "starts" in details:
             start, end = struct.unpack_from("<2I", details["starts"], 4 * unit.offset)
-            entry = file.read(file.size - details["footer"] + start, end - start)
+            entry = _footer_part(file, file.size - details["footer"], start, end)
             (metadata, owners), number = _parse(_footer_of_one(details, entry)), 0
         else:
             (metadata, owners), number = _whole_footer(file, details["footer"]), unit.offset
@@ -77,7 +80,29 @@ def _parse(footer: bytes) -> tuple[Any, list[str]]:
 
 @lru_cache(maxsize=64)
 def _whole_footer(file: Contents, length: int) -> tuple[Any, list[str]]:
-    return _parse(file.read(file.size - length, length))
+    return _parse(_footer_part(file, file.size - length, 0, length))
+
+
+def _footer_part(file: Contents, footer: int, start: int, end: int) -> bytes:
+    """From a remote file whole pages are fetched and kept, which spares most blocks a request."""
+    if file.mappable:
+        return file.read(footer + start, end - start)
+    pages = b"".join(_page(file, footer + at) for at in range(start - start % PAGE, end, PAGE))
+    return pages[start % PAGE :][: end - start]
+
+
+def _page(file: Contents, offset: int) -> bytes:
+    lock, held = _slot(file, offset, os.getpid())
+    with lock:  # a file's blocks are often wanted together, and one of them should fetch for all
+        if not held:
+            held.append(file.read(offset, PAGE))
+    return held[0]
+
+
+@lru_cache(maxsize=512)
+def _slot(file: Contents, offset: int, process: int) -> tuple[threading.Lock, list[bytes]]:
+    """A forked process gets its own, since it may inherit a lock that is held."""
+    return threading.Lock(), []
 
 
 def _index(footer: bytes, metadata: Any) -> dict[str, Any]:
