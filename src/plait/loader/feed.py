@@ -96,12 +96,11 @@ class Feed:
         collate = self._collate
         assert collate is not None
         try:
-            if not isinstance(collate, Pad):
+            pad = getattr(collate, "__wrapped__", collate)  # plait.torch.to_device wraps one
+            if not isinstance(pad, Pad):
                 return collate(batch if part.size else emptied(batch)), entry, None
             # An empty list shows no type, so an empty part is padded while it still has its stand-in row.
-            return (
-                (collate(batch), entry, collate.counts(batch)) if part.size else (emptied(collate(batch)), entry, None)
-            )
+            return (collate(batch), entry, pad.counts(batch)) if part.size else (emptied(collate(batch)), entry, None)
         except Exception as error:
             kind = type(error) if isinstance(error, PlaitError) else PlaitError
             reason = error if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"

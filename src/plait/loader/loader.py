@@ -16,6 +16,7 @@ from plait.errors import ConfigError, flag, one_of, whole_number
 from plait.loader.epoch import End
 from plait.loader.feed import Entry, Feed
 from plait.loader.formats import FORMATS, VALID, Formatter
+from plait.loader.hosts import NOT_A_DATASET, check_host
 from plait.loader.ranks import Rank, advise_lanes, find_rank
 from plait.loader.stats import Passes, Tally, losses_between, pace_of, report, tally_of, trace_of
 from plait.loader.timeline import Job, Timeline, restored
@@ -73,6 +74,7 @@ class Loader:
             None if memory is None else whole_number("memory", memory, 0),
         )
         job.rank.check(job.batch_size)
+        self._rank_given = world_size is not None
         self._stop = None if steps is None else whole_number("steps", steps, 0)
         self._formatter = Formatter(one_of("format", format, FORMATS), pipeline.traits.packed, last == "pad")
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
@@ -139,6 +141,7 @@ class Loader:
         self._move(self._now())
 
     def __iter__(self) -> Iterator[Any]:
+        check_host(self._timeline.job.rank, self._rank_given)
         if self._told_finished and self._stop is not None and self._step >= self._stop:
             warnings.warn(f"This run has reached steps={self._stop}. To go over it again, seek(0).", stacklevel=2)
         return _Batches(self)
@@ -153,6 +156,10 @@ class Loader:
         if not ends:
             raise TypeError("This loader is endless. Pass steps= to give it a length.")
         return max(0, min(ends) - timeline.start)
+
+    def __getitems__(self, indices: object) -> Any:
+        """How a torch DataLoader asks for rows."""
+        raise ConfigError(NOT_A_DATASET)
 
     def __bool__(self) -> bool:
         return True

@@ -65,7 +65,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         rank = 0
     origin = "the arguments"
     if rank is None or world_size is None:
-        found, size, origin = _surroundings()
+        found, size, origin = surroundings()
         if world_size not in (None, size):
             raise ConfigError(f"world_size={world_size} needs rank= too: the world size from {origin} is {size}.")
         rank, world_size = found if rank is None else rank, size
@@ -75,7 +75,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _surroundings() -> tuple[int, int, str]:
+def surroundings() -> tuple[int, int, str]:
     # Looked up and never imported: a framework that is not imported is not running.
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if torch is not None and torch.is_available() and torch.is_initialized():
