@@ -51,6 +51,7 @@ def test_an_object_over_two_lines_is_not_hidden_by_two_on_one(tmp_path):
         ("a.csv", b'text,n\n"a\nb",1\nshort\nc,2\n', 4, ["a\nb", "c"]),
         ("a.csv", b'text,n\na,1\n"x"y,1\nc,2\n', 3, ["a", "c"]),
         ("a.csv", b"text,n\na,1\ncaf\xe9,1\n", 3, ["a"]),
+        ("a.csv", b"text,n\r\na,1\r\ntext,n\r\nb,2\r\n", 3, ["a", "b"]),
         ("a.csv", b'text,n\na,1\nb,"cut', 3, ["a"]),
         ("a.json", b'[\n{"text": "a"},\n\n{"text":\n oops},\n{"text": "b"}]', 4, ["a", "b"]),
         ("a.json", b'[{"text": "a"},\n{"text": "raw\nbreak"}\n]', 2, ["a"]),

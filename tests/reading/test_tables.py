@@ -76,6 +76,7 @@ def test_numbers_in_one_shard_stay_text_if_another_has_text(tmp_path):
         ("ann,31\nbob,42\n", "looks like data, not like a header"),
         ("a,b\nx,y,z\nx,y,z\n", "could be a title or the header"),
         ("text\nwell, yes\nwell, no\n", "could be a title or the header"),
+        ("text\nc;d\ne;f\n", "could be a title or the header of one column"),
         ("a, b\nx, y\n", "a space follows each separator"),
         ("Left,,Right,\na,b,c,d\n1,2,3,4\n", "both look like headers"),
         ("a,a\nx,y\n", "2 columns named 'a'"),
@@ -89,6 +90,7 @@ def test_an_ambiguous_table_gets_a_message_that_names_the_ambiguity(tmp_path, te
 
 def test_naming_the_format_takes_a_table_as_it_stands(tmp_path):
     assert rows(write(tmp_path / "a.csv", "a;b,c\nd;e,f\n"), format="csv") == [{"a;b": "d;e", "c": "f"}]
+    assert rows(write(tmp_path / "c.csv", "text\nc;d\ne;f\n"), format="csv") == [{"text": "c;d"}, {"text": "e;f"}]
     assert rows(write(tmp_path / "b.csv", "land,2020\nx,5\n"), format="csv") == [{"land": "x", "2020": 5}]
 
 

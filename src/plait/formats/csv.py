@@ -113,6 +113,10 @@ def _faults(run: Run, details: Details) -> dict[int, str]:
     counts = np.bincount(outside(ord(separator))[1], minlength=len(run.ends)) + 1
     for index in np.flatnonzero(counts != width).tolist():
         faults[index] = f"the header has {width} cells but this row has {counts[index]}"
+    header, lengths = details["header"].encode(), run.ends - run.starts
+    for index in np.flatnonzero((lengths >= len(header)) & (lengths <= len(header) + 5) & (width > 1)).tolist():
+        if run.record(index).removeprefix(BOM).rstrip(b"\r\n") == header:
+            faults[index] = "the row repeats the header, as if several files had been joined"
     after = np.append(run.codes, LF)
     where, records = outside(ord("\r"))
     for index in records[~np.isin(after[where + 1], list(b"\r\n"))].tolist():

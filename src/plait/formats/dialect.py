@@ -20,6 +20,7 @@ _STRAY = re.compile(rb"\0|\r(?!\r*\n|\Z)")  # csv takes a bare CR for a line bre
 class Dialect(NamedTuple):
     separator: str
     names: list[str]
+    header: str  # as written; of one with quoted line breaks, the last line
     offset: int  # of the first record
     line: int
 
@@ -52,6 +53,11 @@ class _Reading(NamedTuple):
         return sum(fits) / len(fits) if fits else 1.0
 
     @property
+    def may_be_one_column(self) -> bool:
+        """Whether the title could as well be a column's name."""
+        return bool(self.titles and len(cells := self.titles[0].cells) == 1 and re.fullmatch("[a-z_]+", cells[0]))
+
+    @property
     def is_table(self) -> bool:
         """Several columns. A title is believed only above a header that looks like one and fits the rows."""
         cells = self.header.cells
@@ -77,7 +83,7 @@ def sniff(head: bytes, usual: str, insist: bool) -> Dialect:
     if not readings:
         if len(head) >= HEAD_BYTES:
             raise ValueError(f"it has no header row in its first {HEAD_BYTES:,} bytes.")
-        return Dialect(usual, [], len(head), len(lines) + 1)
+        return Dialect(usual, [], "", len(head), len(lines) + 1)
     chosen = _choose(readings, insist)
     line = chosen.header.last_line
     if _STRAY.search(lines[line - 1]):
@@ -87,7 +93,8 @@ def sniff(head: bytes, usual: str, insist: bool) -> Dialect:
         format = "tsv" if chosen.separator == "\t" else "csv"
         raise ValueError(f'{doubt}, or pass format="{format}" to read the file as it stands.')
     names = [cell.strip() for cell in chosen.header.cells]
-    return Dialect(chosen.separator, names, sum(map(len, lines[:line])), line + 1)
+    header = lines[line - 1].removeprefix(BOM).rstrip(b"\r\n").decode()
+    return Dialect(chosen.separator, names, header, sum(map(len, lines[:line])), line + 1)
 
 
 def _lines(head: bytes) -> list[bytes]:
@@ -112,7 +119,7 @@ def _read(lines: list[bytes], separator: str, skip: int) -> _Reading | None:
 
 def _choose(readings: list[_Reading], insist: bool) -> _Reading:
     """The first reading has the separator that the suffix suggests."""
-    tables = [each for each in readings if each.is_table]
+    tables = [each for each in readings if each.is_table and not (insist and each.may_be_one_column)]
     if not tables:  # one column
         rows = [*readings[0].titles, readings[0].header, *readings[0].rows]
         return _Reading(readings[0].separator, [], rows[0], rows[1:])
@@ -142,6 +149,8 @@ def _check_header(reading: _Reading) -> None:
 def _doubt(reading: _Reading) -> str | None:
     """Why this may not be the table that its writer meant, and what would settle it."""
     cells, line = reading.header.cells, reading.header.last_line
+    if reading.may_be_one_column:
+        return f"line {reading.titles[0].last_line} could be a title or the header of one column. Remove a title"
     if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         return f"a space follows each separator on line {line}, and may or may not belong to the values. Remove it"
     if reading.fit < 0.2 and len(reading.rows) > 1:
