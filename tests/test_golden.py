@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
+from checker import documents, loaders, numbered, resumed, run, saved
 
 import plait
-from checker import documents, loaders, numbered, resumed, run, saved
 
 SAMPLES = Path(__file__).parent / "samples" / "loader-v1.json"
 LENGTHS = [3, 0, 9, 1, 20, 5, 7, 2] * 40

@@ -15,9 +15,10 @@ from plait.order.hashing import Ints
 from plait.rows.columns import lengths_of
 from plait.rows.pieces import Pieces
 from plait.rows.table import Rows
-from plait.steps.protocol import Cursors, Field, Indexed, Slots, Streaming
+from plait.steps.protocol import Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
 from plait.steps.run import Run, Stopped
 from plait.steps.step import Step
+from plait.storage.threads import thread_map
 
 # A chunk grows until it reaches one of these. Each source and lane adds a fixed cost to a chunk, so those
 # that are per source rise with their number.
@@ -58,6 +59,7 @@ class Epoch:
         self.indexed = isinstance(self.bound, Indexed)
         self.mixes_batches = isinstance(self.bound, Indexed) and self.bound.filled is not None
         self.short_rows = self.bound.short_rows if isinstance(self.bound, Indexed) else 0
+        self._threads = pipeline.traits.lane_threads or 1
         self._quickest = float("inf")
         self.end: int | None = None  # the step after its last, where known
         if self.bound.size is not None:
@@ -68,14 +70,19 @@ class Epoch:
         return np.zeros((len(self.lanes), len(self.fields)), np.int64)
 
     def chunks(
-        self, step: int, cursors: Cursors, stop: int | None, allowance: Callable[[], int] = lambda: _MOST_STEPS
+        self,
+        step: int,
+        cursors: Cursors,
+        stop: int | None,
+        allowance: Callable[[], int] = lambda: _MOST_STEPS,
+        threads: bool = True,
     ) -> Iterator[Chunk | End]:
         """From a step until `stop` or the epoch's End. No chunk has more steps than `allowance()`.
 
         When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
         handed over, and the error comes at about the same step however far ahead the loader reads.
         """
-        read, count = self._reader(cursors), 1
+        read, count = self._reader(cursors, self._threads if threads else 1), 1
         failure: tuple[Exception, int] | None = None
         while stop is None or step < stop:
             if failure is not None and step >= failure[1]:
@@ -88,7 +95,7 @@ class Epoch:
             except Exception as error:
                 if count == 1 or isinstance(error, Stopped):
                     raise
-                read, failure = self._reader(cursors), (error, step + count)
+                read, failure = self._reader(cursors, 1), (error, step + count)
                 continue
             if chunk is not None:
                 count = self._next_count(chunk, time.perf_counter() - began)
@@ -113,10 +120,10 @@ class Epoch:
         growth = 4 if seconds < 2 * self._quickest else 2 if seconds < _MOST_SECONDS + 8 * self._quickest else 1
         return max(1, int(count * min(growth, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1))))
 
-    def _reader(self, cursors: Cursors) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
+    def _reader(self, cursors: Cursors, threads: int) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
         bound = self.bound
         if isinstance(bound, Streaming):
-            return _Lanes(self, bound, cursors).read
+            return _Lanes(self, bound, cursors, threads).read
         return lambda step, count: self._fetch(bound, step, count)
 
     def _fetch(self, bound: Indexed, step: int, count: int) -> tuple[Chunk | None, End | None]:
@@ -147,15 +154,20 @@ class Epoch:
 class _Lanes:
     """This rank's lanes of a streaming pipeline. Only a pipeline of one lane ever ends."""
 
-    def __init__(self, epoch: Epoch, stream: Streaming, cursors: Cursors) -> None:
-        self._epoch = epoch
+    def __init__(self, epoch: Epoch, stream: Streaming, cursors: Cursors, threads: int) -> None:
+        self._epoch, self._threads = epoch, threads
         self._readers = [stream.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
 
     def read(self, step: int, count: int) -> tuple[Chunk | None, End | None]:
         epoch, lanes = self._epoch, self._epoch.run.lanes
         size = epoch.run.batches.size(step)
         width = size // lanes
-        reads = [reader.read_from(count * width) for reader in self._readers]
+
+        def read_lane(reader: Reader) -> tuple[Rows, Marks]:
+            with epoch.run.turns.turn():
+                return reader.read_from(count * width)
+
+        reads = list(thread_map(read_lane, self._readers, self._threads))
         got = min(len(rows) for rows, _ in reads)
         end = None
         if got < count * width:

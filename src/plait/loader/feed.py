@@ -1,25 +1,29 @@
-"""An epoch's batches, ready to hand over: one thread reads chunks, another makes their batches."""
+"""An epoch's batches, ready to hand over: one thread reads chunks, one copies their bytes, one makes batches."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from plait.collate import Pad
 from plait.errors import PlaitError
 from plait.loader.epoch import Chunk, End, Epoch, Ledger
-from plait.loader.formats import Formatter, emptied
+from plait.loader.formats import Copies, Formatter, emptied
 from plait.loader.prefetch import Ahead
 from plait.loader.ranks import Part
 from plait.loader.stats import Tally, tally_of
+from plait.rows.spans import Spans
+from plait.rows.table import Rows
 from plait.steps.map import function_name
 from plait.steps.protocol import Cursors
 
-# Batches are made in runs, small enough to stay in the processor's cache and to hold the GIL only briefly.
-_RUN_BYTES = 2 * 2**20
-_RUN_STEPS = 64
+T = TypeVar("T")
+
+# Batches are made in slabs, small enough to stay in the processor's cache and to hold the GIL only briefly.
+_SLAB_BYTES = 2 * 2**20
+_SLAB_STEPS = 64
 _JOIN_SECONDS = 2.0  # then a thread that is stuck in a user's function is left behind
 
 
@@ -28,6 +32,16 @@ class Entry(NamedTuple):
 
     ledger: Ledger
     tally: Tally
+
+
+class Slab(NamedTuple):
+    """The steps of a chunk from `start` to `stop`, with their bytes copied."""
+
+    rows: Rows  # the whole chunk's
+    copies: Copies
+    entry: Entry
+    start: int
+    stop: int
 
 
 Item = tuple[Any, Entry, tuple[int, int] | None]  # a batch, its chunk, and the tokens that Pad added and cut
@@ -50,15 +64,11 @@ class Feed:
         self.pid = os.getpid()
         self.handed = 0
         # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
-        chunks: Iterator[Chunk | End] = epoch.chunks(step, cursors, stop, lambda: 8 * self.handed + 1)
+        chunks = epoch.chunks(step, cursors, stop, lambda: 8 * self.handed + 1, threads=prefetch > 0)
         self._threads: list[Ahead[Any]] = []
-        self.items: Iterator[Item | End]
-        if prefetch:
-            reader = Ahead(map(lambda chunk: [chunk], chunks), 1, "plait-read")  # noqa: C417 (keeps no chunk alive)
-            self.items = Ahead(self._runs(reader), prefetch, "plait-batch")
-            self._threads = [reader, self.items]
-        else:
-            self.items = chain.from_iterable(self._runs(chunks))
+        chunks = self._ahead(map(_alone, chunks), min(prefetch, 1), "read")
+        slabs = self._ahead(map(_alone, self._slabs(chunks)), min(prefetch, 2), "copy")
+        self.items = self._ahead(map(self._items, slabs), prefetch, "batch")
 
     def close(self) -> None:
         if self.pid != os.getpid():
@@ -70,24 +80,37 @@ class Feed:
             thread.join(_JOIN_SECONDS)
         self._threads, self.items = [], iter(())
 
-    def _runs(self, chunks: Iterator[Chunk | End]) -> Iterator[Iterable[Item | End]]:
+    def _ahead(self, runs: Iterator[Iterable[T]], depth: int, name: str) -> Iterator[T]:
+        if not depth:
+            return chain.from_iterable(runs)
+        self._threads.append(Ahead(runs, depth, f"plait-{name}"))
+        return self._threads[-1]
+
+    def _slabs(self, chunks: Iterator[Chunk | End]) -> Iterator[Slab | End]:
         for chunk in chunks:
             if isinstance(chunk, End):
-                yield [chunk]
+                yield chunk
                 return
-            steps = len(chunk.ledger.parts)
-            entry = Entry(chunk.ledger, tally_of(self._epoch, chunk.ledger, steps))
-            size = max(1, min(_RUN_STEPS, steps * _RUN_BYTES // max(1, chunk.rows.nbytes)))
+            rows, ledger = chunk
+            steps = len(ledger.parts)
+            entry = Entry(ledger, tally_of(self._epoch, ledger, steps))
+            copiers = {name: column.copier() for name, column in rows.columns.items() if isinstance(column, Spans)}
+            size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
             for start in range(0, steps, size):
-                yield self._items(chunk, entry, start, min(start + size, steps))
-            del chunk
+                stop = min(start + size, steps)
+                edges = ledger.bounds[start], ledger.bounds[stop]
+                yield Slab(rows, {name: each.copy(*edges) for name, each in copiers.items()}, entry, start, stop)
+            del chunk, rows, copiers  # their blocks are not needed while the next chunk is awaited
 
-    def _items(self, chunk: Chunk, entry: Entry, start: int, stop: int) -> Iterable[Item]:
-        ledger = chunk.ledger
-        first = ledger.bounds[start]
-        rows, bounds = chunk.rows.slice(first, ledger.bounds[stop]), ledger.bounds[start : stop + 1]
-        parts = ledger.parts[start:stop]
-        batches = zip(self._formatter.batches(rows, parts, [bound - first for bound in bounds]), parts, strict=True)
+    def _items(self, slab: Slab | End) -> Iterable[Item | End]:
+        if isinstance(slab, End):
+            return [slab]
+        rows, copies, entry, start, stop = slab
+        ledger = entry.ledger
+        parts, first = ledger.parts[start:stop], ledger.bounds[start]
+        bounds = [bound - first for bound in ledger.bounds[start : stop + 1]]
+        made = self._formatter.batches(rows.slice(first, ledger.bounds[stop]), copies, parts, bounds)
+        batches = zip(made, parts, strict=True)
         if self._collate is None:
             return [(batch if part.size else emptied(batch), entry, None) for batch, part in batches]
         return (self._collated(*pair, entry, step) for step, pair in enumerate(batches, ledger.first_step + start))
@@ -105,3 +128,7 @@ class Feed:
             kind = type(error) if isinstance(error, PlaitError) else PlaitError
             reason = error if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"
             raise kind(f"collate ({function_name(collate)}) failed at step {step}: {reason}") from error
+
+
+def _alone(item: T) -> list[T]:
+    return [item]

@@ -1,7 +1,7 @@
 """Strings and lists of numbers as references, so that shuffling, mixing and packing copy no bytes.
 
 A span is an address, a size in bytes, and the object that keeps that memory alive. The three always travel
-together. This is the only file that turns an address back into data.
+together.
 """
 
 from __future__ import annotations
@@ -15,11 +15,9 @@ import pyarrow as pa
 
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
-from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
+from plait.rows.buffers import dtype_of, is_list, offsets_in, to_numpy
+from plait.rows.copying import BYTES, Copier
 from plait.rows.pieces import Pieces
-
-_WIDE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-_BYTES = {*_WIDE, *_WIDE.values()}
 
 
 class Spans:
@@ -34,7 +32,7 @@ class Spans:
         """References to an array's values, unless it has nulls or is of another type."""
         if array.null_count:
             return None
-        if array.type in _BYTES:
+        if array.type in BYTES:
             data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
         elif is_list(array.type) and dtype_of(array.type.value_type) and not array.values.null_count:
             data = to_numpy(array.values)
@@ -90,41 +88,11 @@ class Spans:
             owners[places] = owner
         return Spans(parts[0][0].type, Pieces([addresses, sizes, owners]))
 
-    def join(self) -> tuple[npt.NDArray[Any], Ints]:
-        """Copies the rows into fresh memory, end to end. Gives the values and each row's offset in them."""
-        addresses, sizes, owners = self.pieces.fields
-        offsets = offsets_of(sizes)
-        total = int(offsets[-1])
-        if self.pieces.bounds is not None:
-            offsets = offsets[self.pieces.bounds]
-        if not total:
-            return np.empty(0, self.dtype), offsets
-        # Arrow's `take` copies every span in one call, without the GIL, if it is shown one array that has
-        # them as its odd values. It reads only the values taken, and sizes its output from the two ends.
-        base = int(addresses.min())
-        edges = np.empty(2 * len(sizes) + 2, np.int64)
-        edges[0], edges[-1] = 0, (2 * len(sizes) + 1) * -(-total // len(sizes))
-        edges[1:-1:2] = addresses - base
-        edges[2:-1:2] = edges[1:-1:2] + sizes
-        memory = pa.foreign_buffer(base, int(edges.max()), owners)
-        everything = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, [None, pa.py_buffer(edges), memory])
-        data = everything.take(to_arrow(np.arange(1, len(edges) - 1, 2))).buffers()[2]
-        dtype = self.dtype
-        return np.frombuffer(data, dtype, total // dtype.itemsize), offsets // dtype.itemsize
+    def copier(self) -> Copier:
+        return Copier(self.type, self.dtype, self.pieces)
 
     def arrow(self, wide: bool = False) -> pa.Array:
-        """The rows as an array of their own type, or of its 64-bit twin if asked or needed."""
-        data, offsets = self.join()
-        kind = self.type
-        if isinstance(kind, pa.FixedSizeListType):
-            return pa.Array.from_buffers(kind, len(self), [None], children=[to_arrow(data)])
-        narrow = kind in _WIDE or isinstance(kind, pa.ListType)
-        if narrow and (wide or len(data) >= 2**31):
-            kind, narrow = _WIDE.get(kind) or pa.large_list(kind.value_field), False
-        buffers = [None, pa.py_buffer(offsets.astype(np.int32) if narrow else offsets)]
-        if kind in _BYTES:
-            return pa.Array.from_buffers(kind, len(self), [*buffers, pa.py_buffer(data)])
-        return pa.Array.from_buffers(kind, len(self), buffers, children=[to_arrow(data)])
+        return self.copier().copy(0, len(self))(wide)
 
 
 def _filled(size: int, owner: object) -> npt.NDArray[np.object_]:

@@ -30,7 +30,7 @@ class Iterate(Step):
     latest: list[Any] = field(default_factory=lambda: [None, None])
 
     def derive(self) -> Traits:
-        return Traits(None, None, indexed=False, wants_one_lane=True)
+        return Traits(None, None, indexed=False, wants_one_lane=True, lane_threads=0)
 
     def describe(self) -> str:
         whole = self.start == 0 and self.stop is None

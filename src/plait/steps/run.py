@@ -15,6 +15,7 @@ from plait.errors import DataError, PlaitError, RowError
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of
 from plait.rows.table import ROW, SOURCE, Rows
+from plait.steps.turns import Turns
 from plait.storage.blocks import BlockStore
 from plait.storage.source import Place
 
@@ -91,6 +92,7 @@ class Run:
     clock: Clock | None = None  # None where a later step makes it depend on the data
     sources: list[tuple[Path, Places]] = field(default_factory=list)  # origins name a source by its index
     stopping: threading.Event = field(default_factory=threading.Event)
+    turns: Turns = field(default_factory=Turns)
     resources: ExitStack = field(default_factory=ExitStack)
 
     @staticmethod

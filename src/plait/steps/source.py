@@ -35,7 +35,8 @@ class Read(Step):
 
     def derive(self) -> Traits:
         size = self.stop - self.start
-        return Traits({field.name: field.type for field in self.source.schema}, size, size, shuffled=self.shuffle)
+        columns = {field.name: field.type for field in self.source.schema}
+        return Traits(columns, size, size, shuffled=self.shuffle, lane_threads=8 if self.source.remote else 1)
 
     def data(self) -> str:
         """What a saved state knows of the rows."""
@@ -76,7 +77,7 @@ _NO_HOLD = _Hold((0, 0), 0, [])
 
 class _Fetcher:
     def __init__(self, step: Read, run: Run) -> None:
-        self._source, self._store, self._lanes = step.source, run.store, run.lanes
+        self._source, self._store, self._turns = step.source, run.store, run.turns
         self._id = run.add_source(step.source)
         self._starts = offsets_of(step.source.block_rows)
         self._first_block = int(self._starts.searchsorted(step.start, "right")) - 1
@@ -96,6 +97,10 @@ class _Fetcher:
             self._pool.update(block for block, _ in wanted)
         else:
             self._hold(visits)
+        if self._source.remote:
+            with self._turns.aside():
+                for block, _ in wanted:
+                    block.rows()
         parts = [(_columns_of(block), within[places], places, block) for block, places in wanted]
         gathered = {name: _gather(parts, index, len(rows)) for index, name in enumerate(self._source.schema.names)}
         return Rows(gathered, origins_of(self._id, slots.passes, rows))

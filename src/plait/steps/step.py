@@ -31,6 +31,7 @@ class Traits:
     by_batch: str | None = None  # the step that arranges whole batches, if any
     wants_one_lane: bool = False  # more lanes work, but worse
     needs_one_lane: bool = False
+    lane_threads: int = 1  # how many lanes gain from being read at once; 0 if they must stay on one thread
 
 
 class Step(ABC):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -13,12 +13,13 @@ from plait.rows.columns import Column, column_of, to_list
 from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.run import Run
-from plait.steps.step import Columns, RowWise
+from plait.steps.step import Columns, RowWise, Traits
 
 if TYPE_CHECKING:
     from plait.text.tokenizer import Tokenizer
 
 TOKENS = pa.large_list(pa.int32())
+_THREADS = 3  # enough to keep the tokenizer's own threads busy
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
@@ -37,6 +38,10 @@ class Tokenize(RowWise):
         known = self.upstream.traits.columns
         return None if known is None else {**known, "input_ids": TOKENS}
 
+    def derive(self) -> Traits:
+        traits = super().derive()
+        return replace(traits, lane_threads=traits.lane_threads and max(traits.lane_threads, _THREADS))
+
     def describe(self) -> str:
         return f"tokenize({self.text}, {self.tokenizer.fingerprint})"
 
@@ -46,7 +51,9 @@ class Tokenize(RowWise):
     def change(self, run: Run) -> Callable[[Rows], Rows]:
         def tokenize(rows: Rows) -> Rows:
             with run.naming(rows):
-                ids = self.tokenizer.encode(self._texts(self.column(rows, self.text)))
+                texts = self._texts(self.column(rows, self.text))
+                with run.turns.aside():
+                    ids = self.tokenizer.encode(texts)
             return rows.with_columns({"input_ids": column_of(ids)})
 
         return tokenize

@@ -53,6 +53,7 @@ class Mix(Step):
         weights = [tuple(phase.values()) for _, phase in self.phases]
         endless = runs_forever(weights, [traits.endless for traits in each], rules)
         rows = [traits.source_rows for traits in each]
+        threads = [traits.lane_threads for traits in each]
         # Where the first source ends by chance, the length would differ from seed to seed.
         by_chance = rules.method == "random" and rules.until == "first" and not endless
         indexed = all(traits.indexed for traits in each) and rules.by == "rows" and not by_chance
@@ -68,6 +69,7 @@ class Mix(Step):
             packed=any(traits.packed for traits in each),
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
             by_batch='mix(per="batch")' if rules.per == "batch" else None,
+            lane_threads=min(threads) and max(threads),
             wants_one_lane=any(traits.wants_one_lane for traits in each),
             needs_one_lane=any(traits.needs_one_lane for traits in each)
             or (indexed and rules.per == "row" and rules.until == "first" and not endless),
