@@ -2,7 +2,7 @@
 
     python benchmarks/prepare.py [--tokenizer NAME] [--write]
 
-It filters, tokenizes and packs the standard library's code, repeated until one core needs about twelve seconds.
+It filters, tokenizes and packs the standard library's code, repeated until one core needs about 14 seconds.
 --write puts the table into docs/scale.md.
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 
 import plait
 
-SECONDS, MOST_BYTES, TARGET = 12, 10**9, 1.6
+SECONDS, MOST_BYTES, TARGET = 14, 10**9, 1.6
 DOCS = Path(__file__).parents[1] / "docs" / "scale.md"
 CACHE = """
 import sys, plait, pyarrow.compute as pc

@@ -24,10 +24,11 @@ import pyarrow.parquet as pq
 
 import plait
 from plait.steps.cache import manifest as manifests
+from plait.steps.cache import read_cache
 from plait.steps.cache.folder import Folder
 from plait.steps.cache.shards import write_shard
-from plait.steps.cache.source import CacheSource, ReadCache
 from plait.storage import catalog
+from plait.storage.remote import RemoteFile
 
 FILES, BLOCKS, BLOCK_BYTES = 78_125, 32, 4_000_000
 DOCUMENT_BYTES, LENGTH = 4_000, 4_096
@@ -45,6 +46,11 @@ class Store(fsspec.AbstractFileSystem):
     """sim://JOB/ holds the data. Other names are files in `folder`."""
 
     protocol, folder, requests = "sim", None, []
+
+    @classmethod
+    def serve(cls, folder):
+        cls.folder = Path(folder)
+        fsspec.register_implementation(cls.protocol, cls)
 
     def real(self, path):
         job, _, name = path.partition("/")
@@ -75,6 +81,7 @@ class Store(fsspec.AbstractFileSystem):
 
 def build(folder):
     """One real file for each job, and a catalog that says there are many."""
+    Store.serve(folder)
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = "".join(file.read_text("utf-8") for file in library).encode("ascii", "ignore").decode()
     text *= -(-BLOCK_BYTES // len(text))
@@ -83,7 +90,7 @@ def build(folder):
     plait.read(folder / "raw.data").save_catalog(folder / "one")
     saved = catalog.decode((folder / "one").read_bytes(), "one")
     (scan,) = saved.scans
-    scan.stamp = f"{scan.size} 1"
+    scan.stamp = RemoteFile("", "sim://raw", None, Store().info("raw/0")).stamp  # as if it was scanned there
     saved.scans = [msgspec.structs.replace(scan, url=name_of("raw", each)) for each in range(FILES)]
     (folder / "catalog").write_bytes(catalog.encode(saved))
 
@@ -95,15 +102,12 @@ def build(folder):
 
 
 def run_rank(folder, job, rank):
-    Store.folder = Path(folder)
-    fsspec.register_implementation("sim", Store)
+    Store.serve(folder)
     began = time.perf_counter()
     if job == "raw":
         data = plait.read("sim://raw", catalog="sim://raw/catalog").shuffle().repeat().tokenize("bytes").pack(LENGTH)
     else:
-        place = Folder.at("sim://prepared", None)
-        source = CacheSource(place, manifests.load(place), place.entries())
-        data = plait.Dataset(ReadCache.over(source)).shuffle().repeat()
+        data = plait.Dataset(read_cache("sim://prepared", None, None)).shuffle().repeat()
     opened, listed = time.perf_counter(), len(Store.requests)
     options = {"lanes": WORLD, "rank": int(rank), "world_size": WORLD}
     with plait.Loader(data, BATCH, **options) as loader:

@@ -4,6 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+import pyarrow as pa
+
+os.environ.setdefault("COMMAND_PID", str(os.getpid()))  # local workers inherit it
+
 import plait
 
 
@@ -26,3 +30,19 @@ def watched(dataset, folder: Path, fatal_row=-1, victim="worker", times=1):
 @plait.register
 def divided(dataset, by):
     return dataset.map(lambda row: {**row, "ratio": 1 / (row["id"] - by)})
+
+
+@plait.register_format
+class Fatal(plait.Format):
+    """Notes every file that is scanned, and kills the command at file 140, once."""
+
+    name, suffixes = "fatal", (".fatal",)
+
+    def read(self, file):
+        number = int(file.read())
+        with open("rows", "a") as log:
+            print(number, file=log)
+        if number == 140 and not os.path.exists("killed"):
+            Path("killed").touch()
+            os.kill(int(os.environ["COMMAND_PID"]), signal.SIGKILL)
+        yield pa.table({"id": [number]})

@@ -186,6 +186,16 @@ def test_index_names_a_bad_line_and_goes_on_once_it_is_mended():
     assert command("index", "many")["sources"]["data"]["rows"] == 299
 
 
+def test_a_killed_index_keeps_its_finished_scans():
+    os.mkdir("many")
+    for number in range(150):
+        Path(f"many/{number}.fatal").write_text(str(number))
+    command("index", "many", "--workers", 1, *IMPORT, status=-signal.SIGKILL)
+    Path("rows").unlink()
+    assert command("index", "many", *IMPORT)["sources"]["data"]["rows"] == 150
+    assert min(times_seen()) >= 64
+
+
 def test_index_writes_the_catalogs_that_a_recipe_names():
     path = recipe(sources={"web": {"path": "web", "catalog": "web/catalog"}})
     for _ in range(2):  # the second time, the catalog lies among the data

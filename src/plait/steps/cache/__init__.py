@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from plait.errors import ConfigError, DataError, column_names
 from plait.steps.cache import manifest as manifests
-from plait.steps.cache.build import Engine, build, mend
+from plait.steps.cache.build import Engine, finish, mend
 from plait.steps.cache.folder import WORK, Entries, Folder
 from plait.steps.cache.manifest import FORMAT, Manifest
 from plait.steps.cache.source import CacheSource, ReadCache, broken, told
@@ -102,7 +102,7 @@ def _completed(
         mend(step, folder, manifest.shards, lost)
     else:
         Manifest(FORMAT, facts).save(folder)
-        manifest = build(step, folder, facts, engine)
+        manifest = finish(step, folder, facts, engine)
         names = {shard.name for shard in manifest.shards}
         for stray in filter(_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)

@@ -27,7 +27,7 @@ from plait.storage.threads import REQUESTS, thread_map
 Engine: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # like `map`
 
 
-def build(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> Manifest:
+def finish(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> Manifest:
     """Writes the missing shards. Gives the manifest to save."""
     staging = folder / WORK / "documents"
     (folder / WORK).make()

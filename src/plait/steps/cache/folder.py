@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import tempfile
 import threading
 import time
@@ -103,9 +102,13 @@ class Folder:
     def locked(self, is_done: Callable[[], bool]) -> Iterator[None]:
         """Waits for the folder's lock, or until `is_done`. The lock of a killed holder frees itself."""
         if self.is_remote:
-            local = cache.path_of("catalog", "lock", self.path)
-            with cache.locked(local), self._leased(f"{socket.gethostname()} {local}\n".encode(), is_done):
-                yield
+            name = cache.path_of("catalog", "lock", self.path)  # holds a name for all who share this cache
+            with cache.locked(name):
+                if not name.exists():
+                    with cache.writing(name) as file:
+                        file.write(uuid.uuid4().hex.encode())
+                with self._leased(name.read_bytes() + b"\n", is_done):
+                    yield
             return
         from filelock import FileLock
 
