@@ -79,7 +79,7 @@ def _connect(url: str, options: dict[str, Any]) -> Any:
     if is_s3:
         import_extra("s3fs", "s3")
         defaults = {"max_pool_connections": 2 * REQUESTS, "retries": {"total_max_attempts": 1}}
-        # Composing botocore's own user agent and checking its arguments is a sixth of a request's CPU time.
+        # botocore would otherwise compose its user agent and check its arguments for every request.
         defaults |= {"user_agent": "plait", "parameter_validation": False}
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs") or {}
         options["config_kwargs"] = {**defaults, **configured, **(options.get("config_kwargs") or {})}
