@@ -325,3 +325,37 @@ def test_a_registered_functions_path_is_relative_to_the_recipe():
     Path("sub/words.txt").write_text("a b")
     Path("sub/r.yaml").write_text("global_batch_size: 2\nsource: {words: words.txt}")
     assert list(plait.load("sub/r.yaml")) == [{"word": ["a", "b"]}]
+
+
+def test_registered_classes_serve_as_sources_steps_and_collates():
+    @plait.register()
+    class Prompts:
+        def __init__(self, count):
+            self.count = count
+
+        def __len__(self):
+            return self.count
+
+        def __getitem__(self, index):
+            return {"n": index}
+
+    @plait.register
+    class Skipping:
+        def __init__(self, n):
+            self.n = n
+
+        def __call__(self, dataset):
+            return dataset.filter(lambda row: row["n"] >= self.n)
+
+    @plait.register
+    class Scaled:
+        def __init__(self, by):
+            self.factor = 1 / by
+
+        def __call__(self, batch):
+            return [n * self.factor for n in batch["n"]]
+
+    recipe = "global_batch_size: 2\nsource: {prompts: 5}\nsteps: [{skipping: 2}]\ncollate: {scaled: %d}"
+    assert list(load(recipe % 2)) == [[1, 1.5], [2]]
+    with pytest.raises(plait.ConfigError, match="line 4: scaled failed: ZeroDivisionError"):
+        load(recipe % 0)

@@ -28,14 +28,16 @@ _registered: dict[str, Function] = {}
 
 
 @overload
-def register(name: str) -> Callable[[F], F]: ...
+def register(name: str | None = None) -> Callable[[F], F]: ...
 @overload
 def register(name: F) -> F: ...
-def register(name: Any) -> Any:
+def register(name: Any = None) -> Any:
     """Lets recipes name a function or class: `@register`, or `@register("name")`. Case is ignored.
 
     A source returns a dataset, a step takes one first and returns another, and a collate takes a batch first.
     """
+    if name is None:
+        return register
     if isinstance(name, str):
         return lambda function: _add(name, function)
     return _add(getattr(name, "__name__", ""), name)

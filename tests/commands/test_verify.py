@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 
 def spoil(file, lines):
     content = Path(file).read_text().splitlines()
@@ -65,3 +67,28 @@ def test_a_nan_equals_itself(cli, recipe):
     Path("nan.jsonl").write_text((json.dumps({"x": float("nan")}) + "\n") * 5)
     recipe(sources=None, source="nan.jsonl", steps=["shuffle"])
     assert cli("verify r.yaml").code == 0
+
+
+def test_objects_are_not_told_apart_by_their_address(cli, recipe):
+    Path("images.py").write_text(
+        "import plait\n"
+        "@plait.register\n"
+        "def images(dataset):\n"
+        "    return dataset.map(lambda row: {'n': row['n'], 'image': object()})\n"
+    )
+    recipe(steps=["shuffle", "images"])
+    assert cli("verify r.yaml --steps 2 --import images.py").code == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"format": "troch"}, "Did you mean 'torch'"),
+        ({"max_steps": 1e5}, "max_steps must be a whole number"),
+        ({"collate": {"pad": {"pad_id": 0, "length": 8}}}, "more than Pad's length"),
+    ],
+)
+def test_a_recipe_whose_loader_would_fail_does_not_pass(cli, recipe, keys, words):
+    recipe(**keys)
+    result = cli("verify r.yaml --steps 2")
+    assert result.code == 1 and words in result.err

@@ -52,7 +52,7 @@ def states_in(file: Path) -> list[Any]:
 def batch_at(recipe: Recipe, step: int, state_files: Sequence[Path]) -> tuple[Batch, list[dict[str, Any]]]:
     """A step's batch, and its trace."""
     states = [state for file in state_files for state in states_in(file)]
-    if isinstance(end := recipe.options.get("steps"), int) and step >= end:
+    if (end := recipe.options.get("steps")) is not None and step >= end:
         warn(f"The recipe ends the run before this step (max_steps: {end}).")
     with recipe.loader(**WHOLE, prefetch=0) as loader:
         if states:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,7 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import pyarrow as pa
 import typer
 
-from plait.cli.batches import world
+from plait.cli.batches import batches, world
 from plait.cli.options import Imports, Json, RecipePath, open_recipe
 from plait.cli.probes import alone, leaves, lineage
 from plait.cli.terminal import counted, emit, progress, say, warn
@@ -28,6 +30,7 @@ from plait.storage.memory import TableSource
 from plait.storage.source import Place
 
 _WORLDS = (2, 3, 8)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # in the repr of an image, or of most other objects
 
 
 class Fault(NamedTuple):
@@ -54,6 +57,9 @@ def verify(
         faults, rows = _faults(parsed)
         sound = all(fault.skipped for fault in faults)
         checks = _agreement(parsed, steps) if sound else {}
+        if sound and parsed.options.get("collate"):
+            with parsed.loader(rank=0, world_size=1, steps=None, prefetch=0) as loader:
+                deque(batches(loader, steps), 0)  # a collate that fails raises
     ok = sound and all(checks.values())
     if as_json:
         emit({"ok": ok, "rows": rows, "bad_records": [fault.as_json() for fault in faults], "checks": checks})
@@ -170,7 +176,7 @@ def _agreement(recipe: Recipe, steps: int) -> dict[str, bool]:
         with world(make, size, state) as ranks, progress(f"Running {counted(size, 'rank')}", count) as advance:
             digests = []
             for batch in ranks.run(count):
-                digests.append(hash(repr(batch)))  # as text, NaN equals NaN
+                digests.append(hash(_ADDRESS.sub("", repr(batch))))  # as text, NaN equals NaN
                 advance(1)
             return digests, ranks.state()
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plait import registry
-from plait.dataset import Dataset
+from plait.dataset import Dataset, from_rows
 from plait.errors import ConfigError, PlaitError, suggest
 from plait.recipe.document import Value, refuse_others
 from plait.recipe.expressions import expression_of
@@ -28,16 +30,36 @@ class Call:
 
     def __call__(self, *upstream: Dataset) -> Dataset:
         """A source takes nothing, and a step takes a dataset."""
+        with self._blamed():
+            result = self.with_arguments()(*upstream)
+            if not upstream and isinstance(result, Sized) and not isinstance(result, Dataset):
+                result = from_rows(result)
+        if not isinstance(result, Dataset):
+            raise self.where.error(f"{self.name} must return a plait dataset, not {type(result).__name__}.")
+        return result
+
+    def with_arguments(self) -> registry.Function:
+        """What is left to call with a dataset or a batch."""
+        with self._blamed():
+            if _makes_callables(self.function):
+                made: registry.Function = self.function(**self.arguments)
+                return made
+            return partial(self.function, **self.arguments)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
         with self.where.blamed(self.parts):
             try:
-                result = self.function(*upstream, **self.arguments)
+                yield
             except PlaitError:
                 raise
             except Exception as error:
                 raise ConfigError(f"{self.name} failed: {type(error).__name__}: {error}") from error
-        if not isinstance(result, Dataset):
-            raise self.where.error(f"{self.name} must return a plait dataset, not {type(result).__name__}.")
-        return result
+
+
+def _makes_callables(function: registry.Function) -> bool:
+    """Such a class, as Pad is, takes the recipe's arguments, and its instance takes the dataset or batch."""
+    return inspect.isclass(function) and "__call__" in dir(function)
 
 
 def parameters(function: registry.Function, skip: int = 0) -> dict[str, inspect.Parameter]:
@@ -57,7 +79,7 @@ def named_call(value: Value, kind: str, built_in: dict[str, registry.Function]) 
         function = registry.find(name, built_in)
     if function is None:
         raise value.error(f"There is no {kind} {name!r}. {suggest(name, registry.names(built_in))} {_HOW_TO_ADD}")
-    skip = 0 if function in registry.COLLATES.values() else 1
+    skip = 0 if _makes_callables(function) else 1
     if skip and not parameters(function):
         raise value.error(f"{name} cannot be a {kind}: it takes no arguments.")
     return call_of(name, function, value, given, skip)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from plait import registry
 from plait.dataset import Dataset, PathLike, mix, read
-from plait.errors import ConfigError, suggest
+from plait.errors import ConfigError, one_of, suggest, whole_number
+from plait.loader.formats import FORMATS
 from plait.loader.loader import Loader
 from plait.recipe.calls import Call, bound, call_of, named_call, parameters
 from plait.recipe.document import Value, read_document, refuse_others
@@ -94,7 +95,7 @@ def read_recipe(path: PathLike) -> Recipe:
     where = read_document(Path(path).expanduser())
     entries = where.entries("A recipe", ["source", *_MIX_KEYS, *_LOADER_KEYS])
     parts = {_LOADER_KEYS[key]: entries.pop(key) for key in list(entries) if key in _LOADER_KEYS}
-    options = {name: _collate(part) if name == "collate" else part.plain() for name, part in parts.items()}
+    options = {name: _option(name, part) for name, part in parts.items()}
     if "source" in entries:
         refuse_others(entries, "A recipe with one `source`", ["source", "steps"])
         own = _entries(entries["source"])
@@ -188,14 +189,16 @@ def _steps(value: Value | None) -> list[Call]:
     ]
 
 
-def _collate(value: Value) -> Any:
-    if value.plain() is None:
-        return None
-    call = named_call(value, "collate", registry.COLLATES)
-    if call.name not in registry.COLLATES:
-        return partial(call.function, **call.arguments)
-    with value.blamed(call.parts):
-        return call.function(**call.arguments)
+def _option(name: str, value: Value) -> Any:
+    plain = value.plain()
+    if name == "collate" and plain is not None:
+        return named_call(value, "collate", registry.COLLATES).with_arguments()
+    with value.blamed():  # the commands put their own in place of these two, so no Loader would check them
+        if name == "format":
+            one_of("format", plain, FORMATS)
+        if name == "steps" and plain is not None:
+            whole_number("max_steps", plain, 0)
+    return plain
 
 
 def _applied(dataset: Dataset, steps: Sequence[Call]) -> Dataset:
