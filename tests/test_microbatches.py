@@ -219,3 +219,18 @@ def test_a_batch_without_columns_is_refused(batch):
 def test_weights_refuse_a_total_that_cannot_be_right(arguments):
     with pytest.raises(plait.ConfigError):
         microbatches(ragged(2, 3), 1).weights(*arguments)
+
+
+@pytest.mark.parametrize("column", [["one", "two"], [90, 90], np.array([90, 90]), pa.array([90, 90])], ids=repr)
+def test_texts_and_lengths_are_not_counted_as_one_token_each(column):
+    with pytest.raises(plait.ConfigError, match="'x' has one value a row"):
+        microbatches({"x": column}, max_tokens=100, tokens="x")
+
+
+def test_shift_is_not_ignored_where_there_are_no_tokens():
+    with pytest.raises(plait.ConfigError, match="pass targets="):
+        microbatches({"response": [[1, 2], [3]]}, 1, shift=True)
+
+
+def test_printing_shows_the_parts():
+    assert repr(microbatches({"a": [1, 2, 3]}, 2)) == "Microbatches([{'a': [1, 2]}, {'a': [3]}])"

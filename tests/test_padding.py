@@ -239,3 +239,19 @@ def test_settings_that_do_not_fit_the_batch_are_refused(pad, batch, message):
 def test_wrong_arguments_are_refused_at_once(options):
     with pytest.raises(plait.ConfigError):
         Pad(**options)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_an_empty_row_or_a_plain_list_leaves_token_ids_whole_numbers(library):
+    make = pytest.importorskip(library).asarray
+    for first in (make([]), [], [3]):
+        batch = Pad(7)({"input_ids": [first, make([1, 2]), first]})
+        assert batch["input_ids"].dtype == make([1]).dtype
+        assert batch["input_ids"].tolist()[:2] == [[*first, 7, 7][:2], [1, 2]]
+        assert batch["attention_mask"].sum() == 2 + 2 * len(first)
+
+
+def test_no_gradient_is_lost_silently():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(plait.ConfigError, match="'logprobs' off from its gradient"):
+        Pad()({"logprobs": [torch.ones(1), torch.ones(2, requires_grad=True)]})

@@ -3,7 +3,7 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -339,3 +339,22 @@ def test_a_bad_rollout_is_named_and_nothing_of_its_push_is_kept(row, message):
 def test_wrong_arguments_are_refused_at_once(call):
     with pytest.raises(plait.ConfigError):
         call()
+
+
+def test_a_slice_gives_a_list_of_rollouts():
+    store = RolloutStore()
+    store.push({"n": n} for n in range(5))
+    assert store[-2:] == [{"n": 3}, {"n": 4}]
+
+
+def test_slips_are_refused_and_change_nothing(tmp_path):
+    store = RolloutStore()
+    with pytest.raises(plait.DataError, match=r"rows\[1\] has no fields"):
+        store.push([{"n": 0}, {}])
+    with pytest.raises(plait.ConfigError, match="a list of rollouts"):
+        store.push(namedtuple("Pair", "chosen rejected")({"n": 0}, {"n": 1}))
+    with pytest.raises(plait.ConfigError, match="takes a function"):
+        store.filter("reward")
+    with pytest.raises(plait.ConfigError, match="is a folder"):
+        store.save(tmp_path)
+    assert len(store) == 0

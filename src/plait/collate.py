@@ -248,13 +248,17 @@ def _rows(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _R
     rows = [row for row in column if row is not None]
     if not rows or not all(isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1 for row in rows):
         return None
-    first = rows[0]
+    # An empty row says nothing of the type: [], np.array([]) and torch.tensor([]) all count as floats.
+    filled = [row for row in rows if len(row)] or [row for row in rows if hasattr(row, "dtype")]
+    first: Any = next((row for row in filled if hasattr(row, "dtype")), [])
     if hasattr(first, "detach"):
+        if any(getattr(row, "requires_grad", False) for row in filled):
+            raise ConfigError(f"Pad would cut {name!r} off from its gradient. Detach it, or use torch's pad_sequence.")
         kind = "f" if first.is_floating_point() else "b" if str(first.dtype) == "torch.bool" else "i"
     elif hasattr(first, "dtype"):
         kind = first.dtype.kind
     else:
-        types = set(map(type, chain.from_iterable(rows)))
+        types = set(map(type, chain.from_iterable(filled)))
         if not all(issubclass(each, numbers.Real | None) for each in types) or not (types or expected):
             return None
         if type(None) in types:
@@ -265,14 +269,14 @@ def _rows(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _R
     if len(rows) < len(column):
         raise _missing(name)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return _Rows(lengths, kind in "iu", lambda: _joined(rows), _restorer(first))
+    return _Rows(lengths, kind in "iu", lambda: _joined(filled, first), _restorer(first))
 
 
-def _joined(rows: list[Any]) -> Array:
-    if not hasattr(rows[0], "detach"):
-        # An empty Python list would count as floats.
-        return np.concatenate([row for row in rows if len(row) or hasattr(row, "dtype")] or [np.arange(0)])
-    joined = sys.modules["torch"].cat(rows)
+def _joined(rows: list[Any], like: Any) -> Array:
+    if not hasattr(like, "detach"):
+        return np.concatenate(rows or [np.arange(0)])
+    torch = sys.modules["torch"]
+    joined = torch.cat([row if hasattr(row, "detach") else torch.tensor(row, device=like.device) for row in rows])
     flat: Array = (joined.float() if str(joined.dtype) == "torch.bfloat16" else joined).numpy(force=True)
     return flat
 

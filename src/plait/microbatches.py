@@ -34,6 +34,9 @@ class Microbatches(Sequence[B]):
     def __getitem__(self, index: Any) -> Any:
         return self._parts[index]
 
+    def __repr__(self) -> str:
+        return f"Microbatches({self._parts!r})"
+
     @cached_property  # counted on first use, as it waits for the device
     def targets(self) -> list[int]:
         """Each micro-batch's number of target tokens. Fillers have none."""
@@ -85,6 +88,11 @@ def microbatches(
     rows = _row_count(columns)
     token_paths = _chosen("tokens", tokens, columns) or _token_paths(columns)
     target_paths = _chosen("targets", targets, columns) or _ending("labels", columns) or token_paths
+    if shift and not target_paths:
+        raise ConfigError(f"shift=True needs tokens to count: pass targets=, one of {list(columns)}.")
+    for path in token_paths if rows and (tokens or max_tokens) else ():
+        if not _holds_sequences(columns[path]):
+            raise ConfigError(f"{path!r} has one value a row, not tokens to count. Name token ids or their mask.")
 
     if max_tokens is None and count and (size is None or count * size >= rows):
         edges = sorted({rows * part // count for part in range(count + 1)})
@@ -183,6 +191,10 @@ def _is_dataclass(node: Any) -> bool:
 
 def _holds_rows(node: Any) -> bool:
     return _is_array(node) or _is_dataclass(node) or isinstance(node, Mapping | list | tuple)
+
+
+def _holds_sequences(column: Any) -> bool:
+    return _holds_rows(column[0].as_py() if isinstance(column, pa.Array | pa.ChunkedArray) else column[0])
 
 
 def _columns(batch: Any) -> Columns:

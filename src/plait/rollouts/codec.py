@@ -29,8 +29,9 @@ Builder = Callable[[int, str, npt.NDArray[Any]], Any]
 
 def encode(rollout: Any, place: str) -> bytes:
     """`place` names the rollout in errors."""
-    if _fields(rollout) is None:
-        raise DataError(f"{place} is a {type(rollout).__name__}. A rollout is a dict or a dataclass.")
+    if not _fields(rollout):
+        what = f"is a {type(rollout).__name__}" if _fields(rollout) is None else "has no fields"
+        raise DataError(f"{place} {what}. A rollout is a dict or a dataclass.")
     try:
         return msgpack.encode(_packable(rollout, place))
     except (OverflowError, UnicodeError, RecursionError) as error:

@@ -10,7 +10,7 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import msgspec
 import xxhash
@@ -61,19 +61,24 @@ class RolloutStore:
         with self._lock:
             return len(self._entries)
 
-    def __getitem__(self, index: int) -> Rollout:
-        """A copy of one rollout, as a dict. Tensors are on the CPU."""
+    @overload
+    def __getitem__(self, index: int) -> Rollout: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Rollout]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        """A copy of one rollout, as a dict, or a list of such for a slice. Tensors are on the CPU."""
+        if isinstance(index, slice):
+            return [decode(encoded, as_pushed) for encoded in self._snapshot()[index]]
         with self._lock:
             encoded = self._entries[index].encoded
-        rollout: Rollout = decode(encoded, as_pushed)
-        return rollout
+        return decode(encoded, as_pushed)
 
     def __iter__(self) -> Iterator[Rollout]:
         return (decode(encoded, as_pushed) for encoded in self._snapshot())
 
     def push(self, rows: Iterable[Any]) -> int:
         """Adds copies of `rows`, dicts or dataclasses: all or none. Returns how many went to make room."""
-        if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
+        if not isinstance(rows, Iterable) or isinstance(rows, Mapping) or hasattr(rows, "_fields"):
             raise ConfigError(f"push takes a list of rollouts, not a {type(rows).__name__}: push([rollout]).")
         return self._add([encode(row, f"rows[{index}]") for index, row in enumerate(rows)])
 
@@ -82,6 +87,8 @@ class RolloutStore:
 
         In a store without `group`, every rollout is a group of one.
         """
+        if not callable(keep):
+            raise ConfigError(f"filter takes a function of a group's list of rollouts, not {keep!r}.")
         return self._drop(lambda group: not keep([decode(each, as_pushed) for each in group]))
 
     def drop_older_than(self, version: int, *, field: str = "version") -> int:
@@ -209,6 +216,8 @@ def _local(path: str | os.PathLike[str]) -> Path:
 
 def _write(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None:
     target = _local(path).resolve()
+    if target.is_dir():
+        raise ConfigError(f"{path} is a folder. Name a file in it.")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -60,7 +60,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._seed = whole_number("seed", seed, 0)
         if generator is not None:
             if not isinstance(generator, torch.Generator) or seed:
-                raise ConfigError("Give a seed or a torch.Generator, and not both.")
+                raise ConfigError(f"Give either seed= or a torch.Generator, not {seed=} and {generator=}.")
             self._seed = generator.initial_seed()
         self._rank, self._world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
         if rank >= world_size:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped, unused-ignore]
 
+from plait.collate import IGNORED
 from plait.errors import ConfigError, StateError
 from plait.loader.formats import VALID
 from plait.loader.loader import Loader
@@ -19,7 +20,6 @@ from plait.torch.distributed import gather_state
 from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch, settings_of
 
 _STATE_FILE = "plait.json"
-_IGNORED = -100
 
 # Settings that act on a DataLoader, and so could only be ignored: each one's default, and what to do instead.
 _REFUSED = {
@@ -164,7 +164,7 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def _targets(self, batch: Mapping[str, Any]) -> int:
         labels = batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"]
-        return int(labels.ne(_IGNORED).sum())
+        return int(labels.ne(IGNORED).sum())
 
     def _check(self, loader: Loader, use: str, rows: int, last: str) -> None:
         args, ours = self.args, settings_of(loader)
