@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from plait.errors import ConfigError, PlaitError
+from plait.errors import ConfigError, DataError, PlaitError
 from plait.storage import cache, listing, remote
 from plait.storage.local import File
 
@@ -60,6 +60,8 @@ class Folder:
             return Path(self.path, name).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise DataError(f"{self.path}/{name} cannot be read: {error.strerror}.") from error
 
     def write(self, name: str, data: bytes) -> None:
         with self.writing(name) as draft:
