@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from checker import check, column, documents, numbered
 
@@ -190,7 +191,8 @@ def test_columns_are_selected_and_renamed(lines):
         (lambda rows: rows.map("upper"), "function"),
         (lambda rows: rows.map(dict, batched=1), "True or False"),
         (lambda rows: rows.filter("id > 3"), "Arrow expression"),
-        (lambda rows: rows.filter(pc.field("absent") > 3), "does not fit"),
+        (lambda rows: rows.filter(pc.field("idd") > 3), "Did you mean 'id'"),
+        (lambda rows: rows.filter(pc.field("text") > 3), "does not fit"),
         (lambda rows: rows.tokenize("bytes", column="id"), "needs text"),
         (lambda rows: rows.shuffle(window=0), "window"),
         (lambda rows: rows.shuffle_buffer(0.5), "size"),
@@ -203,6 +205,15 @@ def test_columns_are_selected_and_renamed(lines):
 def test_wrong_arguments_are_refused(lines, build, message):
     with pytest.raises(plait.ConfigError, match=message):
         build(lines)
+
+
+def test_text_that_is_not_utf8_is_named_wherever_it_is_first_needed(tmp_path):
+    pq.write_table(pa.table({"text": pa.array([b"a", b"b", b"\xff"]).view(pa.string())}), tmp_path / "a.parquet")
+    rows = plait.read(tmp_path)
+    readers = [rows, rows.map(dict), rows.map(dict, batched=True), rows.filter(bool), plait.Loader(rows, 2)]
+    for reader in readers:
+        with pytest.raises(plait.DataError, match=r"a\.parquet, row 3: .*not UTF-8"):
+            list(reader)
 
 
 def test_a_dataset_describes_itself(lines):

@@ -150,6 +150,15 @@ def test_wrong_arguments_are_refused_at_once(build, message):
         build(documents([3]))
 
 
+def test_packing_warns_when_it_would_leave_out_a_chat_s_labels():
+    chats = plait.from_rows({"prompt": ["a"], "response": ["b"]})
+    chats = chats.chat(
+        "bytes", prompt="prompt", response="response", template="{{ messages | join(attribute='content') }}"
+    )
+    with pytest.warns(UserWarning, match="labels"):
+        chats.pack(8)
+
+
 def test_grouping_by_length_wastes_under_10_percent_and_stays_shuffled():
     lengths = np.random.default_rng(0).lognormal(4, 0.8, 6000).clip(1, 999).astype(int).tolist()
     loader = plait.Loader(documents(lengths).shuffle().group_by_length(), 16, collate=plait.Pad(0))

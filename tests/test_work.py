@@ -81,6 +81,15 @@ def test_one_rank_of_8_does_about_an_eighth_of_the_work(folder, work, step):
         assert 0.11 < costs[1][unit] / costs[0][unit] < 0.145
 
 
+def test_columns_that_packing_or_selecting_leaves_out_are_not_decoded(folder, work):
+    _, done = work
+    rows, costs = plait.read(folder).shuffle(), []
+    for dataset in rows, rows.select_columns("id"), rows.tokenize("bytes").pack(64):
+        list(plait.Loader(dataset, 64))
+        costs.append(done()["bytes"])
+    assert costs[1] + costs[2] == costs[0]
+
+
 def test_a_rank_skips_the_other_slots_of_a_lane_that_it_shares(work):
     call, done = work
     rows = column(plait.Loader(numbered(800).map(call), 80, rank=3, world_size=8))

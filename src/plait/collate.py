@@ -14,11 +14,11 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, flag, one_of, suggest, whole_number
+from plait.labels import IGNORED
 
 T = TypeVar("T")
 Array = npt.NDArray[Any]
 
-IGNORED = -100  # the label that PyTorch's and Hugging Face's losses leave out
 # Columns that run beside input_ids, known by the end of their name, and what pads them.
 COMPANIONS = {"labels": IGNORED, "special_tokens_mask": 1} | dict.fromkeys(
     ("mask", "masks", "token_type_ids", "position_ids", "segment_ids"), 0

@@ -27,7 +27,7 @@ from plait.steps.repeat import Repeat
 from plait.steps.source import Read
 from plait.steps.step import Step
 from plait.steps.tokenize import Tokenize
-from plait.steps.whole import read_whole, size_of
+from plait.steps.whole import read_records, read_whole, size_of
 
 PathLike = str | os.PathLike[str]
 
@@ -163,7 +163,7 @@ class Dataset:
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
         """The first rows, as dicts."""
-        return [row for rows in read_whole(self._step, whole_number("n", n, 0)) for row in rows.plain_records()]
+        return list(read_records(self._step, whole_number("n", n, 0)))
 
     @property
     def schema(self) -> pa.Schema:
@@ -185,7 +185,7 @@ class Dataset:
         source.save_catalog(path)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (row for rows in read_whole(self._step) for row in rows.plain_records())
+        return read_records(self._step)
 
     def __len__(self) -> int:
         size = size_of(self._step)

@@ -6,6 +6,7 @@ import difflib
 import importlib
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 
@@ -38,9 +39,10 @@ class RowError(Exception):
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < minimum:
-        raise ConfigError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
-    return operator.index(value)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= minimum:
+            return operator.index(value)
+    raise ConfigError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
 
 
 def flag(name: str, value: Any) -> bool:

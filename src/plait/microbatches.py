@@ -14,8 +14,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from plait.collate import IGNORED
 from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
+from plait.labels import IGNORED
 
 B = TypeVar("B")
 Columns = dict[str, Any]  # by path, such as "chosen.input_ids"

@@ -109,7 +109,9 @@ class Feed:
         ledger = entry.ledger
         parts, first = ledger.parts[start:stop], ledger.bounds[start]
         bounds = [bound - first for bound in ledger.bounds[start : stop + 1]]
-        made = self._formatter.batches(rows.slice(first, ledger.bounds[stop]), copies, parts, bounds)
+        rows = rows.slice(first, ledger.bounds[stop])
+        with self._epoch.run.naming(rows):
+            made = self._formatter.batches(rows, copies, parts, bounds)
         batches = zip(made, parts, strict=True)
         if self._collate is None:
             return [(batch if part.size else emptied(batch), entry, None) for batch, part in batches]

@@ -12,7 +12,7 @@ import pyarrow as pa
 from plait.errors import import_extra
 from plait.loader.ranks import Part
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
-from plait.rows.columns import Column, Values
+from plait.rows.columns import Column, Values, pylist
 from plait.rows.objects import UNTYPED, Objects
 from plait.rows.table import Rows
 
@@ -70,7 +70,7 @@ class Formatter:
         """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""
         ragged = is_list(array.type) and not isinstance(array.type, pa.FixedSizeListType)
         if self._format == "python" or not _is_numbers(array.type.value_type if ragged else array.type):
-            return [array[start:stop].to_pylist() for start, stop in edges]
+            return [pylist(array[start:stop], start) for start, stop in edges]
         offsets = offsets_in(array).tolist() if ragged else []
         values = None if array.null_count else _numbers(array.values[offsets[0] : offsets[-1]] if ragged else array)
         if values is None:  # NumPy has no missing value, so a batch with one stays a list

@@ -52,4 +52,5 @@ def sizes_of(offsets: Ints) -> Ints:
 def ranges(starts: Ints, sizes: Ints) -> Ints:
     """range(start, start + size) for each pair, joined."""
     offsets = offsets_of(sizes)
-    return (starts - offsets[:-1]).repeat(sizes) + np.arange(offsets[-1])
+    joined: Ints = (starts - offsets[:-1]).repeat(sizes) + np.arange(offsets[-1])
+    return joined

@@ -20,7 +20,7 @@ def key_of(*parts: int | str) -> int:
 
 def hashes(key: int | Keys, counters: Ints) -> Keys:
     """SplitMix64's output at each counter. For one key, different counters never collide."""
-    x: Keys = (counters + 1).astype(np.uint64) * GOLDEN + key
+    x: Keys = (counters + 1).astype(np.uint64) * np.uint64(GOLDEN) + np.asarray(key, np.uint64)
     x ^= x >> 30
     x *= 0xBF58476D1CE4E5B9
     x ^= x >> 27

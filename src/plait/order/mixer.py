@@ -62,6 +62,7 @@ class Mixer:
 
     def given(self, offset: int) -> Ints:
         """Each source's rows before an offset."""
+        given: Ints
         latest, given = self._latest
         if offset == latest or not self._spans:
             return given

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from plait.errors import RowError
 from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import is_list, offsets_in, to_arrow
@@ -58,7 +59,20 @@ def type_of(column: Column) -> pa.DataType | None:
 
 
 def to_list(column: Column) -> list[Any]:
-    values: list[Any] = column.values.tolist() if isinstance(column, Objects) else column.arrow().to_pylist()
+    values: list[Any] = column.values.tolist() if isinstance(column, Objects) else pylist(column.arrow())
+    return values
+
+
+def pylist(array: pa.Array, first_row: int = 0) -> list[Any]:
+    """Parquet and Arrow values are not checked when read, since that would touch every byte."""
+    try:
+        values: list[Any] = array.to_pylist()
+    except (ValueError, OverflowError) as error:
+        if len(array) == 1:
+            what = "its text is not UTF-8" if isinstance(error, UnicodeError) else f"Python has no such {array.type}"
+            raise RowError(first_row, f"{what} ({error}).") from None
+        half = len(array) // 2
+        return pylist(array[:half], first_row) + pylist(array[half:], first_row + half)
     return values
 
 

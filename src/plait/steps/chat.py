@@ -35,8 +35,8 @@ class ApplyChat(RowWise):
 
     def change(self, run: Run) -> Callable[[Rows], Rows]:
         def apply(rows: Rows) -> Rows:
-            inputs = {name: to_list(self.column(rows, name)) for name in self.tokenizer.columns}
             with run.naming(rows):
+                inputs = {name: to_list(self.column(rows, name)) for name in self.tokenizer.columns}
                 ids, labels, cut = self.tokenizer.encode(inputs)
             return rows.with_columns({"input_ids": column_of(ids), "labels": column_of(labels)}).with_cut(cut)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from plait.errors import ConfigError
 from plait.rows.table import Rows
+from plait.steps.protocol import Bound
 from plait.steps.run import Run
 from plait.steps.step import Columns, RowWise
 
@@ -23,6 +24,9 @@ class Select(RowWise):
 
     def describe(self) -> str:
         return f"select_columns({', '.join(self.names)})"
+
+    def bind(self, run: Run) -> Bound:
+        return self.upstream.narrowed(set(self.names)).bind(run).then(self.change(run))
 
     def change(self, run: Run) -> Callable[[Rows], Rows]:
         return lambda rows: Rows({name: self.column(rows, name) for name in self.names}, rows.origins)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,7 @@ class Filter(After):
             try:
                 pa.Table.from_batches([], pa.schema(known)).filter(self.test)
             except pa.ArrowException as error:
+                self.need_columns(re.findall(r"No match for FieldRef.Name\((.*?)\) in", str(error)))
                 reason = str(error).partition("\n")[0]
                 raise ConfigError(f"{self.explain()} does not fit the columns {list(known)}: {reason}") from error
 
@@ -62,8 +64,9 @@ class Filter(After):
     def kept(self, rows: Rows, run: Run) -> Ints:
         if callable(self.test):
             with run.naming(rows):
+                records = rows.records()
                 try:
-                    return np.flatnonzero(call_each(lambda row: bool(self.test(row)), rows.records(), run))
+                    return np.flatnonzero(call_each(lambda row: bool(self.test(row)), records, run))
                 except RowError as error:
                     raise RowError(error.index, f"{self.explain()} failed: {error.reason}") from error.__cause__
         table = rows.arrow().append_column(_NUMBER, to_arrow(np.arange(len(rows))))

@@ -63,14 +63,14 @@ class _Mapper:
             size = min(_BATCH_ROWS, -(-len(rows) // max(1, self._step.processes)))
             edges = [*range(0, len(rows), size), len(rows)]
             return Rows.concat(self._apply_batches([rows.slice(*edge) for edge in pairwise(edges)]))
-        items: list[Any] = rows.records()
-        if self._step.with_rng:
-            items = list(zip(items, self._keys(rows), strict=True))
         with self._run.naming(rows):
+            items: list[Any] = rows.records()
+            if self._step.with_rng:
+                items = list(zip(items, self._keys(rows), strict=True))
             return Rows(self._reader.columns(self._call(items), rows.columns), rows.origins)
 
     def _apply_batches(self, batches: list[Rows]) -> list[Rows]:
-        items = [(rows.lists(), self._keys(rows)) if self._step.with_rng else rows.lists() for rows in batches]
+        items = [self._item(rows) for rows in batches]
         try:
             results = self._call(items)
         except RowError as error:
@@ -82,6 +82,10 @@ class _Mapper:
                 among = f" (in the call on {len(rows)} rows that starts here)" if len(rows) > 1 else ""
                 raise RowError(0, error.reason + among) from error.__cause__
         return [self._from_batch(result, rows) for result, rows in zip(results, batches, strict=True)]
+
+    def _item(self, rows: Rows) -> Any:
+        with self._run.naming(rows):
+            return (rows.lists(), self._keys(rows)) if self._step.with_rng else rows.lists()
 
     def _from_batch(self, result: Any, rows: Rows) -> Rows:
         with self._run.naming(rows):

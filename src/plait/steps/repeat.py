@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +37,9 @@ class Repeat(After):
 
     def shuffled(self, window: int | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
+
+    def narrowed(self, names: Set[str]) -> Step:
+        return replace(self, upstream=self.upstream.narrowed(names))
 
     def bind(self, run: Run) -> Bound:
         if self.traits.by_batch and len(run.batches.phases) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -58,6 +59,10 @@ class Read(Step):
             return super().sliced(start, stop)
         end = self.stop if stop is None else min(self.stop, self.start + stop)
         return replace(self, start=min(self.start + start, end), stop=end)
+
+    def narrowed(self, names: Set[str]) -> Step:
+        kept = [name for name in self.source.schema.names if name in names]
+        return self if len(kept) == len(self.source.schema) else replace(self, source=self.source.select(kept))
 
     def bind(self, run: Run) -> Indexed:
         size = self.stop - self.start

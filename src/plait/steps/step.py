@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -63,6 +63,10 @@ class Step(ABC):
             f"take and skip choose a range of a source in file order, so they cannot come after {self.explain()}. "
             "Put them straight after the source, or end the run with Loader(steps=)."
         )
+
+    def narrowed(self, names: Set[str]) -> Step:
+        """The same rows, with perhaps only these columns, so that the others need not be fetched or decoded."""
+        return self
 
     def chain(self) -> list[Step]:
         """The steps from the source or mix that this one follows, up to itself."""

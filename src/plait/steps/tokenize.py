@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from plait.rows.columns import Column, column_of, to_list
 from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.run import Run
-from plait.steps.step import Columns, RowWise, Traits
+from plait.steps.step import Columns, RowWise, Step, Traits
 
 if TYPE_CHECKING:
     from plait.text.tokenizer import Tokenizer
@@ -47,6 +47,9 @@ class Tokenize(RowWise):
 
     def explain(self) -> str:
         return f"tokenize({self.tokenizer.name})"
+
+    def narrowed(self, names: Set[str]) -> Step:
+        return replace(self, upstream=self.upstream.narrowed((names - {"input_ids"}) | {self.text}))
 
     def change(self, run: Run) -> Callable[[Rows], Rows]:
         def tokenize(rows: Rows) -> Rows:

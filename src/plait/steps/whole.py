@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,23 @@ _MOST_BYTES = 32 * 2**20
 
 def read_whole(step: Step, limit: int | None = None) -> Iterator[Rows]:
     """The rows, a few at first and then many at a time."""
+    return (rows for _, rows in _read(step, limit))
+
+
+def read_records(step: Step, limit: int | None = None) -> Iterator[dict[str, Any]]:
+    for run, rows in _read(step, limit):
+        with run.naming(rows):
+            records = rows.plain_records()
+        yield from records
+
+
+def _read(step: Step, limit: int | None) -> Iterator[tuple[Run, Rows]]:
     with closing(Run.start(History())) as run:
         stream = step.bind(run).stream(run)
         reader = stream.open(0, 0, np.zeros(len(stream.fields), np.int64))
         count, total = 1, 0
         while len(rows := reader.read(count if limit is None else min(count, limit - total))[0]):
-            yield rows
+            yield run, rows
             total += len(rows)
             count = max(1, min(2 * count, _MOST_ROWS, count * _MOST_BYTES // max(1, rows.nbytes)))
 

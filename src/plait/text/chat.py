@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, RowError, import_extra, one_of, whole_number
+from plait.labels import IGNORED
 from plait.text.engines import Encoded, Ints
 from plait.text.fingerprint import digest
 from plait.text.specs import open_spec
 from plait.text.tokenizer import decode, token_lists
 
-IGNORED = -100  # the label that PyTorch's cross-entropy skips
 _ROWS = 256  # chats in one call to the tokenizer, which bounds the memory in flight
 
 

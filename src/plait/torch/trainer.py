@@ -11,8 +11,8 @@ import torch
 import transformers
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped, unused-ignore]
 
-from plait.collate import IGNORED
 from plait.errors import ConfigError, StateError
+from plait.labels import IGNORED
 from plait.loader.formats import VALID
 from plait.loader.loader import Loader
 from plait.microbatches import microbatches

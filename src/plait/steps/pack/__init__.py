@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import pyarrow as pa
 from plait.errors import ConfigError
 from plait.order.hashing import Ints
 from plait.rows.buffers import dtype_of, is_list
+from plait.steps.chat import ApplyChat
 from plait.steps.grouped import GROUP_FIELDS
 from plait.steps.pack.best_fit import BestFit
 from plait.steps.pack.concat import Concat
@@ -38,6 +40,10 @@ class Pack(After):
             dtype = self._dtype(name)
             if dtype is not None and (self.method == "best_fit" or self.layout.pad_id is not None):
                 self.layout.padding(name, dtype)
+        if isinstance(self.upstream, ApplyChat) and "labels" not in self.layout.names:
+            warnings.warn(
+                'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
+            )
 
     def _dtype(self, name: str) -> np.dtype[Any] | None:
         """Of a column's tokens, where that is known in advance."""
@@ -71,7 +77,12 @@ class Pack(After):
 
     def bind(self, run: Run) -> Streaming:
         inner = run.timed_by(None)
-        documents = self.upstream.bind(inner).then(partial(self.layout.documents, self, run)).stream(inner)
+        documents = (
+            self.upstream.narrowed(set(self.layout.names))
+            .bind(inner)
+            .then(partial(self.layout.documents, self, run))
+            .stream(inner)
+        )
         kind, fields = (Concat, ("used",)) if self.method == "concat" else (BestFit, GROUP_FIELDS)
 
         def open_lane(upstream: Reader, lane: int, pass_: int, own: Ints) -> Reader:

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, RowError
+from plait.labels import IGNORED
 from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.columns import Column, lengths_of, to_list
@@ -22,7 +23,6 @@ from plait.steps.step import After
 
 LOSSES = ("dropped_documents", "dropped_tokens", "padded_tokens")
 BOUNDARIES = ("position_ids", "segment_ids")
-IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Layout:
 
     def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         tokens = "input_ids" if "input_ids" in self.names else self.names[0]
-        value = (self.pad_id or 0) if name == tokens else IGNORED_LABEL if name == "labels" else 0
+        value = (self.pad_id or 0) if name == tokens else IGNORED if name == "labels" else 0
         try:
             return np.full(self.length, dtype.type(value))
         except OverflowError:
