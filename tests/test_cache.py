@@ -318,6 +318,20 @@ def test_a_manifest_that_cannot_be_used_says_why(text, message, tmp_path):
         numbered(3).cache(tmp_path)
 
 
+def test_read_knows_a_cache_folder(tmp_path):
+    documents([11, 4, 5]).pack(8, overflow="drop").cache(tmp_path / "a")
+    dropped = plait.Loader(plait.read(tmp_path / "a", columns="input_ids"), 1).stats()["dropped"]
+    assert (dropped["documents"], dropped["tokens"]) == (1, 12)
+    assert len(list(plait.read(tmp_path / "a").pack(4))) == 2
+    (tmp_path / "a" / "00000-0.arrow").unlink()
+    with pytest.raises(plait.DataError, match=r"00000-0\.arrow is missing"):
+        plait.read(tmp_path / "a")
+    with pytest.raises(plait.PlaitError, match="row 301"):
+        numbered(600).map(lambda row: never(row) if row["id"] == 300 else row).cache(tmp_path / "b")
+    with pytest.raises(plait.DataError, match="is unfinished"):
+        plait.read(tmp_path / "b")
+
+
 SCRIPT = """
     import os, signal, sys, plait
     def note(row):

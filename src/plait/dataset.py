@@ -213,8 +213,12 @@ def read(
     max_depth: int | None = None,
 ) -> Dataset:
     """The rows of a file, folder, glob, URL, or a list of them. Scans the files now, or loads their catalog."""
+    from plait.steps.cache import read_cache
     from plait.storage.files import open_files
 
+    as_it_is = on_error == "raise" and all(each is None for each in (format, catalog, max_line_bytes, max_depth))
+    if as_it_is and (stored := read_cache(paths, columns, storage_options)):
+        return Dataset(stored)
     source = open_files(
         paths,
         columns=columns,

@@ -101,6 +101,8 @@ def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tal
         for path, asked, served in _shares(pipeline, (), epoch, step, tally, packed_later=False)
     }
     firsts = [chain[0] for _, chain in pipeline.walk()]
+    # What a cache lost when it was made counts from the start, like bad records.
+    tally = sum((Counter(getattr(first.source, "losses", {})) for first in firsts if isinstance(first, Read)), tally)
     return {
         "rows": sum(source["rows"] for source in sources.values()),
         "tokens": sum(source["tokens"] for source in sources.values()),

@@ -32,7 +32,7 @@ class Pack(After):
         self.need_columns(self.layout.names)
         self.refuse_after_schedule()
         self.refuse_after_batches()
-        if self.upstream.traits.packed:
+        if any(isinstance(step, Pack) for _, chain in self.upstream.walk() for step in chain):
             raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
         if self.layout.boundaries and (taken := set(BOUNDARIES) & set(self.layout.names)):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
