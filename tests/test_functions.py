@@ -175,6 +175,38 @@ def test_a_filter_that_keeps_one_row_in_a_thousand_is_not_mistaken_for_that():
     assert column(plait.Loader(rare, 16, steps=2)) == [7] * 32
 
 
+def test_a_long_dry_stretch_of_an_iterable_is_not_mistaken_for_that_either():
+    rows = plait.from_iterable(lambda: ({"id": number} for number in range(130_000))).repeat()
+    assert rows.filter(pc.field("id") > 125_000).head(1) == [{"id": 125_001}]
+
+
+def test_a_function_may_reuse_its_dict():
+    result = {}
+    assert column(plait.Loader(numbered(8).map(lambda row: result.update(row) or result), 4)) == list(range(8))
+
+
+def test_an_expression_tests_each_row_by_its_own_values():
+    def row_of(row):
+        number = row["id"]
+        return {
+            "id": number,
+            "x": {300: 2.5, 301: None}.get(number, 3),
+            "tag": None if number % 50 else "a",
+            "any": row,
+        }
+
+    rows = numbered(400).map(row_of).map(lambda row: {**row, "any": object()})
+    assert [row["id"] for row in rows.filter(pc.field("x") / 2 > 1)] == [300]
+    assert len(list(rows.filter(pc.starts_with(pc.field("tag"), "a")))) == 8
+    views = plait.from_rows({"text": pa.array(["a", "b"], pa.string_view())})
+    assert list(views.filter(pc.field("text") == "b")) == [{"text": "b"}]
+
+
+def test_empty_documents_from_a_map_do_not_change_the_tokens_type():
+    rows = numbered(60).map(lambda row: {"input_ids": np.arange(4, dtype=np.int32) if row["id"] % 7 > 1 else []})
+    assert {batch["input_ids"].dtype for batch in plait.Loader(rows.pack(3), 2)} == {np.dtype(np.int32)}
+
+
 def test_columns_are_selected_and_renamed(lines):
     dataset = lines.rename_columns({"id": "text", "text": "id"}).select_columns(["id"])
     assert check(dataset, 24)[0]["id"][:2] == ["row 0", "row 1"]

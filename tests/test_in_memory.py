@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from datetime import date, datetime
 from itertools import islice
 
 import numpy as np
@@ -59,6 +60,10 @@ def test_from_rows_takes_dicts_columns_and_tables(rows):
     assert list(plait.from_rows(rows)) == ROWS
 
 
+def test_a_masked_value_is_missing():
+    assert list(plait.from_rows({"x": np.ma.array([1, 2], mask=[0, 1])})) == [{"x": 1}, {"x": None}]
+
+
 def test_from_rows_takes_a_hugging_face_dataset_with_its_selection():
     datasets = pytest.importorskip("datasets")
     assert list(plait.from_rows(datasets.Dataset.from_list(ROWS).select([1, 0]))) == ROWS[::-1]
@@ -91,6 +96,8 @@ def test_rows_in_memory_are_known_by_their_values():
         ([1, 2], "row 1"),
         ({"a": [1], "b": [1, 2]}, "differ in length"),
         ({"a": "text"}, "list of values"),
+        ({"a": ["text", b"bytes"]}, "row 2"),
+        ({"a": [date(2020, 1, 1), datetime(2020, 1, 1, 12)]}, "row 2"),
         ([{"a": 1}, {"a": 2}, {"a": "three"}], "row 3: 'three' in column 'a'"),
     ],
 )

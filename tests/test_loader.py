@@ -223,9 +223,16 @@ def test_passes_add_up_over_epochs_and_survive_a_resume(wrap):
     first, second = (plait.Loader(dataset, 8) for _ in range(2))
     assert len([*first, *first, *islice(first, 5)]) > 20
     second.load_state_dict(first.state_dict())
-    for loader in first, second:
-        passes = [source["passes"] for source in loader.stats()["sources"].values()]
-        assert passes == pytest.approx([2.5, 1.25, 0], rel=0.1)
+    passes = [source["passes"] for source in first.stats()["sources"].values()]
+    assert passes == pytest.approx([2.5, 1.25, 0], rel=0.1)
+    assert [second.stats()["sources"][name]["passes"] for name in ("a", "paused")] == passes[::2]
+
+
+def test_passes_count_inner_repeats_and_epochs_that_were_left():
+    loader = plait.Loader(numbered(10).repeat(3).filter(bool).repeat(), 5)
+    list(islice(loader, 13))
+    loader.set_epoch(1)
+    assert loader.stats()["sources"]["data"]["passes"] == 6.5
 
 
 @pytest.mark.parametrize(

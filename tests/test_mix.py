@@ -1,4 +1,5 @@
 from collections import Counter
+from decimal import Decimal
 from itertools import islice
 
 import numpy as np
@@ -132,6 +133,30 @@ def test_a_finite_source_beside_an_endless_one_comes_once(wrap):
     sources = wrap({"a": numbered(37).shuffle(), "b": numbered(9, 100).shuffle().repeat()})
     rows = column(check(plait.mix(sources, {"a": 1, "b": 1}), 24))
     assert sorted(row for row in rows if row < 100) == list(range(37))
+
+
+@pytest.mark.parametrize("wrap", [dict, streaming])
+def test_an_endless_source_is_shuffled_anew_in_each_pass_of_a_repeat_around_it(wrap):
+    mixed = plait.mix(
+        wrap({"big": numbered(1000).repeat(), "small": numbered(4, 5000)}), {"big": 1, "small": 1}, until="first"
+    )
+    assert len(set(column(plait.Loader(mixed.shuffle().repeat(), 10, lanes=1, steps=20)))) > 80
+
+
+def test_a_mapped_source_takes_the_type_of_those_beside_it():
+    text = plait.from_rows({"text": ["some text"]}).repeat()
+    mapped = text.map(lambda row: {"input_ids": [1, 2, 3]})
+    mixed = plait.mix({"a": text.tokenize("bytes").pack(4), "b": mapped.pack(4)}, {"a": 20, "b": 1})
+    assert {batch["input_ids"].dtype for batch in plait.Loader(mixed, 2, steps=60)} == {np.dtype(np.int32)}
+
+
+def test_dictionaries_too_large_to_join_keep_their_values():
+    def words(start):
+        kind = pa.dictionary(pa.int8(), pa.string())
+        return plait.from_rows({"word": pa.array([str(start + at) for at in range(100)]).cast(kind)})
+
+    (batch,) = plait.Loader(plait.mix({"a": words(0), "b": words(100)}), 200)
+    assert sorted(map(int, batch["word"])) == list(range(200))
 
 
 def test_nested_mixes_multiply_their_shares():
@@ -270,6 +295,9 @@ def test_a_mix_has_every_source_s_columns_widened():
 def test_columns_that_do_not_go_together_are_named():
     with pytest.raises(plait.ConfigError, match=r"'id' holds int64 in 'a' and string in 'b'"):
         plait.mix({"a": numbered(1), "b": plait.from_rows({"id": ["x"]})})
+    for pair in ([Decimal("0.1")], [0.5]), ([["text"]], [[b"bytes"]]):
+        with pytest.raises(plait.ConfigError, match="do not go together"):
+            plait.mix({name: plait.from_rows({"x": values}) for name, values in zip("ab", pair, strict=True)})
     with pytest.raises(plait.ConfigError, match="overwrite"):
         plait.mix({"a": numbered(1)}, label="id")
     with pytest.raises(plait.ConfigError, match="select_columns"):

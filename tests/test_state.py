@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from itertools import islice
 
+import pyarrow.compute as pc
 import pytest
 from checker import check, column, documents, loaders, numbered, resumed, run, saved
 
@@ -257,6 +258,48 @@ def test_new_weights_are_refused_when_packing_follows_the_mix():
 
     with pytest.raises(plait.StateError, match="pack first"):
         resumed(after(packed(1), 2)[1], packed(2), 24, 1)
+
+
+@pytest.mark.parametrize("per", ["row", "batch"])
+def test_a_source_added_to_a_random_mix_leaves_the_past_as_it_was(per):
+    options = {"method": "random", "per": per}
+    before, state = after(mixed("indexed", options, b=1, c=1), 30)
+    (loader,) = resumed(state, mixed("indexed", options, a=1, b=1, c=1), 24, 1)
+    assert len(set(column([*before, *islice(loader, 20)]))) == 50 * 24
+    loader.seek(0)
+    assert list(islice(loader, 30)) == before
+
+
+def test_a_streaming_source_added_before_a_buffer_loses_no_row():
+    rows = {name: numbered(99, 100 * at).repeat() for at, name in enumerate("abc")}
+    rows["c"] = rows["c"].filter(bool)
+    before, state = after(plait.mix({"a": rows["a"], "b": rows["b"]}).shuffle_buffer(8), 2, batch_size=2, lanes=1)
+    served = sorted(column(before + after(plait.mix(rows).shuffle_buffer(8), 14, batch_size=2, state=state)[0]))
+    counts = Counter(row // 100 for row in served)
+    assert served == [100 * source + row for source in range(3) for row in range(counts[source])]
+    with pytest.raises(plait.StateError, match="weight of 0"):
+        resumed(state, plait.mix({"a": rows["a"]}).shuffle_buffer(8), 2, 1)
+
+
+def test_a_change_at_an_epoch_s_edge_leaves_the_epoch_before_as_it_was():
+    first = plait.Loader(numbered(10), 4, last="drop", format="python")
+    served = list(first)
+    second = plait.Loader(numbered(10), 2, last="drop", format="python")
+    second.load_state_dict(first.state_dict())
+    served += second
+    second.seek(0)
+    assert [*second, *second] == served
+    schedule = plait.Schedule({0: {"a": 1, "b": 0}, 4: {"a": 1, "b": 1}})
+    check(plait.mix({"a": numbered(4), "b": numbered(6, 100)}, schedule), 2, epochs=3, count=11, worlds=())
+
+
+def test_a_change_deep_in_a_filter_s_set_of_values_is_refused():
+    def loader(middle):
+        return plait.Loader(numbered(9).filter(pc.field("id").isin([*range(50), middle, *range(51, 99)])), 2)
+
+    loader(50).load_state_dict(loader(50).state_dict())
+    with pytest.raises(plait.StateError, match="steps"):
+        loader(500).load_state_dict(loader(50).state_dict())
 
 
 def test_seek_crosses_a_million_epochs_at_once():

@@ -168,9 +168,8 @@ class Dataset:
     @property
     def schema(self) -> pa.Schema:
         """The columns and their Arrow types. After a `map`, they are taken from the first rows."""
-        known = self._step.traits.columns
-        if known is not None and all(kind is not None for kind in known.values()):
-            return pa.schema(known)
+        if self._step.traits.typed:
+            return pa.schema(self._step.traits.columns)
         return Rows.concat(list(read_whole(self._step, _SCHEMA_ROWS))).arrow().schema
 
     def explain(self) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import import_extra
+from plait.errors import ConfigError, import_extra
 from plait.loader.ranks import Part
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
 from plait.rows.columns import Column, Values, pylist
@@ -37,6 +38,8 @@ class Formatter:
         edges = list(pairwise(bounds))
         rows = rows.with_columns({name: Values(array()) for name, array in copies.items()})
         if self._pad:
+            if VALID in rows.columns:
+                raise ConfigError(f'last="pad" adds a column {VALID!r}, but the dataset has one. Rename it.')
             valid = np.concatenate([np.arange(len(part.positions)) < part.real for part in parts])
             rows = rows.with_columns({VALID: Values(to_arrow(valid))})
         if self._format == "arrow":
@@ -56,15 +59,14 @@ class Formatter:
         return self._array(name, column.arrow(), edges, fresh)
 
     def _objects(self, name: str, column: Objects) -> Any:
-        if self._format == "python" and not any(hasattr(value, "tolist") for value in column.values):
-            return column.values.tolist()
-        try:
+        """Only numbers go through Arrow, which would give each dict the others' keys, for one."""
+        if self._format == "python":
+            return column.plain()
+        with suppress(*UNTYPED):
             array = column.arrow()
-        except UNTYPED:
-            return column.values.tolist()
-        if pa.types.is_struct(array.type):  # as they are: Arrow would give each dict the others' keys
-            return column.values.tolist()
-        return self._array(name, array, [(0, len(column))], fresh=False)[0]
+            if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
+                return self._array(name, array, [(0, len(column))], fresh=False)[0]
+        return column.values.tolist()
 
     def _array(self, name: str, array: pa.Array, edges: Edges, fresh: bool) -> list[Any]:
         """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""

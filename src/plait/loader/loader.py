@@ -15,10 +15,10 @@ from plait.dataset import Dataset
 from plait.errors import ConfigError, flag, one_of, whole_number
 from plait.loader.epoch import End
 from plait.loader.feed import Entry, Feed
-from plait.loader.formats import FORMATS, VALID, Formatter
+from plait.loader.formats import FORMATS, Formatter
 from plait.loader.hosts import NOT_A_DATASET, check_host
 from plait.loader.ranks import Rank, advise_lanes, find_rank
-from plait.loader.stats import Passes, Tally, losses_between, pace_of, report, tally_of, trace_of
+from plait.loader.stats import Passes, Tally, losses_between, passes_before, passes_in, report, tally_of, trace_of
 from plait.loader.timeline import Job, Timeline, restored
 from plait.steps.protocol import Cursors
 
@@ -62,8 +62,6 @@ class Loader:
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function, not {collate!r}.")
         pipeline = dataset._step
-        if last == "pad" and VALID in (pipeline.traits.columns or ()):
-            raise ConfigError(f'last="pad" adds a column {VALID!r}, but the dataset has one. Rename it.')
         job = Job(
             pipeline,
             whole_number("global_batch_size", global_batch_size),
@@ -80,7 +78,7 @@ class Loader:
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
         self._tally: Tally = Counter()
         self._waited = 0.0
-        self._pace: Passes = {}
+        self._passes: Passes = {}  # in earlier epochs
         self._feed: Feed | None = None
         self._close_feed: Callable[[], object] = lambda: None
         self._entry: Entry | None = None  # of the chunk being handed over
@@ -103,13 +101,13 @@ class Loader:
     def set_epoch(self, e: int) -> None:
         """Starts epoch `e`, unless it is the current one."""
         if whole_number("epoch", e, 0) != self.epoch:
-            self._move(self._now().with_epoch(int(e)))
+            self._leave_epoch(self._now().with_epoch(int(e)), self._cursors())
 
     def seek(self, step: int) -> None:
         """Makes the next batch that of `step`. Constant time if the pipeline is indexed; else it reads on."""
         if whole_number("step", step, 0) > (step if self._stop is None else self._stop):
             raise ConfigError(f"Cannot seek to step {step}: this run ends at steps={self._stop}.")
-        self._move(self._now().seek(int(step)))
+        self._go_to(self._now().seek(int(step)))
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON that says what has been handed over. Cheap enough for every step."""
@@ -120,13 +118,13 @@ class Loader:
 
     def load_state_dict(self, state: Any) -> None:
         """Goes on from one state, or from the list of all ranks' states of a run of any size."""
-        self._move(self._checked(restored(self._timeline.job, state)))
+        self._go_to(self._checked(restored(self._timeline.job, state)))
 
     def stats(self) -> dict[str, Any]:
         """What this rank has handed over, dropped and waited since the loader was made."""
         timeline = self._timeline
         tally = self._tally + self._unsettled() + Counter({"wait_seconds": self._waited})
-        counts = report(timeline.job.pipeline, timeline.epoch, self._step, self._cursors(), tally, self._pace)
+        counts = report(timeline.job.pipeline, timeline.epoch, self._step, self._cursors(), tally, self._passes)
         return {"step": self._step, "epoch": self.epoch, **counts}
 
     def trace(self) -> list[dict[str, Any]]:
@@ -188,8 +186,7 @@ class Loader:
         if isinstance(item, End):
             self._tally.update(losses_between(self._timeline.epoch, self._cursors(), item.cursors))
             self._tally["last_batch_rows"] += item.dropped_rows
-            self._pace = pace_of(self._timeline.epoch, self._step, item.cursors)
-            self._move(self._now().next_epoch())
+            self._leave_epoch(self._now().next_epoch(), item.cursors)
             raise StopIteration
         batch, entry, padding = item
         if entry is not self._entry:
@@ -226,6 +223,16 @@ class Loader:
         steps = self._step - ledger.first_step
         return whole if steps == len(ledger.parts) else tally_of(self._timeline.epoch, ledger, steps)
 
+    def _leave_epoch(self, timeline: Timeline, cursors: Cursors) -> None:
+        read = passes_in(self._timeline.epoch, self._step, cursors)
+        self._passes = {path: passes + self._passes.get(path, 0.0) for path, passes in read.items()}
+        self._move(timeline)
+
+    def _go_to(self, timeline: Timeline) -> None:
+        if timeline.start != self._timeline.start:
+            self._passes = passes_before(timeline.job.pipeline, timeline.epoch)
+        self._move(timeline)
+
     def _move(self, timeline: Timeline) -> None:
         if self._entry is not None:
             self._tally.update(self._unsettled())
@@ -240,7 +247,8 @@ class Loader:
     def _checked(self, timeline: Timeline) -> Timeline:
         job, epoch = timeline.job, timeline.epoch
         if job.last is None and job.rank.world_size > 1:
-            unknown = epoch.bound.size is None and not job.pipeline.traits.endless
+            traits = job.pipeline.traits
+            unknown = (epoch.bound.size is None or traits.scheduled) and not traits.endless
             reached = self._stop is None or epoch.end is None or epoch.mixes_batches or self._stop >= epoch.end
             if unknown or (epoch.short_rows and reached):
                 raise ConfigError(

@@ -37,7 +37,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     batch_sizes: list[tuple[int, int]]  # (first step, size)
     chains: list[Chain]  # retired ones too
     drop_last: bool = False
-    jumps: list[tuple[int, int]] = []  # (step, epoch) for each set_epoch that changed the epoch
+    jumps: list[tuple[int, int]] = []  # (step, epoch) where set_epoch or a change pinned an epoch's start
     fields: str = ""  # a cursor's values, each as "<index of its chain>.<name>"
 
     def layout(self) -> list[tuple[Path, str]]:
@@ -48,15 +48,18 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         indices = {chain.path: index for index, chain in enumerate(self.chains)}
         return msgspec.structs.replace(self, fields=" ".join(f"{indices[each.path]}.{each.name}" for each in fields))
 
-    def history(self, pipeline: Step) -> History:
+    def history(self, pipeline: Step, until: int | None) -> History:
+        def past(phases: list[tuple[int, T]]) -> list[tuple[int, T]]:
+            return [phase for phase in phases if until is None or phase[0] < until]
+
         present, layout = {path for path, _ in pipeline.walk()}, self.layout()
         retired = {
             chain.path: Retired(chain.size, tuple(each for each in layout if each[0][: len(chain.path)] == chain.path))
             for chain in self.chains
             if chain.path not in present
         }
-        weights = {chain.path: chain.weights for chain in self.chains if chain.weights}
-        return History(self.seed, self.lanes, self.batch_sizes, weights, retired, self.drop_last)
+        weights = {chain.path: past(chain.weights) for chain in self.chains if chain.weights}
+        return History(self.seed, self.lanes, past(self.batch_sizes), weights, retired, self.drop_last)
 
 
 def new_setup(pipeline: Step, seed: int, lanes: int, batch_size: int, drop_last: bool) -> Setup:
@@ -72,14 +75,16 @@ def new_setup(pipeline: Step, seed: int, lanes: int, batch_size: int, drop_last:
     return Setup(seed, lanes, [(0, batch_size)], chains, drop_last)
 
 
-def resumed_setup(saved: Setup, ours: Setup, step: int) -> Setup:
-    """The saved history up to a step, and our weights and batch size from there on."""
+def resumed_setup(saved: Setup, ours: Setup, step: int, epoch: tuple[int, int]) -> Setup:
+    """The saved history up to a step, then our weights and batch size. `epoch` is its first step and number."""
     for name in ("seed", "lanes"):
         if getattr(saved, name) != getattr(ours, name):
             then, now = getattr(saved, name), getattr(ours, name)
             raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
     old, new = ({chain.path: chain for chain in setup.chains} for setup in (saved, ours))
     _check_sources(old, new)
+    if step > epoch[0]:
+        _check_retired(old, new, step)
     chains = []
     for path, chain in new.items():
         before = old.get(path, chain)
@@ -89,7 +94,12 @@ def resumed_setup(saved: Setup, ours: Setup, step: int) -> Setup:
     sizes = saved.batch_sizes
     if sizes[-1][1] != ours.batch_sizes[0][1]:
         sizes = _changed(sizes, ours.batch_sizes, step)
-    resumed = msgspec.structs.replace(ours, batch_sizes=sizes, chains=chains, jumps=saved.jumps)
+    jumps = saved.jumps
+    changed = any(chain.weights != old.get(chain.path, chain).weights for chain in chains)
+    if changed or (sizes, ours.drop_last) != (saved.batch_sizes, saved.drop_last):
+        # Pins where this epoch began, or the change could lengthen the one before it on a seek back.
+        jumps = [jump for jump in jumps if jump[0] < epoch[0]] + [epoch] * any(epoch)
+    resumed = msgspec.structs.replace(ours, batch_sizes=sizes, chains=chains, jumps=jumps)
     return resumed.with_fields([Field(*each) for each in saved.layout()])
 
 
@@ -129,4 +139,15 @@ def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
             raise StateError(
                 f"The data of {what} has changed since this state was saved ({before.data} then; {chain.data} "
                 "now). Restore the files, or add the new ones as a source of their own."
+            )
+
+
+def _check_retired(old: dict[Path, Chain], new: dict[Path, Chain], step: int) -> None:
+    for path in old.keys() - new.keys():
+        after = " ".join(old[path[:depth]].steps for depth in range(len(path)))
+        drawn = from_step(old[path[:-1]].weights, step - 1)[0][1].get(path[-1])
+        if path[:-1] in new and drawn and (" shuffle_buffer(" in after or " group_by_length(" in after):
+            raise StateError(
+                f'The rows that are being rearranged include some of "{name_of(path)}", so it cannot be retired yet. '
+                "Keep it with a weight of 0."
             )

@@ -116,18 +116,19 @@ def cursors_for(state: State, epoch: Epoch) -> Cursors:
             f"This state holds lanes {held[0]} to {held[-1]} of {state.setup.lanes}, and this rank needs {missing} "
             "too. Pass the list of all ranks' states."
         )
-    # A value that was not saved belongs to a new source, or to one that needed no cursor until now.
-    cursors = [
-        [
-            state.cursors[lane - held[0]][saved[key]]
-            if key in saved
-            else field.clock(lane, state.step)
-            if field.clock
-            else 0
-            for key, field in zip(keys, epoch.fields, strict=True)
-        ]
-        for lane in epoch.lanes
-    ]
+    cursors = []
+    for lane in epoch.lanes:
+        values: dict[tuple[Path, str, int], Any] = {}
+        for key, field in zip(keys, epoch.fields, strict=True):
+            if key in saved:
+                values[key] = state.cursors[lane - held[0]][saved[key]]
+            elif field.name != "offset":  # of a new source
+                values[key] = 0
+            elif field.share is None:  # the pipeline was indexed until now, and needed no cursor
+                values[key] = epoch.run.batches.position(state.step) // epoch.run.lanes
+            else:
+                values[key] = field.share(lane, values[field.path[:-1], "offset", 0])
+        cursors.append(list(values.values()))
     return np.array(cursors, object if any(isinstance(value, str) for row in cursors for value in row) else np.int64)
 
 

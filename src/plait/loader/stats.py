@@ -77,20 +77,16 @@ def passes_in(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
     return passes
 
 
-def pace_of(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
-    """Passes for each step, over the epoch up to this one."""
-    steps = max(1, step - epoch.run.first_step)
-    return {path: passes / steps for path, passes in passes_in(epoch, step, cursors).items()}
+def passes_before(pipeline: Step, epoch: Epoch) -> Passes:
+    """A state does not hold what earlier epochs read, so each is taken to be like this one."""
+    epochs = epoch.run.epoch if epoch.run.first_step and not pipeline.traits.endless else 0
+    if not epoch.indexed or epoch.end is None:
+        return pipeline.passes((), epochs)
+    return {path: epochs * passes for path, passes in passes_in(epoch, epoch.end, epoch.start()).items()}
 
 
-def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tally, pace: Passes) -> dict[str, Any]:
-    """`pace` is that of the last epoch seen to end, if any. A state does not hold what earlier epochs read."""
-    if not pace:
-        pace = pace_of(epoch, epoch.end if epoch.indexed and epoch.end is not None else step, cursors)
-    passes = {
-        path: round(now + epoch.run.first_step * pace.get(path, 0.0), 9)
-        for path, now in passes_in(epoch, step, cursors).items()
-    }
+def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tally, before: Passes) -> dict[str, Any]:
+    passes = {path: round(now + before.get(path, 0.0), 9) for path, now in passes_in(epoch, step, cursors).items()}
     sources = {
         name_of(path): {
             **{unit: tally[unit, path] for unit in _UNITS},

@@ -48,8 +48,8 @@ class Timeline:
     saved_cursors: Cursors | None = None  # None: all zero
 
     def bind(self) -> Epoch:
-        job = self.job
-        run = Run.start(self.setup.history(job.pipeline), self.number, self.start, job.memory)
+        job, jump = self.job, self.next_jump
+        run = Run.start(self.setup.history(job.pipeline, jump and jump[0]), self.number, self.start, job.memory)
         return Epoch(job.pipeline, run, job.rank, job.last or "keep")
 
     @cached_property
@@ -67,7 +67,7 @@ class Timeline:
 
     @property
     def next_jump(self) -> tuple[int, int] | None:
-        """After a seek back: the step and epoch of the next `set_epoch` that the run once made."""
+        """After a seek back: where this epoch was once left for another."""
         return next((jump for jump in self.setup.jumps if jump[0] > self.start), None)
 
     def at(self, step: int, cursors: Cursors | None) -> Timeline:
@@ -105,8 +105,8 @@ class Timeline:
             return self.at(step, None), False
         history = self.epoch.run.history
         changes = [at for phases in (history.batch_sizes, *history.weights.values()) for at, _ in phases]
-        # Until the next change, every epoch is as long as this one.
-        alike = min([step, *(at for at in changes if at > self.start)]) - self.start
+        # Every epoch that ends before the next change is as long as this one.
+        alike = min([step, *(at - 1 for at in changes if at > self.start)]) - self.start
         skipped = max(0, alike // (end - self.start) - 1) if end > self.start else 0
         shift = skipped * (end - self.start)
         return Timeline(self.job, self.setup, self.number + skipped, self.start + shift, end + shift), True
@@ -132,9 +132,14 @@ def restored(job: Job, given: Any) -> Timeline:
     try:
         ours = job.setup(state.setup.lanes if job.lanes is None else job.lanes)
     except ConfigError as error:
-        resumed_setup(state.setup, msgspec.structs.replace(job.setup(1), lanes=state.setup.lanes), state.step)
+        resumed_setup(state.setup, msgspec.structs.replace(job.setup(1), lanes=state.setup.lanes), state.step, (0, 0))
         raise StateError(f"This state was saved with {state.setup.lanes} lanes, which a run keeps. {error}") from None
-    timeline = Timeline(job, resumed_setup(state.setup, ours, state.step), state.epoch, state.epoch_start)
+    timeline = Timeline(
+        job,
+        resumed_setup(state.setup, ours, state.step, (state.epoch_start, state.epoch)),
+        state.epoch,
+        state.epoch_start,
+    )
     epoch = timeline.epoch
     if epoch.mixes_batches and epoch.short_rows and state.setup.drop_last != ours.drop_last:
         then, now = ('"drop"' if setup.drop_last else '"keep" or "pad"' for setup in (state.setup, ours))

@@ -97,6 +97,8 @@ class RandomDraws:
 
     def __init__(self, weights: Weights, key: int) -> None:
         self._weights, self._key = weights, key
+        # Keyed by rank among the weighted, so that a source added later leaves the past as it was.
+        self._ranks = [0, *accumulate(map(bool, weights))]
         self._counts = lru_cache(256)(self._counts_of)
         self._leaf = lru_cache(2)(self._leaf_of)
 
@@ -132,7 +134,7 @@ class RandomDraws:
 
     def _counts_of(self, start: int, size: int) -> list[int]:
         def uniform(source: int) -> float:
-            return (key_of(self._key, start, size, source) >> 11) / 2**53
+            return (key_of(self._key, start, size, self._ranks[source]) >> 11) / 2**53
 
         counts: list[int] = []
         left = size

@@ -62,7 +62,6 @@ class Mixer:
 
     def given(self, offset: int) -> Ints:
         """Each source's rows before an offset."""
-        given: Ints
         latest, given = self._latest
         if offset == latest or not self._spans:
             return given
@@ -72,8 +71,8 @@ class Mixer:
             span.draws.count(source, offset) - span.draws.count(source, span.start) if weight else 0
             for source, weight in enumerate(span.weights)
         ]
-        given = np.minimum(span.given + np.array(drawn) * self._phases[span.phase].unit, self._sizes)
-        return given
+        counted: Ints = np.minimum(span.given + np.array(drawn) * self._phases[span.phase].unit, self._sizes)
+        return counted
 
     def deal(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """For each offset of a range: the source drawn, and how many rows it had given before."""

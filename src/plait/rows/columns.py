@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -91,18 +92,24 @@ def lengths_of(column: Column) -> Ints:
 
 
 def concat(parts: Sequence[Column]) -> Column:
-    kinds = [type_of(part) for part in parts]
-    known = [kind for kind in kinds if kind is not None]
+    known = [kind for part in parts if (kind := type_of(part)) is not None]
+    if known and known.count(known[0]) < len(known):  # lists that are all empty show no type
+        known = [kind for part in parts if not _is_hollow(part) and (kind := type_of(part)) is not None]
     kind = known[0] if known and known.count(known[0]) == len(known) else None
     if kind is not None and not any(isinstance(part, Objects) for part in parts):
         spans = [part.pieces for part in parts if isinstance(part, Spans)]
         if len(spans) == len(parts):
             return Spans(kind, Pieces.concat(spans))
-        return Values(pa.concat_arrays([part.arrow() for part in parts]))
+        with suppress(pa.ArrowInvalid):  # dictionaries whose joint size their index type cannot count
+            return Values(pa.concat_arrays([part.arrow() for part in parts]))
     objects = [
         part if isinstance(part, Objects) else Objects.of(to_list(part), stack=_is_matrix(part.type)) for part in parts
     ]
     return Objects(np.concatenate([part.values for part in objects]), kind, all(part.stack for part in objects))
+
+
+def _is_hollow(column: Column) -> bool:
+    return isinstance(column, Spans) and is_list(column.type) and not column.nbytes
 
 
 def _is_matrix(kind: pa.DataType) -> bool:

@@ -46,28 +46,41 @@ class Objects:
     def slice(self, start: int, stop: int) -> Objects:
         return Objects(self.values[start:stop], self.hint, self.stack)
 
+    def plain(self) -> list[Any]:
+        """The values, with lists in place of NumPy arrays and tensors."""
+        return [value.tolist() if hasattr(value, "tolist") else value for value in self.values]
+
     def arrow(self) -> pa.Array:
         array = typed(self.values.tolist())
         if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
             lengths = np.diff(offsets_in(array))
             if lengths.min() == lengths.max() > 0:
                 array = pa.FixedSizeListArray.from_arrays(array.flatten(), int(lengths[0]))
-        return array if self.hint is None else _as_before(array, self.hint)
+        return array if self.hint is None else as_before(array, self.hint)
 
 
 def typed(values: Sequence[Any]) -> pa.Array:
     """Python values, NumPy arrays or tensors as an Arrow array."""
-    first = next((value for value in values if value is not None), None)
-    if hasattr(first, "__array__") and not isinstance(first, np.generic):
-        values = [value if value is None else np.asarray(value) for value in values]
-        shapes = {None if value is None else value.shape for value in values}
+    if any(hasattr(kind, "__array__") and not issubclass(kind, np.generic) for kind in set(map(type, values))):
+        values = [np.asarray(value) if hasattr(value, "__array__") else value for value in values]
+        shapes = {getattr(value, "shape", None) for value in values}
         if len(shapes) == 1 and values[0].ndim != 1 and values[0].dtype.kind in "biuf":
             return to_arrow(np.stack(values))
+        if any(getattr(value, "size", 0) for value in values):  # np.array([]) says float, and means nothing by it
+            values = [[] if getattr(value, "shape", None) == (0,) else value for value in values]
     array = pa.array(values)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    # Arrow would turn text beside bytes into bytes, and drop a time or a zone to match the first date.
+    lenient = array.type in (pa.binary(), pa.date32()) or pa.types.is_timestamp(array.type)
+    if (
+        lenient
+        and len({(type(each), getattr(each, "tzinfo", None) is None) for each in values if each is not None}) > 1
+    ):
+        raise TypeError(f"as {array.type}, some of them would change")
+    return array
 
 
-def _as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
+def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
     """Python has one float and one int. Gives the array its former type if that changes no value."""
     if array.type == hint or not _alike(array.type, hint):
         return array
@@ -88,7 +101,11 @@ def _alike(new: pa.DataType, old: pa.DataType) -> bool:
         return keeps_shape and _alike(new.value_type, old.value_type)
     if new in (pa.int64(), pa.float64()) and dtype_of(old):
         return bool(pa.types.is_integer(old) if new == pa.int64() else pa.types.is_floating(old))
-    return bool(new == old or (new, old) in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())))
+    families = pa.types.is_timestamp, pa.types.is_decimal, pa.types.is_duration, pa.types.is_time, pa.types.is_struct
+    if any(family(new) and family(old) for family in families):
+        return True
+    plain = old.value_type if pa.types.is_dictionary(old) else old
+    return bool(new == plain or (new, plain) in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())))
 
 
 def _size_of(value: Any) -> int:

@@ -71,12 +71,8 @@ class Rows:
 
     def plain_records(self) -> list[dict[str, Any]]:
         """Like `records`, with lists in place of the NumPy arrays and tensors that a function returned."""
-        records = self.records()
-        for name in (name for name, column in self.columns.items() if isinstance(column, Objects)):
-            for record in records:
-                if hasattr(record[name], "tolist"):
-                    record[name] = record[name].tolist()
-        return records
+        plain = {name: Objects.of(each.plain()) for name, each in self.columns.items() if isinstance(each, Objects)}
+        return self.with_columns(plain).records()
 
     def arrow(self) -> pa.Table:
         arrays = []

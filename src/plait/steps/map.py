@@ -49,7 +49,7 @@ class _Mapper:
         # Two functions that draw for the same row must not draw the same numbers.
         earlier = sum(isinstance(each, Map) and each.with_rng for each in step.upstream.chain())
         self._key = run.key("rng", earlier)
-        call = _WithRng(step.fn, step.batched) if step.with_rng else step.fn
+        call = _Call(step.fn, step.with_rng)
         self._call_each: Callable[[list[Any]], list[Any]] = lambda items: call_each(call, items, run)
         if step.processes:
             from plait.workers import Workers
@@ -91,7 +91,11 @@ class _Mapper:
         with self._run.naming(rows):
             self._reader.check(result, 0)
             for name, values in result.items():
-                is_column = hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping)
+                is_column = (
+                    hasattr(values, "__len__")
+                    and getattr(values, "ndim", 1) > 0
+                    and not isinstance(values, str | bytes | Mapping)
+                )
                 if not is_column or len(values) != len(rows):
                     got = f"{len(values)} values" if is_column else f"one {type(values).__name__}"
                     raise RowError(
@@ -117,17 +121,23 @@ class _Mapper:
 
 
 @dataclass(frozen=True)
-class _WithRng:
-    """Makes the generators where the function runs, so that only their keys go to a worker."""
+class _Call:
+    """Runs where the function does, so that of the generators only their keys go to a worker."""
 
     fn: Callable[..., Any]
-    batched: bool
+    with_rng: bool
 
-    def __call__(self, item: tuple[Any, Any]) -> Any:
-        data, keys = item
-        if self.batched:
-            return self.fn(data, [np.random.Generator(np.random.PCG64(key)) for key in keys])
-        return self.fn(data, np.random.Generator(np.random.PCG64(keys)))
+    def __call__(self, item: Any) -> Any:
+        if self.with_rng:
+            data, keys = item
+            result = self.fn(data, list(map(_generator, keys)) if isinstance(keys, list) else _generator(keys))
+        else:
+            result = self.fn(item)
+        return dict(result) if isinstance(result, dict) else result  # it may reuse its dict
+
+
+def _generator(key: int) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(key))
 
 
 def call_each(fn: Callable[[Any], Any], items: Sequence[Any], run: Run) -> list[Any]:

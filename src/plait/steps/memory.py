@@ -78,6 +78,8 @@ def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
 def _array_of(name: str, values: Any) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
+    if isinstance(values, np.ma.MaskedArray):
+        return pa.array(values.copy())
     if hasattr(values, "__array__") and (array := np.asarray(values)).dtype.kind in "biuf":
         return to_arrow(array.copy())  # a dataset is immutable, whatever becomes of the caller's array
     values = list(values)

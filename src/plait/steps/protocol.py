@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from plait.order.hashing import Ints
 from plait.rows.table import NO_ROWS, Rows
-from plait.steps.run import Clock, Path, Run
+from plait.steps.run import Path, Run, Share
 
 Cursors = npt.NDArray[Any]  # [..., fields]: integers, and a string where an iterable keeps its own state
 Marks = Callable[[Ints], Cursors]  # the cursors after these rows of a read
@@ -39,7 +39,7 @@ class Field(NamedTuple):
 
     path: Path
     name: str
-    clock: Clock | None = None  # its value at a step, where that can be computed
+    share: Share | None = None  # for an offset: how it follows from that of the mix above
     progress: Progress | None = None  # from its sum over the lanes
 
 
@@ -150,7 +150,7 @@ class Indexed:
         return replace(self, fetch=lambda slots: change(self.fetch(slots)))
 
     def stream(self, run: Run) -> Streaming:
-        offset = Field(run.path, "offset", run.clock, self.progress)
+        offset = Field(run.path, "offset", run.share, self.progress)
         return Streaming((offset,), lambda *where: _InOrder(self, run.lanes, *where), self.size)
 
 

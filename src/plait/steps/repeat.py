@@ -15,6 +15,8 @@ from plait.steps.protocol import COUNTERS, Bound, Cursors, Field, Indexed, Marks
 from plait.steps.run import Path, Run, name_of
 from plait.steps.step import After, Step, Traits
 
+_ENDLESS = 2**24  # pass numbers set aside for an endless repeat in each pass of a repeat around it
+
 
 @dataclass(frozen=True, eq=False)
 class Repeat(After):
@@ -38,6 +40,9 @@ class Repeat(After):
     def shuffled(self, window: int | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
+    def passes(self, path: Path, times: float) -> dict[Path, float]:
+        return self.upstream.passes(path, times * (self.times or 1))
+
     def narrowed(self, names: Set[str]) -> Step:
         return replace(self, upstream=self.upstream.narrowed(names))
 
@@ -55,7 +60,7 @@ class Repeat(After):
             if not size:
                 raise DataError(f"{name_of(run.path)!r} is repeated, but has no rows. Leave it out.")
             passes, positions = np.divmod(slots.positions, size)
-            return upstream.fetch(Slots(slots.passes * (self.times or 0) + passes, positions))
+            return upstream.fetch(Slots(slots.passes * (self.times or _ENDLESS) + passes, positions))
 
         def progress(rows: float) -> dict[Path, float]:
             passes, rest = divmod(rows, size or 1)
@@ -72,8 +77,7 @@ class Repeat(After):
         )
 
     def _streaming(self, upstream: Streaming, run: Run) -> Streaming:
-        paths = [(*run.path, *path) for path, chain in self.walk() if not chain[0].branches()]
-        passes = Field(run.path, "pass", progress=lambda total: dict.fromkeys(paths, total / run.lanes))
+        passes = Field(run.path, "pass", progress=lambda total: self.upstream.passes(run.path, total / run.lanes))
         size = None if self.times is None or upstream.size is None else upstream.size * self.times
         return Streaming((passes, *upstream.fields), lambda *where: _Passes(self, upstream, run, *where), size)
 
@@ -82,7 +86,7 @@ class _Passes(Reader):
     def __init__(self, step: Repeat, upstream: Streaming, run: Run, lane: int, outer: int, cursor: Cursors) -> None:
         super().__init__(cursor)
         self._step, self._upstream, self._run, self._lane = step, upstream, run, lane
-        self._first_pass = outer * (step.times or 0)
+        self._first_pass = outer * (step.times or _ENDLESS)
         self._pass = int(cursor[0])
         self._reader = self._open(cursor[1:])
         self._empty_passes = 0

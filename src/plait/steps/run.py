@@ -24,6 +24,7 @@ T = TypeVar("T")
 Path = tuple[str, ...]  # a source's names through the mixes
 WeightPhases = list[tuple[int, dict[str, float]]]  # (first step, weights by name)
 Clock = Callable[[int, int], int]  # (lane, step) -> the rows that the lane has taken from here by that step
+Share = Callable[[int, int], int]  # (lane, a mix's offset) -> the rows that it has taken from this source
 
 
 class Retired(NamedTuple):
@@ -67,6 +68,9 @@ class Batches:
         phase = self._steps.searchsorted(step, "right") - 1
         return int(self._starts[phase]) + (step - int(self._steps[phase])) * int(self._sizes[phase])
 
+    def step_at(self, position: int) -> int:
+        return int(self.locate(np.array([position]))[0][0])
+
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """Each position's step, and how far into that step it lies."""
         phase = self._starts.searchsorted(positions, "right") - 1
@@ -90,6 +94,7 @@ class Run:
     batches: Batches
     path: Path = ()
     clock: Clock | None = None  # None where a later step makes it depend on the data
+    share: Share | None = None  # of the mix that this is a source of
     sources: list[tuple[Path, Places]] = field(default_factory=list)  # origins name a source by its index
     stopping: threading.Event = field(default_factory=threading.Event)
     turns: Turns = field(default_factory=Turns)

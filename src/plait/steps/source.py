@@ -43,7 +43,9 @@ class Read(Step):
         """What a saved state knows of the rows."""
         total = int(self.source.block_rows.sum())
         part = "" if self.stop - self.start == total else f"{self.start:,} to {self.stop:,} of "
-        return f"{self.source.file_count:,} files, {part}{total:,} rows, {self.source.fingerprint}"
+        count = self.source.file_count
+        files = f"{count:,} file{'s' * (count > 1)}, " if count else ""
+        return f"{files}{part}{total:,} rows, {self.source.fingerprint}"
 
     def describe(self) -> str:
         return "read" + (f" shuffle(window={self.window})" if self.shuffle else "")

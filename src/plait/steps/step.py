@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, suggest
 from plait.rows.columns import Column
-from plait.rows.table import Rows
+from plait.rows.table import ROW, Rows
 from plait.steps.protocol import Bound
 from plait.steps.run import Path, Run, name_of
 
@@ -32,6 +32,10 @@ class Traits:
     wants_one_lane: bool = False  # more lanes work, but worse
     needs_one_lane: bool = False
     lane_threads: int = 1  # how many lanes gain from being read at once; 0 if they must stay on one thread
+
+    @property
+    def typed(self) -> bool:
+        return self.columns is not None and all(kind is not None for kind in self.columns.values())
 
 
 class Step(ABC):
@@ -72,6 +76,10 @@ class Step(ABC):
         """The steps from the source or mix that this one follows, up to itself."""
         return [self]
 
+    def passes(self, path: Path, times: float) -> dict[Path, float]:
+        """About how often each source is gone over when this step's rows are read to their end so many times."""
+        return {path: times}
+
     def branches(self) -> Mapping[str, Step]:
         return {}
 
@@ -91,6 +99,9 @@ class After(Step):
 
     def chain(self) -> list[Step]:
         return [*self.upstream.chain(), self]
+
+    def passes(self, path: Path, times: float) -> dict[Path, float]:
+        return self.upstream.passes(path, times)
 
     def need_columns(self, names: Iterable[str]) -> None:
         known = self.upstream.traits.columns
@@ -145,12 +156,15 @@ class Patience:
 
     def __init__(self, step: After, run: Run, lane: int) -> None:
         traits = step.upstream.traits
-        # Enough that every row has come by, even in a lane that is dealt rows by chance.
-        self._limit = max(100_000, 4 * (traits.source_rows or 0)) if traits.endless else None
+        self._endless, self._rows = traits.endless, traits.source_rows or 0
         self._what = f"{step.explain()} of {name_of(run.path)!r}, in lane {lane},"
 
-    def check(self, fruitless_rows: int) -> None:
-        if self._limit is not None and fruitless_rows > self._limit:
+    def check(self, fruitless_rows: int, latest: Rows) -> None:
+        if not (self._endless and fruitless_rows):
+            return
+        self._rows = max(self._rows, int(latest.origins.fields[0][:, ROW].max()))  # all that an iterable shows
+        # Enough that every row has come by, even in a lane that is dealt rows by chance.
+        if fruitless_rows > max(100_000, 4 * self._rows):
             raise DataError(
                 f"{self._what} has given nothing for pass after pass ({fruitless_rows:,} rows). Check that it "
                 "keeps any rows; if they lie in only a part of the data, shuffle the source."

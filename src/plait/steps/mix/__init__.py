@@ -14,7 +14,7 @@ from plait.steps.mix.indexed import indexed_mix
 from plait.steps.mix.plan import Plan, Rules, runs_forever
 from plait.steps.mix.streaming import NOTE, streaming_mix
 from plait.steps.protocol import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
-from plait.steps.run import Retired, Run, WeightPhases, from_step, name_of
+from plait.steps.run import Path, Retired, Run, WeightPhases, from_step, name_of
 from plait.steps.step import Step, Traits
 
 
@@ -83,6 +83,10 @@ class Mix(Step):
     def branches(self) -> Mapping[str, Step]:
         return self.sources
 
+    def passes(self, path: Path, times: float) -> dict[Path, float]:
+        drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
+        return {leaf: n for name in drawn for leaf, n in self.sources[name].passes((*path, name), times).items()}
+
     def shuffled(self, window: int | None) -> Step:
         return replace(self, sources={name: source.shuffled(window) for name, source in self.sources.items()})
 
@@ -97,20 +101,18 @@ class Mix(Step):
                 "pack first, then mix."
             )
         plan = Plan(run, names, phases, self.rules)
-        conformer = Conformer(self.traits.columns, self.label)
+        conformer = Conformer(self.sources, self.traits.columns, self.label)
         runs, bound = [], []
         for index, name in enumerate(names):
             source = self.sources.get(name)
-            timed = run.clock is not None and (source is None or self._can_time(source))
-            runs.append(replace(run, path=(*run.path, name), clock=plan.clock(index) if timed else None))
+            runs.append(plan.source_run(index, timed=source is None or self._can_time(source)))
             bound.append(source.bind(runs[-1]).then(conformer.of(name)) if source else _absent(runs[-1], retired[name]))
         plan.set_sizes([each.size for each in bound])
 
         indexed = [each for each in bound if isinstance(each, Indexed)]
         if self.traits.indexed and len(indexed) == len(bound):
             return indexed_mix(plan, indexed)
-        # The offset of a source that was indexed when a state was saved follows from the plan.
-        streams = [each.stream(runs[i].timed_by(run.clock and plan.clock(i))) for i, each in enumerate(bound)]
+        streams = [each.stream(own) for each, own in zip(bound, runs, strict=True)]
         return replace(streaming_mix(plan, streams), size=self.traits.size if len(phases) == 1 else None)
 
     def _can_time(self, source: Step) -> bool:

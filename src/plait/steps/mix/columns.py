@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError
+from plait.formats.schema import unite
 from plait.rows.columns import Column, Values, column_of
-from plait.rows.objects import Objects
+from plait.rows.objects import Objects, as_before
 from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.step import Columns, Step
@@ -38,24 +39,22 @@ def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | N
 def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if a == b:
         return a
-    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (a, b)]
-    kinds = [pa.large_string() if kind == pa.string_view() else kind for kind in kinds]
-    if sum(isinstance(kind, pa.FixedSizeListType) for kind in kinds) == 2 and a.list_size != b.list_size:
-        return None
-    if pa.types.is_binary(a) != pa.types.is_binary(b) and pa.null() not in kinds and pa.large_binary() not in kinds:
+    if sum(isinstance(kind, pa.FixedSizeListType) for kind in (a, b)) == 2 and a.list_size != b.list_size:
         return None
     try:
-        schemas = [pa.schema({"column": kind}) for kind in kinds]
-        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-    except pa.ArrowException:
+        return unite([("", pa.schema({"column": kind}).serialize().to_pybytes()) for kind in (a, b)], None).types[0]
+    except DataError:
         return None
 
 
 class Conformer:
     """Gives each source's rows the mix's columns, and its label."""
 
-    def __init__(self, columns: Columns | None, label: str | None) -> None:
+    def __init__(self, sources: Mapping[str, Step], columns: Columns | None, label: str | None) -> None:
         self._columns, self._label = columns, label
+        # Where functions decide some sources' types, those take the others' type if their values fit it.
+        typed = {name: step for name, step in sources.items() if step.traits.typed}
+        self._hints = joint_columns(typed, None) or {}
         self._first: tuple[str, list[str]] | None = None
 
     def of(self, source: str) -> Callable[[Rows], Rows]:
@@ -67,14 +66,16 @@ class Conformer:
                 raise ConfigError(f"label={self._label!r} would overwrite that column of {source!r}.")
             if self._label is not None:
                 rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})
-            if self._columns is None:
-                return self._same_names(source, rows)
-            columns = {name: _conformed(source, rows, name, kind) for name, kind in self._columns.items()}
+            kinds = self._columns or dict.fromkeys(self._same_names(source, rows))
+            columns = {
+                name: _conformed(source, rows, name, self._hints.get(name) if kind is None else kind, kind is None)
+                for name, kind in kinds.items()
+            }
             return Rows(columns, rows.origins)
 
         return conform
 
-    def _same_names(self, source: str, rows: Rows) -> Rows:
+    def _same_names(self, source: str, rows: Rows) -> list[str]:
         # Sorted, since which source comes first depends on the rank and the step.
         names = sorted(rows.columns)
         self._first = self._first or (source, names)
@@ -83,15 +84,19 @@ class Conformer:
                 f"{source!r} has the columns {names} and {self._first[0]!r} has {self._first[1]}. After a map or an iterable, "
                 "the sources of a mix need the same columns; end each with select_columns."
             )
-        return Rows({name: rows.columns[name] for name in names}, rows.origins)
+        return names
 
 
-def _conformed(source: str, rows: Rows, name: str, kind: pa.DataType | None) -> Column:
+def _conformed(source: str, rows: Rows, name: str, kind: pa.DataType | None, hint: bool) -> Column:
     column = rows.columns.get(name)
     if column is None:
         return Objects.of([None] * len(rows)) if kind is None else Values(pa.nulls(len(rows), kind))
-    if kind is None or isinstance(column, Objects) or column.type == kind:
+    if isinstance(column, Objects):
+        return Objects(column.values, column.hint if kind is None else kind, column.stack)
+    if kind is None or column.type == kind:
         return column
+    if hint:
+        return column_of(as_before(column.arrow(), kind))
     if isinstance(column, Spans) and _same_bytes(column.type, kind):
         return Spans(kind, column.pieces)
     try:

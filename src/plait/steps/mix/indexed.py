@@ -57,7 +57,7 @@ def _by_batch(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
         return left
 
     def given(positions: int) -> Ints:
-        return mixer.given(int(batches.locate(np.array([positions]))[0][0]) - batches.first_step)
+        return mixer.given(batches.step_at(positions) - batches.first_step)
 
     end = NEVER if plan.endless else mixer.end()
     size = None if end == NEVER else batches.position(batches.first_step + end)

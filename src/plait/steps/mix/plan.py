@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from plait.order.draws import Draws, ExactDraws, RandomDraws, Weights
 from plait.order.mixer import NEVER, Mixer, Phase
 from plait.steps.protocol import lane_size
-from plait.steps.run import Clock, Run, WeightPhases, from_step
+from plait.steps.run import Run, WeightPhases, from_step
 
 
 class Rules(NamedTuple):
@@ -58,14 +59,18 @@ class Plan:
         by_chance = self.rules.method == "random"
         return self._mixer(0 if self.by_batch else lane, pass_ if by_chance else 0)
 
-    def clock(self, source: int) -> Clock:
-        def clock(lane: int, step: int) -> int:
-            assert self.run.clock is not None
-            if self.by_batch:
-                return int(self.mixer(0, 0).given(step - self.run.first_step)[source]) // self.run.lanes
-            return int(self.mixer(lane, 0).given(self.run.clock(lane, step))[source])
+    def share(self, source: int, lane: int, offset: int) -> int:
+        run = self.run
+        if not self.by_batch:
+            return int(self.mixer(lane, 0).given(offset)[source])
+        return (
+            int(self.mixer(0, 0).given(run.batches.step_at(offset * run.lanes) - run.first_step)[source]) // run.lanes
+        )
 
-        return clock
+    def source_run(self, source: int, timed: bool) -> Run:
+        share, clock = partial(self.share, source), self.run.clock if timed else None
+        source_clock = clock and (lambda lane, step: share(lane, clock(lane, step)))
+        return replace(self.run, path=(*self.run.path, self.names[source]), clock=source_clock, share=share)
 
     def _draws(self, lane: int, pass_: int, weights: Weights) -> Draws:
         if self.rules.method == "random":

@@ -26,7 +26,7 @@ NOTE = "note"
 
 def streaming_mix(plan: Plan, sources: Sequence[Streaming]) -> Streaming:
     run = plan.run
-    fields = [Field(run.path, "offset", run.clock)]
+    fields = [Field(run.path, "offset", run.share)]
     for name, source in zip(plan.names, sources, strict=True):
         fields += [Field((*run.path, name), NOTE), *source.fields]
     kind = _ByTokens if plan.rules.by == "tokens" else _ByBatch if plan.by_batch else _ByRows

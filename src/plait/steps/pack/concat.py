@@ -30,7 +30,7 @@ class Lookahead:
             self._mean = total / max(1, len(documents))
             if total >= tokens or len(documents) < count:
                 return documents, offsets, losses
-            self._patience.check(count - int(offsets.searchsorted(total)))
+            self._patience.check(count - int(offsets.searchsorted(total)), documents)
             # A few short documents say little about the rest, so the guess is trusted only so far.
             count += min(4 * count, int(1.2 * (tokens - total) * count / max(1, total)) + 1)
 
