@@ -95,10 +95,16 @@ def test_states_are_small_and_an_indexed_one_is_whole_on_every_rank():
 
 def test_changing_a_state_does_not_change_the_loader():
     loader = plait.Loader(mixed("streaming", a=1, b=1), 4)
+    loader.set_epoch(2)
     before = copy.deepcopy(loader.state_dict())
-    state = loader.state_dict()
-    state["setup"]["chains"].clear()
-    state["cursors"][0][0] = 9
+
+    def empty(value):
+        if isinstance(value, dict | list):
+            for each in value.values() if isinstance(value, dict) else value:
+                empty(each)
+            value.clear()
+
+    empty(loader.state_dict())
     assert loader.state_dict() == before
 
 

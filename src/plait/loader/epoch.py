@@ -23,9 +23,9 @@ from plait.storage.threads import thread_map
 # A chunk grows until it reaches one of these. Each source and lane adds a fixed cost to a chunk, so those
 # that are per source rise with their number.
 _MOST_STEPS = 2048
-_MOST_ROWS = 2**16
-_MOST_BYTES, _BYTES_PER_SOURCE = 64 * 2**20, 2 * 2**20
-_MOST_SECONDS = 0.15
+_MOST_ROWS = 2**17
+_MOST_BYTES, _BYTES_PER_READER = 24 * 2**20, 3 * 2**20
+_MOST_SECONDS = 0.04
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,8 @@ class Epoch:
         # References keep whole blocks alive, so what counts is the lanes' rows and not only this rank's.
         rows = count * run.batches.size(chunk.ledger.first_step) * len(self.lanes) // run.lanes
         size = chunk.rows.nbytes * rows / len(chunk.rows)
-        most_bytes = min(max(_MOST_BYTES, _BYTES_PER_SOURCE * len(run.sources)), run.store.memory / 8)
+        readers = len(run.sources) * (1 if self.indexed else len(self.lanes))
+        most_bytes = min(_MOST_BYTES + _BYTES_PER_READER * readers, max(run.store.memory / 8, _BYTES_PER_READER))
         most_rows = _MOST_ROWS * max(1, len(run.sources) // 50)
         # The quickest chunk so far shows the fixed cost of one, which a longer chunk must make small.
         self._quickest = min(self._quickest, seconds)

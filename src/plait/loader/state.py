@@ -38,7 +38,7 @@ class State(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class StateWriter:
     def __init__(self, setup: Setup) -> None:
         text = json.dumps(msgspec.to_builtins(setup), sort_keys=True, separators=(",", ":")).encode()
-        self._text, self._digest = text, xxhash.xxh3_64_intdigest(text)
+        self._setup, self._digest = json.loads(text), xxhash.xxh3_64_intdigest(text)
 
     def write(self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]) -> dict[str, Any]:
         moving = msgspec.json.encode((step, epoch, epoch_start, first_lane, cursors))
@@ -50,9 +50,21 @@ class StateWriter:
             "epoch_start": epoch_start,
             "first_lane": first_lane,
             "cursors": cursors,
-            "setup": msgspec.json.decode(self._text),  # the quickest deep copy
+            "setup": self._copy_of_setup(),
             "checksum": xxhash.xxh3_64_hexdigest(moving, self._digest),
         }
+
+    def _copy_of_setup(self) -> dict[str, Any]:
+        """A deep copy that shares the strings. With hundreds of sources, any general one would slow each step."""
+        setup: dict[str, Any] = self._setup.copy()
+        for name in "batch_sizes", "jumps":
+            if name in setup:
+                setup[name] = [[*pair] for pair in setup[name]]
+        setup["chains"] = chains = [{**chain, "path": [*chain["path"]]} for chain in setup["chains"]]
+        for chain in chains:
+            if "weights" in chain:
+                chain["weights"] = [[step, weights.copy()] for step, weights in chain["weights"]]
+        return setup
 
     def rewrite(self, state: State) -> dict[str, Any]:
         return self.write(state.step, state.epoch, state.epoch_start, state.first_lane, state.cursors)

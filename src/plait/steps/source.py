@@ -113,14 +113,14 @@ class _Fetcher:
         return Rows(gathered, origins_of(self._id, slots.passes, rows))
 
     def _hold(self, visits: list[Visit]) -> None:
-        """Holds each lane's window, and reads ahead by as much as the lane has read, up to a window or one read."""
+        """Holds each lane's window, and reads ahead as the lane warms up: by one read, or a window if remote."""
         order, oldest = self._order, visits[-1].pass_ - 1
         for key in [key for key in self._holds if key[0] < oldest]:
             del self._holds[key]
         for pass_, lane, rows, offset in visits:
             old = self._holds.pop((pass_, lane), _NO_HOLD)
             if pass_ >= oldest and offset + 1 < order.lane_size(lane):
-                ahead = min(old.rows_read, max(rows, order.window_rows))
+                ahead = min(old.rows_read, max(rows, order.window_rows if self._source.remote else 0))
                 stretch, blocks = order.stretch(lane, offset, offset + ahead), old.blocks
                 if stretch != old.stretch:
                     numbers = (self._first_block + block for block, _, _ in order.blocks(pass_, *stretch))

@@ -79,10 +79,9 @@ def _from_lists(lists: Iterable[list[int]]) -> Encoded:
     return np.frombuffer(ids, np.int32), np.array(lengths, np.int64)
 
 
-def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]], gap: tuple[int, ...] = ()) -> Encoded:
+def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]]) -> Encoded:
     # np.concatenate lets go of the GIL for every array, and beside a busy thread waits 5 ms to get it back.
-    joined = np.array(gap, dtype).tobytes().join(arrays)
-    return np.frombuffer(joined, dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
+    return np.frombuffer(b"".join(arrays), dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
 
 
 def _spaced(encoded: Encoded, gap: tuple[int, ...]) -> Encoded:
@@ -183,7 +182,16 @@ class HuggingFace(Engine):
         encodings = self._built.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=self._split_specials
         )
-        return _from_arrays([np.from_dlpack(each.ids_dlpack) for each in encodings], np.int64, gap)
+        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
+        ids, at = np.empty(int(lengths.sum()) + len(gap) * len(encodings), np.int32), 0
+        between = np.array(gap, np.int64).tobytes()
+        # The ids come as int64 copies. A few documents at a time, those never leave the processor's cache.
+        for start in range(0, len(encodings), 16):
+            arrays: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in encodings[start : start + 16]]
+            joined = np.frombuffer(between.join([*arrays, b""]), np.int64)
+            ids[at : at + len(joined)] = joined
+            at += len(joined)
+        return ids[: len(ids) - len(gap)], lengths
 
     def decode(self, ids: list[int]) -> str:
         return str(self._built.decode(ids, skip_special_tokens=False))

@@ -81,8 +81,8 @@ class Conformer:
         self._first = self._first or (source, names)
         if names != self._first[1]:
             raise ConfigError(
-                f"{source!r} has the columns {names} and {self._first[0]!r} has {self._first[1]}. After a map or an iterable, "
-                "the sources of a mix need the same columns; end each with select_columns."
+                f"{source!r} has the columns {names} and {self._first[0]!r} has {self._first[1]}. After a map "
+                "or an iterable, the sources of a mix need the same columns; end each with select_columns."
             )
         return names
 
