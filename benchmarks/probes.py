@@ -99,7 +99,7 @@ def beside_training(workload, count=160):
     }
 
 
-def rank_cost(rank, world_size, lanes=64, batch_size=4096, count=200):
+def rank_cost(rank, world_size, lanes=64, batch_size=4096, count=400):
     """What the job would cost if each rank cost as much as this one."""
     import psutil
 

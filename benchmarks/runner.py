@@ -15,7 +15,7 @@ import time
 from benchmarks import environments
 from benchmarks.job import CORES, ROOT
 from benchmarks.measure import RESULT
-from benchmarks.suite import PEER
+from benchmarks.suite import PEER, USUAL
 
 TIMEOUT = 600  # seconds; a peer's first run also converts the corpus
 CLOSE = 0.75  # a peer under this share of the best peer's speed is too far behind to be repeated
@@ -127,7 +127,12 @@ def measure(benchmark, runs, rounds, thorough, missing):
     peers = [record for record in records if record.run.role == PEER]
 
     def within(share, record):
-        return thorough or record not in peers or record.speed() >= share * max(map(Record.speed, peers))
+        return (
+            thorough
+            or record not in peers
+            or record.run.label == USUAL.label
+            or record.speed() >= share * max(map(Record.speed, peers))
+        )
 
     for record in records:
         if not record.error:

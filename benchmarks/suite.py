@@ -57,6 +57,7 @@ def having(runs, **options):
 
 OURS, LIMIT = speed(PLAIT, "plait:load"), speed(CEILING, "ceilings:load", CEILING)
 DATASETS = speed("datasets, memory-mapped", "datasets:load", PEER, "peers", each("workers", 0, 2))
+USUAL = speed("datasets, through a DataLoader", "datasets:by_data_loader", PEER, "peers", each("workers", 0, 2))
 STREAMING = speed("datasets, streaming", "datasets:streaming", PEER, "peers", each("workers", 0, 2))
 GRAIN = speed("grain", "grain:load", PEER, "peers", each("workers", 0, 2))
 GRAIN_ALONE = replace(GRAIN, settings=each("workers", 0))  # on Parquet its workers take 25 s to start
@@ -76,6 +77,8 @@ def race(name, title, unit, others, times=None, share=None, **options):
         Target("speed against the best peer", "speed", against=peers, at_least=times),
         Target("speed against the ceiling", "speed", against=CEILING, at_least=share),
     ]
+    if USUAL in others:
+        targets.append(Target("speed against datasets as usually used", "speed", against=USUAL.label))
     if NODES in others:
         targets.append(Target("speed against a reader by hand", "speed", against=NODES.label, at_least=1))
     if FASTOKENS in others:
@@ -96,7 +99,7 @@ STARTS = [first_batch(workload, workload=workload) for workload in WORKLOADS]
 IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyarrow", CEILING)]
 
 RACES = [
-    race("arrow", "Rows, Arrow", "rows", [DATASETS, GRAIN, LITDATA_COPY, MOSAIC, NODES], times=5),
+    race("arrow", "Rows, Arrow", "rows", [DATASETS, USUAL, GRAIN, LITDATA_COPY, MOSAIC, NODES], times=5),
     race(
         "parquet",
         "Rows, Parquet",
@@ -107,9 +110,9 @@ RACES = [
         seconds=2.5,
     ),
     race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], times=3, share=0.4, seconds=2.5),
-    race("small", "100-byte rows", "rows", [DATASETS, GRAIN, NODES], times=15),
-    race("packed", "Packed token lists", "tokens", [DATASETS, GRAIN, NODES], times=6),
-    race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.7, seconds=2),
+    race("small", "100-byte rows", "rows", [DATASETS, USUAL, GRAIN, NODES], times=15),
+    race("packed", "Packed token lists", "tokens", [DATASETS, USUAL, GRAIN, NODES], times=6),
+    race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.7, seconds=5),
     race(
         "online-0.23",
         "Online, tokenizers 0.23",
@@ -124,6 +127,13 @@ RACES = [
 
 BENCHMARKS = [
     *RACES,
+    Benchmark(
+        "steady",
+        "Parquet, a longer run",
+        having([OURS, LIMIT], workload="parquet", size="tenfold", seconds=6),
+        [Target("speed against the ceiling", "speed", against=CEILING, at_least=0.55)],
+        "rows",
+    ),
     Benchmark(
         "best-fit",
         "Whole documents",
@@ -141,7 +151,7 @@ BENCHMARKS = [
             [speed(f"{count} sources", "plait:many_sources", count=count) for count in (200, 3)],
             workload="arrow",
             size="tenfold",
-            seconds=3,
+            seconds=8,
         ),
         [Target("speed against 3", "speed", "200 sources", "3 sources", at_least=0.5)],
         "rows",

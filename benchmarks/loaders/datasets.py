@@ -1,6 +1,7 @@
 """Hugging Face datasets, memory-mapped and streaming."""
 
 import datasets
+import numpy as np
 import pyarrow as pa
 
 from benchmarks.job import ROWS, SHARES, WINDOW
@@ -31,15 +32,26 @@ class Chunks:
         return parts.chunk_of(self.job, self.rows[index * ROWS : (index + 1) * ROWS].column(0))
 
 
-def load(job, workers=0):
+def mixed(job):
     def mapped(name):
         blocks = [block for path in job.files(name) for block in parts.mapped_blocks(path)]
         return datasets.Dataset(pa.table({job.column: pa.chunked_array(blocks)}), fingerprint=name)
 
     # What interleave_datasets gives for shuffled sources, without its slow Python loop over the rows.
     sources = [mapped(name) for name in SHARES]
-    rows = datasets.concatenate_datasets(sources).select(parts.mixed_order(list(map(len, sources))))
-    chunks = Chunks(job, rows)
+    return datasets.concatenate_datasets(sources).select(parts.mixed_order(list(map(len, sources))))
+
+
+def by_data_loader(job, workers=0):
+    """As its own documentation uses it with PyTorch: a DataLoader fetches each batch's rows."""
+    if not job.packs:
+        return in_workers(mixed(job), ROWS, workers, lambda rows: [row["text"] for row in rows])
+    rows = mixed(job).with_format("numpy")
+    return parts.pack(in_workers(rows, ROWS, workers, lambda rows: np.concatenate([row[job.column] for row in rows])))
+
+
+def load(job, workers=0):
+    chunks = Chunks(job, mixed(job))
     if not workers:
         return parts.finish(job, map(chunks.__getitem__, range(len(chunks))))
     return parts.finish(job, in_workers(chunks, None, workers, lambda chunk: chunk))

@@ -20,8 +20,7 @@ from plait.steps.run import Run, Stopped
 from plait.steps.step import Step
 from plait.storage.threads import thread_map
 
-# A chunk grows until it reaches one of these. Each source and lane adds a fixed cost to a chunk, so those
-# that are per source rise with their number.
+# A chunk grows until it reaches one of these. Each reader of a source adds a fixed cost, and so raises the limits.
 _MOST_STEPS = 2048
 _MOST_ROWS = 2**17
 _MOST_BYTES, _BYTES_PER_READER = 24 * 2**20, 3 * 2**20

@@ -1,4 +1,4 @@
-"""An epoch's batches, ready to hand over: one thread reads chunks, one copies their bytes, one makes batches."""
+"""An epoch's batches, ready to hand over: one thread reads chunks, another makes their batches."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from plait.collate import Pad
 from plait.errors import PlaitError
 from plait.loader.epoch import Chunk, End, Epoch, Ledger
-from plait.loader.formats import Copies, Formatter, emptied
+from plait.loader.formats import Formatter, emptied
 from plait.loader.prefetch import Ahead
 from plait.loader.ranks import Part
 from plait.loader.stats import Tally, tally_of
-from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.map import function_name
 from plait.steps.protocol import Cursors
@@ -22,7 +21,7 @@ from plait.steps.protocol import Cursors
 T = TypeVar("T")
 
 # Batches are made in slabs, small enough to stay in the processor's cache and to hold the GIL only briefly.
-_SLAB_BYTES = 2 * 2**20
+_SLAB_BYTES = 4 * 2**20
 _SLAB_STEPS = 64
 _JOIN_SECONDS = 2.0  # then a thread that is stuck in a user's function is left behind
 
@@ -32,16 +31,6 @@ class Entry(NamedTuple):
 
     ledger: Ledger
     tally: Tally
-
-
-class Slab(NamedTuple):
-    """The steps of a chunk from `start` to `stop`, with their bytes copied."""
-
-    rows: Rows  # the whole chunk's
-    copies: Copies
-    entry: Entry
-    start: int
-    stop: int
 
 
 Item = tuple[Any, Entry, tuple[int, int] | None]  # a batch, its chunk, and the tokens that Pad added and cut
@@ -67,8 +56,7 @@ class Feed:
         chunks = epoch.chunks(step, cursors, stop, lambda: 8 * self.handed + 1, threads=prefetch > 0)
         self._threads: list[Ahead[Any]] = []
         chunks = self._ahead(map(_alone, chunks), min(prefetch, 1), "read")
-        slabs = self._ahead(map(_alone, self._slabs(chunks)), min(prefetch, 2), "copy")
-        self.items = self._ahead(map(self._items, slabs), prefetch, "batch")
+        self.items = self._ahead(self._slabs(chunks), prefetch, "batch")
 
     def close(self) -> None:
         if self.pid != os.getpid():
@@ -86,32 +74,24 @@ class Feed:
         self._threads.append(Ahead(runs, depth, f"plait-{name}"))
         return self._threads[-1]
 
-    def _slabs(self, chunks: Iterator[Chunk | End]) -> Iterator[Slab | End]:
+    def _slabs(self, chunks: Iterator[Chunk | End]) -> Iterator[Iterable[Item | End]]:
         for chunk in chunks:
             if isinstance(chunk, End):
-                yield chunk
+                yield [chunk]
                 return
-            rows, ledger = chunk
-            steps = len(ledger.parts)
-            entry = Entry(ledger, tally_of(self._epoch, ledger, steps))
-            copiers = {name: column.copier() for name, column in rows.columns.items() if isinstance(column, Spans)}
-            size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
+            steps = len(chunk.ledger.parts)
+            entry = Entry(chunk.ledger, tally_of(self._epoch, chunk.ledger, steps))
+            size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, chunk.rows.nbytes)))
             for start in range(0, steps, size):
-                stop = min(start + size, steps)
-                edges = ledger.bounds[start], ledger.bounds[stop]
-                yield Slab(rows, {name: each.copy(*edges) for name, each in copiers.items()}, entry, start, stop)
-            del chunk, rows, copiers  # their blocks are not needed while the next chunk is awaited
+                yield self._items(chunk.rows, entry, start, min(start + size, steps))
+            del chunk  # its blocks are not needed while the next is awaited
 
-    def _items(self, slab: Slab | End) -> Iterable[Item | End]:
-        if isinstance(slab, End):
-            return [slab]
-        rows, copies, entry, start, stop = slab
+    def _items(self, rows: Rows, entry: Entry, start: int, stop: int) -> Iterable[Item]:
         ledger = entry.ledger
         parts, first = ledger.parts[start:stop], ledger.bounds[start]
-        bounds = [bound - first for bound in ledger.bounds[start : stop + 1]]
         rows = rows.slice(first, ledger.bounds[stop])
         with self._epoch.run.naming(rows):
-            made = self._formatter.batches(rows, copies, parts, bounds)
+            made = self._formatter.batches(rows, parts, [bound - first for bound in ledger.bounds[start : stop + 1]])
         batches = zip(made, parts, strict=True)
         if self._collate is None:
             return [(batch if part.size else emptied(batch), entry, None) for batch, part in batches]

@@ -1,8 +1,8 @@
-"""Rows to batches, in the caller's format."""
+"""Rows to batches, in the caller's format. This is where the bytes are copied, once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -15,13 +15,13 @@ from plait.loader.ranks import Part
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
 from plait.rows.columns import Column, Values, pylist
 from plait.rows.objects import UNTYPED, Objects
+from plait.rows.spans import Spans
 from plait.rows.table import Rows
 
 FORMATS = ("numpy", "torch", "python", "arrow")
 VALID = "_valid"
 
 Edges = Sequence[tuple[int, int]]  # each batch's rows
-Copies = Mapping[str, Callable[[], pa.Array]]  # of the columns that were references
 
 _TOKEN_NAMES = ("ids", "labels", "tokens")  # how the names of token columns end
 
@@ -33,10 +33,9 @@ class Formatter:
         if format == "torch":
             self._wrap = import_extra("torch", "torch").from_numpy
 
-    def batches(self, rows: Rows, copies: Copies, parts: Sequence[Part], bounds: Sequence[int]) -> list[Any]:
+    def batches(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> list[Any]:
         """A batch for each part, an empty one with its stand-in row. They are made together, and share their memory."""
         edges = list(pairwise(bounds))
-        rows = rows.with_columns({name: Values(array()) for name, array in copies.items()})
         if self._pad:
             if VALID in rows.columns:
                 raise ConfigError(f'last="pad" adds a column {VALID!r}, but the dataset has one. Rename it.')
@@ -49,14 +48,14 @@ class Formatter:
             return [table.slice(start, stop - start) for start, stop in edges]
         batches: list[dict[str, Any]] = [{} for _ in edges]
         for name, column in rows.columns.items():
-            for batch, values in zip(batches, self._column(name, column, edges, name in copies), strict=True):
+            for batch, values in zip(batches, self._column(name, column, edges), strict=True):
                 batch[name] = values
         return batches
 
-    def _column(self, name: str, column: Column, edges: Edges, fresh: bool) -> list[Any]:
+    def _column(self, name: str, column: Column, edges: Edges) -> list[Any]:
         if isinstance(column, Objects):
             return [self._objects(name, column.slice(*edge)) for edge in edges]
-        return self._array(name, column.arrow(), edges, fresh)
+        return self._array(name, column.arrow(), edges, fresh=isinstance(column, Spans))
 
     def _objects(self, name: str, column: Objects) -> Any:
         """Only numbers go through Arrow, which would give each dict the others' keys, for one."""

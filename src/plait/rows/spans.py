@@ -16,7 +16,7 @@ import pyarrow as pa
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_numpy
-from plait.rows.copying import BYTES, Copier
+from plait.rows.copying import BYTES, copied
 from plait.rows.pieces import Pieces
 
 
@@ -88,11 +88,8 @@ class Spans:
             owners[places] = owner
         return Spans(parts[0][0].type, Pieces([addresses, sizes, owners]))
 
-    def copier(self) -> Copier:
-        return Copier(self.type, self.dtype, self.pieces)
-
     def arrow(self, wide: bool = False) -> pa.Array:
-        return self.copier().copy(0, len(self))(wide)
+        return copied(self.type, self.dtype, self.pieces, wide)
 
 
 def _filled(size: int, owner: object) -> npt.NDArray[np.object_]:
