@@ -23,11 +23,14 @@ test-install: .venv/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+ifndef ARGS
+	for script in storage prepare scale; do .venv-bench/bin/python benchmarks/$$script.py || exit; done
+endif
 
 .venv-demo/ready: PACKAGES = -e .
 .venv/ready: PACKAGES = -e ".[tokenizers,s3,ray]" -r requirements-dev.txt "tokenizers<1"
 .venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
-.venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" "moto[server]" psutil
+.venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" psutil
 
 %/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $*

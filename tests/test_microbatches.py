@@ -221,7 +221,7 @@ def test_weights_refuse_a_total_that_cannot_be_right(arguments):
         microbatches(ragged(2, 3), 1).weights(*arguments)
 
 
-@pytest.mark.parametrize("column", [["one", "two"], [90, 90], np.array([90, 90]), pa.array([90, 90])], ids=repr)
+@pytest.mark.parametrize("column", [["one", "two"], [90, 90], np.array([90, 90]), pa.array([90, 90])])
 def test_texts_and_lengths_are_not_counted_as_one_token_each(column):
     with pytest.raises(plait.ConfigError, match="'x' has one value a row"):
         microbatches({"x": column}, max_tokens=100, tokens="x")
