@@ -7,6 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from reading.kit import calls, encoded, jsonl, output, rows, sample, start, state_of, write
 
@@ -140,3 +142,23 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(tmp_path, capsys, mon
     monkeypatch.setenv("TERM", "xterm")
     plait.read([write(tmp_path / f"{i}.jsonl", sample(1)) for i in range(2)])
     assert "Scanning 2 files" in capsys.readouterr().err
+
+
+def test_saving_a_catalog_replaces_only_a_catalog(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = plait.read(write(tmp_path / "a.jsonl", sample(3)))
+    for path, cause in ("a.jsonl", "no catalog"), (".", "a folder"):
+        with pytest.raises(plait.ConfigError, match=cause):
+            data.save_catalog(path)
+    data.save_catalog("saved")
+    data.save_catalog("saved")
+    assert rows("a.jsonl", catalog="saved") == sample(3)
+
+
+@pytest.mark.parametrize("store_schema", [True, False])
+def test_a_catalog_keeps_no_statistics_of_parquet_text(tmp_path, store_schema):
+    expected = [{"id": i, "text": f"{i} " + "x" * 3000} for i in range(40)]
+    pq.write_table(pa.Table.from_pylist(expected), tmp_path / "a.parquet", row_group_size=2, store_schema=store_schema)
+    plait.read(tmp_path / "a.parquet").save_catalog(tmp_path / "saved")
+    assert (tmp_path / "saved").stat().st_size < 3000
+    assert rows(tmp_path / "a.parquet", catalog=tmp_path / "saved") == expected

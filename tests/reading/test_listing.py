@@ -86,3 +86,33 @@ def test_a_path_that_matches_nothing_is_refused(tmp_path):
     for paths in [], None, 3, "", [path, None], {"train": path}, "nosuchscheme://a":
         with pytest.raises(plait.ConfigError):
             plait.read(paths)
+
+
+@pytest.mark.parametrize("sign", ["state.json", "dataset_info.json"])
+def test_globs_leave_out_what_folders_do(tmp_path, sign):
+    for name in "data-0.arrow", "cache-1f.arrow":
+        write(tmp_path / "saved" / name, [{"name": name}])
+    assert names(tmp_path / "saved/*.arrow") == ["cache-1f.arrow", "data-0.arrow"]
+    write(tmp_path / "saved" / sign, "{}")
+    for pattern in "saved", "saved/*", "saved/*.arrow", "**/*.arrow":
+        assert names(tmp_path / pattern) == ["data-0.arrow"]
+    assert names(tmp_path / "saved/cache-*") == ["cache-1f.arrow"]
+
+    shards(tmp_path, "books/a.txt", "books/README.txt", "books/LICENSE.txt")
+    assert names(tmp_path / "books/*.txt") == ["books/a.txt"]
+    assert names(tmp_path / "*/README.txt") == ["books/README.txt"]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv"])
+def test_a_manifest_among_the_shards_is_not_taken_for_a_row(tmp_path, kind):
+    paths = [write(tmp_path / f"a.{kind}", [{"name": "a"}]), write(tmp_path / "b.json", [{"name": "b", "more": 1}])]
+    assert names(tmp_path) == ["a", "b"]
+    paths.append(write(tmp_path / "manifest.json", '{"shards": 2}'))
+    with pytest.raises(plait.ConfigError, match=r"manifest\.json shares no column"):
+        plait.read(tmp_path, columns=["name"])
+    assert names(paths) == ["a", "b", None]
+
+
+def test_an_open_file_is_not_taken_for_a_list_of_paths(tmp_path):
+    with shards(tmp_path, "a.jsonl")[0].open() as file, pytest.raises(plait.ConfigError, match="must be a path"):
+        plait.read(file)

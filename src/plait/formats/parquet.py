@@ -18,6 +18,7 @@ from plait.formats.base import KIB, MIB, Codec, Contents, Layout, Rules, Unit, i
 
 MAGIC = b"PAR1"
 PAGE = 64 * KIB
+NO_ROWS = b"\x19\x0c\x16\0\x16\0\0"  # the entry of a row group with no columns, bytes or rows
 
 
 class Parquet(Codec):
@@ -117,16 +118,27 @@ def _index(footer: bytes, metadata: Any) -> dict[str, Any]:
     starts = [match.start() for match in re.finditer(opening, footer, re.DOTALL)]
     if count < 8 or len(starts) != count or not footer[: starts[0]].endswith(_list_of(count)):
         return {}
-    details = {
-        "before": footer[: starts[0]].removesuffix(_list_of(count)),
-        "after": footer[starts[-1] : -8],  # from the last entry on, since where it ends is not known
-        "starts": struct.pack(f"<{count + 1}I", *starts, starts[-1]),
-    }
-    with suppress(pa.ArrowException, OSError):
-        trial = _parse(_footer_of_one(details, footer[starts[1] : starts[2]]))[0]
-        if trial.row_group(0).equals(metadata.row_group(1)):
-            return details
+    # "after" opens with an entry: a small stand-in or, where the last one's end is not known, that one.
+    known = [(end, NO_ROWS, count - 1)] if (end := _end_of_entries(footer, metadata)) > starts[-1] else []
+    for end, stand_in, tried in *known, (starts[-1], b"", 1):
+        bounds = [*starts, end]
+        details = {
+            "before": footer[: starts[0]].removesuffix(_list_of(count)),
+            "after": stand_in + footer[end:-8],
+            "starts": struct.pack(f"<{count + 1}I", *bounds),
+        }
+        with suppress(pa.ArrowException, OSError):
+            trial = _parse(_footer_of_one(details, footer[bounds[tried] : bounds[tried + 1]]))[0]
+            if trial.row_group(0).equals(metadata.row_group(tried)) and trial.metadata == metadata.metadata:
+                return details
     return {}
+
+
+def _end_of_entries(footer: bytes, metadata: Any) -> int:
+    """Where the next field seems to start, or -1. It is the list of keys and values, or else the writer's name."""
+    keys = list(metadata.metadata or ())
+    header, text = (_list_of(len(keys)) + b"\x18", keys[0]) if keys else (b"\x28", metadata.created_by.encode())
+    return footer.rfind(header + bytes([len(text)]) + text) if 0 < len(text) < 128 else -1
 
 
 def _footer_of_one(details: dict[str, Any], entry: bytes) -> bytes:

@@ -11,7 +11,7 @@ import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from plait.errors import ConfigError, DataError
 from plait.formats.base import MIB, Codec, Contents, Layout, Rules
 from plait.formats.outside import Outside
 from plait.formats.registry import CODECS, detect
-from plait.storage import cache, remote, unpack
+from plait.storage import cache, listing, remote, unpack
 from plait.storage.local import File
 from plait.storage.threads import CORES, REQUESTS, thread_map
 
@@ -179,6 +179,12 @@ def decode(data: bytes, name: str) -> Catalog:
 
 
 def save(path: str, scans: Sequence[Scan], rules: Rules, options: remote.Options) -> None:
+    tree = listing.tree_of(path, options)
+    with suppress(DataError):  # another rank is saving it too, or the place can only be written to
+        if (node := tree.node(tree.start)) and not node.file:
+            raise ConfigError(f"The catalog cannot be saved as {path}: it is a folder. Give a file's name.")
+        if node and node.file and node.file.size and not node.file.read(0, len(MAGIC)).startswith(MAGIC[:-2]):
+            raise ConfigError(f"The catalog cannot be saved as {path}: that would replace a file that is no catalog.")
     # Names alone: the data may move, and a URL may hold a secret.
     data = encode(Catalog(rules, [msgspec.structs.replace(scan, url=_base(scan.url)) for scan in scans]))
     try:

@@ -79,6 +79,7 @@ def open_files(
         scans = catalogs.load(node.file, files, rules)
     if len(files) > len(names):
         _refuse_stray_text(files, scans)
+        _refuse_stray_json(files, scans)
     return FileSource(listing.title(names), files, scans, rules, columns, options)
 
 
@@ -90,6 +91,24 @@ def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
             f"{examples[True]} is plain text, unlike {examples[False]}. Choose the data files with a glob, "
             "or list the files one by one to read both kinds."
         )
+
+
+def _refuse_stray_json(files: Sequence[File], scans: Sequence[Scan]) -> None:
+    """A manifest.json beside the shards would add rows in which all of their columns are null."""
+    filled = [(file.name, scan.layout) for file, scan in zip(files, scans, strict=True) if scan.layout.units]
+    notes = {name: layout.shape for name, layout in filled if name.lower().endswith(".json") and layout.shape}
+    if not 0 < len(notes) < len(filled):
+        return
+    columns: set[str] = set()
+    for name, layout in filled:
+        if name not in notes:
+            columns.update(layout.shape.children if layout.shape else read_schema(layout.schema).names)
+    for name, shape in notes.items():
+        if columns.isdisjoint(shape.children):
+            raise ConfigError(
+                f"{name} shares no column with the other kinds of file. Choose the data files with a glob, "
+                "or list the files one by one to read it too."
+            )
 
 
 class FileSource(Source):

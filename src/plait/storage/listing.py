@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import io
 import os
 import re
 import stat
@@ -21,6 +22,8 @@ _SIDECAR = re.compile(
     r".*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json",
     re.IGNORECASE,
 )
+# Hugging Face's `map` leaves its results beside the data, in a folder that has one of these files.
+_MAPPED, _HUGGING_FACE = re.compile(r"cache-.*\.arrow"), ("state.json", "dataset_info.json")
 
 
 def one_path(name: str, value: Any) -> str:
@@ -32,7 +35,7 @@ def one_path(name: str, value: Any) -> str:
 
 
 def path_list(name: str, value: Any) -> list[str]:
-    if isinstance(value, str | bytes | os.PathLike | Mapping) or not isinstance(value, Iterable):
+    if isinstance(value, str | bytes | os.PathLike | Mapping | io.IOBase) or not isinstance(value, Iterable):
         return [one_path(name, value)]
     paths = [one_path(name, each) for each in value]
     if not paths:
@@ -182,9 +185,11 @@ def _glob(tree: Tree, pattern: str) -> list[Node]:
         else:
             found = thread_map(lambda node, part=part: tree.children(node.path, part), folders, tree.threads)  # type: ignore[misc]
             nodes = [node for children in found for node in children]
-    if not parts[-1].endswith("*") and "." in parts[-1]:  # the user has asked for this suffix
-        return [node for node in nodes if node.base == parts[-1] or not _SIDECAR.fullmatch(node.base)]
-    return [node for node in nodes if _is_data(node)]
+    if not parts[-1].startswith("cache-"):
+        homes = {os.path.dirname(node.path) for node in nodes if _MAPPED.fullmatch(node.base)}
+        saved = {home for home in homes if any(tree.node(os.path.join(home, name)) for name in _HUGGING_FACE)}
+        nodes = [node for node in nodes if not (_MAPPED.fullmatch(node.base) and os.path.dirname(node.path) in saved)]
+    return [node for node in nodes if node.base == parts[-1] or _is_data(node)]
 
 
 def _below(tree: Tree, folders: list[Node], files: bool) -> list[Node]:
@@ -205,8 +210,8 @@ def _data_files(children: list[Node]) -> list[Node]:
         if len(splits) > 1:
             raise ConfigError(f"{folder} holds the splits {', '.join(splits)}. Read the folder of one of them.")
         return []
-    saved = "state.json" in bases  # by Hugging Face, whose `map` leaves its results beside the data
-    return [n for n in children if n.file and _is_data(n) and not (saved and re.match(r"cache-.*\.arrow", n.base))]
+    saved = any(name in bases for name in _HUGGING_FACE)
+    return [n for n in children if n.file and _is_data(n) and not (saved and _MAPPED.fullmatch(n.base))]
 
 
 def _is_data(node: Node) -> bool:
