@@ -116,3 +116,20 @@ def test_a_manifest_among_the_shards_is_not_taken_for_a_row(tmp_path, kind):
 def test_an_open_file_is_not_taken_for_a_list_of_paths(tmp_path):
     with shards(tmp_path, "a.jsonl")[0].open() as file, pytest.raises(plait.ConfigError, match="must be a path"):
         plait.read(file)
+
+
+def test_a_cache_inside_a_folder_neither_repeats_nor_loses_rows(tmp_path):
+    data = plait.read(shards(tmp_path / "data", "a.jsonl"))
+    data.cache(tmp_path / "data" / "_tokens")
+    assert names(tmp_path / "data") == ["a.jsonl"]
+    data.cache(tmp_path / "data" / "tokens")
+    with pytest.raises(plait.ConfigError, match="tokens beside other data"):
+        plait.read(tmp_path / "data")
+
+    for name in "one", "two":
+        data.cache(tmp_path / "caches" / name)
+    assert names(tmp_path / "caches") == ["a.jsonl"] * 2
+    (tmp_path / "caches" / "two" / "_work").mkdir()
+    for paths in tmp_path / "caches", [tmp_path / "caches" / "two"]:
+        with pytest.raises(plait.DataError, match="two is unfinished"):
+            plait.read(paths)

@@ -16,6 +16,7 @@ from plait.storage import remote
 from plait.storage.local import File, LocalFile
 from plait.storage.threads import REQUESTS, thread_map
 
+CACHE_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
 _MAGIC = re.compile(r"[*?[]")
 _PROSE = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
 _SIDECAR = re.compile(
@@ -166,12 +167,28 @@ def _list(path: str, options: remote.Options) -> list[File]:
     nodes = found + _below(tree, [node for node in found if not node.file], files=True)
     files = {node.path: node.file for node in nodes if node.file}
     if files:
+        if any(not node.file for node in found):
+            _check_caches(tree, path, files)
         return [files[name] for name in sorted(files, key=natural)]
     if found:
         raise ConfigError(f"{path} has no data files. Names that start with _ or . are left out.")
     folder, name = os.path.split(tree.start.rstrip("/"))
     beside = sorted(os.listdir(folder or ".")) if type(tree) is Tree and os.path.isdir(folder or ".") else []
     raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")
+
+
+def _check_caches(tree: Tree, path: str, files: Iterable[str]) -> None:
+    """Folders of `Dataset.cache` among the data would repeat its rows, and unfinished ones would lack some."""
+    homes = {os.path.dirname(name) for name in files if CACHE_SHARD.fullmatch(os.path.basename(name))}
+    caches = {home for home in homes if tree.node(os.path.join(home, "_cache.json"))}
+    if caches and any(os.path.dirname(name) not in caches for name in files):
+        raise ConfigError(
+            f"{path} holds the cache {min(caches)} beside other data. Move the cache, start its name with _, "
+            "or choose the data files with a glob."
+        )
+    for home in sorted(caches):
+        if tree.node(os.path.join(home, "_work")):
+            raise DataError(f"The cache {home} is unfinished. Run the cache() or `plait prepare` that began it.")
 
 
 def _glob(tree: Tree, pattern: str) -> list[Node]:

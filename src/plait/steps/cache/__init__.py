@@ -8,7 +8,6 @@ _work/00000.complete   a marker for each finished task, until all are
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from typing import Any, cast
 
@@ -20,8 +19,6 @@ from plait.steps.cache.manifest import FORMAT, Manifest
 from plait.steps.cache.source import CacheSource, ReadCache, broken, told
 from plait.steps.step import Step
 from plait.storage import listing
-
-_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
 
 
 def cached(
@@ -85,7 +82,7 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
         data = {name for name, file in entries.items() if listing._is_data(listing.Node(name, file))}
         foreign = data - {shard.name for shard in manifest.shards}
     else:
-        foreign = {name for name in entries if not _SHARD.fullmatch(name)}
+        foreign = {name for name in entries if not listing.CACHE_SHARD.fullmatch(name)}
     if foreign:
         raise ConfigError(
             f"{folder.path} holds {min(foreign)}, which is no part of a cache. A cache needs a folder of its own."
@@ -104,7 +101,7 @@ def _completed(
         Manifest(FORMAT, facts).save(folder)
         manifest = finish(step, folder, facts, engine)
         names = {shard.name for shard in manifest.shards}
-        for stray in filter(_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
+        for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
