@@ -364,3 +364,15 @@ def test_a_failed_request_never_leads_to_a_guessed_end_token(with_hub, tmp_path)
     assert "ConfigError: tokenizer_config.json of 'some/model' could not be downloaded" in failed.stderr
     absent, _ = with_hub("some/model", 404, HF_HUB_CACHE=str(tmp_path))
     assert "[0, 5]" in absent.stdout, absent.stderr
+
+
+def test_the_limit_on_threads_holds_on_tokenizers_1_too():
+    if not hasattr(pytest.importorskip("tokenizers"), "get_max_threads"):
+        pytest.skip("tokenizers 0.23 reads the variable by itself")
+    script = """
+import plait, tokenizers
+plait.from_rows({"text": ["a"]}).tokenize("openai-community/gpt2")
+print(tokenizers.get_max_threads())
+"""
+    environment = {**os.environ, "RAYON_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "1\n"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import copy
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -149,9 +150,13 @@ class HuggingFace(Engine):
         outline = msgspec.json.decode(json, type=_Outline)
         if outline.model.dropout:
             raise ValueError("its BPE dropout draws at random, so no run could be repeated; turn it off")
-        built = import_extra("tokenizers", "tokenizers").Tokenizer.from_str(json.decode())
+        library = import_extra("tokenizers", "tokenizers")
+        built = library.Tokenizer.from_str(json.decode())
         self._compiled = hasattr(built, "compile")
         if self._compiled:
+            # 0.23 reads this variable by itself. Worker processes set it, or each would use every core.
+            if (threads := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(threads):
+                library.set_max_threads(int(threads))
             built.padding = built.truncation = None
             built = built.compile()
         else:
