@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from checker import check, numbered
 
 import plait
 from plait.errors import RowError
@@ -266,3 +267,8 @@ def test_a_worker_that_holds_the_gil_dies_with_a_killed_parent(tmp_path):
         worker = int(script.stdout.readline())
         script.kill()
     eventually(lambda: not running(worker))
+
+
+def test_a_map_in_processes_passes_the_shared_checker():
+    dataset = numbered(40).shuffle().repeat().map(lambda row: {"id": 2 * row["id"]}, processes=2)
+    assert len(check(dataset, 6, count=2, worlds=(3,))) == 2
