@@ -36,7 +36,7 @@ class Loader:
         uneven: allows a world size that does not divide the batch.
         format: "numpy", "torch", "python" or "arrow".
         collate: applied to each batch last, off the training thread.
-        prefetch: how many runs of batches are kept ready; 0 starts no threads.
+        prefetch: how many runs of batches are kept ready; 0 does all but decoding on the caller's thread.
         memory: bytes of decoded blocks to hold before spilling to the cache.
     """
 
@@ -129,10 +129,7 @@ class Loader:
 
     def trace(self) -> list[dict[str, Any]]:
         """The documents behind the batch last handed over: slot, source, file, row, line, start and stop."""
-        if self._entry is None:
-            return self._latest()
-        ledger = self._entry.ledger
-        return trace_of(self._timeline.epoch, ledger, self._step - ledger.first_step - 1)
+        return self._tracer()()
 
     def close(self) -> None:
         """Ends threads and worker processes and frees their memory. Iterating again starts them anew."""
@@ -223,6 +220,13 @@ class Loader:
         steps = self._step - ledger.first_step
         return whole if steps == len(ledger.parts) else tally_of(self._timeline.epoch, ledger, steps)
 
+    def _tracer(self) -> Callable[[], list[dict[str, Any]]]:
+        """Traces the batch last handed over, even after the loader has moved on."""
+        if self._entry is None:
+            return self._latest
+        ledger = self._entry.ledger
+        return partial(trace_of, self._timeline.epoch, ledger, self._step - ledger.first_step - 1)
+
     def _leave_epoch(self, timeline: Timeline, cursors: Cursors) -> None:
         read = passes_in(self._timeline.epoch, self._step, cursors)
         self._passes = {path: passes + self._passes.get(path, 0.0) for path, passes in read.items()}
@@ -234,10 +238,8 @@ class Loader:
         self._move(timeline)
 
     def _move(self, timeline: Timeline) -> None:
-        if self._entry is not None:
-            self._tally.update(self._unsettled())
-            ledger = self._entry.ledger
-            self._latest = partial(trace_of, self._timeline.epoch, ledger, self._step - ledger.first_step - 1)
+        self._tally.update(self._unsettled())
+        self._latest = self._tracer()
         self._close_feed()
         self._feed, self._entry = None, None
         self._timeline, self._step = timeline, timeline.step

@@ -25,6 +25,11 @@ class Visit(NamedTuple):
     last_offset: int
 
 
+def lane_size(size: int, lane: int, lanes: int) -> int:
+    """How many of so many positions are a lane's."""
+    return size // lanes + (lane < size % lanes)
+
+
 def _cut(total: int, parts: int, index: int) -> int:
     """Where part `index` starts when `total` is cut evenly. The first parts get the odd rows."""
     return index * (total // parts) + min(index, total % parts)
@@ -51,7 +56,7 @@ class SourceOrder:
         self._windows_in_hand: dict[int, tuple[tuple[int, int], Ints]] = {}  # by lane
 
     def lane_size(self, lane: int) -> int:
-        return self._size // self._lanes + (lane < self._size % self._lanes)
+        return lane_size(self._size, lane, self._lanes)
 
     def rows(self, passes: Ints, positions: Ints) -> tuple[Ints, list[Visit]]:
         if self.pooled:

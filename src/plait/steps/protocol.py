@@ -16,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from plait.order.hashing import Ints
+from plait.order.shuffle import lane_size
 from plait.rows.table import NO_ROWS, Rows
 from plait.steps.run import Path, Run, Share
 
@@ -25,13 +26,10 @@ Progress = Callable[[float], dict[Path, float]]  # rows given over all lanes -> 
 
 
 class Slots(NamedTuple):
-    """Rows asked of an indexed step. Within each lane they come in order."""
+    """Rows asked of an indexed step."""
 
     passes: Ints
     positions: Ints  # in the pass; offset * lanes + lane
-
-    def take(self, where: Ints) -> Slots:
-        return Slots(self.passes[where], self.positions[where])
 
 
 class Field(NamedTuple):
@@ -155,10 +153,6 @@ class Indexed:
 
 
 Bound = Indexed | Streaming
-
-
-def lane_size(size: int, lane: int, lanes: int) -> int:
-    return (size - lane + lanes - 1) // lanes
 
 
 class _InOrder(Reader):

@@ -9,9 +9,10 @@ import numpy as np
 from plait.order.grouping import groups
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER, Mixer
+from plait.order.shuffle import lane_size
 from plait.rows.table import Rows
 from plait.steps.mix.plan import Plan
-from plait.steps.protocol import Indexed, Progress, Slots, lane_size
+from plait.steps.protocol import Indexed, Progress, Slots
 from plait.steps.run import Path
 
 Deal = Callable[[Slots], tuple[Ints, Ints]]  # each slot's source, and its position there

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from plait.order.draws import Draws, ExactDraws, RandomDraws, Weights
 from plait.order.mixer import NEVER, Mixer, Phase
-from plait.steps.protocol import lane_size
+from plait.order.shuffle import lane_size
 from plait.steps.run import Run, WeightPhases, from_step
 
 
