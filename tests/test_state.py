@@ -11,6 +11,7 @@ import pytest
 from checker import check, column, documents, loaders, numbered, resumed, run, saved
 
 import plait
+from plait.loader.state import merge_states
 
 
 def sources(kind):
@@ -115,14 +116,14 @@ def test_a_rank_needs_only_its_own_state_on_the_same_world_size():
     again = loaders(dataset, 24, 4)
     for loader, state in zip(again, saved(ranks)[::-1], strict=True):
         loader.load_state_dict(state)
-    merged = resumed(plait.merge_states(saved(ranks)), dataset, 24, 3)
+    merged = resumed(merge_states(saved(ranks)), dataset, 24, 3)
     assert run(again, 3) == run(merged, 3) == run(ranks, 3)
 
 
 def test_bad_states_are_refused_and_leave_the_loader_as_it_was():
     dataset = mixed("streaming", a=1, b=1)
     (_, states), (_, later) = after(dataset, 3, 4), after(dataset, 4, 4)
-    whole = plait.merge_states(states)
+    whole = merge_states(states)
     cursors = copy.deepcopy(whole["cursors"])
     cursors[5][2] += 1
     bad = [

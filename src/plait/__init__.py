@@ -11,7 +11,6 @@ from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt
 from plait.errors import ConfigError, DataError, PlaitError, StateError
 from plait.formats import Format, register_format
 from plait.loader.loader import Loader
-from plait.loader.state import merge_states
 from plait.microbatches import microbatches
 from plait.recipe import load
 from plait.registry import register
@@ -34,7 +33,6 @@ __all__ = [
     "from_iterable",
     "from_rows",
     "load",
-    "merge_states",
     "microbatches",
     "mix",
     "read",

@@ -26,11 +26,10 @@ def peek(
     more: MoreStates = None,
     states: States = None,
     tokenizer: Annotated[str | None, typer.Option(help="Decodes data that was tokenized beforehand.")] = None,
-    full: Annotated[bool, typer.Option("--full", help="Do not shorten long values.")] = False,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Show a step's global batch, with its tokens decoded to text."""
+    """Show a step's global batch, with its tokens decoded to text. With --json, long values stay whole."""
     parsed = open_recipe(recipe, imports)
     for row in decoded_rows(parsed, *batch_at(parsed, step, state_files(states, more)), tokenizer):
         if as_json:
@@ -38,8 +37,7 @@ def peek(
             continue
         say(f"slot {row['slot']}: {', '.join(row['sources']) or 'padding'}", "bold cyan")
         for name, value in {**row["columns"], **row["decoded"]}.items():
-            text = str(value) if full else clipped(str(value), _SHOWN)
-            say(f"  {name}: " + text.replace("\n", "\n    | "))
+            say(f"  {name}: " + clipped(str(value), _SHOWN).replace("\n", "\n    | "))
 
 
 def decoded_rows(
