@@ -175,3 +175,8 @@ def test_faults_of_an_iterable_are_named():
         plait.from_iterable([{"id": 0}])
     with pytest.raises(plait.ConfigError, match="Give weights"):
         plait.mix({"a": plait.from_iterable(list)})
+
+
+def test_rows_given_to_the_dataset_class_itself_are_refused():
+    with pytest.raises(plait.ConfigError, match="from_rows"):
+        plait.Dataset([{"text": "one"}])

@@ -128,8 +128,8 @@ def test_ranks_with_unlike_lengths_make_the_same_number_of_microbatches():
     ranks = [ragged(90, 90, 90), ragged(10)]
     count = max(len(microbatches(batch, max_tokens=100)) for batch in ranks)
     long, short = (microbatches(batch, max_tokens=100, count=count) for batch in ranks)
-    assert long.weights(280, 1) == [90 / 280] * 3
-    assert short.weights(280, 1) == [10 / 280, 0, 0]
+    assert long.weights(total=280, world_size=1) == [90 / 280] * 3
+    assert short.weights(total=280, world_size=1) == [10 / 280, 0, 0]
     assert list(short) == [ragged(10)] * 3
 
 
@@ -186,7 +186,9 @@ def test_the_accumulated_gradient_equals_the_whole_batchs(world_size, limit):
     count = max(len(microbatches(batch, **limit)) for batch in batches) + 1
     ranks = [microbatches(batch, **limit, count=count, shift=True) for batch in batches]
     total = sum(sum(parts.targets) for parts in ranks)
-    gradients = [gradient(zip(parts, parts.weights(total, world_size), strict=True)) for parts in ranks]
+    gradients = [
+        gradient(zip(parts, parts.weights(total=total, world_size=world_size), strict=True)) for parts in ranks
+    ]
     assert total == 11 + 1 + 2 + 0 + 8
     torch.testing.assert_close(torch.stack(gradients).mean(0), gradient([(batch_of(5), 1)]), atol=1e-6, rtol=0)
 
@@ -215,10 +217,10 @@ def test_a_batch_without_columns_is_refused(batch):
         microbatches(batch, 2)
 
 
-@pytest.mark.parametrize("arguments", [(9,), (None, 2), (4, 2), (9, 0)])
-def test_weights_refuse_a_total_that_cannot_be_right(arguments):
+@pytest.mark.parametrize(("total", "world_size"), [(9, None), (None, 2), (4, 2), (9, 0)])
+def test_weights_refuse_a_total_that_cannot_be_right(total, world_size):
     with pytest.raises(plait.ConfigError):
-        microbatches(ragged(2, 3), 1).weights(*arguments)
+        microbatches(ragged(2, 3), 1).weights(total=total, world_size=world_size)
 
 
 @pytest.mark.parametrize("column", [["one", "two"], [90, 90], np.array([90, 90]), pa.array([90, 90])])

@@ -37,7 +37,9 @@ _SCHEMA_ROWS = 64  # run through users' functions to learn their types
 class Dataset:
     """An immutable description of rows. Make one with `read`, `from_rows`, `from_iterable` or `mix`."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, /) -> None:
+        if not isinstance(step, Step):
+            raise ConfigError("Make a Dataset with plait.read, from_rows, from_iterable or mix, and not directly.")
         self._step = step
 
     def shuffle(self, *, window: int | None = 65_536) -> Dataset:

@@ -42,7 +42,7 @@ class Microbatches(Sequence[B]):
         """Each micro-batch's number of target tokens. Fillers have none."""
         return self._count_targets()
 
-    def weights(self, total: int | None = None, world_size: int | None = None) -> list[float]:
+    def weights(self, *, total: int | None = None, world_size: int | None = None) -> list[float]:
         """What to multiply each micro-batch's mean loss by, for the gradient of the whole batch's mean loss.
 
         On several ranks, pass `total`, the sum of every rank's `targets`, and `world_size`, the number of

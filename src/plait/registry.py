@@ -28,10 +28,10 @@ _registered: dict[str, Function] = {}
 
 
 @overload
-def register(name: str | None = None) -> Callable[[F], F]: ...
+def register(name: str | None = None, /) -> Callable[[F], F]: ...
 @overload
-def register(name: F) -> F: ...
-def register(name: Any = None) -> Any:
+def register(name: F, /) -> F: ...
+def register(name: Any = None, /) -> Any:
     """Lets recipes name a function or class: `@register`, or `@register("name")`. Case is ignored.
 
     A source returns a dataset, a step takes one first and returns another, and a collate takes a batch first.

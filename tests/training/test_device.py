@@ -31,7 +31,7 @@ def test_batches_are_copied_ahead_and_the_state_is_of_those_handed_over():
         copied.release()
         return {**batch, "plain": batch["id"].tolist()}
 
-    loader = loader_of("endless", collate=to_device("meta", with_ids))
+    loader = loader_of("endless", collate=to_device("meta", collate=with_ids))
     batches = list(islice(loader, 2))
     assert all(copied.acquire(timeout=60) for _ in range(3))
     assert all(batch["id"].is_meta and batch["input_ids"][0].is_meta for batch in batches)
@@ -54,14 +54,14 @@ def test_a_batch_without_tensors_is_an_error():
         next(iter(loader_of("sized", format="numpy", collate=to_device("meta"))))
 
 
-@pytest.mark.parametrize("arguments", [("gpu",), ("cuda:99",), (1.5,), ("cpu", "pad")])
-def test_wrong_arguments_are_refused_when_given(arguments):
+@pytest.mark.parametrize(("device", "collate"), [("gpu", None), ("cuda:99", None), (1.5, None), ("cpu", "pad")])
+def test_wrong_arguments_are_refused_when_given(device, collate):
     with pytest.raises(plait.ConfigError):
-        to_device(*arguments)
+        to_device(device, collate=collate)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_batches_reach_a_cuda_device_intact():
-    batches = list(islice(loader_of("endless", collate=to_device("cuda", plait.Pad(0))), 200))
+    batches = list(islice(loader_of("endless", collate=to_device("cuda", collate=plait.Pad(0))), 200))
     assert all(batch["input_ids"].is_cuda for batch in batches)
     assert [batch["id"].tolist() for batch in batches] == expected("endless", 200)

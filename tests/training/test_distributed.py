@@ -37,7 +37,7 @@ def on_a_mesh():
     assert data_parallel(mesh, "tp", "dp") == {"rank": dist.get_rank(), "world_size": 4}
     loader = loader_of("endless", **data_parallel(mesh, "dp"))
     batches = take(loader, 3)
-    assert gather_state(loader) == gather_state(loader, mesh.get_group("dp"))
+    assert gather_state(loader) == gather_state(loader, group=mesh.get_group("dp"))
     return batches, gather_state(loader)
 
 

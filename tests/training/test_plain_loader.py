@@ -87,6 +87,6 @@ def test_a_loader_made_before_the_ranks_does_not_give_each_the_same_rows(monkeyp
 
 def test_padding_is_counted_on_its_way_to_a_device():
     data = plait.from_rows({"input_ids": [[1], [1, 2, 3]]})
-    loader = plait.Loader(data, 2, format="torch", collate=plait.torch.to_device("meta", plait.Pad(0)))
+    loader = plait.Loader(data, 2, format="torch", collate=plait.torch.to_device("meta", collate=plait.Pad(0)))
     [batch] = loader
     assert (batch["input_ids"].is_meta, loader.stats()["padded"]["tokens"]) == (True, 2)

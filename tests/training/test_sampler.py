@@ -40,7 +40,7 @@ def datasets_in(sampler, batch):
 def test_the_order_and_the_state_never_change():
     sampler = sampler_of([10, 6, 3], 4, False, seed=7, epoch=1)
     assert list(sampler) == GOLDEN
-    assert sampler.state_dict(2) == GOLDEN_STATE
+    assert sampler.state_dict(batches=2) == GOLDEN_STATE
     sampler = sampler_of([10, 6, 3], 4, False, seed=7)
     sampler.load_state_dict(GOLDEN_STATE)
     assert list(sampler) == GOLDEN[2:]
@@ -116,7 +116,7 @@ def test_iterators_do_not_disturb_each_other():
 def test_a_resume_survives_set_epoch_of_the_same_epoch_and_happens_once():
     sampler = sampler_of([40, 24], epoch=3)
     whole = list(sampler)
-    sampler.load_state_dict(sampler.state_dict(10))
+    sampler.load_state_dict(sampler.state_dict(batches=10))
     sampler.set_epoch(3)
     assert (list(sampler), list(sampler)) == (whole[10:], whole)
 
@@ -130,7 +130,7 @@ def test_a_data_loader_resumes_after_the_batches_that_were_trained_on(workers):
 
     before, after = sampler_of([40, 24]), sampler_of([40, 24])
     first = list(islice(batches(before), 5))
-    after.load_state_dict(before.state_dict(5) if workers else before.state_dict())
+    after.load_state_dict(before.state_dict(batches=5) if workers else before.state_dict())
     assert first + list(batches(after)) == list(sampler_of([40, 24]))
 
 

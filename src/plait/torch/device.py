@@ -15,7 +15,7 @@ from plait.errors import ConfigError
 Move = Callable[[torch.Tensor], torch.Tensor]
 
 
-def to_device(device: torch.device | str | int, collate: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
+def to_device(device: torch.device | str | int, *, collate: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
     """A Loader's `collate` that copies each batch's tensors to `device`, after your own `collate` if any.
 
     It runs on the loader's thread, so batches are there when asked for and the state is the loader's own.

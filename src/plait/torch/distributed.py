@@ -14,7 +14,7 @@ from plait.loader.loader import Loader
 from plait.loader.state import merge_states
 
 
-def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, *dimensions: str) -> dict[str, int]:
+def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) -> dict[str, int]:
     """`rank` and `world_size` for a Loader, from a process group or a mesh's data-parallel dimensions.
 
     Ranks that differ only along the other dimensions get the same rows.
@@ -39,7 +39,7 @@ def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, *dimensions: str) -> di
     return {"rank": rank, "world_size": size}
 
 
-def gather_state(loader: Loader, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+def gather_state(loader: Loader, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     """The whole job's state, which loads on any number of ranks. Every rank of `group` calls it and gets it."""
     return joined(checked("gather_state", loader).state_dict(), group)
 
@@ -50,12 +50,12 @@ class WholeState:
     Every rank of `group` must take part in saving and in loading.
     """
 
-    def __init__(self, loader: Loader, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, loader: Loader, *, group: dist.ProcessGroup | None = None) -> None:
         self._loader, self._group = checked("WholeState", loader), group
 
     def state_dict(self) -> dict[str, str]:
         # One string, since a distributed checkpoint loads only the keys and list items that a fresh state has.
-        return {"json": json.dumps(gather_state(self._loader, self._group))}
+        return {"json": json.dumps(gather_state(self._loader, group=self._group))}
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:
         try:

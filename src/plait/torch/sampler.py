@@ -53,7 +53,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
         if not isinstance(datasets, list | tuple) or not datasets or not all(isinstance(d, Sized) for d in datasets):
             raise ConfigError(f"datasets must be a list of datasets that have a length, not {datasets!r:.80}.")
         self.batch_size = whole_number("global_batch_size", global_batch_size)
-        self.drop_last = flag("drop_last", drop_last)
+        self.drop_last = flag("drop_last", drop_last)  # Accelerate reads it
         self.dataset_sizes = [len(dataset) for dataset in datasets]
         self.cumsum_sizes = [0, *accumulate(self.dataset_sizes)]
         self.total_size = self.cumsum_sizes[-1]
@@ -90,7 +90,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
         if whole_number("epoch", epoch, 0) != self._epoch:
             self._epoch, self._start, self._done = int(epoch), 0, [0]
 
-    def state_dict(self, batches: int | None = None) -> dict[str, Any]:
+    def state_dict(self, *, batches: int | None = None) -> dict[str, Any]:
         """Plain JSON, the same on every rank.
 
         A DataLoader's workers draw indices ahead of the loop: then pass the `batches` of this epoch that are done.
