@@ -11,7 +11,7 @@ from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt
 from plait.errors import ConfigError, DataError, PlaitError, StateError
 from plait.formats import Format, register_format
 from plait.loader.loader import Loader
-from plait.microbatches import microbatches
+from plait.micro_batches import microbatches
 from plait.recipe import load
 from plait.registry import register
 from plait.rollouts import RolloutStore
@@ -40,6 +40,11 @@ __all__ = [
     "register",
     "register_format",
 ]
+
+
+def __dir__() -> list[str]:
+    """Keeps the private modules out of tab completion."""
+    return __all__
 
 
 def __getattr__(name: str) -> ModuleType:

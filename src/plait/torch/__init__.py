@@ -21,6 +21,11 @@ __all__ = ["SingleDatasetBatchSampler", "WholeState", "data_parallel", "gather_s
 _ON_FIRST_USE = {"DataModule": "plait.torch.lightning", "Trainer": "plait.torch.trainer"}
 
 
+def __dir__() -> list[str]:
+    """Keeps the private modules out of tab completion."""
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

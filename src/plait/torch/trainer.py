@@ -15,7 +15,7 @@ from plait.errors import ConfigError, StateError
 from plait.labels import IGNORED
 from plait.loader.formats import VALID
 from plait.loader.loader import Loader
-from plait.microbatches import microbatches
+from plait.micro_batches import microbatches
 from plait.torch.distributed import gather_state
 from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch, settings_of
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
 from plait.labels import IGNORED
+from plait.loader.formats import VALID
 
 B = TypeVar("B")
 Columns = dict[str, Any]  # by path, such as "chosen.input_ids"
@@ -109,8 +110,8 @@ def microbatches(
 
     def count_targets() -> list[int]:
         counts = _counts(columns, target_paths, rows, shift) if target_paths else np.ones(rows, np.int64)
-        if "_valid" in columns:
-            counts = counts * _counts(columns, ["_valid"], rows)
+        if VALID in columns:
+            counts = counts * _counts(columns, [VALID], rows)
         return [int(counts[start:stop].sum()) for start, stop in spans] + [0] * fillers
 
     parts = [_slice(batch, start, stop) for start, stop in spans]
@@ -230,7 +231,7 @@ def _filler(batch: B) -> B:
 
     def first(path: str, column: Any) -> Any:
         head = column[:1]
-        if path != "_valid":
+        if path != VALID:
             return head
         if isinstance(head, pa.Array | pa.ChunkedArray):
             return pa.array([False] * len(head))
@@ -280,7 +281,7 @@ def _count_rectangle(path: str, values: Any, shift: bool) -> list[int]:
         raise ConfigError(f"shift=True skips each row's first token, but {path!r} has one value a row.")
     values = values[:, 1:] if shift else values
     dtype = str(values.dtype)
-    if path.endswith(("mask", "masks", "_valid")) or "bool" in dtype:
+    if path.endswith(("mask", "masks", VALID)) or "bool" in dtype:
         counted = values != 0
     else:
         counted = values != IGNORED if "uint" not in dtype else values == values  # -100 would wrap round
