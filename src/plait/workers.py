@@ -40,7 +40,7 @@ class Workers:
         self._processes = whole_number("processes", processes)
         self._name = getattr(fn, "__qualname__", type(fn).__name__)
         try:
-            self._fn = _dump_function(fn)
+            self._fn = dump_function(fn)
         except Exception as error:
             raise self._unusable(_describe(error)) from error
         self._workers: list[_Worker] = []
@@ -221,7 +221,7 @@ def _kill(process: subprocess.Popen[bytes], lifeline: Connection, owner: int) ->
         lifeline.close()
 
 
-def _dump_function(fn: object) -> bytes:
+def dump_function(fn: object) -> bytes:
     """Also sends the code of modules that were loaded by path, which a worker could not import."""
     finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
 

@@ -90,6 +90,7 @@ def world(make: Callable[..., Loader], size: int, state: str | None = None) -> I
             warnings.filterwarnings("ignore", ".* ranks share .* lanes")
             options = {**WHOLE, "world_size": size, "uneven": True, "prefetch": 0}
             ranks = [stack.enter_context(make(**{**options, "rank": rank})) for rank in range(size)]
-        for rank in ranks if state else ():
-            rank.load_state_dict(json.loads(state or ""))
+        if state is not None:
+            for rank in ranks:
+                rank.load_state_dict(json.loads(state))
         yield World(ranks)

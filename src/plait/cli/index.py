@@ -1,4 +1,4 @@
-"""plait index"""
+"""`plait index`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.cli.options import Imports, Json, import_code
-from plait.cli.prepare import EngineName, WorkerCount, engine_for
+from plait.cli.options import EngineName, Imports, Json, WorkerCount, import_code
+from plait.cli.prepare import engine_for
 from plait.cli.terminal import emit, size, table
 from plait.errors import ConfigError
 from plait.recipe.parse import read_recipe
@@ -26,7 +26,7 @@ def index(
     engine: EngineName = "local",
     workers: WorkerCount = None,
     imports: Imports = None,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Scan files into catalogs, so that no rank has to.
 
@@ -49,7 +49,7 @@ def index(
                 "fingerprint": source.fingerprint,
                 "catalog": arguments.get("catalog"),
             }
-    if json:
+    if as_json:
         return emit({"sources": sources})
     table(
         ["source", ">files", ">rows", ">blocks", ">size", "fingerprint", "catalog"],
@@ -59,12 +59,12 @@ def index(
 
 def _of_recipe(path: Path, out: str | None) -> dict[str, dict[str, Any]]:
     """The arguments of each source's `read`."""
-    from plait.prepare import file_name, named_sources
+    from plait.prepare import file_name
 
     wanted = {
         source.name: source.origin.arguments
-        | ({"catalog": f"{out.rstrip('/')}/{file_name(names)}.catalog"} if out else {})
-        for names, source in named_sources(read_recipe(path).root)
+        | ({"catalog": f"{out.rstrip('/')}/{file_name(source.path)}.catalog"} if out else {})
+        for source in read_recipe(path).sources
         if source.origin.name == "read"
     }
     if not wanted:

@@ -26,7 +26,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Imports = Annotated[
     list[str] | None,
     typer.Option(
-        "--import", metavar="CODE", help="A .py file or a module that registers sources or steps. Repeatable."
+        "--import", metavar="CODE", help="A .py file or a module that registers sources, steps or formats. Repeatable."
     ),
 ]
 Step = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
@@ -39,6 +39,12 @@ States = Annotated[
     typer.Option("--state", metavar="FILE", help="A state that the run saved. Repeat it for each rank's file."),
 ]
 MoreStates = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="FILE")]
+EngineName = Annotated[
+    str, typer.Option("--engine", metavar="local|ray", help="This machine's cores, or a running Ray cluster.")
+]
+WorkerCount = Annotated[
+    int | None, typer.Option("--workers", metavar="N", help="The most tasks at a time. Default: one for each core.")
+]
 
 
 def state_files(states: list[Path] | None, more: list[Path] | None) -> list[Path]:

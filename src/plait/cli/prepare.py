@@ -1,4 +1,4 @@
-"""plait prepare"""
+"""`plait prepare`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from plait.cli.options import Imports, Json, RecipePath, open_recipe
+from plait.cli.options import EngineName, Imports, Json, RecipePath, WorkerCount, open_recipe
 from plait.cli.terminal import emit, say, size, table
 
 if TYPE_CHECKING:
     from plait.steps.cache.build import Engine
-
-EngineName = Annotated[
-    str, typer.Option("--engine", metavar="local|ray", help="This machine's cores, or a running Ray cluster.")
-]
-WorkerCount = Annotated[
-    int | None, typer.Option("--workers", metavar="N", help="The most tasks at a time. Default: one for each core.")
-]
 
 
 def prepare(
@@ -31,7 +24,7 @@ def prepare(
     engine: EngineName = "local",
     workers: WorkerCount = None,
     imports: Imports = None,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Run each source's finite steps once, into a cache to train on.
 
@@ -56,7 +49,7 @@ def prepare(
         for name, cache in caches.items()
     }
     written = f"{folder.path}/{RECIPE}"
-    if json:
+    if as_json:
         return emit({"recipe": written, "sources": sources})
     table(
         ["source", ">rows", ">shards", ">size", "on the way"],

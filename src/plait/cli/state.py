@@ -12,7 +12,6 @@ from plait.cli.batches import states_in
 from plait.cli.options import Json
 from plait.cli.terminal import emit, save, say, table
 from plait.errors import StateError
-from plait.loader.setup import Setup
 from plait.loader.state import State, merge_states, read_state
 from plait.steps.run import name_of
 
@@ -55,7 +54,7 @@ def state(
 
 
 def _described(file: Path, state: State) -> dict[str, Any]:
-    setup: Setup = state.setup
+    setup = state.setup
     held = len(state.cursors) if setup.fields else setup.lanes
     return {
         "file": str(file),

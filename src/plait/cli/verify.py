@@ -109,6 +109,10 @@ def _scan(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
         first = lenient.dataset([])._step.chain()[0]
     except DataError as error:
         return _scan_each_file(asked, lenient) or [Fault(asked.name, str(error))]
+    return _bad_records(first, asked, lenient)
+
+
+def _bad_records(first: Step, asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     if not (isinstance(first, Read) and isinstance(first.source, FileSource)):
         return []
     return [Fault(asked.name, bad.cause, bad.place, asked is lenient) for bad in first.source.bad_records()]
@@ -126,8 +130,7 @@ def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
         except DataError as error:
             faults.append(Fault(asked.name, str(error)))
         else:
-            bad = first._step.source.bad_records()
-            faults += [Fault(asked.name, each.cause, each.place, asked is lenient) for each in bad]
+            faults += _bad_records(first._step, asked, lenient)
     return faults if any(not fault.place for fault in faults) else []
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -19,7 +19,7 @@ from plait.steps.cache import cached
 from plait.steps.cache.build import Engine
 from plait.steps.cache.folder import WORK, Folder
 from plait.steps.cache.source import CacheSource
-from plait.steps.run import Path
+from plait.steps.run import Path, name_of
 
 RECIPE = "recipe.yaml"
 _HEADER = b"# Written by plait prepare, which writes it again on every run. To change it, edit a copy.\n"
@@ -32,33 +32,25 @@ def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, Cac
     if not (out.read(RECIPE) or _HEADER).startswith(_HEADER):
         raise ConfigError(f"{out.path}/{RECIPE} is not plait's own, and would be overwritten. Choose another --out.")
     caches = {}
-    for path, source in named_sources(recipe.root):
+    for source in recipe.sources:
+        name = file_name(source.path)
         steps = [step for step in source.steps if step.name not in _FOR_TRAINING]
         if source.origin.name == "read":  # which then finds its catalog ready
             with source.origin.where.blamed(source.origin.parts), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # and gives the same warnings
                 scanned(source.origin.arguments, engine)
         step = source.dataset(steps)._step
-        _hold_to_arguments(out, file_name(path), [source.origin, *steps])
+        _hold_to_arguments(out, name, [source.origin, *steps])
         with source.origin.where.blamed():
-            caches[source.name] = cached(step, (out / file_name(path)).path, engine=engine).source
+            caches[source.name] = cached(step, (out / name).path, engine=engine).source
     out.write(RECIPE, _HEADER + yaml.safe_dump(_training_recipe(recipe, out), sort_keys=False).encode())
     return caches
-
-
-def named_sources(member: SourceRecipe | MixRecipe, path: Path = ()) -> Iterator[tuple[Path, SourceRecipe]]:
-    if isinstance(member, SourceRecipe):
-        yield path, member
-    else:
-        for name, each in member.members.items():
-            yield from named_sources(each, (*path, name))
 
 
 def file_name(path: Path) -> str:
     """A source's names as a relative path, with whatever a path or a glob would misread escaped."""
     unsafe = re.compile(r"[^\w .+=,@-]|^[._]|(?<=^recipe)\.")
-    parts = (unsafe.sub(lambda found: f"%{ord(found[0]):02X}", name) for name in path)
-    return "/".join(parts) or "data"
+    return name_of(tuple(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", name) for name in path))
 
 
 def _hold_to_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
@@ -85,15 +77,16 @@ def _hold_to_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
 
 
 def _training_recipe(recipe: Recipe, out: Folder) -> dict[str, Any]:
-    def rewritten(member: SourceRecipe | MixRecipe, given: Any, path: Path) -> dict[str, Any]:
+    def rewritten(member: SourceRecipe | MixRecipe, given: Any) -> dict[str, Any]:
         given = given if isinstance(given, dict) else {}
         if isinstance(member, SourceRecipe):
             # A remote folder's recipe is downloaded before it is used, so it cannot point beside itself.
-            where = (out / file_name(path)).path if out.is_remote else file_name(path)
+            name = file_name(member.path)
+            where = (out / name).path if out.is_remote else name
             kept = {"weight": given["weight"]} if "weight" in given else {}
             return {"path": where, **kept, "steps": _training_steps(member.steps)}
         sources = {
-            name: rewritten(each, plain, (*path, name))
+            name: rewritten(each, plain)
             for (name, each), plain in zip(member.members.items(), given["sources"].values(), strict=True)
         }
         then = {"then": list(map(_written, member.then))} if member.then else {}
@@ -101,9 +94,9 @@ def _training_recipe(recipe: Recipe, out: Folder) -> dict[str, Any]:
 
     document = recipe.where.plain()
     if isinstance(recipe.root, MixRecipe):
-        return rewritten(recipe.root, document, ())
+        return rewritten(recipe.root, document)
     document.pop("steps", None)
-    return {**document, "source": rewritten(recipe.root, {}, ())}
+    return {**document, "source": rewritten(recipe.root, {})}
 
 
 def _training_steps(steps: Sequence[Call]) -> list[Any]:

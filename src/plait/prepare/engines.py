@@ -17,7 +17,7 @@ from typing import Any
 from plait.errors import ConfigError, PlaitError, RowError, import_extra, one_of, whole_number
 from plait.steps.cache.build import Engine
 from plait.storage.threads import thread_map
-from plait.workers import Workers, _dump_function
+from plait.workers import Workers, dump_function
 
 Function = Callable[[Any], Any]
 
@@ -94,7 +94,7 @@ def _ray(workers: int | None) -> Iterator[Engine]:
 
 def _shipped(function: Function) -> tuple[str, bytes]:
     try:
-        return uuid.uuid4().hex, _dump_function(function)
+        return uuid.uuid4().hex, dump_function(function)
     except Exception as error:
         raise ConfigError(
             f"The steps cannot be sent to workers: {error}. Make what cannot be pickled (open files, locks, "

@@ -17,6 +17,7 @@ from plait.loader.loader import Loader
 from plait.recipe.calls import Call, bound, call_of, named_call, parameters
 from plait.recipe.document import Value, read_document, refuse_others
 from plait.steps.mix.weights import Schedule
+from plait.steps.run import name_of
 
 # A recipe's key for each of Loader's arguments. `steps` is taken by the list of steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}
@@ -25,9 +26,13 @@ _MIX_KEYS = ("sources", "steps", "mix", "then")
 
 @dataclass(frozen=True)
 class SourceRecipe:
-    name: str  # as in `stats()`: "web", "books/old" in a nested mix, or "data" for a lone one
+    path: tuple[str, ...]  # its names through the mixes
     origin: Call  # read, read_blt, from_rows or a registered source
     steps: Sequence[Call]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
 
     def dataset(self, steps: Sequence[Call] | None = None) -> Dataset:
         """The source with its steps, or with only these, such as `self.steps[:2]`. It is opened once."""
@@ -120,7 +125,7 @@ def _member(
         refuse_others(entries, "A mix", _MIX_KEYS)
         return _mix(where, entries, path, shared)
     steps = _steps(entries.pop("steps")) if "steps" in entries else shared
-    return SourceRecipe("/".join(path) or "data", _origin(where, entries), steps)
+    return SourceRecipe(path, _origin(where, entries), steps)
 
 
 def _origin(where: Value, entries: dict[str, Value]) -> Call:
