@@ -224,6 +224,7 @@ BOMB = "seed:\n- &0 [1, 1]\n" + "".join(f"- &{n + 1} [*{n}, *{n}]\n" for n in ra
         (MIX + "    weight: 1\n  b: b.jsonl", 6, "none for"),
         (MIX + "    weight: 1\nmix: {weights: {a: 1}}", 6, "not both"),
         (MIX + "  b:\n    paht: b.jsonl", 6, "Did you mean 'path'"),
+        (MIX + "  b:\n    read: b.jsonl", 6, "no key 'read'"),
         (MIX + "  b: nowhere.jsonl", 5, "nowhere.jsonl"),
         (MIX + "  b:", 5, "path"),
         (MIX + "mix:\n  until: frist", 6, "Did you mean 'first'"),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from plait.collate import Pad
-from plait.dataset import Dataset, from_rows, read, read_blt
+from plait.dataset import Dataset, from_rows, read_blt
 from plait.errors import ConfigError
 
 Function = Callable[..., Any]
@@ -15,14 +15,15 @@ F = TypeVar("F", bound=Function)
 
 ENTRY_POINTS = "plait.recipes"
 
-SOURCES: dict[str, Function] = {"read": read, "read_blt": read_blt, "from_rows": from_rows}
+SOURCES: dict[str, Function] = {"read_blt": read_blt, "from_rows": from_rows}
 STEPS: dict[str, Function] = {
     name: method
     for name, method in vars(Dataset).items()
     if inspect.isfunction(method) and method.__annotations__.get("return") == "Dataset" and name != "map"
 }
 COLLATES: dict[str, Function] = {"pad": Pad}
-_TAKEN = {*SOURCES, *STEPS, *COLLATES, "map", "path", "weight", "steps", "sources", "mix", "then"}
+BUILT_IN = {"read", *SOURCES, *STEPS}  # a recipe says `path` for read
+_TAKEN = {*BUILT_IN, *COLLATES, "map", "path", "weight", "steps", "sources", "mix", "then"}
 
 _registered: dict[str, Function] = {}
 

@@ -55,7 +55,7 @@ def file_name(path: Path) -> str:
 
 def _hold_to_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
     """A cache cannot see what registered functions were given, but a recipe shows it."""
-    own = [call for call in calls if call.name not in {**registry.SOURCES, **registry.STEPS}]
+    own = [call for call in calls if call.name not in registry.BUILT_IN]
     now = json.dumps(
         [{call.name: {key: part.plain() for key, part in call.parts.items()}} for call in own],
         default=str,
