@@ -13,7 +13,7 @@ from plait.cli.options import Imports, Json, import_code
 from plait.cli.terminal import clipped, counted, emit, say, size, table
 from plait.dataset import Dataset
 from plait.steps.source import Read
-from plait.storage.files import FileSource, open_files
+from plait.storage.files import FileInfo, FileSource, open_files
 
 _SHOWN = 10  # files
 
@@ -41,7 +41,7 @@ def inspect(
         "block_rows": {"min": int(blocks.min()), "median": int(np.median(blocks)), "max": int(blocks.max())},
         "fingerprint": source.fingerprint,
         "schema": {field.name: str(field.type) for field in source.schema},
-        "files": [file._asdict() for file in files],
+        "files": list(map(_described, files)),
         "sample": Dataset(Read.whole(source)).head(rows),
         "advice": list(_advice(source)),
     }
@@ -61,6 +61,17 @@ def inspect(
             say(f"  {name}: {clipped(repr(value), 200)}")
     for advice in summary["advice"]:
         say(f"\n{advice}", "yellow")
+
+
+def _described(file: FileInfo) -> dict[str, Any]:
+    return {
+        "path": file.path,
+        "format": file.format,
+        "compression": file.compression,
+        "bytes": file.size,
+        "rows": file.rows,
+        "blocks": file.blocks,
+    }
 
 
 def _advice(source: FileSource) -> list[str]:

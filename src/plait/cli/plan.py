@@ -55,7 +55,7 @@ def plan(
     table(
         ["source", ">rows stored", ">memory per rank", ">read overhead"],
         (
-            [name, each["size"], f"~{size(each['memory_bytes'])}", f"~{each['read_overhead']:.2f}"]
+            [name, each["stored_rows"], f"~{size(each['memory_bytes'])}", f"~{each['read_overhead']:.2f}"]
             for name, each in summary["sources"].items()
         ),
     )
@@ -124,7 +124,7 @@ def _estimate(first: Step, sample: Sample, used: float) -> dict[str, Any]:
         counts["tokens"] = None
     rows = first.traits.size
     counts["passes"] = None if rows is None else used / max(1, rows)
-    return {"size": rows, **counts, "estimated": [key for key, value in counts.items() if value is not None]}
+    return {"stored_rows": rows, **counts, "estimated": [key for key, value in counts.items() if value is not None]}
 
 
 def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
@@ -137,8 +137,8 @@ def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> No
             source = sources[name]
             source |= {key: counts[key] for key in source["estimated"] if key not in unsure}
             source["estimated"] = [key for key in source["estimated"] if key in unsure]
-            if source["size"]:  # a cursor stays at the start of a group that best-fit or a buffer has begun
-                source["passes"] = max(source["passes"], source["documents"] / source["size"])
+            if source["stored_rows"]:  # a cursor stays at the start of a group that best-fit or a buffer has begun
+                source["passes"] = max(source["passes"], source["documents"] / source["stored_rows"])
 
 
 def _compute(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
@@ -149,7 +149,7 @@ def _compute(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> 
             return  # its passes count the rows that were dropped
         for name, counts in loader.stats()["sources"].items():
             source = sources[name]
-            rows = round(counts["passes"] * source["size"])
+            rows = round(counts["passes"] * source["stored_rows"])
             tokens = source["tokens"] and round(source["tokens"] * rows / max(1, source["rows"]))
             source |= {"rows": rows, "documents": rows, "tokens": tokens, "passes": counts["passes"]}
             source["estimated"] = [] if tokens is None else ["tokens"]
