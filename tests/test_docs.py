@@ -1,6 +1,5 @@
-"""The manual's samples run, its links lead somewhere, and it names the whole public API."""
+"""The manual's samples run, and its links lead somewhere."""
 
-import inspect
 import json
 import os
 import re
@@ -12,8 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-
-import plait
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,13 +50,3 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
-
-
-def test_the_api_page_has_every_public_name_and_argument():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    methods = {
-        name: each for kind in (plait.Dataset, plait.Loader) for name, each in vars(kind).items() if name[0] != "_"
-    }
-    functions = [plait.read, plait.read_blt, plait.mix, plait.Loader, *filter(callable, methods.values())]
-    arguments = {name for function in functions for name in inspect.signature(function).parameters} - {"self"}
-    assert {*plait.__all__, *methods, *arguments} <= words

@@ -29,7 +29,7 @@ COMMANDS = (
 )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def application() -> typer.Typer:
     app = typer.Typer(
         help="See what a run will train on, and what it did.",
         no_args_is_help=True,
@@ -40,6 +40,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     for name in COMMANDS:
         app.command(name)(getattr(importlib.import_module(f"plait.cli.{name}"), name))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = application()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
