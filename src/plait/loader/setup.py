@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ import msgspec
 import xxhash
 
 from plait.errors import StateError
+from plait.steps.buffer import GroupByLength, ShuffleRuns
 from plait.steps.mix import Mix
 from plait.steps.protocol import Field
 from plait.steps.run import History, Path, Retired, WeightPhases, from_step, name_of
@@ -75,7 +77,7 @@ def new_setup(pipeline: Step, seed: int, lanes: int, batch_size: int, drop_last:
     return Setup(seed, lanes, [(0, batch_size)], chains, drop_last)
 
 
-def resumed_setup(saved: Setup, ours: Setup, step: int, epoch: tuple[int, int]) -> Setup:
+def resumed_setup(pipeline: Step, saved: Setup, ours: Setup, step: int, epoch: tuple[int, int]) -> Setup:
     """The saved history up to a step, then our weights and batch size. `epoch` is its first step and number."""
     for name in ("seed", "lanes"):
         if getattr(saved, name) != getattr(ours, name):
@@ -84,7 +86,7 @@ def resumed_setup(saved: Setup, ours: Setup, step: int, epoch: tuple[int, int]) 
     old, new = ({chain.path: chain for chain in setup.chains} for setup in (saved, ours))
     _check_sources(old, new)
     if step > epoch[0]:
-        _check_retired(old, new, step)
+        _check_retired(pipeline, old, step)
     chains = []
     for path, chain in new.items():
         before = old.get(path, chain)
@@ -111,7 +113,8 @@ def _changed(before: list[tuple[int, T]], after: list[tuple[int, T]], step: int)
 def _in_effect(value: object) -> object:
     if not isinstance(value, dict):
         return value
-    return {name: weight / sum(value.values()) for name, weight in value.items() if weight}
+    total = math.fsum(value.values())  # the last digit of `sum` depends on the version of Python
+    return {name: weight / total for name, weight in value.items() if weight}
 
 
 def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
@@ -142,11 +145,14 @@ def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
             )
 
 
-def _check_retired(old: dict[Path, Chain], new: dict[Path, Chain], step: int) -> None:
-    for path in old.keys() - new.keys():
-        after = " ".join(old[path[:depth]].steps for depth in range(len(path)))
+def _check_retired(pipeline: Step, old: dict[Path, Chain], step: int) -> None:
+    chains = dict(pipeline.walk())
+    for path in old:
+        if path in chains or path[:-1] not in chains:
+            continue
+        after = [each for depth in range(len(path)) for each in chains[path[:depth]]]
         drawn = from_step(old[path[:-1]].weights, step - 1)[0][1].get(path[-1])
-        if path[:-1] in new and drawn and (" shuffle_buffer(" in after or " group_by_length(" in after):
+        if drawn and any(isinstance(each, ShuffleRuns | GroupByLength) for each in after):
             raise StateError(
                 f'The rows that are being rearranged include some of "{name_of(path)}", so it cannot be retired yet. '
                 "Keep it with a weight of 0."

@@ -132,11 +132,12 @@ def restored(job: Job, given: Any) -> Timeline:
     try:
         ours = job.setup(state.setup.lanes if job.lanes is None else job.lanes)
     except ConfigError as error:
-        resumed_setup(state.setup, msgspec.structs.replace(job.setup(1), lanes=state.setup.lanes), state.step, (0, 0))
+        ours = msgspec.structs.replace(job.setup(1), lanes=state.setup.lanes)
+        resumed_setup(job.pipeline, state.setup, ours, state.step, (0, 0))
         raise StateError(f"This state was saved with {state.setup.lanes} lanes, which a run keeps. {error}") from None
     timeline = Timeline(
         job,
-        resumed_setup(state.setup, ours, state.step, (state.epoch_start, state.epoch)),
+        resumed_setup(job.pipeline, state.setup, ours, state.step, (state.epoch_start, state.epoch)),
         state.epoch,
         state.epoch_start,
     )
