@@ -59,6 +59,8 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def column_names(name: str, value: Any) -> tuple[str, ...]:
     """One name or several, as a tuple without repeats."""
+    if isinstance(value, set | frozenset):  # it has another order in another process
+        value = sorted(value, key=str)
     names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
     if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
         raise ConfigError(f"{name} must be one or more different column names, not {value!r}.")

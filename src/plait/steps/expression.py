@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from plait.errors import RowError
 from plait.order.hashing import Ints
@@ -16,6 +15,7 @@ from plait.rows.buffers import to_arrow, to_numpy
 from plait.rows.columns import Values
 from plait.rows.objects import Objects
 from plait.rows.table import Rows
+from plait.steps.formula import Formula
 
 _NUMBER = "\0row"  # a column name that no file has
 _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}  # views lack most kernels
@@ -23,30 +23,23 @@ _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary
 
 class Expression:
     def __init__(self, expression: Any) -> None:
-        self._expression, self.text = expression, str(expression)
+        self._expression, self.columns = expression, Formula(expression).columns()
 
-    def describe(self) -> str:
-        if "..." not in self.text:
-            return self.text
-        # The text leaves out most of a long set of values. The serialized form is a table that has them all.
-        (literals,) = pa.ipc.open_file(self._expression.__reduce__()[1][0]).read_all().to_pylist()
-        sets = [each["value_set"] for each in literals.values() if isinstance(each, dict) and "value_set" in each]
-        return f"{self.text} {xxhash.xxh3_64_hexdigest(repr(sets).encode())}"
+    @cached_property
+    def text(self) -> str:
+        return Formula(self._expression).text()
 
-    def uses(self, name: str) -> bool:
-        return name in self.text or "FieldPath" in self.text
-
-    def misfit(self, schema: pa.Schema) -> tuple[list[str], str] | None:
-        """The column that is missing, if one is, and Arrow's reason why the expression does not fit."""
-        fields = {field.name: _PLAIN.get(field.type, field.type) for field in schema if self.uses(field.name)}
+    def misfit(self, schema: pa.Schema) -> str | None:
+        """Arrow's reason why the expression does not fit, if it does not."""
+        fields = {field.name: _PLAIN.get(field.type, field.type) for field in schema if field.name in self.columns}
         try:
             pa.Table.from_batches([], pa.schema(fields)).filter(self._expression)
         except pa.ArrowException as error:
-            return re.findall(r"No match for FieldRef.Name\((.*?)\) in", str(error)), str(error).partition("\n")[0]
+            return str(error).partition("\n")[0]
         return None
 
     def kept(self, rows: Rows) -> Ints:
-        rows = Rows({name: column for name, column in rows.columns.items() if self.uses(name)}, rows.origins)
+        rows = Rows({name: column for name, column in rows.columns.items() if name in self.columns}, rows.origins)
         untyped = [column.values for column in rows.columns.values() if isinstance(column, Objects)]
         if not untyped:
             return self._kept(rows, np.arange(len(rows)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,20 @@ class Filter(After):
 
         if not isinstance(self.test, pyarrow.compute.Expression):
             raise ConfigError(f"filter takes a function or an Arrow expression, not {self.test!r}.")
+        self.need_columns(self._expression.columns)
         known = self.upstream.traits.columns
-        if known and self.upstream.traits.typed and (misfit := Expression(self.test).misfit(pa.schema(known))):
-            self.need_columns(misfit[0])
-            raise ConfigError(f"{self.explain()} does not fit the columns {list(known)}: {misfit[1]}")
+        if known and self.upstream.traits.typed and (misfit := self._expression.misfit(pa.schema(known))):
+            raise ConfigError(f"{self.explain()} does not fit the columns {list(known)}: {misfit}")
+
+    @cached_property
+    def _expression(self) -> Expression:
+        return Expression(self.test)
 
     def derive(self) -> Traits:
         return replace(self.upstream.traits, size=None, indexed=False)
 
     def describe(self) -> str:
-        return "filter" if callable(self.test) else f"filter({Expression(self.test).describe()})"
+        return "filter" if callable(self.test) else f"filter({self._expression.text})"
 
     def explain(self) -> str:
         return f"filter({function_name(self.test) if callable(self.test) else self.test})"
@@ -60,7 +65,7 @@ class Filter(After):
             try:
                 if callable(self.test):
                     return np.flatnonzero(call_each(lambda row: bool(self.test(row)), rows.records(), run))
-                return Expression(self.test).kept(rows)
+                return self._expression.kept(rows)
             except RowError as error:
                 raise RowError(error.index, f"{self.explain()} failed: {error.reason}") from error.__cause__
 

@@ -29,7 +29,7 @@ class TableSource(Source):
         for name in sorted(self.schema.names):
             digest.update(name.encode())
             for block in range(len(self.block_rows)):
-                for part in _content(self._array(name, block)):
+                for part in content(self._array(name, block)):
                     digest.update(part)
         return digest.hexdigest()
 
@@ -47,15 +47,21 @@ class TableSource(Source):
         return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
 
 
-def _content(array: pa.Array) -> Iterator[Any]:
-    """Bytes that follow an array's values, and not how Arrow happens to lay them out."""
+def content(array: pa.Array) -> Iterator[Any]:
+    """Bytes that follow an array's values, and not how Arrow happens to lay them out or Python to print them."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind):
-        yield from _content(array.storage if isinstance(kind, pa.BaseExtensionType) else array.dictionary_decode())
+        yield from content(array.storage if isinstance(kind, pa.BaseExtensionType) else array.dictionary_decode())
+        return
+    if pa.types.is_run_end_encoded(kind) or pa.types.is_union(kind):
+        for each in array:
+            yield from content(pa.nulls(1) if each.value is None else pa.repeat(each.value, 1))
         return
     if kind in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view(), pa.large_string()):
         array = array.cast(pa.large_binary())
-    if array.null_count and not pa.types.is_null(kind):
+    if pa.types.is_map(kind):
+        array = array.cast(pa.list_(pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])))
+    if array.null_count:
         yield bytes(array.is_null().to_pylist())
         array = array.drop_null()
     start, stop = array.offset, array.offset + len(array)
@@ -66,13 +72,14 @@ def _content(array: pa.Array) -> Iterator[Any]:
         yield np.diff(offsets)
         yield memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
     elif pa.types.is_struct(kind):
-        for field, child in zip(kind, array.flatten(), strict=True):
+        # By name: some versions of Arrow sort a dict's keys, and others keep their order.
+        for field, child in sorted(zip(kind, array.flatten(), strict=True), key=lambda pair: pair[0].name):
             yield field.name.encode()
-            yield from _content(child)
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        yield from _content(array.value_lengths().cast(pa.int64()))
-        yield from _content(array.flatten())
-    elif pa.types.is_primitive(kind) and kind not in (pa.bool_(), pa.null()):
-        yield memoryview(array.buffers()[1])[start * kind.byte_width : stop * kind.byte_width]
+            yield from content(child)
+    elif hasattr(array.type, "value_type"):  # a list of any kind
+        yield from content(array.value_lengths().cast(pa.int64()))
+        yield from content(array.flatten())
+    elif kind == pa.bool_():
+        yield from content(array.cast(pa.uint8()))
     else:
-        yield repr(array.to_pylist()).encode()
+        yield memoryview(array.buffers()[1] or b"")[start * kind.byte_width : stop * kind.byte_width]
