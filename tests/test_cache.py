@@ -405,3 +405,20 @@ def test_the_saved_sample_of_format_1_still_opens(tmp_path):
     stored = sample_pipeline().cache(folder)
     assert list(stored) == list(sample_pipeline()) and contents(folder) == contents(SAMPLE)
     assert "d387bea4ebe0f0cd" in json.dumps(plait.Loader(stored, 2).state_dict())
+
+
+def unfinished_pipeline(kind, fn):
+    rows = plait.from_rows([{"id": id, "text": "x" * (id % 3), "meta": {"b": id % 2, "a": True}} for id in range(600)])
+    kept = rows.filter(pc.field("id").isin(range(5, 600)))
+    if kind == "packed":
+        return kept.map(fn).tokenize("bytes").pack(4)
+    return plait.mix({"a": kept, "b": rows.take(20)}, {"a": 0.9, "b": 0.1}).select_columns(["id", "meta"]).map(fn)
+
+
+@pytest.mark.parametrize("kind", ["mixed", "packed"])
+def test_an_unfinished_sample_of_format_1_is_finished_without_doing_its_part_again(kind, tmp_path):
+    """The packed one was stopped while it stored its documents, as `plait prepare` does."""
+    folder, seen = shutil.copytree(SAMPLE.with_name(f"cache-v1-unfinished-{kind}"), tmp_path / "sample"), []
+    stored = unfinished_pipeline(kind, lambda row: seen.append(row["id"]) or row).cache(folder)
+    assert list(stored) == list(unfinished_pipeline(kind, dict))
+    assert min(seen) > 200 and not (folder / "_work").exists()

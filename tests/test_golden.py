@@ -4,6 +4,7 @@ A new pipeline gets its sample with `python tests/test_golden.py`, which never r
 """
 
 import json
+from collections import UserList
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -12,8 +13,11 @@ from checker import documents, loaders, numbered, resumed, run, saved
 
 import plait
 
-SAMPLES = Path(__file__).parent / "samples" / "loader-v1.json"
+FOLDER = Path(__file__).parent / "samples"
+SAMPLES = FOLDER / "loader-v1.json"
 LENGTHS = [3, 0, 9, 1, 20, 5, 7, 2] * 40
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipping 1 bad record")
 
 
 def rows(start=0):
@@ -30,6 +34,47 @@ def finite(**options):
 
 def texts():
     return plait.from_rows({"text": [f"{number} é" for number in range(50)]})
+
+
+def kept(start=0):
+    return rows(start).filter(lambda row: row["id"] % 3)
+
+
+def summed(dataset):
+    """One number for each row of tokens, which keeps the samples small."""
+
+    def total(row):
+        return {"sum": sum(at * int(token) for name in sorted(row) for at, token in enumerate(row[name], 1))}
+
+    return dataset.map(total)
+
+
+def chats():
+    pytest.importorskip("jinja2")
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }};{% endfor %}"
+    pairs = texts().map(lambda row: {"ask": row["text"], "say": row["text"] * 2})
+    tokens = pairs.shuffle().chat("bytes", prompt="ask", response="say", template=template, max_length=30)
+    return summed(tokens.select_columns(["input_ids", "labels"]))
+
+
+def files(**options):
+    paths = sorted((FOLDER / "reading" / "more").iterdir())
+    return plait.read(paths, columns=["text"], on_error="skip", **options).shuffle(window=8)
+
+
+class Counting:
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield {"id": self.at}
+
+    def state_dict(self):
+        return {"at": self.at, "note": 'é"\n'}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
 
 
 PIPELINES = {
@@ -55,11 +100,46 @@ PIPELINES = {
     "best fit": lambda: packed(method="best_fit", overflow="truncate").shuffle_buffer(50),
     "by length": lambda: documents(LENGTHS).shuffle().group_by_length(batches=4).select_columns("id"),
     "iterable": lambda: plait.from_iterable(lambda: ({"id": number} for number in range(50))).shuffle_buffer(9),
+    "iterable with a state": lambda: plait.from_iterable(Counting).skip(250),
+    "map-style": lambda: plait.from_rows(UserList({"id": number} for number in range(50))).shuffle(window=None),
+    "expression": lambda: rows().filter(~pc.field("id").isin(range(0, 5000, 2)) & (pc.field("id") / 2 > 0.5)),
+    "padded": lambda: summed(documents(LENGTHS[:40]).pack(7, pad_id=0, boundaries=True)),
+    "best fit, split": lambda: summed(packed(method="best_fit", pad_id=1, boundaries=True)),
+    "best fit, dropped": lambda: summed(packed(method="best_fit", overflow="drop")),
+    "chat": chats,
+    "streaming, random": lambda: plait.mix({"a": kept(), "b": rows(5000)}, {"a": 2, "b": 1}, method="random"),
+    "streaming, per batch": lambda: plait.mix({"a": kept(), "b": rows(5000)}, {"a": 2, "b": 1}, per="batch"),
+    "streaming, finite": lambda: plait.mix({"a": numbered(19).filter(bool), "b": numbered(30, 100)}).repeat(2),
+    "nested": lambda: plait.mix({"é": finite(method="random").repeat(), "b": rows(200)}, label="from"),
+    "indexed schedule": lambda: plait.mix(
+        {"a": rows(), "b": rows(5000)}, plait.Schedule({0: {"a": 1, "b": 0}, 2: {"a": 1, "b": 1}, 6: {"a": 0, "b": 1}})
+    ),
+    "second epoch": lambda: numbered(21).shuffle(),
+    "set_epoch": kept,
+    "changed": lambda: plait.mix({"a": rows(), "c": rows(10_000)}, {"a": 1, "c": 2}),
+    "streaming, changed": lambda: plait.mix({"a": kept(), "c": kept(10_000)}, {"a": 1, "c": 2}),
+    "parquet, arrow, gzip": lambda: plait.read(FOLDER / "reading" / "data", columns=["id"]).shuffle(window=8),
+    "other formats": files,
+    "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
+}
+OPTIONS = {"second epoch": {"last": "drop"}}
+# What ran before, for two steps of twice the size. Its "b" is retired since.
+EARLIER = {
+    "changed": lambda: plait.mix({"a": rows(), "b": rows(5000)}, {"a": 3, "b": 1}),
+    "streaming, changed": lambda: plait.mix({"a": kept(), "b": kept(5000)}, {"a": 3, "b": 1}),
 }
 
 
 def sample_of(name):
-    ranks = loaders(PIPELINES[name](), 8, 2, seed=7)
+    ranks = loaders(PIPELINES[name](), 8, 2, seed=7, **OPTIONS.get(name, {}))
+    if name == "set_epoch":
+        for loader in ranks:
+            loader.seek(2)
+            loader.set_epoch(1)
+    if name in EARLIER:
+        earlier = loaders(EARLIER[name](), 16, 2, seed=7, lanes=4)
+        run(earlier, 2)
+        ranks = resumed(saved(earlier), PIPELINES[name](), 8, 2, seed=7)
     before, states = run(ranks, 3, epochs=2), saved(ranks)
     return {"before": before, "states": states, "after": run(ranks, 6, epochs=2)}
 
@@ -72,7 +152,26 @@ def test_the_order_and_the_state_are_as_released(name):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_stored_state_goes_on_with_the_same_batches(name):
     sample = json.loads(SAMPLES.read_text())[name]
-    assert run(resumed(sample["states"], PIPELINES[name](), 8, 4, seed=7), 6, epochs=2) == sample["after"]
+    ranks = resumed(sample["states"], PIPELINES[name](), 8, 4, seed=7, **OPTIONS.get(name, {}))
+    assert run(ranks, 6, epochs=2) == sample["after"]
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [
+        ("changed", [4563, 4268, 6675, 6316, 3991, 3914, 1980, 1932]),
+        ("streaming, changed", [4409, 4118, 6575, 6338, 3560, 1001, 1813, 335]),
+    ],
+)
+def test_a_retired_source_in_a_stored_state_comes_back_where_it_stopped(name, batch):
+    states = json.loads(SAMPLES.read_text())[name]["states"]
+    assert run(resumed(states, EARLIER[name](), 8, 1, seed=7), 1) == [{"id": batch}]
+
+
+def test_a_stored_state_goes_on_over_a_stored_catalog():
+    sample = json.loads(SAMPLES.read_text())["other formats"]
+    dataset = files(catalog=FOLDER / "reading" / "more-v1.catalog")
+    assert run(resumed(sample["states"], dataset, 8, 4, seed=7), 6, epochs=2) == sample["after"]
 
 
 if __name__ == "__main__":

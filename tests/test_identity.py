@@ -30,7 +30,8 @@ EXPRESSIONS = [
     ((pc.field("meta", "a b") != -3) | (x == True), '((meta.field("a b") != -3) or (x == true))'),  # noqa: E712
     (
         x.cast(pa.float64()) / 2 + 1 < x * x - 0.5,
-        "(add_checked(divide_checked(cast(x, to_type=float64(null)), 2), 1) < subtract_checked(multiply_checked(x, x), 0.5))",
+        "(add_checked(divide_checked(cast(x, to_type=float64(null)), 2), 1) "
+        "< subtract_checked(multiply_checked(x, x), 0.5))",
     ),
     (x.is_null() | x.is_valid() | x.is_nan(), "((is_null(x, nan_is_null=false) or is_valid(x)) or is_nan(x))"),
     (text.isin(["en", None, "de"]), 'is_in(text, null_matching_behavior=0, value_set=["de", "en", string(null)])'),

@@ -1,6 +1,12 @@
 """One small pipeline of each kind that a framework must cope with. Every row has an `id`."""
 
+import json
+from pathlib import Path
+
 import plait
+
+# What the Trainer and the DataModule saved after 3 steps of "endless", and the 2 batches that follow.
+STORED = json.loads((Path(__file__).parents[1] / "samples" / "training-v1.json").read_text())
 
 
 def numbered(size):

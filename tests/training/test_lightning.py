@@ -8,7 +8,7 @@ from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
-from training.pipelines import PIPELINES, expected, loader_of
+from training.pipelines import PIPELINES, STORED, expected, loader_of
 from training.ranks import on_ranks, side_by_side
 
 import plait
@@ -128,6 +128,13 @@ def test_a_checkpoint_holds_the_loaders_plain_state(tmp_path):
     loader.seek(3)
     saved = torch.load(tmp_path / "step=3.ckpt", weights_only=True)["DataModule"]
     assert saved == {"format": 1, "trained": 3, "loader": loader.state_dict()}
+
+
+def test_a_stored_state_of_format_1_goes_on_with_the_same_batches(tmp_path):
+    fit("unsized", tmp_path, {"every_n_train_steps": 3}, max_steps=3)
+    path = tmp_path / "step=3.ckpt"
+    torch.save({**torch.load(path, weights_only=True), "DataModule": STORED["DataModule"]}, path)
+    assert fit("endless", tmp_path, resume=3, max_steps=5) == STORED["after"]
 
 
 def distributed_fit(folder, resume):

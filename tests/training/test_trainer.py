@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from training.pipelines import PIPELINES, expected, loader_of, numbered
+from training.pipelines import PIPELINES, STORED, expected, loader_of, numbered
 from training.ranks import on_ranks, side_by_side
 
 import plait
@@ -76,6 +76,12 @@ def test_a_checkpoint_without_the_state_is_refused_unless_the_data_may_start_ane
     with pytest.raises(plait.StateError, match=r"plait\.json"):
         train(loader_of("endless"), tmp_path, 1, max_steps=2)
     assert train(loader_of("endless"), tmp_path, 1, max_steps=2, ignore_data_skip=True)[0] == expected("endless", 1)[0]
+
+
+def test_a_stored_state_of_format_1_goes_on_with_the_same_batches(tmp_path):
+    train(loader_of("sized"), tmp_path, max_steps=3, **EVERY_STEP)
+    (tmp_path / "checkpoint-3" / "plait.json").write_text(json.dumps(STORED["plait.json"]))
+    assert train(loader_of("endless"), tmp_path, 3, max_steps=5) == STORED["after"]
 
 
 def test_each_call_of_train_starts_from_the_same_place(tmp_path):
