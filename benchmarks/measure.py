@@ -23,6 +23,8 @@ def parse(word):
 def main(measurement, *words):
     options = dict(map(parse, words))
     environments.enter(options.pop("tokenizers", "1.0" if options.get("workload") == "online" else None))
+    if measurement == "speed":
+        bytes(16 * 2**20)  # as plait does, so that for peers and ceilings too glibc keeps freed memory for reuse
     module = "speed" if measurement == "speed" else "probes"
     function = getattr(importlib.import_module(f"benchmarks.{module}"), measurement)
     print("\n" + RESULT + json.dumps(function(**options)), flush=True)

@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import itertools
 import json
+import statistics
 import time
 
 from benchmarks.job import HOME, Job
@@ -75,27 +76,34 @@ def training_step():
 
 
 def beside_training(workload, count=160):
+    """A shared machine's speed drifts by more than the slowdown sought. So the steps are compared with those
+    among them, and just before and after, during which no other thread ran."""
     from benchmarks.loaders.plait import load
 
-    def timed(function, *arguments):
-        start = time.perf_counter()
-        function(*arguments)
-        return time.perf_counter() - start
+    quiet = []
 
-    def alone():
-        return [timed(training_step) for _ in range(count // 8)]
+    def timed(function, *arguments):
+        start, others = time.perf_counter(), time.process_time() - time.thread_time()
+        function(*arguments)
+        seconds = time.perf_counter() - start
+        if function is training_step and time.process_time() - time.thread_time() - others < 50e-6:
+            quiet.append(seconds)
+        return seconds
 
     Job(workload).warm_page_cache()
-    # The step is timed alone both before and after, so that a drift in the machine's speed cancels.
-    before, batches = alone(), load(Job(workload))
+    batches = load(Job(workload))
+    for _ in range(count // 16):
+        timed(training_step)
     next(batches)
     waits, steps = zip(*((timed(next, batches), timed(training_step)) for _ in range(count)), strict=True)
     batches.close()
-    unhindered = before + alone()
+    for _ in range(count // 16):
+        timed(training_step)
     return {
         "waiting": sum(waits) / (sum(waits) + sum(steps)),
-        "slowdown": (sum(steps) / count) / (sum(unhindered) / len(unhindered)) - 1,
-        "step_seconds": sum(unhindered) / len(unhindered),
+        "slowdown": statistics.mean(steps) / statistics.mean(quiet) - 1,
+        "step_seconds": statistics.mean(quiet),
+        "quiet_steps": len(quiet),
     }
 
 

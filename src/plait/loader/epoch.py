@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -10,21 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.loader.pace import Pace
 from plait.loader.ranks import Part, Rank
 from plait.order.hashing import Ints
 from plait.rows.columns import lengths_of
 from plait.rows.pieces import Pieces
+from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.protocol import Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
 from plait.steps.run import Run, Stopped
 from plait.steps.step import Step
 from plait.storage.threads import thread_map
 
-# A chunk grows until it reaches one of these. Each reader of a source adds a fixed cost, and so raises the limits.
-_MOST_STEPS = 2048
-_MOST_ROWS = 2**17
-_MOST_BYTES, _BYTES_PER_READER = 24 * 2**20, 3 * 2**20
-_MOST_SECONDS = 0.04
+_IN_PLACE = 0.3  # what a byte counts for that is not the loader's own, and that the system can take back
 
 
 @dataclass(frozen=True)
@@ -58,8 +55,7 @@ class Epoch:
         self.indexed = isinstance(self.bound, Indexed)
         self.mixes_batches = isinstance(self.bound, Indexed) and self.bound.filled is not None
         self.short_rows = self.bound.short_rows if isinstance(self.bound, Indexed) else 0
-        self._threads = pipeline.traits.lane_threads or 1
-        self._quickest = float("inf")
+        self._threads, self._in_place = pipeline.traits.lane_threads or 1, pipeline.traits.in_place
         self.end: int | None = None  # the step after its last, where known
         if self.bound.size is not None:
             end, rest = (int(each[0]) for each in run.batches.locate(np.array([self.bound.size])))
@@ -73,22 +69,22 @@ class Epoch:
         step: int,
         cursors: Cursors,
         stop: int | None,
-        allowance: Callable[[], int] = lambda: _MOST_STEPS,
+        handed: Callable[[], int] | None = None,
         threads: bool = True,
     ) -> Iterator[Chunk | End]:
-        """From a step until `stop` or the epoch's End. No chunk has more steps than `allowance()`.
+        """From a step until `stop` or the epoch's End. `handed` counts the batches that the caller has taken.
 
         When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
         handed over, and the error comes at about the same step however far ahead the loader reads.
         """
-        read, count = self._reader(cursors, self._threads if threads else 1), 1
+        read = self._reader(cursors, self._threads if threads else 1)
+        pace = Pace(self.run, len(self.run.sources) * (1 if self.indexed else len(self.lanes)), handed)
         failure: tuple[Exception, int] | None = None
         while stop is None or step < stop:
             if failure is not None and step >= failure[1]:
                 raise failure[0]  # it did not come back, but it is not ours to hide
             limits = [at for at, _ in self.run.batches.phases if at > step] + ([] if stop is None else [stop])
-            count = 1 if failure else min(count, allowance(), *(limit - step for limit in limits))
-            began = time.perf_counter()
+            count = 1 if failure else min([pace.begin(), *(limit - step for limit in limits)])
             try:
                 chunk, end = read(step, count)
             except Exception as error:
@@ -97,8 +93,9 @@ class Epoch:
                 read, failure = self._reader(cursors, 1), (error, step + count)
                 continue
             if chunk is not None:
-                count = self._next_count(chunk, time.perf_counter() - began)
-                step, cursors = step + len(chunk.ledger.parts), chunk.ledger.cursors[-1]
+                count = len(chunk.ledger.parts)
+                pace.end(count, *self._weight(chunk))
+                step, cursors = step + count, chunk.ledger.cursors[-1]
                 yield chunk
                 del chunk
             if end is not None:
@@ -107,18 +104,12 @@ class Epoch:
                 yield end
                 return
 
-    def _next_count(self, chunk: Chunk, seconds: float) -> int:
-        run, count = self.run, len(chunk.ledger.parts)
-        # References keep whole blocks alive, so what counts is the lanes' rows and not only this rank's.
-        rows = count * run.batches.size(chunk.ledger.first_step) * len(self.lanes) // run.lanes
-        size = chunk.rows.nbytes * rows / len(chunk.rows)
-        readers = len(run.sources) * (1 if self.indexed else len(self.lanes))
-        most_bytes = min(_MOST_BYTES + _BYTES_PER_READER * readers, max(run.store.memory / 8, _BYTES_PER_READER))
-        most_rows = _MOST_ROWS * max(1, len(run.sources) // 50)
-        # The quickest chunk so far shows the fixed cost of one, which a longer chunk must make small.
-        self._quickest = min(self._quickest, seconds)
-        growth = 4 if seconds < 2 * self._quickest else 2 if seconds < _MOST_SECONDS + 8 * self._quickest else 1
-        return max(1, int(count * min(growth, _MOST_STEPS / count, most_rows / rows, most_bytes / (size + 1))))
+    def _weight(self, chunk: Chunk) -> tuple[int, float]:
+        """The rows and bytes that a chunk keeps alive: its lanes', since references hold whole blocks."""
+        rows = len(chunk.ledger.parts) * self.run.batches.size(chunk.ledger.first_step)
+        rows = rows * len(self.lanes) // self.run.lanes
+        light = self._in_place and all(isinstance(column, Spans) for column in chunk.rows.columns.values())
+        return rows, chunk.rows.nbytes * rows / len(chunk.rows) * (_IN_PLACE if light else 1)
 
     def _reader(self, cursors: Cursors, threads: int) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
         bound = self.bound

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # Batches are made in slabs, small enough to stay in the processor's cache and to hold the GIL only briefly.
 _SLAB_BYTES = 4 * 2**20
-_SLAB_STEPS = 64
+_SLAB_STEPS = 128
 _JOIN_SECONDS = 2.0  # then a thread that is stuck in a user's function is left behind
 
 
@@ -52,8 +52,7 @@ class Feed:
         self._epoch, self._formatter, self._collate = epoch, formatter, collate
         self.pid = os.getpid()
         self.handed = 0
-        # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
-        chunks = epoch.chunks(step, cursors, stop, lambda: 8 * self.handed + 1, threads=prefetch > 0)
+        chunks = epoch.chunks(step, cursors, stop, lambda: self.handed, threads=prefetch > 0)
         self._threads: list[Ahead[Any]] = []
         chunks = self._ahead(map(_alone, chunks), min(prefetch, 1), "read")
         self.items = self._ahead(self._slabs(chunks), prefetch, "batch")
@@ -79,20 +78,23 @@ class Feed:
             if isinstance(chunk, End):
                 yield [chunk]
                 return
-            steps = len(chunk.ledger.parts)
-            entry = Entry(chunk.ledger, tally_of(self._epoch, chunk.ledger, steps))
-            size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, chunk.rows.nbytes)))
-            for start in range(0, steps, size):
-                yield self._items(chunk.rows, entry, start, min(start + size, steps))
+            yield from self._slabs_of(*chunk)
             del chunk  # its blocks are not needed while the next is awaited
 
-    def _items(self, rows: Rows, entry: Entry, start: int, stop: int) -> Iterable[Item]:
+    def _slabs_of(self, rows: Rows, ledger: Ledger) -> Iterator[Iterable[Item]]:
+        steps = len(ledger.parts)
+        entry = Entry(ledger, tally_of(self._epoch, ledger, steps))
+        size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
+        batches = self._formatter.of(rows, ledger.parts, ledger.bounds)
+        for start in range(0, steps, size):
+            with self._epoch.run.naming(rows, ledger.bounds[start]):
+                items = self._items(batches(start, min(start + size, steps)), entry, start)
+            yield items
+            del items
+
+    def _items(self, made: list[Any], entry: Entry, start: int) -> Iterable[Item]:
         ledger = entry.ledger
-        parts, first = ledger.parts[start:stop], ledger.bounds[start]
-        rows = rows.slice(first, ledger.bounds[stop])
-        with self._epoch.run.naming(rows):
-            made = self._formatter.batches(rows, parts, [bound - first for bound in ledger.bounds[start : stop + 1]])
-        batches = zip(made, parts, strict=True)
+        batches = zip(made, ledger.parts[start : start + len(made)], strict=True)
         if self._collate is None:
             return [(batch if part.size else emptied(batch), entry, None) for batch, part in batches]
         return (self._collated(*pair, entry, step) for step, pair in enumerate(batches, ledger.first_step + start))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from plait.errors import ConfigError, import_extra
 from plait.loader.ranks import Part
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
-from plait.rows.columns import Column, Values, pylist
+from plait.rows.columns import Values, pylist
 from plait.rows.objects import UNTYPED, Objects
 from plait.rows.spans import Spans
 from plait.rows.table import Rows
@@ -33,29 +33,36 @@ class Formatter:
         if format == "torch":
             self._wrap = import_extra("torch", "torch").from_numpy
 
-    def batches(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> list[Any]:
-        """A batch for each part, an empty one with its stand-in row. They are made together, and share their memory."""
-        edges = list(pairwise(bounds))
+    def of(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> Callable[[int, int], list[Any]]:
+        """Makes the batches of any range of these parts, an empty one with its stand-in row.
+
+        Batches that are made together share their memory.
+        """
         if self._pad:
             if VALID in rows.columns:
                 raise ConfigError(f'last="pad" adds a column {VALID!r}, but the dataset has one. Rename it.')
             valid = np.concatenate([np.arange(len(part.positions)) < part.real for part in parts])
             rows = rows.with_columns({VALID: Values(to_arrow(valid))})
-        if self._format == "arrow":
-            if any(isinstance(column, Objects) for column in rows.columns.values()):
-                return [rows.slice(*edge).arrow() for edge in edges]
-            table = rows.arrow()
-            return [table.slice(start, stop - start) for start, stop in edges]
-        batches: list[dict[str, Any]] = [{} for _ in edges]
-        for name, column in rows.columns.items():
-            for batch, values in zip(batches, self._column(name, column, edges), strict=True):
-                batch[name] = values
-        return batches
+        copiers = {name: column.copier() for name, column in rows.columns.items() if isinstance(column, Spans)}
 
-    def _column(self, name: str, column: Column, edges: Edges) -> list[Any]:
-        if isinstance(column, Objects):
-            return [self._objects(name, column.slice(*edge)) for edge in edges]
-        return self._array(name, column.arrow(), edges, fresh=isinstance(column, Spans))
+        def batches(first: int, last: int) -> list[Any]:
+            start, stop = bounds[first], bounds[last]
+            edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
+            if self._format == "arrow":
+                return _tables(rows.slice(start, stop), edges)
+            made: list[dict[str, Any]] = [{} for _ in edges]
+            for name, column in rows.columns.items():
+                if isinstance(column, Objects):
+                    each = [self._objects(name, column.slice(start + low, start + high)) for low, high in edges]
+                elif isinstance(column, Values):
+                    each = self._array(name, column.array[start:stop], edges, fresh=False)
+                else:
+                    each = self._array(name, copiers[name].copy(start, stop, wide=True), edges, fresh=True)
+                for batch, values in zip(made, each, strict=True):
+                    batch[name] = values
+            return made
+
+        return batches
 
     def _objects(self, name: str, column: Objects) -> Any:
         """Only numbers go through Arrow, which would give each dict the others' keys, for one."""
@@ -93,6 +100,13 @@ class Formatter:
 def emptied(batch: Any) -> Any:
     """No rows, with a batch's columns, types and widths."""
     return {name: values[:0] for name, values in batch.items()} if isinstance(batch, dict) else batch[:0]
+
+
+def _tables(rows: Rows, edges: Edges) -> list[pa.Table]:
+    if any(isinstance(column, Objects) for column in rows.columns.values()):
+        return [rows.slice(*edge).arrow() for edge in edges]
+    table = rows.arrow()
+    return [table.slice(start, stop - start) for start, stop in edges]
 
 
 def _is_numbers(kind: pa.DataType) -> bool:

@@ -30,6 +30,34 @@ def groups(labels: Ints) -> list[tuple[int, Ints]]:
     ]
 
 
+def runs(labels: Ints) -> tuple[Ints | slice, list[tuple[int, slice]]]:
+    """Like `groups`, as one index that puts equal labels side by side, and each label's run under that index.
+
+    Labels that lie side by side already are not sorted, and the index is then a slice, which copies nothing.
+    """
+    order: Ints | slice = slice(None)
+    changes = labels[1:] != labels[:-1]
+    low, high = int(labels.min()), int(labels.max())
+    if np.count_nonzero(changes) > high - low:
+        order = sort_labels(labels - low, high - low + 1)
+        labels = labels[order]
+        changes = labels[1:] != labels[:-1]
+    starts = [0, *(changes.nonzero()[0] + 1).tolist()]
+    return order, list(zip(labels[starts].tolist(), map(slice, starts, [*starts[1:], len(labels)]), strict=True))
+
+
+def distinct(labels: Ints) -> tuple[Ints, Ints]:
+    """The labels that occur, in ascending order, and each label's place among them. It sorts only sparse ones."""
+    count = int(labels.max()) + 1
+    if count > 16 * len(labels):
+        return np.unique(labels, return_inverse=True)
+    seen, places = np.zeros(count, bool), np.empty(count, np.int64)
+    seen[labels] = True
+    found = seen.nonzero()[0]
+    places[found] = np.arange(len(found))
+    return found, places[labels]
+
+
 def inverse(order: Ints) -> Ints:
     """The permutation that undoes `order`."""
     undone = np.empty_like(order)

@@ -7,12 +7,13 @@ window, and no block that another lane needs, except at its two ends.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.order.grouping import groups, offsets_of
+from plait.order.grouping import groups, offsets_of, runs
 from plait.order.hashing import Ints, hashes, key_of, permutation
 
 
@@ -23,6 +24,9 @@ class Visit(NamedTuple):
     lane: int
     rows: int
     last_offset: int
+
+
+Window = tuple[int, int, int]  # its pass, its lane, and its number in that lane
 
 
 def lane_size(size: int, lane: int, lanes: int) -> int:
@@ -53,26 +57,23 @@ class SourceOrder:
         # Lanes cross from one pass to the next at slightly different steps, so several are live at once.
         self._pool = lru_cache(2)(self._pool_of)
         self._blocks = lru_cache(4)(self._blocks_of)
-        self._windows_in_hand: dict[int, tuple[tuple[int, int], Ints]] = {}  # by lane
+        self._in_hand: dict[int, tuple[Window, Ints]] = {}  # each lane's latest
 
     def lane_size(self, lane: int) -> int:
         return lane_size(self._size, lane, self._lanes)
 
-    def rows(self, passes: Ints, positions: Ints) -> tuple[Ints, list[Visit]]:
+    def locate(self, passes: Ints, positions: Ints) -> tuple[Ints, Ints, list[Visit]]:
+        """The block and the row at each position."""
         if self.pooled:
-            return self._pooled_rows(passes, positions) + int(self._bounds[0]), []
-        rows, visits = np.empty_like(positions), []
-        all_offsets = positions // self._lanes
-        for label, where in groups((passes - all_offsets) * self._lanes + positions):
-            pass_, lane = divmod(label, self._lanes)
-            offsets, size = all_offsets[where], self.lane_size(lane)
-            highest = int(offsets.max())
-            first, last = _part_at(size, self._windows, int(offsets.min())), _part_at(size, self._windows, highest)
-            windows = [self._window(pass_, lane, window) for window in range(first, last + 1)]
-            offsets -= _cut(size, self._windows, first)
-            rows[where] = (windows[0] if first == last else np.concatenate(windows))[offsets]
-            visits.append(Visit(pass_, lane, len(where), highest))
-        return rows, visits
+            rows = self._pooled_rows(passes, positions) + int(self._bounds[0])
+            return self._bounds[1:].searchsorted(rows, "right"), rows, []
+        places, visits = self._places(passes, positions)
+        blocks, rows = np.empty_like(places), np.empty_like(places)
+        for pass_, where in groups(passes) if visits[0].pass_ < visits[-1].pass_ else [(visits[0].pass_, slice(None))]:
+            order, offsets, shifts = self._blocks(pass_ if self._shuffled else 0)
+            turn = offsets[1:].searchsorted(places[where], "right")
+            blocks[where], rows[where] = order[turn], places[where] + shifts[turn]
+        return blocks, rows, visits
 
     def stretch(self, lane: int, first: int, last: int) -> tuple[int, int]:
         """The part of the block order under the windows that hold a lane's offsets from `first` to `last`."""
@@ -80,14 +81,52 @@ class SourceOrder:
         low, high = _part_at(size, self._windows, first), _part_at(size, self._windows, min(last, size - 1))
         return start + _cut(size, self._windows, low), start + _cut(size, self._windows, high + 1)
 
-    def blocks(self, pass_: int, start: int, stop: int) -> list[tuple[int, int, int]]:
-        """A stretch of a pass's block order, as (block, first row, row after the last)."""
-        order, offsets = self._blocks(pass_ if self._shuffled else 0)
+    def blocks(self, pass_: int, start: int, stop: int) -> list[int]:
+        """The blocks under a stretch of a pass's block order."""
+        order, offsets, _ = self._blocks(pass_ if self._shuffled else 0)
         low, high = offsets.searchsorted((start + 1, stop)).tolist()
-        edges, blocks = offsets[low - 1 : high + 1].tolist(), order[low - 1 : high]
-        shifts = (self._bounds[blocks] - offsets[low - 1 : high]).tolist()
-        edges[0], edges[-1] = start, stop
-        return [(block, edges[i] + shifts[i], edges[i + 1] + shifts[i]) for i, block in enumerate(blocks.tolist())]
+        return list(order[low - 1 : high].tolist())
+
+    def _places(self, passes: Ints, positions: Ints) -> tuple[Ints, list[Visit]]:
+        """Where each position's row lies in its pass's block order, and the visits, oldest pass first."""
+        offsets = positions // self._lanes
+        order, lanes = runs((passes - offsets) * self._lanes + positions)
+        offsets, starts = offsets[order], [where.start for _, where in lanes]
+        lows, highs = (extreme.reduceat(offsets, starts).tolist() for extreme in (np.minimum, np.maximum))
+        visits, cuts = [], []
+        for (label, where), low, high in zip(lanes, lows, highs, strict=True):
+            pass_, lane = divmod(label, self._lanes)
+            size = self.lane_size(lane)
+            visits.append(Visit(pass_, lane, where.stop - where.start, high))
+            for number in range(_part_at(size, self._windows, low), _part_at(size, self._windows, high) + 1):
+                start = _cut(size, self._windows, number)
+                cuts.append(((pass_, lane, number), slice(max(0, low - start), high + 1 - start)))
+        orders = self._orders_of({window for window, _ in cuts})
+        joined = np.concatenate([orders[window][cut] for window, cut in cuts])  # each visit's, from low to high
+        shifts = offsets_of(np.subtract(highs, lows) + 1)[:-1] - lows
+        places = np.empty_like(offsets)
+        places[order] = joined[offsets + shifts.repeat([visit.rows for visit in visits])]
+        return places, sorted(visits)
+
+    def _orders_of(self, windows: set[Window]) -> dict[Window, Ints]:
+        """Each window's places in the block order, permuted. Those of one size are made together."""
+        orders: dict[Window, Ints] = {}
+        new: dict[int, list[tuple[Window, int]]] = defaultdict(list)
+        for window in windows:
+            _, lane, number = window
+            if lane in self._in_hand and self._in_hand[lane][0] == window:
+                orders[window] = self._in_hand[lane][1]
+            else:
+                start, stop = (_cut(self.lane_size(lane), self._windows, each) for each in (number, number + 1))
+                new[stop - start].append((window, start + _cut(self._size, self._lanes, lane)))
+        for size, alike in new.items():
+            keys = np.array([[key_of(self._key, "window", *window)] for window, _ in alike], np.uint64)
+            places = permutation(keys, size) if self._shuffled else np.arange(size)
+            starts = np.array([[start] for _, start in alike])
+            orders.update(zip((window for window, _ in alike), places + starts, strict=True))
+        for window in sorted(windows):
+            self._in_hand[window[1]] = window, orders[window]
+        return orders
 
     def _pooled_rows(self, passes: Ints, positions: Ints) -> Ints:
         if not self._shuffled:
@@ -107,20 +146,9 @@ class SourceOrder:
     def _pool_of(self, pass_: int) -> Ints:
         return permutation(hashes(self._key, np.array([pass_])), self._size)
 
-    def _blocks_of(self, pass_: int) -> tuple[Ints, Ints]:
+    def _blocks_of(self, pass_: int) -> tuple[Ints, Ints, Ints]:
+        """A pass's block order, the place at which each block starts in it, and from a place there to its row."""
         count = len(self._bounds) - 1
         order = permutation(key_of(self._key, "blocks", pass_), count) if self._shuffled else np.arange(count)
-        return order, offsets_of(np.diff(self._bounds)[order])
-
-    def _window(self, pass_: int, lane: int, window: int) -> Ints:
-        """A window's rows in their order."""
-        held = self._windows_in_hand.get(lane)
-        if held is not None and held[0] == (pass_, window):
-            return held[1]
-        offset = _cut(self.lane_size(lane), self._windows, window)
-        blocks = self.blocks(pass_, *self.stretch(lane, offset, offset))
-        rows = np.concatenate([np.arange(start, stop) for _, start, stop in blocks])
-        if self._shuffled:
-            rows = rows[permutation(key_of(self._key, "window", pass_, lane, window), len(rows))]
-        self._windows_in_hand[lane] = (pass_, window), rows
-        return rows
+        offsets = offsets_of(np.diff(self._bounds)[order])
+        return order, offsets, self._bounds[order] - offsets[:-1]

@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+_LARGE = {kind.id for kind in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
+
 
 @cache
 def dtype_of(kind: pa.DataType) -> np.dtype[Any] | None:
@@ -55,5 +57,5 @@ def offsets_in(array: pa.Array) -> npt.NDArray[np.int64]:
         return offsets
     if not len(array):
         return np.zeros(1, np.int64)
-    large = isinstance(array.type, pa.LargeListType) or array.type in (pa.large_string(), pa.large_binary())
-    return np.frombuffer(array.buffers()[1], np.int64 if large else np.int32, stop)[start:].astype(np.int64)
+    dtype = np.int64 if array.type.id in _LARGE else np.int32
+    return np.frombuffer(array.buffers()[1], dtype, stop)[start:].astype(np.int64)

@@ -7,7 +7,7 @@ together.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,8 +16,29 @@ import pyarrow as pa
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_numpy
-from plait.rows.copying import BYTES, copied
+from plait.rows.copying import BYTES, Copier
 from plait.rows.pieces import Pieces
+
+
+class Flat(NamedTuple):
+    """An array of strings or of lists of numbers, as NumPy sees it: row i is data[offsets[i]:offsets[i + 1]]."""
+
+    data: npt.NDArray[Any]
+    offsets: Ints
+    address: int  # of `data`
+
+    @staticmethod
+    def of(array: pa.Array) -> Flat | None:
+        """None if the array has nulls or is of another type."""
+        if array.null_count:
+            return None
+        if array.type.id in BYTES:
+            data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
+        elif is_list(array.type) and dtype_of(array.type.value_type) and not array.values.null_count:
+            data = to_numpy(array.values)
+        else:
+            return None
+        return Flat(data, offsets_in(array), _address(data))
 
 
 class Spans:
@@ -30,24 +51,23 @@ class Spans:
     @staticmethod
     def of(array: pa.Array) -> Spans | None:
         """References to an array's values, unless it has nulls or is of another type."""
-        if array.null_count:
-            return None
-        if array.type in BYTES:
-            data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
-        elif is_list(array.type) and dtype_of(array.type.value_type) and not array.values.null_count:
-            data = to_numpy(array.values)
-        else:
-            return None
-        return Spans.over(array.type, data, offsets_in(array))
+        flat = Flat.of(array)
+        return flat and Spans.over(array.type, flat.data, flat.offsets)
 
     @staticmethod
     def over(kind: pa.DataType, data: npt.NDArray[Any], offsets: Ints) -> Spans:
         """Row i is data[offsets[i]:offsets[i + 1]]."""
-        sizes = sizes_of(offsets)
-        if len(sizes) and (offsets[0] < 0 or offsets[-1] > len(data) or sizes.min() < 0):
-            raise ValueError("a column's offsets point outside its data")
-        addresses = offsets[:-1] * data.itemsize + data.__array_interface__["data"][0]
-        return Spans(kind, Pieces([addresses, sizes * data.itemsize, _filled(len(sizes), data)]))
+        starts, stops, owners = offsets[:-1], offsets[1:], np.empty(len(offsets) - 1, object)
+        owners.fill(data)
+        return Spans(kind, Pieces([*_checked(_address(data), len(data), data.itemsize, starts, stops), owners]))
+
+    @staticmethod
+    def gather(kind: pa.DataType, parts: Sequence[Flat], owners: Sequence[object], which: Ints, rows: Ints) -> Spans:
+        """Row i is row rows[i] of parts[which[i]]. An owner keeps its part alive."""
+        addresses, limits, counts = np.array([(part.address, len(part.data), len(part.offsets)) for part in parts]).T
+        offsets, at = np.concatenate([part.offsets for part in parts]), offsets_of(counts)[which] + rows
+        fields = _checked(addresses[which], limits[which], parts[0].data.itemsize, offsets[at], offsets[1:][at])
+        return Spans(kind, Pieces([*fields, np.fromiter(owners, object, len(owners))[which]]))
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -77,22 +97,20 @@ class Spans:
         width = self.dtype.itemsize
         return [addresses[rows] + starts * width, lengths * width, owners[rows]]
 
-    @staticmethod
-    def gather(parts: Sequence[tuple[Spans, Ints, Ints, object]], size: int) -> Spans:
-        """From each (spans, rows, places, owner), those plain rows put at those places."""
-        addresses, sizes = np.empty(size, np.int64), np.empty(size, np.int64)
-        owners = np.empty(size, object)
-        for spans, rows, places, owner in parts:
-            addresses[places] = spans.pieces.fields[0][rows]
-            sizes[places] = spans.pieces.fields[1][rows]
-            owners[places] = owner
-        return Spans(parts[0][0].type, Pieces([addresses, sizes, owners]))
+    def copier(self) -> Copier:
+        return Copier(self.type, self.dtype, self.pieces)
 
-    def arrow(self, wide: bool = False) -> pa.Array:
-        return copied(self.type, self.dtype, self.pieces, wide)
+    def arrow(self) -> pa.Array:
+        return self.copier().copy(0, len(self))
 
 
-def _filled(size: int, owner: object) -> npt.NDArray[np.object_]:
-    owners = np.empty(size, object)
-    owners.fill(owner)
-    return owners
+def _address(data: npt.NDArray[Any]) -> int:
+    return int(data.__array_interface__["data"][0])
+
+
+def _checked(address: int | Ints, limit: int | Ints, width: int, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """The addresses and sizes of these ranges of values, in memory that holds `limit` of them."""
+    sizes = stops - starts
+    if len(sizes) and (starts | sizes | (limit - stops)).min() < 0:
+        raise ValueError("a column's offsets point outside its data")
+    return (address + starts, sizes) if width == 1 else (address + starts * width, sizes * width)

@@ -95,7 +95,7 @@ class Rows:
     @staticmethod
     def interleave(parts: Sequence[Rows], places: Sequence[Ints]) -> Rows:
         """Puts each part's rows at its places."""
-        return parts[0] if len(parts) == 1 else Rows.concat(parts).take(inverse(np.concatenate(places)))
+        return Rows.concat(parts).take(inverse(np.concatenate(places)))
 
 
 NO_ROWS = Rows({}, Pieces([np.empty((0, 6), np.int64)]))

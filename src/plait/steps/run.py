@@ -130,12 +130,12 @@ class Run:
         self.resources.close()
 
     @contextmanager
-    def naming(self, rows: Rows) -> Iterator[None]:
-        """Gives a failed row's error its file and line."""
+    def naming(self, rows: Rows, first: int = 0) -> Iterator[None]:
+        """Gives a failed row's error its file and line. The error counts from row `first`."""
         try:
             yield
         except RowError as error:
-            origin = rows.origins.firsts(0)[error.index]
+            origin = rows.origins.firsts(0)[first + error.index]
             (place,) = self.sources[origin[SOURCE]][1].places([int(origin[ROW])])
             where = str(place) if rows.origins.bounds is None else f"the packed row that starts in {place}"
             kind = DataError if error.__cause__ is None else PlaitError

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from plait.order.grouping import groups, inverse, offsets_of
+from plait.order.grouping import distinct, groups, inverse, offsets_of
 from plait.order.hashing import Ints
 from plait.order.shuffle import SourceOrder, Visit
 from plait.rows import columns
-from plait.rows.columns import Column
-from plait.rows.spans import Spans
+from plait.rows.columns import Column, Values
+from plait.rows.spans import Flat, Spans
 from plait.rows.table import Rows, origins_of
 from plait.steps.protocol import Indexed, Slots
 from plait.steps.run import Run
@@ -37,7 +38,8 @@ class Read(Step):
     def derive(self) -> Traits:
         size = self.stop - self.start
         columns = {field.name: field.type for field in self.source.schema}
-        return Traits(columns, size, size, shuffled=self.shuffle, lane_threads=8 if self.source.remote else 1)
+        threads = 8 if self.source.remote else 1
+        return Traits(columns, size, size, shuffled=self.shuffle, lane_threads=threads, in_place=self.source.in_place)
 
     def data(self) -> str:
         """What a saved state knows of the rows."""
@@ -86,6 +88,7 @@ class _Fetcher:
     def __init__(self, step: Read, run: Run) -> None:
         self._source, self._store, self._turns = step.source, run.store, run.turns
         self._id = run.add_source(step.source)
+        self._columns = [(field.name, field.type) for field in step.source.schema]
         self._starts = offsets_of(step.source.block_rows)
         self._first_block = int(self._starts.searchsorted(step.start, "right")) - 1
         bounds = self._starts[self._first_block : self._starts.searchsorted(step.stop) + 1]
@@ -95,49 +98,51 @@ class _Fetcher:
         self._pool: set[Block] = set()
 
     def fetch(self, slots: Slots) -> Rows:
-        rows, visits = self._order.rows(slots.passes, slots.positions)
-        blocks = self._starts.searchsorted(rows, "right") - 1
-        within = rows - self._starts[blocks]
+        numbers, rows, visits = self._order.locate(slots.passes, slots.positions)
+        numbers, which = distinct(numbers)
+        numbers += self._first_block
         # All are opened before any is awaited, so that they are fetched and decoded side by side.
-        wanted = [(self._store.open(self._source, block), places) for block, places in groups(blocks)]
+        blocks = [self._store.open(self._source, number) for number in numbers.tolist()]
         if self._order.pooled:
-            self._pool.update(block for block, _ in wanted)
+            self._pool.update(blocks)
         else:
             self._hold(visits)
         if self._source.remote:
             with self._turns.aside():
-                for block, _ in wanted:
+                for block in blocks:
                     block.rows()
-        parts = [(_columns_of(block), within[places], places, block) for block, places in wanted]
-        gathered = {name: _gather(parts, index, len(rows)) for index, name in enumerate(self._source.schema.names)}
+        within = rows - self._starts[numbers][which]
+        gathered = {
+            name: _gather(kind, blocks, index, which, within) for index, (name, kind) in enumerate(self._columns)
+        }
         return Rows(gathered, origins_of(self._id, slots.passes, rows))
 
     def _hold(self, visits: list[Visit]) -> None:
-        """Holds each lane's window, and reads ahead as the lane warms up: by one read, or a window if remote."""
+        """Holds each lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""
         order, oldest = self._order, visits[-1].pass_ - 1
         for key in [key for key in self._holds if key[0] < oldest]:
             del self._holds[key]
         for pass_, lane, rows, offset in visits:
             old = self._holds.pop((pass_, lane), _NO_HOLD)
             if pass_ >= oldest and offset + 1 < order.lane_size(lane):
-                ahead = min(old.rows_read, max(rows, order.window_rows if self._source.remote else 0))
+                ahead = min(
+                    old.rows_read, max(rows, order.window_rows) if self._source.remote else order.window_rows // 2
+                )
                 stretch, blocks = order.stretch(lane, offset, offset + ahead), old.blocks
                 if stretch != old.stretch:
-                    numbers = (self._first_block + block for block, _, _ in order.blocks(pass_, *stretch))
-                    blocks = [self._store.open(self._source, number) for number in numbers]
+                    numbers = order.blocks(pass_, *stretch)
+                    blocks = [self._store.open(self._source, self._first_block + number) for number in numbers]
                 self._holds[pass_, lane] = _Hold(stretch, old.rows_read + rows, blocks)
 
 
-def _columns_of(block: Block) -> list[Column]:
-    if block.derived is None:
-        block.derived = [columns.column_of(array) for array in block.rows().columns]
-    derived: list[Column] = block.derived
-    return derived
-
-
-def _gather(parts: list[tuple[list[Column], Ints, Ints, Block]], index: int, size: int) -> Column:
-    spans = [(column, *rest) for row, *rest in parts if isinstance(column := row[index], Spans)]
-    if len(spans) == len(parts):
-        return Spans.gather(spans, size)  # type: ignore[arg-type]
-    taken = columns.concat([row[index].take(rows) for row, rows, _, _ in parts])
-    return taken if len(parts) == 1 else taken.take(inverse(np.concatenate([part[2] for part in parts])))
+def _gather(kind: pa.DataType, blocks: list[Block], index: int, which: Ints, rows: Ints) -> Column:
+    """A column whose row i is row rows[i] of blocks[which[i]]."""
+    for block in blocks:
+        if block.derived is None:
+            block.derived = [Flat.of(array) for array in block.rows().columns]
+    flats = [block.derived[index] for block in blocks]
+    if all(flats):
+        return Spans.gather(kind, flats, blocks, which, rows)
+    parts = groups(which)
+    taken = columns.concat([Values(blocks[part].rows().column(index)).take(rows[places]) for part, places in parts])
+    return taken if len(parts) == 1 else taken.take(inverse(np.concatenate([places for _, places in parts])))

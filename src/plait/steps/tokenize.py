@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, RowError
-from plait.rows.columns import Column, column_of, to_list
+from plait.order.grouping import offsets_of
+from plait.rows.columns import Column, column_of, concat, to_list
 from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.run import Run
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 TOKENS = pa.large_list(pa.int32())
 _THREADS = 3  # enough to keep the tokenizer's own threads busy
+_PIECE = 4 * 2**20  # bytes of text in one call: it bounds the memory in flight and each hold of the GIL
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
@@ -55,21 +59,27 @@ class Tokenize(RowWise):
         def tokenize(rows: Rows) -> Rows:
             with run.naming(rows):
                 texts = self._texts(self.column(rows, self.text))
-                with run.turns.aside():
-                    ids = self.tokenizer.encode(texts)
-            return rows.with_columns({"input_ids": column_of(ids)})
+            offsets, copier, parts = offsets_of(texts.lengths()), texts.copier(), []
+            cuts = offsets.searchsorted(np.arange(_PIECE, offsets[-1], _PIECE))
+            with run.turns.aside():
+                for start, stop in pairwise(sorted({0, *cuts.tolist(), len(rows)})):
+                    with run.naming(rows, start):
+                        parts.append(column_of(self.tokenizer.encode(copier.copy(start, stop, wide=True))))
+            return rows.with_columns({"input_ids": concat(parts)})
 
         return tokenize
 
-    def _texts(self, column: Column) -> pa.Array:
+    def _texts(self, column: Column) -> Spans:
         if isinstance(column, Spans) and column.type in _TEXT:
-            return column.arrow(wide=True)
+            return column
         texts = to_list(column)
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 got = "missing" if text is None else f"{type(text).__name__}, not text"
                 raise RowError(index, f"cannot tokenize: {self.text!r} is {got}. Filter out or mend such rows.")
         try:
-            return pa.array(texts, pa.large_string())
+            spans = Spans.of(pa.array(texts, pa.large_string()))
         except UnicodeEncodeError as error:
             raise RowError(texts.index(error.object), f"cannot tokenize: {error}") from None
+        assert spans is not None
+        return spans

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from plait.errors import whole_number
@@ -81,8 +82,11 @@ class BlockStore:
         self._lock = threading.Lock()
         self._held = 0
         self._released: deque[int] = deque()
-        self._local, self._remote = Pool(CORES), Pool(REQUESTS // 2)
+        self._local, self._remote = Pool(CORES + 1), Pool(REQUESTS // 2)
         self.spilled = 0  # blocks
+        # glibc returns freed memory to the system, only to fault it in again, until it has freed a piece this large.
+        # That halves the speed of parsing JSON.
+        np.empty(16 * MIB, np.uint8)
 
     def open(self, source: Source, index: int) -> Block:
         """Returns at once. A block keeps its source alive, so the source's id cannot be reused meanwhile."""

@@ -6,9 +6,8 @@ import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
@@ -16,6 +15,9 @@ from plait.errors import DataError
 from plait.formats.base import KIB, Changed, Contents
 from plait.storage.threads import checkpoint
 
+T = TypeVar("T")
+
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 MAX_MAPS = 30_000  # Linux allows a process about 65,000
 SMALLEST_MAP = 32 * KIB  # less is quicker to copy
 
@@ -48,15 +50,26 @@ def _libc() -> ctypes.CDLL:
 
 def mapped(path: str | os.PathLike[str], offset: int, length: int) -> pa.Buffer:
     """Bytes of a file in a map of their own, so that their pages leave memory when they do; else a copy."""
-    with open(path, "rb") as file:
-        length = max(0, min(length, os.fstat(file.fileno()).st_size - offset))
-        if os.name == "posix" and length >= SMALLEST_MAP and len(_Map.live) < MAX_MAPS:
-            lead = offset % mmap.ALLOCATIONGRANULARITY
-            owner = _Map(file.fileno(), offset - lead, lead + length)
-            if owner.address in _Map.live:
-                return pa.foreign_buffer(owner.address + lead, length, owner)
-        file.seek(offset)
-        return pa.py_buffer(file.read(length))
+    with open(path, "rb", buffering=0) as file:
+        return _map(file.fileno(), offset, min(length, os.fstat(file.fileno()).st_size - offset))
+
+
+def _map(descriptor: int, offset: int, length: int) -> pa.Buffer:
+    if os.name == "posix" and length >= SMALLEST_MAP and len(_Map.live) < MAX_MAPS:
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        owner = _Map(descriptor, offset - lead, lead + length)
+        if owner.address in _Map.live:
+            return pa.foreign_buffer(owner.address + lead, length, owner)
+    return pa.py_buffer(_read(descriptor, offset, length))
+
+
+def _read(descriptor: int, offset: int, length: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    parts = []
+    while length > 0 and (part := os.read(descriptor, min(length, 2**30))):
+        parts.append(part)
+        length -= len(part)
+    return b"".join(parts)
 
 
 class File(Contents):
@@ -80,27 +93,26 @@ class LocalFile(File):
         self.stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
     def read(self, offset: int, length: int) -> bytes:
-        with self._unchanged(), open(self.url, "rb") as file:
-            file.seek(offset)
-            return file.read(max(0, min(length, self.size - offset)))
+        return self._use(_read, offset, length)
 
     def map(self, offset: int, length: int) -> pa.Buffer:
-        with self._unchanged():
-            return mapped(self.url, offset, length)
+        return self._use(_map, offset, length)
 
     def open(self, wanted: Iterable[tuple[int, int]] = ()) -> Any:
-        with self._unchanged():
-            return pa.OSFile(self.url)
+        return self._use(lambda *_: pa.OSFile(self.url), 0, 0)
 
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
+    def _use(self, action: Callable[[int, int, int], T], offset: int, length: int) -> T:
+        """It goes by descriptor: Python's files make twice the system calls, and each gives up the GIL."""
         checkpoint()
         try:
+            descriptor = os.open(self.url, _READING)
             try:
-                yield
+                result = action(descriptor, offset, min(length, self.size - offset))
+                status = os.fstat(descriptor)
             finally:
-                status = os.stat(self.url)
-                if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-                    raise Changed(self.name)
+                os.close(descriptor)
         except OSError as error:
             raise DataError(f"{self.name} cannot be read: {error.strerror or error}.") from error
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise Changed(self.name)
+        return result

@@ -16,10 +16,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from plait.errors import import_extra
+from plait.rows.buffers import offsets_in
 from plait.text.fingerprint import PROBES, describe_json, digest
 
 Ints = NDArray[np.integer[Any]]
 Encoded = tuple[Ints, Ints]  # every text's ids end to end, and the number of ids in each text
+Frame = tuple[tuple[int, ...], tuple[int, ...]]  # the ids before a document, and those after it
 
 
 class Engine(ABC):
@@ -46,9 +48,9 @@ class Engine(ABC):
     def describe(self) -> object:
         """The vocabulary, in a form that no library's version changes."""
 
-    def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
-        """Like `encode`, with the ids of `gap` between neighbours. The lengths leave those out."""
-        return _spaced(self.encode(texts.to_pylist()), gap)
+    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+        """Like `encode`, as int32, with the frame's ids around each text's."""
+        return _framed(self.encode(texts.to_pylist()), frame)
 
     def encode_chats(self, texts: list[str]) -> Encoded:
         """Like `encode`, for text whose special tokens a template wrote."""
@@ -66,12 +68,6 @@ class Engine(ABC):
         self.prefix, self.suffix = tuple(framed[:start]), tuple(framed[start + len(bare) :])
 
 
-def text_offsets(texts: pa.LargeStringArray) -> Ints:
-    if not len(texts):  # an empty array need not have buffers
-        return np.zeros(1, np.int64)
-    return np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
-
-
 def _from_lists(lists: Iterable[list[int]]) -> Encoded:
     ids, lengths = array.array("I"), []
     for each in lists:
@@ -85,16 +81,16 @@ def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]]) -> Encoded
     return np.frombuffer(b"".join(arrays), dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
 
 
-def _spaced(encoded: Encoded, gap: tuple[int, ...]) -> Encoded:
-    ids, lengths = encoded
-    gaps = len(lengths) - 1
-    spaced = np.empty(len(ids) + gaps * len(gap), np.int32)
-    is_text = np.ones(len(spaced), bool)
-    ends = np.cumsum(lengths[:-1] + len(gap))
-    for shift, token in enumerate(gap, -len(gap)):
-        spaced[ends + shift], is_text[ends + shift] = token, False
-    spaced[is_text] = ids
-    return spaced, lengths
+def _framed(encoded: Encoded, frame: Frame) -> Encoded:
+    (ids, lengths), (prefix, suffix) = encoded, frame
+    lengths = lengths + (len(prefix) + len(suffix))
+    ends = np.cumsum(lengths)
+    framed, is_text = np.empty(lengths.sum(), np.int32), np.ones(lengths.sum(), bool)
+    for places, tokens in (ends - lengths, prefix), (ends - len(suffix), suffix):
+        for shift, token in enumerate(tokens):
+            framed[places + shift], is_text[places + shift] = token, False
+    framed[is_text] = ids
+    return framed, lengths
 
 
 class Bytes(Engine):
@@ -109,12 +105,12 @@ class Bytes(Engine):
         data, lengths = _from_arrays([text.encode() for text in texts], np.uint8)
         return data + np.uint8(4), lengths
 
-    def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
-        offsets = text_offsets(texts)
+    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+        offsets = offsets_in(texts)
         data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
         if data.max(initial=0) > 244:  # adding 4 could wrap around
             raise ValueError("it is not UTF-8")
-        return _spaced((data + np.uint8(4), np.diff(offsets)), gap)
+        return _framed((data + np.uint8(4), np.diff(offsets)), frame)
 
     def decode(self, ids: list[int]) -> str:
         marks = (b"<pad>", b"<s>", b"</s>", b"<3>")
@@ -176,27 +172,28 @@ class HuggingFace(Engine):
     def encode(self, texts: list[str]) -> Encoded:
         if not self._compiled:
             return _from_lists(each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False))
-        return self._encode_compiled(texts, ())
+        return self._encode_compiled(texts, ((), ()))
 
-    def encode_documents(self, texts: pa.LargeStringArray, gap: tuple[int, ...]) -> Encoded:
+    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
         if not self._compiled:
-            return super().encode_documents(texts, gap)
-        return self._encode_compiled(texts.to_pylist(), gap)  # so fast that one pass less over the ids shows
+            return super().encode_documents(texts, frame)
+        return self._encode_compiled(texts.to_pylist(), frame)  # so fast that one pass less over the ids shows
 
-    def _encode_compiled(self, texts: list[str], gap: tuple[int, ...]) -> Encoded:
+    def _encode_compiled(self, texts: list[str], frame: Frame) -> Encoded:
         encodings = self._built.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=self._split_specials
         )
-        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
-        ids, at = np.empty(int(lengths.sum()) + len(gap) * len(encodings), np.int32), 0
-        between = np.array(gap, np.int64).tobytes()
+        prefix, gap = frame[0], np.array(frame[1] + frame[0], np.int64)
+        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings)) + len(gap)
+        ids, at = np.empty(int(lengths.sum()) + len(prefix), np.int32), len(prefix)
+        ids[:at] = prefix
         # The ids come as int64 copies. A few documents at a time, those never leave the processor's cache.
         for start in range(0, len(encodings), 16):
             arrays: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in encodings[start : start + 16]]
-            joined = np.frombuffer(between.join([*arrays, b""]), np.int64)
+            joined = np.frombuffer(gap.tobytes().join([*arrays, b""]), np.int64)
             ids[at : at + len(joined)] = joined
             at += len(joined)
-        return ids[: len(ids) - len(gap)], lengths
+        return ids[: len(ids) - len(prefix)], lengths
 
     def decode(self, ids: list[int]) -> str:
         return str(self._built.decode(ids, skip_special_tokens=False))

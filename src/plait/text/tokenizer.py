@@ -13,13 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, RowError, one_of, suggest
-from plait.text.engines import Encoded, Engine, Ints, text_offsets
+from plait.order.grouping import offsets_of
+from plait.text.engines import Encoded, Engine, Ints
 from plait.text.fastokens import on_fastokens
 from plait.text.fingerprint import digest
 from plait.text.specs import Spec, open_spec
-
-# Bytes of text in one call to an engine. It bounds the memory in flight and each hold of the GIL.
-_PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,31 +32,22 @@ class Tokenizer:
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         """Raises RowError for a document that the tokenizer cannot take."""
-        offsets = text_offsets(texts)
-        cuts = offsets.searchsorted(np.arange(offsets[0] + _PIECE, offsets[-1], _PIECE))
-        bounds = sorted({0, *cuts.tolist(), len(texts)})
-        prefix, suffix = np.array(self.engine.prefix, np.int32), np.array(self.suffix, np.int32)
-        parts: list[Ints] = [prefix[:0]]
-        ends = np.zeros(len(texts) + 1, np.int64)
-        for start, stop in itertools.pairwise(bounds):
-            ids, lengths = self._encode(texts, start, stop)
-            parts += prefix, ids, suffix
-            ends[start + 1 : stop + 1] = lengths + (len(prefix) + len(suffix))
-        return token_lists(np.concatenate(parts, dtype=np.int32), ends.cumsum())
+        ids, lengths = self._encode(texts, 0)
+        return token_lists(ids, offsets_of(lengths.astype(np.int64)))
 
     def decode(self, ids: Iterable[int]) -> str:
         return decode(self.engine, ids)
 
-    def _encode(self, texts: pa.LargeStringArray, start: int, stop: int) -> Encoded:
+    def _encode(self, texts: pa.LargeStringArray, first: int) -> Encoded:
         try:
-            return self.engine.encode_documents(texts.slice(start, stop - start), self.suffix + self.engine.prefix)
+            return self.engine.encode_documents(texts, (self.engine.prefix, self.suffix))
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # a panic in Rust is not an Exception
-            if stop - start == 1:
-                raise RowError(start, f"the tokenizer {self.name} cannot encode it: {error}") from None
-            for index in range(start, stop):
-                self._encode(texts, index, index + 1)
+            if len(texts) == 1:
+                raise RowError(first, f"the tokenizer {self.name} cannot encode it: {error}") from None
+            for index in range(len(texts)):
+                self._encode(texts.slice(index, 1), index)
             raise
 
 

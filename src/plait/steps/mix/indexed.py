@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from plait.order.grouping import groups
+from plait.order.grouping import groups, runs
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER, Mixer
 from plait.order.shuffle import lane_size
@@ -15,7 +16,13 @@ from plait.steps.mix.plan import Plan
 from plait.steps.protocol import Indexed, Progress, Slots
 from plait.steps.run import Path
 
-Deal = Callable[[Slots], tuple[Ints, Ints]]  # each slot's source, and its position there
+
+class Dealt(NamedTuple):
+    """Slots, put lane by lane so that the sources need not sort them again."""
+
+    order: Ints | slice  # does that
+    sources: Ints
+    positions: Ints  # in the source
 
 
 def indexed_mix(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
@@ -25,10 +32,12 @@ def indexed_mix(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
 def _by_row(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
     lanes, turns = plan.run.lanes, np.array(plan.turns)
 
-    def deal(slots: Slots) -> tuple[Ints, Ints]:
-        offsets, lane_of = np.divmod(slots.positions, lanes)
-        which, taken = _dealt(plan, slots.passes * lanes + lane_of, offsets)
-        return which, taken * lanes + ((lane_of - turns[which]) % lanes if turns.any() else lane_of)
+    def deal(slots: Slots) -> Dealt:
+        offsets = slots.positions // lanes
+        lane_of = slots.positions - offsets * lanes
+        order, which, taken = _dealt(plan, slots.passes * lanes + lane_of, offsets)
+        lane_of = (lane_of[order] - turns[which]) % lanes if turns.any() else lane_of[order]
+        return Dealt(order, which, taken * lanes + lane_of)
 
     def given(positions: int) -> Ints:
         each = [plan.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in range(lanes)]
@@ -47,13 +56,13 @@ def _by_row(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
 def _by_batch(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
     batches, sizes, mixer = plan.run.batches, np.array(plan.sizes), plan.mixer(0, 0)
 
-    def deal(slots: Slots) -> tuple[Ints, Ints]:
+    def deal(slots: Slots) -> Dealt:
         steps, within = batches.locate(slots.positions)
-        which, taken = _dealt(plan, slots.passes * plan.run.lanes, steps - batches.first_step)
-        return which, taken + within
+        order, which, taken = _dealt(plan, slots.passes * plan.run.lanes, steps - batches.first_step)
+        return Dealt(order, which, taken + within[order])
 
     def filled(starts: Ints) -> Ints:
-        which, positions = deal(Slots(np.zeros_like(starts), starts))
+        _, which, positions = deal(Slots(np.zeros_like(starts), starts))  # of one pass, so in their own order
         left: Ints = sizes[which] - positions
         return left
 
@@ -72,24 +81,25 @@ def _short_rows(plan: Plan, mixer: Mixer) -> int:
     return int((left % size)[drawn].sum())
 
 
-def _dealt(plan: Plan, labels: Ints, offsets: Ints) -> tuple[Ints, Ints]:
+def _dealt(plan: Plan, labels: Ints, offsets: Ints) -> Dealt:
     """For each offset, the source drawn and its rows before that. A label is pass * lanes + lane."""
-    which, taken = np.empty_like(offsets), np.empty_like(offsets)
-    for label, places in groups(labels):
+    order, lanes = runs(labels)
+    offsets, which, taken = offsets[order], np.empty_like(offsets), np.empty_like(offsets)
+    for label, places in lanes:
         pass_, lane = divmod(label, plan.run.lanes)
-        wanted = offsets[places]
-        start = int(wanted.min())
-        sources, before = plan.mixer(lane, pass_).deal(start, int(wanted.max()) + 1)
-        which[places], taken[places] = sources[wanted - start], before[wanted - start]
-    return which, taken
+        start, stop = int(offsets[places].min()), int(offsets[places].max()) + 1
+        sources, before = plan.mixer(lane, pass_).deal(start, stop)
+        wanted = offsets[places] - start
+        which[places], taken[places] = sources[wanted], before[wanted]
+    return Dealt(order, which, taken)
 
 
-def _fetcher(sources: Sequence[Indexed], deal: Deal) -> Callable[[Slots], Rows]:
+def _fetcher(sources: Sequence[Indexed], deal: Callable[[Slots], Dealt]) -> Callable[[Slots], Rows]:
     def fetch(slots: Slots) -> Rows:
-        which, positions = deal(slots)
-        asked = groups(which)
-        parts = [sources[source].fetch(Slots(slots.passes[at], positions[at])) for source, at in asked]
-        return Rows.interleave(parts, [at for _, at in asked])
+        order, which, positions = deal(slots)
+        asked, passes, places = groups(which), slots.passes[order], np.arange(len(which))[order]
+        parts = [sources[source].fetch(Slots(passes[at], positions[at])) for source, at in asked]
+        return Rows.interleave(parts, [places[at] for _, at in asked])
 
     return fetch
 
