@@ -75,7 +75,7 @@ def training_step():
         time.sleep(0.0002)
 
 
-def beside_training(workload, count=160):
+def beside_training(workload, count=480):
     """A shared machine's speed drifts by more than the slowdown sought. So the steps are compared with those
     among them, and just before and after, during which no other thread ran."""
     from benchmarks.loaders.plait import load
@@ -92,12 +92,12 @@ def beside_training(workload, count=160):
 
     Job(workload).warm_page_cache()
     batches = load(Job(workload))
-    for _ in range(count // 16):
+    for _ in range(10):
         timed(training_step)
     next(batches)
     waits, steps = zip(*((timed(next, batches), timed(training_step)) for _ in range(count)), strict=True)
     batches.close()
-    for _ in range(count // 16):
+    for _ in range(10):
         timed(training_step)
     return {
         "waiting": sum(waits) / (sum(waits) + sum(steps)),

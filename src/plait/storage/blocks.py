@@ -82,7 +82,7 @@ class BlockStore:
         self._lock = threading.Lock()
         self._held = 0
         self._released: deque[int] = deque()
-        self._local, self._remote = Pool(CORES + 1), Pool(REQUESTS // 2)
+        self._local, self._remote = Pool(CORES, modest=True), Pool(REQUESTS // 2)
         self.spilled = 0  # blocks
         # glibc returns freed memory to the system, only to fault it in again, until it has freed a piece this large.
         # That halves the speed of parsing JSON.

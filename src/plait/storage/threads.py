@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -26,8 +28,9 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 class Pool:
     """Runs tasks in the order given, on threads that start when there is work and end when there is none."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self.closed = size, False
+    def __init__(self, size: int, modest: bool = False) -> None:
+        """`modest` threads give way to the process's others when cores are short."""
+        self._size, self._modest, self.closed = size, modest, False
         self._tasks: deque[Callable[[], object]] = deque()
         self._reset()
         _pools.add(self)
@@ -61,6 +64,9 @@ class Pool:
 
     def _work(self) -> None:
         _worker.pool = self
+        if self._modest and sys.platform == "linux":  # elsewhere it would apply to the whole process
+            with suppress(OSError):
+                os.nice(5)
         while True:
             with self._wake:
                 self._idle += 1
