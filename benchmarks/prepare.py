@@ -3,6 +3,7 @@
     python benchmarks/prepare.py [--tokenizer NAME] [--write]
 
 It filters, tokenizes and packs the standard library's code, repeated until one core needs about 14 seconds.
+The commands take turns, and each figure is the median of three runs.
 --write puts the table into docs/scale.md.
 """
 
@@ -11,6 +12,8 @@ import filecmp
 import json
 import os
 import re
+import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -20,7 +23,7 @@ from pathlib import Path
 
 import plait
 
-SECONDS, MOST_BYTES, TARGET = 14, 10**9, 1.6
+SECONDS, MOST_BYTES, ROUNDS, TARGET = 14, 10**9, 3, 1.6
 DOCS = Path(__file__).parents[1] / "docs" / "scale.md"
 CACHE = """
 import sys, plait, pyarrow.compute as pc
@@ -66,11 +69,17 @@ def main():
         steps = [{"filter": "utf8_length(text) > 100"}, {"tokenize": tokenizer}, {"pack": 2048}]
         (folder / "recipe.yaml").write_text(json.dumps({"source": "data", "steps": steps}))
         command = "-m", "plait", "prepare", "recipe.yaml"
-        seconds = {
-            "`Dataset.cache`, on one core": timed("-c", CACHE, tokenizer, cwd=folder),
-            "`plait prepare --workers 1`": (one := timed(*command, "--out", "1", "--workers", "1", cwd=folder)),
-            "`plait prepare --workers 2`": (two := timed(*command, "--out", "2", "--workers", "2", cwd=folder)),
+        commands = {
+            "python": ("`Dataset.cache`, on one core", "-c", CACHE, tokenizer),
+            "1": ("`plait prepare --workers 1`", *command, "--out", "1", "--workers", "1"),
+            "2": ("`plait prepare --workers 2`", *command, "--out", "2", "--workers", "2"),
         }
+        runs = {title: [] for title, *_ in commands.values()}
+        for out, (title, *words) in ROUNDS * list(commands.items()):
+            shutil.rmtree(folder / out, ignore_errors=True)
+            runs[title].append(timed(*words, cwd=folder))
+        seconds = {title: statistics.median(each) for title, each in runs.items()}
+        _, one, two = seconds.values()
         for file in (folder / "python" / "data").glob("[!.]*"):
             assert all(filecmp.cmp(file, folder / out / "data" / file.name, shallow=False) for out in "12"), file
     title = f"{size / 1e6:,.0f} MB of JSONL, {Path(tokenizer).name}"

@@ -121,7 +121,7 @@ RACES = [
         share=0.9,
         workload="online",
         tokenizers="0.23",
-        seconds=3,
+        seconds=10,
     ),
 ]
 

@@ -14,14 +14,11 @@ from plait.loader.ranks import Part, Rank
 from plait.order.hashing import Ints
 from plait.rows.columns import lengths_of
 from plait.rows.pieces import Pieces
-from plait.rows.spans import Spans
 from plait.rows.table import Rows
 from plait.steps.protocol import Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
 from plait.steps.run import Run, Stopped
 from plait.steps.step import Step
 from plait.storage.threads import thread_map
-
-_IN_PLACE = 0.3  # what a byte counts for that is not the loader's own, and that the system can take back
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Epoch:
         self.indexed = isinstance(self.bound, Indexed)
         self.mixes_batches = isinstance(self.bound, Indexed) and self.bound.filled is not None
         self.short_rows = self.bound.short_rows if isinstance(self.bound, Indexed) else 0
-        self._threads, self._in_place = pipeline.traits.lane_threads or 1, pipeline.traits.in_place
+        self._threads = pipeline.traits.lane_threads or 1
         self.end: int | None = None  # the step after its last, where known
         if self.bound.size is not None:
             end, rest = (int(each[0]) for each in run.batches.locate(np.array([self.bound.size])))
@@ -108,8 +105,7 @@ class Epoch:
         """The rows and bytes that a chunk keeps alive: its lanes', since references hold whole blocks."""
         rows = len(chunk.ledger.parts) * self.run.batches.size(chunk.ledger.first_step)
         rows = rows * len(self.lanes) // self.run.lanes
-        light = self._in_place and all(isinstance(column, Spans) for column in chunk.rows.columns.values())
-        return rows, chunk.rows.nbytes * rows / len(chunk.rows) * (_IN_PLACE if light else 1)
+        return rows, chunk.rows.nbytes * rows / len(chunk.rows)
 
     def _reader(self, cursors: Cursors, threads: int) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
         bound = self.bound

@@ -69,7 +69,8 @@ class SourceOrder:
             return self._bounds[1:].searchsorted(rows, "right"), rows, []
         places, visits = self._places(passes, positions)
         blocks, rows = np.empty_like(places), np.empty_like(places)
-        for pass_, where in groups(passes) if visits[0].pass_ < visits[-1].pass_ else [(visits[0].pass_, slice(None))]:
+        one_pass = visits[0].pass_ == visits[-1].pass_
+        for pass_, where in [(visits[0].pass_, slice(None))] if one_pass else groups(passes):
             order, offsets, shifts = self._blocks(pass_ if self._shuffled else 0)
             turn = offsets[1:].searchsorted(places[where], "right")
             blocks[where], rows[where] = order[turn], places[where] + shifts[turn]

@@ -38,8 +38,7 @@ class Read(Step):
     def derive(self) -> Traits:
         size = self.stop - self.start
         columns = {field.name: field.type for field in self.source.schema}
-        threads = 8 if self.source.remote else 1
-        return Traits(columns, size, size, shuffled=self.shuffle, lane_threads=threads, in_place=self.source.in_place)
+        return Traits(columns, size, size, shuffled=self.shuffle, lane_threads=8 if self.source.remote else 1)
 
     def data(self) -> str:
         """What a saved state knows of the rows."""
@@ -125,10 +124,8 @@ class _Fetcher:
         for pass_, lane, rows, offset in visits:
             old = self._holds.pop((pass_, lane), _NO_HOLD)
             if pass_ >= oldest and offset + 1 < order.lane_size(lane):
-                ahead = min(
-                    old.rows_read, max(rows, order.window_rows) if self._source.remote else order.window_rows // 2
-                )
-                stretch, blocks = order.stretch(lane, offset, offset + ahead), old.blocks
+                ahead = max(rows, order.window_rows) if self._source.remote else order.window_rows // 2
+                stretch, blocks = order.stretch(lane, offset, offset + min(ahead, old.rows_read)), old.blocks
                 if stretch != old.stretch:
                     numbers = order.blocks(pass_, *stretch)
                     blocks = [self._store.open(self._source, self._first_block + number) for number in numbers]

@@ -32,7 +32,6 @@ class Traits:
     wants_one_lane: bool = False  # more lanes work, but worse
     needs_one_lane: bool = False
     lane_threads: int = 1  # how many lanes gain from being read at once; 0 if they must stay on one thread
-    in_place: bool = False  # its strings and lists lie in mapped files, or in the user's own table
 
     @property
     def typed(self) -> bool:
@@ -140,7 +139,7 @@ class RowWise(After):
         return None
 
     def derive(self) -> Traits:
-        return replace(self.upstream.traits, columns=self.columns(), in_place=False)
+        return replace(self.upstream.traits, columns=self.columns())
 
     def bind(self, run: Run) -> Bound:
         return self.upstream.bind(run).then(self.change(run))

@@ -170,7 +170,7 @@ class FileSource(Source):
         self._first_unit: Ints = np.concatenate([[0], np.cumsum(counts)])  # of each file
         self._first_block: Ints = np.concatenate([[0], np.cumsum(parts)])  # of each unit
         self._free, self._sliced = np.repeat(free, parts), np.repeat(parts > 1, parts)  # by block
-        self.block_rows, self.in_place = slices.sizes(rows, parts), bool(free.all())
+        self.block_rows = slices.sizes(rows, parts)
 
         needed = int(lengths[packed | ((parts > 1) & ~free)].sum())
         if needed and needed > (limit := cache.limit()):

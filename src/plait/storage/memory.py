@@ -16,7 +16,7 @@ _BLOCK_ROWS = 1000  # part of the order
 
 
 class TableSource(Source):
-    in_memory = in_place = True
+    in_memory = True
     file_count = 0
 
     def __init__(self, table: pa.Table, name: str = "from_rows") -> None:

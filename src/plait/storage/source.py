@@ -32,7 +32,6 @@ class Source(ABC):
     file_count: int
     skipped: int = 0  # bad records left out
     in_memory = False  # `decode` only points at rows that are in memory anyway
-    in_place = False  # that, or at rows in mapped files
     remote = False  # `decode` mostly waits for a network
 
     def is_free(self, block: int) -> bool:

@@ -70,7 +70,6 @@ class Mix(Step):
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
             by_batch='mix(per="batch")' if rules.per == "batch" else None,
             lane_threads=min(threads) and max(threads),
-            in_place=all(traits.in_place for traits in each),
             wants_one_lane=any(traits.wants_one_lane for traits in each),
             needs_one_lane=any(traits.needs_one_lane for traits in each)
             or (indexed and rules.per == "row" and rules.until == "first" and not endless),
