@@ -257,3 +257,20 @@ def test_a_dataset_describes_itself(lines):
     for unknown in dataset, lines.filter(bool):
         with pytest.raises(TypeError):
             len(unknown)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_every_batch_before_text_that_is_not_utf8_is_handed_over(tmp_path, prefetch):
+    texts = pa.array([b"\xff" if row == 5001 else b"a" for row in range(6000)]).view(pa.string())
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=700)
+    loader = plait.Loader(plait.read(tmp_path), 2, prefetch=prefetch)
+    with pytest.raises(plait.DataError, match=r"a\.parquet, row 5,?002: .*not UTF-8"):
+        list(loader)
+    assert loader.step == 2500
+
+
+def test_a_bad_document_is_named_after_megabytes_of_text_in_its_batch(tmp_path):
+    texts = pa.array([b"\xff" if row == 60 else b"a" * 100_000 for row in range(64)]).view(pa.string())
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
+    with pytest.raises(plait.DataError, match=r"a\.parquet, row 61: .*not UTF-8"):
+        list(plait.Loader(plait.read(tmp_path).tokenize("bytes"), 64))

@@ -300,3 +300,17 @@ def test_a_loader_goes_on_in_a_forked_child():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("format", ["numpy", "python", "arrow"])
+def test_long_stretches_of_empty_or_missing_values_change_no_others(format):
+    rows = range(4000)
+    columns = {
+        "text": ["a" * (row % 700 == 699) for row in rows],
+        "flags": [[True, False, row % 2 == 0] * (row > 3000) for row in rows],
+        "gaps": [None if row == 1500 else [row] for row in rows],
+    }
+    batches = list(plait.Loader(plait.from_rows(columns), 2, format=format))
+    for name, expected in columns.items():
+        values = column([batch.to_pydict() if format == "arrow" else batch for batch in batches], name)
+        assert [each.tolist() if isinstance(each, np.ndarray) else each for each in values] == expected

@@ -119,3 +119,19 @@ def test_shuffle_buffer_after_pack_counts_its_size_over_all_lanes():
     mixed = column(check(packed.shuffle_buffer(96), 24), "input_ids")
     assert mixed[:96] != plain
     assert sorted(mixed[:96]) == sorted(plain)
+
+
+def test_a_few_rows_from_many_blocks_are_those_that_a_large_batch_has(tmp_path):
+    pq.write_table(pa.table({"id": [str(row) for row in range(600)]}), tmp_path / "a.parquet", row_group_size=2)
+    dataset = plait.read(tmp_path).shuffle(window=None)
+    few = ids(dataset, 3, lanes=1)
+    assert few == ids(dataset, 600, lanes=1)
+    assert sorted(map(int, few)) == list(range(600))
+
+
+def test_a_rank_with_two_of_many_lanes_has_its_slots_as_they_cross_passes(tmp_path):
+    pq.write_table(pa.table({"id": range(700)}), tmp_path / "a.parquet", row_group_size=3)
+    dataset, options = plait.read(tmp_path).shuffle(window=64).repeat(), {"lanes": 64, "steps": 40}
+    whole = np.reshape(ids(dataset, 128, **options), (40, 32, 4))
+    for rank in 0, 29, 31:
+        assert ids(dataset, 128, rank=rank, world_size=32, **options) == whole[:, rank].ravel().tolist()

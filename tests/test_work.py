@@ -10,6 +10,7 @@ import pytest
 from checker import column, numbered
 
 import plait
+from plait.storage.blocks import BlockStore
 from plait.storage.files import FileSource
 
 ROWS = 32_000
@@ -101,6 +102,26 @@ def test_reading_ahead_starts_small(work):
     with plait.Loader(numbered(100_000).map(call), 10) as loader:
         next(iter(loader))
     assert done()["calls"] <= 150
+
+
+def test_few_huge_rows_are_read_ahead(work):
+    call, done = work
+    with plait.Loader(plait.from_rows({"data": [b"x" * 2**22]}).repeat().map(call), 1) as loader:
+        assert sum(1 for _ in islice(loader, 60)) == 60
+    assert done()["calls"] <= 60 + 25
+
+
+@pytest.mark.parametrize(("rows", "windows"), [(1500, 1), (3000, 2), (3 * 3200 + 1500, 4)])
+def test_the_next_window_of_local_files_is_opened_only_from_the_middle_of_this_one(folder, monkeypatch, rows, windows):
+    opened, open_block = set(), BlockStore.open
+
+    def counted(store, source, index):
+        opened.add(index)
+        return open_block(store, source, index)
+
+    monkeypatch.setattr(BlockStore, "open", counted)
+    list(plait.Loader(plait.read(folder).shuffle(window=3200), 10, lanes=1, steps=rows // 10))
+    assert len(opened) == 32 * windows
 
 
 @pytest.mark.parametrize("packed", [False, True])

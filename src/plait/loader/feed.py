@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from plait.collate import Pad
-from plait.errors import PlaitError
+from plait.errors import DataError, PlaitError
 from plait.loader.epoch import Chunk, End, Epoch, Ledger
 from plait.loader.formats import Formatter, emptied
 from plait.loader.prefetch import Ahead
@@ -82,15 +82,24 @@ class Feed:
             del chunk  # its blocks are not needed while the next is awaited
 
     def _slabs_of(self, rows: Rows, ledger: Ledger) -> Iterator[Iterable[Item]]:
-        steps = len(ledger.parts)
+        """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
+        steps, start = len(ledger.parts), 0
         entry = Entry(ledger, tally_of(self._epoch, ledger, steps))
         size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
         batches = self._formatter.of(rows, ledger.parts, ledger.bounds)
-        for start in range(0, steps, size):
-            with self._epoch.run.naming(rows, ledger.bounds[start]):
-                items = self._items(batches(start, min(start + size, steps)), entry, start)
+        while start < steps:
+            stop = min(start + size, steps)
+            try:
+                with self._epoch.run.naming(rows, ledger.bounds[start]):
+                    items = self._items(batches(start, stop), entry, start)
+            except DataError:
+                if size == 1:
+                    raise
+                size = 1
+                continue
             yield items
             del items
+            start = stop
 
     def _items(self, made: list[Any], entry: Entry, start: int) -> Iterable[Item]:
         ledger = entry.ledger

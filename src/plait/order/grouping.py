@@ -36,14 +36,20 @@ def runs(labels: Ints) -> tuple[Ints | slice, list[tuple[int, slice]]]:
     Labels that lie side by side already are not sorted, and the index is then a slice, which copies nothing.
     """
     order: Ints | slice = slice(None)
-    changes = labels[1:] != labels[:-1]
-    low, high = int(labels.min()), int(labels.max())
-    if np.count_nonzero(changes) > high - low:
+    low, high, ends = int(labels.min()), int(labels.max()), _ends(labels)
+    if len(ends) > high - low + 1 or len(set(labels[ends - 1].tolist())) < len(ends):
         order = sort_labels(labels - low, high - low + 1)
         labels = labels[order]
-        changes = labels[1:] != labels[:-1]
-    starts = [0, *(changes.nonzero()[0] + 1).tolist()]
-    return order, list(zip(labels[starts].tolist(), map(slice, starts, [*starts[1:], len(labels)]), strict=True))
+        ends = _ends(labels)
+    stops = ends.tolist()
+    return order, list(zip(labels[ends - 1].tolist(), map(slice, [0, *stops], stops), strict=True))
+
+
+def _ends(labels: Ints) -> Ints:
+    """Where each run of equal labels stops."""
+    last = np.ones(len(labels), bool)
+    np.not_equal(labels[1:], labels[:-1], out=last[:-1])
+    return last.nonzero()[0] + 1
 
 
 def distinct(labels: Ints) -> tuple[Ints, Ints]:

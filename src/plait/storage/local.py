@@ -99,7 +99,12 @@ class LocalFile(File):
         return self._use(_map, offset, length)
 
     def open(self, wanted: Iterable[tuple[int, int]] = ()) -> Any:
-        return self._use(lambda *_: pa.OSFile(self.url), 0, 0)
+        def by_name(*_: int) -> Any:
+            file = pa.OSFile(self.url)
+            self._check(os.stat(self.url))  # the name may have passed to another file than the descriptor's
+            return file
+
+        return self._use(by_name, 0, 0)
 
     def _use(self, action: Callable[[int, int, int], T], offset: int, length: int) -> T:
         """It goes by descriptor: Python's files make twice the system calls, and each gives up the GIL."""
@@ -113,6 +118,9 @@ class LocalFile(File):
                 os.close(descriptor)
         except OSError as error:
             raise DataError(f"{self.name} cannot be read: {error.strerror or error}.") from error
+        self._check(status)
+        return result
+
+    def _check(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             raise Changed(self.name)
-        return result
