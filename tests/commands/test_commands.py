@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -93,7 +94,7 @@ def test_users_text_is_neither_markup_nor_an_escape_sequence(cli, recipe, comman
         ("plan r.yaml", "pass --steps"),
         ("trace r.yaml --step 1 --state nowhere.json", "Cannot read nowhere.json"),
         ("report r.yaml --steps 2 --out nowhere/r.html", "Cannot write nowhere/r.html"),
-        ("report r.yaml --steps 2 --out web", "Cannot write web"),
+        ("report r.yaml --steps 2 --out web", "Cannot write web: Is a folder"),
         ("cache claer", "Did you mean 'clear'"),
     ],
 )
@@ -101,6 +102,15 @@ def test_a_mistake_gives_one_message_on_standard_error(cli, recipe, command, mes
     result = cli(command)
     assert result.code != 0 and result.out == ""
     assert message in result.err and "Traceback" not in result.err
+
+
+def test_out_follows_a_link_and_leaves_a_pipe_alone(cli, recipe):
+    Path("latest.html").symlink_to("first.html")
+    assert cli("report r.yaml --steps 2 --out latest.html").code == 0
+    assert Path("latest.html").is_symlink() and Path("first.html").read_text()
+    os.mkfifo("pipe")
+    assert "Cannot write pipe: Not a regular file" in cli("report r.yaml --steps 2 --out pipe").err
+    assert Path("pipe").is_fifo() and not list(Path().glob(".*.part"))
 
 
 @pytest.mark.parametrize("command", ["peek", "trace --step 0", "plan --steps 5", "verify", "bench", "report --steps 5"])

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from plait.errors import ConfigError
+from plait.storage.saving import write_whole
 
 # Control characters but the line feed, those that reorder text, and halves of surrogate pairs.
 _HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -75,16 +75,10 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
 
 
 def save(file: Path, text: str) -> None:
-    """Writes a file whole or not at all."""
-    part = file.parent / f".{file.name}.{os.getpid()}.part"
     try:
-        part.write_text(text, "utf-8")
-        part.replace(file)
+        write_whole(file, [text.encode()])
     except OSError as error:
         raise ConfigError(f"Cannot write {file}: {error.strerror}.") from None
-    finally:
-        with suppress(OSError):
-            part.unlink()
 
 
 def size(count: float) -> str:

@@ -6,7 +6,6 @@ import base64
 import json
 import os
 import threading
-import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ import xxhash
 from plait.dataset import Dataset, from_rows
 from plait.errors import ConfigError, DataError, StateError, suggest, whole_number
 from plait.rollouts.codec import as_pushed, as_python, decode, encode, to_table
+from plait.storage.saving import write_whole
 
 Rollout = dict[str, Any]
 
@@ -219,12 +219,4 @@ def _write(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None:
     if target.is_dir():
         raise ConfigError(f"{path} is a folder. Name a file in it.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(target, chunks)

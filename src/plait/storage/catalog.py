@@ -7,7 +7,6 @@ import itertools
 import os
 import sys
 import threading
-import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from plait.formats.outside import Outside
 from plait.formats.registry import CODECS, detect
 from plait.storage import cache, listing, remote, unpack
 from plait.storage.local import File
+from plait.storage.saving import write_whole
 from plait.storage.threads import CORES, REQUESTS, thread_map
 
 MAGIC = b"plait catalog 1\n"
@@ -191,13 +191,8 @@ def save(path: str, scans: Sequence[Scan], rules: Rules, options: remote.Options
         if remote.is_url(path):
             remote.retrying(path, options, lambda fs: fs.pipe_file(remote.filesystem(path, options)[1], data))
             return
-        part = Path(path).with_name(f".{uuid.uuid4().hex}.part")
-        part.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            part.write_bytes(data)
-            part.replace(path)
-        finally:
-            cache.discard(part)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, [data])
     except OSError as error:
         raise ConfigError(f"The catalog cannot be saved as {path}: {error.strerror or 'no such place'}.") from error
 
