@@ -35,7 +35,7 @@ COMMAND_LINES = {
     "cache": "",
 }
 # Their keys come from the data, or are recorded on another line.
-NOT_ENTERED = "checks columns decoded formats kinds losses plan sample schema shares stats weights"
+NOT_ENTERED = "checks columns decoded formats kinds plan sample schema shares stats weights"
 
 
 def signature(name, function):

@@ -59,7 +59,9 @@ def test_every_engine_writes_the_bytes_that_cache_writes(run):
     for name, pipeline in pipelines.items():
         assert len(pipeline.cache(f"python/{name}")) == told[name]["rows"]
         assert contents(f"out/{name}") == contents(f"python/{name}")
-    assert told["web"]["losses"]["filtered_rows"] == 101
+        stats = plait.Loader(plait.read(f"out/{name}"), 1).stats()
+        assert (told[name]["dropped"], told[name]["padded"]) == (stats["dropped"], stats["padded"])
+    assert told["web"]["dropped"]["filtered_rows"] == 101 and told["code"]["padded"]["tokens"] > 0
 
 
 def test_the_equal_python_pipeline_opens_a_prepared_folder():

@@ -30,6 +30,7 @@ def prepare(
 
     Shuffling, repeating and mixing are left to FOLDER/recipe.yaml. Run it again to go on after a kill.
     """
+    from plait.loader.stats import dropped_and_padded
     from plait.prepare import RECIPE, prepare_recipe
     from plait.steps.cache.folder import Folder
     from plait.steps.cache.source import told
@@ -44,7 +45,7 @@ def prepare(
             "rows": int(cache.block_rows.sum()),
             "shards": cache.file_count,
             "bytes": sum(file.size for file in cache.files()),
-            "losses": cache.losses,
+            **dropped_and_padded(cache.losses),
         }
         for name, cache in caches.items()
     }
@@ -54,7 +55,7 @@ def prepare(
     table(
         ["source", ">rows", ">shards", ">size", "on the way"],
         (
-            [name, each["rows"], each["shards"], size(each["bytes"]), told(each["losses"]) or None]
+            [name, each["rows"], each["shards"], size(each["bytes"]), told(caches[name].losses) or None]
             for name, each in sources.items()
         ),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -99,19 +99,28 @@ def report(pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Tal
     firsts = [chain[0] for _, chain in pipeline.walk()]
     # What a cache lost when it was made counts from the start, like bad records.
     tally = sum((Counter(getattr(first.source, "losses", {})) for first in firsts if isinstance(first, Read)), tally)
+    skipped = sum(first.source.skipped for first in firsts if isinstance(first, Read))
     return {
         "rows": sum(source["rows"] for source in sources.values()),
         "tokens": sum(source["tokens"] for source in sources.values()),
         "sources": sources,
+        **dropped_and_padded({**tally, "bad_records": skipped}),
+        "wait_seconds": float(tally["wait_seconds"]),
+    }
+
+
+def dropped_and_padded(counters: Mapping[Any, int]) -> dict[str, dict[str, int]]:
+    """The counters of cursors and cache folders, under the names that users see."""
+    tally = Counter(counters)
+    return {
         "dropped": {
-            "bad_records": sum(first.source.skipped for first in firsts if isinstance(first, Read)),
+            "bad_records": tally["bad_records"],
             "filtered_rows": tally["filtered_rows"],
             "documents": tally["dropped_documents"],
             "tokens": tally["dropped_tokens"],
             "last_batch_rows": tally["last_batch_rows"],
         },
         "padded": {"tokens": tally["padded_tokens"], "rows": tally["padded_rows"]},
-        "wait_seconds": float(tally["wait_seconds"]),
     }
 
 
