@@ -78,6 +78,16 @@ def test_collate_runs_last_off_the_training_thread_and_may_return_anything():
         list(plait.Loader(numbered(4), 2, collate=lambda batch: next(iter(()))))
 
 
+def test_a_newcomer_s_slips_are_told_what_to_write():
+    data = numbered(4)
+    with pytest.raises(plait.ConfigError, match=r"collate=plait\.Pad\(pad_id\)"):
+        plait.Loader(data, 2, collate=plait.Pad)
+    with pytest.raises(plait.ConfigError, match=r'such as \{"web": web, "code": code\}, not list\.$'):
+        plait.mix([data, data])
+    with pytest.raises(plait.StateError, match="read it with json first"):
+        plait.Loader(data, 2).load_state_dict("state.json")
+
+
 @pytest.mark.parametrize("files", [1, 10])
 def test_any_number_of_files_on_4_ranks_gives_each_row_once_in_equal_steps(tmp_path, files):
     for file in range(files):

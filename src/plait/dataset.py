@@ -274,7 +274,8 @@ def mix(
 ) -> Dataset:
     """Interleaves named datasets by weight. Without weights, by size to the power of 1 / `temperature`."""
     if not isinstance(sources, Mapping) or not sources:
-        raise ConfigError(f"mix takes a dict of name: dataset, not {sources!r:.80}.")
+        given = "an empty one" if isinstance(sources, Mapping) else type(sources).__name__
+        raise ConfigError(f'mix takes a dict of name: dataset, such as {{"web": web, "code": code}}, not {given}.')
     for name, source in sources.items():
         if not isinstance(name, str) or not name or not isinstance(source, Dataset):
             raise ConfigError(f"mix takes a dict of name: dataset, but got {name!r}: {type(source).__name__}.")

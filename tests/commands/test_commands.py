@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +19,11 @@ def test_the_demo_agrees_with_itself_and_leaves_nothing(tmp_path, plait_cache):
     assert (done.returncode, done.stderr) == (0, "")
     assert "100 of 100 global batches are identical" in done.stdout and "60.0%    60.0%" in done.stdout
     assert not [*tmp_path.iterdir(), *plait_cache.iterdir()]
+
+
+def test_the_list_of_commands_has_whole_sentences(cli):
+    listed = " ".join(cli("--help").out.partition("Commands:")[2].split())
+    assert "..." not in listed and "resume on 3, and compare." in listed
 
 
 def test_inspect_describes_the_files(cli, texts):
@@ -86,6 +90,8 @@ def test_users_text_is_neither_markup_nor_an_escape_sequence(cli, recipe, comman
         ("inspect nowhere", "nowhere"),
         ("peek nowhere.yaml", "Cannot read the recipe nowhere.yaml"),
         ("peek code.parquet", "is not a recipe"),
+        ("verify web/0.jsonl", "If it is data"),
+        ("inspect web/0.jsonl --format parquet", "is not a Parquet file"),
         ("peek r.yaml 3", "one argument too many"),
         ("peek r.yaml --step -1", "--step"),
         ("peek r.yaml --step 99999999999999999999", "no run has more"),

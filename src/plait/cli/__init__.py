@@ -39,7 +39,9 @@ def application() -> typer.Typer:
         callback=lambda: None,
     )
     for name in COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"plait.cli.{name}"), name))
+        command = getattr(importlib.import_module(f"plait.cli.{name}"), name)
+        # Without short_help, the list of commands cuts each line off at the edge.
+        app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
     return app
 
 

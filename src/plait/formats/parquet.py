@@ -31,6 +31,8 @@ class Parquet(Codec):
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if tail.endswith(b"PARE"):
             raise DataError(f"{file.name} is an encrypted Parquet file. Decrypt it first.")
+        if not tail.endswith(MAGIC) and not MAGIC.startswith(file.head()[: len(MAGIC)]):
+            raise DataError(f"{file.name} is not a Parquet file: it neither starts nor ends like one.")
         if not tail.endswith(MAGIC) or length > file.size - len(MAGIC):
             raise DataError(f"{file.name} has no Parquet footer, so it is probably cut short. Copy it again.")
         footer = tail[-length:] if length <= len(tail) else file.read(file.size - length, length)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from plait.collate import Pad
 from plait.dataset import Dataset
 from plait.errors import ConfigError, flag, one_of, whole_number
 from plait.loader.epoch import End
@@ -61,6 +62,8 @@ class Loader:
             raise ConfigError(f"Loader takes a plait dataset, not {type(dataset).__name__}. See plait.from_rows.")
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function, not {collate!r}.")
+        if collate is Pad:
+            raise ConfigError("collate needs a Pad, and not the class: collate=plait.Pad(pad_id).")
         pipeline = dataset._step
         job = Job(
             pipeline,

@@ -101,7 +101,8 @@ def merge_states(states: Sequence[Any]) -> dict[str, Any]:
 
 def _read_one(given: Any) -> State:
     if not isinstance(given, Mapping) or "format" not in given:
-        raise StateError(f"This is not a state of a plait Loader: {given!r:.80}")
+        advice = "\nIf it is JSON or a file's name, read it with json first." if isinstance(given, str | bytes) else ""
+        raise StateError(f"This is not a state of a plait Loader: {given!r:.80}{advice}")
     versions = given["format"], given.get("order", ORDER)
     if versions != (FORMAT, ORDER):
         raise StateError(

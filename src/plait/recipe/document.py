@@ -103,7 +103,12 @@ def read_document(file: Path) -> Value:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise ConfigError(f"{file}, line {line}: this is not YAML: {error.problem}{began}.") from None
+        advice = ""
+        if file.suffix.lower() not in (".yaml", ".yml", ".json", ""):
+            advice = " If it is data, give it to plait.read or `plait inspect`, or name it in a recipe."
+        elif error.context == "while scanning an alias":
+            advice = " A glob that starts with * needs quotes."
+        raise ConfigError(f"{file}, line {line}: this is not YAML: {error.problem}{began}.{advice}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{file} is not a recipe: it is not text in UTF-8 or UTF-16.") from None
     except RecursionError:

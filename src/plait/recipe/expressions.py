@@ -36,7 +36,7 @@ def expression_of(text: Any) -> Any:
     except ConfigError:
         raise
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, pa.ArrowException) as error:
-        reason = getattr(error, "msg", error)
+        reason = str(getattr(error, "msg", error)).partition(". Maybe")[0]  # Python would suggest :=
         raise ConfigError(f"Cannot read the filter {text!r:.200}: {reason}. Write one {_EXAMPLE}") from None
 
 
