@@ -223,6 +223,8 @@ def test_a_schedule_is_refused_before_a_step_that_changes_the_row_count():
         plait.mix({"inner": mixed})
     with pytest.raises(plait.ConfigError, match="step 0"):
         plait.Schedule({3: {"a": 1}})
+    with pytest.raises(plait.ConfigError, match=r"go in plait\.Schedule"):
+        plait.mix(endless(a=5), {0: {"a": 1}})
 
 
 def test_token_weights_hold_when_lengths_differ_20_times():

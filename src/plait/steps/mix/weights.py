@@ -49,6 +49,8 @@ def _checked(weights: Any) -> dict[str, float]:
     if not isinstance(weights, Mapping):
         raise ConfigError(f"weights must be a dict of name: weight, or a Schedule, not {weights!r}.")
     for name, weight in weights.items():
+        if isinstance(name, int) and isinstance(weight, Mapping):
+            raise ConfigError("Weights that change by step go in plait.Schedule({step: weights}).")
         if not _is_number(weight) or weight < 0:
             raise ConfigError(f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
     if not any(weights.values()):
