@@ -26,6 +26,7 @@ class Block:
 
     __slots__ = (
         "__weakref__",
+        "_asked",
         "_error",
         "_lock",
         "_pid",
@@ -41,6 +42,7 @@ class Block:
         self._store, self.source, self.index = store, source, index
         self._rows: pa.RecordBatch | None = None
         self._error: Exception | None = None
+        self._asked = False  # then reading ahead comes too late, and would only repeat a failure
         self._size = 0  # bytes counted against the budget
         self._lock, self._pid = threading.Lock(), os.getpid()
         self.derived: Any = None  # for the holder's own use
@@ -51,6 +53,7 @@ class Block:
             if self._pid != os.getpid():  # whichever thread held the lock did not survive the fork
                 self._lock, self._pid = threading.Lock(), os.getpid()
             with self._lock:
+                self._asked = True
                 error, self._error = self._error, None  # a later call tries again
                 if error:
                     raise error
@@ -84,8 +87,8 @@ class BlockStore:
         self._released: deque[int] = deque()
         self._local, self._remote = Pool(CORES, modest=True), Pool(REQUESTS // 2)
         self.spilled = 0  # blocks
-        # glibc returns freed memory to the system, only to fault it in again, until it has freed a piece this large.
-        # That halves the speed of parsing JSON.
+        # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
+        # which halves the speed of parsing JSON.
         np.empty(16 * MIB, np.uint8)
 
     def open(self, source: Source, index: int) -> Block:
@@ -124,7 +127,8 @@ def _prefetch(reference: weakref.ref[Block]) -> None:
     block = reference()
     if block is not None and block._lock.acquire(blocking=False):
         try:
-            block._decode()
+            if not block._asked:
+                block._decode()
         except Exception as error:
             block._error = error
         except Abandoned:
