@@ -10,7 +10,7 @@ test: .venv/ready
 
 # transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own.
 test-tokenizers: .venv-tokenizers/ready
-	.venv-tokenizers/bin/pytest tests/test_tokenize.py tests/test_chat.py
+	.venv-tokenizers/bin/pytest tests/tokenizers
 
 lint: .venv/ready
 	.venv/bin/ruff check .

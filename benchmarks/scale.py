@@ -23,12 +23,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import plait
-from plait.steps.cache import manifest as manifests
-from plait.steps.cache import read_cache
-from plait.steps.cache.folder import Folder
-from plait.steps.cache.shards import write_shard
-from plait.storage import catalog
-from plait.storage.remote import RemoteFile
+from plait.io.remote import RemoteFile
+from plait.prepare import manifest as manifests
+from plait.prepare.cache import read_cache
+from plait.prepare.folder import Folder
+from plait.prepare.shards import write_shard
+from plait.sources import catalog
 
 FILES, BLOCKS, BLOCK_BYTES = 78_125, 32, 4_000_000
 DOCUMENT_BYTES, LENGTH = 4_000, 4_096

@@ -10,7 +10,8 @@ import typer
 
 import plait
 import plait.torch
-from plait import cli, registry
+from plait import cli
+from plait.recipe import registry
 
 ROOT = Path(__file__).parent.parent
 RECORD = (ROOT / "tests/samples/face.txt").read_text().splitlines()

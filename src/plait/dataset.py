@@ -8,26 +8,26 @@ from typing import Any
 
 import pyarrow as pa
 
+from plait.core.iterate import read_records, read_whole, size_of
+from plait.core.step import Step
 from plait.errors import ConfigError, column_names, flag, one_of, whole_number
 from plait.rows.table import Rows
-from plait.steps.buffer import GroupByLength, ShuffleRuns
+from plait.steps.buffer import BufferedShuffle, GroupByLength
 from plait.steps.chat import ApplyChat
 from plait.steps.columns import Rename, Select
 from plait.steps.explain import explain
 from plait.steps.filter import Filter
-from plait.steps.iterable import Iterate
+from plait.steps.from_iterable import FromIterable
+from plait.steps.from_rows import step_over
 from plait.steps.map import Map
-from plait.steps.memory import step_over
 from plait.steps.mix import Mix
-from plait.steps.mix.plan import Rules
+from plait.steps.mix.draws import MixOptions
 from plait.steps.mix.weights import Schedule, phases_of
 from plait.steps.pack import Pack
-from plait.steps.pack.layout import Layout
+from plait.steps.pack.packer import Packer
+from plait.steps.read import Read
 from plait.steps.repeat import Repeat
-from plait.steps.source import Read
-from plait.steps.step import Step
 from plait.steps.tokenize import Tokenize
-from plait.steps.whole import read_records, read_whole, size_of
 
 PathLike = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ class Dataset:
 
     def shuffle_buffer(self, size: int) -> Dataset:
         """Permutes runs of `size` rows, counted over all lanes. For packed rows and iterables."""
-        return Dataset(ShuffleRuns(self._step, whole_number("size", size)))
+        return Dataset(BufferedShuffle(self._step, whole_number("size", size)))
 
     def repeat(self, times: int | None = None) -> Dataset:
         """Passes over the rows so many times, or forever."""
@@ -98,7 +98,7 @@ class Dataset:
         self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
     ) -> Dataset:
         """Adds `input_ids`. Takes "bytes", a Hugging Face name, a tokenizer.json or a tokenizer object."""
-        from plait.text.tokenizer import load_tokenizer
+        from plait.tokenizers.tokenizer import load_tokenizer
 
         name = _one_column(column)
         return Dataset(Tokenize(self._step, load_tokenizer(tokenizer, eos=eos, engine=engine), name))
@@ -115,7 +115,7 @@ class Dataset:
         template: str | None = None,
     ) -> Dataset:
         """Applies a chat template. Adds `input_ids`, and `labels` that are -100 outside the responses."""
-        from plait.text.chat import Chat
+        from plait.tokenizers.chat import Chat
 
         chat = Chat(
             tokenizer,
@@ -139,14 +139,14 @@ class Dataset:
         overflow: str = "split",
     ) -> Dataset:
         """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns."""
-        layout = Layout(
+        packer = Packer(
             whole_number("length", length),
             column_names("columns", columns),
             flag("boundaries", boundaries),
             None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
             one_of("overflow", overflow, ("split", "truncate", "drop")),
         )
-        return Dataset(Pack(self._step, one_of("method", method, ("concat", "best_fit")), layout))
+        return Dataset(Pack(self._step, one_of("method", method, ("concat", "best_fit")), packer))
 
     def group_by_length(self, *, column: str = "input_ids", batches: int = 128) -> Dataset:
         """Sorts so many batches' rows at a time into batches of similar length, and shuffles those."""
@@ -159,7 +159,7 @@ class Dataset:
 
         plait cannot see into your functions, so change `version` when they change.
         """
-        from plait.steps.cache import cached
+        from plait.prepare.cache import cached
 
         return Dataset(cached(self._step, folder, version=version, storage_options=storage_options))
 
@@ -214,8 +214,8 @@ def read(
     max_depth: int | None = None,
 ) -> Dataset:
     """The rows of a file, folder, glob, URL, or a list of them. Scans the files now, or loads their catalog."""
-    from plait.steps.cache import read_cache
-    from plait.storage.files import open_files
+    from plait.prepare.cache import read_cache
+    from plait.sources.files import open_files
 
     as_it_is = on_error == "raise" and all(each is None for each in (format, catalog, max_line_bytes, max_depth))
     if as_it_is and (stored := read_cache(paths, columns, storage_options)):
@@ -241,7 +241,7 @@ def read_blt(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The preprocessed Arrow shards of chunks in the Byte Latent Transformer's layout."""
-    from plait.storage.blt import open_blt
+    from plait.sources.blt import open_blt
 
     source = open_blt(
         chunks, preprocess_dir=preprocess_dir, entropy_model=entropy_model, storage_options=storage_options
@@ -258,7 +258,7 @@ def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset
     """The dicts of `factory()`, which must give the same ones each time."""
     if not callable(factory):
         raise ConfigError(f"from_iterable takes a function that makes the iterable, not {factory!r:.80}.")
-    return Dataset(Iterate(factory))
+    return Dataset(FromIterable(factory))
 
 
 def mix(
@@ -279,7 +279,7 @@ def mix(
     for name, source in sources.items():
         if not isinstance(name, str) or not name or not isinstance(source, Dataset):
             raise ConfigError(f"mix takes a dict of name: dataset, but got {name!r}: {type(source).__name__}.")
-    rules = Rules(
+    rules = MixOptions(
         one_of("by", by, ("rows", "tokens")),
         one_of("per", per, ("row", "batch")),
         one_of("method", method, ("exact", "random")),

@@ -13,13 +13,13 @@ import typer
 from plait.cli.batches import batches
 from plait.cli.options import Imports, Json, RecipePath, WorldSize, open_recipe
 from plait.cli.terminal import emit, progress, say, table
+from plait.core.context import Context, SourcePath, name_of
+from plait.core.protocols import Bound, Cursors, Indexed, Reader
+from plait.core.step import Step, Traits, Transform
 from plait.dataset import Dataset
 from plait.loader.loader import Loader
 from plait.steps.mix import Mix
-from plait.steps.protocol import Bound, Cursors, Indexed, Reader
-from plait.steps.run import Path, Run, name_of
-from plait.steps.source import Read
-from plait.steps.step import After, Step, Traits
+from plait.steps.read import Read
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class _Stopwatch:
 
 
 @dataclass(frozen=True, eq=False)
-class _Timed(After):
+class _Timed(Transform):
     watch: _Stopwatch
     label: Label
 
@@ -113,8 +113,8 @@ class _Timed(After):
     def describe(self) -> str:
         return "timed"
 
-    def bind(self, run: Run) -> Bound:
-        bound = self.upstream.bind(run)
+    def bind(self, context: Context) -> Bound:
+        bound = self.upstream.bind(context)
         if isinstance(bound, Indexed):
             return replace(bound, fetch=self.watch.around(self.label, bound.fetch))
 
@@ -126,13 +126,13 @@ class _Timed(After):
         return replace(bound, open=open_lane)
 
 
-def _timed(pipeline: Step, path: Path, watch: _Stopwatch) -> Step:
+def _timed(pipeline: Step, path: SourcePath, watch: _Stopwatch) -> Step:
     step, *rest = pipeline.chain()
     source = "" if not path and isinstance(step, Mix) else name_of(path)
     if isinstance(step, Mix):
         step = replace(step, sources={name: _timed(each, (*path, name), watch) for name, each in step.sources.items()})
     step = _Timed(step, watch, (source, "read" if isinstance(step, Read) else step.explain()))
     for each in rest:
-        assert isinstance(each, After)
+        assert isinstance(each, Transform)
         step = _Timed(replace(each, upstream=step), watch, (source, each.explain()))
     return step

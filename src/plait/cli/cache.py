@@ -9,7 +9,7 @@ import typer
 from plait.cli.options import Json
 from plait.cli.terminal import emit, say, size, table
 from plait.errors import one_of
-from plait.storage import cache as stored
+from plait.io import disk_cache as stored
 
 
 def cache(action: Annotated[str, typer.Argument(metavar="[show|clear]")] = "show", as_json: Json = False) -> None:

@@ -8,13 +8,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from plait.cli.sampling import Sample
+from plait.core.context import SourcePath, from_step
+from plait.core.step import Step
 from plait.errors import ConfigError
 from plait.steps.mix import Mix
 from plait.steps.repeat import Repeat
-from plait.steps.run import Path, from_step
-from plait.steps.step import Step
 
-Amounts = dict[Path, float]  # in rows as the sources hold them
+Amounts = dict[SourcePath, float]  # in rows as the sources hold them
 
 _MOST_STRETCHES = 2000  # under one set of weights; then small data has gone round often enough to average it
 
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
     used: Amounts
 
 
-def forecast(root: Step, samples: dict[Path, Sample], batch_size: int, steps: int) -> list[Stretch]:
+def forecast(root: Step, samples: dict[SourcePath, Sample], batch_size: int, steps: int) -> list[Stretch]:
     model = _Model(root, samples)
     changes = {at for _, (first, *_) in root.walk() if isinstance(first, Mix) for at, _ in first.phases}
     stretches: list[Stretch] = []
@@ -57,7 +57,7 @@ def total(stretches: list[Stretch]) -> Amounts:
 
 
 class _Model:
-    def __init__(self, root: Step, samples: dict[Path, Sample]) -> None:
+    def __init__(self, root: Step, samples: dict[SourcePath, Sample]) -> None:
         self._chains, self._samples = dict(root.walk()), samples
         self.left: Amounts = {}  # a source's rows, or how often a mix may yet start again
         self._refill((), inclusive=True)
@@ -71,7 +71,7 @@ class _Model:
             raise ConfigError("The recipe gives no rows, or too few to show in a sample. Check its filters.")
         return rates
 
-    def _flow(self, path: Path, step: int) -> Amounts:
+    def _flow(self, path: SourcePath, step: int) -> Amounts:
         """In what proportion a chain now uses its sources. Empty once it has ended."""
         mix = self._chains[path][0]
         if not isinstance(mix, Mix):
@@ -83,20 +83,20 @@ class _Model:
             flow = self._mixed(mix, path, step)
         return flow
 
-    def _mixed(self, mix: Mix, path: Path, step: int) -> Amounts:
+    def _mixed(self, mix: Mix, path: SourcePath, step: int) -> Amounts:
         parts = [
-            self._scaled(self._flow((*path, name), step), len(path) + 1, mix.rules.by, weight)
+            self._scaled(self._flow((*path, name), step), len(path) + 1, mix.options.by, weight)
             for name, weight in from_step(mix.phases, step)[0][1].items()
             if weight
         ]
-        ended = mix.rules.until == "first" and not all(parts)
+        ended = mix.options.until == "first" and not all(parts)
         return {} if ended else {leaf: rate for part in parts for leaf, rate in part.items()}
 
     def _scaled(self, flow: Amounts, depth: int, unit: str, wanted: float) -> Amounts:
         given = sum(rate * self._samples[leaf].per_row(depth, unit) for leaf, rate in flow.items())
         return {leaf: rate * wanted / given for leaf, rate in flow.items()} if given else {}
 
-    def _refill(self, below: Path, inclusive: bool) -> None:
+    def _refill(self, below: SourcePath, inclusive: bool) -> None:
         for path, (first, *rest) in self._chains.items():
             if path[: len(below)] == below and (inclusive or path != below):
                 times = math.prod(each.times or math.inf for each in rest if isinstance(each, Repeat))

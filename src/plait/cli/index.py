@@ -59,7 +59,7 @@ def index(
 
 def _of_recipe(path: Path, out: str | None) -> dict[str, dict[str, Any]]:
     """The arguments of each source's `read`."""
-    from plait.prepare import file_name
+    from plait.recipe.prepare import file_name
 
     wanted = {
         source.name: source.origin.arguments

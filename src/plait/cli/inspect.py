@@ -12,8 +12,8 @@ import typer
 from plait.cli.options import Imports, Json, import_code
 from plait.cli.terminal import clipped, counted, emit, say, size, table
 from plait.dataset import Dataset
-from plait.steps.source import Read
-from plait.storage.files import FileInfo, FileSource, open_files
+from plait.sources.files import FileInfo, FileSource, open_files
+from plait.steps.read import Read
 
 _SHOWN = 10  # files
 
@@ -90,7 +90,7 @@ def _advice(source: FileSource) -> list[str]:
             f"{counted(compressed, 'file')} compressed as a whole will be unpacked into the cache on each machine "
             "before a row of it is read. Parquet is as small, and can be read in parts."
         )
-    if any(source.is_mapped(block) and not source.is_free(block) for block in range(blocks)):
+    if any(source.is_mapped(block) and not source.is_zero_copy(block) for block in range(blocks)):
         advice.append(
             "Some row groups are so large that each machine first decodes them into the cache. "
             "Write row groups of 1 to 32 MB."

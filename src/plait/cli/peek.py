@@ -13,9 +13,9 @@ from plait.cli.batches import Batch, batch_at
 from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, Step, open_recipe, state_files
 from plait.cli.probes import leaves, lineage
 from plait.cli.terminal import clipped, emit, say
+from plait.core.context import name_of
 from plait.recipe.parse import Recipe
-from plait.steps.run import name_of
-from plait.text.tokenizer import load_tokenizer
+from plait.tokenizers.tokenizer import load_tokenizer
 
 _SHOWN = 400  # characters of each value
 

@@ -13,12 +13,12 @@ from plait.cli.options import Imports, Json, RecipePath, Steps, WorldSize, open_
 from plait.cli.probes import leaves
 from plait.cli.sampling import Sample, sample_of
 from plait.cli.terminal import counted, emit, progress, say, size, table, warn
+from plait.core.context import SourcePath, name_of
+from plait.core.step import Step
 from plait.loader.ranks import Rank
 from plait.recipe.parse import Recipe
-from plait.steps.run import Path, name_of
-from plait.steps.source import Read
-from plait.steps.step import Step
-from plait.storage.blocks import BlockStore
+from plait.runtime.blocks import BlockStore
+from plait.steps.read import Read
 
 MANY_PASSES = 4
 FORMS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "tokens": ",", "token_share": ".1%"}
@@ -29,7 +29,7 @@ _CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_STEPS = 200_000, 10_000_000, 20_000  # what i
 @dataclass(frozen=True)
 class Plan:
     summary: dict[str, Any]
-    samples: dict[Path, Sample]
+    samples: dict[SourcePath, Sample]
     stretches: list[Stretch]
     cheap_steps: int  # how many of the run's steps take only seconds to read
 

@@ -15,7 +15,7 @@ from plait.cli.options import EngineName, Imports, Json, RecipePath, WorkerCount
 from plait.cli.terminal import emit, say, size, table
 
 if TYPE_CHECKING:
-    from plait.steps.cache.build import Engine
+    from plait.prepare.build import Engine
 
 
 def prepare(
@@ -31,9 +31,9 @@ def prepare(
     Shuffling, repeating and mixing are left to FOLDER/recipe.yaml. Run it again to go on after a kill.
     """
     from plait.loader.stats import dropped_and_padded
-    from plait.prepare import RECIPE, prepare_recipe
-    from plait.steps.cache.folder import Folder
-    from plait.steps.cache.source import told
+    from plait.prepare.folder import Folder
+    from plait.prepare.source import told
+    from plait.recipe.prepare import RECIPE, prepare_recipe
 
     parsed, folder = open_recipe(recipe.absolute(), imports), Folder.at(out, None)
     with engine_for(engine, workers, imports) as runner, warnings.catch_warnings():

@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from plait.cli.probes import Tap, alone, lineage
+from plait.core.context import Context, SourcePath
+from plait.core.iterate import read_whole
+from plait.core.step import Step
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of, permutation
 from plait.rows.columns import lengths_of, to_list
 from plait.rows.table import START, STOP, Rows
+from plait.sources.base import Place, Source
+from plait.sources.memory import TableSource
 from plait.steps.mix import Mix
 from plait.steps.pack import Pack
-from plait.steps.run import Path, Run
-from plait.steps.source import Read
-from plait.steps.step import Step
-from plait.steps.whole import read_whole
-from plait.storage.memory import TableSource
-from plait.storage.source import Place, Source
+from plait.steps.read import Read
 
 _SPOTS, _ROWS_A_SPOT = 32, 256
 _MOST_DECODED, _MOST_SAMPLED = 256 * 2**20, 16 * 2**20  # bytes
@@ -35,7 +35,7 @@ class Flow:
     tokens: int | None = None
     lengths: list[Ints] = field(default_factory=list)  # of each row: in tokens, or else in characters
 
-    def see(self, _: Run, rows: Rows) -> None:
+    def see(self, _: Context, rows: Rows) -> None:
         ids, pieces = rows.columns.get("input_ids"), rows.origins.fields[0]
         lengths = None if ids is None else lengths_of(ids)
         self.rows += len(rows)
@@ -62,7 +62,7 @@ class Sample:
         return float(getattr(self.flows[depth], unit) or 0) / max(1, self.rows)
 
 
-def sample_of(root: Step, path: Path) -> Sample:
+def sample_of(root: Step, path: SourcePath) -> Sample:
     first, *steps = lineage(root, path)
     drawn, table = _drawn(first)
     flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
@@ -73,14 +73,14 @@ def sample_of(root: Step, path: Path) -> Sample:
         nonlocal length
         if isinstance(following, Pack) or (following is None and length is None):
             so_far = Tap(so_far, unpacked.see)
-            length = None if following is None else following.layout.length
+            length = None if following is None else following.packer.length
         if following is None or isinstance(following, Mix):
             flows.insert(0, (Flow(), length))
             so_far = Tap(so_far, flows[0][0].see)
         return so_far
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
-    steps = [replace(each, layout=replace(each.layout, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
+    steps = [replace(each, packer=replace(each.packer, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
     for _ in read_whole(watch(alone(drawn, path, steps, watch), None)):
         pass
     for flow, full in flows:

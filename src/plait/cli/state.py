@@ -11,9 +11,9 @@ import typer
 from plait.cli.batches import states_in
 from plait.cli.options import Json
 from plait.cli.terminal import emit, save, say, table
+from plait.core.context import name_of
 from plait.errors import StateError
 from plait.loader.state import State, merge_states, read_state
-from plait.steps.run import name_of
 
 
 def state(

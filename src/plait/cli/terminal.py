@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from plait.errors import ConfigError
-from plait.storage.saving import write_whole
+from plait.io.atomic import write_whole
 
 # Control characters but the line feed, those that reorder text, and halves of surrogate pairs.
 _HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

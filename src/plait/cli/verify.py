@@ -17,17 +17,17 @@ from plait.cli.batches import batches, world
 from plait.cli.options import Imports, Json, RecipePath, open_recipe
 from plait.cli.probes import alone, leaves, lineage
 from plait.cli.terminal import counted, emit, progress, say, warn
+from plait.core.context import SourcePath, name_of
+from plait.core.iterate import read_whole
+from plait.core.step import Step
 from plait.errors import ConfigError, DataError, PlaitError
 from plait.order.grouping import offsets_of
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
-from plait.steps.run import Path, name_of
-from plait.steps.source import Read
-from plait.steps.step import Step
-from plait.steps.whole import read_whole
-from plait.storage import listing
-from plait.storage.files import FileSource
-from plait.storage.memory import TableSource
-from plait.storage.source import Place
+from plait.sources import listing
+from plait.sources.base import Place
+from plait.sources.files import FileSource
+from plait.sources.memory import TableSource
+from plait.steps.read import Read
 
 _WORLDS = (2, 3, 8)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # in the repr of an image, or of most other objects
@@ -70,7 +70,7 @@ def verify(
         for name, agrees in checks.items():
             say(f"{steps} batches, {name}: {'the same' if agrees else 'DIFFERENT'}", "" if agrees else "red")
     if not ok:
-        advice = "A step gives other rows each time it runs." if sound else "Mend or leave out the bad records."
+        advice = "A step gives other rows each time it runs." if sound else "Fix or leave out the bad records."
         say(f"The recipe is not sound. {advice}", "red", stderr=True)
         raise typer.Exit(1)
 
@@ -80,7 +80,7 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     faults = [fault for pair in zip(recipe.sources, lenient.sources, strict=True) for fault in _scan(*pair)]
     # A cache would store the data as it is without its bad records, which the recipe did not ask for.
     if any(not fault.place or (not fault.skipped and _caches(recipe.root)) for fault in faults):
-        warn("No row has gone through the steps yet. Verify again once these faults are mended.")
+        warn("No row has gone through the steps yet. Verify again once these faults are fixed.")
         return faults, 0
     root = lenient.dataset._step
     rows = sum(first.traits.size or 0 for first in leaves(root).values())
@@ -134,7 +134,7 @@ def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     return faults if any(not fault.place for fault in faults) else []
 
 
-def _read(root: Step, path: Path, advance: Callable[[float], None]) -> Iterator[Fault]:
+def _read(root: Step, path: SourcePath, advance: Callable[[float], None]) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's steps."""
     first, *steps = lineage(root, path)
     if not isinstance(first, Read):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError
-from plait.formats.base import KIB, Codec, Contents, Layout, Rules, Unit
+from plait.formats.base import KIB, Contents, FileFormat, FileLayout, ScanOptions, Unit
 from plait.formats.schema import read_schema
 
 MAGIC = b"ARROW1"
@@ -22,12 +22,12 @@ CONTINUATION = b"\xff\xff\xff\xff"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 
 
-class Arrow(Codec):
+class Arrow(FileFormat):
     name = "arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
     magic = (MAGIC + b"\0\0", CONTINUATION)
 
-    def scan(self, file: Contents, rules: Rules) -> Layout:
+    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
         details: dict[str, Any] = {}
         try:
             if file.read(0, len(MAGIC)) == MAGIC:
@@ -50,14 +50,14 @@ class Arrow(Codec):
             " ".join(schema.names).encode() + b"".join(each.header.data for each in messages)
         )
         serialized = schema.remove_metadata().serialize().to_pybytes()
-        return Layout(file.sampled_digest(headers), Layout.pack(units), serialized, details=details)
+        return FileLayout(file.sampled_digest(headers), FileLayout.pack(units), serialized, details=details)
 
-    def is_free(self, layout: Layout) -> bool:
+    def is_zero_copy(self, layout: FileLayout) -> bool:
         return not (layout.details["compressed"] or layout.details["dictionaries"])
 
-    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         stored, details = read_schema(layout.schema), layout.details
-        if self.is_free(layout):
+        if self.is_zero_copy(layout):
             yield pa.ipc.read_record_batch(file.map(unit.offset, unit.length), stored)
             return
         fields = [index for index, name in enumerate(stored.names) if name in schema.names]

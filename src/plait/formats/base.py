@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError
-from plait.formats.shapes import Shape
+from plait.formats.inference import InferredType
 
 Ints = npt.NDArray[np.int64]
 
@@ -123,7 +123,7 @@ class _Stream(io.RawIOBase):
         return len(data)
 
 
-class Rules(msgspec.Struct, frozen=True):
+class ScanOptions(msgspec.Struct, frozen=True):
     """How to scan."""
 
     format: str | None = None
@@ -153,16 +153,16 @@ class Flaw(msgspec.Struct, array_like=True):
     cause: str
 
     def error(self, file: str) -> DataError:
-        return DataError(f'{file}, line {self.line}: {self.cause}. Mend it, or pass on_error="skip".')
+        return DataError(f'{file}, line {self.line}: {self.cause}. Fix it, or pass on_error="skip".')
 
 
-class Layout(msgspec.Struct, omit_defaults=True):
+class FileLayout(msgspec.Struct, omit_defaults=True):
     """What a scan finds: plain data that follows from the file's content alone."""
 
     digest: str
     units: bytes  # little-endian int64 [units, fields of Unit]; each has rows
     schema: bytes | None = None  # from a format that declares its types,
-    shape: Shape | None = None  # or from one whose types are inferred
+    shape: InferredType | None = None  # or from one whose types are inferred
     flaws: list[Flaw] = []
     details: dict[str, Any] = {}  # the format's own
 
@@ -187,7 +187,7 @@ class Changed(DataError):
         return DataError, self.args
 
 
-class Codec(ABC):
+class FileFormat(ABC):
     """Scans a file into units, and decodes one. Each built-in format is one; a `Format` gets one."""
 
     name: str
@@ -195,17 +195,17 @@ class Codec(ABC):
     magic: tuple[bytes, ...] = ()
 
     @abstractmethod
-    def scan(self, file: Contents, rules: Rules) -> Layout: ...
+    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout: ...
 
     @abstractmethod
-    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterable[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterable[pa.RecordBatch]:
         """A unit's rows, a giant one's in slices, with at least the file's share of `schema`."""
 
-    def is_free(self, layout: Layout) -> bool:
+    def is_zero_copy(self, layout: FileLayout) -> bool:
         """Whether decoding only points at the file's bytes."""
         return False
 
-    def lines(self, file: Contents, layout: Layout, unit: Unit) -> list[int] | None:
+    def lines(self, file: Contents, layout: FileLayout, unit: Unit) -> list[int] | None:
         """The line on which each of a unit's rows starts."""
         return None
 

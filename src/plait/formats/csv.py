@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import Contents, Ints, Layout, Rules
+from plait.formats.base import Contents, FileLayout, Ints, ScanOptions
 from plait.formats.dialect import sniff
-from plait.formats.records import BOM, LF, Checked, Details, Mask, RecordCodec, Run, positions
-from plait.formats.shapes import Shape, integers
+from plait.formats.inference import InferredType, integers
+from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -28,11 +28,11 @@ def _quoted(separator: str) -> re.Pattern[bytes]:
     return re.compile(rb'"(?<![^\n%b]")[^"]*(?:""[^"]*)*("|\Z)' % re.escape(separator.encode()))
 
 
-class Csv(RecordCodec):
+class Csv(TextFormat):
     def __init__(self, name: str, separator: str, suffixes: tuple[str, ...]) -> None:
         self.name, self.separator, self.suffixes = name, separator, suffixes
 
-    def scan(self, file: Contents, rules: Rules) -> Layout:
+    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
         try:
             dialect = sniff(file.head(), self.separator, insist=rules.format is not None)
         except ValueError as error:
@@ -45,9 +45,9 @@ class Csv(RecordCodec):
             layout = self.scan_from(file, {**details, "quotes": False}, rules)
         found = layout.shape.children if layout.shape else {}
         # A file with no rows still has its columns; a separator at the end of each line makes none.
-        shapes = {name: found.get(name, Shape(cell=True)) for name in names}
+        shapes = {name: found.get(name, InferredType(cell=True)) for name in names}
         kept = {name: shape for name, shape in shapes.items() if name in dialect.names or shape.kind != "null"}
-        layout.shape = Shape("struct", dialect.line, kept)
+        layout.shape = InferredType("struct", dialect.line, kept)
         return layout
 
     def ends(self, data: bytes, details: Details) -> Ints:
@@ -62,27 +62,27 @@ class Csv(RecordCodec):
             if details["separator"] == "\t":
                 raise _Unquoted
             if b"\n" in rest.rstrip():  # skipping it would lose an unknown number of rows
-                raise ValueError("a quote opens here and never closes. Mend it.")
+                raise ValueError("a quote opens here and never closes. Fix it.")
 
-    def record_lines(self, run: Run) -> tuple[Ints, int]:
+    def record_lines(self, run: Records) -> tuple[Ints, int]:
         breaks = positions(run.data, LF)
         return run.line + breaks.searchsorted(run.starts), run.line + len(breaks)
 
-    def blanks(self, run: Run, details: Details) -> Mask:
+    def blanks(self, run: Records, details: Details) -> Mask:
         return run.made_of(b" \t\r\n" + details["separator"].encode())
 
-    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
         faults = _faults(run, details) | run.encoding_faults()
         good = np.ones(len(lines), bool)
         good[list(faults)] = False
         if not good.any():
-            return Shape("struct"), faults
+            return InferredType("struct"), faults
         texts = pa.schema([(name, pa.string()) for name in details["names"]])
         table, line = (
             self.parse(run.only(good).data if faults else run.data, details, texts),
             int(lines[good][0]),
         )
-        return Shape("struct", line, {name: _shape(table[name], line) for name in texts.names}), faults
+        return InferredType("struct", line, {name: _shape(table[name], line) for name in texts.names}), faults
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         from pyarrow import csv
@@ -99,7 +99,7 @@ class Csv(RecordCodec):
         )
 
 
-def _faults(run: Run, details: Details) -> dict[int, str]:
+def _faults(run: Records, details: Details) -> dict[int, str]:
     """Arrow forgives broken quotes, and does not say which of several rows have the wrong width."""
     separator, width, faults = details["separator"], len(details["names"]), {}
     cells = list(_quoted(separator).finditer(run.data)) if details["quotes"] else []
@@ -132,18 +132,18 @@ def _faults(run: Run, details: Details) -> dict[int, str]:
     return faults
 
 
-def _shape(column: pa.ChunkedArray, line: int) -> Shape:
+def _shape(column: pa.ChunkedArray, line: int) -> InferredType:
     if not all(_is_number(cell) for cell in column.slice(0, 4).to_pylist() if cell):  # most text stops here
-        return Shape("string", line, cell=True)
+        return InferredType("string", line, cell=True)
     cells = set(column.to_pylist()) - {""}
     if not cells:
-        return Shape(cell=True)
+        return InferredType(cell=True)
     whole = list(map(int, filter(_INTEGER.fullmatch, cells)))
     shape = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
     if len(whole) == len(cells) and max(-shape.low, shape.high) <= 2:
         return shape
     is_float = not shape.is_wide() and all(map(_is_number, cells))
-    return Shape("float" if is_float else "string", line, cell=True)
+    return InferredType("float" if is_float else "string", line, cell=True)
 
 
 def _is_number(cell: str) -> bool:

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import MIB, Contents, Ints, Rules
+from plait.formats.base import MIB, Contents, Ints, ScanOptions
+from plait.formats.inference import InferredType
 from plait.formats.jsonl import SPACE, JsonLines, from_python, read_with_arrow
-from plait.formats.records import BOM, LF, Checked, Details, Mask, RecordCodec, Run, positions
-from plait.formats.shapes import Shape
+from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
 
 COMMA = ord(",")
 LEADING_SPACE = re.compile(rb"[ \t\r\n]*")
 NOTHING = re.compile(rb"[ \t\r\n]*[,\]][ \t\r\n]*\Z")
 
 
-class JsonArray(RecordCodec):
+class JsonArray(TextFormat):
     name = "json"
     suffixes = (".json",)
 
@@ -43,13 +43,13 @@ class JsonArray(RecordCodec):
         for where, codes, depths in _structure(rest):
             for index in np.flatnonzero(depths < 0)[:1]:
                 if codes[index] != ord("]"):
-                    raise ValueError("the brackets of this element do not match. Mend it.")
+                    raise ValueError("the brackets of this element do not match. Fix it.")
                 if rest[where[index] + 1 :].strip(SPACE):
                     raise ValueError("there is extra data after the array. Save one array, or one object a line.")
                 return
         raise ValueError("the array is never closed, so the file is cut short or this element is broken.")
 
-    def record_lines(self, run: Run) -> tuple[Ints, int]:
+    def record_lines(self, run: Records) -> tuple[Ints, int]:
         breaks = positions(run.data, LF)
         starts = [match.end() for at in run.starts.tolist() if (match := LEADING_SPACE.match(run.data, at))]
         return run.line + breaks.searchsorted(starts), run.line + len(breaks)
@@ -58,16 +58,16 @@ class JsonArray(RecordCodec):
         space = LEADING_SPACE.match(data, record)
         return data.count(b"\n", 0, space.end() if space else record)
 
-    def blanks(self, run: Run, details: Details) -> Mask:
+    def blanks(self, run: Records, details: Details) -> Mask:
         spans = zip(run.starts.tolist(), run.ends.tolist(), strict=True)
         return np.array([bool(NOTHING.match(run.data, start, end)) for start, end in spans], bool)
 
-    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
         # One element a line. A tab, like a line break, is space between values and an error within a string.
         codes = np.where(run.codes == LF, np.uint8(ord("\t")), run.codes)
         codes[run.starts[-1] + len(run.record(-1).rstrip(SPACE)) - 1] = ord(" ")
         codes[run.ends - 1] = LF
-        return JsonLines().check(Run(codes.data, run.ends, run.line), lines, seen, details, rules)
+        return JsonLines().check(Records(codes.data, run.ends, run.line), lines, seen, details, rules)
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         document = b"".join([b'{"rows":[', bytes(data).rstrip(SPACE)[:-1], b"]}"])

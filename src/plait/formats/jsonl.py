@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.formats.base import Ints, Rules
-from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, RecordCodec, Run, encoding_fault
-from plait.formats.shapes import EXACT, MAX_KEYS, Shape, capped, integers, join
+from plait.formats.base import Ints, ScanOptions
+from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
+from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
 
 SPACE = b" \t\r\n"
 STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
@@ -25,18 +25,18 @@ class Doubt(Exception):
     """Arrow's reading of a run cannot be trusted."""
 
 
-class JsonLines(RecordCodec):
+class JsonLines(TextFormat):
     name = "jsonl"
     suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 
-    def blanks(self, run: Run, details: Details) -> Mask:
+    def blanks(self, run: Records, details: Details) -> Mask:
         return run.made_of(SPACE)
 
-    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
         if not seen.has_crowd():  # Arrow would make a column of the run's length for every key
             with suppress(Doubt, pa.ArrowException, UnicodeDecodeError):
                 return _check_with_arrow(run, lines, rules.max_depth), {}
-        shape, faults = Shape("struct"), {}
+        shape, faults = InferredType("struct"), {}
         for index, line in enumerate(lines.tolist()):
             try:
                 row = load(run.record(index), rules.max_depth)
@@ -70,7 +70,7 @@ def from_python(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))])
 
 
-def _check_with_arrow(run: Run, lines: Ints, max_depth: int) -> Shape:
+def _check_with_arrow(run: Records, lines: Ints, max_depth: int) -> InferredType:
     # Arrow ignores line breaks. But if every line is {...}, no object can span two, and equal counts
     # then mean one object a line.
     codes, last = run.codes, run.ends - 1
@@ -89,12 +89,12 @@ def _check_with_arrow(run: Run, lines: Ints, max_depth: int) -> Shape:
     table.validate(full=True)
     columns = zip(table.column_names, table.columns, strict=True)
     shapes = {name: _shape(column.chunk(0), lambda i: int(lines[i]), max_depth - 1) for name, column in columns}
-    return Shape("struct", int(lines[0]), shapes)
+    return InferredType("struct", int(lines[0]), shapes)
 
 
-def _shape(array: pa.Array, line_of: Callable[[int], int], depth: int) -> Shape:
+def _shape(array: pa.Array, line_of: Callable[[int], int], depth: int) -> InferredType:
     if array.null_count == len(array):
-        return Shape()
+        return InferredType()
     first = 0
     if array.null_count:
         first = int(np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little").argmax())
@@ -104,10 +104,10 @@ def _shape(array: pa.Array, line_of: Callable[[int], int], depth: int) -> Shape:
             raise Doubt
         if pa.types.is_struct(type):
             fields = {field.name: _shape(array.field(i), line_of, depth - 1) for i, field in enumerate(type)}
-            return Shape("struct", line, fields)
+            return InferredType("struct", line, fields)
         offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1)
         item = _shape(array.values, lambda i: line_of(int(offsets.searchsorted(i, "right")) - 1), depth - 1)
-        return Shape("list", line, {"item": item})
+        return InferredType("list", line, {"item": item})
     if type == pa.int64():
         ints = np.frombuffer(array.buffers()[1], np.int64, len(array))  # a null's slot holds 0
         shape = integers(int(ints.min()), int(ints.max()), line)
@@ -118,8 +118,8 @@ def _shape(array: pa.Array, line_of: Callable[[int], int], depth: int) -> Shape:
         floats = np.frombuffer(array.buffers()[1], np.float64, len(array))
         if (np.abs(floats) >= EXACT).any():  # it may have been written as an integer
             raise Doubt
-        return Shape("float", line)
-    return Shape("bool" if type == pa.bool_() else "string", line)  # Arrow takes some strings for dates
+        return InferredType("float", line)
+    return InferredType("bool" if type == pa.bool_() else "string", line)  # Arrow takes some strings for dates
 
 
 def _is_deeper(record: bytes, limit: int) -> bool:
@@ -167,16 +167,16 @@ def load(record: bytes, max_depth: int) -> dict[str, Any]:
 _KINDS = {type(None): "null", bool: "bool", float: "float", str: "string", list: "list", dict: "struct"}
 
 
-def _widen(shape: Shape, value: Any, line: int) -> Shape:
+def _widen(shape: InferredType, value: Any, line: int) -> InferredType:
     """`shape`, widened to hold a parsed value."""
     if type(value) is int:
         return join(shape, integers(value, value, line))
     kind = _KINDS[type(value)]
     if kind != shape.kind:
-        shape = join(shape, Shape(kind, line, {"item": Shape()} if kind == "list" else {}))
+        shape = join(shape, InferredType(kind, line, {"item": InferredType()} if kind == "list" else {}))
     if kind == shape.kind == "struct":
         for name, child in value.items():
-            shape.children[name] = capped(_widen(shape.children.get(name) or Shape(), child, line))
+            shape.children[name] = capped(_widen(shape.children.get(name) or InferredType(), child, line))
     elif kind == shape.kind == "list":
         types = set(map(type, value))
         if types == {int}:

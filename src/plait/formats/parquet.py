@@ -14,19 +14,19 @@ from typing import Any
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import KIB, MIB, Codec, Contents, Layout, Rules, Unit, is_giant
+from plait.formats.base import KIB, MIB, Contents, FileFormat, FileLayout, ScanOptions, Unit, is_giant
 
 MAGIC = b"PAR1"
 PAGE = 64 * KIB
 NO_ROWS = b"\x19\x0c\x16\0\x16\0\0"  # the entry of a row group with no columns, bytes or rows
 
 
-class Parquet(Codec):
+class Parquet(FileFormat):
     name = "parquet"
     suffixes = (".parquet", ".pq", ".parq")
     magic = (MAGIC, b"PARE")
 
-    def scan(self, file: Contents, rules: Rules) -> Layout:
+    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
         tail = file.tail()
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if tail.endswith(b"PARE"):
@@ -44,9 +44,9 @@ class Parquet(Codec):
             raise DataError(f"{file.name} has a damaged Parquet footer. Copy it again.")
         schema = reader.schema_arrow.remove_metadata().serialize().to_pybytes()
         details = {"footer": length, **(_index(footer, reader.metadata) if length > 32 * KIB else {})}
-        return Layout(file.sampled_digest(footer), Layout.pack(units), schema, details=details)
+        return FileLayout(file.sampled_digest(footer), FileLayout.pack(units), schema, details=details)
 
-    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         details = layout.details
         if "starts" in details:
             start, end = struct.unpack_from("<2I", details["starts"], 4 * unit.offset)

@@ -17,12 +17,12 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError
-from plait.formats.base import KIB, MIB, Changed, Codec, Contents, Flaw, Ints, Layout, Rules, Unit
-from plait.formats.shapes import Shape, join
+from plait.formats.base import KIB, MIB, Changed, Contents, FileFormat, FileLayout, Flaw, Ints, ScanOptions, Unit
+from plait.formats.inference import InferredType, join
 
 Mask = npt.NDArray[np.bool_]
 Details = dict[str, Any]
-Checked = tuple[Shape, dict[int, str]]  # the shape of the good records, and the cause of each bad one
+Checked = tuple[InferredType, dict[int, str]]  # the shape of the good records, and the cause of each bad one
 
 BOM = b"\xef\xbb\xbf"
 LF, CR = b"\n\r"
@@ -38,7 +38,7 @@ def run_bytes(offset: int) -> int:
 
 
 @dataclass
-class Run:
+class Records:
     """Whole records, one after another."""
 
     data: memoryview
@@ -65,9 +65,9 @@ class Run:
             found[index] = not self.record(index).removeprefix(BOM).strip(filler)
         return found
 
-    def only(self, keep: Mask) -> Run:
+    def only(self, keep: Mask) -> Records:
         lengths = self.ends - self.starts
-        return Run(self.codes[np.repeat(keep, lengths)].data, np.cumsum(lengths[keep]), self.line)
+        return Records(self.codes[np.repeat(keep, lengths)].data, np.cumsum(lengths[keep]), self.line)
 
     def strings(self) -> pa.Array:
         """Each record with its terminator, not yet known to be UTF-8."""
@@ -103,7 +103,7 @@ def positions(data: bytes | memoryview, byte: int) -> Ints:
     return np.concatenate([np.flatnonzero(codes[at : at + MIB] == byte) + at for at in range(0, len(codes), MIB)])
 
 
-class RecordCodec(Codec):
+class TextFormat(FileFormat):
     """A text format. By default a record is a line."""
 
     def begin(self, file: Contents) -> Details:
@@ -117,33 +117,33 @@ class RecordCodec(Codec):
     def finish(self, rest: bytes, details: Details) -> None:
         """Raises ValueError if a file cannot end with these bytes, which no terminator follows."""
 
-    def record_lines(self, run: Run) -> tuple[Ints, int]:
+    def record_lines(self, run: Records) -> tuple[Ints, int]:
         """The line of each record, and the line on which the next run starts."""
         return run.line + np.arange(len(run.ends)), run.line + len(run.ends)
 
-    def blanks(self, run: Run, details: Details) -> Mask:
+    def blanks(self, run: Records, details: Details) -> Mask:
         """Which records stand for no row."""
         return np.zeros(len(run.ends), bool)
 
     @abstractmethod
-    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
         """Judges a run that has no blanks. `seen` is the shape of the file before it."""
 
     @abstractmethod
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         """The rows of a run of good records."""
 
-    def scan(self, file: Contents, rules: Rules) -> Layout:
+    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
         return self.scan_from(file, self.begin(file), rules)
 
-    def scan_from(self, file: Contents, details: Details, rules: Rules) -> Layout:
+    def scan_from(self, file: Contents, details: Details, rules: ScanOptions) -> FileLayout:
         digest = xxhash.xxh3_64(file.head()[: details["offset"]])
-        units, flaws, shape, rows = [], [], Shape("struct"), 0
+        units, flaws, shape, rows = [], [], InferredType("struct"), 0
         with closing(file.chunks()) as chunks:  # the source of the chunks may hold a lock
             for offset, run, lines in self._runs(chunks, file.name, details, rules.max_line_bytes):
                 filled = ~self.blanks(run, details)
                 records = np.flatnonzero(filled)
-                found, faults = Shape("struct"), dict[int, str]()
+                found, faults = InferredType("struct"), dict[int, str]()
                 if len(records):
                     dense = run if filled.all() else run.only(filled)
                     found, faults = self.check(dense, lines[records], shape, details, rules)
@@ -156,11 +156,11 @@ class RecordCodec(Codec):
                 units.append(Unit(good, offset, len(run.data), run.line, len(run.ends), checksum(run.data)))
                 digest.update(b"%d;" % units[-1].checksum)
                 shape, rows = join(shape, found), rows + good
-        return Layout(digest.hexdigest(), Layout.pack(units), shape=shape, flaws=flaws, details=details)
+        return FileLayout(digest.hexdigest(), FileLayout.pack(units), shape=shape, flaws=flaws, details=details)
 
     def _runs(
         self, chunks: Iterator[bytes], name: str, details: Details, limit: int
-    ) -> Iterator[tuple[int, Run, Ints]]:
+    ) -> Iterator[tuple[int, Records, Ints]]:
         """Each run with its offset and its records' lines, however the bytes arrive."""
         offset, line = details["offset"], details["line"]
         data, over = _extend(b"", chunks, offset + 1)
@@ -187,7 +187,7 @@ class RecordCodec(Codec):
                 if last >= len(ends) and not over:
                     break
                 run_ends = ends[first : last + 1] - start
-                run = Run(memoryview(data)[start : start + run_ends[-1]], run_ends, line)
+                run = Records(memoryview(data)[start : start + run_ends[-1]], run_ends, line)
                 lines, line = self.record_lines(run)
                 yield offset, run, lines
                 first, start, offset = last + 1, start + len(run.data), offset + len(run.data)
@@ -202,7 +202,7 @@ class RecordCodec(Codec):
         """How many lines of `data` lie before the record that starts at this offset."""
         return data.count(b"\n", 0, record)
 
-    def decode(self, file: Contents, layout: Layout, unit: Unit, schema: pa.Schema) -> list[pa.RecordBatch]:
+    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> list[pa.RecordBatch]:
         data: bytes | memoryview
         if unit.records == unit.rows:
             data = _read(file, unit)
@@ -211,17 +211,17 @@ class RecordCodec(Codec):
             data = run.only(good).data
         return list(self.parse(data, layout.details, schema).to_batches())
 
-    def lines(self, file: Contents, layout: Layout, unit: Unit) -> list[int]:
+    def lines(self, file: Contents, layout: FileLayout, unit: Unit) -> list[int]:
         run, good = self._reread(file, layout, unit)
         return list(self.record_lines(run)[0][good].tolist())
 
-    def split(self, data: bytes | memoryview, details: Details, line: int = 1) -> Run:
+    def split(self, data: bytes | memoryview, details: Details, line: int = 1) -> Records:
         """A unit's bytes as records; the last may lack its terminator."""
         ends = self.ends(bytes(data), details)
         closed = len(ends) and ends[-1] == len(data)
-        return Run(memoryview(data), ends if closed else np.append(ends, len(data)), line)
+        return Records(memoryview(data), ends if closed else np.append(ends, len(data)), line)
 
-    def _reread(self, file: Contents, layout: Layout, unit: Unit) -> tuple[Run, Mask]:
+    def _reread(self, file: Contents, layout: FileLayout, unit: Unit) -> tuple[Records, Mask]:
         run = self.split(_read(file, unit), layout.details, unit.line)
         good = ~self.blanks(run, layout.details)
         first, last = (

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 
 from plait.errors import ConfigError, DataError
 from plait.formats.arrow import Arrow
-from plait.formats.base import HEAD_BYTES, Codec, Contents, Format
+from plait.formats.base import HEAD_BYTES, Contents, FileFormat, Format
 from plait.formats.csv import Csv
 from plait.formats.dialect import looks_like_table
 from plait.formats.json_array import JsonArray
 from plait.formats.jsonl import SPACE, JsonLines, load
-from plait.formats.outside import Outside
 from plait.formats.parquet import Parquet
-from plait.formats.records import BOM, RecordCodec
+from plait.formats.plugin import PluginFormat
+from plait.formats.records import BOM, TextFormat
 from plait.formats.text import Text
 
 _TABLES = Csv("csv", ",", (".csv",)), Csv("tsv", "\t", (".tsv", ".tab"))
-CODECS: dict[str, Codec] = {
+CODECS: dict[str, FileFormat] = {
     codec.name: codec for codec in (JsonLines(), JsonArray(), Parquet(), Arrow(), *_TABLES, Text())
 }
 
@@ -40,16 +40,16 @@ def register(format: type[Format]) -> None:
         raise ConfigError(f'{format.__name__}.suffixes must be a tuple such as (".orc",), not {format.suffixes!r}.')
     if not isinstance(format.magic, tuple | list) or not all(isinstance(m, bytes) and m for m in format.magic):
         raise ConfigError(f'{format.__name__}.magic must be a tuple such as (b"ORC",), not {format.magic!r}.')
-    codec = Outside(format())
+    codec = PluginFormat(format())
     for other in CODECS.values():
-        if isinstance(other, Outside) and other.name == name and other.origin == codec.origin:
+        if isinstance(other, PluginFormat) and other.name == name and other.origin == codec.origin:
             continue  # the same class, from a notebook's cell that ran again
         for taken in {name} & {other.name} | set(codec.suffixes) & set(other.suffixes):
             raise ConfigError(f"{taken!r} already belongs to the format {other.name!r}. Choose another.")
     CODECS[name] = codec
 
 
-def detect(file: Contents, suffix: str, format: str | None, codecs: Mapping[str, Codec]) -> Codec:
+def detect(file: Contents, suffix: str, format: str | None, codecs: Mapping[str, FileFormat]) -> FileFormat:
     """Signatures and clear JSON outweigh the suffix; the suffix outweighs guesses."""
     head = file.head()
     if head.startswith(_LFS) and len(head) < 1024:
@@ -59,11 +59,11 @@ def detect(file: Contents, suffix: str, format: str | None, codecs: Mapping[str,
     named = codecs[format] if format else next((c for c in codecs.values() if suffix in c.suffixes), None)
     if not format:
         for codec in codecs.values():
-            if head.startswith(codec.magic) and (isinstance(codec, Outside) or b"\0" in head):
+            if head.startswith(codec.magic) and (isinstance(codec, PluginFormat) or b"\0" in head):
                 return codec
-    if isinstance(named, Outside):
+    if isinstance(named, PluginFormat):
         return named
-    declares_types = named is not None and not isinstance(named, RecordCodec)
+    declares_types = named is not None and not isinstance(named, TextFormat)
     if _FOREIGN.match(head) or (head.count(b"\0") * 10 > len(head) * (1 if named else 0) and head[:1] != b"{"):
         if named and declares_types:
             return named

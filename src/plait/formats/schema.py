@@ -8,7 +8,7 @@ from functools import lru_cache
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, suggest
-from plait.formats.shapes import Shape, arrow_type, declared, in_file, join
+from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
 
 
 @lru_cache(maxsize=256)
@@ -16,12 +16,12 @@ def read_schema(serialized: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(serialized))
 
 
-def unite(files: Iterable[tuple[str, bytes | Shape]], columns: Sequence[str] | None) -> pa.Schema:
+def unite(files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None) -> pa.Schema:
     """The schema that holds these columns of every file, each given by a serialized schema or a shape."""
-    seen: dict[str, list[tuple[str, pa.DataType | Shape]]] = {}
+    seen: dict[str, list[tuple[str, pa.DataType | InferredType]]] = {}
     schemas: set[bytes] = set()
     for file, types in files:
-        if isinstance(types, Shape):
+        if isinstance(types, InferredType):
             for name, shape in types.children.items():
                 seen.setdefault(name, []).append((file, shape))
         elif types not in schemas:
@@ -37,17 +37,17 @@ def unite(files: Iterable[tuple[str, bytes | Shape]], columns: Sequence[str] | N
     return pa.schema([(name, _column_type(name, seen.get(name, []))) for name in columns or seen])
 
 
-def _column_type(name: str, seen: list[tuple[str, pa.DataType | Shape]]) -> pa.DataType:
-    kinds = [kind for _, kind in seen if isinstance(kind, Shape) or kind != pa.null()]
-    if kinds and all(not isinstance(kind, Shape) and kind == kinds[0] for kind in kinds):
+def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]]) -> pa.DataType:
+    kinds = [kind for _, kind in seen if isinstance(kind, InferredType) or kind != pa.null()]
+    if kinds and all(not isinstance(kind, InferredType) and kind == kinds[0] for kind in kinds):
         return kinds[0]
-    shape = Shape()
+    shape = InferredType()
     for file, kind in seen:
-        shape = join(shape, in_file(kind, file) if isinstance(kind, Shape) else declared(kind, file))
+        shape = join(shape, in_file(kind, file) if isinstance(kind, InferredType) else declared(kind, file))
     try:
         return arrow_type(shape, name)
     except TypeError as error:
-        raise DataError(f"{error} Mend the files, or leave {name!r} out with columns=.") from None
+        raise DataError(f"{error} Fix the files, or leave {name!r} out with columns=.") from None
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBatch:
@@ -65,7 +65,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
         except pa.ArrowException as error:
             raise DataError(
                 f"{file}: column {field.name!r} is {array.type} here, and cannot become the other files' "
-                f"{field.type} without loss ({error}). Mend the files, or leave it out with columns=."
+                f"{field.type} without loss ({error}). Fix the files, or leave it out with columns=."
             ) from None
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 

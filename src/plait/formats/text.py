@@ -5,22 +5,22 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from plait.formats.base import Ints, Rules
-from plait.formats.records import LF, Checked, Details, RecordCodec, Run, positions
-from plait.formats.shapes import Shape
+from plait.formats.base import Ints, ScanOptions
+from plait.formats.inference import InferredType
+from plait.formats.records import LF, Checked, Details, Records, TextFormat, positions
 
 
-class Text(RecordCodec):
+class Text(TextFormat):
     name = "text"
     suffixes = (".txt", ".text", ".md", ".log")
 
-    def check(self, run: Run, lines: Ints, seen: Shape, details: Details, rules: Rules) -> Checked:
+    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
         line = int(lines[0])
-        return Shape("struct", line, {"text": Shape("string", line)}), run.encoding_faults()
+        return InferredType("struct", line, {"text": InferredType("string", line)}), run.encoding_faults()
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         text = bytes(data) if data[-1] == LF else bytes(data) + b"\n"
         text = text.replace(b"\r\n", b"\n")
         breaks = positions(text, LF)
-        bare = Run(memoryview(text.replace(b"\n", b"")), breaks - np.arange(len(breaks)), 1)
+        bare = Records(memoryview(text.replace(b"\n", b"")), breaks - np.arange(len(breaks)), 1)
         return pa.Table.from_arrays([bare.strings()], ["text"])

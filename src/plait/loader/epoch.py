@@ -9,33 +9,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.loader.pace import Pace
+from plait.core.context import Context, Stopped
+from plait.core.protocols import Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
+from plait.core.step import Step
+from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.ranks import Part, Rank
 from plait.order.hashing import Ints
 from plait.rows.columns import lengths_of
-from plait.rows.pieces import Pieces
+from plait.rows.ragged import RaggedArray
 from plait.rows.table import Rows
-from plait.steps.protocol import Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
-from plait.steps.run import Run, Stopped
-from plait.steps.step import Step
-from plait.storage.threads import thread_map
+from plait.runtime.executor import thread_map
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ChunkMetadata:
     """What is kept of a chunk once its batches are made: enough for states, statistics and traces."""
 
     first_step: int
     parts: list[Part]  # one for each step
     bounds: list[int]  # of each step's rows in the chunk
-    origins: Pieces
+    origins: RaggedArray
     tokens: Ints | None  # in each row's input_ids
     cursors: Cursors  # [1 + steps, lanes, fields]: before the chunk, then after each step
 
 
 class Chunk(NamedTuple):
     rows: Rows
-    ledger: Ledger
+    ledger: ChunkMetadata
 
 
 class End(NamedTuple):
@@ -44,10 +44,10 @@ class End(NamedTuple):
 
 
 class Epoch:
-    def __init__(self, pipeline: Step, run: Run, rank: Rank, last: str) -> None:
-        self.run, self._rank, self._last = run, rank, last
-        self.bound = pipeline.bind(run)
-        self.lanes = rank.lanes(run.lanes)
+    def __init__(self, pipeline: Step, context: Context, rank: Rank, last: str) -> None:
+        self.context, self._rank, self._last = context, rank, last
+        self.bound = pipeline.bind(context)
+        self.lanes = rank.lanes(context.lanes)
         self.fields: tuple[Field, ...] = () if isinstance(self.bound, Indexed) else self.bound.fields
         self.indexed = isinstance(self.bound, Indexed)
         self.mixes_batches = isinstance(self.bound, Indexed) and self.bound.filled is not None
@@ -55,7 +55,7 @@ class Epoch:
         self._threads = pipeline.traits.lane_threads or 1
         self.end: int | None = None  # the step after its last, where known
         if self.bound.size is not None:
-            end, rest = (int(each[0]) for each in run.batches.locate(np.array([self.bound.size])))
+            end, rest = (int(each[0]) for each in context.batches.locate(np.array([self.bound.size])))
             self.end, self.short_rows = end + (rest > 0 and last != "drop"), self.short_rows or rest
 
     def start(self) -> Cursors:
@@ -75,12 +75,12 @@ class Epoch:
         handed over, and the error comes at about the same step however far ahead the loader reads.
         """
         read = self._reader(cursors, self._threads if threads else 1)
-        pace = Pace(self.run, len(self.run.sources) * (1 if self.indexed else len(self.lanes)), handed)
+        pace = ChunkSizer(self.context, len(self.context.sources) * (1 if self.indexed else len(self.lanes)), handed)
         failure: tuple[Exception, int] | None = None
         while stop is None or step < stop:
             if failure is not None and step >= failure[1]:
                 raise failure[0]  # it did not come back, but it is not ours to hide
-            limits = [at for at, _ in self.run.batches.phases if at > step] + ([] if stop is None else [stop])
+            limits = [at for at, _ in self.context.batches.phases if at > step] + ([] if stop is None else [stop])
             count = 1 if failure else min([pace.begin(), *(limit - step for limit in limits)])
             try:
                 chunk, end = read(step, count)
@@ -103,8 +103,8 @@ class Epoch:
 
     def _weight(self, chunk: Chunk) -> tuple[int, float]:
         """The rows and bytes that a chunk keeps alive: its lanes', since references hold whole blocks."""
-        rows = len(chunk.ledger.parts) * self.run.batches.size(chunk.ledger.first_step)
-        rows = rows * len(self.lanes) // self.run.lanes
+        rows = len(chunk.ledger.parts) * self.context.batches.size(chunk.ledger.first_step)
+        rows = rows * len(self.lanes) // self.context.lanes
         return rows, chunk.rows.nbytes * rows / len(chunk.rows)
 
     def _reader(self, cursors: Cursors, threads: int) -> Callable[[int, int], tuple[Chunk | None, End | None]]:
@@ -117,8 +117,8 @@ class Epoch:
         count = count if self.end is None else min(count, self.end - step)
         if count <= 0:
             return None, End(self.start(), self.short_rows if self._last == "drop" else 0)
-        size = self.run.batches.size(step)
-        starts = self.run.batches.position(step) + size * np.arange(count)
+        size = self.context.batches.size(step)
+        starts = self.context.batches.position(step) + size * np.arange(count)
         if bound.filled is not None:
             filled = bound.filled(starts)
         else:
@@ -131,7 +131,7 @@ class Epoch:
         """This rank's parts of some batches, and all their positions."""
         self._rank.check(size)
         reals = filled.tolist()
-        kinds = {real: self._rank.part(size, self.run.lanes, real, self._last == "pad") for real in set(reals)}
+        kinds = {real: self._rank.part(size, self.context.lanes, real, self._last == "pad") for real in set(reals)}
         parts = [kinds[real] for real in reals]
         if len(kinds) == 1:
             return parts, (starts[:, None] + parts[0].positions).ravel()
@@ -146,12 +146,12 @@ class _Lanes:
         self._readers = [stream.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
 
     def read(self, step: int, count: int) -> tuple[Chunk | None, End | None]:
-        epoch, lanes = self._epoch, self._epoch.run.lanes
-        size = epoch.run.batches.size(step)
+        epoch, lanes = self._epoch, self._epoch.context.lanes
+        size = epoch.context.batches.size(step)
         width = size // lanes
 
         def read_lane(reader: Reader) -> tuple[Rows, Marks]:
-            with epoch.run.turns.turn():
+            with epoch.context.turns.turn():
                 return reader.read_from(count * width)
 
         reads = list(thread_map(read_lane, self._readers, self._threads))
@@ -159,7 +159,7 @@ class _Lanes:
         end = None
         if got < count * width:
             assert lanes == 1, "lanes ended unevenly"
-            dropped = got % width if epoch.run.history.drop_last else 0
+            dropped = got % width if epoch.context.history.drop_last else 0
             end, count = End(self._readers[0].cursor[None], dropped), -(-(got - dropped) // width)
             if not count:
                 return None, end
@@ -174,4 +174,6 @@ class _Lanes:
 def chunk_of(rows: Rows, step: int, parts: list[Part], cursors: Cursors) -> Chunk:
     bounds = [0, *accumulate(len(part.positions) for part in parts)]
     ids = rows.columns.get("input_ids")
-    return Chunk(rows, Ledger(step, parts, bounds, rows.origins, None if ids is None else lengths_of(ids), cursors))
+    return Chunk(
+        rows, ChunkMetadata(step, parts, bounds, rows.origins, None if ids is None else lengths_of(ids), cursors)
+    )

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from plait.collate import Pad
+from plait.core.protocols import Cursors
 from plait.errors import DataError, PlaitError
-from plait.loader.epoch import Chunk, End, Epoch, Ledger
-from plait.loader.formats import Formatter, emptied
-from plait.loader.prefetch import Ahead
+from plait.loader.batches import Formatter, emptied
+from plait.loader.epoch import Chunk, ChunkMetadata, End, Epoch
 from plait.loader.ranks import Part
-from plait.loader.stats import Tally, tally_of
+from plait.loader.stats import Counters, tally_of
 from plait.rows.table import Rows
+from plait.runtime.prefetch import Prefetcher
 from plait.steps.map import function_name
-from plait.steps.protocol import Cursors
+from plait.tools.pad import Pad
 
 T = TypeVar("T")
 
@@ -29,8 +29,8 @@ _JOIN_SECONDS = 2.0  # then a thread that is stuck in a user's function is left 
 class Entry(NamedTuple):
     """A chunk's ledger, and its statistics, added up off the training thread."""
 
-    ledger: Ledger
-    tally: Tally
+    ledger: ChunkMetadata
+    tally: Counters
 
 
 Item = tuple[Any, Entry, tuple[int, int] | None]  # a batch, its chunk, and the tokens that Pad added and cut
@@ -53,7 +53,7 @@ class Feed:
         self.pid = os.getpid()
         self.handed = 0
         chunks = epoch.chunks(step, cursors, stop, lambda: self.handed, threads=prefetch > 0)
-        self._threads: list[Ahead[Any]] = []
+        self._threads: list[Prefetcher[Any]] = []
         chunks = self._ahead(map(_alone, chunks), min(prefetch, 1), "read")
         self.items = self._ahead(self._slabs(chunks), prefetch, "batch")
 
@@ -62,7 +62,7 @@ class Feed:
             return
         for thread in self._threads:
             thread.stop()
-        self._epoch.run.close()
+        self._epoch.context.close()
         for thread in self._threads:
             thread.join(_JOIN_SECONDS)
         self._threads, self.items = [], iter(())
@@ -70,7 +70,7 @@ class Feed:
     def _ahead(self, runs: Iterator[Iterable[T]], depth: int, name: str) -> Iterator[T]:
         if not depth:
             return chain.from_iterable(runs)
-        self._threads.append(Ahead(runs, depth, f"plait-{name}"))
+        self._threads.append(Prefetcher(runs, depth, f"plait-{name}"))
         return self._threads[-1]
 
     def _slabs(self, chunks: Iterator[Chunk | End]) -> Iterator[Iterable[Item | End]]:
@@ -81,7 +81,7 @@ class Feed:
             yield from self._slabs_of(*chunk)
             del chunk  # its blocks are not needed while the next is awaited
 
-    def _slabs_of(self, rows: Rows, ledger: Ledger) -> Iterator[Iterable[Item]]:
+    def _slabs_of(self, rows: Rows, ledger: ChunkMetadata) -> Iterator[Iterable[Item]]:
         """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
         steps, start = len(ledger.parts), 0
         entry = Entry(ledger, tally_of(self._epoch, ledger, steps))
@@ -90,7 +90,7 @@ class Feed:
         while start < steps:
             stop = min(start + size, steps)
             try:
-                with self._epoch.run.naming(rows, ledger.bounds[start]):
+                with self._epoch.context.locate_errors(rows, ledger.bounds[start]):
                     items = self._items(batches(start, stop), entry, start)
             except DataError:
                 if size == 1:

@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from plait.collate import Pad
+from plait.core.protocols import Cursors
 from plait.dataset import Dataset
 from plait.errors import ConfigError, flag, one_of, whole_number
+from plait.loader.batches import FORMATS, Formatter
 from plait.loader.epoch import End
 from plait.loader.feed import Entry, Feed
-from plait.loader.formats import FORMATS, Formatter
 from plait.loader.hosts import NOT_A_DATASET, check_host
 from plait.loader.ranks import Rank, advise_lanes, find_rank
-from plait.loader.stats import Passes, Tally, losses_between, passes_before, passes_in, report, tally_of, trace_of
+from plait.loader.stats import Counters, Passes, losses_between, passes_before, passes_in, report, tally_of, trace_of
 from plait.loader.timeline import Job, Timeline, restored
-from plait.steps.protocol import Cursors
+from plait.tools.pad import Pad
 
 
 class Loader:
@@ -79,7 +79,7 @@ class Loader:
         self._stop = None if steps is None else whole_number("steps", steps, 0)
         self._formatter = Formatter(one_of("format", format, FORMATS), pipeline.traits.packed, last == "pad")
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
-        self._tally: Tally = Counter()
+        self._tally: Counters = Counter()
         self._waited = 0.0
         self._passes: Passes = {}  # in earlier epochs
         self._feed: Feed | None = None
@@ -216,7 +216,7 @@ class Loader:
     def _now(self) -> Timeline:
         return self._timeline if self._entry is None else self._timeline.at(self._step, self._cursors())
 
-    def _unsettled(self) -> Tally:
+    def _unsettled(self) -> Counters:
         if self._entry is None:
             return Counter()
         ledger, whole = self._entry

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.step import Step
 from plait.errors import ConfigError, whole_number
 from plait.order.hashing import Ints
 from plait.steps.mix import Mix
-from plait.steps.step import Step
 
 _DEFAULT_LANES = 16
 
@@ -120,5 +120,5 @@ def _gains_from_lanes(pipeline: Step) -> bool:
 
 def _ends_unevenly(pipeline: Step) -> bool:
     traits, first = pipeline.traits, pipeline.chain()[0]
-    mixes_rows = isinstance(first, Mix) and first.rules.per == "row"
+    mixes_rows = isinstance(first, Mix) and first.options.per == "row"
     return traits.needs_one_lane or (not traits.endless and (not traits.indexed or mixes_rows))

@@ -10,14 +10,14 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
+from plait.core.context import History, Retired, SourcePath, WeightPhases, from_step, name_of
+from plait.core.iterate import size_of
+from plait.core.protocols import Field
+from plait.core.step import Step
 from plait.errors import StateError
-from plait.steps.buffer import GroupByLength, ShuffleRuns
+from plait.steps.buffer import BufferedShuffle, GroupByLength
 from plait.steps.mix import Mix
-from plait.steps.protocol import Field
-from plait.steps.run import History, Path, Retired, WeightPhases, from_step, name_of
-from plait.steps.source import Read
-from plait.steps.step import Step
-from plait.steps.whole import size_of
+from plait.steps.read import Read
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A source or a mix, with the steps that follow it."""
 
-    path: Path
+    path: SourcePath
     steps: str
     data: str = ""  # a source's files, rows and fingerprint
     size: int | None = None
@@ -42,7 +42,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     jumps: list[tuple[int, int]] = []  # (step, epoch) where set_epoch or a change pinned an epoch's start
     fields: str = ""  # a cursor's values, each as "<index of its chain>.<name>"
 
-    def layout(self) -> list[tuple[Path, str]]:
+    def layout(self) -> list[tuple[SourcePath, str]]:
         pairs = (field.split(".") for field in self.fields.split())
         return [(self.chains[int(index)].path, name) for index, name in pairs]
 
@@ -117,7 +117,7 @@ def _in_effect(value: object) -> object:
     return {name: weight / total for name, weight in value.items() if weight}
 
 
-def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
+def _check_sources(old: dict[SourcePath, Chain], new: dict[SourcePath, Chain]) -> None:
     then, now = ([path for path, chain in chains.items() if not chain.weights] for chains in (old, new))
     if not set(then) & set(now):
         then_names, now_names = (
@@ -145,14 +145,14 @@ def _check_sources(old: dict[Path, Chain], new: dict[Path, Chain]) -> None:
             )
 
 
-def _check_retired(pipeline: Step, old: dict[Path, Chain], step: int) -> None:
+def _check_retired(pipeline: Step, old: dict[SourcePath, Chain], step: int) -> None:
     chains = dict(pipeline.walk())
     for path in old:
         if path in chains or path[:-1] not in chains:
             continue
         after = [each for depth in range(len(path)) for each in chains[path[:depth]]]
         drawn = from_step(old[path[:-1]].weights, step - 1)[0][1].get(path[-1])
-        if drawn and any(isinstance(each, ShuffleRuns | GroupByLength) for each in after):
+        if drawn and any(isinstance(each, BufferedShuffle | GroupByLength) for each in after):
             raise StateError(
                 f'The rows that are being rearranged include some of "{name_of(path)}", so it cannot be retired yet. '
                 "Keep it with a weight of 0."

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 import xxhash
 
+from plait.core.context import SourcePath
+from plait.core.protocols import Cursors
 from plait.errors import StateError
 from plait.loader.epoch import Epoch
 from plait.loader.setup import Setup
-from plait.steps.protocol import Cursors
-from plait.steps.run import Path
 
 FORMAT = 1  # the keys and their meaning
 ORDER = 1  # everything that decides which row comes when
@@ -131,23 +131,23 @@ def cursors_for(state: State, epoch: Epoch) -> Cursors:
         )
     cursors = []
     for lane in epoch.lanes:
-        values: dict[tuple[Path, str, int], Any] = {}
+        values: dict[tuple[SourcePath, str, int], Any] = {}
         for key, field in zip(keys, epoch.fields, strict=True):
             if key in saved:
                 values[key] = state.cursors[lane - held[0]][saved[key]]
             elif field.name != "offset":  # of a new source
                 values[key] = 0
             elif field.share is None:  # the pipeline was indexed until now, and needed no cursor
-                values[key] = epoch.run.batches.position(state.step) // epoch.run.lanes
+                values[key] = epoch.context.batches.position(state.step) // epoch.context.lanes
             else:
                 values[key] = field.share(lane, values[field.path[:-1], "offset", 0])
         cursors.append(list(values.values()))
     return np.array(cursors, object if any(isinstance(value, str) for row in cursors for value in row) else np.int64)
 
 
-def _numbered(fields: Sequence[tuple[Path, str]]) -> list[tuple[Path, str, int]]:
+def _numbered(fields: Sequence[tuple[SourcePath, str]]) -> list[tuple[SourcePath, str, int]]:
     """Tells apart the fields of, say, two filters in one chain."""
-    seen: Counter[tuple[Path, str]] = Counter()
+    seen: Counter[tuple[SourcePath, str]] = Counter()
     numbered = []
     for field in fields:
         numbered.append((*field, seen[field]))

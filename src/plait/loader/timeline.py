@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
+from plait.core.context import Context
+from plait.core.protocols import Cursors
+from plait.core.step import Step
 from plait.errors import ConfigError, StateError
 from plait.loader.epoch import End, Epoch
 from plait.loader.ranks import Rank, choose_lanes
 from plait.loader.setup import Setup, new_setup, resumed_setup
 from plait.loader.state import StateWriter, cursors_for, read_state
-from plait.steps.protocol import Cursors
-from plait.steps.run import Run
-from plait.steps.step import Step
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Timeline:
 
     def bind(self) -> Epoch:
         job, jump = self.job, self.next_jump
-        run = Run.start(self.setup.history(job.pipeline, jump and jump[0]), self.number, self.start, job.memory)
-        return Epoch(job.pipeline, run, job.rank, job.last or "keep")
+        context = Context.start(self.setup.history(job.pipeline, jump and jump[0]), self.number, self.start, job.memory)
+        return Epoch(job.pipeline, context, job.rank, job.last or "keep")
 
     @cached_property
     def epoch(self) -> Epoch:
@@ -103,7 +103,7 @@ class Timeline:
         end = self.epoch.end
         if end is None or step < end:
             return self.at(step, None), False
-        history = self.epoch.run.history
+        history = self.epoch.context.history
         changes = [at for phases in (history.batch_sizes, *history.weights.values()) for at, _ in phases]
         # Every epoch that ends before the next change is as long as this one.
         alike = min([step, *(at - 1 for at in changes if at > self.start)]) - self.start
@@ -115,7 +115,7 @@ class Timeline:
         epoch, at, cursors = self.bind(), self.step, self.cursors
         # One step more shows whether a finite epoch has a batch at this step.
         stop = step if self.job.pipeline.traits.endless else step + 1
-        with closing(epoch.run):
+        with closing(epoch.context):
             for chunk in epoch.chunks(at, cursors, stop):
                 if isinstance(chunk, End):
                     return self.at(at, cursors), True

@@ -15,9 +15,9 @@ from functools import partial
 from typing import Any
 
 from plait.errors import ConfigError, PlaitError, RowError, import_extra, one_of, whole_number
-from plait.steps.cache.build import Engine
-from plait.storage.threads import thread_map
-from plait.workers import Workers, dump_function
+from plait.prepare.build import Engine
+from plait.runtime.executor import thread_map
+from plait.runtime.workers import Workers, dump_function
 
 Function = Callable[[Any], Any]
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from plait.errors import ConfigError, DataError
-from plait.formats.base import MIB, Rules
-from plait.steps.cache.build import Engine
-from plait.storage import cache, catalog, listing
-from plait.storage.catalog import Catalog, Scan
-from plait.storage.files import FileSource, open_files
-from plait.storage.local import File
-from plait.storage.threads import thread_map
+from plait.formats.base import MIB, ScanOptions
+from plait.io import disk_cache
+from plait.io.local import File
+from plait.prepare.build import Engine
+from plait.runtime.executor import thread_map
+from plait.sources import catalog, listing
+from plait.sources.catalog import Catalog, Scan
+from plait.sources.files import FileSource, open_files
 
 _TASK_BYTES, _TASK_FILES = 32 * MIB, 64
 
@@ -50,19 +51,19 @@ def _scans(engine: Engine, rules: object, scan: Scanner, files: Sequence[File]) 
     """Keeps each task's scans until all are done, so that a killed driver loses few."""
     tasks = list(_grouped(files))
     paths = [
-        cache.path_of("catalog", catalog.MAGIC, rules, [(each.url, each.stamp) for each in task]) for task in tasks
+        disk_cache.path_of("catalog", catalog.MAGIC, rules, [(each.url, each.stamp) for each in task]) for task in tasks
     ]
     kept = list(map(_kept, paths))
     new = iter(engine(partial(_scan_all, scan), [task for task, scans in zip(tasks, kept, strict=True) if not scans]))
     for path, scans in zip(paths, kept, strict=True):
         if not scans:
             scans = next(new)
-            with suppress(cache.CacheError), cache.locked(path), cache.writing(path) as file:
-                file.write(catalog.encode(Catalog(Rules(), scans)))
+            with suppress(disk_cache.CacheError), disk_cache.locked(path), disk_cache.writing(path) as file:
+                file.write(catalog.encode(Catalog(ScanOptions(), scans)))
         yield from scans
     for path in paths:
-        cache.discard(path)
-        cache.discard(Path(f"{path}.lock"))
+        disk_cache.discard(path)
+        disk_cache.discard(Path(f"{path}.lock"))
 
 
 def _kept(path: Path) -> list[Scan]:

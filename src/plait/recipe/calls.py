@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from plait import registry
 from plait.dataset import Dataset, from_rows
 from plait.errors import ConfigError, PlaitError, suggest
+from plait.recipe import registry
 from plait.recipe.document import Value, refuse_others
 from plait.recipe.expressions import expression_of
 

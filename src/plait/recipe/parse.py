@@ -9,15 +9,15 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from plait import registry
+from plait.core.context import name_of
 from plait.dataset import Dataset, PathLike, mix, read
 from plait.errors import ConfigError, one_of, suggest, whole_number
-from plait.loader.formats import FORMATS
+from plait.loader.batches import FORMATS
 from plait.loader.loader import Loader
+from plait.recipe import registry
 from plait.recipe.calls import Call, bound, call_of, named_call, parameters
 from plait.recipe.document import Value, read_document, refuse_others
 from plait.steps.mix.weights import Schedule
-from plait.steps.run import name_of
 
 # A recipe's key for each of Loader's arguments. `steps` is taken by the list of steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}

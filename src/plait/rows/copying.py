@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from plait.order.grouping import offsets_of
 from plait.rows.buffers import to_arrow
-from plait.rows.pieces import Pieces
+from plait.rows.ragged import RaggedArray
 
 # By the types' ids, since pyarrow hashes a type through its text.
 _WIDE = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
@@ -25,7 +25,7 @@ class Copier:
     go of the GIL too, and getting it back costs more than the call.
     """
 
-    def __init__(self, kind: pa.DataType, dtype: np.dtype[Any], pieces: Pieces) -> None:
+    def __init__(self, kind: pa.DataType, dtype: np.dtype[Any], pieces: RaggedArray) -> None:
         self._kind, self._dtype, self._bounds = kind, dtype, pieces.bounds
         addresses, sizes, owners = pieces.fields
         offsets, values = offsets_of(sizes), 2 * len(sizes) + 1

@@ -19,7 +19,7 @@ from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow
 UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
 
 
-class Objects:
+class ObjectColumn:
     __slots__ = ("hint", "stack", "values")
 
     def __init__(self, values: npt.NDArray[np.object_], hint: pa.DataType | None, stack: bool) -> None:
@@ -28,8 +28,8 @@ class Objects:
         self.stack = stack  # whether lists of one length form a matrix, as they do after packing
 
     @staticmethod
-    def of(values: Sequence[Any], hint: pa.DataType | None = None, stack: bool = False) -> Objects:
-        return Objects(np.fromiter(values, object, len(values)), hint, stack)
+    def of(values: Sequence[Any], hint: pa.DataType | None = None, stack: bool = False) -> ObjectColumn:
+        return ObjectColumn(np.fromiter(values, object, len(values)), hint, stack)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -40,11 +40,11 @@ class Objects:
         sample = self.values[:: len(self) // 16 + 1]
         return sum(map(_size_of, sample)) * len(self) // max(1, len(sample))
 
-    def take(self, rows: Ints) -> Objects:
-        return Objects(self.values[rows], self.hint, self.stack)
+    def take(self, rows: Ints) -> ObjectColumn:
+        return ObjectColumn(self.values[rows], self.hint, self.stack)
 
-    def slice(self, start: int, stop: int) -> Objects:
-        return Objects(self.values[start:stop], self.hint, self.stack)
+    def slice(self, start: int, stop: int) -> ObjectColumn:
+        return ObjectColumn(self.values[start:stop], self.hint, self.stack)
 
     def plain(self) -> list[Any]:
         """The values, with lists in place of NumPy arrays and tensors."""

@@ -17,7 +17,7 @@ from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import dtype_of, is_list, offsets_in, to_numpy
 from plait.rows.copying import BYTES, Copier
-from plait.rows.pieces import Pieces
+from plait.rows.ragged import RaggedArray
 
 
 class Flat(NamedTuple):
@@ -41,33 +41,37 @@ class Flat(NamedTuple):
         return Flat(data, offsets_in(array), _address(data))
 
 
-class Spans:
+class SpanColumn:
     __slots__ = ("pieces", "type")
 
-    def __init__(self, kind: pa.DataType, pieces: Pieces) -> None:
+    def __init__(self, kind: pa.DataType, pieces: RaggedArray) -> None:
         self.type = kind
         self.pieces = pieces  # fields: addresses, sizes, owners
 
     @staticmethod
-    def of(array: pa.Array) -> Spans | None:
+    def of(array: pa.Array) -> SpanColumn | None:
         """References to an array's values, unless it has nulls or is of another type."""
         flat = Flat.of(array)
-        return flat and Spans.over(array.type, flat.data, flat.offsets)
+        return flat and SpanColumn.over(array.type, flat.data, flat.offsets)
 
     @staticmethod
-    def over(kind: pa.DataType, data: npt.NDArray[Any], offsets: Ints) -> Spans:
+    def over(kind: pa.DataType, data: npt.NDArray[Any], offsets: Ints) -> SpanColumn:
         """Row i is data[offsets[i]:offsets[i + 1]]."""
         starts, stops, owners = offsets[:-1], offsets[1:], np.empty(len(offsets) - 1, object)
         owners.fill(data)
-        return Spans(kind, Pieces([*_checked(_address(data), len(data), data.itemsize, starts, stops), owners]))
+        return SpanColumn(
+            kind, RaggedArray([*_checked(_address(data), len(data), data.itemsize, starts, stops), owners])
+        )
 
     @staticmethod
-    def gather(kind: pa.DataType, parts: Sequence[Flat], owners: Sequence[object], which: Ints, rows: Ints) -> Spans:
+    def gather(
+        kind: pa.DataType, parts: Sequence[Flat], owners: Sequence[object], which: Ints, rows: Ints
+    ) -> SpanColumn:
         """Row i is row rows[i] of parts[which[i]]. An owner keeps its part alive."""
         addresses, limits, counts = np.array([(part.address, len(part.data), len(part.offsets)) for part in parts]).T
         offsets, at = np.concatenate([part.offsets for part in parts]), offsets_of(counts)[which] + rows
         fields = _checked(addresses[which], limits[which], parts[0].data.itemsize, offsets[at], offsets[1:][at])
-        return Spans(kind, Pieces([*fields, np.fromiter(owners, object, len(owners))[which]]))
+        return SpanColumn(kind, RaggedArray([*fields, np.fromiter(owners, object, len(owners))[which]]))
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -85,11 +89,11 @@ class Spans:
         lengths: Ints = (sizes if bounds is None else sizes_of(offsets_of(sizes)[bounds])) // self.dtype.itemsize
         return lengths
 
-    def take(self, rows: Ints) -> Spans:
-        return Spans(self.type, self.pieces.take(rows))
+    def take(self, rows: Ints) -> SpanColumn:
+        return SpanColumn(self.type, self.pieces.take(rows))
 
-    def slice(self, start: int, stop: int) -> Spans:
-        return Spans(self.type, self.pieces.slice(start, stop))
+    def slice(self, start: int, stop: int) -> SpanColumn:
+        return SpanColumn(self.type, self.pieces.slice(start, stop))
 
     def parts(self, rows: Ints, starts: Ints, lengths: Ints) -> list[npt.NDArray[Any]]:
         """The fields of the pieces row[start:start + length]. The rows must be plain ones."""

@@ -14,24 +14,24 @@ from plait.order.grouping import inverse
 from plait.order.hashing import Ints
 from plait.rows import columns
 from plait.rows.columns import Column
-from plait.rows.objects import UNTYPED, Objects
-from plait.rows.pieces import Pieces
+from plait.rows.objects import UNTYPED, ObjectColumn
+from plait.rows.ragged import RaggedArray
 
 # An origin is these six numbers. START and STOP are a packed piece's tokens in its document, and -1 in a plain
 # row. CUT is how many tokens the document lost to a chat template's max_length.
 SOURCE, PASS, ROW, START, STOP, CUT = range(6)
 
 
-def origins_of(source: int, passes: Ints | int, rows: Ints) -> Pieces:
+def origins_of(source: int, passes: Ints | int, rows: Ints) -> RaggedArray:
     origins = np.full((len(rows), 6), -1)
     origins[:, SOURCE], origins[:, PASS], origins[:, ROW], origins[:, CUT] = source, passes, rows, 0
-    return Pieces([origins])
+    return RaggedArray([origins])
 
 
 class Rows:
     __slots__ = ("columns", "origins")
 
-    def __init__(self, columns: dict[str, Column], origins: Pieces) -> None:
+    def __init__(self, columns: dict[str, Column], origins: RaggedArray) -> None:
         self.columns = columns
         self.origins = origins
 
@@ -48,7 +48,7 @@ class Rows:
     def with_cut(self, tokens: npt.ArrayLike) -> Rows:
         origins = self.origins.fields[0].copy()
         origins[:, CUT] += np.repeat(tokens, self.origins.counts())
-        return Rows(self.columns, Pieces([origins], self.origins.bounds))
+        return Rows(self.columns, RaggedArray([origins], self.origins.bounds))
 
     def take(self, rows: Ints) -> Rows:
         return Rows({name: column.take(rows) for name, column in self.columns.items()}, self.origins.take(rows))
@@ -71,7 +71,9 @@ class Rows:
 
     def plain_records(self) -> list[dict[str, Any]]:
         """Like `records`, with lists in place of the NumPy arrays and tensors that a function returned."""
-        plain = {name: Objects.of(each.plain()) for name, each in self.columns.items() if isinstance(each, Objects)}
+        plain = {
+            name: ObjectColumn.of(each.plain()) for name, each in self.columns.items() if isinstance(each, ObjectColumn)
+        }
         return self.with_columns(plain).records()
 
     def arrow(self) -> pa.Table:
@@ -90,7 +92,7 @@ class Rows:
         if len(parts) < 2:
             return parts[0] if parts else NO_ROWS
         joined = {name: columns.concat([part.columns[name] for part in parts]) for name in parts[0].columns}
-        return Rows(joined, Pieces.concat([part.origins for part in parts]))
+        return Rows(joined, RaggedArray.concat([part.origins for part in parts]))
 
     @staticmethod
     def interleave(parts: Sequence[Rows], places: Sequence[Ints]) -> Rows:
@@ -98,7 +100,7 @@ class Rows:
         return Rows.concat(parts).take(inverse(np.concatenate(places)))
 
 
-NO_ROWS = Rows({}, Pieces([np.empty((0, 6), np.int64)]))
+NO_ROWS = Rows({}, RaggedArray([np.empty((0, 6), np.int64)]))
 
 
 class RecordReader:
@@ -116,7 +118,7 @@ class RecordReader:
 
     def from_lists(self, lists: Mapping[str, Any], before: Mapping[str, Column]) -> dict[str, Column]:
         hints = {name: columns.type_of(column) for name, column in before.items()}
-        return {name: Objects.of(lists[name], hints.get(name), self._stack) for name in self._names or ()}
+        return {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._names or ()}
 
     def check(self, record: Any, index: int) -> None:
         if not isinstance(record, Mapping):

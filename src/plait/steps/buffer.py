@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from plait.core.context import Context
+from plait.core.grouped import GROUP_FIELDS, Grouped, Groups
+from plait.core.protocols import Reader, Streaming
+from plait.core.step import Step, Traits, Transform
 from plait.errors import RowError, StateError
 from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints, hashes, permutation
 from plait.rows.columns import lengths_of
 from plait.rows.table import Rows
-from plait.steps.grouped import GROUP_FIELDS, Grouped, Groups
-from plait.steps.protocol import Reader, Streaming
-from plait.steps.run import Run
-from plait.steps.step import After, Step, Traits
 
 Arrange = Callable[[Rows, int, int, int], Ints]  # (whole runs, lane, pass, the first's number) -> their order
 
 
 @dataclass(frozen=True, eq=False)
-class ShuffleRuns(After):
+class BufferedShuffle(Transform):
     size: int
 
     def __post_init__(self) -> None:
@@ -33,20 +33,20 @@ class ShuffleRuns(After):
     def describe(self) -> str:
         return f"shuffle_buffer({self.size})"
 
-    def bind(self, run: Run) -> Streaming:
-        size = -(-self.size // run.lanes)
+    def bind(self, context: Context) -> Streaming:
+        size = -(-self.size // context.lanes)
 
         def arrange(rows: Rows, lane: int, pass_: int, first: int) -> Ints:
             whole, rest = divmod(len(rows), size)
-            keys = hashes(run.key("buffer", len(self.chain()), lane, pass_), first + np.arange(whole + 1))
+            keys = hashes(context.key("buffer", len(self.chain()), lane, pass_), first + np.arange(whole + 1))
             runs = permutation(keys[:whole, None], size if whole else 0) + size * np.arange(whole)[:, None]
             return np.concatenate([runs.ravel(), permutation(keys[whole:], rest) + size * whole])
 
-        return _in_runs(self.upstream, run, size, arrange)
+        return _in_runs(self.upstream, context, size, arrange)
 
 
 @dataclass(frozen=True, eq=False)
-class GroupByLength(After):
+class GroupByLength(Transform):
     batches: int
     name: str
 
@@ -63,39 +63,39 @@ class GroupByLength(After):
     def shuffled(self, window: int | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
-    def bind(self, run: Run) -> Streaming:
-        if len(run.batches.phases) > 1:
+    def bind(self, context: Context) -> Streaming:
+        if len(context.batches.phases) > 1:
             raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
-        width = run.batches.size(run.first_step) // run.lanes
+        width = context.batches.size(context.first_step) // context.lanes
         size = self.batches * width
 
         def arrange(rows: Rows, lane: int, pass_: int, first: int) -> Ints:
             lengths = lengths_of(self.column(rows, self.name))
             if lengths.min() < 0:
-                with run.naming(rows):
+                with context.locate_errors(rows):
                     raise RowError(int(lengths.argmin()), f"cannot group by length: {self.name!r} is not a list.")
             arranged = []
             for number, start in enumerate(range(0, len(rows), size), first):
                 order = start + np.argsort(-lengths[start : start + size], kind="stable")
                 whole = len(order) // width
                 # The key leaves out the lane, so that all lanes give their long rows at the same step.
-                shuffled = permutation(run.key("lengths", pass_, number), whole)
+                shuffled = permutation(context.key("lengths", pass_, number), whole)
                 arranged += [order[: whole * width].reshape(whole, width)[shuffled].ravel(), order[whole * width :]]
             return np.concatenate(arranged)
 
-        return _in_runs(self.upstream, run, size, arrange)
+        return _in_runs(self.upstream, context, size, arrange)
 
 
-def _in_runs(step: Step, run: Run, size: int, arrange: Arrange) -> Streaming:
+def _in_runs(step: Step, context: Context, size: int, arrange: Arrange) -> Streaming:
     # The run in hand is already drawn, so new weights below take hold with the next one.
-    clock = run.clock
-    inner = run.timed_by(clock and (lambda lane, at: -(-clock(lane, at) // size) * size))
+    clock = context.clock
+    inner = context.timed_by(clock and (lambda lane, at: -(-clock(lane, at) // size) * size))
     upstream = step.bind(inner).stream(inner)
 
     def open_lane(reader: Reader, lane: int, pass_: int, own: Ints) -> Reader:
         return _Runs(reader, own, size, lambda rows, number: arrange(rows, lane, pass_, number))
 
-    return replace(upstream.behind(run, GROUP_FIELDS, open_lane), size=upstream.size)
+    return replace(upstream.behind(context, GROUP_FIELDS, open_lane), size=upstream.size)
 
 
 class _Runs(Grouped):

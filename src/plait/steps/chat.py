@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from plait.core.context import Context
+from plait.core.step import Columns, RowWise
 from plait.rows.columns import column_of, to_list
 from plait.rows.table import Rows
-from plait.steps.run import Run
-from plait.steps.step import Columns, RowWise
 from plait.steps.tokenize import TOKENS
 
 if TYPE_CHECKING:
-    from plait.text.chat import Chat
+    from plait.tokenizers.chat import Chat
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +33,9 @@ class ApplyChat(RowWise):
     def explain(self) -> str:
         return f"chat({self.tokenizer.name})"
 
-    def change(self, run: Run) -> Callable[[Rows], Rows]:
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
         def apply(rows: Rows) -> Rows:
-            with run.naming(rows):
+            with context.locate_errors(rows):
                 inputs = {name: to_list(self.column(rows, name)) for name in self.tokenizer.columns}
                 ids, labels, cut = self.tokenizer.encode(inputs)
             return rows.with_columns({"input_ids": column_of(ids), "labels": column_of(labels)}).with_cut(cut)

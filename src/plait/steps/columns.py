@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from plait.core.context import Context
+from plait.core.protocols import Bound
+from plait.core.step import Columns, RowWise
 from plait.errors import ConfigError
 from plait.rows.table import Rows
-from plait.steps.protocol import Bound
-from plait.steps.run import Run
-from plait.steps.step import Columns, RowWise
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +25,10 @@ class Select(RowWise):
     def describe(self) -> str:
         return f"select_columns({', '.join(self.names)})"
 
-    def bind(self, run: Run) -> Bound:
-        return self.upstream.narrowed(set(self.names)).bind(run).then(self.change(run))
+    def bind(self, context: Context) -> Bound:
+        return self.upstream.project(set(self.names)).bind(context).then(self.change(context))
 
-    def change(self, run: Run) -> Callable[[Rows], Rows]:
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
         return lambda rows: Rows({name: self.column(rows, name) for name in self.names}, rows.origins)
 
 
@@ -47,7 +47,7 @@ class Rename(RowWise):
     def describe(self) -> str:
         return f"rename_columns({', '.join(f'{old}={new}' for old, new in sorted(self.names.items()))})"
 
-    def change(self, run: Run) -> Callable[[Rows], Rows]:
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
         def rename(rows: Rows) -> Rows:
             for name in self.names:
                 self.column(rows, name)

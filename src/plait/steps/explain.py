@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from plait.core.step import Step
 from plait.steps.mix import Mix
-from plait.steps.step import Step
 
 
 def explain(step: Step) -> str:

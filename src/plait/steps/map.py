@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from plait.core.context import Context, Stopped
+from plait.core.step import RowWise
 from plait.errors import RowError
 from plait.order.hashing import key_of
 from plait.rows.table import RecordReader, Rows
-from plait.steps.run import Run, Stopped
-from plait.steps.step import RowWise
 
 _BATCH_ROWS = 1024  # the most rows that a batched function gets in one call
 
@@ -28,7 +28,7 @@ class Map(RowWise):
 
     def __post_init__(self) -> None:
         if self.processes:
-            from plait.workers import Workers
+            from plait.runtime.workers import Workers
 
             Workers(self.fn, self.processes)  # starts nothing, but refuses a function that cannot be sent
 
@@ -38,24 +38,24 @@ class Map(RowWise):
     def explain(self) -> str:
         return f"map({function_name(self.fn)})"
 
-    def change(self, run: Run) -> Callable[[Rows], Rows]:
-        return _Mapper(self, run).apply
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        return _Mapper(self, context).apply
 
 
 class _Mapper:
-    def __init__(self, step: Map, run: Run) -> None:
-        self._step, self._run = step, run
+    def __init__(self, step: Map, context: Context) -> None:
+        self._step, self._context = step, context
         self._reader = RecordReader(step.explain(), step.stack or step.traits.packed)
         # Two functions that draw for the same row must not draw the same numbers.
         earlier = sum(isinstance(each, Map) and each.with_rng for each in step.upstream.chain())
-        self._key = run.key("rng", earlier)
+        self._key = context.key("rng", earlier)
         call = _Call(step.fn, step.with_rng)
-        self._call_each: Callable[[list[Any]], list[Any]] = lambda items: call_each(call, items, run)
+        self._call_each: Callable[[list[Any]], list[Any]] = lambda items: call_each(call, items, context)
         if step.processes:
-            from plait.workers import Workers
+            from plait.runtime.workers import Workers
 
             workers = Workers(call, step.processes)
-            run.resources.callback(workers.close)
+            context.resources.callback(workers.close)
             self._call_each = workers.map
 
     def apply(self, rows: Rows) -> Rows:
@@ -63,7 +63,7 @@ class _Mapper:
             size = min(_BATCH_ROWS, -(-len(rows) // max(1, self._step.processes)))
             edges = [*range(0, len(rows), size), len(rows)]
             return Rows.concat(self._apply_batches([rows.slice(*edge) for edge in pairwise(edges)]))
-        with self._run.naming(rows):
+        with self._context.locate_errors(rows):
             items: list[Any] = rows.records()
             if self._step.with_rng:
                 items = list(zip(items, self._keys(rows), strict=True))
@@ -78,17 +78,17 @@ class _Mapper:
             if len(rows) > 1:
                 # Halving finds the row at fault. If neither half fails, the first row stands for the batch.
                 self._apply_batches([rows.slice(0, len(rows) // 2), rows.slice(len(rows) // 2, len(rows))])
-            with self._run.naming(rows):
+            with self._context.locate_errors(rows):
                 among = f" (in the call on {len(rows)} rows that starts here)" if len(rows) > 1 else ""
                 raise RowError(0, error.reason + among) from error.__cause__
         return [self._from_batch(result, rows) for result, rows in zip(results, batches, strict=True)]
 
     def _item(self, rows: Rows) -> Any:
-        with self._run.naming(rows):
+        with self._context.locate_errors(rows):
             return (rows.lists(), self._keys(rows)) if self._step.with_rng else rows.lists()
 
     def _from_batch(self, result: Any, rows: Rows) -> Rows:
-        with self._run.naming(rows):
+        with self._context.locate_errors(rows):
             self._reader.check(result, 0)
             for name, values in result.items():
                 is_column = (
@@ -113,7 +113,7 @@ class _Mapper:
             raise RowError(error.index, f"{self._step.explain()} failed: {error.reason}") from error.__cause__
 
     def _keys(self, rows: Rows) -> list[int]:
-        sources = self._run.sources
+        sources = self._context.sources
         return [
             key_of(self._key, *sources[source][0], pass_, row, start)
             for source, pass_, row, start, _, _ in rows.origins.firsts(0).tolist()
@@ -140,9 +140,9 @@ def _generator(key: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(key))
 
 
-def call_each(fn: Callable[[Any], Any], items: Sequence[Any], run: Run) -> list[Any]:
+def call_each(fn: Callable[[Any], Any], items: Sequence[Any], context: Context) -> list[Any]:
     results: list[Any] = []
-    stopping = run.stopping.is_set
+    stopping = context.stopping.is_set
     for item in items:
         if stopping():
             raise Stopped

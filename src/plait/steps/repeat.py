@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from plait.core.context import Context, SourcePath, name_of
+from plait.core.protocols import COUNTERS, Bound, Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
+from plait.core.step import Step, Traits, Transform
 from plait.errors import DataError, StateError
 from plait.order.hashing import Ints
 from plait.rows.table import Rows
-from plait.steps.protocol import COUNTERS, Bound, Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
-from plait.steps.run import Path, Run, name_of
-from plait.steps.step import After, Step, Traits
 
 _ENDLESS = 2**24  # pass numbers set aside for an endless repeat in each pass of a repeat around it
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(After):
+class Repeat(Transform):
     times: int | None
 
     def __post_init__(self) -> None:
@@ -40,29 +40,29 @@ class Repeat(After):
     def shuffled(self, window: int | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
-    def passes(self, path: Path, times: float) -> dict[Path, float]:
+    def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
         return self.upstream.passes(path, times * (self.times or 1))
 
-    def narrowed(self, names: Set[str]) -> Step:
-        return replace(self, upstream=self.upstream.narrowed(names))
+    def project(self, names: Set[str]) -> Step:
+        return replace(self, upstream=self.upstream.project(names))
 
-    def bind(self, run: Run) -> Bound:
-        if self.traits.by_batch and len(run.batches.phases) > 1:
+    def bind(self, context: Context) -> Bound:
+        if self.traits.by_batch and len(context.batches.phases) > 1:
             raise StateError(f"The batch size cannot change when {self.traits.by_batch} is repeated.")
-        upstream = self.upstream.bind(run.timed_by(None))
-        return self._indexed(upstream, run) if isinstance(upstream, Indexed) else self._streaming(upstream, run)
+        upstream = self.upstream.bind(context.timed_by(None))
+        return self._indexed(upstream, context) if isinstance(upstream, Indexed) else self._streaming(upstream, context)
 
-    def _indexed(self, upstream: Indexed, run: Run) -> Indexed:
+    def _indexed(self, upstream: Indexed, context: Context) -> Indexed:
         """The passes lie end to end, dealt to the lanes in turn, so the odd rows go to each lane in turn."""
         size, filled = upstream.size or 0, upstream.filled
 
         def fetch(slots: Slots) -> Rows:
             if not size:
-                raise DataError(f"{name_of(run.path)!r} is repeated, but has no rows. Leave it out.")
+                raise DataError(f"{name_of(context.path)!r} is repeated, but has no rows. Leave it out.")
             passes, positions = np.divmod(slots.positions, size)
             return upstream.fetch(Slots(slots.passes * (self.times or _ENDLESS) + passes, positions))
 
-        def progress(rows: float) -> dict[Path, float]:
+        def progress(rows: float) -> dict[SourcePath, float]:
             passes, rest = divmod(rows, size or 1)
             total = Counter(upstream.progress(rest))
             total.update({path: passes * share for path, share in upstream.progress(size).items()})
@@ -76,16 +76,20 @@ class Repeat(After):
             upstream.short_rows * (self.times or 1),
         )
 
-    def _streaming(self, upstream: Streaming, run: Run) -> Streaming:
-        passes = Field(run.path, "pass", progress=lambda total: self.upstream.passes(run.path, total / run.lanes))
+    def _streaming(self, upstream: Streaming, context: Context) -> Streaming:
+        passes = Field(
+            context.path, "pass", progress=lambda total: self.upstream.passes(context.path, total / context.lanes)
+        )
         size = None if self.times is None or upstream.size is None else upstream.size * self.times
-        return Streaming((passes, *upstream.fields), lambda *where: _Passes(self, upstream, run, *where), size)
+        return Streaming((passes, *upstream.fields), lambda *where: _Passes(self, upstream, context, *where), size)
 
 
 class _Passes(Reader):
-    def __init__(self, step: Repeat, upstream: Streaming, run: Run, lane: int, outer: int, cursor: Cursors) -> None:
+    def __init__(
+        self, step: Repeat, upstream: Streaming, context: Context, lane: int, outer: int, cursor: Cursors
+    ) -> None:
         super().__init__(cursor)
-        self._step, self._upstream, self._run, self._lane = step, upstream, run, lane
+        self._step, self._upstream, self._context, self._lane = step, upstream, context, lane
         self._first_pass = outer * (step.times or _ENDLESS)
         self._pass = int(cursor[0])
         self._reader = self._open(cursor[1:])
@@ -109,7 +113,7 @@ class _Passes(Reader):
 
     def _open(self, cursor: Cursors) -> Reader:
         # Moving on by a lane with each pass spreads the odd rows, and any part that a filter empties.
-        lane = (self._lane + self._pass) % self._run.lanes
+        lane = (self._lane + self._pass) % self._context.lanes
         return self._upstream.open(lane, self._first_pass + self._pass, cursor)
 
     def _with_pass(self, marks: Marks) -> Marks:
@@ -122,11 +126,11 @@ class _Passes(Reader):
 
     def _check_patience(self) -> None:
         self._empty_passes += 1
-        lanes, rows = self._run.lanes, self._step.upstream.traits.source_rows or 0
+        lanes, rows = self._context.lanes, self._step.upstream.traits.source_rows or 0
         # A lane sees a lanes-th of the data in a pass, and may be dealt none of a small source's few good rows.
         if self._step.times is None and self._empty_passes > lanes * (32 if rows < 100_000 else 4):
             raise DataError(
-                f"{name_of(self._run.path)!r} is repeated, but lane {self._lane} of {lanes} has given nothing "
+                f"{name_of(self._context.path)!r} is repeated, but lane {self._lane} of {lanes} has given nothing "
                 f"for {self._empty_passes - 1} passes. Check that its filters keep rows; if it is too small to "
                 "fill a packed row in each lane, repeat before packing."
             )

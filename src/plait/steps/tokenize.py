@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from plait.core.context import Context
+from plait.core.step import Columns, RowWise, Step, Traits
 from plait.errors import ConfigError, RowError
 from plait.order.grouping import offsets_of
 from plait.rows.columns import Column, column_of, concat, to_list
-from plait.rows.spans import Spans
+from plait.rows.spans import SpanColumn
 from plait.rows.table import Rows
-from plait.steps.run import Run
-from plait.steps.step import Columns, RowWise, Step, Traits
 
 if TYPE_CHECKING:
-    from plait.text.tokenizer import Tokenizer
+    from plait.tokenizers.tokenizer import Tokenizer
 
 TOKENS = pa.large_list(pa.int32())
 _THREADS = 3  # enough to keep the tokenizer's own threads busy
@@ -52,33 +52,33 @@ class Tokenize(RowWise):
     def explain(self) -> str:
         return f"tokenize({self.tokenizer.name})"
 
-    def narrowed(self, names: Set[str]) -> Step:
-        return replace(self, upstream=self.upstream.narrowed((names - {"input_ids"}) | {self.text}))
+    def project(self, names: Set[str]) -> Step:
+        return replace(self, upstream=self.upstream.project((names - {"input_ids"}) | {self.text}))
 
-    def change(self, run: Run) -> Callable[[Rows], Rows]:
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
         def tokenize(rows: Rows) -> Rows:
-            with run.naming(rows):
+            with context.locate_errors(rows):
                 texts = self._texts(self.column(rows, self.text))
             offsets, copier, parts = offsets_of(texts.lengths()), texts.copier(), []
             cuts = offsets.searchsorted(np.arange(_PIECE, offsets[-1], _PIECE))
-            with run.turns.aside():
+            with context.turns.aside():
                 for start, stop in pairwise(sorted({0, *cuts.tolist(), len(rows)})):
-                    with run.naming(rows, start):
+                    with context.locate_errors(rows, start):
                         parts.append(column_of(self.tokenizer.encode(copier.copy(start, stop, wide=True))))
             return rows.with_columns({"input_ids": concat(parts)})
 
         return tokenize
 
-    def _texts(self, column: Column) -> Spans:
-        if isinstance(column, Spans) and column.type in _TEXT:
+    def _texts(self, column: Column) -> SpanColumn:
+        if isinstance(column, SpanColumn) and column.type in _TEXT:
             return column
         texts = to_list(column)
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 got = "missing" if text is None else f"{type(text).__name__}, not text"
-                raise RowError(index, f"cannot tokenize: {self.text!r} is {got}. Filter out or mend such rows.")
+                raise RowError(index, f"cannot tokenize: {self.text!r} is {got}. Filter out or fix such rows.")
         try:
-            spans = Spans.of(pa.array(texts, pa.large_string()))
+            spans = SpanColumn.of(pa.array(texts, pa.large_string()))
         except UnicodeEncodeError as error:
             raise RowError(texts.index(error.object), f"cannot tokenize: {error}") from None
         assert spans is not None

@@ -16,16 +16,16 @@ from plait.cli.plan import plan_of
 from plait.cli.probes import Tap, leaves
 from plait.cli.report.page import Trial, page
 from plait.cli.terminal import emit, progress, save, say
-from plait.collate import Pad
+from plait.core.context import Context, name_of
 from plait.dataset import Dataset
 from plait.loader.loader import Loader
 from plait.order.hashing import key_of, permutation
 from plait.recipe.parse import Recipe
 from plait.rows.buffers import to_arrow
-from plait.rows.columns import Values
+from plait.rows.columns import ArrowColumn
 from plait.rows.table import ROW, SOURCE, START, Rows
-from plait.steps.run import Run, name_of
-from plait.steps.source import Read
+from plait.steps.read import Read
+from plait.tools.pad import Pad
 
 _ORIGIN = ("\0source", "\0row")  # column names that no file has
 _DOTS = 1500  # for each source
@@ -55,11 +55,13 @@ def _trial(recipe: Recipe, steps: int) -> Trial:
     root = recipe.dataset._step
     names: dict[int, str] = {}
 
-    def with_origins(run: Run, rows: Rows) -> Rows:
-        names.update(enumerate(name_of(path) for path, _ in run.sources))
+    def with_origins(context: Context, rows: Rows) -> Rows:
+        names.update(enumerate(name_of(path) for path, _ in context.sources))
         last = rows.origins.fields[0][np.cumsum(rows.origins.counts()) - 1]
         origins = last[:, SOURCE].copy(), np.where(last[:, START] <= 0, last[:, ROW], -1)
-        return rows.with_columns({name: Values(to_arrow(each)) for name, each in zip(_ORIGIN, origins, strict=True)})
+        return rows.with_columns(
+            {name: ArrowColumn(to_arrow(each)) for name, each in zip(_ORIGIN, origins, strict=True)}
+        )
 
     pad = recipe.options.get("collate")
     options: dict[str, Any] = {

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.cli.report.markup import Markup, tag
+from plait.core.context import SourcePath, name_of
+from plait.core.step import Step
 from plait.order.hashing import Ints
 from plait.steps.mix import Mix
-from plait.steps.run import Path, name_of
-from plait.steps.source import Read
-from plait.steps.step import Step
+from plait.steps.read import Read
 
 Paint = Callable[[str], str]  # a source's colour
 Ticks = Iterable[tuple[float, str]]  # from 0 to 1 along an axis
@@ -129,7 +129,7 @@ def pipeline(root: Step, shown: Iterable[str], paint: Paint) -> Markup:
     parts: list[Markup] = []
     names, lines = set(shown), 0
 
-    def draw(step: Step, path: Path) -> tuple[float, float]:
+    def draw(step: Step, path: SourcePath) -> tuple[float, float]:
         """Gives where the chain ends."""
         nonlocal lines
         first, *rest = step.chain()

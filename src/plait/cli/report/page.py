@@ -12,8 +12,8 @@ from plait.cli.report import charts
 from plait.cli.report.charts import Paint, short
 from plait.cli.report.markup import Markup, tag
 from plait.cli.terminal import cell, clipped, counted
-from plait.steps.run import name_of
-from plait.steps.step import Step
+from plait.core.context import name_of
+from plait.core.step import Step
 
 _COLOURS = ("#3b6fd4", "#d9730d", "#1f9470", "#c2447f", "#7d5bd0", "#9a8410", "#1a8fb0", "#c9453a")
 _GREY = "#8b94a3"  # for the smaller sources, once the colours run out

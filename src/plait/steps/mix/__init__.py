@@ -7,27 +7,27 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
+from plait.core.protocols import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
+from plait.core.step import Step, Traits
 from plait.errors import ConfigError, StateError
 from plait.rows.table import Rows
 from plait.steps.mix.columns import Conformer, joint_columns
+from plait.steps.mix.draws import MixDraws, MixOptions, runs_forever
 from plait.steps.mix.indexed import indexed_mix
-from plait.steps.mix.plan import Plan, Rules, runs_forever
 from plait.steps.mix.streaming import NOTE, streaming_mix
-from plait.steps.protocol import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
-from plait.steps.run import Path, Retired, Run, WeightPhases, from_step, name_of
-from plait.steps.step import Step, Traits
 
 
 @dataclass(frozen=True, eq=False)
 class Mix(Step):
     sources: Mapping[str, Step]  # sorted by name
     phases: WeightPhases
-    rules: Rules
+    options: MixOptions
     label: str | None
 
     def __post_init__(self) -> None:
-        rules, traits = self.rules, self.traits
-        if rules.by == "tokens" and (rules.per, rules.method) != ("row", "exact"):
+        options, traits = self.options, self.traits
+        if options.by == "tokens" and (options.per, options.method) != ("row", "exact"):
             raise ConfigError(
                 'by="tokens" picks each row by the tokens so far, so it needs per="row" and method="exact". '
                 "Or pack each source first: then shares of rows are shares of tokens."
@@ -40,25 +40,25 @@ class Mix(Step):
                     f"{name!r} has a Schedule, but the step at which it gives each row depends on the data. Put "
                     "the Schedule on the outer mix, or repeat every source and mix by rows."
                 )
-            if rules.by == "tokens" and "input_ids" not in (source.traits.columns or ["input_ids"]):
+            if options.by == "tokens" and "input_ids" not in (source.traits.columns or ["input_ids"]):
                 raise ConfigError(f'by="tokens" weighs input_ids, which {name!r} lacks. Call tokenize first.')
-            if rules.per == "batch" and not traits.indexed and not source.traits.endless:
+            if options.per == "batch" and not traits.indexed and not source.traits.endless:
                 raise ConfigError(
                     f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix or with '
                     'method="random" and until="first". Repeat every source, or cache() the streaming ones.'
                 )
 
     def derive(self) -> Traits:
-        rules, each = self.rules, [source.traits for source in self.sources.values()]
+        options, each = self.options, [source.traits for source in self.sources.values()]
         weights = [tuple(phase.values()) for _, phase in self.phases]
-        endless = runs_forever(weights, [traits.endless for traits in each], rules)
+        endless = runs_forever(weights, [traits.endless for traits in each], options)
         rows = [traits.source_rows for traits in each]
         threads = [traits.lane_threads for traits in each]
         # Where the first source ends by chance, the length would differ from seed to seed.
-        by_chance = rules.method == "random" and rules.until == "first" and not endless
-        indexed = all(traits.indexed for traits in each) and rules.by == "rows" and not by_chance
+        by_chance = options.method == "random" and options.until == "first" and not endless
+        indexed = all(traits.indexed for traits in each) and options.by == "rows" and not by_chance
         sizes = [traits.size for traits, weight in zip(each, weights[0], strict=True) if weight]
-        summed = rules.until == "all" and len(weights) == 1 and None not in sizes
+        summed = options.until == "all" and len(weights) == 1 and None not in sizes
         return Traits(
             columns=joint_columns(self.sources, self.label),
             source_rows=None if None in rows else sum(filter(None, rows)),
@@ -68,44 +68,44 @@ class Mix(Step):
             shuffled=any(traits.shuffled for traits in each),
             packed=any(traits.packed for traits in each),
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
-            by_batch='mix(per="batch")' if rules.per == "batch" else None,
+            by_batch='mix(per="batch")' if options.per == "batch" else None,
             lane_threads=min(threads) and max(threads),
             wants_one_lane=any(traits.wants_one_lane for traits in each),
             needs_one_lane=any(traits.needs_one_lane for traits in each)
-            or (indexed and rules.per == "row" and rules.until == "first" and not endless),
+            or (indexed and options.per == "row" and options.until == "first" and not endless),
         )
 
     def describe(self) -> str:
-        options = {**self.rules._asdict(), "label": self.label}
-        defaults = {**Rules()._asdict(), "label": None}
+        options = {**self.options._asdict(), "label": self.label}
+        defaults = {**MixOptions()._asdict(), "label": None}
         return f"mix({', '.join(f'{name}={value}' for name, value in options.items() if value != defaults[name])})"
 
     def branches(self) -> Mapping[str, Step]:
         return self.sources
 
-    def passes(self, path: Path, times: float) -> dict[Path, float]:
+    def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
         drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
         return {leaf: n for name in drawn for leaf, n in self.sources[name].passes((*path, name), times).items()}
 
     def shuffled(self, window: int | None) -> Step:
         return replace(self, sources={name: source.shuffled(window) for name, source in self.sources.items()})
 
-    def bind(self, run: Run) -> Bound:
-        retired = {path[-1]: each for path, each in run.history.retired.items() if path[:-1] == run.path}
+    def bind(self, context: Context) -> Bound:
+        retired = {path[-1]: each for path, each in context.history.retired.items() if path[:-1] == context.path}
         names = sorted([*self.sources, *retired])
-        phases = from_step(run.history.weights.get(run.path, self.phases), run.first_step)
-        if len(phases) > 1 and run.clock is None:
+        phases = from_step(context.history.weights.get(context.path, self.phases), context.first_step)
+        if len(phases) > 1 and context.clock is None:
             raise StateError(
-                f"The weights or sources of the mix {name_of(run.path)!r} have changed, but where it stands at a "
+                f"The weights or sources of the mix {name_of(context.path)!r} have changed, but where it stands at a "
                 "step depends on the data. Only a mix that is followed by no filter, pack or repeat can change: "
                 "pack first, then mix."
             )
-        plan = Plan(run, names, phases, self.rules)
+        plan = MixDraws(context, names, phases, self.options)
         conformer = Conformer(self.sources, self.traits.columns, self.label)
         runs, bound = [], []
         for index, name in enumerate(names):
             source = self.sources.get(name)
-            runs.append(plan.source_run(index, timed=source is None or self._can_time(source)))
+            runs.append(plan.source_context(index, timed=source is None or self._can_time(source)))
             bound.append(source.bind(runs[-1]).then(conformer.of(name)) if source else _absent(runs[-1], retired[name]))
         plan.set_sizes([each.size for each in bound])
 
@@ -118,15 +118,15 @@ class Mix(Step):
     def _can_time(self, source: Step) -> bool:
         """Whether a source's offset follows from the step alone, and its length from nothing at all."""
         all_endless = all(each.traits.endless for each in self.sources.values())
-        return source.traits.endless and self.rules.by == "rows" and (self.traits.indexed or all_endless)
+        return source.traits.endless and self.options.by == "rows" and (self.traits.indexed or all_endless)
 
 
-def _absent(run: Run, retired: Retired) -> Bound:
+def _absent(context: Context, retired: Retired) -> Bound:
     """Stands in for a retired source: it keeps its size and its cursor, and has no rows."""
 
     def refuse(*_: object) -> Rows:
         raise StateError(
-            f"This step has rows of {name_of(run.path)!r}, which is no longer in the mix. "
+            f"This step has rows of {name_of(context.path)!r}, which is no longer in the mix. "
             "Put it back with a weight of 0."
         )
 
@@ -138,8 +138,8 @@ def _absent(run: Run, retired: Retired) -> Bound:
             return self.cursor
 
     fields = list(retired.fields)
-    if fields[:1] == [(run.path, NOTE)]:
+    if fields[:1] == [(context.path, NOTE)]:
         del fields[0]
-    if fields in ([], [(run.path, "offset")]):
+    if fields in ([], [(context.path, "offset")]):
         return Indexed(retired.size, refuse, lambda _: {})
     return Streaming(tuple(Field(*field) for field in fields), lambda _, __, cursor: Absent(cursor))

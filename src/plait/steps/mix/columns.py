@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pyarrow as pa
 
+from plait.core.step import Columns, Step
 from plait.errors import ConfigError, DataError
 from plait.formats.schema import unite
-from plait.rows.columns import Column, Values, column_of
-from plait.rows.objects import Objects, as_before
-from plait.rows.spans import Spans
+from plait.rows.columns import ArrowColumn, Column, column_of
+from plait.rows.objects import ObjectColumn, as_before
+from plait.rows.spans import SpanColumn
 from plait.rows.table import Rows
-from plait.steps.step import Columns, Step
 
 
 def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | None:
@@ -59,7 +59,7 @@ class Conformer:
 
     def of(self, source: str) -> Callable[[Rows], Rows]:
         text = np.frombuffer(source.encode(), np.uint8)
-        label = Spans.over(pa.string(), text, np.array([0, len(text)]))
+        label = SpanColumn.over(pa.string(), text, np.array([0, len(text)]))
 
         def conform(rows: Rows) -> Rows:
             if self._label in rows.columns:
@@ -90,15 +90,15 @@ class Conformer:
 def _conformed(source: str, rows: Rows, name: str, kind: pa.DataType | None, hint: bool) -> Column:
     column = rows.columns.get(name)
     if column is None:
-        return Objects.of([None] * len(rows)) if kind is None else Values(pa.nulls(len(rows), kind))
-    if isinstance(column, Objects):
-        return Objects(column.values, column.hint if kind is None else kind, column.stack)
+        return ObjectColumn.of([None] * len(rows)) if kind is None else ArrowColumn(pa.nulls(len(rows), kind))
+    if isinstance(column, ObjectColumn):
+        return ObjectColumn(column.values, column.hint if kind is None else kind, column.stack)
     if kind is None or column.type == kind:
         return column
     if hint:
         return column_of(as_before(column.arrow(), kind))
-    if isinstance(column, Spans) and _same_bytes(column.type, kind):
-        return Spans(kind, column.pieces)
+    if isinstance(column, SpanColumn) and _same_bytes(column.type, kind):
+        return SpanColumn(kind, column.pieces)
     try:
         return column_of(column.arrow().cast(kind))
     except pa.ArrowException as error:

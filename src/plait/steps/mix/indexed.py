@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.context import SourcePath
+from plait.core.protocols import Indexed, Progress, Slots
 from plait.order.grouping import groups, runs
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER, Mixer
 from plait.order.shuffle import lane_size
 from plait.rows.table import Rows
-from plait.steps.mix.plan import Plan
-from plait.steps.protocol import Indexed, Progress, Slots
-from plait.steps.run import Path
+from plait.steps.mix.draws import MixDraws
 
 
 class Dealt(NamedTuple):
@@ -25,12 +25,12 @@ class Dealt(NamedTuple):
     positions: Ints  # in the source
 
 
-def indexed_mix(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
+def indexed_mix(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
     return _by_batch(plan, sources) if plan.by_batch else _by_row(plan, sources)
 
 
-def _by_row(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
-    lanes, turns = plan.run.lanes, np.array(plan.turns)
+def _by_row(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
+    lanes, turns = plan.context.lanes, np.array(plan.turns)
 
     def deal(slots: Slots) -> Dealt:
         offsets = slots.positions // lanes
@@ -46,19 +46,19 @@ def _by_row(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
 
     if plan.endless:
         size = NEVER
-    elif len(plan.weights) == 1 and plan.rules.until == "all":
+    elif len(plan.weights) == 1 and plan.options.until == "all":
         size = sum(size for size, weight in zip(plan.sizes, plan.weights[0][1], strict=True) if weight)
     else:
         size = plan.mixer(0, 0).end()  # such a mix has one lane
     return Indexed(None if size >= NEVER else size, _fetcher(sources, deal), _progress(sources, given))
 
 
-def _by_batch(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
-    batches, sizes, mixer = plan.run.batches, np.array(plan.sizes), plan.mixer(0, 0)
+def _by_batch(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
+    batches, sizes, mixer = plan.context.batches, np.array(plan.sizes), plan.mixer(0, 0)
 
     def deal(slots: Slots) -> Dealt:
         steps, within = batches.locate(slots.positions)
-        order, which, taken = _dealt(plan, slots.passes * plan.run.lanes, steps - batches.first_step)
+        order, which, taken = _dealt(plan, slots.passes * plan.context.lanes, steps - batches.first_step)
         return Dealt(order, which, taken + within[order])
 
     def filled(starts: Ints) -> Ints:
@@ -74,19 +74,19 @@ def _by_batch(plan: Plan, sources: Sequence[Indexed]) -> Indexed:
     return Indexed(size, _fetcher(sources, deal), _progress(sources, given), filled, _short_rows(plan, mixer))
 
 
-def _short_rows(plan: Plan, mixer: Mixer) -> int:
-    step, size = plan.run.batches.phases[-1]
-    left = np.array(plan.sizes) - mixer.given(step - plan.run.first_step)
+def _short_rows(plan: MixDraws, mixer: Mixer) -> int:
+    step, size = plan.context.batches.phases[-1]
+    left = np.array(plan.sizes) - mixer.given(step - plan.context.first_step)
     drawn = np.any([weights for _, weights in plan.weights], axis=0) & (np.array(plan.sizes) < NEVER)
     return int((left % size)[drawn].sum())
 
 
-def _dealt(plan: Plan, labels: Ints, offsets: Ints) -> Dealt:
+def _dealt(plan: MixDraws, labels: Ints, offsets: Ints) -> Dealt:
     """For each offset, the source drawn and its rows before that. A label is pass * lanes + lane."""
     order, lanes = runs(labels)
     offsets, which, taken = offsets[order], np.empty_like(offsets), np.empty_like(offsets)
     for label, places in lanes:
-        pass_, lane = divmod(label, plan.run.lanes)
+        pass_, lane = divmod(label, plan.context.lanes)
         start, stop = int(offsets[places].min()), int(offsets[places].max()) + 1
         sources, before = plan.mixer(lane, pass_).deal(start, stop)
         wanted = offsets[places] - start
@@ -105,7 +105,7 @@ def _fetcher(sources: Sequence[Indexed], deal: Callable[[Slots], Dealt]) -> Call
 
 
 def _progress(sources: Sequence[Indexed], given: Callable[[int], Ints]) -> Progress:
-    def progress(positions: float) -> dict[Path, float]:
+    def progress(positions: float) -> dict[SourcePath, float]:
         each = zip(sources, given(round(positions)).tolist(), strict=True)
         return {path: passes for source, rows in each for path, passes in source.progress(rows).items()}
 

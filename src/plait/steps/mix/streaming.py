@@ -12,35 +12,35 @@ from itertools import pairwise
 
 import numpy as np
 
+from plait.core.protocols import Cursors, Field, Marks, Reader, Streaming
 from plait.errors import RowError
 from plait.order.draws import Weights
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.columns import lengths_of
 from plait.rows.table import Rows
-from plait.steps.mix.plan import Plan
-from plait.steps.protocol import Cursors, Field, Marks, Reader, Streaming
+from plait.steps.mix.draws import MixDraws
 
 NOTE = "note"
 
 
-def streaming_mix(plan: Plan, sources: Sequence[Streaming]) -> Streaming:
-    run = plan.run
-    fields = [Field(run.path, "offset", run.share)]
+def streaming_mix(plan: MixDraws, sources: Sequence[Streaming]) -> Streaming:
+    context = plan.context
+    fields = [Field(context.path, "offset", context.share)]
     for name, source in zip(plan.names, sources, strict=True):
-        fields += [Field((*run.path, name), NOTE), *source.fields]
-    kind = _ByTokens if plan.rules.by == "tokens" else _ByBatch if plan.by_batch else _ByRows
+        fields += [Field((*context.path, name), NOTE), *source.fields]
+    kind = _ByTokens if plan.options.by == "tokens" else _ByBatch if plan.by_batch else _ByRows
     return Streaming(tuple(fields), lambda *where: kind(plan, sources, *where))
 
 
 class _ByRows(Reader):
-    def __init__(self, plan: Plan, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors) -> None:
+    def __init__(self, plan: MixDraws, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors) -> None:
         super().__init__(cursor)
         self.plan, self.lane, self.pass_ = plan, lane, pass_
         edges = 1 + offsets_of(np.array([1 + len(source.fields) for source in sources]))
         self.offset, self.notes = int(cursor[0]), cursor[edges[:-1]].astype(np.int64)
         self.readers = [
-            source.open((lane - turn) % plan.run.lanes, pass_, cursor[start + 1 : stop])
+            source.open((lane - turn) % plan.context.lanes, pass_, cursor[start + 1 : stop])
             for source, turn, (start, stop) in zip(sources, plan.turns, pairwise(edges.tolist()), strict=True)
         ]
         self._phases = plan.phases(lane)
@@ -56,7 +56,7 @@ class _ByRows(Reader):
             if filled:
                 return which[:filled], None
             self.readers[which[0]].read(1)  # counts what it dropped at its end
-            if self.plan.rules.until == "first":
+            if self.plan.options.until == "first":
                 break
             self.notes[which[0]] = 1
         return np.empty(0, np.int64), None
@@ -103,8 +103,10 @@ class _ByBatch(_ByRows):
     """Its sources are endless, so the draws never depend on the data."""
 
     def choose(self, weights: Weights, count: int) -> tuple[Ints, Ints | None]:
-        run = self.plan.run
-        steps = run.batches.locate(np.arange(self.offset, self.offset + count) * run.lanes)[0] - run.first_step
+        context = self.plan.context
+        steps = (
+            context.batches.locate(np.arange(self.offset, self.offset + count) * context.lanes)[0] - context.first_step
+        )
         drawn = self.plan.draws(0, self.pass_, weights).sources(int(steps[0]), int(steps[-1]) + 1)
         return drawn[steps - steps[0]], None
 
@@ -126,7 +128,7 @@ class _ByTokens(_ByRows):
             means[source] = float(lengths.mean()) if len(lengths) else np.inf
             ends = self.notes[source] + offsets_of(lengths)
             # Past the last document seen, nothing is known to be in order. A gain of 0 marks that point.
-            unseen = int(len(lengths) == asked or self.plan.rules.until == "first")
+            unseen = int(len(lengths) == asked or self.plan.options.until == "first")
             points.append(np.append((ends[:-1] + ends[1:]) / 2, ends[-1:][:unseen]) / weights[source])
             gains.append(np.append(lengths, np.zeros(unseen, np.int64)))
             sources.append(np.full(len(gains[-1]), source))
@@ -145,7 +147,7 @@ class _ByTokens(_ByRows):
         column = rows.columns.get("input_ids")
         lengths = np.full(1, -1) if column is None else lengths_of(column)
         if lengths.min() < 0:
-            with self.plan.run.naming(rows):
+            with self.plan.context.locate_errors(rows):
                 raise RowError(int(lengths.argmin()), 'mix(by="tokens") needs a list in input_ids.')
         # An empty document counts as one token, or a source of them would never yield its turn.
         return np.maximum(lengths, 1)

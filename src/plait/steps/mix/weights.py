@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from plait.core.context import WeightPhases
+from plait.core.step import Step
 from plait.errors import ConfigError, suggest, whole_number
-from plait.steps.run import WeightPhases
-from plait.steps.step import Step
 
 
 class Schedule:

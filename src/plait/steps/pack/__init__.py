@@ -10,37 +10,37 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from plait.core.context import Context
+from plait.core.grouped import GROUP_FIELDS
+from plait.core.protocols import Reader, Streaming
+from plait.core.step import StarvationGuard, Traits, Transform
 from plait.errors import ConfigError
 from plait.order.hashing import Ints
 from plait.rows.buffers import dtype_of, is_list
 from plait.steps.chat import ApplyChat
-from plait.steps.grouped import GROUP_FIELDS
 from plait.steps.pack.best_fit import BestFit
 from plait.steps.pack.concat import Concat
-from plait.steps.pack.layout import BOUNDARIES, LOSSES, Layout
-from plait.steps.protocol import Reader, Streaming
-from plait.steps.run import Run
-from plait.steps.step import After, Patience, Traits
+from plait.steps.pack.packer import BOUNDARIES, LOSSES, Packer
 
 
 @dataclass(frozen=True, eq=False)
-class Pack(After):
+class Pack(Transform):
     method: str
-    layout: Layout
+    packer: Packer
 
     def __post_init__(self) -> None:
-        self.need_columns(self.layout.names)
+        self.need_columns(self.packer.names)
         self.refuse_after_schedule()
         self.refuse_after_batches()
         if any(isinstance(step, Pack) for _, chain in self.upstream.walk() for step in chain):
             raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
-        if self.layout.boundaries and (taken := set(BOUNDARIES) & set(self.layout.names)):
+        if self.packer.boundaries and (taken := set(BOUNDARIES) & set(self.packer.names)):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
-        for name in self.layout.names:
+        for name in self.packer.names:
             dtype = self._dtype(name)
-            if dtype is not None and (self.method == "best_fit" or self.layout.pad_id is not None):
-                self.layout.padding(name, dtype)
-        if isinstance(self.upstream, ApplyChat) and "labels" not in self.layout.names:
+            if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
+                self.packer.padding(name, dtype)
+        if isinstance(self.upstream, ApplyChat) and "labels" not in self.packer.names:
             warnings.warn(
                 'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
             )
@@ -55,37 +55,37 @@ class Pack(After):
         return dtype_of(kind.value_type)
 
     def derive(self) -> Traits:
-        length, dtypes = self.layout.length, {name: self._dtype(name) for name in self.layout.names}
+        length, dtypes = self.packer.length, {name: self._dtype(name) for name in self.packer.names}
         columns = {
             name: None if dtype is None else pa.list_(pa.from_numpy_dtype(dtype), length)
             for name, dtype in dtypes.items()
         }
-        if self.layout.boundaries:
+        if self.packer.boundaries:
             columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
         return replace(self.upstream.traits, columns=columns, size=None, indexed=False, packed=True)
 
     def describe(self) -> str:
-        layout = self.layout
+        packer = self.packer
         options = {
             "method": self.method != "concat" and self.method,
-            "columns": layout.names != ("input_ids",) and "+".join(layout.names),
-            "boundaries": layout.boundaries,
-            "pad_id": layout.pad_id is not None and str(layout.pad_id),
-            "overflow": layout.overflow != "split" and layout.overflow,
+            "columns": packer.names != ("input_ids",) and "+".join(packer.names),
+            "boundaries": packer.boundaries,
+            "pad_id": packer.pad_id is not None and str(packer.pad_id),
+            "overflow": packer.overflow != "split" and packer.overflow,
         }
-        return f"pack({layout.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
+        return f"pack({packer.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
 
-    def bind(self, run: Run) -> Streaming:
-        inner = run.timed_by(None)
+    def bind(self, context: Context) -> Streaming:
+        inner = context.timed_by(None)
         documents = (
-            self.upstream.narrowed(set(self.layout.names))
+            self.upstream.project(set(self.packer.names))
             .bind(inner)
-            .then(partial(self.layout.documents, self, run))
+            .then(partial(self.packer.documents, self, context))
             .stream(inner)
         )
         kind, fields = (Concat, ("used",)) if self.method == "concat" else (BestFit, GROUP_FIELDS)
 
         def open_lane(upstream: Reader, lane: int, pass_: int, own: Ints) -> Reader:
-            return kind(upstream, own, self.layout, Patience(self, run, lane))
+            return kind(upstream, own, self.packer, StarvationGuard(self, context, lane))
 
-        return documents.behind(run, (*fields, *LOSSES), open_lane)
+        return documents.behind(context, (*fields, *LOSSES), open_lane)

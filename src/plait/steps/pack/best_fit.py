@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from plait.core.grouped import Grouped, Groups
+from plait.core.protocols import Reader
+from plait.core.step import StarvationGuard
 from plait.order.fitting import best_fit
 from plait.order.grouping import offsets_of, ranges, sizes_of, sort_labels
 from plait.order.hashing import Ints
-from plait.steps.grouped import Grouped, Groups
 from plait.steps.pack.concat import Lookahead
-from plait.steps.pack.layout import Layout
-from plait.steps.protocol import Reader
-from plait.steps.step import Patience
+from plait.steps.pack.packer import Packer
 
 # A group holds just under this many rows' worth of tokens, however short its documents are. So its last row
 # comes out nearly full, and a row that spills over costs about 1%. This is part of the order.
@@ -21,13 +21,13 @@ _GROUP_ROWS = 96
 
 
 class BestFit(Grouped):
-    def __init__(self, upstream: Reader, own: Ints, layout: Layout, patience: Patience) -> None:
+    def __init__(self, upstream: Reader, own: Ints, packer: Packer, guard: StarvationGuard) -> None:
         super().__init__(upstream, own)
-        self._layout = layout
-        self._lookahead = Lookahead(upstream, layout, patience)
+        self._packer = packer
+        self._lookahead = Lookahead(upstream, packer, guard)
 
     def next_groups(self, first: int, wanted: int) -> Groups | None:
-        length = self._layout.length
+        length = self._packer.length
         budget = _GROUP_ROWS * length - length // 2
         tokens = -(-wanted // _GROUP_ROWS) * budget + 1
         documents, offsets, losses = self._lookahead.peek(tokens)
@@ -48,7 +48,7 @@ class BestFit(Grouped):
 
         padding = np.zeros((len(bounds) - 1, losses.shape[1]), np.int64)
         padding[:, -1] = length - sizes_of(offsets_of(sizes[order])[bounds])
-        packed = self._layout.rows(documents, which[order], starts[order], sizes[order], bounds)
+        packed = self._packer.rows(documents, which[order], starts[order], sizes[order], bounds)
         lost = np.add.reduceat(losses[: inputs[-1]], inputs[:-1])
         return Groups(packed, sizes_of(bounds.searchsorted(edges)), inputs, lost, padding)
 

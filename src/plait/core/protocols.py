@@ -1,0 +1,191 @@
+"""What a step gives when it is bound to a run: rows by position, or a reader for each lane.
+
+An indexed step computes any rows asked of it, for all lanes in one call, and needs no cursor. A streaming
+step reads each lane in order and marks every row with the cursor that follows it. Either way, the rows do not
+depend on how the calls are sized, so the loader is free to read many steps at once.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from plait.core.context import Context, Share, SourcePath
+from plait.order.hashing import Ints
+from plait.order.shuffle import lane_size
+from plait.rows.table import NO_ROWS, Rows
+
+Cursors = npt.NDArray[Any]  # [..., fields]: integers, and a string where an iterable keeps its own state
+Marks = Callable[[Ints], Cursors]  # the cursors after these rows of a read
+Progress = Callable[[float], dict[SourcePath, float]]  # rows given over all lanes -> passes made over each source
+
+
+class Slots(NamedTuple):
+    """Rows asked of an indexed step."""
+
+    passes: Ints
+    positions: Ints  # in the pass; offset * lanes + lane
+
+
+class Field(NamedTuple):
+    """One value of a cursor. Each starts an epoch at 0."""
+
+    path: SourcePath
+    name: str
+    share: Share | None = None  # for an offset: how it follows from that of the mix above
+    progress: Progress | None = None  # from its sum over the lanes
+
+
+# Fields that only count, for `stats()`. They carry on from one pass to the next.
+COUNTERS = ("filtered_rows", "dropped_documents", "dropped_tokens", "padded_tokens")
+
+
+class Reader(ABC):
+    """One lane of a streaming step. A step implements `more` and `at_end`; this class buffers."""
+
+    def __init__(self, cursor: Cursors) -> None:
+        self.cursor = cursor  # after the last row read
+        self._rows, self._used = NO_ROWS, 0
+        self._marks: Marks = marks_of(cursor[None][:0])
+        self._ended = False
+
+    @abstractmethod
+    def more(self, wanted: int) -> tuple[Rows, Marks] | None:
+        """The next rows, of any number but best about `wanted`; None at the end."""
+
+    @abstractmethod
+    def at_end(self) -> Cursors:
+        """The cursor once `more` has ended, with whatever was dropped after the last row counted."""
+
+    def peek(self, count: int) -> Rows:
+        """The next rows, without moving on. Fewer than `count` only at the end."""
+        parts = []
+        missing = count - (len(self._rows) - self._used)
+        while missing > 0 and not self._ended:
+            part = self.more(missing)
+            self._ended = part is None
+            if part is not None and len(part[0]):
+                parts.append(part)
+                missing -= len(part[0])
+        if parts:
+            if self._used < len(self._rows):
+                parts.insert(0, self._buffered(len(self._rows)))
+            self._used = 0
+            self._rows, self._marks = parts[0] if len(parts) == 1 else _joined(parts)
+        return self._rows.slice(self._used, self._used + count)
+
+    def read(self, count: int) -> tuple[Rows, Marks]:
+        self.peek(count)
+        rows, marks = self._buffered(count)
+        self._used += len(rows)
+        if self._used == len(self._rows):
+            self._rows, self._used = NO_ROWS, 0  # lets go of their blocks
+        if len(rows) < count:
+            self.cursor = self.at_end()
+        elif count:
+            self.cursor = marks(np.array([count - 1]))[0]
+        return rows, marks
+
+    def read_from(self, count: int) -> tuple[Rows, Marks]:
+        """Like `read`, but its marks give the cursor after so many rows, from 0 up."""
+        before = self.cursor
+        rows, marks = self.read(count)
+        if not len(rows):
+            return rows, lambda counts: np.broadcast_to(before, (len(counts), len(before)))
+        return rows, lambda counts: np.where(counts[:, None] > 0, marks(np.maximum(counts, 1) - 1), before)
+
+    def _buffered(self, count: int) -> tuple[Rows, Marks]:
+        marks, used = self._marks, self._used
+        return self._rows.slice(used, used + count), (lambda rows: marks(rows + used)) if used else marks
+
+
+def marks_of(cursors: Cursors) -> Marks:
+    return lambda rows: cursors[rows]
+
+
+def _joined(parts: Sequence[tuple[Rows, Marks]]) -> tuple[Rows, Marks]:
+    cursors = np.concatenate([marks(np.arange(len(rows))) for rows, marks in parts])
+    return Rows.concat([rows for rows, _ in parts]), marks_of(cursors)
+
+
+@dataclass(frozen=True)
+class Streaming:
+    fields: tuple[Field, ...]
+    open: Callable[[int, int, Cursors], Reader]  # (lane, pass, cursor)
+    size: int | None = None  # where it is known
+
+    def then(self, change: Callable[[Rows], Rows]) -> Streaming:
+        return replace(self, open=lambda *where: _Changed(self.open(*where), change))
+
+    def stream(self, context: Context) -> Streaming:
+        return self
+
+    def behind(
+        self, context: Context, names: Sequence[str], reader: Callable[[Reader, int, int, Ints], Reader]
+    ) -> Streaming:
+        """A step that reads this one. `reader` gets the upstream reader, lane, pass and its own fields."""
+
+        def open_lane(lane: int, pass_: int, cursor: Cursors) -> Reader:
+            upstream = self.open(lane, pass_, cursor[len(names) :])
+            return reader(upstream, lane, pass_, cursor[: len(names)].astype(np.int64))
+
+        return Streaming((*(Field(context.path, name) for name in names), *self.fields), open_lane)
+
+
+@dataclass(frozen=True)
+class Indexed:
+    size: int | None  # positions in a pass; None if endless
+    fetch: Callable[[Slots], Rows]
+    progress: Progress
+    # A mix by batch can have short batches anywhere:
+    filled: Callable[[Ints], Ints] | None = None  # the real rows of the batches that start at these positions
+    short_rows: int = 0  # the rows of all its short batches
+
+    def then(self, change: Callable[[Rows], Rows]) -> Indexed:
+        return replace(self, fetch=lambda slots: change(self.fetch(slots)))
+
+    def stream(self, context: Context) -> Streaming:
+        offset = Field(context.path, "offset", context.share, self.progress)
+        return Streaming((offset,), lambda *where: _InOrder(self, context.lanes, *where), self.size)
+
+
+Bound = Indexed | Streaming
+
+
+class _InOrder(Reader):
+    def __init__(self, indexed: Indexed, lanes: int, lane: int, pass_: int, cursor: Cursors) -> None:
+        super().__init__(cursor)
+        self._lane, self._lanes, self._pass = lane, lanes, pass_
+        self._indexed, self._offset = indexed, int(cursor[0])
+
+    def more(self, wanted: int) -> tuple[Rows, Marks] | None:
+        start, size = self._offset, self._indexed.size
+        if size is not None:
+            wanted = min(wanted, lane_size(size, self._lane, self._lanes) - start)
+        if wanted <= 0:
+            return None
+        self._offset += wanted
+        positions = np.arange(start, self._offset) * self._lanes + self._lane
+        slots = Slots(np.full(wanted, self._pass), positions)
+        return self._indexed.fetch(slots), lambda rows: (rows + (start + 1))[:, None]
+
+    def at_end(self) -> Cursors:
+        return np.array([self._offset])
+
+
+class _Changed(Reader):
+    def __init__(self, upstream: Reader, change: Callable[[Rows], Rows]) -> None:
+        super().__init__(upstream.cursor)
+        self._upstream, self._change = upstream, change
+
+    def more(self, wanted: int) -> tuple[Rows, Marks] | None:
+        rows, marks = self._upstream.read(wanted)
+        return (self._change(rows), marks) if len(rows) else None
+
+    def at_end(self) -> Cursors:
+        return self._upstream.cursor

@@ -1,0 +1,171 @@
+"""A step: an immutable description of one stage of a pipeline, and what is known of it before it runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from plait.core.context import Context, SourcePath, name_of
+from plait.core.protocols import Bound
+from plait.errors import ConfigError, DataError, suggest
+from plait.rows.columns import Column
+from plait.rows.table import ROW, Rows
+
+Columns = Mapping[str, "pa.DataType | None"]  # None for a type that a user's function decides
+
+
+@dataclass(frozen=True)
+class Traits:
+    columns: Columns | None  # None after a user's function
+    source_rows: int | None  # in one pass over the sources below; None for an iterable
+    size: int | None = None  # the rows that it gives, if finite and known
+    endless: bool = False
+    indexed: bool = True
+    shuffled: bool = False
+    packed: bool = False
+    scheduled: bool = False  # it has weights that change by step
+    by_batch: str | None = None  # the step that arranges whole batches, if any
+    wants_one_lane: bool = False  # more lanes work, but worse
+    needs_one_lane: bool = False
+    lane_threads: int = 1  # how many lanes gain from being read at once; 0 if they must stay on one thread
+
+    @property
+    def typed(self) -> bool:
+        return self.columns is not None and all(kind is not None for kind in self.columns.values())
+
+
+class Step(ABC):
+    """Subclasses are frozen dataclasses that check their arguments in `__post_init__`."""
+
+    @cached_property
+    def traits(self) -> Traits:
+        return self.derive()
+
+    @abstractmethod
+    def derive(self) -> Traits: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """All that decides this step's rows. Saved states hold this text, so it must never change."""
+
+    def explain(self) -> str:
+        """The same for people."""
+        return self.describe()
+
+    @abstractmethod
+    def bind(self, context: Context) -> Bound: ...
+
+    def shuffled(self, window: int | None) -> Step:
+        raise ConfigError(f"shuffle cannot come after {self.explain()}. Use shuffle_buffer(size) here.")
+
+    def sliced(self, start: int, stop: int | None) -> Step:
+        raise ConfigError(
+            f"take and skip choose a range of a source in file order, so they cannot come after {self.explain()}. "
+            "Put them straight after the source, or end the run with Loader(steps=)."
+        )
+
+    def project(self, names: Set[str]) -> Step:
+        """The same rows, with perhaps only these columns, so that the others need not be fetched or decoded."""
+        return self
+
+    def chain(self) -> list[Step]:
+        """The steps from the source or mix that this one follows, up to itself."""
+        return [self]
+
+    def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
+        """About how often each source is gone over when this step's rows are read to their end so many times."""
+        return {path: times}
+
+    def branches(self) -> Mapping[str, Step]:
+        return {}
+
+    def walk(self, path: SourcePath = ()) -> Iterator[tuple[SourcePath, list[Step]]]:
+        """Every chain of the pipeline with its path, a mix before its sources."""
+        chain = self.chain()
+        yield path, chain
+        for name, branch in chain[0].branches().items():
+            yield from branch.walk((*path, name))
+
+
+@dataclass(frozen=True, eq=False)
+class Transform(Step):
+    """A step with one input."""
+
+    upstream: Step
+
+    def chain(self) -> list[Step]:
+        return [*self.upstream.chain(), self]
+
+    def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
+        return self.upstream.passes(path, times)
+
+    def need_columns(self, names: Iterable[str]) -> None:
+        known = self.upstream.traits.columns
+        for name in names:
+            if known is not None and name not in known:
+                hint = " Call tokenize first." if name == "input_ids" else ""
+                raise ConfigError(f"{self.explain()} needs a column {name!r}.{hint} {suggest(name, known)}")
+
+    def column(self, rows: Rows, name: str) -> Column:
+        """For columns that a user's function made, which `need_columns` could not see."""
+        if name not in rows.columns:
+            raise ConfigError(f"{self.explain()} needs a column {name!r}. {suggest(name, rows.columns)}")
+        return rows.columns[name]
+
+    def refuse_after_batches(self) -> None:
+        if step := self.upstream.traits.by_batch:
+            raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that step.")
+
+    def refuse_after_schedule(self) -> None:
+        if self.upstream.traits.scheduled:
+            raise ConfigError(
+                f"A Schedule counts steps, so {self.explain()} cannot change the row count after the mix. "
+                "Filter, pack and repeat each source first, then mix."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class RowWise(Transform):
+    """One row in, one row out."""
+
+    @abstractmethod
+    def change(self, context: Context) -> Callable[[Rows], Rows]: ...
+
+    def columns(self) -> Columns | None:
+        return None
+
+    def derive(self) -> Traits:
+        return replace(self.upstream.traits, columns=self.columns())
+
+    def bind(self, context: Context) -> Bound:
+        return self.upstream.bind(context).then(self.change(context))
+
+    def shuffled(self, window: int | None) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(window))
+
+    def sliced(self, start: int, stop: int | None) -> Step:
+        return replace(self, upstream=self.upstream.sliced(start, stop))
+
+
+class StarvationGuard:
+    """Stops a step that reads on and on from endless data and gets nothing out of it."""
+
+    def __init__(self, step: Transform, context: Context, lane: int) -> None:
+        traits = step.upstream.traits
+        self._endless, self._rows = traits.endless, traits.source_rows or 0
+        self._what = f"{step.explain()} of {name_of(context.path)!r}, in lane {lane},"
+
+    def check(self, fruitless_rows: int, latest: Rows) -> None:
+        if not (self._endless and fruitless_rows):
+            return
+        self._rows = max(self._rows, int(latest.origins.fields[0][:, ROW].max()))  # all that an iterable shows
+        # Enough that every row has come by, even in a lane that is dealt rows by chance.
+        if fruitless_rows > max(100_000, 4 * self._rows):
+            raise DataError(
+                f"{self._what} has given nothing for pass after pass ({fruitless_rows:,} rows). Check that it "
+                "keeps any rows; if they lie in only a part of the data, shuffle the source."
+            )

@@ -1,0 +1,209 @@
+"""Files that cannot be read in place: compressed ones, UTF-16 and UTF-32, and lines that end in a bare CR.
+
+Each is unpacked once into the cache, and from there on is a plain local file.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import importlib
+import io
+import itertools
+import os
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import xxhash
+
+from plait.errors import DataError, PlaitError
+from plait.formats.base import HEAD_BYTES, Contents
+from plait.io import disk_cache
+from plait.io.local import File
+from plait.runtime.executor import checkpoint
+
+T = TypeVar("T")
+
+SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_CHECKSUM = 8  # bytes, at the end of a copy
+_END = b"plait" * 40  # it compresses, so it cannot pass through a cut file as it is
+_COMPRESSIONS = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # a frame, or a skippable one
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+}
+_BARE_CR = re.compile(rb"[^\r\n]*\r+[^\r\n]")  # as the first line break
+_BINARY = re.compile(rb"[\0-\x08]")
+_BOMS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def packing_of(file: File) -> list[str]:
+    """What must be undone, in order, to reach a file's plain bytes."""
+    head, packing = file.head(), list[str]()
+    while len(packing) < 2 and (found := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]):
+        packing += found
+        head = Unpacked(file, packing).head()
+    if encodings := [name for name, boms in _BOMS.items() if head.startswith(boms)]:
+        packing.append(encodings[0])
+        head = Unpacked(file, packing).head()
+    if b"\r" in head and head.count(b"\r") > head.count(b"\n") and _BARE_CR.match(head) and not _BINARY.search(head):
+        packing.append("cr")
+    return packing
+
+
+def suffix_of(name: str) -> str:
+    """In lower case, and without a compression's."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in SUFFIXES else suffix
+
+
+def compression(packing: Sequence[str]) -> str | None:
+    return next((step for step in packing if step in _COMPRESSIONS), None)
+
+
+def plain(file: File, packing: Sequence[str]) -> Contents:
+    return Unpacked(file, packing) if packing else file
+
+
+class Unpacked(Contents):
+    def __init__(self, file: File, packing: Sequence[str]) -> None:
+        self.name, self._file, self._packing = file.name, file, tuple(packing)
+        self._head: bytes | None = None
+        self._size: int | None = None
+
+    @property
+    def path(self) -> Path:
+        return disk_cache.path_of("unpacked", self._file.url, self._file.stamp, self._packing)
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        if self._size is None:
+            self._size = self._use(lambda path: path.stat().st_size) - _CHECKSUM
+        return self._size
+
+    def discard_if_damaged(self) -> None:
+        """For binary formats, which unlike text have no checksum for each block."""
+        with suppress(OSError), open(self.path, "rb") as file:
+            digest, size = xxhash.xxh3_64(), os.fstat(file.fileno()).st_size - _CHECKSUM
+            while file.tell() < size:
+                digest.update(file.read(min(self.chunk_bytes, size - file.tell())))
+            if file.read() != digest.digest():
+                disk_cache.discard(self.path)
+
+    def read(self, offset: int, length: int) -> bytes:
+        def read(path: Path) -> bytes:
+            with open(path, "rb") as file:
+                available = file.seek(0, os.SEEK_END) - _CHECKSUM - offset
+                file.seek(offset)
+                return file.read(max(0, min(length, available)))
+
+        return self._use(read)
+
+    def head(self) -> bytes:
+        if self._head is None:
+            self._head = _ChunkFile(self._unpack(HEAD_BYTES // 2)).read(HEAD_BYTES)
+        return self._head
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        """Fills the cache on the way, so that a scan can stop early and reading need not unpack again."""
+        with ExitStack() as stack:
+            copy = None
+            with suppress(disk_cache.CacheError):  # somebody else is writing it, or nobody can
+                stack.enter_context(disk_cache.locked(self.path, wait=False))
+                copy = stack.enter_context(disk_cache.writing(self.path))
+            yield from self._copy(copy) if copy else self._unpack(self.chunk_bytes)
+
+    def _use(self, action: Callable[[Path], T]) -> T:
+        return disk_cache.use(self.path, self._write, action)
+
+    def _write(self, copy: BinaryIO) -> None:
+        for _ in self._copy(copy):
+            pass
+
+    def _copy(self, copy: BinaryIO) -> Iterator[bytes]:
+        digest = xxhash.xxh3_64()
+        for chunk in self._unpack(self.chunk_bytes):
+            checkpoint()  # a small file can unpack to a huge one
+            copy.write(chunk)
+            digest.update(chunk)
+            yield chunk
+        copy.write(digest.digest())
+
+    def _unpack(self, size: int) -> Iterator[bytes]:
+        chunks: Iterator[bytes] = self._file.chunks()
+        for step in self._packing:
+            if step == "cr":
+                chunks = _translate_breaks(chunks)
+            elif step in _BOMS:
+                chunks = _transcode(chunks, step, self.name)
+            else:
+                chunks = _decompress(chunks, step, self.name, size)
+        return chunks
+
+
+class _ChunkFile(io.RawIOBase):
+    """Chunks as a file."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._current = iter(chunks), io.BytesIO()
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._current.read(size)
+        while len(data) < size and (chunk := next(self._chunks, None)) is not None:
+            self._current = io.BytesIO(chunk)
+            data += self._current.read(size - len(data))
+        return data
+
+
+def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> Iterator[bytes]:
+    # The readers of zstd, bz2 and xz can end in silence on a cut or damaged file. So one more member is
+    # put after the file's own: if its text comes out, all before it was whole.
+    module = importlib.import_module({"zstd": "zstandard", "xz": "lzma"}.get(method, method))
+    feed = _ChunkFile(itertools.chain(chunks, [_last_member(module)]))
+    if method == "zstd":
+        reader = module.ZstdDecompressor(max_window_size=2**31).stream_reader(feed, read_across_frames=True)
+    else:
+        reader = module.open(feed, "rb")
+    try:
+        held = reader.read(size)
+        while chunk := reader.read(size):
+            if len(chunk) < len(_END):
+                held += chunk
+            else:
+                yield held
+                held = chunk
+        if not held.endswith(_END):
+            raise EOFError("it ends too soon")
+    except (PlaitError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own
+        raise DataError(f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again.") from error
+    yield held[: -len(_END)]
+
+
+@functools.cache
+def _last_member(module: Any) -> bytes:
+    return bytes(module.compress(_END))
+
+
+def _transcode(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
+    # A lone surrogate passes through as invalid UTF-8, which the scan then reports with its line.
+    try:
+        for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
+            yield text.encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{name} is not valid {encoding.upper()} ({error.reason}). Copy it again.") from None
+
+
+def _translate_breaks(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    for chunk in chunks:
+        yield newlines.decode(chunk.decode("latin-1")).encode("latin-1")
+    yield newlines.decode("", final=True).encode("latin-1")

@@ -1,0 +1,126 @@
+"""Files on this machine. None is held open between reads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
+
+import pyarrow as pa
+
+from plait.errors import DataError
+from plait.formats.base import KIB, Changed, Contents
+from plait.runtime.executor import checkpoint
+
+T = TypeVar("T")
+
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+MAX_MAPS = 30_000  # Linux allows a process about 65,000
+SMALLEST_MAP = 32 * KIB  # less is quicker to copy
+
+
+class _Map:
+    """Part of a file in memory. Python's mmap keeps a descriptor open, and Arrow's maps whole files."""
+
+    live: ClassVar[set[int]] = set()
+
+    def __init__(self, descriptor: int, offset: int, length: int) -> None:
+        self._unmap, self._length = _libc().munmap, length
+        self.address = _libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+        if self.address != ctypes.c_void_p(-1).value:
+            self.live.add(self.address)
+
+    def __del__(self) -> None:
+        if self.address in self.live:
+            self.live.remove(self.address)
+            self._unmap(self.address, self._length)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.PyDLL(None)  # the calls are too short to be worth releasing the GIL
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def mapped(path: str | os.PathLike[str], offset: int, length: int) -> pa.Buffer:
+    """Bytes of a file in a map of their own, so that their pages leave memory when they do; else a copy."""
+    with open(path, "rb", buffering=0) as file:
+        return _map(file.fileno(), offset, min(length, os.fstat(file.fileno()).st_size - offset))
+
+
+def _map(descriptor: int, offset: int, length: int) -> pa.Buffer:
+    if os.name == "posix" and length >= SMALLEST_MAP and len(_Map.live) < MAX_MAPS:
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        owner = _Map(descriptor, offset - lead, lead + length)
+        if owner.address in _Map.live:
+            return pa.foreign_buffer(owner.address + lead, length, owner)
+    return pa.py_buffer(_read(descriptor, offset, length))
+
+
+def _read(descriptor: int, offset: int, length: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    parts = []
+    while length > 0 and (part := os.read(descriptor, min(length, 2**30))):
+        parts.append(part)
+        length -= len(part)
+    return b"".join(parts)
+
+
+class File(Contents):
+    """One version of a stored file: reading it fails once it has changed."""
+
+    url: str  # the same from any working directory
+    stamp: str  # changes whenever the content may have
+    remote = False
+
+    def scanning(self) -> File:
+        """This file for the length of one scan, which reads its head and tail several times."""
+        return self
+
+
+class LocalFile(File):
+    mappable = True
+
+    def __init__(self, name: str, status: os.stat_result) -> None:
+        self.name, self.url, self.size = name, os.path.abspath(name), status.st_size
+        self._modified = status.st_mtime_ns
+        self.stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._use(_read, offset, length)
+
+    def map(self, offset: int, length: int) -> pa.Buffer:
+        return self._use(_map, offset, length)
+
+    def open(self, wanted: Iterable[tuple[int, int]] = ()) -> Any:
+        def by_name(*_: int) -> Any:
+            file = pa.OSFile(self.url)
+            self._check(os.stat(self.url))  # the name may have passed to another file than the descriptor's
+            return file
+
+        return self._use(by_name, 0, 0)
+
+    def _use(self, action: Callable[[int, int, int], T], offset: int, length: int) -> T:
+        """It goes by descriptor: Python's files make twice the system calls, and each gives up the GIL."""
+        checkpoint()
+        try:
+            descriptor = os.open(self.url, _READING)
+            try:
+                result = action(descriptor, offset, min(length, self.size - offset))
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise DataError(f"{self.name} cannot be read: {error.strerror or error}.") from error
+        self._check(status)
+        return result
+
+    def _check(self, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise Changed(self.name)

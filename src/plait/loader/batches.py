@@ -1,0 +1,124 @@
+"""Rows to batches, in the caller's format. This is where the bytes are copied, once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import ConfigError, import_extra
+from plait.loader.ranks import Part
+from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
+from plait.rows.columns import ArrowColumn, pylist
+from plait.rows.objects import UNTYPED, ObjectColumn
+from plait.rows.spans import SpanColumn
+from plait.rows.table import Rows
+
+FORMATS = ("numpy", "torch", "python", "arrow")
+VALID = "_valid"
+
+Edges = Sequence[tuple[int, int]]  # each batch's rows
+
+_TOKEN_NAMES = ("ids", "labels", "tokens")  # how the names of token columns end
+
+
+class Formatter:
+    def __init__(self, format: str, packed: bool, pad: bool) -> None:
+        self._format, self._packed, self._pad = format, packed, pad
+        self._wrap: Callable[[Any], Any] | None = None
+        if format == "torch":
+            self._wrap = import_extra("torch", "torch").from_numpy
+
+    def of(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> Callable[[int, int], list[Any]]:
+        """Makes the batches of any range of these parts, an empty one with its stand-in row.
+
+        Batches that are made together share their memory.
+        """
+        if self._pad:
+            if VALID in rows.columns:
+                raise ConfigError(f'last="pad" adds a column {VALID!r}, but the dataset has one. Rename it.')
+            valid = np.concatenate([np.arange(len(part.positions)) < part.real for part in parts])
+            rows = rows.with_columns({VALID: ArrowColumn(to_arrow(valid))})
+        copiers = {name: column.copier() for name, column in rows.columns.items() if isinstance(column, SpanColumn)}
+
+        def batches(first: int, last: int) -> list[Any]:
+            start, stop = bounds[first], bounds[last]
+            edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
+            if self._format == "arrow":
+                return _tables(rows.slice(start, stop), edges)
+            made: list[dict[str, Any]] = [{} for _ in edges]
+            for name, column in rows.columns.items():
+                if isinstance(column, ObjectColumn):
+                    each = [self._objects(name, column.slice(start + low, start + high)) for low, high in edges]
+                elif isinstance(column, ArrowColumn):
+                    each = self._array(name, column.array[start:stop], edges, fresh=False)
+                else:
+                    each = self._array(name, copiers[name].copy(start, stop, wide=True), edges, fresh=True)
+                for batch, values in zip(made, each, strict=True):
+                    batch[name] = values
+            return made
+
+        return batches
+
+    def _objects(self, name: str, column: ObjectColumn) -> Any:
+        """Only numbers go through Arrow, which would give each dict the others' keys, for one."""
+        if self._format == "python":
+            return column.plain()
+        with suppress(*UNTYPED):
+            array = column.arrow()
+            if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
+                return self._array(name, array, [(0, len(column))], fresh=False)[0]
+        return column.values.tolist()
+
+    def _array(self, name: str, array: pa.Array, edges: Edges, fresh: bool) -> list[Any]:
+        """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""
+        ragged = is_list(array.type) and not isinstance(array.type, pa.FixedSizeListType)
+        if self._format == "python" or not _is_numbers(array.type.value_type if ragged else array.type):
+            return [pylist(array[start:stop], start) for start, stop in edges]
+        offsets = offsets_in(array).tolist() if ragged else []
+        values = None if array.null_count else _numbers(array.values[offsets[0] : offsets[-1]] if ragged else array)
+        if values is None:  # NumPy has no missing value, so a batch with one stays a list
+            if len(edges) == 1:
+                return [array[slice(*edges[0])].to_pylist()]
+            return [self._array(name, array[start:stop], [(0, stop - start)], fresh)[0] for start, stop in edges]
+
+        tokens = name.endswith(_TOKEN_NAMES) or (self._packed and values.itemsize > 1)
+        if self._wrap and tokens and is_list(array.type) and values.dtype.kind in "iu" and values.itemsize < 8:
+            values = values.astype(np.int64)
+        elif not (fresh and values.flags.writeable):
+            values = values.copy()
+        cuts = pairwise(offset - offsets[0] for offset in offsets) if ragged else edges
+        pieces = [values[start:stop] for start, stop in cuts]
+        pieces = list(map(self._wrap, pieces)) if self._wrap else pieces
+        return [pieces[start:stop] for start, stop in edges] if ragged else pieces
+
+
+def emptied(batch: Any) -> Any:
+    """No rows, with a batch's columns, types and widths."""
+    return {name: values[:0] for name, values in batch.items()} if isinstance(batch, dict) else batch[:0]
+
+
+def _tables(rows: Rows, edges: Edges) -> list[pa.Table]:
+    if any(isinstance(column, ObjectColumn) for column in rows.columns.values()):
+        return [rows.slice(*edge).arrow() for edge in edges]
+    table = rows.arrow()
+    return [table.slice(start, stop - start) for start, stop in edges]
+
+
+def _is_numbers(kind: pa.DataType) -> bool:
+    return _is_numbers(kind.value_type) if isinstance(kind, pa.FixedSizeListType) else dtype_of(kind) is not None
+
+
+def _numbers(array: pa.Array) -> Any:
+    """An array with an axis for each level of fixed-size lists, or None if any value is missing."""
+    if array.null_count:
+        return None
+    if not isinstance(array.type, pa.FixedSizeListType):
+        return to_numpy(array)
+    width = array.type.list_size
+    inner = _numbers(array.values[array.offset * width : (array.offset + len(array)) * width])
+    return None if inner is None else inner.reshape(len(array), width, *inner.shape[1:])

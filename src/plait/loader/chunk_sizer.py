@@ -1,0 +1,48 @@
+"""How many steps to read at once. A long chunk spreads its fixed cost; a short one reads little in vain."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from plait.core.context import Context
+
+# A chunk grows until it reaches one of these. Each reader of a source adds a fixed cost, and so raises the limits.
+_MOST_STEPS = 4096
+_MOST_ROWS = 2**16
+_MOST_BYTES, _BYTES_PER_READER = 24 * 2**20, 3 * 2**20
+_MOST_SECONDS = 0.04
+_LEAD = 32  # and until it lasts the caller so many times as long as it took to read
+
+
+class ChunkSizer:
+    def __init__(self, context: Context, readers: int, handed: Callable[[], int] | None) -> None:
+        """`handed` tells how many batches the caller has taken, if there is a caller."""
+        self._handed = handed
+        self._most_rows = _MOST_ROWS * max(1, len(context.sources) // 25)
+        self._most_bytes = min(
+            _MOST_BYTES + _BYTES_PER_READER * readers, max(context.store.memory / 8, _BYTES_PER_READER)
+        )
+        self._steps = self._wanted = 1  # of the last chunk, and of the next
+        self._began, self._taken = time.perf_counter(), 0
+        self._seconds, self._quickest = 0.0, float("inf")
+
+    def begin(self) -> int:
+        """The steps of the chunk that starts now."""
+        now, steps = time.perf_counter(), self._wanted
+        if self._handed is not None:
+            taken = self._handed()
+            enough = _LEAD * self._seconds * (taken - self._taken) / max(now - self._began, 1e-9)
+            # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
+            steps, self._taken = min(steps, max(self._steps, int(enough)), 8 * taken + 1), taken
+        self._began = now
+        return steps
+
+    def end(self, steps: int, rows: int, size: float) -> None:
+        """The chunk had so many steps, which kept so many rows and bytes alive."""
+        self._steps, self._seconds = steps, time.perf_counter() - self._began
+        # The quickest chunk so far shows the fixed cost of one, which a longer chunk must make small.
+        seconds, quickest = self._seconds, min(self._quickest, self._seconds)
+        growth = 4 if seconds < 2 * quickest else 2 if seconds < _MOST_SECONDS + 8 * quickest else 1
+        limits = _MOST_STEPS / steps, self._most_rows / rows, self._most_bytes / (size + 1)
+        self._wanted, self._quickest = max(1, int(steps * min(growth, *limits))), quickest

@@ -1,0 +1,150 @@
+"""Running the tasks that a cache still lacks."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeAlias
+
+import msgspec
+import pyarrow as pa
+
+from plait.core.step import Step
+from plait.prepare import splitting
+from plait.prepare.folder import WORK, Folder
+from plait.prepare.manifest import FORMAT, Manifest, Shard
+from plait.prepare.shards import plain_type
+from plait.prepare.source import CacheSource, ReadCache, broken, joint_schema
+from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
+from plait.runtime.executor import REQUESTS, thread_map
+from plait.steps.pack import Pack
+from plait.steps.read import Read
+
+Engine: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # like `map`
+
+
+def finish(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> Manifest:
+    """Writes the missing shards. Gives the manifest to save."""
+    staging = folder / WORK / "documents"
+    (folder / WORK).make()
+    if splitting.is_divisible(step):
+        markers = _side_by_side(*splitting.divided(step), folder, engine)
+    elif isinstance(step, Pack) and splitting.is_divisible(step.upstream) and (engine or staging.entries()):
+        markers = _in_two_stages(step, folder, staging, engine)
+    else:
+        markers = _one_by_one(step, folder)
+
+    shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(step, folder))]
+    joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
+    losses: Counter[str] = Counter()
+    for each in *(marker.losses for marker in markers), *_inherited_losses(step):
+        losses.update(each)
+    return Manifest(FORMAT, facts, dict(sorted((+losses).items())), shards, step.traits.packed)
+
+
+def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:
+    """Writes some shards of a finished cache again, exactly as they were."""
+    numbers, divisible = {shard.task for shard in lost}, splitting.is_divisible(step)
+    pipeline, tasks = splitting.divided(step) if divisible else (step, [])
+    writer = Writer(pipeline, folder, False, {shard.name: shard for shard in shards}, {shard.name for shard in lost})
+    with closing(writer):
+        if not lost[0].rows:
+            _empty_shard(writer)
+        elif divisible:
+            list(_shown(map(writer, [task for task in tasks if task.number in numbers]), folder, len(numbers)))
+        else:
+            list(zip(range(max(numbers) + 1), _shown(_in_turn(step, writer), folder), strict=False))
+    for shard in broken(lost, folder.entries()):
+        raise cannot_repair(folder, shard.name)
+
+
+def _side_by_side(
+    step: Step, tasks: list[Task], folder: Folder, engine: Engine | None, with_lengths: bool = False
+) -> list[Marker]:
+    found = thread_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
+    markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
+    missing = [task for task in tasks if task.number not in markers]
+    with closing(Writer(step, folder, with_lengths)) as writer:
+        written = _shown((engine or map)(writer, missing), folder, len(missing))
+        markers.update(zip([task.number for task in missing], written, strict=True))
+    return [markers[task.number] for task in tasks]
+
+
+def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, engine: Engine | None) -> list[Marker]:
+    """Stores the documents side by side, and then packs them side by side."""
+    (staging / WORK).make()
+    markers = _side_by_side(
+        *splitting.divided(splitting.Documents(pack.upstream, pack)), staging, engine, with_lengths=True
+    )
+    shards = [shard for marker in markers for shard in marker.shards]
+    before = [Marker([], marker.losses, []) for marker in markers]
+    if not shards:
+        return before
+    documents = ReadCache.over(CacheSource(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
+    tasks, losses = splitting.packing_tasks(pack, staging, shards)
+    packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, engine)
+    # Their own losses may be those of a killed run in one stage, which count the filters' again.
+    return [*before, Marker([shard for marker in packed for shard in marker.shards], losses, [])]
+
+
+def _one_by_one(step: Step, folder: Folder) -> list[Marker]:
+    finished = _finished(folder)
+    with closing(Writer(step, folder)) as writer:
+        return list(_shown(_in_turn(step, lambda task: finished(task) or writer(task)), folder))
+
+
+def _in_turn(step: Step, run: Callable[[Task], Marker]) -> Iterator[Marker]:
+    """Each task starts where the one before it has ended."""
+    cursor: Cursor = []
+    for number in count():
+        task = Task(number, cursor, splitting.task_rows(step, number))
+        yield (marker := run(task))
+        if marker.rows < task.rows:
+            return
+        cursor = marker.cursor
+
+
+def _finished(folder: Folder) -> Callable[[Task], Marker | None]:
+    entries, markers = folder.entries(), (folder / WORK).entries()
+
+    def marker_of(task: Task) -> Marker | None:
+        if marker_name(task.number) in markers:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                marker = msgspec.json.decode((folder / WORK).read(marker_name(task.number)) or b"", type=Marker)
+                return None if broken(marker.shards, entries) else marker
+        return None
+
+    return marker_of
+
+
+def _empty_shard(writer: Writer) -> Shard:
+    """Keeps the columns of a result without rows."""
+    columns = writer.step.traits.columns or {}
+    schema = pa.schema([(name, plain_type(kind or pa.null())) for name, kind in columns.items()])
+    return writer.write("00000-0.arrow", [pa.RecordBatch.from_pylist([], schema)])
+
+
+def _inherited_losses(step: Step) -> Iterator[Mapping[str, int]]:
+    for _, (first, *_) in step.walk():
+        if isinstance(first, Read):
+            yield first.source.losses if isinstance(first, ReadCache) else {"bad_records": first.source.skipped}
+
+
+def _shown(markers: Iterable[Marker], folder: Folder, total: int | None = None) -> Iterator[Marker]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield from markers
+        return
+    from rich import console, progress
+
+    _, *columns = progress.Progress.get_default_columns()
+    title = progress.TextColumn("Caching {task.description}: {task.fields[rows]:,} rows", markup=False)
+    with progress.Progress(title, *columns, console=console.Console(stderr=True), transient=True) as bar:
+        line, rows = bar.add_task(folder.path, total=total, rows=0), 0
+        for marker in markers:
+            rows += marker.rows
+            bar.update(line, advance=1, rows=rows)
+            yield marker

@@ -1,0 +1,111 @@
+"""`Dataset.cache`: a finite pipeline's rows, computed once into Arrow shards and read from there.
+
+_cache.json            what it was made from and, once finished, every shard and block
+00000-0.arrow, ...     the shards
+_work/00000.complete   a marker for each finished task, until all are
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any, cast
+
+from plait.core.step import Step
+from plait.errors import ConfigError, DataError, column_names
+from plait.prepare import manifest as manifests
+from plait.prepare.build import Engine, finish, repair
+from plait.prepare.folder import WORK, Entries, Folder
+from plait.prepare.manifest import FORMAT, Manifest
+from plait.prepare.source import CacheSource, ReadCache, broken, told
+from plait.sources import listing
+
+
+def cached(
+    step: Step, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
+) -> ReadCache:
+    """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
+    place, facts = Folder.at(folder, storage_options), manifests.made_from(step, version)
+    if step.traits.endless:
+        raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
+
+    manifest, entries = _examined(place, facts)
+    if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only
+        with place.locked(lambda: _is_whole(*_examined(place, facts))):
+            manifest, entries = _examined(place, facts)
+            if not _is_whole(manifest, entries):
+                manifest, entries = _completed(step, place, facts, manifest, engine), place.entries()
+    elif engine and (place / WORK).exists():  # it was killed while clearing up, and this may be large
+        place.remove(WORK)
+    assert manifest is not None
+    return ReadCache.over(CacheSource(place, manifest, entries))
+
+
+def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
+    """What `cached` gives, if `path` is a cache folder."""
+    if not isinstance(path, str | os.PathLike) or "*" in str(path):
+        return None
+    folder = Folder.at(listing.one_path("paths", path), storage_options)
+    if not folder.exists() or (manifest := manifests.load(folder)) is None:
+        return None
+    if not manifest.shards:
+        raise DataError(f"The cache {folder.path} is unfinished. Run the cache() or `plait prepare` that began it.")
+    entries = folder.entries()
+    _refuse_foreign(folder, manifest, entries)
+    source = CacheSource(folder, manifest, entries)
+    return ReadCache.over(
+        source if columns is None else cast(CacheSource, source.select(column_names("columns", columns)))
+    )
+
+
+def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
+    return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
+
+
+def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
+    # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
+    entries, has_work, manifest = folder.entries(), (folder / WORK).exists(), manifests.load(folder)
+    if has_work and manifest is None:  # it would be deleted in the end
+        entries = {**entries, WORK: None}
+    if manifest and manifest.shards and broken(manifest.shards, entries):
+        entries = folder.entries()
+    if manifest and (manifest.shards or entries or (folder / WORK).entries()):  # else nothing was made yet
+        manifests.refuse_other(folder, manifest.made_from, facts)
+    _refuse_foreign(folder, manifest, entries)
+    return manifest, entries
+
+
+def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries) -> None:
+    if manifest is None:
+        foreign = set(entries)
+    elif manifest.shards:  # a README may have joined it since
+        data = {name for name, file in entries.items() if listing._is_data(listing.Node(name, file))}
+        foreign = data - {shard.name for shard in manifest.shards}
+    else:
+        foreign = {name for name in entries if not listing.CACHE_SHARD.fullmatch(name)}
+    if foreign:
+        raise ConfigError(
+            f"{folder.path} holds {min(foreign)}, which is no part of a cache. A cache needs a folder of its own."
+        )
+
+
+def _completed(
+    step: Step, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
+) -> Manifest:
+    if manifest and manifest.shards:
+        lost = broken(manifest.shards, folder.entries())
+        more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
+        warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
+        repair(step, folder, manifest.shards, lost)
+    else:
+        Manifest(FORMAT, facts).save(folder)
+        manifest = finish(step, folder, facts, engine)
+        names = {shard.name for shard in manifest.shards}
+        for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
+            folder.remove(stray)
+        manifest.save(folder)
+        if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
+            warnings.warn(f"{folder.path} was cached with {told(dropped)}. Its explain() says so too.", stacklevel=4)
+    folder.remove(WORK)
+    folder.remove_drafts()
+    return manifest

@@ -1,0 +1,100 @@
+"""What a cache folder says of itself. This is a stored format: tests/samples/cache-v1 pins it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from plait.core.context import name_of
+from plait.core.step import Step
+from plait.errors import ConfigError, DataError
+from plait.prepare.folder import Folder
+from plait.steps.mix import Mix
+from plait.steps.read import Read
+
+FORMAT = 1
+NAME = "_cache.json"
+BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("length", "<i8")])
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """One Arrow file."""
+
+    name: str  # <task>-<number within it>.arrow
+    size: int  # bytes
+    digest: str  # as a scan of the file gives it
+    schema: bytes
+    start: int  # of its first record batch; the others follow without gaps
+    blocks: bytes  # a BLOCK for each record batch. As JSON lists, those of 10 TB would take a gigabyte to load.
+
+    @property
+    def rows(self) -> int:
+        return int(np.frombuffer(self.blocks, BLOCK)["rows"].sum())
+
+    @property
+    def task(self) -> int:
+        return int(self.name.partition("-")[0])
+
+
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    format: int
+    made_from: dict[str, str]
+    losses: dict[str, int] = {}  # rows and tokens filtered, dropped or padded on the way here
+    shards: list[Shard] = []  # none until all are written
+    packed: bool = False
+
+    def save(self, folder: Folder) -> None:
+        folder.write(NAME, msgspec.json.encode(self) + b"\n")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def load(folder: Folder) -> Manifest | None:
+    data = folder.read(NAME)
+    if data is None:
+        return None
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+            raise DataError(f"{folder.path} is a cache of format {found}, and this plait reads {FORMAT}. Upgrade it.")
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DataError(f"{folder.path}/{NAME} is damaged ({error}). Restore it, or delete the folder.") from None
+
+
+def checksum(data: Any) -> int:
+    return xxhash.xxh3_64_intdigest(data) >> 32
+
+
+def made_from(step: Step, version: Any) -> dict[str, str]:
+    """All that plait can know of what decides a pipeline's rows."""
+    try:
+        return {"version": json.dumps(version, sort_keys=True), **dict(_facts(step))}
+    except (TypeError, ValueError):
+        raise ConfigError(f"version must be text, a number or other plain JSON, not {version!r:.80}.") from None
+
+
+def _facts(step: Step) -> Iterator[tuple[str, str]]:
+    for path, chain in step.walk():
+        first, of = chain[0], f" of {name_of(path)!r}" if path else ""
+        if isinstance(first, Read):
+            yield f"data{of}", first.data()
+            yield f"columns{of}", json.dumps(first.source.schema.names, ensure_ascii=False)
+        if isinstance(first, Mix):
+            yield f"weights{of}", json.dumps(first.phases, sort_keys=True, ensure_ascii=False)
+        yield f"steps{of}", " ".join(each.describe() for each in chain)
+
+
+def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str]) -> None:
+    for fact in {**now, **then}:
+        if then.get(fact) != now.get(fact):
+            raise ConfigError(
+                f"The cache {folder.path} was made from another pipeline. Delete it, or choose another folder.\n"
+                f"  {fact} then: {then.get(fact, 'none')}\n  {fact} now:  {now.get(fact, 'none')}"
+            )

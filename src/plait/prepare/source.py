@@ -1,0 +1,114 @@
+"""A finished cache as a source. Its manifest stands in for a scan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from plait.core.step import Traits
+from plait.errors import DataError
+from plait.formats.base import FileLayout, ScanOptions, Unit
+from plait.formats.schema import conform, read_schema, unite, validate
+from plait.order.grouping import offsets_of
+from plait.prepare.folder import Entries, Folder
+from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.sources.catalog import Scan, reading
+from plait.sources.files import FileSource
+from plait.steps.read import Read
+
+_REPAIR = "The cache() or `plait prepare` that made it will write it again."
+_PLAIN = {"compressed": False, "dictionaries": False}
+
+
+class CacheSource(FileSource):
+    def __init__(self, folder: Folder, manifest: Manifest, entries: Entries) -> None:
+        for shard in broken(manifest.shards, entries):
+            what = "has changed size" if shard.name in entries else "is missing"
+            raise DataError(f"{folder.path}/{shard.name} {what}. {_REPAIR}")
+        shards = manifest.shards
+        files = [file for shard in shards if (file := entries[shard.name])]
+        blocks = np.frombuffer(b"".join(shard.blocks for shard in shards), BLOCK)
+        bounds = offsets_of(np.array([len(shard.blocks) // BLOCK.itemsize for shard in shards]))
+        offsets = offsets_of(blocks["length"])
+        shifts = np.repeat(np.array([shard.start for shard in shards]) - offsets[bounds[:-1]], np.diff(bounds))
+        units = np.zeros((len(blocks), len(Unit._fields)), "<i8")
+        units[:, 0], units[:, 1], units[:, 2] = blocks["rows"], offsets[:-1] + shifts, blocks["length"]
+        scans = [
+            Scan(file.url, file.size, file.stamp, "arrow", [], _layout(shard, units[low:high].tobytes()))
+            for file, shard, (low, high) in zip(files, shards, pairwise(bounds.tolist()), strict=True)
+        ]
+        del units
+        schema = joint_schema([shard.schema for shard in shards])
+        super().__init__(folder.path, files, scans, ScanOptions(), None, folder.options)
+        self.schema, self.packed, self._checksums = schema, manifest.packed, blocks["checksum"].copy()
+        self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
+        self._verified: set[int] = set()
+
+    def is_zero_copy(self, block: int) -> bool:
+        return block in self._verified and super().is_zero_copy(block)  # a checksum is worth a thread
+
+    def decode(self, block: int) -> pa.RecordBatch:
+        index, unit, part, parts = self._locate(block)  # a run of huge rows may have been cut into parts
+        file, schema = self._files[index], self._scans[index].layout.schema
+        data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
+        if (self.remote or block not in self._verified) and checksum(data) != self._checksums[number]:
+            raise DataError(f"{file.name} is damaged. Delete it. {_REPAIR}")
+        self._verified.add(block)
+        with reading(file, "arrow"):
+            rows = pa.ipc.read_record_batch(data, read_schema(schema))
+            rows = conform(rows.slice(unit.rows * part // parts, self.block_rows[block]), self.schema, file.name)
+            validate(rows)
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class ReadCache(Read):
+    source: CacheSource
+
+    @staticmethod
+    def over(source: CacheSource) -> ReadCache:
+        return ReadCache(source, 0, int(source.block_rows.sum()))
+
+    def derive(self) -> Traits:
+        return replace(super().derive(), packed=self.source.packed)
+
+    def explain(self) -> str:
+        return super().explain() + (f" [cached with {told(self.source.losses)}]" if self.source.losses else "")
+
+
+def told(losses: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in losses.items())
+
+
+def broken(shards: list[Shard], entries: Entries) -> list[Shard]:
+    return [shard for shard in shards if getattr(entries.get(shard.name), "size", None) != shard.size]
+
+
+def joint_schema(serialized: list[bytes]) -> pa.Schema:
+    """The types that hold the rows of all these schemas. Lists of one fixed length keep it."""
+    distinct = list(dict.fromkeys(serialized))
+    try:
+        joint = unite([("some rows", each) for each in distinct], None)
+    except DataError as error:
+        cause = str(error).partition(" Fix the files")[0]
+        raise DataError(f"These rows cannot be cached. {cause} Give each column one type.") from None
+    fields = [field for each in distinct for field in read_schema(each)]
+    return pa.schema(
+        (new.name, _fixed(new.type, {old.type for old in fields if old.name == new.name})) for new in joint
+    )
+
+
+def _fixed(joint: pa.DataType, kinds: set[pa.DataType]) -> pa.DataType:
+    kinds -= {pa.null()}
+    lengths = {getattr(kind, "list_size", None) for kind in kinds}
+    if len(kinds) < 2 or len(lengths) > 1 or None in lengths:
+        return kinds.pop() if len(kinds) == 1 else joint
+    return pa.list_(_fixed(joint.value_type, {kind.value_type for kind in kinds}), *lengths)
+
+
+def _layout(shard: Shard, units: bytes) -> FileLayout:
+    return FileLayout(shard.digest, units, shard.schema, details=_PLAIN)

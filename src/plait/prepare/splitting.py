@@ -1,0 +1,134 @@
+"""How a pipeline is cut into tasks. The cuts decide the shards, so they ignore who runs the tasks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from plait.core.context import Context, History
+from plait.core.protocols import Cursors, Reader, Streaming
+from plait.core.step import RowWise, Step, Traits, Transform
+from plait.errors import DataError
+from plait.order.grouping import offsets_of
+from plait.prepare.folder import WORK, Folder
+from plait.prepare.manifest import Shard
+from plait.prepare.tasks import Task, lengths_name, losses_between
+from plait.rows.buffers import to_arrow
+from plait.rows.table import Rows
+from plait.sources.base import Place, Source
+from plait.steps.filter import Filter
+from plait.steps.pack import Pack
+from plait.steps.read import Read
+
+_FIRST_ROWS, _FIRST_TOKENS = 256, 2**18
+_DOUBLINGS, _TASKS_PER_DOUBLING = 8, 8
+
+
+def task_rows(step: Step, number: int) -> int:
+    """Tasks start small and grow, so a kill costs a ninth at most, and large data makes few files."""
+    lengths = [each.packer.length for _, chain in step.walk() for each in chain if isinstance(each, Pack)]
+    first = max(1, min(_FIRST_ROWS, _FIRST_TOKENS // max(lengths, default=1)))
+    return first << min(_DOUBLINGS, number // _TASKS_PER_DOUBLING)
+
+
+def is_divisible(step: Step) -> bool:
+    """Whether any range of the source can be worked on alone."""
+    first, *rest = step.chain()
+    return isinstance(first, Read) and all(isinstance(each, RowWise | Filter) for each in rest)
+
+
+def divided(step: Step) -> tuple[Step, list[Task]]:
+    """A task for each range of the source, and the pipeline that ends where a range does."""
+    read, *rest = step.chain()
+    assert isinstance(read, Read)
+    size, blocks = read.stop - read.start, offsets_of(read.source.block_rows) - read.start
+    cuts = [0]
+    while cuts[-1] < size:
+        rows = task_rows(read, len(cuts) - 1)
+        stop = min(size, cuts[-1] + rows)
+        block_end = min(size, int(blocks[blocks.searchsorted(stop)]))
+        cuts.append(block_end if block_end - stop <= rows else stop)  # so that a block is decoded once
+    step = _Ranges(read, dict(pairwise(cuts)))
+    for each in rest:
+        assert isinstance(each, Transform)
+        step = replace(each, upstream=step)
+    return step, [Task(number, [start]) for number, start in enumerate(cuts[:-1])]
+
+
+@dataclass(frozen=True, eq=False)
+class _Ranges(Step):
+    read: Read
+    stops: dict[int, int]  # by start
+
+    def derive(self) -> Traits:
+        return replace(self.read.traits, indexed=False)
+
+    def describe(self) -> str:
+        return self.read.describe()
+
+    def bind(self, context: Context) -> Streaming:
+        indexed = self.read.bind(context)
+
+        def open_range(lane: int, pass_: int, cursor: Cursors) -> Reader:
+            return replace(indexed, size=self.stops[int(cursor[0])]).stream(context).open(lane, pass_, cursor)
+
+        return replace(indexed.stream(context), open=open_range)
+
+
+@dataclass(frozen=True, eq=False)
+class Documents(RowWise):
+    """What `pack` is about to pack, checked while errors can still name the user's file."""
+
+    pack: Pack
+
+    def describe(self) -> str:
+        return "documents"
+
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        return lambda rows: self.pack.packer.documents(self.pack, context, rows)
+
+
+def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tuple[list[Task], Counter[str]]:
+    """Where each task starts in packing stored documents, and what the packing will lose.
+
+    A row depends on all the documents before it, but only on their lengths. Packing moves references, so
+    packing blank documents of those lengths finds the cursors without reading a token.
+    """
+    packer = replace(pack.packer, names=("blank",), boundaries=False, pad_id=pack.packer.pad_id and 0)
+    with closing(Context.start(History())) as context:
+        stream = Pack(Read.whole(_Blanks(folder, documents)), pack.method, packer).bind(context)
+        reader = stream.open(0, 0, np.zeros(len(stream.fields), np.int64))
+        tasks: list[Task] = []
+        while not tasks or len(reader.read(tasks[-1].rows)[0]) == tasks[-1].rows:
+            tasks.append(Task(len(tasks), reader.cursor.tolist(), task_rows(pack, len(tasks))))
+        return tasks, losses_between(stream, tasks[0].cursor, reader.cursor.tolist())
+
+
+class _Blanks(Source):
+    in_memory = True  # zeros that nobody reads take none
+
+    def __init__(self, folder: Folder, shards: Sequence[Shard]) -> None:
+        self._work, self._names = folder / WORK, [lengths_name(shard.name) for shard in shards]
+        self.name, self.file_count, self.fingerprint = folder.path, len(shards), ""
+        self.schema = pa.schema([("blank", pa.large_list(pa.int8()))])
+        self.block_rows = np.array([shard.rows for shard in shards], np.int64)
+
+    def decode(self, block: int) -> pa.RecordBatch:
+        data = self._work.read(self._names[block]) or b""
+        if len(data) != 4 * self.block_rows[block]:
+            raise DataError(f"{self._work.path}/{self._names[block]} is damaged. Delete {self.name}, and try again.")
+        offsets = offsets_of(np.frombuffer(data, "<u4").astype(np.int64))
+        blanks = pa.LargeListArray.from_arrays(to_arrow(offsets), to_arrow(np.zeros(offsets[-1], np.int8)))
+        return pa.RecordBatch.from_arrays([blanks], schema=self.schema)
+
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        return [Place(self.name, row) for row in rows]
+
+    def select(self, columns: Sequence[str]) -> Source:
+        return self

@@ -1,0 +1,117 @@
+"""The unit of work: open the pipeline at a cursor, write so many rows, leave a marker. It can be repeated."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from plait.core.context import Context, History
+from plait.core.protocols import COUNTERS, Reader, Streaming
+from plait.core.step import Step
+from plait.errors import DataError
+from plait.prepare.folder import WORK, Folder
+from plait.prepare.manifest import Shard
+from plait.prepare.shards import files_of, write_shard
+from plait.rows.buffers import offsets_in
+
+Cursor = list[int | str]
+
+
+class Task(NamedTuple):
+    number: int
+    cursor: Cursor  # its last values; those before them are 0
+    rows: int = sys.maxsize  # at most
+
+
+class Marker(msgspec.Struct):
+    """Says that a task is complete."""
+
+    shards: list[Shard]
+    losses: dict[str, int]
+    cursor: Cursor  # after its last row
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+
+@dataclass
+class Writer:
+    """Runs one pipeline's tasks, here or as a copy in a worker process."""
+
+    step: Step
+    folder: Folder
+    with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
+    repairing: Mapping[str, Shard] = field(default_factory=dict)  # a finished cache's shards,
+    lost: Collection[str] = ()  # and the only ones to write again
+    _open: tuple[Context, Streaming] | None = field(default=None, init=False)
+    _reader: Reader | None = field(default=None, init=False)  # an iterable would replay if it were opened again
+
+    def __call__(self, task: Task) -> Marker:
+        if self._open is None:
+            context = Context.start(History())
+            self._open = context, self.step.bind(context).stream(context)
+        context, stream = self._open
+        start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor
+        reader, self._reader = self._reader, None
+        if reader is None or reader.cursor.tolist() != start:
+            reader = stream.open(0, 0, np.array(start, object if str in map(type, start) else np.int64))
+
+        shards: list[Shard] = []
+        losses: Counter[str] = Counter()
+        for number, (blocks, cut) in enumerate(files_of(context, reader, task.rows)):
+            shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks))
+            losses["dropped_tokens"] += cut
+        end = reader.cursor.tolist()
+        marker = Marker(shards, losses + losses_between(stream, start, end), end)
+        if not self.repairing:
+            (self.folder / WORK).write(marker_name(task.number), msgspec.json.encode(marker))
+        self._reader = reader if marker.rows == task.rows else None
+        return marker
+
+    def write(self, name: str, blocks: list[Any]) -> Shard:
+        if self.repairing and name not in self.lost:
+            if name not in self.repairing:
+                raise cannot_repair(self.folder, min(self.lost))
+            return self.repairing[name]
+        if self.with_lengths:
+            lengths = np.concatenate([np.diff(offsets_in(block.column(0))) for block in blocks])
+            (self.folder / WORK).write(lengths_name(name), lengths.astype("<u4").tobytes())
+        with self.folder.writing(name) as draft:
+            shard = write_shard(draft, name, blocks)
+            if self.repairing and shard != self.repairing[name]:
+                raise cannot_repair(self.folder, name)
+        return shard
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open[0].close()
+
+
+def losses_between(stream: Streaming, start: Cursor, end: Cursor) -> Counter[str]:
+    losses: Counter[str] = Counter()
+    for each, before, after in zip(stream.fields, start, end, strict=True):
+        if each.name in COUNTERS:
+            losses[each.name] += int(after) - int(before)
+    return losses
+
+
+def marker_name(task: int) -> str:
+    return f"{task:05}.complete"
+
+
+def lengths_name(shard: str) -> str:
+    return f"{shard}.lengths"
+
+
+def cannot_repair(folder: Folder, name: str) -> DataError:
+    return DataError(
+        f"{folder.path}/{name} is missing or damaged, and the pipeline no longer gives the rows that it held. "
+        "Restore it, or delete the folder."
+    )

@@ -1,0 +1,88 @@
+"""Users' sources and steps, by the names that recipes give them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from plait.dataset import Dataset, from_rows, read_blt
+from plait.errors import ConfigError
+from plait.tools.pad import Pad
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+ENTRY_POINTS = "plait.recipes"
+
+SOURCES: dict[str, Function] = {"read_blt": read_blt, "from_rows": from_rows}
+STEPS: dict[str, Function] = {
+    name: method
+    for name, method in vars(Dataset).items()
+    if inspect.isfunction(method) and method.__annotations__.get("return") == "Dataset" and name != "map"
+}
+COLLATES: dict[str, Function] = {"pad": Pad}
+BUILT_IN = {"read", *SOURCES, *STEPS}  # a recipe says `path` for read
+_TAKEN = {*BUILT_IN, *COLLATES, "map", "path", "weight", "steps", "sources", "mix", "then"}
+
+_registered: dict[str, Function] = {}
+
+
+@overload
+def register(name: str | None = None, /) -> Callable[[F], F]: ...
+@overload
+def register(name: F, /) -> F: ...
+def register(name: Any = None, /) -> Any:
+    """Lets recipes name a function or class: `@register`, or `@register("name")`. Case is ignored.
+
+    A source returns a dataset, a step takes one first and returns another, and a collate takes a batch first.
+    """
+    if name is None:
+        return register
+    if isinstance(name, str):
+        return lambda function: _add(name, function)
+    return _add(getattr(name, "__name__", ""), name)
+
+
+def _add(name: str, function: F) -> F:
+    if not callable(function):
+        raise ConfigError(f"register takes a function or a class, not {function!r}.")
+    if not name.strip() or name == "<lambda>":
+        raise ConfigError(f'{function!r} needs a name: register("name")(function).')
+    key = name.casefold()
+    if key in _TAKEN:
+        raise ConfigError(f"{name!r} has a meaning in recipes already. Choose another name.")
+    if (first := _registered.setdefault(key, function)) is not function:
+        raise ConfigError(f"{name!r} is registered already, as {_title(first)}. Choose another name.")
+    return function
+
+
+def find(name: str, built_in: dict[str, Function]) -> Function | None:
+    """An installed package is imported only when its entry point is named."""
+    key = name.casefold()
+    if key in _TAKEN:
+        return built_in.get(key)
+    offers = {} if key in _registered else {p.value: p for p in _entry_points() if p.name.casefold() == key}
+    if len(offers) > 1:
+        raise ConfigError(f"Several installed packages offer {name!r}: {', '.join(offers)}. Uninstall one.")
+    for value, point in offers.items():
+        try:
+            function = point.load()
+        except Exception as error:
+            raise ConfigError(f"{name!r} ({value}) cannot be imported: {error!r}") from error
+        _add(name, function)
+    return _registered.get(key)
+
+
+def names(built_in: dict[str, Function]) -> list[str]:
+    return sorted({*built_in, *_registered, *(point.name.casefold() for point in _entry_points())})
+
+
+def _entry_points() -> Any:
+    from importlib.metadata import entry_points
+
+    return entry_points(group=ENTRY_POINTS)
+
+
+def _title(function: Function) -> str:
+    return f"{function.__module__}.{function.__qualname__}" if hasattr(function, "__qualname__") else "it"

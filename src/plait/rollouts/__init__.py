@@ -1,5 +1,0 @@
-"""A store for the rollouts of reinforcement learning, between generating them and training on them."""
-
-from plait.rollouts.store import RolloutStore
-
-__all__ = ["RolloutStore"]

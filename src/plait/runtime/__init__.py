@@ -1,0 +1,1 @@
+"""Who does the work: decoded blocks, threads and worker processes. Nothing here bears on the order."""

@@ -1,0 +1,1 @@
+"""Stored rows as the steps see them: listing files, their catalogs, and tables in memory."""

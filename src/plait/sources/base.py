@@ -1,0 +1,55 @@
+"""What the steps need to know of stored rows, wherever and however they are stored."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+
+class Place(NamedTuple):
+    """Where a row lies."""
+
+    file: str
+    row: int  # 0-based among the file's records
+    line: int | None = None  # 1-based, in files that have lines
+
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.row + 1}" if self.line is None else f"{self.file}, line {self.line}"
+
+
+class Source(ABC):
+    """Rows in a fixed order, cut into blocks that decode alone. Immutable, and safe to share over threads."""
+
+    name: str  # for people: the path as it was given
+    schema: pa.Schema
+    block_rows: npt.NDArray[np.int64]  # each block's row count, all above 0
+    fingerprint: str  # 16 hex digits that follow the content, whichever columns are read
+    file_count: int
+    skipped: int = 0  # bad records left out
+    in_memory = False  # `decode` only points at rows that are in memory anyway
+    remote = False  # `decode` mostly waits for a network
+
+    def is_zero_copy(self, block: int) -> bool:
+        """Whether decoding this block is too little work to hand to a thread."""
+        return False
+
+    def is_mapped(self, block: int) -> bool:
+        """Whether this block's rows lie in a mapped file, and so outside the memory budget."""
+        return False
+
+    @abstractmethod
+    def decode(self, block: int) -> pa.RecordBatch:
+        """A block's rows, with exactly `schema`."""
+
+    @abstractmethod
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        """Where these rows of the source lie. Off the hot path: it may read the files."""
+
+    @abstractmethod
+    def select(self, columns: Sequence[str]) -> Source:
+        """The same rows with only these columns of `schema`, in this order."""

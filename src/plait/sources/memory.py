@@ -1,0 +1,85 @@
+"""Rows that are in memory already, as a source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from plait.sources.base import Place, Source
+
+_BLOCK_ROWS = 1000  # part of the order
+
+
+class TableSource(Source):
+    in_memory = True
+    file_count = 0
+
+    def __init__(self, table: pa.Table, name: str = "from_rows") -> None:
+        self._table, self.name, self.schema = table, name, table.schema
+        self.block_rows = np.diff(np.append(np.arange(0, table.num_rows, _BLOCK_ROWS), table.num_rows))
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        digest = xxhash.xxh3_64(self.name.encode())
+        for name in sorted(self.schema.names):
+            digest.update(name.encode())
+            for block in range(len(self.block_rows)):
+                for part in content(self._array(name, block)):
+                    digest.update(part)
+        return digest.hexdigest()
+
+    def decode(self, block: int) -> pa.RecordBatch:
+        return pa.RecordBatch.from_arrays([self._array(name, block) for name in self.schema.names], schema=self.schema)
+
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        return [Place(self.name, row) for row in rows]
+
+    def select(self, columns: Sequence[str]) -> Source:
+        return TableSource(self._table.select(columns), self.name)
+
+    def _array(self, name: str, block: int) -> pa.Array:
+        column = self._table[name].slice(block * _BLOCK_ROWS, _BLOCK_ROWS)
+        return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+
+
+def content(array: pa.Array) -> Iterator[Any]:
+    """Bytes that follow an array's values, and not how Arrow happens to lay them out or Python to print them."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind):
+        yield from content(array.storage if isinstance(kind, pa.BaseExtensionType) else array.dictionary_decode())
+        return
+    if pa.types.is_run_end_encoded(kind) or pa.types.is_union(kind):
+        for each in array:
+            yield from content(pa.nulls(1) if each.value is None else pa.repeat(each.value, 1))
+        return
+    if kind in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view(), pa.large_string()):
+        array = array.cast(pa.large_binary())
+    if pa.types.is_map(kind):
+        array = array.cast(pa.list_(pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])))
+    if array.null_count:
+        yield bytes(array.is_null().to_pylist())
+        array = array.drop_null()
+    start, stop = array.offset, array.offset + len(array)
+    if not len(array):
+        return
+    if array.type == pa.large_binary():
+        offsets = np.frombuffer(array.buffers()[1], np.int64)[start : stop + 1]
+        yield np.diff(offsets)
+        yield memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
+    elif pa.types.is_struct(kind):
+        # By name: some versions of Arrow sort a dict's keys, and others keep their order.
+        for field, child in sorted(zip(kind, array.flatten(), strict=True), key=lambda pair: pair[0].name):
+            yield field.name.encode()
+            yield from content(child)
+    elif hasattr(array.type, "value_type"):  # a list of any kind
+        yield from content(array.value_lengths().cast(pa.int64()))
+        yield from content(array.flatten())
+    elif kind == pa.bool_():
+        yield from content(array.cast(pa.uint8()))
+    else:
+        yield memoryview(array.buffers()[1] or b"")[start * kind.byte_width : stop * kind.byte_width]

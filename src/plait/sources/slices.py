@@ -1,0 +1,97 @@
+"""A giant row group or record batch as several blocks: decoded once into the cache, then mapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from plait.errors import DataError
+from plait.formats.base import MIB, Ints
+from plait.formats.records import Mask
+from plait.io import disk_cache
+from plait.io.local import mapped
+from plait.runtime.executor import checkpoint
+
+ENTRY = 24  # an entry ends with each part's offset, length and checksum, as uint64
+
+
+def count(rows: Ints, lengths: Ints, cut: Mask) -> Ints:
+    """Into how many blocks each of a source's units is cut. Part of the state format.
+
+    A shuffle scatters a unit's blocks over the pass, so they are decoded once only while the cache holds all
+    cut units. A source with too many for that is cut no finer than memory demands.
+    """
+    parts = np.maximum(-(-rows // 4_096), -(-lengths // (4 * MIB)))
+    if lengths[cut].sum() > 8_192 * MIB:
+        parts = -(-lengths // (256 * MIB))
+    return np.where(cut, np.clip(parts, 1, rows), 1)
+
+
+def sizes(rows: Ints, parts: Ints) -> Ints:
+    """The rows of each block. Part k of n starts at row `rows * k // n` of its unit."""
+    k = np.arange(parts.sum()) - np.repeat(np.cumsum(parts) - parts, parts)
+    rows, n = np.repeat(rows, parts), np.repeat(parts, parts)
+    counts: Ints = rows * (k + 1) // n - rows * k // n
+    return counts
+
+
+def joined(batches: list[pa.RecordBatch], file: str) -> pa.RecordBatch:
+    try:
+        return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
+        raise DataError(
+            f"{file} has a block with over 2 GiB in one column ({error}). Write it in smaller row groups."
+        ) from error
+
+
+def read(
+    key: object, batches: Callable[[], Iterable[pa.RecordBatch]], rows: int, part: int, parts: int, file: str
+) -> pa.RecordBatch:
+    """One of `parts` near-equal parts of the `rows` that `batches` gives."""
+
+    def write(out: BinaryIO) -> None:
+        index = []
+        for pieces in _recut(batches(), sizes(np.array([rows]), np.array([parts])).tolist()):
+            batch, sink = joined(pieces, file), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write_batch(batch)
+            data = sink.getvalue()
+            index.append((out.tell(), data.size, xxhash.xxh3_64_intdigest(data)))
+            out.write(data)
+        out.write(np.array(index, "<u8").tobytes())
+
+    def load(path: Path) -> pa.RecordBatch | None:
+        size = path.stat().st_size
+        if size >= ENTRY * parts:
+            entry = mapped(path, size - ENTRY * (parts - part), ENTRY)
+            offset, length, checksum = np.frombuffer(entry, "<u8").tolist()
+            if offset + length <= size:
+                data = mapped(path, offset, length)
+                if xxhash.xxh3_64_intdigest(data) == checksum:
+                    return pa.ipc.open_stream(data).read_next_batch()
+        return None
+
+    path = disk_cache.path_of("decoded", key)
+    for _ in range(2):
+        if (batch := disk_cache.use(path, write, load)) is not None:
+            return batch
+        disk_cache.discard(path)
+    raise disk_cache.CacheError(f"{path} is damaged as soon as it is written. Set PLAIT_CACHE to another disk.")
+
+
+def _recut(batches: Iterable[pa.RecordBatch], counts: list[int]) -> Iterator[list[pa.RecordBatch]]:
+    wanted, pieces = iter(counts), []
+    need = next(wanted)
+    for batch in batches:
+        while need and batch.num_rows:
+            checkpoint()
+            pieces.append(batch.slice(0, need))
+            batch, need = batch.slice(pieces[-1].num_rows), need - pieces[-1].num_rows
+            if not need:
+                yield pieces
+                pieces, need = [], next(wanted, 0)

@@ -1,1 +1,0 @@
-"""Where rows lie: listing, catalogs, the block store and the cache."""

@@ -1,0 +1,275 @@
+"""The libraries that turn text into ids, behind one small face. None adds BOS or EOS, pads or truncates."""
+
+from __future__ import annotations
+
+import array
+import copy
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from plait.errors import import_extra
+from plait.rows.buffers import offsets_in
+from plait.tokenizers.fingerprint import PROBES, describe_json, digest
+
+Ints = NDArray[np.integer[Any]]
+Encoded = tuple[Ints, Ints]  # every text's ids end to end, and the number of ids in each text
+Frame = tuple[tuple[int, ...], tuple[int, ...]]  # the ids before a document, and those after it
+
+
+class Backend(ABC):
+    """Immutable once made, so threads share it."""
+
+    # What the tokenizer's own post-processor puts around a text.
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    specials: dict[str, int]
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> Encoded: ...
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def token_id(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def knows(self, token_id: int) -> bool: ...
+
+    @abstractmethod
+    def describe(self) -> object:
+        """The vocabulary, in a form that no library's version changes."""
+
+    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+        """Like `encode`, as int32, with the frame's ids around each text's."""
+        return _framed(self.encode(texts.to_pylist()), frame)
+
+    def encode_chats(self, texts: list[str]) -> Encoded:
+        """Like `encode`, for text whose special tokens a template wrote."""
+        return self.encode(texts)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.describe(), [each.tolist() for each in self.encode(PROBES)])
+
+    def _learn_frame(self, framed: list[int]) -> None:
+        """Sets `prefix` and `suffix`, given the first probe's ids after the post-processor."""
+        bare = self.encode(PROBES[:1])[0].tolist()
+        starts = [at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare]
+        start = starts[0] if bare else len(framed) // 2
+        self.prefix, self.suffix = tuple(framed[:start]), tuple(framed[start + len(bare) :])
+
+
+def _from_lists(lists: Iterable[list[int]]) -> Encoded:
+    ids, lengths = array.array("I"), []
+    for each in lists:
+        ids.fromlist(each)
+        lengths.append(len(each))
+    return np.frombuffer(ids, np.int32), np.array(lengths, np.int64)
+
+
+def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]]) -> Encoded:
+    # np.concatenate lets go of the GIL for every array, and beside a busy thread waits 5 ms to get it back.
+    return np.frombuffer(b"".join(arrays), dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
+
+
+def _framed(encoded: Encoded, frame: Frame) -> Encoded:
+    (ids, lengths), (prefix, suffix) = encoded, frame
+    lengths = lengths + (len(prefix) + len(suffix))
+    ends = np.cumsum(lengths)
+    framed, is_text = np.empty(lengths.sum(), np.int32), np.ones(lengths.sum(), bool)
+    for places, tokens in (ends - lengths, prefix), (ends - len(suffix), suffix):
+        for shift, token in enumerate(tokens):
+            framed[places + shift], is_text[places + shift] = token, False
+    framed[is_text] = ids
+    return framed, lengths
+
+
+class Bytes(Backend):
+    """0 pads, 1 begins, 2 ends, and each UTF-8 byte is its value + 4."""
+
+    prefix = (1,)
+
+    def __init__(self) -> None:
+        self.specials = {}
+
+    def encode(self, texts: list[str]) -> Encoded:
+        data, lengths = _from_arrays([text.encode() for text in texts], np.uint8)
+        return data + np.uint8(4), lengths
+
+    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+        offsets = offsets_in(texts)
+        data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+        if data.max(initial=0) > 244:  # adding 4 could wrap around
+            raise ValueError("it is not UTF-8")
+        return _framed((data + np.uint8(4), np.diff(offsets)), frame)
+
+    def decode(self, ids: list[int]) -> str:
+        marks = (b"<pad>", b"<s>", b"</s>", b"<3>")
+        return b"".join(marks[i] if i < 4 else bytes([i - 4]) for i in ids).decode(errors="replace")
+
+    def token_id(self, token: str) -> int | None:
+        data = token.encode(errors="replace")
+        return data[0] + 4 if len(data) == 1 and token.isascii() else None
+
+    def knows(self, token_id: int) -> bool:
+        return token_id < 260
+
+    def describe(self) -> object:
+        return "bytes"
+
+
+class _Outline(msgspec.Struct):
+    """The small parts of a tokenizer.json; decoding skips over the vocabulary."""
+
+    class Model(msgspec.Struct):
+        dropout: float | None = None
+
+    model: Model
+    added_tokens: list[dict[str, Any]] = []
+    role_to_token: dict[str, Any] | None = None
+
+
+class HuggingFace(Backend):
+    """A tokenizer.json on tokenizers 0.23 or 1.0. Built from its text, so nobody else holds the object."""
+
+    def __init__(self, json: bytes, split_specials: bool) -> None:
+        self._json, self._split_specials = json, split_specials
+        outline = msgspec.json.decode(json, type=_Outline)
+        if outline.model.dropout:
+            raise ValueError("its BPE dropout draws at random, so no run could be repeated; turn it off")
+        library = import_extra("tokenizers", "tokenizers")
+        built = library.Tokenizer.from_str(json.decode())
+        self._compiled = hasattr(built, "compile")
+        if self._compiled:
+            # 0.23 reads this variable by itself. Worker processes set it, or each would use every core.
+            if (threads := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(threads):
+                library.set_max_threads(int(threads))
+            built.padding = built.truncation = None
+            built = built.compile()
+        else:
+            built.no_padding()
+            built.no_truncation()
+            built.encode_special_tokens = split_specials
+        self._built = built
+        self._added = {each["content"]: built.token_to_id(each["content"]) for each in outline.added_tokens}
+        marked = [each["content"] for each in outline.added_tokens if each.get("special")]
+        self.specials = {token: self._added[token] for token in marked}
+        self.roles = outline.role_to_token or {}
+        self._learn_frame(built.encode(PROBES[0]).ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_json, (self._json, self._split_specials)
+
+    def encode(self, texts: list[str]) -> Encoded:
+        if not self._compiled:
+            return _from_lists(each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False))
+        return self._encode_compiled(texts, ((), ()))
+
+    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+        if not self._compiled:
+            return super().encode_documents(texts, frame)
+        return self._encode_compiled(texts.to_pylist(), frame)  # so fast that one pass less over the ids shows
+
+    def _encode_compiled(self, texts: list[str], frame: Frame) -> Encoded:
+        encodings = self._built.encode_batch(
+            texts, add_special_tokens=False, encode_special_tokens=self._split_specials
+        )
+        prefix, gap = frame[0], np.array(frame[1] + frame[0], np.int64)
+        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings)) + len(gap)
+        ids, at = np.empty(int(lengths.sum()) + len(prefix), np.int32), len(prefix)
+        ids[:at] = prefix
+        # The ids come as int64 copies. A few documents at a time, those never leave the processor's cache.
+        for start in range(0, len(encodings), 16):
+            arrays: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in encodings[start : start + 16]]
+            joined = np.frombuffer(gap.tobytes().join([*arrays, b""]), np.int64)
+            ids[at : at + len(joined)] = joined
+            at += len(joined)
+        return ids[: len(ids) - len(prefix)], lengths
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._built.decode(ids, skip_special_tokens=False))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._built.token_to_id(token)
+        return found
+
+    def knows(self, token_id: int) -> bool:
+        return self._built.id_to_token(token_id) is not None
+
+    def describe(self) -> object:
+        return describe_json(self._json, self._added), self._split_specials
+
+
+@functools.lru_cache(maxsize=8)
+def from_json(json: bytes, split_specials: bool) -> HuggingFace:
+    return HuggingFace(json, split_specials)
+
+
+class Tiktoken(Backend):
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+        self.specials = {token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)}
+
+    def encode(self, texts: list[str]) -> Encoded:
+        arrays = [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
+        return _from_arrays(arrays, np.uint32)
+
+    def encode_chats(self, texts: list[str]) -> Encoded:
+        return _from_lists(self._encoding.encode(text, allowed_special="all") for text in texts)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._encoding.decode(ids))
+
+    def token_id(self, token: str) -> int | None:
+        try:
+            return int(self._encoding.encode_single_token(token))
+        except KeyError:
+            return None
+
+    def knows(self, token_id: int) -> bool:
+        try:
+            return self._encoding.decode_single_token_bytes(token_id) is not None
+        except KeyError:
+            return False
+
+    def describe(self) -> object:
+        tokens = self._encoding.token_byte_values()  # sorted
+        return tokens, list(map(self._encoding.encode_single_token, tokens)), self.specials
+
+
+from_tiktoken = functools.lru_cache(maxsize=8)(Tiktoken)
+
+
+class PythonTokenizer(Backend):
+    """A transformers tokenizer that has no tokenizer.json, such as ByT5's."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = copy.deepcopy(tokenizer)
+        self._vocabulary: dict[str, int] = dict(sorted(tokenizer.get_vocab().items()))
+        self._ids = frozenset(self._vocabulary.values())
+        self.specials = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
+        self._learn_frame(self._tokenizer.encode(PROBES[0], verbose=False))
+
+    def encode(self, texts: list[str]) -> Encoded:
+        return _from_lists(self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+    def token_id(self, token: str) -> int | None:
+        return self._vocabulary.get(token)
+
+    def knows(self, token_id: int) -> bool:
+        return token_id in self._ids
+
+    def describe(self) -> object:
+        return self._vocabulary

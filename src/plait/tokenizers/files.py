@@ -1,0 +1,105 @@
+"""Finds a tokenizer's files: in a folder, in the Hugging Face cache, or on the Hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from plait.errors import ConfigError, import_extra
+
+SPECS = '"bytes", a Hugging Face name, a tokenizer.json or its folder, a tokenizer object or a tiktoken encoding'
+
+
+class Files:
+    """A tokenizer.json and the settings beside it. Each is fetched only when something asks for it."""
+
+    def __init__(self, spec: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(spec)
+        path = Path(spec).expanduser()
+        self._repo = None
+        if not self.name:  # Path would take it for the working folder
+            raise ConfigError(f"The tokenizer '' does not exist. A tokenizer is {SPECS}.")
+        if path.is_file():
+            self.main = path
+        elif (path / "tokenizer.json").is_file():
+            self.main = path / "tokenizer.json"
+        elif path.is_dir():
+            raise ConfigError(f"The folder {self.name} has no tokenizer.json. Pass a tokenizer object instead.")
+        elif isinstance(spec, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", spec):
+            self._repo = spec
+            found = _cached(spec, "tokenizer.json") or _download(spec, "tokenizer.json", "main")
+            if found is None:
+                raise ConfigError(
+                    f"{spec!r} is not a file, and Hugging Face gives no tokenizer.json by that name. "
+                    f"Check the name, your login and HF_HUB_OFFLINE. A tokenizer is {SPECS}."
+                )
+            self.main = found
+        else:
+            raise ConfigError(f"The tokenizer {self.name!r} does not exist. A tokenizer is {SPECS}.")
+
+    def setting(self, key: str) -> Any:
+        """The chat template, or the token that tokenizer_config.json names for a role such as "eos_token"."""
+        value = self._json("tokenizer_config.json").get(key)
+        if key != "chat_template":
+            return _content(value)
+        # The file outranks the setting, but is not worth a request when the setting is there.
+        path = self._find("chat_template.jinja", download=not value)
+        return path.read_text("utf-8") if path else value
+
+    def last_resort(self, role: str) -> Any:
+        """The token's id or text, for a role that tokenizer_config.json leaves to a class in transformers."""
+        token_id = self._json("config.json").get(f"{role}_id")
+        return token_id if isinstance(token_id, int) else _content(self._json("special_tokens_map.json").get(role))
+
+    def _json(self, file: str) -> dict[str, Any]:
+        path = self._find(file)
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path else {}
+        except (OSError, msgspec.DecodeError) as error:
+            raise ConfigError(f"{path} cannot be read: {error}. Fix it or remove it.") from error
+
+    def _find(self, file: str, download: bool = True) -> Path | None:
+        path = self.main.with_name(file)
+        if path.is_file():
+            return path
+        if self._repo is None or not download:
+            return None
+        snapshot = self.main.parent  # <repo>/snapshots/<commit>: the other files must be of the same commit
+        if (snapshot.parents[1] / ".no_exist" / snapshot.name / file).exists():
+            return None
+        return _download(self._repo, file, snapshot.name)
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _cached(repo: str, file: str) -> Path | None:
+    # The cache's layout is documented, and importing the code that reads it takes a fifth of a second.
+    cache = import_extra("huggingface_hub.constants", "tokenizers").HF_HUB_CACHE
+    folder = Path(cache) / f"models--{repo.replace('/', '--')}"
+    try:
+        path = folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / file
+    except OSError:
+        return None
+    return path if path.is_file() else None
+
+
+def _download(repo: str, file: str, revision: str) -> Path | None:
+    """None when the Hub has no such file for us. A failed request is an error, or ranks could disagree."""
+    hub = import_extra("huggingface_hub", "tokenizers")
+    try:
+        return Path(hub.hf_hub_download(repo, file, revision=revision))
+    except Exception as error:
+        responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+        refused = any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses)
+        if refused or hub.constants.HF_HUB_OFFLINE:
+            return None
+        raise ConfigError(
+            f"{file} of {repo!r} could not be downloaded: {error}\n"
+            "Without a network, set HF_HUB_OFFLINE=1 or pass the tokenizer's folder."
+        ) from error

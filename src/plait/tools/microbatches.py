@@ -1,0 +1,290 @@
+"""`microbatches`: cuts a batch of any type into consecutive slices, and weighs each by its target tokens."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
+from plait.loader.batches import VALID
+from plait.rows.conventions import IGNORED
+
+B = TypeVar("B")
+Columns = dict[str, Any]  # by path, such as "chosen.input_ids"
+
+
+class Microbatches(Sequence[B]):
+    """The micro-batches of one batch, in order, and what each one's loss should weigh."""
+
+    def __init__(self, parts: list[B], count_targets: Callable[[], list[int]]) -> None:
+        self._parts = parts
+        self._count_targets = count_targets
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._parts[index]
+
+    def __repr__(self) -> str:
+        return f"Microbatches({self._parts!r})"
+
+    @cached_property  # counted on first use, as it waits for the device
+    def targets(self) -> list[int]:
+        """Each micro-batch's number of target tokens. Fillers have none."""
+        return self._count_targets()
+
+    def weights(self, *, total: int | None = None, world_size: int | None = None) -> list[float]:
+        """What to multiply each micro-batch's mean loss by, for the gradient of the whole batch's mean loss.
+
+        On several ranks, pass `total`, the sum of every rank's `targets`, and `world_size`, the number of
+        ranks that gradients are averaged over.
+        """
+        if (total is None) != (world_size is None):
+            raise ConfigError("Pass total and world_size together; world_size=1 if gradients are summed.")
+        own = sum(self.targets)
+        total = own if total is None else whole_number("total, the target tokens of all ranks,", total, own)
+        scale = 1 if world_size is None else whole_number("world_size", world_size)
+        return [scale * targets / max(total, 1) for targets in self.targets]
+
+
+def microbatches(
+    batch: B,
+    size: int | None = None,
+    *,
+    max_tokens: int | None = None,
+    count: int | None = None,
+    tokens: str | Iterable[str] | None = None,
+    targets: str | Iterable[str] | None = None,
+    shift: bool = False,
+) -> Microbatches[B]:
+    """Cuts `batch` into consecutive slices of its own type. Scalars, strings and None go to every slice.
+
+    Args:
+        batch: Columns in a mapping, dataclass, tuple or Arrow table, nested at will.
+        size: The most rows in a micro-batch.
+        max_tokens: The most tokens in a micro-batch, padding aside. A longer row goes alone, with a warning.
+        count: Exactly this many micro-batches. If rows run out, copies of the first fill up, weighing 0.
+        tokens: The columns that `max_tokens` counts: by default `attention_mask`, else `input_ids`.
+        targets: The columns that weights count: by default `labels`, else the tokens, else the rows.
+        shift: Whether the loss skips each row's first label, as Hugging Face's causal models do.
+    """
+    if size is None and max_tokens is None and count is None:
+        raise ConfigError("Say how to cut the batch: pass size, max_tokens or count.")
+    size, max_tokens, count = (
+        None if value is None else whole_number(name, value)
+        for name, value in (("size", size), ("max_tokens", max_tokens), ("count", count))
+    )
+    flag("shift", shift)
+    columns = _columns(batch)
+    rows = _row_count(columns)
+    token_paths = _chosen("tokens", tokens, columns) or _token_paths(columns)
+    target_paths = _chosen("targets", targets, columns) or _ending("labels", columns) or token_paths
+    if shift and not target_paths:
+        raise ConfigError(f"shift=True needs tokens to count: pass targets=, one of {list(columns)}.")
+    for path in token_paths if rows and (tokens or max_tokens) else ():
+        if not _holds_sequences(columns[path]):
+            raise ConfigError(f"{path!r} has one value a row, not tokens to count. Name token ids or their mask.")
+
+    if max_tokens is None and count and (size is None or count * size >= rows):
+        edges = sorted({rows * part // count for part in range(count + 1)})
+    elif max_tokens is None:
+        edges = [*range(0, rows, size or 1), rows]
+    elif token_paths:
+        edges = _edges_by_tokens(_counts(columns, token_paths, rows).tolist(), max_tokens, size)
+    else:
+        raise ConfigError(f"max_tokens needs to know what to count: pass tokens=, one of {list(columns)}.")
+    if count is not None:
+        edges = _edges_by_count(edges, count)
+    spans = list(pairwise(edges))
+    fillers = count - len(spans) if count else 0
+
+    def count_targets() -> list[int]:
+        counts = _counts(columns, target_paths, rows, shift) if target_paths else np.ones(rows, np.int64)
+        if VALID in columns:
+            counts = counts * _counts(columns, [VALID], rows)
+        return [int(counts[start:stop].sum()) for start, stop in spans] + [0] * fillers
+
+    parts = [_slice(batch, start, stop) for start, stop in spans]
+    return Microbatches(parts + [_filler(batch) for _ in range(fillers)], count_targets)
+
+
+def _edges_by_tokens(lengths: list[int], max_tokens: int, size: int | None) -> list[int]:
+    if max(lengths, default=0) > max_tokens:
+        message = f"A row is longer than max_tokens={max_tokens}, so it gets a micro-batch of its own."
+        warnings.warn(message, stacklevel=3)
+    edges: list[int] = []
+    held = 0
+    for row, length in enumerate(lengths):
+        if not edges or held + length > max_tokens or row - edges[-1] == size:
+            edges.append(row)
+            held = 0
+        held += length
+    return [*edges, len(lengths)]
+
+
+def _edges_by_count(edges: list[int], count: int) -> list[int]:
+    """Halves the largest parts until there are `count`: that wastes less than fillers do."""
+    if len(edges) - 1 > count:
+        raise ConfigError(
+            f"This batch needs {len(edges) - 1} micro-batches, more than count={count}. "
+            "Raise count, or the limit on size or tokens."
+        )
+    while len(edges) - 1 < min(count, edges[-1]):
+        start, stop = max(pairwise(edges), key=lambda span: span[1] - span[0])
+        edges = sorted([*edges, (start + stop + 1) // 2])
+    return edges
+
+
+def _map(node: Any, visit: Callable[[str, Any], Any], path: str = "") -> Any:
+    """A copy of `node` with each column replaced by `visit(its path, it)`."""
+
+    def child(key: object, value: Any) -> Any:
+        return _map(value, visit, f"{path}.{key}" if path else str(key))
+
+    if isinstance(node, pa.Table | pa.RecordBatch):
+        arrays = [child(name, column) for name, column in zip(node.column_names, node.columns, strict=True)]
+        return type(node).from_arrays(arrays, schema=node.schema)
+    if _is_array(node):
+        return visit(path, node)
+    if isinstance(node, Mapping):
+        items = {key: child(key, value) for key, value in node.items()}
+        if not isinstance(node, MutableMapping):
+            return type(node)(items)  # type: ignore[call-arg]
+        clone: Any = copy.copy(node) if isinstance(node, dict) or hasattr(node, "__copy__") else type(node)()
+        for key, value in items.items():
+            clone[key] = value
+        if getattr(node, "_encodings", None):  # a BatchEncoding's offsets and word ids, one a row
+            clone._encodings = child("encodings", node._encodings)  # type: ignore[attr-defined]
+        return clone
+    if _is_dataclass(node):
+        clone = copy.copy(node)  # not `replace`, which would run __post_init__ on its own results
+        for field in dataclasses.fields(node):
+            object.__setattr__(clone, field.name, child(field.name, getattr(node, field.name)))
+        return clone
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return type(node)._make(map(child, node._fields, node))  # type: ignore[attr-defined]
+    if not isinstance(node, list | tuple | range):
+        return node
+    # Tuples group columns, and lists are columns. But [inputs, labels] is how a DataLoader gives a batch.
+    grouping = isinstance(node, tuple) and any(map(_holds_rows, node))
+    if grouping or (not path and any(map(_is_array, node))):
+        return type(node)(child(index, each) for index, each in enumerate(node))  # type: ignore[call-overload]
+    return visit(path, node)
+
+
+def _is_array(node: Any) -> bool:
+    return bool(getattr(node, "shape", ())) or isinstance(node, pa.Array | pa.ChunkedArray)
+
+
+def _is_dataclass(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
+def _holds_rows(node: Any) -> bool:
+    return _is_array(node) or _is_dataclass(node) or isinstance(node, Mapping | list | tuple)
+
+
+def _holds_sequences(column: Any) -> bool:
+    return _holds_rows(column[0].as_py() if isinstance(column, pa.Array | pa.ChunkedArray) else column[0])
+
+
+def _columns(batch: Any) -> Columns:
+    columns: Columns = {}
+
+    def note(path: str, column: Any) -> Any:
+        while path in columns:  # the keys 1 and "1", or "a.b" beside a nested "a"
+            path += "'"
+        columns[path] = column
+        return column
+
+    _map(batch, note)
+    return columns
+
+
+def _row_count(columns: Columns) -> int:
+    lengths = {path: len(column) for path, column in columns.items()}
+    if not lengths:
+        raise ConfigError("The batch has no column to cut: no array, tensor or list.")
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{path!r} has {length}" for path, length in lengths.items())
+        raise DataError(f"The batch's columns differ in rows: {listed}. Take out those that are not per row.")
+    return max(lengths.values())
+
+
+def _slice(batch: B, start: int, stop: int) -> B:
+    part: B = _map(batch, lambda _, column: column[start:stop])
+    return part
+
+
+def _filler(batch: B) -> B:
+    """A real row, so that its loss is finite and touches every parameter. `_valid`, if there, is false."""
+
+    def first(path: str, column: Any) -> Any:
+        head = column[:1]
+        if path != VALID:
+            return head
+        if isinstance(head, pa.Array | pa.ChunkedArray):
+            return pa.array([False] * len(head))
+        return head & False if _is_array(head) else [False] * len(head)
+
+    part: B = _map(batch, first)
+    return part
+
+
+def _chosen(argument: str, names: str | Iterable[str] | None, columns: Columns) -> list[str]:
+    paths = [] if names is None else list(column_names(argument, names))
+    for path in paths:
+        if path not in columns:
+            raise ConfigError(f"{argument} names {path!r}, which the batch lacks. {suggest(path, columns)}")
+    return paths
+
+
+def _ending(name: str, columns: Columns) -> list[str]:
+    """The column of that name, or else the likes of chosen_labels and rejected.labels."""
+    return [name] if name in columns else [path for path in columns if path.endswith((f"_{name}", f".{name}"))]
+
+
+def _token_paths(columns: Columns) -> list[str]:
+    """Each column of input_ids, or in its place its mask, which knows padding from tokens."""
+    masks = [path for path in _ending("attention_mask", columns) if getattr(columns[path], "ndim", 2) == 2]
+    ids = _ending("input_ids", columns)
+    return masks + [path for path in ids if path.removesuffix("input_ids") + "attention_mask" not in masks]
+
+
+def _counts(columns: Columns, paths: list[str], rows: int, shift: bool = False) -> npt.NDArray[np.int64]:
+    """Per row, the entries that are true in a mask, or not -100 in any other column."""
+    total = np.zeros(rows, np.int64)
+    for path in paths if rows else ():
+        column = columns[path]
+        if isinstance(column, pa.Array | pa.ChunkedArray):
+            column = column.to_numpy(zero_copy_only=False)
+        if _is_array(column) and str(column.dtype) != "object":
+            total += _count_rectangle(path, column, shift)
+        else:
+            rectangles = (row[None] if hasattr(row, "shape") else np.asarray([row]) for row in column)
+            total += [_count_rectangle(path, row, shift)[0] for row in rectangles]
+    return total
+
+
+def _count_rectangle(path: str, values: Any, shift: bool) -> list[int]:
+    if shift and values.ndim < 2:
+        raise ConfigError(f"shift=True skips each row's first token, but {path!r} has one value a row.")
+    values = values[:, 1:] if shift else values
+    dtype = str(values.dtype)
+    if path.endswith(("mask", "masks", VALID)) or "bool" in dtype:
+        counted = values != 0
+    else:
+        counted = values != IGNORED if "uint" not in dtype else values == values  # -100 would wrap round
+    if counted.ndim > 1:
+        counted = counted.sum(tuple(range(1, counted.ndim)))
+    return list(map(int, counted.tolist()))

@@ -1,0 +1,46 @@
+"""Local files that change under a loader."""
+
+import gc
+import os
+import sys
+
+import pyarrow as pa
+import pytest
+from support.files import sample, write
+
+import plait
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow"])
+@pytest.mark.parametrize(
+    ("damage", "message"), [(os.remove, "cannot be read"), (lambda path: os.truncate(path, 100), "has changed")]
+)
+def test_a_file_that_is_deleted_or_cut_mid_run_is_named_and_not_left_open(tmp_path, kind, damage, message):
+    paths = [write(tmp_path / f"{part}.{kind}", sample(2000, 2000 * part)) for part in range(4)]
+    gc.collect()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    with plait.Loader(plait.read(paths), 10, prefetch=0) as loader:
+        next(iter(loader))
+        damage(paths[3])
+        with pytest.raises(plait.DataError, match=rf"3\.{kind} {message}"):
+            list(loader)
+        assert loader.step == 600
+    gc.collect()
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+def test_a_file_that_is_replaced_just_as_it_is_opened_is_not_read(tmp_path, monkeypatch):
+    path, other = write(tmp_path / "a.parquet", sample(50, 100)), tmp_path / "new"
+    other.write_bytes(path.read_bytes())
+    os.utime(other, (0, 0))
+    dataset, open_file = plait.read(path), pa.OSFile
+
+    def replaced_first(*arguments):
+        if other.exists():
+            other.replace(path)
+        return open_file(*arguments)
+
+    monkeypatch.setattr(pa, "OSFile", replaced_first)
+    with pytest.raises(plait.DataError, match=r"a\.parquet has changed"):
+        list(dataset)

@@ -1,0 +1,59 @@
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support.ranks import on_ranks
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def main_of(name, *args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        return runpy.run_path(str(EXAMPLES / name))["main"](*args)
+
+
+def output_of(name, *args):
+    command, environment = [sys.executable, EXAMPLES / name, *args], os.environ | {"JAX_PLATFORMS": "cpu"}
+    return subprocess.check_output(command, env=environment, text=True, timeout=900)
+
+
+@pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
+def test_pretraining_killed_on_2_ranks_and_resumed_on_3_equals_a_run_on_1(tmp_path):
+    output = output_of("resume.py", tmp_path / "resume.svg")
+    assert "2 rank(s): steps 1 to 55, then SIGKILL\n3 rank(s): steps 41 to 120\n" in output
+    assert float(re.search(r"at 120 of 120 steps; the losses differ by at most (\S+)\.", output)[1]) < 1e-3
+    assert "3 ranks, resumed" in (tmp_path / "resume.svg").read_text()
+
+
+def test_chat_fine_tuning_evaluates_exactly_on_2_ranks_and_resumes_to_the_same_loss_on_3(tmp_path):
+    first, _ = on_ranks(2, main_of, "chat.py", str(tmp_path))
+    assert first["chats evaluated"] == 37
+    assert first["loss after"] == pytest.approx(first["loss after, one chat at a time"], 1e-5)
+    assert first["loss after"] < first["loss before"] - 1
+    shutil.rmtree(tmp_path / "checkpoint-40")
+    assert on_ranks(3, main_of, "chat.py", str(tmp_path))[0] == pytest.approx(first, 1e-4)
+
+
+def test_retrieval_learns_from_batches_of_one_source():
+    before, after, batches = main_of("retrieval.py")
+    assert set(batches) == {"asyncio", "email", "logging", "unittest"}
+    assert after < 0.8 * before
+
+
+def test_reinforcement_learning_trains_on_each_rollout_once_across_a_restart():
+    ids, rewards, same = main_of("reinforce.py")
+    assert same and len(ids) == len(set(ids)) == 240
+    assert sum(rewards[-24:]) > 2 * sum(rewards[:24])
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
+def test_jax_learns_from_numpy_batches():
+    first, last = map(float, re.findall(r"\d\.\d\d", output_of("jax_bigram.py")))
+    assert last < first - 2

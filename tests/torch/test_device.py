@@ -1,0 +1,67 @@
+"""The "meta" device stands in for an accelerator, except in the one test that needs CUDA."""
+
+import threading
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import pytest
+import torch
+from support.pipelines import expected, loader_of
+from transformers import BatchEncoding
+
+import plait
+from plait.torch import to_device
+
+
+class Pair(NamedTuple):
+    tensor: torch.Tensor
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    parts: list
+
+
+def test_batches_are_copied_ahead_and_the_state_is_of_those_handed_over():
+    copied = threading.Semaphore(0)
+
+    def with_ids(batch):
+        copied.release()
+        return {**batch, "plain": batch["id"].tolist()}
+
+    loader = loader_of("endless", collate=to_device("meta", collate=with_ids))
+    batches = list(islice(loader, 2))
+    assert all(copied.acquire(timeout=60) for _ in range(3))
+    assert all(batch["id"].is_meta and batch["input_ids"][0].is_meta for batch in batches)
+    resumed = loader_of("endless")
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch["plain"] for batch in batches] + [next(iter(resumed))["id"].tolist()] == expected("endless", 3)
+
+
+def test_every_kind_of_batch_keeps_its_type_and_the_original_stays_put():
+    ones = torch.ones(2)
+    batch = (BatchEncoding({"input_ids": ones}), Record([Pair(ones, "text")]), None)
+    encoding, record, nothing = to_device("meta")(batch)
+    assert (type(encoding), type(record), type(record.parts[0]), nothing) == (BatchEncoding, Record, Pair, None)
+    assert encoding["input_ids"].is_meta and record.parts[0].tensor.is_meta and record.parts[0].text == "text"
+    assert batch[0]["input_ids"] is batch[1].parts[0].tensor is ones
+
+
+def test_a_batch_without_tensors_is_an_error():
+    with pytest.raises(plait.ConfigError, match='format="torch"'):
+        next(iter(loader_of("sized", format="numpy", collate=to_device("meta"))))
+
+
+@pytest.mark.parametrize(("device", "collate"), [("gpu", None), ("cuda:99", None), (1.5, None), ("cpu", "pad")])
+def test_wrong_arguments_are_refused_when_given(device, collate):
+    with pytest.raises(plait.ConfigError):
+        to_device(device, collate=collate)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_batches_reach_a_cuda_device_intact():
+    batches = list(islice(loader_of("endless", collate=to_device("cuda", collate=plait.Pad(0))), 200))
+    assert all(batch["input_ids"].is_cuda for batch in batches)
+    assert [batch["id"].tolist() for batch in batches] == expected("endless", 200)

@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+from itertools import islice
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
+from support.pipelines import PIPELINES, expected, loader_of, numbered
+from support.ranks import on_ranks, side_by_side
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
+
+import plait
+from plait.torch import SingleDatasetBatchSampler, WholeState, data_parallel, gather_state
+
+
+def take(loader, count):
+    return [batch["id"].tolist() for batch in islice(loader, count)]
+
+
+def test_importing_plait_torch_imports_no_framework_above_torch():
+    code = (
+        "from plait.torch import *; import sys; print({'transformers', 'accelerate', 'lightning'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def on_a_mesh():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    for wrong in [(mesh,), (mesh, "data"), (mesh, "dp", "dp"), (mesh.get_group("dp"), "dp"), (None,)]:
+        with pytest.raises(plait.ConfigError):
+            data_parallel(*wrong)
+    assert data_parallel(mesh, "dp") == data_parallel(mesh["dp"]) == data_parallel(mesh.get_group("dp"))
+    assert data_parallel(mesh, "tp", "dp") == {"rank": dist.get_rank(), "world_size": 4}
+    loader = loader_of("endless", **data_parallel(mesh, "dp"))
+    batches = take(loader, 3)
+    assert gather_state(loader) == gather_state(loader, group=mesh.get_group("dp"))
+    return batches, gather_state(loader)
+
+
+def test_tensor_parallel_peers_get_the_same_rows_and_gather_one_state():
+    batches, states = zip(*on_ranks(4, on_a_mesh), strict=True)
+    assert (batches[0], batches[2]) == (batches[1], batches[3])
+    loader = loader_of("endless")
+    loader.load_state_dict(json.loads(json.dumps(states[3])))
+    assert side_by_side(batches[::2]) + take(loader, 3) == expected("endless", 6)
+
+
+def through_dcp(folder, resume):
+    batches = {}
+    for kind in PIPELINES:
+        loader = loader_of(kind)
+        checkpoint = {"data": WholeState(loader), "weights": torch.ones(2)}
+        if resume:
+            dcp.load(checkpoint, checkpoint_id=folder / kind)
+        batches[kind] = take(loader, 2)
+        if not resume:
+            dcp.save(checkpoint, checkpoint_id=folder / kind)
+    return batches
+
+
+def through_accelerate(folder, resume):
+    batches = {}
+    for kind in PIPELINES:
+        accelerator = Accelerator(cpu=True)
+        assert accelerator.num_processes == dist.get_world_size()
+        loader, _ = accelerator.prepare(loader_of(kind), torch.nn.Linear(1, 1))
+        accelerator.register_for_checkpointing(WholeState(loader))
+        if resume:
+            accelerator.load_state(folder / kind)
+        batches[kind] = take(loader, 2)
+        if not resume:
+            accelerator.save_state(folder / kind)
+    return batches
+
+
+@pytest.mark.parametrize("run", [through_dcp, through_accelerate])
+def test_a_checkpoint_of_2_ranks_goes_on_with_the_same_batches_on_3(run, tmp_path):
+    runs = on_ranks(2, run, tmp_path, False), on_ranks(3, run, tmp_path, True)
+    for kind in PIPELINES:
+        assert [batch for ranks in runs for batch in side_by_side(r[kind] for r in ranks)] == expected(kind, 4)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_loads_into_a_mix_with_another_source(tmp_path):
+    def loader(*names):
+        sources = {name: numbered(50 + ord(name)).repeat() for name in names}
+        return plait.Loader(plait.mix(sources, dict.fromkeys(names, 1)), 4)
+
+    before, after, direct = loader("a"), loader("a", "b"), loader("a", "b")
+    take(before, 3)
+    dcp.save({"data": WholeState(before)}, checkpoint_id=tmp_path)
+    dcp.load({"data": WholeState(after)}, checkpoint_id=tmp_path)
+    direct.load_state_dict(before.state_dict())
+    assert (after.step, take(after, 3)) == (3, take(direct, 3))
+
+
+def test_a_state_that_is_not_whole_is_refused_when_it_is_saved():
+    with pytest.raises(plait.StateError, match="every rank"):
+        WholeState(loader_of("endless", rank=0, world_size=2)).state_dict()
+
+
+@pytest.mark.parametrize("state", [{}, {"json": "{"}, {"json": "{}"}, None])
+def test_a_foreign_state_is_refused(state):
+    with pytest.raises(plait.StateError):
+        WholeState(loader_of("sized")).load_state_dict(state)
+
+
+@pytest.mark.parametrize("function", [WholeState, gather_state])
+def test_only_a_loader_has_a_state_to_gather(function):
+    with pytest.raises(plait.ConfigError, match="not Dataset"):
+        function(numbered(3))
+
+
+def sampler_in_accelerate():
+    from accelerate import DataLoaderConfiguration
+
+    def prepared(**ranks):
+        sampler = SingleDatasetBatchSampler([range(8), range(4)], 4, **ranks)
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))
+        return accelerator.prepare(DataLoader(range(12), batch_sampler=sampler))
+
+    with pytest.raises(plait.ConfigError, match="a second time"):
+        list(prepared(**data_parallel(dist.group.WORLD)))
+    loader = prepared()
+    return [batch.tolist() for _ in range(2) for batch in loader]
+
+
+def test_the_sampler_is_split_once_under_accelerate():
+    sampler = SingleDatasetBatchSampler([range(8), range(4)], 4)
+    first = list(sampler)
+    sampler.set_epoch(1)
+    assert side_by_side(on_ranks(2, sampler_in_accelerate)) == first + list(sampler)
