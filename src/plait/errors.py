@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +36,47 @@ class RowError(Exception):
         super().__init__(index, reason)
         self.index = index
         self.reason = reason
+
+
+class SkippedRecordsWarning(UserWarning):
+    """`on_error="skip"` left records out. Like the next two, it has a class so that a command can silence it."""
+
+
+class DroppedRowsWarning(UserWarning):
+    """A cache was made with fewer rows or tokens than went into it."""
+
+
+class SharedLanesWarning(UserWarning):
+    """There are more ranks than lanes."""
+
+
+def located(kind: type[PlaitError], place: object, reason: str) -> PlaitError:
+    """An error about one row. `reason_of` gives the reason back without the place."""
+    error = kind(f"{place}: {reason}")
+    vars(error)["_reason"] = reason
+    return error
+
+
+def reason_of(error: PlaitError) -> str:
+    return str(vars(error).get("_reason", error))
+
+
+def first_bad_row(
+    count: int, attempt: Callable[[int], object], errors: Any = Exception
+) -> tuple[int, BaseException] | None:
+    """Finds the row that makes a call on `count` rows fail, with its error. `attempt(n)` tries the first n rows.
+
+    It searches prefixes and not halves, because a row may fail only beside an earlier one, as when their types differ.
+    """
+    good, bad, found = 0, count + 1, None  # the longest prefix known to pass, and the shortest known to fail
+    while bad - good > 1:
+        size = (good + bad) // 2 if found else min(count, 2 * good + 1)
+        try:
+            attempt(size)
+            good = size
+        except errors as error:
+            bad, found = size, (size - 1, error)
+    return found
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from plait.errors import DataError, PlaitError, RowError
+from plait.errors import DataError, PlaitError, RowError, located
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of
 from plait.rows.table import ROW, SOURCE, Rows
@@ -139,7 +139,7 @@ class Context:
             (place,) = self.sources[origin[SOURCE]][1].places([int(origin[ROW])])
             where = str(place) if rows.origins.bounds is None else f"the packed row that starts in {place}"
             kind = DataError if error.__cause__ is None else PlaitError
-            raise kind(f"{where}: {error.reason}") from error.__cause__
+            raise located(kind, where, error.reason) from error.__cause__
 
 
 def name_of(path: SourcePath) -> str:

@@ -22,8 +22,8 @@ import xxhash
 from plait.errors import DataError, PlaitError
 from plait.formats.base import HEAD_BYTES, Contents
 from plait.io import disk_cache
+from plait.io.cancel import check_cancelled
 from plait.io.local import File
-from plait.runtime.executor import checkpoint
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ class Unpacked(Contents):
     def _copy(self, copy: BinaryIO) -> Iterator[bytes]:
         digest = xxhash.xxh3_64()
         for chunk in self._unpack(self.chunk_bytes):
-            checkpoint()  # a small file can unpack to a huge one
+            check_cancelled()  # a small file can unpack to a huge one
             copy.write(chunk)
             digest.update(chunk)
             yield chunk

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from plait.errors import DataError
 from plait.formats.base import KIB, Changed, Contents
-from plait.runtime.executor import checkpoint
+from plait.io.cancel import check_cancelled
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class LocalFile(File):
 
     def _use(self, action: Callable[[int, int, int], T], offset: int, length: int) -> T:
         """It goes by descriptor: Python's files make twice the system calls, and each gives up the GIL."""
-        checkpoint()
+        check_cancelled()
         try:
             descriptor = os.open(self.url, _READING)
             try:

@@ -14,12 +14,14 @@ from typing import Any, TypeVar
 
 from plait.errors import ConfigError, DataError, PlaitError, import_extra
 from plait.formats.base import KIB, MIB, TAIL_BYTES, Changed
+from plait.io.cancel import check_cancelled
 from plait.io.local import File
-from plait.runtime.executor import REQUESTS, checkpoint, thread_map
+from plait.runtime.executor import parallel_map
 
 T = TypeVar("T")
 Options = Mapping[str, Any] | None
 
+REQUESTS = 64  # in flight at a time
 ATTEMPTS = 10
 FIRST_WAIT, LONGEST_WAIT = 0.05, 10.0  # seconds; ten attempts span about 25
 
@@ -105,7 +107,7 @@ def retrying(url: str, options: Options, action: Callable[[Any], T], name: str |
     import tenacity
 
     def attempt() -> T:
-        checkpoint()
+        check_cancelled()
         fs = filesystem(url, options)[0]
         try:
             return action(fs)
@@ -214,7 +216,7 @@ class RemoteFile(File):
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         if self._kept and len(self._kept[0][1]) == self.size:
             return super().read_many(ranges)
-        return list(thread_map(lambda each: self.read(*each), ranges, 8))
+        return list(parallel_map(lambda each: self.read(*each), ranges, 8))
 
     def _fetch(self, start: int, end: int) -> bytes:
         try:

@@ -18,7 +18,7 @@ from plait.order.hashing import Ints
 from plait.rows.columns import lengths_of
 from plait.rows.ragged import RaggedArray
 from plait.rows.table import Rows
-from plait.runtime.executor import thread_map
+from plait.runtime.executor import parallel_map
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class _Lanes:
             with epoch.context.turns.turn():
                 return reader.read_from(count * width)
 
-        reads = list(thread_map(read_lane, self._readers, self._threads))
+        reads = list(parallel_map(read_lane, self._readers, self._threads))
         got = min(len(rows) for rows, _ in reads)
         end = None
         if got < count * width:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.core.step import Step
-from plait.errors import ConfigError, whole_number
+from plait.errors import ConfigError, SharedLanesWarning, whole_number
 from plait.order.hashing import Ints
 from plait.steps.mix import Mix
 
@@ -110,6 +110,7 @@ def advise_lanes(pipeline: Step, batch_size: int, lanes: int, world_size: int) -
         warnings.warn(
             f"{world_size} ranks share {lanes} lanes, so several ranks read the same data. For a new run, pass "
             f"lanes={better}; a run that has begun keeps its lanes.",
+            SharedLanesWarning,
             stacklevel=3,
         )
 

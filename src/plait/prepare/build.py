@@ -14,13 +14,14 @@ import msgspec
 import pyarrow as pa
 
 from plait.core.step import Step
+from plait.io.remote import REQUESTS
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import FORMAT, Manifest, Shard
 from plait.prepare.shards import plain_type
 from plait.prepare.source import CacheSource, ReadCache, broken, joint_schema
 from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
-from plait.runtime.executor import REQUESTS, thread_map
+from plait.runtime.executor import parallel_map
 from plait.steps.pack import Pack
 from plait.steps.read import Read
 
@@ -65,7 +66,7 @@ def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -
 def _side_by_side(
     step: Step, tasks: list[Task], folder: Folder, engine: Engine | None, with_lengths: bool = False
 ) -> list[Marker]:
-    found = thread_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
+    found = parallel_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
     markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
     missing = [task for task in tasks if task.number not in markers]
     with closing(Writer(step, folder, with_lengths)) as writer:

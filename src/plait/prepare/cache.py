@@ -12,7 +12,7 @@ import warnings
 from typing import Any, cast
 
 from plait.core.step import Step
-from plait.errors import ConfigError, DataError, column_names
+from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
 from plait.prepare import manifest as manifests
 from plait.prepare.build import Engine, finish, repair
 from plait.prepare.folder import WORK, Entries, Folder
@@ -105,7 +105,11 @@ def _completed(
             folder.remove(stray)
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
-            warnings.warn(f"{folder.path} was cached with {told(dropped)}. Its explain() says so too.", stacklevel=4)
+            warnings.warn(
+                f"{folder.path} was cached with {told(dropped)}. Its explain() says so too.",
+                DroppedRowsWarning,
+                stacklevel=4,
+            )
     folder.remove(WORK)
     folder.remove_drafts()
     return manifest

@@ -16,7 +16,7 @@ from typing import Any
 
 from plait.errors import ConfigError, PlaitError, RowError, import_extra, one_of, whole_number
 from plait.prepare.build import Engine
-from plait.runtime.executor import thread_map
+from plait.runtime.executor import parallel_map
 from plait.runtime.workers import Workers, dump_function
 
 Function = Callable[[Any], Any]
@@ -53,7 +53,7 @@ def _local(workers: int | None) -> Iterator[Engine]:
     with ExitStack() as stack:
         for _ in range(workers or cores):
             idle.put(stack.enter_context(closing(Workers(_run_if_known, 1))))
-        yield lambda function, items: thread_map(partial(run, *_shipped(function)), items, workers or cores)
+        yield lambda function, items: parallel_map(partial(run, *_shipped(function)), items, workers or cores)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from plait.formats.base import MIB, ScanOptions
 from plait.io import disk_cache
 from plait.io.local import File
 from plait.prepare.build import Engine
-from plait.runtime.executor import thread_map
+from plait.runtime.executor import parallel_map
 from plait.sources import catalog, listing
 from plait.sources.catalog import Catalog, Scan
 from plait.sources.files import FileSource, open_files
@@ -84,4 +84,4 @@ def _grouped(files: Sequence[File]) -> Iterator[list[File]]:
 
 
 def _scan_all(scan: Scanner, files: list[File]) -> list[Scan]:
-    return list(thread_map(scan, files, len(files) if files[0].remote else 1))
+    return list(parallel_map(scan, files, len(files) if files[0].remote else 1))

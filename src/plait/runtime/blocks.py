@@ -17,7 +17,10 @@ import pyarrow as pa
 from plait.errors import whole_number
 from plait.formats.base import MIB
 from plait.io import disk_cache, local
-from plait.runtime.executor import CORES, REQUESTS, Abandoned, Pool
+from plait.io.cancel import Cancelled
+from plait.io.remote import REQUESTS
+from plait.runtime.executor import Executor
+from plait.runtime.machine import cores
 from plait.sources.base import Source
 
 
@@ -85,7 +88,7 @@ class BlockStore:
         self._lock = threading.Lock()
         self._held = 0
         self._released: deque[int] = deque()
-        self._local, self._remote = Pool(CORES, low_priority=True), Pool(REQUESTS // 2)
+        self._local, self._remote = Executor(cores(), low_priority=True), Executor(REQUESTS // 2)
         self.spilled = 0  # blocks
         # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
         # which halves the speed of parsing JSON.
@@ -98,7 +101,7 @@ class BlockStore:
             if block is not None:
                 return block
             block = self._blocks[id(source), index] = Block(self, source, int(index))
-        if not (source.in_memory or source.is_zero_copy(index)):
+        if not (source.in_memory or source.is_zero_copy(index) or self._local.cancelled):
             (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
         return block
 
@@ -127,11 +130,11 @@ def _prefetch(reference: weakref.ref[Block]) -> None:
     block = reference()
     if block is not None and block._lock.acquire(blocking=False):
         try:
-            if not block._asked:
+            if not (block._asked or block._store._local.cancelled):
                 block._decode()
         except Exception as error:
             block._error = error
-        except Abandoned:
+        except Cancelled:
             pass
         finally:
             block._lock.release()

@@ -26,7 +26,9 @@ from plait.formats.registry import CODECS, detect
 from plait.io import disk_cache, remote
 from plait.io.atomic import write_whole
 from plait.io.local import File
-from plait.runtime.executor import CORES, REQUESTS, thread_map
+from plait.io.remote import REQUESTS
+from plait.runtime.executor import parallel_map
+from plait.runtime.machine import cores
 from plait.sources import listing
 
 MAGIC = b"plait catalog 1\n"
@@ -124,7 +126,7 @@ def _optional_cache() -> Iterator[None]:
 
 
 def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | None) -> Iterator[Scan]:
-    large = threading.Semaphore(max(CORES, 8))  # a scan of text holds a few chunks in memory
+    large = threading.Semaphore(max(cores(), 8))  # a scan of text holds a few chunks in memory
 
     def watched(file: File) -> Scan:
         file = copy.copy(file)
@@ -132,9 +134,9 @@ def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | 
         with large if file.size > 16 * MIB and not file.name.endswith(".parquet") else nullcontext():
             return task(file)
 
-    threads = REQUESTS if any(file.remote for file in files) else CORES
+    threads = REQUESTS if any(file.remote for file in files) else cores()
     with _progress(files) as show:
-        scans = runner(task, files) if runner else thread_map(watched, files, threads)
+        scans = runner(task, files) if runner else parallel_map(watched, files, threads)
         for file, scan in zip(files, scans, strict=True):
             show(file, file.size)
             yield scan

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number
+from plait.errors import ConfigError, DataError, SkippedRecordsWarning, column_names, one_of, suggest, whole_number
 from plait.formats import unpack
 from plait.formats.base import MIB, Changed, Ints, ScanOptions, Unit, is_giant
 from plait.formats.plugin import PluginFormat
@@ -154,7 +154,9 @@ class FileSource(Source):
             first = [f"\n  {bad.place}: {bad.cause}" for bad, _ in zip(self.bad_records(), range(5), strict=False)]
             count = f"{self.skipped:,} bad record{'s' * (self.skipped > 1)}"
             more = "\n  ..." * (self.skipped > len(first))
-            warnings.warn(f"Skipping {count} in {self.name}:{''.join(first)}{more}", stacklevel=5)
+            warnings.warn(
+                f"Skipping {count} in {self.name}:{''.join(first)}{more}", SkippedRecordsWarning, stacklevel=5
+            )
 
     def _cut_blocks(self) -> None:
         tables = [scan.layout.table() for scan in self._scans]

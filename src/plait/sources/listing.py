@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from plait.errors import ConfigError, DataError, suggest
 from plait.io import remote
 from plait.io.local import File, LocalFile
-from plait.runtime.executor import REQUESTS, thread_map
+from plait.io.remote import REQUESTS
+from plait.runtime.executor import parallel_map
 
 CACHE_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
 _MAGIC = re.compile(r"[*?[]")
@@ -151,7 +152,7 @@ def tree_of(path: str, options: remote.Options) -> Tree:
 def list_files(paths: Sequence[str], options: remote.Options) -> list[File]:
     """Each path's files in natural order, and the paths as given."""
     threads = REQUESTS if any(map(remote.is_url, paths)) else 1
-    return [file for files in thread_map(lambda path: _list(path, options), paths, threads) for file in files]
+    return [file for files in parallel_map(lambda path: _list(path, options), paths, threads) for file in files]
 
 
 def matches(tree: Tree) -> list[Node]:
@@ -200,7 +201,7 @@ def _glob(tree: Tree, pattern: str) -> list[Node]:
         if part == "**":
             nodes = folders + _below(tree, folders, files=False)
         else:
-            found = thread_map(lambda node, part=part: tree.children(node.path, part), folders, tree.threads)  # type: ignore[misc]
+            found = parallel_map(lambda node, part=part: tree.children(node.path, part), folders, tree.threads)  # type: ignore[misc]
             nodes = [node for children in found for node in children]
     if not parts[-1].startswith("cache-"):
         homes = {os.path.dirname(node.path) for node in nodes if _MAPPED.fullmatch(node.base)}
@@ -213,7 +214,7 @@ def _below(tree: Tree, folders: list[Node], files: bool) -> list[Node]:
     """The data files, or the folders, at any depth."""
     found = []
     while folders:
-        levels = list(thread_map(lambda node: tree.children(node.path), folders, tree.threads))
+        levels = list(parallel_map(lambda node: tree.children(node.path), folders, tree.threads))
         folders = [node for children in levels for node in children if not node.file]
         found += [node for children in levels for node in _data_files(children)] if files else folders
     return found

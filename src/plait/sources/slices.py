@@ -14,8 +14,8 @@ from plait.errors import DataError
 from plait.formats.base import MIB, Ints
 from plait.formats.records import Mask
 from plait.io import disk_cache
+from plait.io.cancel import check_cancelled
 from plait.io.local import mapped
-from plait.runtime.executor import checkpoint
 
 ENTRY = 24  # an entry ends with each part's offset, length and checksum, as uint64
 
@@ -89,7 +89,7 @@ def _recut(batches: Iterable[pa.RecordBatch], counts: list[int]) -> Iterator[lis
     need = next(wanted)
     for batch in batches:
         while need and batch.num_rows:
-            checkpoint()
+            check_cancelled()
             pieces.append(batch.slice(0, need))
             batch, need = batch.slice(pieces[-1].num_rows), need - pieces[-1].num_rows
             if not need:

@@ -1,0 +1,43 @@
+"""The one way to stop background work. It lies this low because retries and long reads must stop too.
+
+Every thread that plait starts works in a scope. Cancelling a scope cancels those inside it, and each task ends with
+`Cancelled` the next time it calls `check_cancelled`.
+"""
+
+from __future__ import annotations
+
+import threading
+
+
+class Cancelled(BaseException):
+    """Nobody waits for this task any more. It is no Exception, so that no error handler takes it for a failure."""
+
+
+class CancelScope:
+    def __init__(self, parent: CancelScope | None) -> None:
+        self._parent = parent
+        self._children: set[CancelScope] = set()
+        self.cancelled = False
+        if parent is not None:
+            parent._children.add(self)
+            self.cancelled = parent.cancelled
+
+    def cancel(self) -> list[CancelScope]:
+        """Cancels this scope and all inside it, and returns them."""
+        self.cancelled = True
+        if self._parent is not None:
+            self._parent._children.discard(self)
+        return [self, *(scope for child in self._children.copy() for scope in child.cancel())]
+
+
+class _Current(threading.local):
+    scope: CancelScope | None = None  # None on the user's own threads
+
+
+current = _Current()
+
+
+def check_cancelled() -> None:
+    """Call it between the parts of a long task."""
+    if current.scope is not None and current.scope.cancelled:
+        raise Cancelled
