@@ -8,17 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from plait.core.iterate import read_records, read_whole, size_of
+from plait.core.iterate import read_dicts, read_whole, size_of
 from plait.core.step import Step
 from plait.errors import ConfigError, column_names, flag, one_of, whole_number
 from plait.rows.table import Rows
-from plait.steps.buffer import BufferedShuffle, GroupByLength
 from plait.steps.chat import ApplyChat
 from plait.steps.columns import Rename, Select
-from plait.steps.explain import explain
 from plait.steps.filter import Filter
 from plait.steps.from_iterable import FromIterable
 from plait.steps.from_rows import step_over
+from plait.steps.group_by_length import GroupByLength
 from plait.steps.map import Map
 from plait.steps.mix import Mix
 from plait.steps.mix.draws import MixOptions
@@ -27,6 +26,7 @@ from plait.steps.pack import Pack
 from plait.steps.pack.packer import Packer
 from plait.steps.read import Read
 from plait.steps.repeat import Repeat
+from plait.steps.shuffle_buffer import BufferedShuffle
 from plait.steps.tokenize import Tokenize
 
 PathLike = str | os.PathLike[str]
@@ -165,7 +165,7 @@ class Dataset:
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
         """The first rows, as dicts."""
-        return list(read_records(self._step, whole_number("n", n, 0)))
+        return list(read_dicts(self._step, whole_number("n", n, 0)))
 
     @property
     def schema(self) -> pa.Schema:
@@ -176,7 +176,11 @@ class Dataset:
 
     def explain(self) -> str:
         """The pipeline, step by step, for people."""
-        return explain(self._step)
+        traits = self._step.traits
+        length = "endless" if traits.endless else "finite" if traits.size is None else f"{traits.size:,} rows"
+        columns = "decided by a function" if traits.columns is None else ", ".join(traits.columns) or "none"
+        summary = f"{'indexed' if traits.indexed else 'streaming'}, {length}; columns: {columns}"
+        return "\n".join([*(line for step in self._step.chain() for line in step.outline()), summary])
 
     def save_catalog(self, path: PathLike) -> None:
         """Saves what the scan of this source's files found, for `read(..., catalog=path)`."""
@@ -186,7 +190,7 @@ class Dataset:
         source.save_catalog(path)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return read_records(self._step)
+        return read_dicts(self._step)
 
     def __len__(self) -> int:
         size = size_of(self._step)

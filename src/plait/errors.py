@@ -50,9 +50,9 @@ class SharedLanesWarning(UserWarning):
     """There are more ranks than lanes."""
 
 
-def located(kind: type[PlaitError], place: object, reason: str) -> PlaitError:
+def located(error_class: type[PlaitError], place: object, reason: str) -> PlaitError:
     """An error about one row. `reason_of` gives the reason back without the place."""
-    error = kind(f"{place}: {reason}")
+    error = error_class(f"{place}: {reason}")
     vars(error)["_reason"] = reason
     return error
 
@@ -61,9 +61,7 @@ def reason_of(error: PlaitError) -> str:
     return str(vars(error).get("_reason", error))
 
 
-def first_bad_row(
-    count: int, attempt: Callable[[int], object], errors: Any = Exception
-) -> tuple[int, BaseException] | None:
+def first_bad_row(count: int, attempt: Callable[[int], object], errors: Any = Exception) -> tuple[int, Any] | None:
     """Finds the row that makes a call on `count` rows fail, with its error. `attempt(n)` tries the first n rows.
 
     It searches prefixes and not halves, because a row may fail only beside an earlier one, as when their types differ.

@@ -1,11 +1,10 @@
-"""A run: what the steps of a pipeline share while one epoch of it is read."""
+"""A context: what the steps of a pipeline are told when they are bound for one epoch."""
 
 from __future__ import annotations
 
-import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -14,17 +13,16 @@ import numpy as np
 from plait.errors import DataError, PlaitError, RowError, located
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of
-from plait.rows.table import ROW, SOURCE, Rows
-from plait.runtime.blocks import BlockStore
-from plait.runtime.turns import Turns
+from plait.rows import Rows
+from plait.runtime.runtime import Runtime
 from plait.sources.base import Place
 
 T = TypeVar("T")
 
 SourcePath = tuple[str, ...]  # a source's names through the mixes
 WeightPhases = list[tuple[int, dict[str, float]]]  # (first step, weights by name)
-Clock = Callable[[int, int], int]  # (lane, step) -> the rows that the lane has taken from here by that step
-Share = Callable[[int, int], int]  # (lane, a mix's offset) -> the rows that it has taken from this source
+Clock = Callable[[int, int], int]  # (lane, step) -> how many of this step's rows the lane has served by then
+Share = Callable[[int, int], int]  # (lane, offset in a mix) -> how many of those rows came from this source
 
 
 class Retired(NamedTuple):
@@ -32,18 +30,6 @@ class Retired(NamedTuple):
 
     size: int | None
     fields: tuple[tuple[SourcePath, str], ...]  # of its cursor, if it is streaming
-
-
-@dataclass(frozen=True)
-class History:
-    """All that decides the order, besides the pipeline."""
-
-    seed: int = 0
-    lanes: int = 1
-    batch_sizes: Sequence[tuple[int, int]] = ((0, 1),)  # (first step, size)
-    weights: Mapping[SourcePath, WeightPhases] = field(default_factory=dict)  # a mix left out has its own
-    retired: Mapping[SourcePath, Retired] = field(default_factory=dict)
-    drop_last: bool = False
 
 
 def from_step(phases: Sequence[tuple[int, T]], step: int) -> list[tuple[int, T]]:
@@ -82,64 +68,52 @@ class Places(Protocol):
     def places(self, rows: Sequence[int]) -> list[Place]: ...
 
 
-class Stopped(Exception):
-    """Unwinds a background thread whose loader has been closed."""
-
-
 @dataclass(frozen=True)
 class Context:
-    history: History
-    store: BlockStore
-    epoch: int
-    batches: BatchSchedule
+    """The defaults are those of reading without a loader: one lane, seed 0, a row at a time."""
+
+    runtime: Runtime
+    seed: int = 0
+    lanes: int = 1
+    epoch: int = 0
+    batches: BatchSchedule = field(default_factory=lambda: BatchSchedule([(0, 1)], 0))
+    weights: Mapping[SourcePath, WeightPhases] = field(default_factory=dict)  # a mix that is left out has its own
+    retired: Mapping[SourcePath, Retired] = field(default_factory=dict)
+    drop_last: bool = False
+    # A mix needs a clock to turn "new weights from step t" into an offset in each lane. A step whose row count
+    # depends on the data, such as a filter, binds its input with none.
+    clock: Clock | None = lambda lane, step: step
     path: SourcePath = ()
-    clock: Clock | None = None  # None where a later step makes it depend on the data
     share: Share | None = None  # of the mix that this is a source of
-    sources: list[tuple[SourcePath, Places]] = field(default_factory=list)  # origins name a source by its index
-    stopping: threading.Event = field(default_factory=threading.Event)
-    turns: Turns = field(default_factory=Turns)
-    resources: ExitStack = field(default_factory=ExitStack)
-
-    @staticmethod
-    def start(history: History, epoch: int = 0, first_step: int = 0, memory: int | None = None) -> Context:
-        batches = BatchSchedule(history.batch_sizes, first_step)
-        context = Context(history, BlockStore(memory), epoch, batches)
-        context.resources.callback(context.store.close)
-        return context.timed_by(lambda _, step: batches.position(step) // history.lanes)
-
-    @property
-    def lanes(self) -> int:
-        return self.history.lanes
+    sources: list[tuple[SourcePath, Places]] = field(default_factory=list)  # one list for the whole pipeline
 
     @property
     def first_step(self) -> int:
         return self.batches.first_step
 
     def key(self, *purpose: int | str) -> int:
-        return key_of(self.history.seed, self.epoch, key_of(*self.path), *purpose)
+        """A random key that differs with the seed, the epoch, the source and the purpose."""
+        return key_of(self.seed, self.epoch, key_of(*self.path), *purpose)
 
     def timed_by(self, clock: Clock | None) -> Context:
         return replace(self, clock=clock)
 
     def add_source(self, source: Places) -> int:
+        """Gives the number by which origins name the source."""
         self.sources.append((self.path, source))
         return len(self.sources) - 1
 
-    def close(self) -> None:
-        self.stopping.set()
-        self.resources.close()
-
     @contextmanager
     def locate_errors(self, rows: Rows, first: int = 0) -> Iterator[None]:
-        """Gives a failed row's error its file and line. The error counts from row `first`."""
+        """Turns a RowError into an error with the row's file and line. Its index counts from row `first`."""
         try:
             yield
         except RowError as error:
-            origin = rows.origins.firsts(0)[first + error.index]
-            (place,) = self.sources[origin[SOURCE]][1].places([int(origin[ROW])])
-            where = str(place) if rows.origins.bounds is None else f"the packed row that starts in {place}"
-            kind = DataError if error.__cause__ is None else PlaitError
-            raise located(kind, where, error.reason) from error.__cause__
+            origins, index = rows.origins.firsts(), first + error.index
+            (place,) = self.sources[origins.source[index]][1].places([int(origins.row[index])])
+            where = place if rows.origins.bounds is None else f"the packed row that starts in {place}"
+            cause = error.__cause__
+            raise located(DataError if cause is None else PlaitError, where, error.reason) from cause
 
 
 def name_of(path: SourcePath) -> str:

@@ -1,54 +1,71 @@
-"""The reader of steps that work on one group of rows at a time. A resume makes the group in hand again."""
+"""The reader of steps that turn a group of upstream rows into any number of rows.
+
+The cursor says which group is in hand and how many of its rows are `used`, and its upstream part stays at that
+group's first input. A resume makes the group again and drops the used rows. If groups of two inputs give three and
+two rows:
+
+    row                 a0   a1   a2   b0   b1
+    group after it       0    0    1    1    2
+    used after it        1    2    0    1    0
+    upstream rows read   0    0    2    2    4
+"""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.core.protocols import Cursors, Marks, Reader, marks_of
-from plait.order.grouping import ranges
+from plait.core.protocols import Marks, StepReader, marks_with
+from plait.order.grouping import offsets_of, ranges
 from plait.order.hashing import Ints
-from plait.rows.table import Rows
+from plait.rows import Rows
 
-GROUP_FIELDS = ("group", "used")  # a step's counters follow
+
+class GroupCursor(NamedTuple):
+    """A step with counters declares a cursor of its own: these two fields, and then the counters."""
+
+    group: int
+    used: int
 
 
 class Groups(NamedTuple):
-    rows: Rows
-    sizes: Ints  # of each group, in `rows`
+    rows: Rows  # those of one group after another
+    sizes: Ints  # how many of them each group has; 0 is allowed
     inputs: Ints  # where each group starts among the upstream rows, and last where they end
-    group_counts: Ints  # [groups, counters]: what each group as a whole adds to the counters
-    row_counts: Ints  # [rows, counters]
+    group_counts: Mapping[str, Ints] = {}  # by counter: what each group adds, from its first row on
+    row_counts: Mapping[str, Ints] = {}  # by counter: what each row adds
 
 
-class Grouped(Reader):
-    def __init__(self, upstream: Reader, own: Ints) -> None:
-        super().__init__(np.concatenate([own, upstream.cursor]))
-        self.upstream = upstream
-        self._group, self._resumed_at, self._counters = int(own[0]), int(own[1]), own[2:]
-
+class GroupReader(StepReader):
     @abstractmethod
     def next_groups(self, first: int, wanted: int) -> Groups | None:
-        """Whole groups from number `first` on, with about `wanted` rows. It only peeks at `upstream`."""
+        """Whole groups from number `first` on, with about `wanted` rows; None at the end.
+
+        It may only `peek` at `self.upstream`. A group must come out the same whichever others are made with it.
+        """
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        used, self._resumed_at = self._resumed_at, 0
-        groups = self.next_groups(self._group, used + wanted)
-        _, marks = self.upstream.read_from(1 if groups is None else int(groups.inputs[-1]))
+        first, used = self.own.group, self.own.used  # `used` is above 0 only in the first call after a resume
+        groups = self.next_groups(first, used + wanted)
+        # At the end, reading one row too many makes the upstream steps count what they dropped after their last.
+        _, upstream = self.upstream.read_from(1 if groups is None else int(groups.inputs[-1]))
         if groups is None:
             return None
         sizes = groups.sizes
-        group, within = np.arange(len(sizes)).repeat(sizes), ranges(np.ones_like(sizes), sizes)
+        group, within = np.arange(len(sizes)).repeat(sizes), ranges(np.ones_like(sizes), sizes)  # `within` from 1
         ends_group = within == sizes[group]
         done = group + ends_group
-        counters = groups.group_counts.cumsum(axis=0)[group] + groups.row_counts.cumsum(axis=0)
-        before = self._counters - (counters[used - 1] if used else 0)
-        cursors = [self._group + done, within * ~ends_group, before + counters, marks(groups.inputs[done])]
-        self._group += len(sizes)
-        self._counters = before + groups.group_counts.sum(axis=0) + groups.row_counts.sum(axis=0)
-        return groups.rows.slice(used, len(groups.rows)), marks_of(np.column_stack(cursors)[used:])
-
-    def at_end(self) -> Cursors:
-        return np.concatenate([[self._group, 0], self._counters, self.upstream.cursor])
+        after_row = {"group": first + done, "used": within * ~ends_group}
+        after_all = {"group": first + len(sizes), "used": 0}
+        for name in self.own._fields[2:]:
+            by_group = offsets_of(groups.group_counts.get(name, 0 * sizes))
+            by_row = offsets_of(groups.row_counts.get(name, 0 * group))
+            added = by_group[group + 1] + by_row[1:]
+            before = getattr(self.own, name) - (added[used - 1] if used else 0)  # the used rows are counted already
+            after_row[name], after_all[name] = before + added, before + by_group[-1] + by_row[-1]
+        self.own = self.own._replace(**after_all)
+        own = [values[used:] for values in after_row.values()]
+        return groups.rows.slice(used, len(groups.rows)), marks_with(own, upstream(groups.inputs[done[used:]]))

@@ -1,16 +1,20 @@
-"""What a step gives when it is bound to a run: rows by position, or a reader for each lane.
+"""What a step gives when it is bound to a context: rows by position, or a reader for each lane.
 
 An indexed step computes any rows asked of it, for all lanes in one call, and needs no cursor. A streaming
 step reads each lane in order and marks every row with the cursor that follows it. Either way, the rows do not
 depend on how the calls are sized, so the loader is free to read many steps at once.
+
+Lanes run side by side on threads. A reader belongs to one lane, so it needs no lock. `Indexed.fetch` is shared, so
+whatever it remembers between calls must be kept for each lane.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -20,8 +24,10 @@ from plait.order.hashing import Ints
 from plait.order.shuffle import lane_size
 from plait.rows.table import NO_ROWS, Rows
 
+C = TypeVar("C", bound=NamedTuple)
+
 Cursors = npt.NDArray[Any]  # [..., fields]: integers, and a string where an iterable keeps its own state
-Marks = Callable[[Ints], Cursors]  # the cursors after these rows of a read
+Marks = Callable[[Ints], Cursors]  # indices of rows in a read -> the cursor after each; made only on demand
 Progress = Callable[[float], dict[SourcePath, float]]  # rows given over all lanes -> passes made over each source
 
 
@@ -37,16 +43,25 @@ class Field(NamedTuple):
 
     path: SourcePath
     name: str
-    share: Share | None = None  # for an offset: how it follows from that of the mix above
-    progress: Progress | None = None  # from its sum over the lanes
+    share: Share | None = None  # for an offset: how it follows from the offset of the mix above
+    progress: Progress | None = None  # takes the sum of this field over all lanes
 
 
 # Fields that only count, for `stats()`. They carry on from one pass to the next.
 COUNTERS = ("filtered_rows", "dropped_documents", "dropped_tokens", "padded_tokens")
 
 
+def losses_between(fields: Sequence[Field], before: Cursors, after: Cursors) -> Counter[Any]:
+    """What the counters gained between two cursors, summed over lanes. Both are [lanes, fields]."""
+    counters: Counter[Any] = Counter()
+    indices = [index for index, field in enumerate(fields) if field.name in COUNTERS]
+    for index, change in zip(indices, (after[:, indices] - before[:, indices]).sum(axis=0).tolist(), strict=True):
+        counters[fields[index].name] += change
+    return counters
+
+
 class Reader(ABC):
-    """One lane of a streaming step. A step implements `more` and `at_end`; this class buffers."""
+    """One lane of a streaming step. A step implements `more` and `at_end`, and later steps call the rest."""
 
     def __init__(self, cursor: Cursors) -> None:
         self.cursor = cursor  # after the last row read
@@ -104,8 +119,24 @@ class Reader(ABC):
         return self._rows.slice(used, used + count), (lambda rows: marks(rows + used)) if used else marks
 
 
+class StepReader(Reader):
+    """A reader that reads one other. Its cursor is `own`, a NamedTuple of integers, followed by the other's."""
+
+    def __init__(self, upstream: Reader, own: Any) -> None:
+        self.upstream, self.own = upstream, own  # `more` keeps `own` up to date
+        super().__init__(self.at_end())
+
+    def at_end(self) -> Cursors:
+        return np.concatenate([self.own, self.upstream.cursor])
+
+
 def marks_of(cursors: Cursors) -> Marks:
     return lambda rows: cursors[rows]
+
+
+def marks_with(own: Sequence[Ints], upstream: Cursors) -> Marks:
+    """From a step's cursor in which each field has a value for each row, and the upstream cursor for each row."""
+    return marks_of(np.column_stack([*own, upstream]))
 
 
 def _joined(parts: Sequence[tuple[Rows, Marks]]) -> tuple[Rows, Marks]:
@@ -120,21 +151,23 @@ class Streaming:
     size: int | None = None  # where it is known
 
     def then(self, change: Callable[[Rows], Rows]) -> Streaming:
+        """With `change` applied to all rows. It must give one row for each."""
         return replace(self, open=lambda *where: _Changed(self.open(*where), change))
 
     def stream(self, context: Context) -> Streaming:
         return self
 
-    def behind(
-        self, context: Context, names: Sequence[str], reader: Callable[[Reader, int, int, Ints], Reader]
-    ) -> Streaming:
-        """A step that reads this one. `reader` gets the upstream reader, lane, pass and its own fields."""
+    def start(self) -> Cursors:
+        return np.zeros(len(self.fields), np.int64)
 
-        def open_lane(lane: int, pass_: int, cursor: Cursors) -> Reader:
-            upstream = self.open(lane, pass_, cursor[len(names) :])
-            return reader(upstream, lane, pass_, cursor[: len(names)].astype(np.int64))
+    def behind(self, context: Context, cursor: type[C], reader: Callable[[Reader, C, int, int], Reader]) -> Streaming:
+        """A step that reads this one. `reader` gets the upstream reader, the step's own cursor, the lane and pass."""
+        count = len(cursor._fields)
 
-        return Streaming((*(Field(context.path, name) for name in names), *self.fields), open_lane)
+        def open_lane(lane: int, pass_: int, values: Cursors) -> Reader:
+            return reader(self.open(lane, pass_, values[count:]), cursor._make(values[:count].tolist()), lane, pass_)
+
+        return Streaming((*(Field(context.path, name) for name in cursor._fields), *self.fields), open_lane)
 
 
 @dataclass(frozen=True)
@@ -142,14 +175,15 @@ class Indexed:
     size: int | None  # positions in a pass; None if endless
     fetch: Callable[[Slots], Rows]
     progress: Progress
-    # A mix by batch can have short batches anywhere:
-    filled: Callable[[Ints], Ints] | None = None  # the real rows of the batches that start at these positions
-    short_rows: int = 0  # the rows of all its short batches
+    # Only for a mix by batch, which can have short batches anywhere:
+    filled: Callable[[Ints], Ints] | None = None  # positions at which batches start -> the real rows in each
+    short_rows: int = 0  # the rows of all its short batches together
 
     def then(self, change: Callable[[Rows], Rows]) -> Indexed:
         return replace(self, fetch=lambda slots: change(self.fetch(slots)))
 
     def stream(self, context: Context) -> Streaming:
+        """The same rows, for a streaming step to read."""
         offset = Field(context.path, "offset", context.share, self.progress)
         return Streaming((offset,), lambda *where: _InOrder(self, context.lanes, *where), self.size)
 

@@ -12,8 +12,7 @@ import pyarrow as pa
 from plait.core.context import Context, SourcePath, name_of
 from plait.core.protocols import Bound
 from plait.errors import ConfigError, DataError, suggest
-from plait.rows.columns import Column
-from plait.rows.table import ROW, Rows
+from plait.rows import Column, Rows
 
 Columns = Mapping[str, "pa.DataType | None"]  # None for a type that a user's function decides
 
@@ -31,11 +30,14 @@ class Traits:
     by_batch: str | None = None  # the step that arranges whole batches, if any
     wants_one_lane: bool = False  # more lanes work, but worse
     needs_one_lane: bool = False
-    lane_threads: int = 1  # how many lanes gain from being read at once; 0 if they must stay on one thread
+    # These three decide only how many lanes are read at once. Lanes of pure Python would just contend for the GIL.
+    releases_gil: bool = False  # much of its work is in native code or in other processes
+    remote: bool = False  # it waits for a network
+    one_thread: bool = False
 
     @property
     def typed(self) -> bool:
-        return self.columns is not None and all(kind is not None for kind in self.columns.values())
+        return self.columns is not None and all(dtype is not None for dtype in self.columns.values())
 
 
 class Step(ABC):
@@ -46,7 +48,8 @@ class Step(ABC):
         return self.derive()
 
     @abstractmethod
-    def derive(self) -> Traits: ...
+    def derive(self) -> Traits:
+        """Works out `traits`."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -56,10 +59,16 @@ class Step(ABC):
         """The same for people."""
         return self.describe()
 
+    def outline(self) -> list[str]:
+        """The lines that stand for this step in `Dataset.explain`."""
+        return [self.explain()]
+
     @abstractmethod
-    def bind(self, context: Context) -> Bound: ...
+    def bind(self, context: Context) -> Bound:
+        """Makes the step ready to give one epoch's rows. It reads nothing and starts nothing."""
 
     def shuffled(self, window: int | None) -> Step:
+        """The same pipeline with its sources shuffled. A step that allows this passes the call to its input."""
         raise ConfigError(f"shuffle cannot come after {self.explain()}. Use shuffle_buffer(size) here.")
 
     def sliced(self, start: int, stop: int | None) -> Step:
@@ -69,7 +78,10 @@ class Step(ABC):
         )
 
     def project(self, names: Set[str]) -> Step:
-        """The same rows, with perhaps only these columns, so that the others need not be fetched or decoded."""
+        """The same rows, with perhaps only these columns, so that the others need not be fetched or decoded.
+
+        The caller keeps the result, because the runtime knows blocks by their source object.
+        """
         return self
 
     def chain(self) -> list[Step]:
@@ -117,10 +129,12 @@ class Transform(Step):
         return rows.columns[name]
 
     def refuse_after_batches(self) -> None:
+        """For a step that moves rows or changes their number."""
         if step := self.upstream.traits.by_batch:
             raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that step.")
 
     def refuse_after_schedule(self) -> None:
+        """For a step that changes the number of rows."""
         if self.upstream.traits.scheduled:
             raise ConfigError(
                 f"A Schedule counts steps, so {self.explain()} cannot change the row count after the mix. "
@@ -133,7 +147,8 @@ class RowWise(Transform):
     """One row in, one row out."""
 
     @abstractmethod
-    def change(self, context: Context) -> Callable[[Rows], Rows]: ...
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        """The function to apply. Several lanes may call it at once."""
 
     def columns(self) -> Columns | None:
         return None
@@ -159,13 +174,14 @@ class StarvationGuard:
         self._endless, self._rows = traits.endless, traits.source_rows or 0
         self._what = f"{step.explain()} of {name_of(context.path)!r}, in lane {lane},"
 
-    def check(self, fruitless_rows: int, latest: Rows) -> None:
-        if not (self._endless and fruitless_rows):
+    def check(self, wasted_rows: int, latest: Rows) -> None:
+        """Takes how many rows have been read since the last that gave anything, and the latest of them."""
+        if not (self._endless and wasted_rows):
             return
-        self._rows = max(self._rows, int(latest.origins.fields[0][:, ROW].max()))  # all that an iterable shows
-        # Enough that every row has come by, even in a lane that is dealt rows by chance.
-        if fruitless_rows > max(100_000, 4 * self._rows):
+        self._rows = max(self._rows, int(latest.origins.row.max()))  # the only sign of an iterable's size
+        # By then every row has come by, even in a lane that is dealt its rows at random.
+        if wasted_rows > max(100_000, 4 * self._rows):
             raise DataError(
-                f"{self._what} has given nothing for pass after pass ({fruitless_rows:,} rows). Check that it "
+                f"{self._what} has given nothing for pass after pass ({wasted_rows:,} rows). Check that it "
                 "keeps any rows; if they lie in only a part of the data, shuffle the source."
             )

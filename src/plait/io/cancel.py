@@ -7,6 +7,7 @@ Every thread that plait starts works in a scope. Cancelling a scope cancels thos
 from __future__ import annotations
 
 import threading
+import weakref
 
 
 class Cancelled(BaseException):
@@ -15,19 +16,17 @@ class Cancelled(BaseException):
 
 class CancelScope:
     def __init__(self, parent: CancelScope | None) -> None:
-        self._parent = parent
-        self._children: set[CancelScope] = set()
+        self._children: set[weakref.ref[CancelScope]] = set()  # a WeakSet cannot be copied while a thread adds to it
         self.cancelled = False
         if parent is not None:
-            parent._children.add(self)
+            parent._children.add(weakref.ref(self, parent._children.discard))
             self.cancelled = parent.cancelled
 
     def cancel(self) -> list[CancelScope]:
         """Cancels this scope and all inside it, and returns them."""
         self.cancelled = True
-        if self._parent is not None:
-            self._parent._children.discard(self)
-        return [self, *(scope for child in self._children.copy() for scope in child.cancel())]
+        children = [child() for child in self._children.copy()]
+        return [self, *(scope for child in children if child is not None for scope in child.cancel())]
 
 
 class _Current(threading.local):

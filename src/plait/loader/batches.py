@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, import_extra
 from plait.loader.ranks import Part
-from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
-from plait.rows.columns import ArrowColumn, pylist
-from plait.rows.objects import UNTYPED, ObjectColumn
-from plait.rows.spans import SpanColumn
-from plait.rows.table import Rows
+from plait.rows import ArrowColumn, ObjectColumn, Rows, SpanColumn
+from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
+from plait.rows.column import pylist
+from plait.rows.conventions import VALID
+from plait.rows.objects import UNTYPED
+from plait.rows.spans import Copier
 
 FORMATS = ("numpy", "torch", "python", "arrow")
-VALID = "_valid"
 
 Edges = Sequence[tuple[int, int]]  # each batch's rows
 
@@ -43,21 +43,22 @@ class Formatter:
                 raise ConfigError(f'last="pad" adds a column {VALID!r}, but the dataset has one. Rename it.')
             valid = np.concatenate([np.arange(len(part.positions)) < part.real for part in parts])
             rows = rows.with_columns({VALID: ArrowColumn(to_arrow(valid))})
-        copiers = {name: column.copier() for name, column in rows.columns.items() if isinstance(column, SpanColumn)}
+        copiers = {name: Copier(column) for name, column in rows.columns.items() if isinstance(column, SpanColumn)}
 
         def batches(first: int, last: int) -> list[Any]:
             start, stop = bounds[first], bounds[last]
             edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
+            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow")
             if self._format == "arrow":
-                return _tables(rows.slice(start, stop), edges)
+                return _tables(slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
-            for name, column in rows.columns.items():
+            for name, column in slab.columns.items():
                 if isinstance(column, ObjectColumn):
-                    each = [self._objects(name, column.slice(start + low, start + high)) for low, high in edges]
-                elif isinstance(column, ArrowColumn):
-                    each = self._array(name, column.array[start:stop], edges, fresh=False)
-                else:
+                    each = [self._objects(name, column.slice(*edge)) for edge in edges]
+                elif name in copiers:
                     each = self._array(name, copiers[name].copy(start, stop, wide=True), edges, fresh=True)
+                else:
+                    each = self._array(name, column.arrow(), edges, fresh=False)
                 for batch, values in zip(made, each, strict=True):
                     batch[name] = values
             return made
@@ -65,14 +66,16 @@ class Formatter:
         return batches
 
     def _objects(self, name: str, column: ObjectColumn) -> Any:
-        """Only numbers go through Arrow, which would give each dict the others' keys, for one."""
+        """Only numbers go through Arrow. It would change other values, such as dicts with different keys."""
         if self._format == "python":
             return column.plain()
+        if type(column.values[0]) is str:
+            return column.to_list()
         with suppress(*UNTYPED):
             array = column.arrow()
             if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
                 return self._array(name, array, [(0, len(column))], fresh=False)[0]
-        return column.values.tolist()
+        return column.to_list()
 
     def _array(self, name: str, array: pa.Array, edges: Edges, fresh: bool) -> list[Any]:
         """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""
@@ -109,8 +112,8 @@ def _tables(rows: Rows, edges: Edges) -> list[pa.Table]:
     return [table.slice(start, stop - start) for start, stop in edges]
 
 
-def _is_numbers(kind: pa.DataType) -> bool:
-    return _is_numbers(kind.value_type) if isinstance(kind, pa.FixedSizeListType) else dtype_of(kind) is not None
+def _is_numbers(dtype: pa.DataType) -> bool:
+    return _is_numbers(dtype.value_type) if isinstance(dtype, pa.FixedSizeListType) else numpy_dtype(dtype) is not None
 
 
 def _numbers(array: pa.Array) -> Any:

@@ -12,7 +12,7 @@ _MOST_STEPS = 4096
 _MOST_ROWS = 2**16
 _MOST_BYTES, _BYTES_PER_READER = 24 * 2**20, 3 * 2**20
 _MOST_SECONDS = 0.04
-_LEAD = 32  # and until it lasts the caller so many times as long as it took to read
+_LEAD = 32  # it also stops growing once the caller takes this many times as long to use it as it took to read
 
 
 class ChunkSizer:
@@ -21,7 +21,7 @@ class ChunkSizer:
         self._handed = handed
         self._most_rows = _MOST_ROWS * max(1, len(context.sources) // 25)
         self._most_bytes = min(
-            _MOST_BYTES + _BYTES_PER_READER * readers, max(context.store.memory / 8, _BYTES_PER_READER)
+            _MOST_BYTES + _BYTES_PER_READER * readers, max(context.runtime.blocks.memory / 8, _BYTES_PER_READER)
         )
         self._steps = self._wanted = 1  # of the last chunk, and of the next
         self._began, self._taken = time.perf_counter(), 0

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import os
 import time
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-from plait.core.protocols import Cursors
+import msgspec
+
 from plait.dataset import Dataset
-from plait.errors import ConfigError, flag, one_of, whole_number
+from plait.errors import ConfigError, PlaitError, StateError, flag, one_of, whole_number
+from plait.io.cancel import Cancelled
 from plait.loader.batches import FORMATS, Formatter
-from plait.loader.epoch import End
-from plait.loader.feed import Entry, Feed
+from plait.loader.chunks import EpochEnd
+from plait.loader.epoch import Epoch
+from plait.loader.feed import Feed, PaddingCollate
+from plait.loader.history import new_history, resumed_history
 from plait.loader.hosts import NOT_A_DATASET, check_host
-from plait.loader.ranks import Rank, advise_lanes, find_rank
-from plait.loader.stats import Counters, Passes, losses_between, passes_before, passes_in, report, tally_of, trace_of
-from plait.loader.timeline import Job, Timeline, restored
-from plait.tools.pad import Pad
+from plait.loader.position import Position, saved_cursors
+from plait.loader.ranks import Rank, advise_lanes, choose_lanes, find_rank
+from plait.loader.state import read_state
+from plait.loader.stats import Served, report
+from plait.runtime.runtime import Runtime
+
+_END = object()  # in place of a batch
 
 
 class Loader:
@@ -37,7 +43,7 @@ class Loader:
         uneven: allows a world size that does not divide the batch.
         format: "numpy", "torch", "python" or "arrow".
         collate: applied to each batch last, off the training thread.
-        prefetch: how many runs of batches are kept ready; 0 does all but decoding on the caller's thread.
+        prefetch: how many groups of batches are kept ready; 0 does all but decoding on the caller's thread.
         memory: bytes of decoded blocks to hold before spilling to the cache.
     """
 
@@ -62,98 +68,105 @@ class Loader:
             raise ConfigError(f"Loader takes a plait dataset, not {type(dataset).__name__}. See plait.from_rows.")
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function, not {collate!r}.")
-        if collate is Pad:
+        if isinstance(collate, type) and issubclass(collate, PaddingCollate):
             raise ConfigError("collate needs a Pad, and not the class: collate=plait.Pad(pad_id).")
-        pipeline = dataset._step
-        job = Job(
-            pipeline,
-            whole_number("global_batch_size", global_batch_size),
-            whole_number("seed", seed, 0),
-            lanes,
-            Rank(*find_rank(rank, world_size), flag("uneven", uneven)),
-            None if last is None else one_of("last", last, ("keep", "drop", "pad")),
-            None if memory is None else whole_number("memory", memory, 0),
-        )
-        job.rank.check(job.batch_size)
-        self._rank_given = world_size is not None
+        pipeline, self._batch_size = dataset._step, whole_number("global_batch_size", global_batch_size)
+        seed = whole_number("seed", seed, 0)
+        ours = Rank(*find_rank(rank, world_size), flag("uneven", uneven))
+        last = None if last is None else one_of("last", last, ("keep", "drop", "pad"))
+        self._memory = None if memory is None else whole_number("memory", memory, 0)
+        ours.check(self._batch_size)
+        self._rank_given, self._lanes_given = world_size is not None, lanes is not None
         self._stop = None if steps is None else whole_number("steps", steps, 0)
         self._formatter = Formatter(one_of("format", format, FORMATS), pipeline.traits.packed, last == "pad")
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
-        self._tally: Counters = Counter()
-        self._waited = 0.0
-        self._passes: Passes = {}  # in earlier epochs
+        self._waited, self._finished = 0.0, False
         self._feed: Feed | None = None
-        self._close_feed: Callable[[], object] = lambda: None
-        self._entry: Entry | None = None  # of the chunk being handed over
-        self._latest: Callable[[], list[dict[str, Any]]] = list
-        self._told_finished = False
-        self._timeline = self._checked(Timeline(job, job.setup(lanes)))
-        self._step = 0
-        self._until = self._stop  # the step at which this iteration ends, if the data goes that far
-        advise_lanes(pipeline, job.batch_size, self._timeline.setup.lanes, job.rank.world_size)
+        self._finalizer: Callable[[], object] = lambda: None
+
+        lanes, runtime = choose_lanes(pipeline, self._batch_size, lanes), self._new_runtime(ours)
+        # What the arguments ask for. After a load, the position's history also has what came before.
+        self._asked = new_history(pipeline, seed, lanes, self._batch_size, last == "drop", runtime)
+        epoch = self._checked(Epoch(pipeline, ours, last, runtime, self._asked))
+        self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
+        advise_lanes(pipeline, self._batch_size, lanes, ours.world_size)
 
     @property
     def step(self) -> int:
         """The batches handed over so far, in all epochs: the number of the next one."""
-        return self._step
+        return self._position.step
 
     @property
     def epoch(self) -> int:
-        return self._timeline.number
+        return self._position.epoch.number
 
     def set_epoch(self, e: int) -> None:
         """Starts epoch `e`, unless it is the current one."""
         if whole_number("epoch", e, 0) != self.epoch:
-            self._leave_epoch(self._now().with_epoch(int(e)), self._cursors())
+            self._move(self._position.in_epoch(int(e)))
 
     def seek(self, step: int) -> None:
         """Makes the next batch that of `step`. Constant time if the pipeline is indexed; else it reads on."""
         if whole_number("step", step, 0) > (step if self._stop is None else self._stop):
             raise ConfigError(f"Cannot seek to step {step}: this run ends at steps={self._stop}.")
-        self._go_to(self._now().seek(int(step)))
+        self._move(self._live())
+        try:
+            self._move(self._position.seek(int(step)))
+        except BaseException:
+            self.close()
+            raise
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON that says what has been handed over. Cheap enough for every step."""
-        timeline = self._timeline
-        epoch = timeline.epoch
-        lanes = (0, []) if epoch.indexed else (epoch.lanes.start, self._cursors().tolist())
-        return timeline.writer.write(self._step, timeline.number, timeline.start, *lanes)
+        """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread."""
+        return self._position.state()
 
     def load_state_dict(self, state: Any) -> None:
         """Goes on from one state, or from the list of all ranks' states of a run of any size."""
-        self._go_to(self._checked(restored(self._timeline.job, state)))
+        saved, now, asked = read_state(state), self._position.epoch, self._asked
+        if not self._lanes_given:
+            asked = msgspec.structs.replace(asked, lanes=saved.history.lanes)
+        history = resumed_history(now.pipeline, saved.history, asked, saved.step, (saved.epoch_start, saved.epoch))
+        try:
+            choose_lanes(now.pipeline, self._batch_size, history.lanes)
+        except ConfigError as error:
+            raise StateError(f"This state was saved with {history.lanes} lanes, which a run keeps. {error}") from None
+        epoch = replace(now, runtime=self._runtime(), history=history, number=saved.epoch, start=saved.epoch_start)
+        if epoch.mixes_batches and epoch.short_rows and saved.history.drop_last != asked.drop_last:
+            old, new = ('"drop"' if each.drop_last else '"keep" or "pad"' for each in (saved.history, asked))
+            raise StateError(f'With per="batch", `last` decides the order. It was {old}, and is now {new}.')
+        cursors = saved_cursors(saved, epoch)
+        self._move(self._position.at(self._checked(epoch), saved.step, cursors))
 
     def stats(self) -> dict[str, Any]:
         """What this rank has handed over, dropped and waited since the loader was made."""
-        timeline = self._timeline
-        tally = self._tally + self._unsettled() + Counter({"wait_seconds": self._waited})
-        counts = report(timeline.job.pipeline, timeline.epoch, self._step, self._cursors(), tally, self._passes)
-        return {"step": self._step, "epoch": self.epoch, **counts}
+        here = self._position
+        counts = report(here.epoch, here.step, here.served.total(), here.passes())
+        return {"step": here.step, "epoch": here.epoch.number, **counts, "wait_seconds": self._waited}
 
     def trace(self) -> list[dict[str, Any]]:
         """The documents behind the batch last handed over: slot, source, file, row, line, start and stop."""
-        return self._tracer()()
+        return self._position.served.trace()
 
     def close(self) -> None:
         """Ends threads and worker processes and frees their memory. Iterating again starts them anew."""
-        self._move(self._now())
+        self._stop_feed()
+        self._position.epoch.runtime.close()
 
     def __iter__(self) -> Iterator[Any]:
-        check_host(self._timeline.job.rank, self._rank_given)
-        if self._told_finished and self._stop is not None and self._step >= self._stop:
+        check_host(self._position.epoch.rank, self._rank_given)
+        if self._finished and self._stop is not None and self.step >= self._stop:
             warnings.warn(f"This run has reached steps={self._stop}. To go over it again, seek(0).", stacklevel=2)
         return _Batches(self)
 
     def __len__(self) -> int:
         """The batches in this epoch, from its start."""
-        timeline = self._timeline
-        known = timeline.epoch.end is not None or timeline.job.pipeline.traits.endless
-        ends = [end for end in (timeline.epoch.end, self._until) if end is not None]
-        if not known:
+        epoch = self._position.epoch
+        if epoch.end is None and not epoch.pipeline.traits.endless:
             raise TypeError("This loader's length is not known until its data is read. cache() the dataset.")
+        ends = [end for end in (epoch.end, self._until(epoch)) if end is not None]
         if not ends:
             raise TypeError("This loader is endless. Pass steps= to give it a length.")
-        return max(0, min(ends) - timeline.start)
+        return max(0, min(ends) - epoch.start)
 
     def __getitems__(self, indices: object) -> Any:
         """How a torch DataLoader asks for rows."""
@@ -169,90 +182,56 @@ class Loader:
         self.close()
 
     def _next(self) -> Any:
-        if self._until is not None and self._step >= self._until:
-            finished = self._told_finished = self._stop is not None and self._step >= self._stop
-            self._move(self._now() if finished else self._now().next_epoch())
-            raise StopIteration
-        feed = self._feed
-        if feed is None or feed.pid != os.getpid():
-            feed = self._start()
+        """Moves on by one batch and gives it, or `_END`."""
+        here, feed = self._position, self._feed
+        if feed is None or here.epoch.runtime.closed:  # as it is in a forked child
+            self._move(here := self._live())
+            feed = self._feed = Feed(here, self._until(here.epoch), self._formatter, self._collate, self._prefetch)
+        if feed.stop is not None and here.step >= feed.stop:
+            self._finished = self._stop is not None and here.step >= self._stop
+            self._move(here if self._finished else here.in_next_epoch(None))
+            return _END
         began = time.perf_counter()
-        try:
-            item = next(feed.items)
-        except BaseException:
-            self.close()  # iterating again starts from the last batch handed over
-            raise
+        item = next(feed.items)
         self._waited += time.perf_counter() - began
-        if isinstance(item, End):
-            self._tally.update(losses_between(self._timeline.epoch, self._cursors(), item.cursors))
-            self._tally["last_batch_rows"] += item.dropped_rows
-            self._leave_epoch(self._now().next_epoch(), item.cursors)
-            raise StopIteration
-        batch, entry, padding = item
-        if entry is not self._entry:
-            self._tally.update(self._unsettled())
-            self._entry = entry
-        if padding is not None:
-            self._tally.update(padded_tokens=padding[0], dropped_tokens=padding[1])
-        self._step += 1
+        if isinstance(item, EpochEnd):
+            self._move(here.in_next_epoch(item))
+            return _END
         feed.handed += 1
+        batch, self._position = item
         return batch
 
-    def _start(self) -> Feed:
-        self.close()
-        timeline = self._timeline
-        options = self._until, self._formatter, self._collate, self._prefetch
-        self._feed = Feed(timeline.bind(), self._step, timeline.cursors, *options)
-        self._close_feed = weakref.finalize(self, self._feed.close)
-        return self._feed
+    def _until(self, epoch: Epoch) -> int | None:
+        """The step at which iterating stops, if the epoch's data goes that far."""
+        return min((end for end in (self._stop, epoch.jump and epoch.jump[0]) if end is not None), default=None)
 
-    def _cursors(self) -> Cursors:
-        if self._entry is None:
-            return self._timeline.cursors
-        ledger = self._entry.ledger
-        cursors: Cursors = ledger.cursors[self._step - ledger.first_step]
-        return cursors
+    def _move(self, position: Position) -> None:
+        self._stop_feed()
+        self._position = position
 
-    def _now(self) -> Timeline:
-        return self._timeline if self._entry is None else self._timeline.at(self._step, self._cursors())
+    def _stop_feed(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.close()
 
-    def _unsettled(self) -> Counters:
-        if self._entry is None:
-            return Counter()
-        ledger, whole = self._entry
-        steps = self._step - ledger.first_step
-        return whole if steps == len(ledger.parts) else tally_of(self._timeline.epoch, ledger, steps)
+    def _live(self) -> Position:
+        """The position, bound to a new runtime if its own has been closed."""
+        here, runtime = self._position, self._runtime()
+        return here if runtime is here.epoch.runtime else here._replace(epoch=replace(here.epoch, runtime=runtime))
 
-    def _tracer(self) -> Callable[[], list[dict[str, Any]]]:
-        """Traces the batch last handed over, even after the loader has moved on."""
-        if self._entry is None:
-            return self._latest
-        ledger = self._entry.ledger
-        return partial(trace_of, self._timeline.epoch, ledger, self._step - ledger.first_step - 1)
+    def _runtime(self) -> Runtime:
+        epoch = self._position.epoch
+        return self._new_runtime(epoch.rank) if epoch.runtime.closed else epoch.runtime
 
-    def _leave_epoch(self, timeline: Timeline, cursors: Cursors) -> None:
-        read = passes_in(self._timeline.epoch, self._step, cursors)
-        self._passes = {path: passes + self._passes.get(path, 0.0) for path, passes in read.items()}
-        self._move(timeline)
+    def _new_runtime(self, rank: Rank) -> Runtime:
+        runtime = Runtime(self._memory, rank.world_size)
+        self._finalizer()
+        self._finalizer = weakref.finalize(self, runtime.close)
+        return runtime
 
-    def _go_to(self, timeline: Timeline) -> None:
-        if timeline.start != self._timeline.start:
-            self._passes = passes_before(timeline.job.pipeline, timeline.epoch)
-        self._move(timeline)
-
-    def _move(self, timeline: Timeline) -> None:
-        self._tally.update(self._unsettled())
-        self._latest = self._tracer()
-        self._close_feed()
-        self._feed, self._entry = None, None
-        self._timeline, self._step = timeline, timeline.step
-        jump = timeline.next_jump
-        self._until = min((end for end in (self._stop, jump and jump[0]) if end is not None), default=None)
-
-    def _checked(self, timeline: Timeline) -> Timeline:
-        job, epoch = timeline.job, timeline.epoch
-        if job.last is None and job.rank.world_size > 1:
-            traits = job.pipeline.traits
+    def _checked(self, epoch: Epoch) -> Epoch:
+        if epoch.last is None and epoch.rank.world_size > 1:
+            traits = epoch.pipeline.traits
             unknown = (epoch.bound.size is None or traits.scheduled) and not traits.endless
             reached = self._stop is None or epoch.end is None or epoch.mixes_batches or self._stop >= epoch.end
             if unknown or (epoch.short_rows and reached):
@@ -260,11 +239,11 @@ class Loader:
                     'The data can end in a short batch. On several ranks, choose what happens to it: last="keep" '
                     '(a rank\'s part may be empty), last="drop", or last="pad" (adds a _valid column).'
                 )
-        return timeline
+        return epoch
 
 
 class _Batches:
-    """Unlike a generator, it does not fall silent after an error."""
+    """Unlike a generator, it goes on after an error, from the last batch that it handed over."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader: Loader | None = loader
@@ -273,10 +252,18 @@ class _Batches:
         return self
 
     def __next__(self) -> Any:
-        if self._loader is None:
-            raise StopIteration
-        try:
-            return self._loader._next()
-        except StopIteration:
-            self._loader = None
-            raise
+        if (loader := self._loader) is not None:
+            # Kept on `self`, so that nothing is freed between the last moment at which Ctrl-C is caught and the return.
+            self._before = loader._position
+            try:
+                if (batch := loader._next()) is not _END:
+                    return batch
+                self._loader = None
+            except BaseException as error:
+                # Ctrl-C can come at any line, even after the position has moved, and can leave a lock held.
+                self._loader, loader._position = loader, self._before
+                loader.close()
+                if isinstance(error, Cancelled):
+                    raise PlaitError("This loader was closed or moved by another thread while it was read.") from None
+                raise
+        raise StopIteration

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 import xxhash
 
-from plait.core.context import SourcePath
-from plait.core.protocols import Cursors
 from plait.errors import StateError
-from plait.loader.epoch import Epoch
-from plait.loader.setup import Setup
+from plait.loader.history import History
 
 FORMAT = 1  # the keys and their meaning
 ORDER = 1  # everything that decides which row comes when
@@ -23,7 +18,7 @@ ORDER = 1  # everything that decides which row comes when
 Cursor = list[int | str]
 
 
-class State(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class State(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format: int
     order: int
     step: int
@@ -31,14 +26,14 @@ class State(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     epoch_start: int  # the step at which this epoch began
     first_lane: int
     cursors: list[Cursor]  # for each lane from the first; none in an indexed pipeline
-    setup: Setup
+    history: History = msgspec.field(name="setup")
     checksum: str
 
 
 class StateWriter:
-    def __init__(self, setup: Setup) -> None:
-        text = json.dumps(msgspec.to_builtins(setup), sort_keys=True, separators=(",", ":")).encode()
-        self._setup, self._digest = json.loads(text), xxhash.xxh3_64_intdigest(text)
+    def __init__(self, history: History) -> None:
+        text = json.dumps(msgspec.to_builtins(history), sort_keys=True, separators=(",", ":")).encode()
+        self._history, self._digest = json.loads(text), xxhash.xxh3_64_intdigest(text)
 
     def write(self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]) -> dict[str, Any]:
         moving = msgspec.json.encode((step, epoch, epoch_start, first_lane, cursors))
@@ -50,21 +45,21 @@ class StateWriter:
             "epoch_start": epoch_start,
             "first_lane": first_lane,
             "cursors": cursors,
-            "setup": self._copy_of_setup(),
+            "setup": self._copy_of_history(),
             "checksum": xxhash.xxh3_64_hexdigest(moving, self._digest),
         }
 
-    def _copy_of_setup(self) -> dict[str, Any]:
+    def _copy_of_history(self) -> dict[str, Any]:
         """A deep copy that shares the strings. With hundreds of sources, any general one would slow each step."""
-        setup: dict[str, Any] = self._setup.copy()
+        history: dict[str, Any] = self._history.copy()
         for name in "batch_sizes", "jumps":
-            if name in setup:
-                setup[name] = [[*pair] for pair in setup[name]]
-        setup["chains"] = chains = [{**chain, "path": [*chain["path"]]} for chain in setup["chains"]]
+            if name in history:
+                history[name] = [[*pair] for pair in history[name]]
+        history["chains"] = chains = [{**chain, "path": [*chain["path"]]} for chain in history["chains"]]
         for chain in chains:
             if "weights" in chain:
                 chain["weights"] = [[step, weights.copy()] for step, weights in chain["weights"]]
-        return setup
+        return history
 
     def rewrite(self, state: State) -> dict[str, Any]:
         return self.write(state.step, state.epoch, state.epoch_start, state.first_lane, state.cursors)
@@ -85,10 +80,10 @@ def read_state(given: Any) -> State:
                 f"These states are from different steps: step {first.step} of epoch {first.epoch}, and step "
                 f"{state.step} of epoch {state.epoch}. Save all ranks at the same step."
             )
-        if state.setup != first.setup:
+        if state.history != first.history:
             raise StateError("These states are from different runs: their seeds, lanes or pipelines differ.")
         lanes.update(enumerate(state.cursors, state.first_lane))
-    if first.setup.fields and (missing := [lane for lane in range(first.setup.lanes) if lane not in lanes]):
+    if first.history.fields and (missing := [lane for lane in range(first.history.lanes) if lane not in lanes]):
         raise StateError(f"No state in the list has the lanes {missing}. Pass the state of every rank.")
     return msgspec.structs.replace(first, first_lane=0, cursors=[lanes[lane] for lane in sorted(lanes)])
 
@@ -96,7 +91,7 @@ def read_state(given: Any) -> State:
 def merge_states(states: Sequence[Any]) -> dict[str, Any]:
     """All ranks' states as one, which loads on any number of ranks."""
     state = read_state(list(states))
-    return StateWriter(state.setup).rewrite(state)
+    return StateWriter(state.history).rewrite(state)
 
 
 def _read_one(given: Any) -> State:
@@ -111,45 +106,9 @@ def _read_one(given: Any) -> State:
         )
     try:
         state = msgspec.convert(given, State)
-        intact = StateWriter(state.setup).rewrite(state)["checksum"] == state.checksum
+        intact = StateWriter(state.history).rewrite(state)["checksum"] == state.checksum
     except (msgspec.MsgspecError, ValueError, OverflowError) as error:
         raise StateError(f"This state is damaged or partial: {error}") from None
     if not intact:
         raise StateError("This state is damaged or has been edited: its checksum does not match.")
     return state
-
-
-def cursors_for(state: State, epoch: Epoch) -> Cursors:
-    """The saved cursors of this rank's lanes, laid out for a pipeline whose sources may have changed."""
-    saved = {key: index for index, key in enumerate(_numbered(state.setup.layout()))}
-    keys = _numbered([(field.path, field.name) for field in epoch.fields])
-    held = range(state.first_lane, state.first_lane + len(state.cursors))
-    if saved and (missing := [lane for lane in epoch.lanes if lane not in held]):
-        raise StateError(
-            f"This state holds lanes {held[0]} to {held[-1]} of {state.setup.lanes}, and this rank needs {missing} "
-            "too. Pass the list of all ranks' states."
-        )
-    cursors = []
-    for lane in epoch.lanes:
-        values: dict[tuple[SourcePath, str, int], Any] = {}
-        for key, field in zip(keys, epoch.fields, strict=True):
-            if key in saved:
-                values[key] = state.cursors[lane - held[0]][saved[key]]
-            elif field.name != "offset":  # of a new source
-                values[key] = 0
-            elif field.share is None:  # the pipeline was indexed until now, and needed no cursor
-                values[key] = epoch.context.batches.position(state.step) // epoch.context.lanes
-            else:
-                values[key] = field.share(lane, values[field.path[:-1], "offset", 0])
-        cursors.append(list(values.values()))
-    return np.array(cursors, object if any(isinstance(value, str) for row in cursors for value in row) else np.int64)
-
-
-def _numbered(fields: Sequence[tuple[SourcePath, str]]) -> list[tuple[SourcePath, str, int]]:
-    """Tells apart the fields of, say, two filters in one chain."""
-    seen: Counter[tuple[SourcePath, str]] = Counter()
-    numbered = []
-    for field in fields:
-        numbered.append((*field, seen[field]))
-        seen[field] += 1
-    return numbered

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core.context import SourcePath, from_step, name_of
-from plait.core.protocols import COUNTERS, Cursors, Indexed
-from plait.core.step import Step
-from plait.loader.epoch import ChunkMetadata, Epoch
+from plait.core import Cursors, Indexed, SourcePath, Step, name_of
+from plait.core.context import from_step
+from plait.core.protocols import losses_between
+from plait.loader.chunks import ChunkMetadata
+from plait.loader.epoch import Epoch
 from plait.order.grouping import ranges
-from plait.rows.table import CUT, ROW, SOURCE, START, STOP
 from plait.steps.mix import Mix
 from plait.steps.pack import Pack
 from plait.steps.read import Read
@@ -24,41 +24,49 @@ Passes = dict[SourcePath, float]
 _UNITS = ("rows", "documents", "tokens")
 
 
-def tally_of(epoch: Epoch, ledger: ChunkMetadata, steps: int) -> Counters:
+class Served(NamedTuple):
+    """What a rank has handed over since its loader was made. The latest chunk is added up only when somebody asks."""
+
+    before: Counters
+    chunk: ChunkMetadata | None = None
+    steps: int = 0  # of that chunk
+    padded_tokens: int = 0  # by the collate, in those steps
+    cut_tokens: int = 0
+
+    def total(self) -> Counters:
+        total = self.before + Counter(padded_tokens=self.padded_tokens, dropped_tokens=self.cut_tokens)
+        return total if self.chunk is None else total + _counts_of(self.chunk, self.steps)
+
+    def trace(self) -> list[dict[str, Any]]:
+        return [] if self.chunk is None else _trace_of(self.chunk, self.steps - 1)
+
+
+def _counts_of(chunk: ChunkMetadata, steps: int) -> Counters:
     """The counts of a chunk's first steps."""
-    parts, stop = ledger.parts[:steps], ledger.bounds[steps]
-    origins, tokens = ledger.origins.slice(0, stop), ledger.tokens
-    tally = losses_between(epoch, ledger.cursors[0], ledger.cursors[steps])
+    parts, stop, sources = chunk.parts[:steps], chunk.bounds[steps], chunk.epoch.context.sources
+    origins, tokens = chunk.origins.slice(0, stop), chunk.tokens
+    counters = losses_between(chunk.epoch.fields, chunk.cursors[0], chunk.cursors[steps])
     rows: Any = slice(stop)
     if sum(part.real for part in parts) < stop:
-        rows = ranges(np.array(ledger.bounds[:steps]), np.array([part.real for part in parts]))
+        rows = ranges(np.array(chunk.bounds[:steps]), np.array([part.real for part in parts]))
         origins = origins.take(rows)
-        tally["padded_rows"] = sum(part.size - part.real for part in parts)
+        counters["padded_rows"] = sum(part.size - part.real for part in parts)
 
-    def count(sources: Any, weights: Any = None) -> Any:
-        return np.bincount(sources, weights, len(epoch.context.sources)).astype(np.int64)
+    def count(numbers: Any, weights: Any = None) -> Any:
+        return np.bincount(numbers, weights, len(sources)).astype(np.int64)
 
-    pieces = origins.fields[0]
-    sources = np.ascontiguousarray(pieces[:, SOURCE])
+    source = np.ascontiguousarray(origins.source)
     if origins.bounds is None:
-        counts = [count(sources)] * 2 + [count(sources[:0]) if tokens is None else count(sources, tokens[rows].clip(0))]
+        counts = [count(source)] * 2 + [count(source[:0]) if tokens is None else count(source, tokens[rows].clip(0))]
     else:
-        sizes, counts_per_row = pieces[:, STOP] - pieces[:, START], origins.counts()
+        sizes = origins.stop - origins.start
         if tokens is not None:  # a mix may put plain rows beside packed ones
-            sizes = np.where(pieces[:, START] < 0, np.repeat(tokens[rows].clip(0), counts_per_row), sizes)
-        counts = [count(sources[origins.bounds[:-1]]), count(sources[pieces[:, START] <= 0]), count(sources, sizes)]
+            sizes = np.where(origins.start < 0, np.repeat(tokens[rows].clip(0), origins.counts()), sizes)
+        counts = [count(source[origins.bounds[:-1]]), count(source[origins.start <= 0]), count(source, sizes)]
     for unit, each in zip(_UNITS, counts, strict=True):
-        tally.update({(unit, epoch.context.sources[i][0]): int(each[i]) for i in np.flatnonzero(each).tolist()})
-    tally["dropped_tokens"] += int(pieces[:, CUT].sum())
-    return tally
-
-
-def losses_between(epoch: Epoch, before: Cursors, after: Cursors) -> Counters:
-    tally: Counters = Counter()
-    counters = [index for index, field in enumerate(epoch.fields) if field.name in COUNTERS]
-    for index, change in zip(counters, (after[:, counters] - before[:, counters]).sum(axis=0).tolist(), strict=True):
-        tally[epoch.fields[index].name] += change
-    return tally
+        counters.update({(unit, sources[i][0]): int(each[i]) for i in np.flatnonzero(each).tolist()})
+    counters["dropped_tokens"] += int(origins.cut.sum())
+    return counters
 
 
 def passes_in(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
@@ -77,57 +85,56 @@ def passes_in(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
     return passes
 
 
-def passes_before(pipeline: Step, epoch: Epoch) -> Passes:
+def passes_before(epoch: Epoch) -> Passes:
     """A state does not hold what earlier epochs read, so each is taken to be like this one."""
-    epochs = epoch.context.epoch if epoch.context.first_step and not pipeline.traits.endless else 0
+    epochs = epoch.context.epoch if epoch.context.first_step and not epoch.pipeline.traits.endless else 0
     if not epoch.indexed or epoch.end is None:
-        return pipeline.passes((), epochs)
-    return {path: epochs * passes for path, passes in passes_in(epoch, epoch.end, epoch.start()).items()}
+        return epoch.pipeline.passes((), epochs)
+    return {path: epochs * passes for path, passes in passes_in(epoch, epoch.end, epoch.first_cursors()).items()}
 
 
-def report(
-    pipeline: Step, epoch: Epoch, step: int, cursors: Cursors, tally: Counters, before: Passes
-) -> dict[str, Any]:
-    passes = {path: round(now + before.get(path, 0.0), 9) for path, now in passes_in(epoch, step, cursors).items()}
+def report(epoch: Epoch, step: int, counters: Counters, passes: Passes) -> dict[str, Any]:
+    pipeline = epoch.pipeline
     sources = {
         name_of(path): {
-            **{unit: tally[unit, path] for unit in _UNITS},
-            "passes": passes[path],
+            **{unit: counters[unit, path] for unit in _UNITS},
+            "passes": round(passes[path], 9),
             "asked_share": asked,
             "served_share": served,
         }
-        for path, asked, served in _shares(pipeline, (), epoch, step, tally, packed_later=False)
+        for path, asked, served in _shares(pipeline, (), epoch, step, counters, packed_later=False)
     }
     firsts = [chain[0] for _, chain in pipeline.walk()]
     # What a cache lost when it was made counts from the start, like bad records.
-    tally = sum((Counter(getattr(first.source, "losses", {})) for first in firsts if isinstance(first, Read)), tally)
+    counters = sum(
+        (Counter(getattr(first.source, "losses", {})) for first in firsts if isinstance(first, Read)), counters
+    )
     skipped = sum(first.source.skipped for first in firsts if isinstance(first, Read))
     return {
         "rows": sum(source["rows"] for source in sources.values()),
         "tokens": sum(source["tokens"] for source in sources.values()),
         "sources": sources,
-        **dropped_and_padded({**tally, "bad_records": skipped}),
-        "wait_seconds": float(tally["wait_seconds"]),
+        **dropped_and_padded({**counters, "bad_records": skipped}),
     }
 
 
-def dropped_and_padded(counters: Mapping[Any, int]) -> dict[str, dict[str, int]]:
+def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, dict[str, int]]:
     """The counters of cursors and cache folders, under the names that users see."""
-    tally = Counter(counters)
+    counters = Counter(given)
     return {
         "dropped": {
-            "bad_records": tally["bad_records"],
-            "filtered_rows": tally["filtered_rows"],
-            "documents": tally["dropped_documents"],
-            "tokens": tally["dropped_tokens"],
-            "last_batch_rows": tally["last_batch_rows"],
+            "bad_records": counters["bad_records"],
+            "filtered_rows": counters["filtered_rows"],
+            "documents": counters["dropped_documents"],
+            "tokens": counters["dropped_tokens"],
+            "last_batch_rows": counters["last_batch_rows"],
         },
-        "padded": {"tokens": tally["padded_tokens"], "rows": tally["padded_rows"]},
+        "padded": {"tokens": counters["padded_tokens"], "rows": counters["padded_rows"]},
     }
 
 
 def _shares(
-    step: Step, path: SourcePath, epoch: Epoch, at: int, tally: Counters, packed_later: bool
+    step: Step, path: SourcePath, epoch: Epoch, at: int, counters: Counters, packed_later: bool
 ) -> Iterator[tuple[SourcePath, float, float]]:
     """Each source's share as asked and as served, in what each mix above it weighs."""
     first, *rest = step.chain()
@@ -136,34 +143,29 @@ def _shares(
         return
     packed_later = packed_later or any(isinstance(each, Pack) for each in rest)
     unit = "tokens" if first.options.by == "tokens" else "documents" if packed_later else "rows"
-    weights = from_step(epoch.context.history.weights[path], at)[0][1]
+    weights = from_step(epoch.context.weights[path], at)[0][1]
     served = {
-        name: sum(tally[unit, leaf] for leaf, _ in source.walk((*path, name))) for name, source in first.sources.items()
+        name: sum(counters[unit, leaf] for leaf, _ in source.walk((*path, name)))
+        for name, source in first.sources.items()
     }
     asked_total, served_total = sum(weights.values()), max(1, sum(served.values()))
     for name, source in first.sources.items():
-        for leaf, asked, got in _shares(source, (*path, name), epoch, at, tally, packed_later):
+        for leaf, asked, got in _shares(source, (*path, name), epoch, at, counters, packed_later):
             yield leaf, asked * weights.get(name, 0.0) / asked_total, got * served[name] / served_total
 
 
-def trace_of(epoch: Epoch, ledger: ChunkMetadata, index: int) -> list[dict[str, Any]]:
+def _trace_of(chunk: ChunkMetadata, index: int) -> list[dict[str, Any]]:
     """One entry for each document piece of a batch."""
-    part, start = ledger.parts[index], ledger.bounds[index]
-    origins = ledger.origins.slice(start, start + part.real)
-    rows = np.repeat(np.arange(part.real), origins.counts())
-    pieces = origins.fields[0]
-    places = {}
-    for source in set(pieces[:, SOURCE].tolist()):
-        numbers = sorted(set(pieces[pieces[:, SOURCE] == source, ROW].tolist()))
-        found = epoch.context.sources[source][1].places(numbers)
-        places.update({(source, number): place for number, place in zip(numbers, found, strict=True)})
+    part, first, sources = chunk.parts[index], chunk.bounds[index], chunk.epoch.context.sources
+    origins, places = chunk.origins.slice(first, first + part.real), {}
+    for source in set(origins.source.tolist()):
+        numbers = sorted(set(origins.row[origins.source == source].tolist()))
+        places[source] = dict(zip(numbers, sources[source][1].places(numbers), strict=True))
     entries = []
-    for row, piece in zip(rows.tolist(), pieces.tolist(), strict=True):
-        span: tuple[int | None, int | None] = piece[START], piece[STOP]
-        if piece[START] < 0:
-            span = (None, None) if ledger.tokens is None else (0, max(0, int(ledger.tokens[start + row])))
-        place = places[piece[SOURCE], piece[ROW]]
-        source_name = name_of(epoch.context.sources[piece[SOURCE]][0])
-        entry = {"slot": part.first_slot + row, "source": source_name, **place._asdict()}
-        entries.append({**entry, "start": span[0], "stop": span[1]})
+    pieces = np.arange(part.real).repeat(origins.counts()), origins.source, origins.row, origins.start, origins.stop
+    for row, source, number, start, stop in np.column_stack(pieces).tolist():
+        if start < 0:
+            start, stop = (None, None) if chunk.tokens is None else (0, max(0, int(chunk.tokens[first + row])))
+        entry = {"slot": part.first_slot + row, "source": name_of(sources[source][0])}
+        entries.append({**entry, **places[source][number]._asdict(), "start": start, "stop": stop})
     return entries

@@ -6,6 +6,7 @@ weights bring every source back in. Between two such events lies a span with one
 
 from __future__ import annotations
 
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class Mixer:
         self._until_first, self._whole_units = until_first, whole_units
         self._spans: list[_Span] = []
         self._ended = False
+        self._lock = threading.RLock()  # all lanes share the one mixer of a mix by batch
         nothing = np.zeros(len(sizes), np.int64)
         self._latest = (0, nothing)  # reading on from here needs no counting
         self._add_span(0, 0, phases[0].weights, nothing)
@@ -97,17 +99,18 @@ class Mixer:
         return self._spans[bisect_right(self._spans, offset, key=lambda span: span.start) - 1]
 
     def _reach(self, offset: int) -> None:
-        while not self._ended and self._spans[-1].stop <= min(offset, NEVER - 1):
-            last = self._spans[-1]
-            if last.leaver is None:
-                phase, weights = last.phase + 1, self._phases[last.phase + 1].weights
-            elif self._until_first:
-                phase, weights = last.phase, ()
-            else:
-                phase, weights = last.phase, without(last.weights, last.leaver)
-            self._ended = True  # so that counting up to the last span's end does not come back here
-            given = self.given(last.stop)
-            self._add_span(last.stop, phase, weights, given)
+        """Works out the spans as far as an offset."""
+        with self._lock:
+            while not self._ended and self._spans[-1].stop <= min(offset, NEVER - 1):
+                last = self._spans[-1]
+                if last.leaver is None:
+                    phase, weights = last.phase + 1, self._phases[last.phase + 1].weights
+                elif self._until_first:
+                    phase, weights = last.phase, ()
+                else:
+                    phase, weights = last.phase, without(last.weights, last.leaver)
+                self._ended = True  # so that counting up to the last span's end does not come back here
+                self._add_span(last.stop, phase, weights, self.given(last.stop))
 
     def _add_span(self, start: int, phase: int, weights: Weights, given: Ints) -> None:
         self._ended = not any(weights)

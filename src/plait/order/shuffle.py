@@ -57,7 +57,7 @@ class SourceOrder:
         # Lanes cross from one pass to the next at slightly different steps, so several are live at once.
         self._pool = lru_cache(2)(self._pool_of)
         self._blocks = lru_cache(4)(self._blocks_of)
-        self._in_hand: dict[int, tuple[Window, Ints]] = {}  # each lane's latest
+        self._in_hand: dict[int, tuple[Window, Ints]] = {}  # each lane's latest window and its order
 
     def lane_size(self, lane: int) -> int:
         return lane_size(self._size, lane, self._lanes)
@@ -115,8 +115,8 @@ class SourceOrder:
         new: dict[int, list[tuple[Window, int]]] = defaultdict(list)
         for window in windows:
             _, lane, number = window
-            if lane in self._in_hand and self._in_hand[lane][0] == window:
-                orders[window] = self._in_hand[lane][1]
+            if (latest := self._in_hand.get(lane)) and latest[0] == window:
+                orders[window] = latest[1]
             else:
                 start, stop = (_cut(self.lane_size(lane), self._windows, each) for each in (number, number + 1))
                 new[stop - start].append((window, start + _cut(self._size, self._lanes, lane)))

@@ -5,24 +5,24 @@ from __future__ import annotations
 import logging
 import os
 import pickle
-import queue
 import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
 from plait.errors import ConfigError, PlaitError, RowError, import_extra, one_of, whole_number
 from plait.prepare.build import Engine
 from plait.runtime.executor import parallel_map
-from plait.runtime.workers import Workers, dump_function
+from plait.runtime.machine import cores
+from plait.runtime.workers import Shipped, WorkerPool, dump_function
 
 Function = Callable[[Any], Any]
 
-# A function holds a source's catalog and its tokenizer, so a worker gets it once, not with every task.
-_loaded: dict[str, Function] = {}
+_ONE_CORE = {"RAYON_NUM_THREADS": "1"}  # a worker has one core, and so has its tokenizer
+_loaded: dict[str, Function] = {}  # in a Ray worker. A function holds a catalog and a tokenizer, so it is sent once.
 
 
 @contextmanager
@@ -35,25 +35,16 @@ def open_engine(name: str, workers: int | None) -> Iterator[Engine]:
 
 @contextmanager
 def _local(workers: int | None) -> Iterator[Engine]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    idle: queue.LifoQueue[Workers] = queue.LifoQueue()  # a process starts when it is first needed
+    processes = workers or cores()
 
-    def run(key: str, function: bytes, item: Any) -> Any:
-        worker = idle.get()
+    def run(function: Shipped, item: Any) -> Any:
         try:
-            (results,) = worker.map([(key, None, item)])
-            while not results:
-                (results,) = worker.map([(key, function, item)])
-            return results[0]
+            return pool.call(function, processes, [item], range(1))[0]
         except RowError as error:
             raise _failure(error.__cause__, error.reason) from error.__cause__
-        finally:
-            idle.put(worker)
 
-    with ExitStack() as stack:
-        for _ in range(workers or cores):
-            idle.put(stack.enter_context(closing(Workers(_run_if_known, 1))))
-        yield lambda function, items: parallel_map(partial(run, *_shipped(function)), items, workers or cores)
+    with closing(WorkerPool(_ONE_CORE)) as pool:
+        yield lambda function, items: parallel_map(partial(run, _shipped(function)), items, processes)
 
 
 @contextmanager
@@ -68,7 +59,7 @@ def _ray(workers: int | None) -> Iterator[Engine]:
     remote = ray.remote(max_retries=5)(_run_on_ray)
 
     def results(function: Function, items: Sequence[Any]) -> Iterator[Any]:
-        key, pickled = _shipped(function)
+        key, pickled = uuid.uuid4().hex, _shipped(function).pickled
         stored = [ray.put(pickled)]  # Ray fetches an argument for every task, unless it is in a list
         due: deque[Any] = deque()
         running: list[Any] = []
@@ -92,9 +83,9 @@ def _ray(workers: int | None) -> Iterator[Engine]:
         ray.shutdown()
 
 
-def _shipped(function: Function) -> tuple[str, bytes]:
+def _shipped(function: Function) -> Shipped:
     try:
-        return uuid.uuid4().hex, dump_function(function)
+        return Shipped(0, "A step", dump_function(function))
     except Exception as error:
         raise ConfigError(
             f"The steps cannot be sent to workers: {error}. Make what cannot be pickled (open files, locks, "
@@ -108,16 +99,9 @@ def _failure(cause: BaseException | None, reason: str) -> PlaitError:
     return PlaitError(f"A task failed: {reason.rstrip('.')}. The finished ones are kept for the next run.")
 
 
-def _run_if_known(message: tuple[str, bytes | None, Any]) -> list[Any]:
-    """The result in a list, or nothing if this worker needs the function first."""
-    key, function, item = message
-    if function is not None:
-        os.environ.setdefault("RAYON_NUM_THREADS", "1")  # a worker has one core, and so has its tokenizer
-        _loaded.clear()
-        _loaded[key] = pickle.loads(function)
-    return [_loaded[key](item)] if key in _loaded else []
-
-
 def _run_on_ray(key: str, stored: list[Any], item: Any) -> Any:
-    function = None if key in _loaded else import_extra("ray", "ray").get(stored[0])
-    return _run_if_known((key, function, item))[0]
+    if key not in _loaded:
+        os.environ.update({**_ONE_CORE, **os.environ})
+        _loaded.clear()
+        _loaded[key] = pickle.loads(import_extra("ray", "ray").get(stored[0]))
+    return _loaded[key](item)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
 from plait.core.context import Context
 from plait.core.protocols import Reader
-from plait.errors import DataError, RowError
+from plait.errors import DataError, RowError, first_bad_row
 from plait.formats.arrow import Arrow
 from plait.formats.base import MIB, ScanOptions
 from plait.formats.schema import conform
@@ -20,7 +18,7 @@ from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema
 from plait.rows.buffers import is_list, offsets_in
-from plait.rows.table import CUT, Rows
+from plait.rows.table import Rows
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
 _SAMPLE_ROWS = 32  # that size the first block; each later one is sized by the one before
@@ -40,7 +38,7 @@ def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[lis
         if len(rows):
             blocks.append(_block_of(context, rows))
             rows_each, bytes_each = len(rows), sum(map(_weight, blocks[-1].columns))
-            size, cut = size + bytes_each, cut + int(rows.origins.fields[0][:, CUT].sum())
+            size, cut = size + bytes_each, cut + int(rows.origins.cut.sum())
         if blocks and (size >= _FILE_BYTES or not limit):
             yield blocks, cut
             blocks, size, cut = [], 0, 0
@@ -58,49 +56,42 @@ def write_shard(path: str, name: str, blocks: Sequence[pa.RecordBatch]) -> Shard
     return Shard(name, file.size, layout.digest, layout.schema or b"", units[0][1] if units else 0, table.tobytes())
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
+def plain_type(dtype: pa.DataType) -> pa.DataType:
     """Without dictionaries and views, whose bytes depend on the rows around them."""
-    if pa.types.is_dictionary(kind):
-        return plain_type(kind.value_type)
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(plain_type(field.type)) for field in kind])
-    if pa.types.is_map(kind):
-        key, item = (field.with_type(plain_type(field.type)) for field in (kind.key_field, kind.item_field))
-        return pa.map_(key, item, kind.keys_sorted)
-    if is_list(kind):
-        item = kind.value_field.with_type(plain_type(kind.value_type))
-        return pa.large_list(item) if pa.types.is_large_list(kind) else pa.list_(item, getattr(kind, "list_size", -1))
-    return {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}.get(kind.id, kind)
+    if pa.types.is_dictionary(dtype):
+        return plain_type(dtype.value_type)
+    if pa.types.is_struct(dtype):
+        return pa.struct([field.with_type(plain_type(field.type)) for field in dtype])
+    if pa.types.is_map(dtype):
+        key, item = (field.with_type(plain_type(field.type)) for field in (dtype.key_field, dtype.item_field))
+        return pa.map_(key, item, dtype.keys_sorted)
+    if is_list(dtype):
+        item = dtype.value_field.with_type(plain_type(dtype.value_type))
+        return pa.large_list(item) if pa.types.is_large_list(dtype) else pa.list_(item, getattr(dtype, "list_size", -1))
+    return {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}.get(dtype.id, dtype)
 
 
 def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:
     try:
         table = rows.arrow()
     except DataError as error:
-        first = bisect_left(range(len(rows)), True, key=lambda row: not _has_types(rows.slice(0, row + 1)))
+        first, _ = first_bad_row(len(rows), lambda count: rows.slice(0, count).arrow()) or (0, error)
         with context.locate_errors(rows):
             raise RowError(first, f"cannot be cached. {error}") from None
     arrays = [column.chunk(0) for column in table.columns]
-    plain = [array if (kind := plain_type(array.type)) == array.type else array.cast(kind) for array in arrays]
+    plain = [array if (dtype := plain_type(array.type)) == array.type else array.cast(dtype) for array in arrays]
     return pa.RecordBatch.from_arrays(plain, names=table.column_names)
-
-
-def _has_types(rows: Rows) -> bool:
-    with suppress(DataError):
-        rows.arrow()
-        return True
-    return False
 
 
 def _weight(array: pa.Array) -> int:
     """About its bytes. `nbytes` differs with how an array was made, and between versions of Arrow."""
-    kind = array.type
+    dtype = array.type
     if isinstance(array, pa.ExtensionArray):
         return _weight(array.storage)
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(dtype):
         return sum(map(_weight, array.flatten()))
-    if kind in _TEXT or is_list(kind) or pa.types.is_map(kind):
+    if dtype in _TEXT or is_list(dtype) or pa.types.is_map(dtype):
         start, stop = offsets_in(array)[[0, -1]].tolist()
-        return int(stop - start if kind in _TEXT else _weight(array.values[start:stop]))
-    fixed = pa.types.is_primitive(kind) or pa.types.is_fixed_size_binary(kind)
-    return len(array) * int(-(-kind.bit_width // 8) if fixed and kind != pa.null() else 8)
+        return int(stop - start if dtype in _TEXT else _weight(array.values[start:stop]))
+    fixed = pa.types.is_primitive(dtype) or pa.types.is_fixed_size_binary(dtype)
+    return len(array) * int(-(-dtype.bit_width // 8) if fixed and dtype != pa.null() else 8)

@@ -11,16 +11,17 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from plait.core.context import Context, History
-from plait.core.protocols import Cursors, Reader, Streaming
+from plait.core.context import Context
+from plait.core.protocols import Cursors, Reader, Streaming, losses_between
 from plait.core.step import RowWise, Step, Traits, Transform
 from plait.errors import DataError
 from plait.order.grouping import offsets_of
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
-from plait.prepare.tasks import Task, lengths_name, losses_between
+from plait.prepare.tasks import Task, lengths_name
 from plait.rows.buffers import to_arrow
 from plait.rows.table import Rows
+from plait.runtime.runtime import Runtime
 from plait.sources.base import Place, Source
 from plait.steps.filter import Filter
 from plait.steps.pack import Pack
@@ -101,13 +102,13 @@ def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tup
     packing blank documents of those lengths finds the cursors without reading a token.
     """
     packer = replace(pack.packer, names=("blank",), boundaries=False, pad_id=pack.packer.pad_id and 0)
-    with closing(Context.start(History())) as context:
-        stream = Pack(Read.whole(_Blanks(folder, documents)), pack.method, packer).bind(context)
-        reader = stream.open(0, 0, np.zeros(len(stream.fields), np.int64))
+    with closing(Runtime()) as runtime:
+        stream = Pack(Read.whole(_Blanks(folder, documents)), pack.method, packer).bind(Context(runtime))
+        reader = stream.open(0, 0, stream.start())
         tasks: list[Task] = []
         while not tasks or len(reader.read(tasks[-1].rows)[0]) == tasks[-1].rows:
             tasks.append(Task(len(tasks), reader.cursor.tolist(), task_rows(pack, len(tasks))))
-        return tasks, losses_between(stream, tasks[0].cursor, reader.cursor.tolist())
+        return tasks, losses_between(stream.fields, stream.start()[None], reader.cursor[None])
 
 
 class _Blanks(Source):

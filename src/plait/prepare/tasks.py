@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from plait.core.context import Context, History
-from plait.core.protocols import COUNTERS, Reader, Streaming
+from plait.core.context import Context
+from plait.core.protocols import Reader, Streaming, losses_between
 from plait.core.step import Step
 from plait.errors import DataError
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
 from plait.prepare.shards import files_of, write_shard
 from plait.rows.buffers import offsets_in
+from plait.runtime.runtime import Runtime
 
 Cursor = list[int | str]
 
@@ -55,7 +56,7 @@ class Writer:
 
     def __call__(self, task: Task) -> Marker:
         if self._open is None:
-            context = Context.start(History())
+            context = Context(Runtime())
             self._open = context, self.step.bind(context).stream(context)
         context, stream = self._open
         start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor
@@ -68,8 +69,8 @@ class Writer:
         for number, (blocks, cut) in enumerate(files_of(context, reader, task.rows)):
             shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks))
             losses["dropped_tokens"] += cut
-        end = reader.cursor.tolist()
-        marker = Marker(shards, losses + losses_between(stream, start, end), end)
+        losses += losses_between(stream.fields, np.array([start], object), reader.cursor[None])
+        marker = Marker(shards, +losses, reader.cursor.tolist())
         if not self.repairing:
             (self.folder / WORK).write(marker_name(task.number), msgspec.json.encode(marker))
         self._reader = reader if marker.rows == task.rows else None
@@ -91,15 +92,7 @@ class Writer:
 
     def close(self) -> None:
         if self._open is not None:
-            self._open[0].close()
-
-
-def losses_between(stream: Streaming, start: Cursor, end: Cursor) -> Counter[str]:
-    losses: Counter[str] = Counter()
-    for each, before, after in zip(stream.fields, start, end, strict=True):
-        if each.name in COUNTERS:
-            losses[each.name] += int(after) - int(before)
-    return losses
+            self._open[0].runtime.close()
 
 
 def marker_name(task: int) -> str:

@@ -9,27 +9,27 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-_LARGE = {kind.id for kind in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
+_LARGE = {dtype.id for dtype in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
 
 
 @cache
-def dtype_of(kind: pa.DataType) -> np.dtype[Any] | None:
+def numpy_dtype(dtype: pa.DataType) -> np.dtype[Any] | None:
     """NumPy's type for Arrow's numbers and booleans."""
-    if pa.types.is_boolean(kind):
+    if pa.types.is_boolean(dtype):
         return np.dtype(bool)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        code = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
-        return np.dtype(f"{code}{kind.byte_width}")
+    if pa.types.is_integer(dtype) or pa.types.is_floating(dtype):
+        code = "f" if pa.types.is_floating(dtype) else "i" if pa.types.is_signed_integer(dtype) else "u"
+        return np.dtype(f"{code}{dtype.byte_width}")
     return None
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def is_list(dtype: pa.DataType) -> bool:
+    return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
     """The values of an array of numbers or booleans that has no nulls."""
-    dtype = dtype_of(array.type)
+    dtype = numpy_dtype(array.type)
     if not len(array):
         return np.empty(0, dtype)
     data, start, stop = array.buffers()[1], array.offset, array.offset + len(array)
@@ -42,8 +42,8 @@ def to_arrow(values: npt.NDArray[Any]) -> pa.Array:
     """An array of numbers or booleans; further axes become lists of fixed size."""
     if values.ndim > 1:
         inner = to_arrow(values.reshape(values.shape[0] * values.shape[1], *values.shape[2:]))
-        kind = pa.list_(inner.type, values.shape[1])
-        return pa.Array.from_buffers(kind, len(values), [None], children=[inner])
+        dtype = pa.list_(inner.type, values.shape[1])
+        return pa.Array.from_buffers(dtype, len(values), [None], children=[inner])
     native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     data = np.packbits(native, bitorder="little") if native.dtype == bool else native
     return pa.Array.from_buffers(pa.from_numpy_dtype(native.dtype), len(values), [None, pa.py_buffer(data)])

@@ -14,17 +14,18 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.order.hashing import Ints
-from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow
+from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
+from plait.rows.column import Column
 
 UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
 
 
-class ObjectColumn:
-    __slots__ = ("hint", "stack", "values")
+class ObjectColumn(Column):
+    __slots__ = ("dtype", "stack", "values")
 
     def __init__(self, values: npt.NDArray[np.object_], hint: pa.DataType | None, stack: bool) -> None:
         self.values = values
-        self.hint = hint  # the type that the column had before it went through Python
+        self.dtype = hint  # the type that the column had before it went through Python
         self.stack = stack  # whether lists of one length form a matrix, as they do after packing
 
     @staticmethod
@@ -41,10 +42,19 @@ class ObjectColumn:
         return sum(map(_size_of, sample)) * len(self) // max(1, len(sample))
 
     def take(self, rows: Ints) -> ObjectColumn:
-        return ObjectColumn(self.values[rows], self.hint, self.stack)
+        return ObjectColumn(self.values[rows], self.dtype, self.stack)
 
     def slice(self, start: int, stop: int) -> ObjectColumn:
-        return ObjectColumn(self.values[start:stop], self.hint, self.stack)
+        return ObjectColumn(self.values[start:stop], self.dtype, self.stack)
+
+    def to_list(self) -> list[Any]:
+        values: list[Any] = self.values.tolist()
+        return values
+
+    def lengths(self) -> Ints:
+        sized = (list, tuple, range)
+        lengths = [len(v) if isinstance(v, sized) or getattr(v, "ndim", 0) > 0 else -1 for v in self.values]
+        return np.array(lengths, np.int64)
 
     def plain(self) -> list[Any]:
         """The values, with lists in place of NumPy arrays and tensors."""
@@ -56,12 +66,12 @@ class ObjectColumn:
             lengths = np.diff(offsets_in(array))
             if lengths.min() == lengths.max() > 0:
                 array = pa.FixedSizeListArray.from_arrays(array.flatten(), int(lengths[0]))
-        return array if self.hint is None else as_before(array, self.hint)
+        return array if self.dtype is None else as_before(array, self.dtype)
 
 
 def typed(values: Sequence[Any]) -> pa.Array:
     """Python values, NumPy arrays or tensors as an Arrow array."""
-    if any(hasattr(kind, "__array__") and not issubclass(kind, np.generic) for kind in set(map(type, values))):
+    if any(hasattr(each, "__array__") and not issubclass(each, np.generic) for each in set(map(type, values))):
         values = [np.asarray(value) if hasattr(value, "__array__") else value for value in values]
         shapes = {getattr(value, "shape", None) for value in values}
         if len(shapes) == 1 and values[0].ndim != 1 and values[0].dtype.kind in "biuf":
@@ -99,7 +109,7 @@ def _alike(new: pa.DataType, old: pa.DataType) -> bool:
     if is_list(new) and is_list(old):
         keeps_shape = isinstance(old, pa.FixedSizeListType) or not isinstance(new, pa.FixedSizeListType)
         return keeps_shape and _alike(new.value_type, old.value_type)
-    if new in (pa.int64(), pa.float64()) and dtype_of(old):
+    if new in (pa.int64(), pa.float64()) and numpy_dtype(old):
         return bool(pa.types.is_integer(old) if new == pa.int64() else pa.types.is_floating(old))
     families = pa.types.is_timestamp, pa.types.is_decimal, pa.types.is_duration, pa.types.is_time, pa.types.is_struct
     if any(family(new) and family(old) for family in families):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
+
+R = TypeVar("R", bound="RaggedArray")
 
 
 class RaggedArray:
@@ -27,26 +29,22 @@ class RaggedArray:
     def counts(self) -> Ints:
         return np.ones(len(self), np.int64) if self.bounds is None else sizes_of(self.bounds)
 
-    def firsts(self, field: int) -> npt.NDArray[Any]:
-        """A field of each row's first piece."""
-        return self.fields[field] if self.bounds is None else self.fields[field][self.bounds[:-1]]
-
-    def take(self, rows: Ints) -> RaggedArray:
+    def take(self: R, rows: Ints) -> R:
         if self.bounds is None:
-            return RaggedArray([field.take(rows, axis=0) for field in self.fields])
+            return type(self)([field.take(rows, axis=0) for field in self.fields])
         counts = self.counts()[rows]
         pieces = ranges(self.bounds[rows], counts)
-        return RaggedArray([field.take(pieces, axis=0) for field in self.fields], offsets_of(counts))
+        return type(self)([field.take(pieces, axis=0) for field in self.fields], offsets_of(counts))
 
-    def slice(self, start: int, stop: int) -> RaggedArray:
+    def slice(self: R, start: int, stop: int) -> R:
         if self.bounds is None:
-            return RaggedArray([field[start:stop] for field in self.fields])
+            return type(self)([field[start:stop] for field in self.fields])
         bounds = self.bounds[start : stop + 1]
-        return RaggedArray([field[bounds[0] : bounds[-1]] for field in self.fields], bounds - bounds[0])
+        return type(self)([field[bounds[0] : bounds[-1]] for field in self.fields], bounds - bounds[0])
 
     @staticmethod
-    def concat(parts: Sequence[RaggedArray]) -> RaggedArray:
+    def concat(parts: Sequence[R]) -> R:
         fields = [np.concatenate(same) for same in zip(*(part.fields for part in parts), strict=True)]
         if all(part.bounds is None for part in parts):
-            return RaggedArray(fields)
-        return RaggedArray(fields, offsets_of(np.concatenate([part.counts() for part in parts])))
+            return type(parts[0])(fields)
+        return type(parts[0])(fields, offsets_of(np.concatenate([part.counts() for part in parts])))

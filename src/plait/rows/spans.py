@@ -1,7 +1,7 @@
 """Strings and lists of numbers as references, so that shuffling, mixing and packing copy no bytes.
 
 A span is an address, a size in bytes, and the object that keeps that memory alive. The three always travel
-together.
+together. This is the only file in which rows are reached by their addresses.
 """
 
 from __future__ import annotations
@@ -15,9 +15,14 @@ import pyarrow as pa
 
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
-from plait.rows.buffers import dtype_of, is_list, offsets_in, to_numpy
-from plait.rows.copying import BYTES, Copier
+from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
+from plait.rows.column import ArrowColumn, Column
 from plait.rows.ragged import RaggedArray
+
+# Keyed by the types' ids, since pyarrow hashes a type through its text.
+_WIDE = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
+_BYTES = {*_WIDE, *(dtype.id for dtype in _WIDE.values())}
+_ROOM = 1.25  # Arrow allocates this many times the mean size for each piece, since growing would copy the output again
 
 
 class Flat(NamedTuple):
@@ -32,46 +37,43 @@ class Flat(NamedTuple):
         """None if the array has nulls or is of another type."""
         if array.null_count:
             return None
-        if array.type.id in BYTES:
+        if array.type.id in _BYTES:
             data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
-        elif is_list(array.type) and dtype_of(array.type.value_type) and not array.values.null_count:
+        elif is_list(array.type) and numpy_dtype(array.type.value_type) and not array.values.null_count:
             data = to_numpy(array.values)
         else:
             return None
         return Flat(data, offsets_in(array), _address(data))
 
 
-class SpanColumn:
-    __slots__ = ("pieces", "type")
+def column_of(array: pa.Array) -> Column:
+    """References to an array's values where that is possible, and else the array itself."""
+    flat = Flat.of(array)
+    return ArrowColumn(array) if flat is None else SpanColumn.over(array.type, flat.data, flat.offsets)
 
-    def __init__(self, kind: pa.DataType, pieces: RaggedArray) -> None:
-        self.type = kind
-        self.pieces = pieces  # fields: addresses, sizes, owners
+
+class SpanColumn(Column):
+    __slots__ = ("dtype", "pieces")
+
+    def __init__(self, dtype: pa.DataType, pieces: RaggedArray) -> None:
+        self.dtype = dtype
+        self.pieces = pieces  # its fields are the addresses, sizes and owners
 
     @staticmethod
-    def of(array: pa.Array) -> SpanColumn | None:
-        """References to an array's values, unless it has nulls or is of another type."""
-        flat = Flat.of(array)
-        return flat and SpanColumn.over(array.type, flat.data, flat.offsets)
-
-    @staticmethod
-    def over(kind: pa.DataType, data: npt.NDArray[Any], offsets: Ints) -> SpanColumn:
+    def over(dtype: pa.DataType, data: npt.NDArray[Any], offsets: Ints) -> SpanColumn:
         """Row i is data[offsets[i]:offsets[i + 1]]."""
-        starts, stops, owners = offsets[:-1], offsets[1:], np.empty(len(offsets) - 1, object)
+        owners = np.empty(len(offsets) - 1, object)
         owners.fill(data)
-        return SpanColumn(
-            kind, RaggedArray([*_checked(_address(data), len(data), data.itemsize, starts, stops), owners])
-        )
+        spans = _checked(_address(data), len(data), data.itemsize, offsets[:-1], offsets[1:])
+        return SpanColumn(dtype, RaggedArray([*spans, owners]))
 
     @staticmethod
-    def gather(
-        kind: pa.DataType, parts: Sequence[Flat], owners: Sequence[object], which: Ints, rows: Ints
-    ) -> SpanColumn:
+    def gather(dtype: pa.DataType, parts: Sequence[Flat], owners: Sequence[Any], which: Ints, rows: Ints) -> SpanColumn:
         """Row i is row rows[i] of parts[which[i]]. An owner keeps its part alive."""
         addresses, limits, counts = np.array([(part.address, len(part.data), len(part.offsets)) for part in parts]).T
         offsets, at = np.concatenate([part.offsets for part in parts]), offsets_of(counts)[which] + rows
-        fields = _checked(addresses[which], limits[which], parts[0].data.itemsize, offsets[at], offsets[1:][at])
-        return SpanColumn(kind, RaggedArray([*fields, np.fromiter(owners, object, len(owners))[which]]))
+        spans = _checked(addresses[which], limits[which], parts[0].data.itemsize, offsets[at], offsets[1:][at])
+        return SpanColumn(dtype, RaggedArray([*spans, np.fromiter(owners, object, len(owners))[which]]))
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -81,31 +83,83 @@ class SpanColumn:
         return int(self.pieces.fields[1].sum())
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return (is_list(self.type) and dtype_of(self.type.value_type)) or np.dtype(np.uint8)
+    def item_dtype(self) -> np.dtype[Any]:
+        """NumPy's type for the numbers in a list, or for the bytes of a string."""
+        return (is_list(self.dtype) and numpy_dtype(self.dtype.value_type)) or np.dtype(np.uint8)
+
+    def sizes(self) -> Ints:
+        """Each row's bytes."""
+        sizes, bounds = self.pieces.fields[1], self.pieces.bounds
+        return sizes if bounds is None else sizes_of(offsets_of(sizes)[bounds])
 
     def lengths(self) -> Ints:
-        sizes, bounds = self.pieces.fields[1], self.pieces.bounds
-        lengths: Ints = (sizes if bounds is None else sizes_of(offsets_of(sizes)[bounds])) // self.dtype.itemsize
-        return lengths
+        return self.sizes() // self.item_dtype.itemsize if is_list(self.dtype) else super().lengths()
 
     def take(self, rows: Ints) -> SpanColumn:
-        return SpanColumn(self.type, self.pieces.take(rows))
+        return SpanColumn(self.dtype, self.pieces.take(rows))
 
     def slice(self, start: int, stop: int) -> SpanColumn:
-        return SpanColumn(self.type, self.pieces.slice(start, stop))
+        return SpanColumn(self.dtype, self.pieces.slice(start, stop))
 
     def parts(self, rows: Ints, starts: Ints, lengths: Ints) -> list[npt.NDArray[Any]]:
-        """The fields of the pieces row[start:start + length]. The rows must be plain ones."""
+        """The fields of the pieces row[start:start + length]. Each of the rows must be a single piece."""
         addresses, _, owners = self.pieces.fields
-        width = self.dtype.itemsize
+        width = self.item_dtype.itemsize
         return [addresses[rows] + starts * width, lengths * width, owners[rows]]
 
-    def copier(self) -> Copier:
-        return Copier(self.type, self.dtype, self.pieces)
-
     def arrow(self) -> pa.Array:
-        return self.copier().copy(0, len(self))
+        return Copier(self).copy(0, len(self))
+
+    def compact(self) -> SpanColumn:
+        return SpanColumn.over(self.dtype, *Copier(self).flat(0, len(self)))
+
+
+class Copier:
+    """Copies any range of a column's rows, in one call that does not hold the GIL.
+
+    Arrow's `take` does that if it is shown one array that has the spans as its odd values. It reads only the values
+    taken, and sizes its output from the array's two ends. All else is prepared once, because each NumPy call lets
+    go of the GIL too, and getting it back costs more than the call.
+    """
+
+    def __init__(self, column: SpanColumn) -> None:
+        self._dtype, self._item_dtype, self._bounds = column.dtype, column.item_dtype, column.pieces.bounds
+        addresses, sizes, owners = column.pieces.fields
+        offsets, values = offsets_of(sizes), 2 * len(sizes) + 1
+        self._offsets = (offsets if self._bounds is None else offsets[self._bounds]) // self._item_dtype.itemsize
+        if offsets[-1]:
+            base, edges = int(addresses.min()), np.empty(values + 1, np.int64)
+            np.subtract(addresses, base, out=edges[1:-1:2])
+            np.add(edges[1:-1:2], sizes, out=edges[2:-1:2])
+            edges[0], edges[-1] = 0, values * (int(_ROOM * offsets[-1]) // len(sizes) + 1)
+            memory = pa.foreign_buffer(base, int(edges.max()), owners)
+            self._everything = pa.Array.from_buffers(pa.large_binary(), values, [None, pa.py_buffer(edges), memory])
+            self._odd = to_arrow(np.arange(1, values, 2))
+
+    def cuts(self, size: int) -> list[int]:
+        """The rows at which to cut the column into ranges of about `size` items, its two ends included."""
+        inner = self._offsets.searchsorted(np.arange(size, self._offsets[-1], size))
+        return sorted({0, *inner.tolist(), len(self._offsets) - 1})
+
+    def flat(self, start: int, stop: int) -> tuple[npt.NDArray[Any], Ints]:
+        """The rows' items end to end in fresh memory, and the offsets of the rows among them."""
+        offsets = self._offsets[start : stop + 1] - self._offsets[start]
+        first, last = (start, stop) if self._bounds is None else self._bounds[[start, stop]].tolist()
+        joined = self._everything.take(self._odd[first:last]).buffers()[2] if offsets[-1] else bytearray()
+        return np.frombuffer(joined, self._item_dtype, offsets[-1]), offsets
+
+    def copy(self, start: int, stop: int, wide: bool = False) -> pa.Array:
+        """The rows in fresh memory, as an array of their own type, or of its 64-bit twin if asked or needed."""
+        dtype, (data, offsets) = self._dtype, self.flat(start, stop)
+        if isinstance(dtype, pa.FixedSizeListType):
+            return pa.Array.from_buffers(dtype, stop - start, [None], children=[to_arrow(data)])
+        narrow = dtype.id in _WIDE or isinstance(dtype, pa.ListType)
+        if narrow and (wide or len(data) >= 2**31):
+            dtype, narrow = _WIDE.get(dtype.id) or pa.large_list(dtype.value_field), False
+        buffers = [None, pa.py_buffer(offsets.astype(np.int32) if narrow else offsets)]
+        if dtype.id in _BYTES:
+            return pa.Array.from_buffers(dtype, stop - start, [*buffers, pa.py_buffer(data)])
+        return pa.Array.from_buffers(dtype, stop - start, buffers, children=[to_arrow(data)])
 
 
 def _address(data: npt.NDArray[Any]) -> int:

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
-from plait.errors import DataError, RowError
+from plait.errors import DataError
 from plait.order.grouping import inverse
 from plait.order.hashing import Ints
-from plait.rows import columns
-from plait.rows.columns import Column
+from plait.rows.buffers import is_list
+from plait.rows.column import ArrowColumn, Column
+from plait.rows.encoded import EncodedColumn
 from plait.rows.objects import UNTYPED, ObjectColumn
+from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
-
-# An origin is these six numbers. START and STOP are a packed piece's tokens in its document, and -1 in a plain
-# row. CUT is how many tokens the document lost to a chat template's max_length.
-SOURCE, PASS, ROW, START, STOP, CUT = range(6)
-
-
-def origins_of(source: int, passes: Ints | int, rows: Ints) -> RaggedArray:
-    origins = np.full((len(rows), 6), -1)
-    origins[:, SOURCE], origins[:, PASS], origins[:, ROW], origins[:, CUT] = source, passes, rows, 0
-    return RaggedArray([origins])
+from plait.rows.spans import SpanColumn
 
 
 class Rows:
+    """All of its encoded columns are fields of one column of `records`, which moves once for all of them."""
+
     __slots__ = ("columns", "origins")
 
-    def __init__(self, columns: dict[str, Column], origins: RaggedArray) -> None:
+    def __init__(self, columns: dict[str, Column], origins: Origins) -> None:
         self.columns = columns
         self.origins = origins
 
@@ -40,45 +35,51 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self.columns.values())
+        distinct = {each.records if isinstance(each, EncodedColumn) else each for each in self.columns.values()}
+        return sum(column.nbytes for column in distinct)
 
     def with_columns(self, added: Mapping[str, Column]) -> Rows:
         return Rows({**self.columns, **added}, self.origins)
 
-    def with_cut(self, tokens: npt.ArrayLike) -> Rows:
-        origins = self.origins.fields[0].copy()
-        origins[:, CUT] += np.repeat(tokens, self.origins.counts())
-        return Rows(self.columns, RaggedArray([origins], self.origins.bounds))
-
     def take(self, rows: Ints) -> Rows:
-        return Rows({name: column.take(rows) for name, column in self.columns.items()}, self.origins.take(rows))
+        return self._changed(lambda column: column.take(rows), self.origins.take(rows))
 
     def slice(self, start: int, stop: int) -> Rows:
         stop = min(stop, len(self))
         if start == 0 and stop == len(self):
             return self
-        sliced = {name: column.slice(start, stop) for name, column in self.columns.items()}
-        return Rows(sliced, self.origins.slice(start, stop))
+        return self._changed(lambda column: column.slice(start, stop), self.origins.slice(start, stop))
+
+    def compact(self) -> Rows:
+        """The same rows in memory of their own, so that they do not keep whole blocks alive."""
+        return self._changed(lambda column: column.compact(), self.origins)
+
+    def decoded(self, for_python: bool = False) -> Rows:
+        """Without encoded columns. A step calls it before it looks at values, so that no record is decoded twice."""
+        if not (encoded := self.encoded()):
+            return self
+        first = next(iter(encoded.values()))
+        schema = pa.schema([(column.field, column.dtype) for column in encoded.values()])
+        columns = first.decoder.decode(first.records, schema, for_python)
+        return self.with_columns(dict(zip(encoded, columns, strict=True)))
 
     def lists(self) -> dict[str, list[Any]]:
-        return {name: columns.to_list(column) for name, column in self.columns.items()}
+        return {name: column.to_list() for name, column in self.decoded(for_python=True).columns.items()}
 
-    def records(self) -> list[dict[str, Any]]:
+    def dicts(self) -> list[dict[str, Any]]:
         lists = self.lists()
         if not lists:
             return [{} for _ in range(len(self))]
         return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
 
-    def plain_records(self) -> list[dict[str, Any]]:
-        """Like `records`, with lists in place of the NumPy arrays and tensors that a function returned."""
-        plain = {
-            name: ObjectColumn.of(each.plain()) for name, each in self.columns.items() if isinstance(each, ObjectColumn)
-        }
-        return self.with_columns(plain).records()
+    def plain_dicts(self) -> list[dict[str, Any]]:
+        """Like `dicts`, with lists in place of the NumPy arrays and tensors that a function returned."""
+        objects = {name: column for name, column in self.columns.items() if isinstance(column, ObjectColumn)}
+        return self.with_columns({name: ObjectColumn.of(each.plain()) for name, each in objects.items()}).dicts()
 
     def arrow(self) -> pa.Table:
         arrays = []
-        for name, column in self.columns.items():
+        for name, column in self.decoded().columns.items():
             try:
                 arrays.append(column.arrow())
             except UNTYPED as error:
@@ -87,49 +88,66 @@ class Rows:
 
     @staticmethod
     def concat(parts: Sequence[Rows]) -> Rows:
-        """Joins rows that have the same columns."""
+        """Joins rows that have the same columns. They stay encoded if all are encoded alike."""
         parts = [part for part in parts if len(part)]
         if len(parts) < 2:
             return parts[0] if parts else NO_ROWS
-        joined = {name: columns.concat([part.columns[name] for part in parts]) for name in parts[0].columns}
-        return Rows(joined, RaggedArray.concat([part.origins for part in parts]))
+        encoded = [part.encoded() for part in parts]
+        lazy: dict[str, Column] = {}
+        if any(encoded):
+            encodings = [{name: (c.decoder, c.field, c.dtype) for name, c in each.items()} for each in encoded]
+            if encodings.count(encodings[0]) == len(parts):
+                records = concat([next(iter(each.values())).records for each in encoded])
+                lazy = {name: column.over(records) for name, column in encoded[0].items()}
+            else:
+                parts = [part.decoded() for part in parts]
+        joined = {name: lazy.get(name) or concat([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return Rows(joined, Origins.concat([part.origins for part in parts]))
 
     @staticmethod
     def interleave(parts: Sequence[Rows], places: Sequence[Ints]) -> Rows:
         """Puts each part's rows at its places."""
         return Rows.concat(parts).take(inverse(np.concatenate(places)))
 
+    def encoded(self) -> dict[str, EncodedColumn]:
+        return {name: column for name, column in self.columns.items() if isinstance(column, EncodedColumn)}
 
-NO_ROWS = Rows({}, RaggedArray([np.empty((0, 6), np.int64)]))
+    def _changed(self, change: Callable[[Column], Column], origins: Origins) -> Rows:
+        columns: dict[str, Column] = {}
+        records = None
+        for name, column in self.columns.items():
+            if isinstance(column, EncodedColumn):
+                records = change(column.records) if records is None else records
+                columns[name] = column.over(records)
+            else:
+                columns[name] = change(column)
+        return Rows(columns, origins)
 
 
-class RecordReader:
-    """Turns dicts into columns, and holds every dict to the keys of the first."""
+NO_ROWS = Rows({}, Origins.of(0, 0, np.empty(0, np.int64)))
 
-    def __init__(self, what: str, stack: bool = False) -> None:
-        self._what, self._stack = what, stack
-        self._names: dict[str, None] | None = None
 
-    def columns(self, records: Sequence[Any], before: Mapping[str, Column]) -> dict[str, Column]:
-        for index, record in enumerate(records):
-            if type(record) is not dict or self._names is None or record.keys() != self._names.keys():
-                self.check(record, index)
-        return self.from_lists({name: [record[name] for record in records] for name in self._names or ()}, before)
+def concat(parts: Sequence[Column]) -> Column:
+    """Joins columns of any kinds. If their types differ, the result holds Python objects."""
+    known = [part.dtype for part in parts if part.dtype is not None]
+    if known and known.count(known[0]) < len(known):  # lists that are all empty show no type
+        known = [part.dtype for part in parts if part.dtype is not None and not _has_only_empty_lists(part)]
+    dtype = known[0] if known and known.count(known[0]) == len(known) else None
+    if dtype is not None and not any(isinstance(part, ObjectColumn) for part in parts):
+        spans = [part.pieces for part in parts if isinstance(part, SpanColumn)]
+        if len(spans) == len(parts):
+            return SpanColumn(dtype, RaggedArray.concat(spans))
+        with suppress(pa.ArrowInvalid):  # dictionaries whose joint size their index type cannot count
+            return ArrowColumn(pa.concat_arrays([part.arrow() for part in parts]))
+    objects = list(map(_as_objects, parts))
+    return ObjectColumn(np.concatenate([part.values for part in objects]), dtype, all(part.stack for part in objects))
 
-    def from_lists(self, lists: Mapping[str, Any], before: Mapping[str, Column]) -> dict[str, Column]:
-        hints = {name: columns.type_of(column) for name, column in before.items()}
-        return {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._names or ()}
 
-    def check(self, record: Any, index: int) -> None:
-        if not isinstance(record, Mapping):
-            raise RowError(index, f"{self._what} gave {type(record).__name__}, not a dict.")
-        if self._names is None:
-            if not record or not all(isinstance(name, str) for name in record):
-                raise RowError(index, f"{self._what} gave the keys {list(record)}; rows need strings as keys.")
-            self._names = dict.fromkeys(record)
-        if set(record) != set(self._names):
-            raise RowError(
-                index,
-                f"{self._what} gave the keys {list(record)} here and {list(self._names)} before. "
-                "Give every row the same keys, with None for a missing value.",
-            )
+def _has_only_empty_lists(column: Column) -> bool:
+    return isinstance(column, SpanColumn) and is_list(column.dtype) and not column.nbytes
+
+
+def _as_objects(column: Column) -> ObjectColumn:
+    if isinstance(column, ObjectColumn):
+        return column
+    return ObjectColumn.of(column.to_list(), stack=isinstance(column.dtype, pa.FixedSizeListType))

@@ -1,57 +1,56 @@
-"""Decoded blocks, shared by all who need them, decoded ahead of need, and held within a memory budget."""
+"""Blocks in memory: shared by all who need them, loaded ahead of need, and held within a budget."""
 
 from __future__ import annotations
 
 import os
 import threading
+import warnings
 import weakref
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 import pyarrow as pa
 
-from plait.errors import whole_number
-from plait.formats.base import MIB
 from plait.io import disk_cache, local
-from plait.io.cancel import Cancelled
+from plait.io.cancel import Cancelled, check_cancelled
 from plait.io.remote import REQUESTS
+from plait.order.hashing import Ints
 from plait.runtime.executor import Executor
-from plait.runtime.machine import cores
-from plait.sources.base import Source
+
+_SMALL_SOURCES = 64 * 2**20  # bytes in all, of sources that are kept whole so that the next epoch finds them
+_LARGE_BLOCK = 16 * 2**20  # a smaller block is never warned of
+
+
+class BlockSource(Protocol):
+    """What the store needs of a source. `sources.base.Source` explains each."""
+
+    name: str
+    block_rows: Ints
+    in_memory: bool
+    remote: bool
+
+    def load(self, block: int) -> pa.RecordBatch: ...
+    def is_zero_copy(self, block: int) -> bool: ...
+    def is_mapped(self, block: int) -> bool: ...
 
 
 class Block:
     """One block of a source. Its memory is released when the last reference to it goes."""
 
-    __slots__ = (
-        "__weakref__",
-        "_asked",
-        "_error",
-        "_lock",
-        "_pid",
-        "_rows",
-        "_size",
-        "_store",
-        "derived",
-        "index",
-        "source",
-    )
-
-    def __init__(self, store: BlockStore, source: Source, index: int) -> None:
+    def __init__(self, store: BlockStore, source: BlockSource, index: int) -> None:
+        self._size = 0  # bytes counted against the budget
         self._store, self.source, self.index = store, source, index
         self._rows: pa.RecordBatch | None = None
         self._error: Exception | None = None
-        self._asked = False  # then reading ahead comes too late, and would only repeat a failure
-        self._size = 0  # bytes counted against the budget
+        self._asked = False  # once it is, reading ahead comes too late and would only repeat a failure
         self._lock, self._pid = threading.Lock(), os.getpid()
         self.derived: Any = None  # for the holder's own use
 
     def rows(self) -> pa.RecordBatch:
-        """Waits for the rows, or decodes them here if nobody has begun to. Their buffers never move."""
+        """Waits for the rows, or loads them here if nobody has begun to. Their buffers never move."""
         if self._rows is None:
             if self._pid != os.getpid():  # whichever thread held the lock did not survive the fork
                 self._lock, self._pid = threading.Lock(), os.getpid()
@@ -60,15 +59,15 @@ class Block:
                 error, self._error = self._error, None  # a later call tries again
                 if error:
                     raise error
-                self._decode()
+                self._load()
         return self._rows
 
-    def _decode(self) -> None:
+    def _load(self) -> None:
         if self._rows is None:
-            rows = self.source.decode(self.index)
+            rows = self.source.load(self.index)
             if not (self.source.in_memory or self.source.is_mapped(self.index)):
                 size = rows.get_total_buffer_size()
-                if self._store._admit(size):
+                if self._store._admit(self, size):
                     self._size = size
                 else:
                     rows = _spill(rows)
@@ -79,63 +78,106 @@ class Block:
             self._store._released.append(self._size)  # no lock: the collector may run this anywhere
 
 
+class Holds:
+    """Keeps alive what each lane of one source is using or will use soon.
+
+    A restart drops nothing. A lane that goes on where it was finds its old hold, and any other lane evicts one.
+    """
+
+    def __init__(self) -> None:
+        self.current: dict[tuple[int, int], Any] = {}  # by pass and lane
+        self._inherited: dict[tuple[int, int], Any] = {}
+
+    def restart(self) -> None:
+        self._inherited, self.current = self._inherited | self.current, {}
+
+    def pop(self, pass_: int, lane: int) -> Any:
+        hold = self.current.pop((pass_, lane), None) or self._inherited.pop((pass_, lane), None)
+        if hold is None:
+            with suppress(KeyError):
+                self._inherited.popitem()
+            for key in list(self.current):  # a rank that shares a lane may never see the lane's last row
+                if key[0] < pass_ - 1:
+                    self.current.pop(key, None)
+        return hold
+
+
 class BlockStore:
-    """One for each loader. Safe to share over threads."""
+    """A block stays while rows refer to it, or while it is in `holds` or `kept`. Safe to share over threads."""
 
-    def __init__(self, memory: int | None = None) -> None:
-        self.memory = _default_memory() if memory is None else whole_number("memory", memory, 0)
-        self._blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
-        self._held = 0
-        self._released: deque[int] = deque()
-        self._local, self._remote = Executor(cores(), low_priority=True), Executor(REQUESTS // 2)
+    def __init__(self, memory: int, threads: int, parent: Executor | None = None) -> None:
+        self.memory = memory
+        self.holds: dict[Hashable, Holds] = defaultdict(Holds)  # by the source's place in the pipeline
+        self.kept: set[Block] = set()  # until the end
         self.spilled = 0  # blocks
-        # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
-        # which halves the speed of parsing JSON.
-        np.empty(16 * MIB, np.uint8)
+        self._blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
+        self._local, self._remote = Executor(threads, parent, low_priority=True), Executor(REQUESTS // 2, parent)
+        self._lock = threading.RLock()
+        self._held, self._released = 0, deque[int]()
+        self._room_to_keep, self._is_small = min(_SMALL_SOURCES, memory // 4), dict[BlockSource, bool]()
+        self._warned: set[BlockSource] = set()
 
-    def open(self, source: Source, index: int) -> Block:
+    def open(self, source: BlockSource, index: int) -> Block:
         """Returns at once. A block keeps its source alive, so the source's id cannot be reused meanwhile."""
         with self._lock:
             block = self._blocks.get((id(source), index))
             if block is not None:
                 return block
             block = self._blocks[id(source), index] = Block(self, source, int(index))
-        if not (source.in_memory or source.is_zero_copy(index) or self._local.cancelled):
-            (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
+        if not (source.in_memory or source.is_zero_copy(index)):
+            with suppress(Cancelled):  # in a forked child, whoever asks for the rows loads them
+                (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
         return block
 
-    def close(self) -> None:
-        """Stops the threads. Blocks stay valid, and can still be decoded by whoever asks for their rows."""
-        self._local.close()
-        self._remote.close(wait=0.2)
+    def restart(self) -> None:
+        for holds in list(self.holds.values()):
+            holds.restart()
+
+    def clear(self) -> None:
+        self.holds.clear()
+        self.kept.clear()
 
     @property
     def held(self) -> int:
-        """Bytes of decoded blocks in memory."""
-        self._admit(0)
-        return self._held
-
-    def _admit(self, size: int) -> bool:
+        """Bytes of blocks in memory."""
         with self._lock:
             while self._released:
                 self._held -= self._released.popleft()
-            fits = self._held + size <= self.memory or size < local.SMALLEST_MAP
+            return self._held
+
+    def _admit(self, block: Block, size: int) -> bool:
+        """Counts a block that has just been loaded, if it fits the budget."""
+        source = block.source
+        with self._lock:
+            fits = self.held + size <= self.memory or size < local.SMALLEST_MAP
             self._held += size if fits else 0
             self.spilled += not fits
-            return fits
+            if source not in self._is_small:
+                whole = size * int(source.block_rows.sum()) // int(source.block_rows[block.index])
+                self._is_small[source] = whole <= self._room_to_keep
+            if fits and self._is_small[source] and size <= self._room_to_keep:
+                self._room_to_keep -= size
+                self.kept.add(block)
+        if size > max(_LARGE_BLOCK, self.memory // 4) and source not in self._warned:
+            self._warned.add(source)
+            warnings.warn(
+                f"One block of {source.name} decodes to {size:,} bytes. A block is decoded whole, so memory use can "
+                f"go far past the budget of {self.memory:,}. A small file can do this, since Parquet stores a "
+                "repeated value once. Write smaller row groups, or raise Loader(memory=).",
+                stacklevel=1,
+            )
+        return fits
 
 
 def _prefetch(reference: weakref.ref[Block]) -> None:
+    check_cancelled()
     block = reference()
     if block is not None and block._lock.acquire(blocking=False):
         try:
-            if not (block._asked or block._store._local.cancelled):
-                block._decode()
+            if not block._asked:
+                block._load()
         except Exception as error:
             block._error = error
-        except Cancelled:
-            pass
         finally:
             block._lock.release()
 
@@ -146,15 +188,3 @@ def _spill(rows: pa.RecordBatch) -> pa.RecordBatch:
             writer.write_batch(rows)
         rows = pa.ipc.open_stream(local.mapped(path, 0, path.stat().st_size)).read_next_batch()
     return rows
-
-
-def _default_memory() -> int:
-    """A quarter of the machine's or container's memory, shared among its ranks."""
-    total = 16 * 1024 * MIB
-    with suppress(AttributeError, ValueError, OSError):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in "memory.max", "memory/memory.limit_in_bytes":
-        with suppress(ValueError, OSError):
-            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return total // 4 // max(1, int(ranks) if ranks.isdecimal() else 1)

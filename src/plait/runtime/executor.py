@@ -31,18 +31,18 @@ class Executor(CancelScope):
     def __init__(self, threads: int, parent: CancelScope | None = None, low_priority: bool = False) -> None:
         self._limit, self._low_priority = threads, low_priority
         self._tasks: deque[Callable[[], object]] = deque()
-        self._wake = threading.Condition()
+        self._condition = threading.Condition()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
         super().__init__(parent or _process)
 
     def submit(self, task: Callable[[], object]) -> None:
         """The task must catch its own errors. It runs even if it is cancelled meanwhile, so that it can say so."""
-        with self._wake:
-            if self.cancelled:
-                raise Cancelled
+        if self.cancelled:  # asked without the lock, which a thread that did not survive a fork may hold
+            raise Cancelled
+        with self._condition:
             self._tasks.append(task)
-            self._wake.notify()
+            self._condition.notify()
             if len(self._tasks) > self._idle and len(self._threads) < self._limit:
                 thread = threading.Thread(target=self._work, name="plait", daemon=True)
                 thread.start()
@@ -50,15 +50,21 @@ class Executor(CancelScope):
 
     def close(self, wait: float = 1.0) -> None:
         """Cancels its tasks. A thread still busy after `wait` seconds, say in a user's function, is left behind."""
+        if self.cancelled:
+            return
         threads: set[threading.Thread] = set()
         for scope in self.cancel():
             if isinstance(scope, Executor):
-                with scope._wake:
-                    scope._wake.notify_all()
-                    threads |= scope._threads
+                scope.wake()
+                threads |= scope._threads
         deadline = time.monotonic() + wait
         for thread in threads - {threading.current_thread()}:  # the garbage collector may close it on any thread
             thread.join(max(0, deadline - time.monotonic()))
+
+    def wake(self) -> None:
+        """Makes its threads notice that it is cancelled."""
+        with self._condition:
+            self._condition.notify_all()
 
     def _work(self) -> None:
         current.scope = self
@@ -66,9 +72,9 @@ class Executor(CancelScope):
             with suppress(OSError):
                 os.nice(5)
         while True:
-            with self._wake:
+            with self._condition:
                 self._idle += 1
-                self._wake.wait_for(lambda: self._tasks or self.cancelled, _IDLE_SECONDS)
+                self._condition.wait_for(lambda: self._tasks or self.cancelled, _IDLE_SECONDS)
                 self._idle -= 1
                 if not self._tasks:
                     self._threads.discard(threading.current_thread())
@@ -100,15 +106,18 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
             yield futures.popleft().result()
 
 
-def _start_process() -> None:
+def _after_fork() -> None:
     global _process
-    _process = None  # a forked child leaves its parent's executors alone
-    _process = Executor(0)
+    _process.cancel()  # the child has none of these executors' threads
+    _process, current.scope = _new_root(), None
 
 
-_process: Executor | None = None  # the parent of all others
-_start_process()
-# A daemon thread that returns from C++ into a dying interpreter aborts the process.
-atexit.register(lambda: _process and _process.close())
+def _new_root() -> Executor:
+    root = Executor(0, CancelScope(None))
+    atexit.register(root.close)  # a daemon thread that returns from C++ into a dying interpreter aborts the process
+    return root
+
+
+_process = _new_root()  # the parent of all other executors
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_process)
+    os.register_at_fork(after_in_child=_after_fork)

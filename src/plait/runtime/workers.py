@@ -1,8 +1,7 @@
-"""Runs a user's function in worker processes that hold no state, so any of them can redo another's work."""
+"""Running users' functions in worker processes. A thread of the executor waits for each busy worker."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import io
 import os
@@ -12,210 +11,202 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 
-from plait.errors import ConfigError, PlaitError, RowError, whole_number
+from plait.errors import ConfigError, RowError
+from plait.io.cancel import Cancelled, check_cancelled
+from plait.runtime.executor import parallel_map
+from plait.runtime.worker_process import POLL_SECONDS, Failure, describe
 
 _ATTEMPTS = 3  # deaths that one item, or one start, may cause before it is blamed
-_PATIENCE = 0.2  # seconds between looks at a process that says nothing
+_GRACE_SECONDS = 1.0  # a worker that takes longer to drop cancelled work is replaced
 
 # A fresh interpreter that never runs the user's script, which therefore needs no `__main__` guard.
 _MAIN = """import sys
 numbers, sys.path[:], sys.argv[1:] = sys.argv[1:4], sys.argv[4:], []
-from plait.runtime.workers import _serve
-_serve(*map(int, numbers))"""
+from plait.runtime.worker_process import serve
+serve(*map(int, numbers))"""
 
 
-class Workers:
-    """Up to `processes` workers, started on first use."""
+class Shipped(NamedTuple):
+    """A function on its way to workers. It replaces the one that a worker has in the same slot."""
 
-    def __init__(self, fn: Callable[[Any], Any], processes: int) -> None:
-        self._processes = whole_number("processes", processes)
-        self._name = getattr(fn, "__qualname__", type(fn).__name__)
-        try:
-            self._fn = dump_function(fn)
-        except Exception as error:
-            raise self._unusable(_describe(error)) from error
-        self._workers: list[_Worker] = []
+    slot: int
+    name: str
+    pickled: bytes
+
+
+def ship(function: Callable[..., Any], slot: int = 0) -> Shipped:
+    name = getattr(function, "__qualname__", type(function).__name__)
+    try:
+        return Shipped(slot, name, dump_function(function))
+    except Exception as error:
+        raise _unusable(name, describe(error)) from error
+
+
+class WorkerPool:
+    """Processes that all functions share. One that asks for n of them runs on the first n."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment or {}  # defaults for the workers' variables
+        self._workers: dict[int, _Worker] = {}
+        self._busy: set[int] = set()
+        self._shipped: dict[int, Shipped] = {}
         self._closed = False
-        self._roster = threading.Lock()  # guards the two above, and is never held while waiting for work
-        self._turn = threading.Lock()  # one map at a time
+        self._condition = threading.Condition()
 
-    def map(self, items: list[Any]) -> list[Any]:
-        """`fn(item)` for each item, in order. Raises RowError for the first item that fails."""
-        with self._turn:
-            job = _Job(items, self._processes)
-            try:
-                while job.wants(worker.chunk for worker in self._staff(job)):
-                    self._advance(job)
-            finally:
-                for worker in self._staff():
-                    if worker.chunk is not None:  # its answer would be taken for the next call's
-                        self._dismiss(worker)
-            if job.failure is not None:
-                raise job.failure
-            return job.results
+    def restart(self) -> None:
+        """Users may change a function's variables between epochs, so each is pickled again, and sent if it differs."""
+        self._shipped = {}
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any], processes: int) -> list[Any]:
+        """`function(item)` for each item, in order. Raises RowError for the first item that fails."""
+        shipped = self._shipped.get(id(function)) or ship(function, id(function))
+        self._shipped[shipped.slot] = shipped
+        with self._condition:
+            for number in set(range(processes)) - self._workers.keys():  # so that they start side by side
+                self._worker(number)
+        chunks, start = [], 0
+        while start < len(items):  # chunks shrink, so that there are few and the workers end together
+            chunks.append(range(start, start + min(1024, -(-(len(items) - start) // (2 * processes)))))
+            start = chunks[-1].stop
+        parts = parallel_map(partial(self.call, shipped, processes, items), chunks, processes)
+        return [result for part in parts for result in part]
+
+    def call(self, function: Shipped, processes: int, items: Sequence[Any], chunk: range) -> list[Any]:
+        """The results of some of the items, from one worker. If it dies, another does them again."""
+        for _ in range(_ATTEMPTS if len(chunk) == 1 else 1):
+            with self._borrowed(function, processes) as worker:
+                try:
+                    answer = worker.call(function.slot, items[chunk.start : chunk.stop])
+                    break
+                except _Died as death:
+                    answer = Failure(f"it killed a worker process {_ATTEMPTS} times ({death})")
+        if not isinstance(answer, Failure):
+            return answer
+        if answer.item is None and len(chunk) > 1:  # any of them may be at fault, so each is tried alone
+            return [self.call(function, processes, items, range(index, index + 1))[0] for index in chunk]
+        raise RowError(chunk.start + (answer.item or 0), answer.reason) from _revived(answer)
 
     def close(self) -> None:
-        """Ends every process. A `map` in another thread raises PlaitError."""
-        with self._roster:
+        with self._condition:
             self._closed = True
-            while self._workers:
-                self._workers.pop().kill()
-
-    def _staff(self, job: _Job | None = None) -> list[_Worker]:
-        """The living workers, brought up to strength if there is a job for them."""
-        with self._roster:
-            if job is not None and self._closed:
-                raise PlaitError("The worker processes are closed.")
-            while job is not None and job.waiting and len(self._workers) < self._processes:
-                self._workers.append(_Worker())
-            return list(self._workers)
-
-    def _advance(self, job: _Job) -> None:
-        """Gives work to the idle, then takes in whatever has been answered."""
-        workers = self._staff()
-        for worker in workers:
-            while worker.ready and worker.chunk is None and (chunk := job.take()):
-                try:
-                    message = cloudpickle.dumps(job.items[chunk.start : chunk.stop])
-                except Exception as error:
-                    job.blame(chunk, f"it cannot be sent to a worker process: {_describe(error)}", error)
-                else:
-                    worker.chunk = chunk
-                    worker.send(message)
-        answered = wait([worker.connection for worker in workers], _PATIENCE)
-        for worker in workers:
-            if worker.connection in answered:
-                try:
-                    message = worker.connection.recv_bytes()
-                except (EOFError, OSError):
-                    self._replace(worker, job)
-                else:
-                    self._hear(worker, message, job)
-            elif worker.process.poll() is not None:  # a child of its own can hold the connection open
-                self._replace(worker, job)
-
-    def _hear(self, worker: _Worker, message: bytes, job: _Job) -> None:
-        chunk, worker.chunk = worker.chunk, None
-        if chunk is not None:
-            job.finish(chunk, message)
-        elif message == b"started":
-            worker.send(self._fn)
-        elif message == b"ready":
-            worker.ready = True
-        else:
-            self._dismiss(worker)
-            raise self._unusable(message.decode())
-
-    def _replace(self, worker: _Worker, job: _Job) -> None:
-        self._dismiss(worker)
-        code = worker.process.returncode
-        how = f"signal {-code}: {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        if worker.chunk is not None:
-            job.died(worker.chunk, how)
-        elif not worker.ready and not self._closed:
-            job.false_starts += 1
-            if job.false_starts >= _ATTEMPTS * self._processes:
-                raise self._unusable(f"the workers die as they start ({how})")
-
-    def _dismiss(self, worker: _Worker) -> None:
-        with self._roster:
-            if worker in self._workers:
-                self._workers.remove(worker)
+            for worker in self._workers.values():
                 worker.kill()
 
-    def _unusable(self, reason: str) -> ConfigError:
-        return ConfigError(
-            f"{self._name} cannot be sent to worker processes: {reason}. Make what cannot be pickled (open "
-            "files, locks, connections) inside the function, or pass processes=0."
-        )
-
-
-class _Job:
-    """One call of `map`: what is still to do, and what has come of the rest."""
-
-    def __init__(self, items: list[Any], processes: int) -> None:
-        self.items = items
-        self.results: list[Any] = [None] * len(items)
-        self.failure: RowError | None = None
-        self.false_starts = 0
-        self._deaths: Counter[int] = Counter()
-        self.waiting: deque[range] = deque()
-        start = 0
-        while start < len(items):  # chunks shrink, so that there are few and the workers end together
-            stop = start + min(1024, -(-(len(items) - start) // (2 * processes)))
-            self.waiting.append(range(start, stop))
-            start = stop
-
-    def take(self) -> range | None:
-        return self.waiting.popleft() if self.waiting else None
-
-    def wants(self, running: Iterable[range | None]) -> bool:
-        """After a failure, only earlier items matter: one of them may fail too."""
-        limit = len(self.items) if self.failure is None else self.failure.index
-        self.waiting = deque(chunk for chunk in self.waiting if chunk.start < limit)
-        return bool(self.waiting) or any(chunk and chunk.start < limit for chunk in running)
-
-    def finish(self, chunk: range, message: bytes) -> None:
+    @contextmanager
+    def _borrowed(self, function: Shipped, processes: int) -> Iterator[_Worker]:
+        """An idle worker that has the function."""
+        check_cancelled()
+        with self._condition:
+            while not (idle := set(range(processes)) - self._busy):
+                self._condition.wait(POLL_SECONDS)
+                check_cancelled()
+            self._busy.add(number := min(idle))
         try:
-            answer = pickle.loads(message)
-        except Exception as error:
-            self.blame(chunk, f"its result cannot be unpickled: {_describe(error)}", error)
-            return
-        if isinstance(answer, list):
-            self.results[chunk.start : chunk.stop] = answer
-        else:
-            offset, reason, pickled, trace = answer
-            guilty = chunk if offset is None else chunk[offset : offset + 1]
-            self.blame(guilty, reason, _revive(pickled, reason, trace))
+            yield self._loaded(number, function)
+        finally:
+            with self._condition:
+                self._busy.remove(number)
+                self._condition.notify_all()
 
-    def died(self, chunk: range, how: str) -> None:
-        self._deaths[chunk.start] += len(chunk) == 1
-        if len(chunk) == 1 and self._deaths[chunk.start] < _ATTEMPTS:
-            self.waiting.appendleft(chunk)
-        else:
-            self.blame(chunk, f"it killed a worker process {_ATTEMPTS} times ({how})", None)
+    def _loaded(self, number: int, function: Shipped) -> _Worker:
+        for _ in range(_ATTEMPTS):
+            try:
+                worker = self._worker(number)
+                worker.load(function)
+                return worker
+            except _Died as death:
+                reason = f"the workers die as they start ({death})"
+        raise _unusable(function.name, reason)
 
-    def blame(self, chunk: range, reason: str, cause: BaseException | None) -> None:
-        """Something in the chunk failed. Where that could be any of several items, each is tried alone."""
-        if len(chunk) > 1:
-            self.waiting.extendleft(range(index, index + 1) for index in reversed(chunk))
-        elif self.failure is None or chunk.start < self.failure.index:
-            self.failure = RowError(chunk.start, reason)
-            self.failure.__cause__ = cause
+    def _worker(self, number: int) -> _Worker:
+        with self._condition:
+            if self._closed:
+                raise Cancelled
+            if number not in self._workers or self._workers[number].process.poll() is not None:
+                self._workers[number] = _Worker(self._environment)
+            return self._workers[number]
+
+
+class _Died(Exception):
+    """Says how a worker ended."""
 
 
 class _Worker:
-    def __init__(self) -> None:
-        self.ready = False
-        self.chunk: range | None = None
-        self.connection, theirs = Pipe()
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._functions: dict[int, bytes] = {}
+        self._owes_answer = False  # to a request that was cancelled
+        self._connection, theirs = Pipe()
         watched, lifeline = Pipe(duplex=False)
         with theirs, watched:
-            fds = theirs.fileno(), watched.fileno()
-            command = [sys.executable, "-c", _MAIN, *map(str, (*fds, os.getpid(), *sys.path))]
+            descriptors = theirs.fileno(), watched.fileno()
             # A session of its own: Ctrl-C reaches only the parent, and a kill reaches the worker's children.
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _MAIN, *map(str, (*descriptors, os.getpid(), *sys.path))],
+                stdin=subprocess.DEVNULL,
+                env={**environment, **os.environ},
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
         # Also runs when the worker is forgotten, and at exit.
         self.kill = weakref.finalize(self, _kill, self.process, lifeline, os.getpid())
 
-    def send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):  # the next read finds it dead
-            self.connection.send_bytes(message)
+    def load(self, function: Shipped) -> None:
+        """Makes the worker ready to call the function."""
+        if self._owes_answer:
+            self._receive(time.monotonic() + _GRACE_SECONDS)
+        if self._functions.pop(function.slot, None) != function.pickled:
+            self._send("load", function.slot, function.pickled)
+            if failure := pickle.loads(self._receive()):
+                raise _unusable(function.name, failure.reason)
+        self._functions[function.slot] = function.pickled
+
+    def call(self, slot: int, items: Sequence[Any]) -> list[Any] | Failure:
+        stage = "it cannot be sent to a worker process"
+        try:
+            self._send("call", slot, cloudpickle.dumps(items))
+            stage = "its result cannot be unpickled"
+            return pickle.loads(self._receive())  # type: ignore[no-any-return]
+        except _Died:
+            raise
+        except Exception as error:
+            return Failure(f"{stage}: {describe(error)}")
+
+    def _send(self, action: str, slot: int = 0, payload: bytes = b"") -> None:
+        self._owes_answer = True
+        with suppress(OSError):  # the next read finds it dead
+            self._connection.send((action, slot, payload))
+
+    def _receive(self, deadline: float = float("inf")) -> bytes:
+        try:
+            # A child of its own can hold the connection open after the worker has died.
+            while not self._connection.poll(POLL_SECONDS):
+                check_cancelled()
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    raise EOFError
+            answer, self._owes_answer = self._connection.recv_bytes(), False
+            return answer
+        except Cancelled:
+            self._send("stop")
+            raise
+        except (EOFError, OSError):
+            self.kill()
+            code = self.process.wait()
+            raise _Died(f"signal {-code}: {signal.strsignal(-code)}" if code < 0 else f"exit code {code}") from None
 
 
 def _kill(process: subprocess.Popen[bytes], lifeline: Connection, owner: int) -> None:
     if os.getpid() == owner:  # a fork has copies of its parent's finalizers
         if process.returncode is None:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         lifeline.close()
@@ -238,74 +229,24 @@ def dump_function(fn: object) -> bytes:
     return buffer.getvalue()
 
 
-def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+def _unusable(name: str, reason: str) -> ConfigError:
+    return ConfigError(
+        f"{name} cannot be sent to worker processes: {reason}. Make what cannot be pickled (open files, locks, "
+        "connections) inside the function, or pass processes=0."
+    )
 
 
 class WorkerTraceback(Exception):
     """Where in a worker process an exception was raised."""
 
 
-def _revive(pickled: bytes, reason: str, trace: str) -> BaseException:
+def _revived(failure: Failure) -> BaseException | None:
     """The worker's exception if it survives pickling, and its traceback in any case."""
+    if not failure.trace:
+        return None
     try:
-        error: BaseException = pickle.loads(pickled)
-        error.__cause__ = WorkerTraceback("\n" + trace)
+        error: BaseException = pickle.loads(failure.error)
+        error.__cause__ = WorkerTraceback("\n" + failure.trace)
     except Exception:
-        return WorkerTraceback(f"{reason}\n{trace}")
+        return WorkerTraceback(f"{failure.reason}\n{failure.trace}")
     return error
-
-
-def _serve(fd: int, lifeline: int, parent: int) -> None:
-    """A worker's whole life."""
-    _die_with(parent, lifeline)
-    os.set_inheritable(fd, False)
-    connection = Connection(fd)
-    with contextlib.suppress(EOFError, ConnectionError):
-        connection.send_bytes(b"started")
-        pickled = connection.recv_bytes()
-        try:
-            fn = pickle.loads(pickled)
-        except Exception as error:
-            connection.send_bytes(_describe(error).encode(errors="replace"))
-            return
-        connection.send_bytes(b"ready")
-        while True:
-            answer = _answer(fn, connection.recv_bytes())
-            with contextlib.suppress(Exception):  # a worker ends by a kill, which would lose what it printed
-                sys.stdout.flush()
-            connection.send_bytes(answer)
-
-
-def _answer(fn: Callable[[Any], Any], message: bytes) -> bytes:
-    """A list of results, or (the failing item's offset if known, reason, pickled exception, traceback)."""
-    results: list[Any] = []
-    stage = "it cannot be unpickled in a worker process: "
-    try:
-        items = pickle.loads(message)
-        stage = ""
-        for item in items:
-            results.append(fn(item))
-        stage = "its result cannot be pickled: "
-        return bytes(cloudpickle.dumps(results))
-    except BaseException as error:
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        offset = None if stage else len(results)
-        return pickle.dumps((offset, stage + _describe(error), pickled, traceback.format_exc()))
-
-
-def _die_with(parent: int, lifeline: int) -> None:
-    import fcntl
-
-    # When the parent's end closes Linux sends SIGIO, which kills even a function that never yields the GIL.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:  # other systems ignore that signal, and a fork of the parent can hold its end open
-        while os.getppid() == parent:
-            time.sleep(_PATIENCE)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()

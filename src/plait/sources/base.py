@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from plait.rows.encoded import Decoder
+
 
 class Place(NamedTuple):
     """Where a row lies."""
@@ -35,7 +37,7 @@ class Source(ABC):
     remote = False  # `decode` mostly waits for a network
 
     def is_zero_copy(self, block: int) -> bool:
-        """Whether decoding this block is too little work to hand to a thread."""
+        """Whether loading this block only points at a file's bytes, which is too little work to hand to a thread."""
         return False
 
     def is_mapped(self, block: int) -> bool:
@@ -45,6 +47,14 @@ class Source(ABC):
     @abstractmethod
     def decode(self, block: int) -> pa.RecordBatch:
         """A block's rows, with exactly `schema`."""
+
+    def decoder(self, threads: int) -> Decoder | None:
+        """What decodes this source's records late, after the shuffle and the rank's slice, if anything does."""
+        return None
+
+    def load(self, block: int) -> pa.RecordBatch:
+        """What is held of a block: its rows or, for a source with a `decoder`, one column of their records."""
+        return self.decode(block)
 
     @abstractmethod
     def places(self, rows: Sequence[int]) -> list[Place]:

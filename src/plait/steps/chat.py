@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from plait.core.context import Context
 from plait.core.step import Columns, RowWise
-from plait.rows.columns import column_of, to_list
+from plait.rows import column_of
 from plait.rows.table import Rows
 from plait.steps.tokenize import TOKENS
 
@@ -35,9 +37,12 @@ class ApplyChat(RowWise):
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         def apply(rows: Rows) -> Rows:
+            rows = rows.decoded()
             with context.locate_errors(rows):
-                inputs = {name: to_list(self.column(rows, name)) for name in self.tokenizer.columns}
+                inputs = {name: self.column(rows, name).to_list() for name in self.tokenizer.columns}
                 ids, labels, cut = self.tokenizer.encode(inputs)
-            return rows.with_columns({"input_ids": column_of(ids), "labels": column_of(labels)}).with_cut(cut)
+            origins = rows.origins.copy()
+            origins.cut[:] += np.repeat(cut, origins.counts())
+            return Rows({**rows.columns, "input_ids": column_of(ids), "labels": column_of(labels)}, origins)
 
         return apply

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from plait.core.context import Context
 from plait.core.protocols import Bound
-from plait.core.step import Columns, RowWise
+from plait.core.step import Columns, RowWise, Step
 from plait.errors import ConfigError
 from plait.rows.table import Rows
 
@@ -25,8 +26,12 @@ class Select(RowWise):
     def describe(self) -> str:
         return f"select_columns({', '.join(self.names)})"
 
+    @cached_property
+    def _input(self) -> Step:
+        return self.upstream.project(set(self.names))
+
     def bind(self, context: Context) -> Bound:
-        return self.upstream.project(set(self.names)).bind(context).then(self.change(context))
+        return self._input.bind(context).then(self.change(context))
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         return lambda rows: Rows({name: self.column(rows, name) for name in self.names}, rows.origins)

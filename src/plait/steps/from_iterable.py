@@ -5,20 +5,27 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core.context import Context, Stopped
-from plait.core.protocols import Cursors, Field, Marks, Reader, Streaming, marks_of
-from plait.core.step import Step, Traits
+from plait.core import Context, Cursors, Field, Marks, Reader, Step, Streaming, Traits
+from plait.core.protocols import marks_of
 from plait.errors import ConfigError, DataError, PlaitError, RowError, StateError
-from plait.rows.table import RecordReader, Rows, origins_of
+from plait.io.cancel import check_cancelled
+from plait.rows import Origins, Rows
+from plait.rows.dicts import DictReader
 from plait.sources.base import Place
 from plait.steps.map import function_name
 
 _SAVE_EVERY = 256  # items between two calls of an iterable's own state_dict
 _END = object()
+
+
+class _Cursor(NamedTuple):
+    items: int  # taken from the iterable
+    saved_at: int  # how many had been when its own state was last saved
+    saved: Any  # that state as JSON, or 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +37,7 @@ class FromIterable(Step):
     latest: list[Any] = field(default_factory=lambda: [None, None])
 
     def derive(self) -> Traits:
-        return Traits(None, None, indexed=False, wants_one_lane=True, lane_threads=0)
+        return Traits(None, None, indexed=False, wants_one_lane=True, one_thread=True)
 
     def describe(self) -> str:
         whole = self.start == 0 and self.stop is None
@@ -47,9 +54,9 @@ class FromIterable(Step):
         return [Place(self.explain(), row) for row in rows]
 
     def bind(self, context: Context) -> Streaming:
-        source, records = context.add_source(self), RecordReader("it")
-        fields = tuple(Field(context.path, name) for name in ("items", "saved_at", "saved"))
-        return Streaming(fields, lambda *where: _Items(self, context, source, records, *where))
+        source, dicts = context.add_source(self), DictReader("it")
+        fields = tuple(Field(context.path, name) for name in _Cursor._fields)
+        return Streaming(fields, lambda *where: _Items(self, context, source, dicts, *where))
 
     def open(self, saved: str | None, lanes: int) -> tuple[Iterator[Any], Any]:
         """An iterator, at a saved state if one is given, and the object that keeps such states, if any."""
@@ -80,13 +87,13 @@ class _Items(Reader):
         step: FromIterable,
         context: Context,
         source: int,
-        records: RecordReader,
+        dicts: DictReader,
         lane: int,
         pass_: int,
         cursor: Cursors,
     ) -> None:
         super().__init__(cursor)
-        self._step, self._context, self._source, self._records = step, context, source, records
+        self._step, self._context, self._source, self._dicts = step, context, source, dicts
         self._lane, self._pass = lane, pass_
         self._resume_at, self._saved_at, self._saved = cursor.tolist()
         self._count: int = self._saved_at
@@ -95,27 +102,26 @@ class _Items(Reader):
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
         step, cursors = self._step, []
-        records: list[Any] = []
-        while len(records) < wanted and (item := self._next()) is not _END:
+        dicts: list[Any] = []
+        while len(dicts) < wanted and (item := self._next()) is not _END:
             index = self._count - 1
             if index >= max(self._resume_at, step.start) and (index - step.start) % self._context.lanes == self._lane:
-                records.append(dict(item) if isinstance(item, Mapping) else item)  # it may reuse its dict
-                cursors.append((self._count, self._saved_at, self._saved))
+                dicts.append(dict(item) if isinstance(item, Mapping) else item)  # it may reuse its dict
+                cursors.append(_Cursor(self._count, self._saved_at, self._saved))
         if self._count < self._resume_at:
             raise DataError(f"{step.explain()} ends after {self._count} items, but had {self._resume_at} before.")
-        if not records:
+        if not dicts:
             return None
-        rows = Rows({}, origins_of(self._source, self._pass, np.array([cursor[0] - 1 for cursor in cursors])))
+        rows = Rows({}, Origins.of(self._source, self._pass, np.array([cursor.items - 1 for cursor in cursors])))
         with self._context.locate_errors(rows):
-            rows = rows.with_columns(self._records.columns(records, {}))
+            rows = rows.with_columns(self._dicts.columns(dicts, {}))
         return rows, marks_of(np.array(cursors, object if self._saved else np.int64))
 
     def at_end(self) -> Cursors:
         return np.array([self._count, self._saved_at, self._saved], object if self._saved else np.int64)
 
     def _next(self) -> Any:
-        if self._context.stopping.is_set():
-            raise Stopped
+        check_cancelled()
         if self._step.stop is not None and self._count >= self._step.stop:
             return _END
         try:
@@ -128,7 +134,7 @@ class _Items(Reader):
         except PlaitError:
             raise
         except Exception as error:
-            with self._context.locate_errors(Rows({}, origins_of(self._source, 0, np.array([self._count])))):
+            with self._context.locate_errors(Rows({}, Origins.of(self._source, 0, np.array([self._count])))):
                 raise RowError(0, f"{type(error).__name__}: {error}") from error
         return item
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from plait.core.step import Step
-from plait.errors import ConfigError, DataError
+from plait.errors import ConfigError, DataError, first_bad_row
 from plait.rows.buffers import to_arrow
 from plait.rows.objects import UNTYPED, typed
 from plait.sources.memory import TableSource
@@ -86,16 +85,8 @@ def _array_of(name: str, values: Any) -> pa.Array:
     try:
         return typed(values)
     except UNTYPED as error:
-        row = bisect_left(range(len(values)), True, key=lambda stop: not _has_type(values[: stop + 1]))
+        row, _ = first_bad_row(len(values), lambda count: typed(values[:count])) or (0, error)
         raise DataError(
             f"from_rows, row {row + 1}: {values[row]!r:.80} in column {name!r} has no Arrow type, or none that "
             f"goes with the rows before it ({error})."
         ) from error
-
-
-def _has_type(values: list[Any]) -> bool:
-    try:
-        typed(values)
-    except UNTYPED:
-        return False
-    return True

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from plait.core.context import Context, Stopped
-from plait.core.step import RowWise
-from plait.errors import RowError
+from plait.core import Context, RowWise, Traits
+from plait.errors import RowError, first_bad_row
+from plait.io.cancel import Cancelled, current
 from plait.order.hashing import key_of
-from plait.rows.table import RecordReader, Rows
+from plait.rows import Rows
+from plait.rows.dicts import DictReader
 
 _BATCH_ROWS = 1024  # the most rows that a batched function gets in one call
 
@@ -28,9 +30,18 @@ class Map(RowWise):
 
     def __post_init__(self) -> None:
         if self.processes:
-            from plait.runtime.workers import Workers
+            from plait.runtime.workers import ship
 
-            Workers(self.fn, self.processes)  # starts nothing, but refuses a function that cannot be sent
+            ship(self.fn)  # refuses a function that cannot be sent
+
+    @cached_property
+    def call(self) -> _Call:
+        """One object for all epochs, since workers know a function by its identity."""
+        return _Call(self.fn, self.with_rng)
+
+    def derive(self) -> Traits:
+        traits = super().derive()
+        return replace(traits, releases_gil=traits.releases_gil or self.processes > 0)
 
     def describe(self) -> str:
         return "map(with_rng)" if self.with_rng else "map"
@@ -45,18 +56,13 @@ class Map(RowWise):
 class _Mapper:
     def __init__(self, step: Map, context: Context) -> None:
         self._step, self._context = step, context
-        self._reader = RecordReader(step.explain(), step.stack or step.traits.packed)
+        self._reader = DictReader(step.explain(), step.stack or step.traits.packed)
         # Two functions that draw for the same row must not draw the same numbers.
         earlier = sum(isinstance(each, Map) and each.with_rng for each in step.upstream.chain())
         self._key = context.key("rng", earlier)
-        call = _Call(step.fn, step.with_rng)
-        self._call_each: Callable[[list[Any]], list[Any]] = lambda items: call_each(call, items, context)
+        self._call_each: Callable[[list[Any]], list[Any]] = partial(call_each, step.call, context=context)
         if step.processes:
-            from plait.runtime.workers import Workers
-
-            workers = Workers(call, step.processes)
-            context.resources.callback(workers.close)
-            self._call_each = workers.map
+            self._call_each = partial(context.runtime.workers.map, step.call, processes=step.processes)
 
     def apply(self, rows: Rows) -> Rows:
         if self._step.batched:
@@ -64,7 +70,7 @@ class _Mapper:
             edges = [*range(0, len(rows), size), len(rows)]
             return Rows.concat(self._apply_batches([rows.slice(*edge) for edge in pairwise(edges)]))
         with self._context.locate_errors(rows):
-            items: list[Any] = rows.records()
+            items: list[Any] = rows.dicts()
             if self._step.with_rng:
                 items = list(zip(items, self._keys(rows), strict=True))
             return Rows(self._reader.columns(self._call(items), rows.columns), rows.origins)
@@ -73,14 +79,17 @@ class _Mapper:
         items = [self._item(rows) for rows in batches]
         try:
             results = self._call(items)
-        except RowError as error:
-            rows = batches[error.index]
-            if len(rows) > 1:
-                # Halving finds the row at fault. If neither half fails, the first row stands for the batch.
-                self._apply_batches([rows.slice(0, len(rows) // 2), rows.slice(len(rows) // 2, len(rows))])
+        except RowError as failure:
+            rows = batches[failure.index]
+            found = first_bad_row(len(rows), lambda count: self._call([self._item(rows.slice(0, count))]), RowError)
+            row, error = found or (0, failure)
+            alone = len(rows) == 1 or first_bad_row(1, lambda _: self._call([self._item(rows.slice(row, row + 1))]))
             with self._context.locate_errors(rows):
-                among = f" (in the call on {len(rows)} rows that starts here)" if len(rows) > 1 else ""
-                raise RowError(0, error.reason + among) from error.__cause__
+                # If no row fails by itself, the first stands for the call.
+                error, among = (
+                    (error, "") if alone else (failure, f" (in the call on {len(rows)} rows that starts here)")
+                )
+                raise RowError(row if alone else 0, error.reason + among) from error.__cause__
         return [self._from_batch(result, rows) for result, rows in zip(results, batches, strict=True)]
 
     def _item(self, rows: Rows) -> Any:
@@ -113,16 +122,14 @@ class _Mapper:
             raise RowError(error.index, f"{self._step.explain()} failed: {error.reason}") from error.__cause__
 
     def _keys(self, rows: Rows) -> list[int]:
-        sources = self._context.sources
-        return [
-            key_of(self._key, *sources[source][0], pass_, row, start)
-            for source, pass_, row, start, _, _ in rows.origins.firsts(0).tolist()
-        ]
+        sources, origins = self._context.sources, rows.origins.firsts()
+        fields = (each.tolist() for each in (origins.source, origins.pass_, origins.row, origins.start))
+        return [key_of(self._key, *sources[source][0], *rest) for source, *rest in zip(*fields, strict=True)]
 
 
 @dataclass(frozen=True)
 class _Call:
-    """Runs where the function does, so that of the generators only their keys go to a worker."""
+    """Makes the generators where the function runs, so that a worker is sent only their keys."""
 
     fn: Callable[..., Any]
     with_rng: bool
@@ -141,15 +148,17 @@ def _generator(key: int) -> np.random.Generator:
 
 
 def call_each(fn: Callable[[Any], Any], items: Sequence[Any], context: Context) -> list[Any]:
+    """Calls a user's function on each item, while no other lane calls any."""
     results: list[Any] = []
-    stopping = context.stopping.is_set
-    for item in items:
-        if stopping():
-            raise Stopped
-        try:
-            results.append(fn(item))
-        except Exception as error:
-            raise RowError(len(results), f"{type(error).__name__}: {error}") from error
+    scope = current.scope
+    with context.runtime.user_code:
+        for item in items:
+            if scope is not None and scope.cancelled:  # `check_cancelled`, without a call for each row
+                raise Cancelled
+            try:
+                results.append(fn(item))
+            except Exception as error:
+                raise RowError(len(results), f"{type(error).__name__}: {error}") from error
     return results
 
 

@@ -103,7 +103,7 @@ class _Passes(Reader):
                 return rows, self._with_pass(marks)
             if self._pass + 1 == self._step.times:
                 return None
-            self._check_patience()
+            self._check_starvation()
             self._pass += 1
             counters = np.array([field.name in COUNTERS for field in self._upstream.fields])
             self._reader = self._open(np.where(counters, self._reader.cursor, 0))
@@ -124,7 +124,7 @@ class _Passes(Reader):
 
         return with_pass
 
-    def _check_patience(self) -> None:
+    def _check_starvation(self) -> None:
         self._empty_passes += 1
         lanes, rows = self._context.lanes, self._step.upstream.traits.source_rows or 0
         # A lane sees a lanes-th of the data in a pass, and may be dealt none of a small source's few good rows.

@@ -15,8 +15,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
-from plait.loader.batches import VALID
-from plait.rows.conventions import IGNORED
+from plait.rows.conventions import IGNORED, VALID
 
 B = TypeVar("B")
 Columns = dict[str, Any]  # by path, such as "chosen.input_ids"

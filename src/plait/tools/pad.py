@@ -14,6 +14,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, flag, one_of, suggest, whole_number
+from plait.loader.feed import PaddingCollate
 from plait.rows.conventions import IGNORED
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ COMPANIONS = {"labels": IGNORED, "special_tokens_mask": 1} | dict.fromkeys(
 
 
 @dataclass(frozen=True)
-class Pad:
+class Pad(PaddingCollate):
     """A `collate` that pads every column whose rows are lists of numbers, and passes the others through.
 
     `values`, `side`, `length`, `multiple` and `truncate` take a dict by column; all but `values` also take

@@ -19,9 +19,9 @@ class Settings(NamedTuple):
 
 
 def settings_of(loader: Loader) -> Settings:
-    job = loader._timeline.job
-    endless = job.pipeline.traits.endless and loader._stop is None
-    return Settings(job.rank.rank, job.rank.world_size, job.batch_size, job.last, loader._stop, endless)
+    epoch = loader._position.epoch
+    endless = epoch.pipeline.traits.endless and loader._stop is None
+    return Settings(epoch.rank.rank, epoch.rank.world_size, loader._batch_size, epoch.last, loader._stop, endless)
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:

@@ -12,9 +12,8 @@ import transformers
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped, unused-ignore]
 
 from plait.errors import ConfigError, StateError
-from plait.loader.batches import VALID
 from plait.loader.loader import Loader
-from plait.rows.conventions import IGNORED
+from plait.rows.conventions import IGNORED, VALID
 from plait.tools.microbatches import microbatches
 from plait.torch.distributed import gather_state
 from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch, settings_of

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from plait.core.context import Context
-from plait.core.protocols import Cursors, Marks, Reader, Streaming, marks_of
-from plait.core.step import StarvationGuard, Step, Traits, Transform
+from plait.core import Context, Marks, Reader, StarvationGuard, Step, StepReader, Streaming, Traits, Transform
+from plait.core.protocols import marks_with
 from plait.errors import ConfigError, RowError
 from plait.order.hashing import Ints
-from plait.rows.table import Rows
+from plait.rows import Rows
 from plait.steps.filter.expression import Expression
 from plait.steps.map import call_each, function_name
 
 _MOST_ROWS = 16_384  # tested in one go
+
+
+class _Cursor(NamedTuple):
+    filtered_rows: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,39 +60,35 @@ class Filter(Transform):
 
     def bind(self, context: Context) -> Streaming:
         inner = context.timed_by(None)
-        upstream = self.upstream.bind(inner).stream(inner)
-        return upstream.behind(context, ["filtered_rows"], lambda up, lane, _, own: _Kept(self, context, up, lane, own))
+        upstream = self.upstream.bind(inner).then(Rows.decoded).stream(inner)
+        return upstream.behind(context, _Cursor, lambda reader, own, lane, _: _Kept(reader, own, self, context, lane))
 
     def kept(self, rows: Rows, context: Context) -> Ints:
         with context.locate_errors(rows):
             try:
                 if callable(self.test):
-                    return np.flatnonzero(call_each(lambda row: bool(self.test(row)), rows.records(), context))
+                    return np.flatnonzero(call_each(lambda row: bool(self.test(row)), rows.dicts(), context))
                 return self._expression.kept(rows)
             except RowError as error:
                 raise RowError(error.index, f"{self.explain()} failed: {error.reason}") from error.__cause__
 
 
-class _Kept(Reader):
-    def __init__(self, step: Filter, context: Context, upstream: Reader, lane: int, own: Ints) -> None:
-        super().__init__(np.concatenate([own, upstream.cursor]))
-        self._step, self._context, self._upstream = step, context, upstream
-        self._guard = StarvationGuard(step, context, lane)
-        self._dropped = int(own[0])
-        self._seen = self._kept = self._fruitless = 0
+class _Kept(StepReader):
+    def __init__(self, upstream: Reader, own: _Cursor, step: Filter, context: Context, lane: int) -> None:
+        super().__init__(upstream, own)
+        self._step, self._context, self._guard = step, context, StarvationGuard(step, context, lane)
+        self._seen = self._kept = self._wasted = 0
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        rows, marks = self._upstream.read(min(_MOST_ROWS, wanted * (self._seen + 1) // (self._kept + 1)))
+        rows, upstream = self.upstream.read(min(_MOST_ROWS, wanted * (self._seen + 1) // (self._kept + 1)))
         if not len(rows):
             return None
         kept = self._step.kept(rows, self._context)
-        cursors = np.column_stack([self._dropped + kept - np.arange(len(kept)), marks(kept)])
+        marks = marks_with([self.own.filtered_rows + kept - np.arange(len(kept))], upstream(kept))
+        self.own = _Cursor(self.own.filtered_rows + len(rows) - len(kept))
         self._seen += len(rows)
         self._kept += len(kept)
-        self._dropped += len(rows) - len(kept)
-        self._fruitless = 0 if len(kept) else self._fruitless + len(rows)
-        self._guard.check(self._fruitless, rows)
-        return rows.take(kept), marks_of(cursors)
-
-    def at_end(self) -> Cursors:
-        return np.concatenate([[self._dropped], self._upstream.cursor])
+        self._wasted = 0 if len(kept) else self._wasted + len(rows)
+        self._guard.check(self._wasted, rows)
+        # A kept row would hold its whole block, dropped rows and all, for as long as a later step buffers it.
+        return rows.take(kept).compact() if 3 * self._kept < 2 * self._seen else rows.take(kept), marks

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import RowError
+from plait.errors import RowError, first_bad_row
 from plait.order.hashing import Ints
 from plait.rows.buffers import to_arrow, to_numpy
-from plait.rows.columns import ArrowColumn
+from plait.rows.column import ArrowColumn
 from plait.rows.objects import ObjectColumn
 from plait.rows.table import Rows
 from plait.steps.filter.formula import Formula
@@ -41,29 +41,31 @@ class Expression:
     def kept(self, rows: Rows) -> Ints:
         rows = Rows({name: column for name, column in rows.columns.items() if name in self.columns}, rows.origins)
         untyped = [column.values for column in rows.columns.values() if isinstance(column, ObjectColumn)]
-        if not untyped:
-            return self._kept(rows, np.arange(len(rows)))
-        # Rows are tested with those of their own types, or 3 / 2 would depend on a float elsewhere in the read.
-        alike = defaultdict(list)
-        for index, kinds in enumerate(zip(*(map(type, values) for values in untyped), strict=True)):
-            alike[kinds].append(index)
-        return np.sort(np.concatenate([self._kept(rows.take(at), at) for at in map(np.array, alike.values())]))
+        numbers = [np.arange(len(rows))]
+        if untyped:
+            # Rows are tested with those of their own types, or 3 / 2 would depend on a float elsewhere in the read.
+            alike = defaultdict(list)
+            for index, types in enumerate(zip(*(map(type, values) for values in untyped), strict=True)):
+                alike[types].append(index)
+            numbers = list(map(np.array, alike.values()))
+        return np.sort(np.concatenate([self._kept(rows.take(each) if untyped else rows, each) for each in numbers]))
 
     def _kept(self, rows: Rows, numbers: Ints) -> Ints:
         table = rows.with_columns({_NUMBER: ArrowColumn(to_arrow(numbers))}).arrow()
+        try:
+            return np.concatenate([numbers[:0], *map(to_numpy, self._filtered(table)[_NUMBER].chunks)])
+        except pa.ArrowException as failure:
+            row, error = first_bad_row(len(table), lambda count: self._filtered(table[:count])) or (0, failure)
+            raise RowError(int(numbers[row]), str(error)) from error
+
+    def _filtered(self, table: pa.Table) -> pa.Table:
+        """A column of nothing but None has no type, so it is tried as each that an expression may expect."""
         errors = []
-        for missing in pa.null(), pa.string(), pa.float64(), pa.bool_():  # whichever a column of None fits as
-            kinds = {**_PLAIN, pa.null(): missing}
-            schema = pa.schema({field.name: kinds.get(field.type, field.type) for field in table.schema})
+        for missing in pa.null(), pa.string(), pa.float64(), pa.bool_():
+            dtypes = {**_PLAIN, pa.null(): missing}
+            schema = pa.schema({field.name: dtypes.get(field.type, field.type) for field in table.schema})
             try:
-                chunks = (
-                    (table if schema == table.schema else table.cast(schema)).filter(self._expression)[_NUMBER].chunks
-                )
-                return np.sort(np.concatenate([numbers[:0], *map(to_numpy, chunks)]))
+                return (table if schema == table.schema else table.cast(schema)).filter(self._expression)
             except pa.ArrowException as error:
                 errors.append(error)
-        if len(rows) > 1:  # halving finds the row at fault
-            half = len(rows) // 2
-            self._kept(rows.slice(0, half), numbers[:half])
-            self._kept(rows.slice(half, len(rows)), numbers[half:])
-        raise RowError(int(numbers[0]), str(errors[0])) from errors[0]
+        raise errors[0]

@@ -48,19 +48,19 @@ class Formula:
             ) from None
 
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(names[0] for kind, names in self._terms() if kind == "field_ref"))
+        return list(dict.fromkeys(names[0] for term, names in self._terms() if term == "field_ref"))
 
     def text(self) -> str:
         calls: list[tuple[str, list[str]]] = [("", [])]  # those begun, each with its arguments so far
-        for kind, values in self._terms():
+        for term, values in self._terms():
             function, arguments = calls[-1]
-            if kind == "call":
+            if term == "call":
                 calls.append((values[0], []))
-            elif kind == "field_ref":
+            elif term == "field_ref":
                 arguments.append(".".join(map(_column, values)))
-            elif kind == "literal":
+            elif term == "literal":
                 arguments += _values(self._constants.column(int(values[0])).chunk(0))
-            elif kind == "options":
+            elif term == "options":
                 options = self._constants.column(int(values[0])).chunk(0)
                 names = sorted({field.name for field in options.type} & {*_OPTIONS.split()})
                 arguments += [f"{name}={_values(options.field(name), function == 'is_in')[0]}" for name in names]
@@ -74,11 +74,11 @@ class Formula:
 
     def _terms(self) -> Iterator[tuple[str, list[str]]]:
         entries = _metadata(self._constants.schema)
-        for kind, value in entries:
-            if kind == "nested_field_ref":
+        for term, value in entries:
+            if term == "nested_field_ref":
                 yield "field_ref", [name for _, name in islice(entries, int(value))]
-            elif kind in ("call", "field_ref", "literal", "options", "end"):
-                yield kind, [value]
+            elif term in ("call", "field_ref", "literal", "options", "end"):
+                yield term, [value]
             else:
                 raise ConfigError(f"This plait cannot record a filter of pyarrow {pa.__version__}. Upgrade plait.")
 
@@ -103,22 +103,22 @@ def _column(name: str) -> str:
 
 def _values(array: pa.Array, as_sets: bool = False) -> list[str]:
     """`as_sets` leaves out the order within lists: that of a Python set differs from process to process."""
-    kind = _type(array.type)
-    if kind.startswith(_PLAIN):
-        return [f"{kind}(null)" if value is None else json.dumps(value) for value in array.to_pylist()]
+    dtype = _type(array.type)
+    if dtype.startswith(_PLAIN):
+        return [f"{dtype}(null)" if value is None else json.dumps(value) for value in array.to_pylist()]
     texts = []
     for index, value in enumerate(array):
         if not value.is_valid:
-            texts.append(f"{kind}(null)")
+            texts.append(f"{dtype}(null)")
         elif pa.types.is_list(array.type):
             items = _values(value.values)
             text = ", ".join(sorted(set(items)) if as_sets else items)
             texts.append(f"[{text if len(text) <= _SHOWN else '#' + xxhash.xxh3_64_hexdigest(text.encode())}]")
         else:
-            texts.append(f"{kind}(#{xxhash.xxh3_64_hexdigest(b''.join(content(array.slice(index, 1))))})")
+            texts.append(f"{dtype}(#{xxhash.xxh3_64_hexdigest(b''.join(content(array.slice(index, 1))))})")
     return texts
 
 
-def _type(kind: pa.DataType) -> str:
-    name = next((name for name in _TYPES.split() if getattr(pa.types, f"is_{name}")(kind)), "other")
-    return ":".join([name, *(str(part) for each in ("unit", "tz", "scale") if (part := getattr(kind, each, None)))])
+def _type(dtype: pa.DataType) -> str:
+    name = next((name for name in _TYPES.split() if getattr(pa.types, f"is_{name}")(dtype)), "other")
+    return ":".join([name, *(str(part) for each in ("unit", "tz", "scale") if (part := getattr(dtype, each, None)))])

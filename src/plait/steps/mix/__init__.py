@@ -53,7 +53,6 @@ class Mix(Step):
         weights = [tuple(phase.values()) for _, phase in self.phases]
         endless = runs_forever(weights, [traits.endless for traits in each], options)
         rows = [traits.source_rows for traits in each]
-        threads = [traits.lane_threads for traits in each]
         # Where the first source ends by chance, the length would differ from seed to seed.
         by_chance = options.method == "random" and options.until == "first" and not endless
         indexed = all(traits.indexed for traits in each) and options.by == "rows" and not by_chance
@@ -69,7 +68,9 @@ class Mix(Step):
             packed=any(traits.packed for traits in each),
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
             by_batch='mix(per="batch")' if options.per == "batch" else None,
-            lane_threads=min(threads) and max(threads),
+            releases_gil=any(traits.releases_gil for traits in each),
+            remote=any(traits.remote for traits in each),
+            one_thread=any(traits.one_thread for traits in each),
             wants_one_lane=any(traits.wants_one_lane for traits in each),
             needs_one_lane=any(traits.needs_one_lane for traits in each)
             or (indexed and options.per == "row" and options.until == "first" and not endless),
@@ -79,6 +80,15 @@ class Mix(Step):
         options = {**self.options._asdict(), "label": self.label}
         defaults = {**MixOptions()._asdict(), "label": None}
         return f"mix({', '.join(f'{name}={value}' for name, value in options.items() if value != defaults[name])})"
+
+    def outline(self) -> list[str]:
+        lines = [self.explain()]
+        for name, source in self.sources.items():
+            shares = [(at, f"{weights[name] / sum(weights.values()):.3%}") for at, weights in self.phases]
+            phases = (share.replace(".000%", "%") + (f" from step {at:,}" if at else "") for at, share in shares)
+            lines.append(f"  {name}: {', '.join(phases)}")
+            lines += [f"    {line}" for step in source.chain() for line in step.outline()]
+        return lines
 
     def branches(self) -> Mapping[str, Step]:
         return self.sources
@@ -91,9 +101,9 @@ class Mix(Step):
         return replace(self, sources={name: source.shuffled(window) for name, source in self.sources.items()})
 
     def bind(self, context: Context) -> Bound:
-        retired = {path[-1]: each for path, each in context.history.retired.items() if path[:-1] == context.path}
+        retired = {path[-1]: each for path, each in context.retired.items() if path[:-1] == context.path}
         names = sorted([*self.sources, *retired])
-        phases = from_step(context.history.weights.get(context.path, self.phases), context.first_step)
+        phases = from_step(context.weights.get(context.path, self.phases), context.first_step)
         if len(phases) > 1 and context.clock is None:
             raise StateError(
                 f"The weights or sources of the mix {name_of(context.path)!r} have changed, but where it stands at a "
@@ -102,21 +112,25 @@ class Mix(Step):
             )
         plan = MixDraws(context, names, phases, self.options)
         conformer = Conformer(self.sources, self.traits.columns, self.label)
-        runs, bound = [], []
+        contexts, bound = [], []
         for index, name in enumerate(names):
             source = self.sources.get(name)
-            runs.append(plan.source_context(index, timed=source is None or self._can_time(source)))
-            bound.append(source.bind(runs[-1]).then(conformer.of(name)) if source else _absent(runs[-1], retired[name]))
+            contexts.append(plan.source_context(index, timed=source is None or self._can_time(source)))
+            bound.append(
+                source.bind(contexts[-1]).then(conformer.of(name)) if source else _absent(contexts[-1], retired[name])
+            )
         plan.set_sizes([each.size for each in bound])
 
         indexed = [each for each in bound if isinstance(each, Indexed)]
         if self.traits.indexed and len(indexed) == len(bound):
             return indexed_mix(plan, indexed)
-        streams = [each.stream(own) for each, own in zip(bound, runs, strict=True)]
+        if self.options.by == "tokens":  # it looks at the lengths of the same rows again and again
+            bound = [each.then(Rows.decoded) for each in bound]
+        streams = [each.stream(own) for each, own in zip(bound, contexts, strict=True)]
         return replace(streaming_mix(plan, streams), size=self.traits.size if len(phases) == 1 else None)
 
     def _can_time(self, source: Step) -> bool:
-        """Whether a source's offset follows from the step alone, and its length from nothing at all."""
+        """Whether a source can be given a clock: it never ends, and its offset follows from the step alone."""
         all_endless = all(each.traits.endless for each in self.sources.values())
         return source.traits.endless and self.options.by == "rows" and (self.traits.indexed or all_endless)
 

@@ -10,10 +10,8 @@ import pyarrow as pa
 from plait.core.step import Columns, Step
 from plait.errors import ConfigError, DataError
 from plait.formats.schema import unite
-from plait.rows.columns import ArrowColumn, Column, column_of
-from plait.rows.objects import ObjectColumn, as_before
-from plait.rows.spans import SpanColumn
-from plait.rows.table import Rows
+from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
+from plait.rows.objects import as_before
 
 
 def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | None:
@@ -21,14 +19,14 @@ def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | N
     joint: dict[str, pa.DataType | None] = {}
     owners: dict[str, str] = {}
     for source, step in sources.items():
-        for name, kind in (step.traits.columns or {}).items():
+        for name, dtype in (step.traits.columns or {}).items():
             if name == label:
                 raise ConfigError(f"label={label!r} would overwrite that column of {source!r}.")
-            owner, before = owners.setdefault(name, source), joint.get(name, kind)
-            joint[name] = None if kind is None or before is None else _widened(before, kind)
-            if kind is not None and before is not None and joint[name] is None:
+            owner, before = owners.setdefault(name, source), joint.get(name, dtype)
+            joint[name] = None if dtype is None or before is None else _widened(before, dtype)
+            if dtype is not None and before is not None and joint[name] is None:
                 raise ConfigError(
-                    f"Column {name!r} holds {before} in {owner!r} and {kind} in {source!r}, which do not go "
+                    f"Column {name!r} holds {before} in {owner!r} and {dtype} in {source!r}, which do not go "
                     "together. Leave it out with select_columns, or rename it."
                 )
     if any(step.traits.columns is None for step in sources.values()):
@@ -39,10 +37,10 @@ def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | N
 def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if a == b:
         return a
-    if sum(isinstance(kind, pa.FixedSizeListType) for kind in (a, b)) == 2 and a.list_size != b.list_size:
+    if sum(isinstance(dtype, pa.FixedSizeListType) for dtype in (a, b)) == 2 and a.list_size != b.list_size:
         return None
     try:
-        return unite([("", pa.schema({"column": kind}).serialize().to_pybytes()) for kind in (a, b)], None).types[0]
+        return unite([("", pa.schema({"column": dtype}).serialize().to_pybytes()) for dtype in (a, b)], None).types[0]
     except DataError:
         return None
 
@@ -55,7 +53,7 @@ class Conformer:
         # Where functions decide some sources' types, those take the others' type if their values fit it.
         typed = {name: step for name, step in sources.items() if step.traits.typed}
         self._hints = joint_columns(typed, None) or {}
-        self._first: tuple[str, list[str]] | None = None
+        self._seen: dict[tuple[str, ...], str] = {}  # each list of column names, and a source that had it
 
     def of(self, source: str) -> Callable[[Rows], Rows]:
         text = np.frombuffer(source.encode(), np.uint8)
@@ -66,11 +64,11 @@ class Conformer:
                 raise ConfigError(f"label={self._label!r} would overwrite that column of {source!r}.")
             if self._label is not None:
                 rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})
-            kinds = self._columns or dict.fromkeys(self._same_names(source, rows))
-            columns = {
-                name: _conformed(source, rows, name, self._hints.get(name) if kind is None else kind, kind is None)
-                for name, kind in kinds.items()
-            }
+            dtypes = self._columns or dict.fromkeys(self._same_names(source, rows))
+            wanted = {name: self._hints.get(name) if dtype is None else dtype for name, dtype in dtypes.items()}
+            if any(wanted[name] not in (None, column.dtype) for name, column in rows.encoded().items()):
+                rows = rows.decoded()  # all at once, and not column by column as they are cast
+            columns = {name: _conformed(source, rows, name, wanted[name], dtypes[name] is None) for name in dtypes}
             return Rows(columns, rows.origins)
 
         return conform
@@ -78,31 +76,33 @@ class Conformer:
     def _same_names(self, source: str, rows: Rows) -> list[str]:
         # Sorted, since which source comes first depends on the rank and the step.
         names = sorted(rows.columns)
-        self._first = self._first or (source, names)
-        if names != self._first[1]:
-            raise ConfigError(
-                f"{source!r} has the columns {names} and {self._first[0]!r} has {self._first[1]}. After a map "
-                "or an iterable, the sources of a mix need the same columns; end each with select_columns."
-            )
+        self._seen.setdefault(tuple(names), source)
+        for others, other in self._seen.copy().items():
+            if list(others) != names:
+                raise ConfigError(
+                    f"{source!r} has the columns {names} and {other!r} has {list(others)}. After a map or an "
+                    "iterable, the sources of a mix need the same columns; end each with select_columns."
+                )
         return names
 
 
-def _conformed(source: str, rows: Rows, name: str, kind: pa.DataType | None, hint: bool) -> Column:
+def _conformed(source: str, rows: Rows, name: str, dtype: pa.DataType | None, hint: bool) -> Column:
+    """A column in the mix's type. If that type is only a `hint`, values that do not fit it stay as they are."""
     column = rows.columns.get(name)
     if column is None:
-        return ObjectColumn.of([None] * len(rows)) if kind is None else ArrowColumn(pa.nulls(len(rows), kind))
+        return ObjectColumn.of([None] * len(rows)) if dtype is None else ArrowColumn(pa.nulls(len(rows), dtype))
     if isinstance(column, ObjectColumn):
-        return ObjectColumn(column.values, column.hint if kind is None else kind, column.stack)
-    if kind is None or column.type == kind:
+        return ObjectColumn(column.values, column.dtype if dtype is None else dtype, column.stack)
+    if dtype is None or column.dtype == dtype:
         return column
     if hint:
-        return column_of(as_before(column.arrow(), kind))
-    if isinstance(column, SpanColumn) and _same_bytes(column.type, kind):
-        return SpanColumn(kind, column.pieces)
+        return column_of(as_before(column.arrow(), dtype))
+    if isinstance(column, SpanColumn) and _same_bytes(column.dtype, dtype):
+        return SpanColumn(dtype, column.pieces)
     try:
-        return column_of(column.arrow().cast(kind))
+        return column_of(column.arrow().cast(dtype))
     except pa.ArrowException as error:
-        raise DataError(f"Column {name!r} of {source!r} would change if widened to {kind}: {error}") from error
+        raise DataError(f"Column {name!r} of {source!r} would change if widened to {dtype}: {error}") from error
 
 
 def _same_bytes(old: pa.DataType, new: pa.DataType) -> bool:

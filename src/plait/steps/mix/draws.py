@@ -100,5 +100,5 @@ class MixDraws:
             sizes,
             partial(self.draws, lane, pass_),
             until_first=self.options.until == "first",
-            whole_units=self.by_batch and context.history.drop_last,
+            whole_units=self.by_batch and context.drop_last,
         )

@@ -17,7 +17,6 @@ from plait.errors import RowError
 from plait.order.draws import Weights
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
-from plait.rows.columns import lengths_of
 from plait.rows.table import Rows
 from plait.steps.mix.draws import MixDraws
 
@@ -29,8 +28,8 @@ def streaming_mix(plan: MixDraws, sources: Sequence[Streaming]) -> Streaming:
     fields = [Field(context.path, "offset", context.share)]
     for name, source in zip(plan.names, sources, strict=True):
         fields += [Field((*context.path, name), NOTE), *source.fields]
-    kind = _ByTokens if plan.options.by == "tokens" else _ByBatch if plan.by_batch else _ByRows
-    return Streaming(tuple(fields), lambda *where: kind(plan, sources, *where))
+    reader = _ByTokens if plan.options.by == "tokens" else _ByBatch if plan.by_batch else _ByRows
+    return Streaming(tuple(fields), lambda *where: reader(plan, sources, *where))
 
 
 class _ByRows(Reader):
@@ -145,7 +144,7 @@ class _ByTokens(_ByRows):
         if not len(rows):
             return np.empty(0, np.int64)
         column = rows.columns.get("input_ids")
-        lengths = np.full(1, -1) if column is None else lengths_of(column)
+        lengths = np.full(1, -1) if column is None else column.lengths()
         if lengths.min() < 0:
             with self.plan.context.locate_errors(rows):
                 raise RowError(int(lengths.argmin()), 'mix(by="tokens") needs a list in input_ids.')

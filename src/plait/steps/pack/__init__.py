@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from plait.core.context import Context
-from plait.core.grouped import GROUP_FIELDS
-from plait.core.protocols import Reader, Streaming
-from plait.core.step import StarvationGuard, Traits, Transform
+from plait.core import Context, Reader, StarvationGuard, Step, Streaming, Traits, Transform
 from plait.errors import ConfigError
-from plait.order.hashing import Ints
-from plait.rows.buffers import dtype_of, is_list
+from plait.rows.buffers import is_list, numpy_dtype
 from plait.steps.chat import ApplyChat
-from plait.steps.pack.best_fit import BestFit
-from plait.steps.pack.concat import Concat
-from plait.steps.pack.packer import BOUNDARIES, LOSSES, Packer
+from plait.steps.pack.best_fit import BestFit, BestFitCursor
+from plait.steps.pack.concat import Concat, ConcatCursor
+from plait.steps.pack.packer import BOUNDARIES, Packer
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +33,7 @@ class Pack(Transform):
         if self.packer.boundaries and (taken := set(BOUNDARIES) & set(self.packer.names)):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
         for name in self.packer.names:
-            dtype = self._dtype(name)
+            dtype = self._item_dtype(name)
             if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
                 self.packer.padding(name, dtype)
         if isinstance(self.upstream, ApplyChat) and "labels" not in self.packer.names:
@@ -45,17 +41,17 @@ class Pack(Transform):
                 'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
             )
 
-    def _dtype(self, name: str) -> np.dtype[Any] | None:
-        """Of a column's tokens, where that is known in advance."""
-        kind = (self.upstream.traits.columns or {}).get(name)
-        if kind is None or (is_list(kind) and kind.value_type == pa.null()):
+    def _item_dtype(self, name: str) -> np.dtype[Any] | None:
+        """The type of a column's tokens, where that is known in advance."""
+        dtype = (self.upstream.traits.columns or {}).get(name)
+        if dtype is None or (is_list(dtype) and dtype.value_type == pa.null()):
             return None
-        if not is_list(kind) or dtype_of(kind.value_type) is None:
-            raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {kind}.")
-        return dtype_of(kind.value_type)
+        if not is_list(dtype) or numpy_dtype(dtype.value_type) is None:
+            raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {dtype}.")
+        return numpy_dtype(dtype.value_type)
 
     def derive(self) -> Traits:
-        length, dtypes = self.packer.length, {name: self._dtype(name) for name in self.packer.names}
+        length, dtypes = self.packer.length, {name: self._item_dtype(name) for name in self.packer.names}
         columns = {
             name: None if dtype is None else pa.list_(pa.from_numpy_dtype(dtype), length)
             for name, dtype in dtypes.items()
@@ -75,17 +71,16 @@ class Pack(Transform):
         }
         return f"pack({packer.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
 
+    @cached_property
+    def _input(self) -> Step:
+        return self.upstream.project(set(self.packer.names))
+
     def bind(self, context: Context) -> Streaming:
         inner = context.timed_by(None)
-        documents = (
-            self.upstream.project(set(self.packer.names))
-            .bind(inner)
-            .then(partial(self.packer.documents, self, context))
-            .stream(inner)
-        )
-        kind, fields = (Concat, ("used",)) if self.method == "concat" else (BestFit, GROUP_FIELDS)
+        documents = self._input.bind(inner).then(partial(self.packer.documents, self, context)).stream(inner)
+        reader = Concat if self.method == "concat" else BestFit
 
-        def open_lane(upstream: Reader, lane: int, pass_: int, own: Ints) -> Reader:
-            return kind(upstream, own, self.packer, StarvationGuard(self, context, lane))
+        def open_lane(upstream: Reader, own: Any, lane: int, pass_: int) -> Reader:
+            return reader(upstream, own, self.packer, StarvationGuard(self, context, lane))
 
-        return documents.behind(context, (*fields, *LOSSES), open_lane)
+        return documents.behind(context, ConcatCursor if reader is Concat else BestFitCursor, open_lane)

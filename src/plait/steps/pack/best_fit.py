@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from plait.core.grouped import Grouped, Groups
-from plait.core.protocols import Reader
-from plait.core.step import StarvationGuard
+from plait.core import GroupReader, Groups, Reader, StarvationGuard
 from plait.order.fitting import best_fit
 from plait.order.grouping import offsets_of, ranges, sizes_of, sort_labels
 from plait.order.hashing import Ints
@@ -20,8 +19,16 @@ from plait.steps.pack.packer import Packer
 _GROUP_ROWS = 96
 
 
-class BestFit(Grouped):
-    def __init__(self, upstream: Reader, own: Ints, packer: Packer, guard: StarvationGuard) -> None:
+class BestFitCursor(NamedTuple):
+    group: int
+    used: int
+    dropped_documents: int
+    dropped_tokens: int
+    padded_tokens: int
+
+
+class BestFit(GroupReader):
+    def __init__(self, upstream: Reader, own: BestFitCursor, packer: Packer, guard: StarvationGuard) -> None:
         super().__init__(upstream, own)
         self._packer = packer
         self._lookahead = Lookahead(upstream, packer, guard)
@@ -30,7 +37,7 @@ class BestFit(Grouped):
         length = self._packer.length
         budget = _GROUP_ROWS * length - length // 2
         tokens = -(-wanted // _GROUP_ROWS) * budget + 1
-        documents, offsets, losses = self._lookahead.peek(tokens)
+        documents, offsets, dropped_documents, dropped_tokens = self._lookahead.peek(tokens)
         if not len(documents):
             return None
         inputs = _group_edges(offsets, budget, ended=offsets[-1] < tokens)
@@ -46,15 +53,18 @@ class BestFit(Grouped):
         order, in_row = sort_labels(rows, len(rows)), np.bincount(rows)
         bounds = offsets_of(in_row[in_row > 0])
 
-        padding = np.zeros((len(bounds) - 1, losses.shape[1]), np.int64)
-        padding[:, -1] = length - sizes_of(offsets_of(sizes[order])[bounds])
         packed = self._packer.rows(documents, which[order], starts[order], sizes[order], bounds)
-        lost = np.add.reduceat(losses[: inputs[-1]], inputs[:-1])
-        return Groups(packed, sizes_of(bounds.searchsorted(edges)), inputs, lost, padding)
+        lost = {"dropped_documents": dropped_documents, "dropped_tokens": dropped_tokens}
+        by_group = {name: sizes_of(offsets_of(counts)[inputs]) for name, counts in lost.items()}
+        padding = length - sizes_of(offsets_of(sizes[order])[bounds])
+        return Groups(packed, sizes_of(bounds.searchsorted(edges)), inputs, by_group, {"padded_tokens": padding})
 
 
 def _group_edges(offsets: Ints, budget: int, ended: bool) -> Ints:
-    """Each group is the most documents that fit the budget, and at least one. Only sure groups are given."""
+    """Each group is the most documents that fit the budget, and at least one.
+
+    A group that later documents could still join is left out.
+    """
     edges = [0]
     while edges[-1] < len(offsets) - 1 and (ended or offsets[edges[-1]] + budget < offsets[-1]):
         edges.append(max(edges[-1] + 1, int(offsets.searchsorted(offsets[edges[-1]] + budget, "right")) - 1))

@@ -9,19 +9,15 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from plait.core.context import Context
-from plait.core.step import Transform
+from plait.core import Context, Transform
 from plait.errors import ConfigError, DataError, RowError
 from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
-from plait.rows.columns import Column, lengths_of, to_list
+from plait.rows import Column, Origins, Rows, SpanColumn, column_of
 from plait.rows.conventions import IGNORED
 from plait.rows.objects import UNTYPED
 from plait.rows.ragged import RaggedArray
-from plait.rows.spans import SpanColumn
-from plait.rows.table import CUT, START, STOP, Rows
 
-LOSSES = ("dropped_documents", "dropped_tokens", "padded_tokens")
 BOUNDARIES = ("position_ids", "segment_ids")
 
 
@@ -35,11 +31,12 @@ class Packer:
 
     def documents(self, step: Transform, context: Context, rows: Rows) -> Rows:
         """The columns to pack, checked."""
+        rows = rows.decoded()
         with context.locate_errors(rows):
             columns: dict[str, Column] = {name: _numbers(name, step.column(rows, name)) for name in self.names}
             first, *others = self.names
             for name in others:
-                ours, theirs = lengths_of(columns[first]), lengths_of(columns[name])
+                ours, theirs = columns[first].lengths(), columns[name].lengths()
                 for row in np.flatnonzero(ours != theirs)[:1].tolist():
                     raise RowError(
                         row,
@@ -49,14 +46,12 @@ class Packer:
         return Rows(columns, rows.origins)
 
     def lengths(self, documents: Rows) -> tuple[Ints, Ints]:
-        """Each document's tokens that are packed, and [documents, LOSSES]: what `overflow` takes from it."""
-        lengths = lengths_of(documents.columns[self.names[0]]) if len(documents) else np.empty(0, np.int64)
-        losses = np.zeros((len(lengths), len(LOSSES)), np.int64)
+        """How many of each document's tokens are packed, and how many it loses to `overflow`."""
+        lengths = documents.columns[self.names[0]].lengths() if len(documents) else np.empty(0, np.int64)
         if self.overflow == "split":
-            return lengths, losses
+            return lengths, 0 * lengths
         kept = np.where(lengths > self.length, self.length if self.overflow == "truncate" else 0, lengths)
-        losses[:, 0], losses[:, 1] = (kept == 0) & (lengths > 0), lengths - kept
-        return kept, losses
+        return kept, lengths - kept
 
     def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         tokens = "input_ids" if "input_ids" in self.names else self.names[0]
@@ -68,9 +63,9 @@ class Packer:
 
     def rows(self, documents: Rows, which: Ints, starts: Ints, sizes: Ints, bounds: Ints) -> Rows:
         """Piece i is documents[which[i]][starts[i]:][:sizes[i]]; `bounds` deals the pieces to the rows."""
-        origins = documents.origins.fields[0].take(which, axis=0)
-        origins[:, START], origins[:, STOP] = starts, starts + sizes
-        origins[:, CUT] *= starts == 0
+        origins = Origins(documents.origins.take(which).fields, bounds)
+        origins.start[:], origins.stop[:] = starts, starts + sizes
+        origins.cut[:] *= starts == 0  # a document's loss counts once, with its first piece
         room = self.length - sizes_of(offsets_of(sizes)[bounds])
         padded = np.flatnonzero(room)
         pad_at, pad_sizes = bounds[padded + 1], room[padded]  # a piece of padding ends each row with room
@@ -80,40 +75,43 @@ class Packer:
             spans = _numbers(name, documents.columns[name])
             fields = spans.parts(which, starts, sizes)
             if len(padded):
-                pads = _prefixes(spans.type, self.padding(name, spans.dtype), pad_sizes)
+                pads = _prefixes(spans.dtype, self.padding(name, spans.item_dtype), pad_sizes)
                 fields = [np.insert(old, pad_at, new) for old, new in zip(fields, pads, strict=True)]
-            columns[name] = SpanColumn(pa.list_(spans.type.value_type, self.length), RaggedArray(fields, padded_bounds))
+            columns[name] = SpanColumn(
+                pa.list_(spans.dtype.value_type, self.length), RaggedArray(fields, padded_bounds)
+            )
         if self.boundaries:
             segments = np.insert(ranges(np.ones_like(room), sizes_of(bounds)), pad_at, 0)
             sizes = np.insert(sizes, pad_at, pad_sizes)
-            kind = pa.list_(pa.int32(), self.length)
-            positions = _prefixes(kind, np.arange(self.length, dtype=np.int32), sizes)
-            columns["position_ids"] = SpanColumn(kind, RaggedArray(positions, padded_bounds))
+            dtype = pa.list_(pa.int32(), self.length)
+            positions = _prefixes(dtype, np.arange(self.length, dtype=np.int32), sizes)
+            columns["position_ids"] = SpanColumn(dtype, RaggedArray(positions, padded_bounds))
             numbers = segments.astype(np.int32).repeat(sizes)
-            columns["segment_ids"] = SpanColumn.over(kind, numbers, np.arange(0, len(numbers) + 1, self.length))
-        return Rows(columns, RaggedArray([origins], bounds))
+            columns["segment_ids"] = SpanColumn.over(dtype, numbers, np.arange(0, len(numbers) + 1, self.length))
+        return Rows(columns, origins)
 
 
-def _prefixes(kind: pa.DataType, values: npt.NDArray[Any], sizes: Ints) -> list[npt.NDArray[Any]]:
+def _prefixes(dtype: pa.DataType, values: npt.NDArray[Any], sizes: Ints) -> list[npt.NDArray[Any]]:
     """Pieces that are each the first so many of the same values."""
-    return SpanColumn.over(kind, values, np.array([0, len(values)])).parts(0 * sizes, 0 * sizes, sizes)
+    return SpanColumn.over(dtype, values, np.array([0, len(values)])).parts(0 * sizes, 0 * sizes, sizes)
 
 
 def _numbers(name: str, column: Column) -> SpanColumn:
     """A column as lists of numbers, or the first row that is not one."""
-    if isinstance(column, SpanColumn) and hasattr(column.type, "value_type"):
+    if isinstance(column, SpanColumn) and hasattr(column.dtype, "value_type"):
         return column
     try:
         array = column.arrow()
         if getattr(array.type, "value_type", None) == pa.null():
             array = array.cast(pa.list_(pa.int64()))
-        # Concatenating leaves behind any nulls in rows that are not ours.
-        spans = SpanColumn.of(array) or SpanColumn.of(pa.concat_arrays([array]))
-        if spans is not None and hasattr(spans.type, "value_type"):
+        spans = column_of(array)
+        if not isinstance(spans, SpanColumn):  # its buffers may have nulls outside these rows, which a copy lacks
+            spans = column_of(pa.concat_arrays([array]))
+        if isinstance(spans, SpanColumn) and hasattr(spans.dtype, "value_type"):
             return spans
     except UNTYPED:
         pass
-    for index, value in enumerate(to_list(column)):
+    for index, value in enumerate(column.to_list()):
         try:
             values = np.asarray(value)
         except ValueError:

@@ -1,4 +1,7 @@
-"""The part of a state that stays the same from step to step, and how a changed pipeline takes it over."""
+"""A run's history: all that decides its order, as it was served and as it is planned.
+
+It is the part of a state that stays the same from step to step, stored under the key "setup".
+"""
 
 from __future__ import annotations
 
@@ -10,14 +13,15 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from plait.core.context import History, Retired, SourcePath, WeightPhases, from_step, name_of
+from plait.core import Context, Field, SourcePath, Step, name_of
+from plait.core.context import BatchSchedule, Retired, WeightPhases, from_step
 from plait.core.iterate import size_of
-from plait.core.protocols import Field
-from plait.core.step import Step
 from plait.errors import StateError
-from plait.steps.buffer import BufferedShuffle, GroupByLength
+from plait.runtime.runtime import Runtime
+from plait.steps.group_by_length import GroupByLength
 from plait.steps.mix import Mix
 from plait.steps.read import Read
+from plait.steps.shuffle_buffer import BufferedShuffle
 
 T = TypeVar("T")
 
@@ -33,7 +37,7 @@ class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     asked: str = ""  # a hash of the weights that the pipeline gave, to tell when they change
 
 
-class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     seed: int
     lanes: int
     batch_sizes: list[tuple[int, int]]  # (first step, size)
@@ -42,48 +46,59 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     jumps: list[tuple[int, int]] = []  # (step, epoch) where set_epoch or a change pinned an epoch's start
     fields: str = ""  # a cursor's values, each as "<index of its chain>.<name>"
 
-    def layout(self) -> list[tuple[SourcePath, str]]:
+    def cursor_fields(self) -> list[tuple[SourcePath, str]]:
         pairs = (field.split(".") for field in self.fields.split())
         return [(self.chains[int(index)].path, name) for index, name in pairs]
 
-    def with_fields(self, fields: Sequence[Field]) -> Setup:
+    def with_fields(self, fields: Sequence[Field]) -> History:
         indices = {chain.path: index for index, chain in enumerate(self.chains)}
         return msgspec.structs.replace(self, fields=" ".join(f"{indices[each.path]}.{each.name}" for each in fields))
 
-    def history(self, pipeline: Step, until: int | None) -> History:
-        def past(phases: list[tuple[int, T]]) -> list[tuple[int, T]]:
-            return [phase for phase in phases if until is None or phase[0] < until]
+    def next_jump(self, start: int) -> tuple[int, int] | None:
+        """Where the epoch that began at `start` was left for another. Only after a seek back is there such a step."""
+        return next((jump for jump in self.jumps if jump[0] > start), None)
 
-        present, layout = {path for path, _ in pipeline.walk()}, self.layout()
+    def with_jump(self, step: int, epoch: int) -> History:
+        return msgspec.structs.replace(self, jumps=[*(jump for jump in self.jumps if jump[0] < step), (step, epoch)])
+
+    def context(self, pipeline: Step, epoch: int, start: int, runtime: Runtime) -> Context:
+        """For binding the epoch that begins at step `start`. Changes made in later epochs must not reach into it."""
+
+        def past(phases: list[tuple[int, T]]) -> list[tuple[int, T]]:
+            return [phase for phase in phases if jump is None or phase[0] < jump[0]]
+
+        jump, present, fields = self.next_jump(start), {path for path, _ in pipeline.walk()}, self.cursor_fields()
         retired = {
-            chain.path: Retired(chain.size, tuple(each for each in layout if each[0][: len(chain.path)] == chain.path))
+            chain.path: Retired(chain.size, tuple(each for each in fields if each[0][: len(chain.path)] == chain.path))
             for chain in self.chains
             if chain.path not in present
         }
         weights = {chain.path: past(chain.weights) for chain in self.chains if chain.weights}
-        return History(self.seed, self.lanes, past(self.batch_sizes), weights, retired, self.drop_last)
+        batches = BatchSchedule(past(self.batch_sizes), start)
+        context = Context(runtime, self.seed, self.lanes, epoch, batches, weights, retired, self.drop_last)
+        return context.timed_by(lambda lane, step: batches.position(step) // self.lanes)
 
 
-def new_setup(pipeline: Step, seed: int, lanes: int, batch_size: int, drop_last: bool) -> Setup:
+def new_history(pipeline: Step, seed: int, lanes: int, batch_size: int, drop_last: bool, runtime: Runtime) -> History:
     chains = []
     for path, steps in pipeline.walk():
         first, traits = steps[0], steps[-1].traits
         data = first.data() if isinstance(first, Read) else ""
         # A mix goes on counting a retired source's rows up to its size.
-        size = size_of(steps[-1]) if path and not traits.endless else None
+        size = size_of(steps[-1], runtime) if path and not traits.endless else None
         weights = first.phases if isinstance(first, Mix) else []
         asked = xxhash.xxh32_hexdigest(json.dumps(weights).encode()) if weights else ""
         chains.append(Chain(path, " ".join(step.describe() for step in steps), data, size, weights, asked))
-    return Setup(seed, lanes, [(0, batch_size)], chains, drop_last)
+    return History(seed, lanes, [(0, batch_size)], chains, drop_last)
 
 
-def resumed_setup(pipeline: Step, saved: Setup, ours: Setup, step: int, epoch: tuple[int, int]) -> Setup:
+def resumed_history(pipeline: Step, saved: History, ours: History, step: int, epoch: tuple[int, int]) -> History:
     """The saved history up to a step, then our weights and batch size. `epoch` is its first step and number."""
     for name in ("seed", "lanes"):
         if getattr(saved, name) != getattr(ours, name):
             then, now = getattr(saved, name), getattr(ours, name)
             raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
-    old, new = ({chain.path: chain for chain in setup.chains} for setup in (saved, ours))
+    old, new = ({chain.path: chain for chain in history.chains} for history in (saved, ours))
     _check_sources(old, new)
     if step > epoch[0]:
         _check_retired(pipeline, old, step)
@@ -99,18 +114,20 @@ def resumed_setup(pipeline: Step, saved: Setup, ours: Setup, step: int, epoch: t
     jumps = saved.jumps
     changed = any(chain.weights != old.get(chain.path, chain).weights for chain in chains)
     if changed or (sizes, ours.drop_last) != (saved.batch_sizes, saved.drop_last):
-        # Pins where this epoch began, or the change could lengthen the one before it on a seek back.
+        # Record where this epoch began. Otherwise, after a seek back, the change could lengthen the epoch before it.
         jumps = [jump for jump in jumps if jump[0] < epoch[0]] + [epoch] * any(epoch)
     resumed = msgspec.structs.replace(ours, batch_sizes=sizes, chains=chains, jumps=jumps)
-    return resumed.with_fields([Field(*each) for each in saved.layout()])
+    return resumed.with_fields([Field(*each) for each in saved.cursor_fields()])
 
 
 def _changed(before: list[tuple[int, T]], after: list[tuple[int, T]], step: int) -> list[tuple[int, T]]:
+    """The phases of `before` up to a step, and then those of `after`."""
     past, future = [phase for phase in before if phase[0] < step], from_step(after, step)
     return past + future[bool(past) and _in_effect(past[-1][1]) == _in_effect(future[0][1]) :]
 
 
 def _in_effect(value: object) -> object:
+    """What matters of a batch size or of weights: 1:1 is the same as 2:2."""
     if not isinstance(value, dict):
         return value
     total = math.fsum(value.values())  # the last digit of `sum` depends on the version of Python

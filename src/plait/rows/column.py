@@ -1,0 +1,92 @@
+"""The protocol of a column, and its plainest kind. The other three are in spans.py, objects.py and encoded.py."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import RowError, first_bad_row
+from plait.order.grouping import sizes_of
+from plait.order.hashing import Ints
+from plait.rows.buffers import is_list, offsets_in, to_arrow
+
+
+class Column:
+    """An immutable column. This is not an ABC because that would make `isinstance` several times slower."""
+
+    __slots__ = ()
+
+    dtype: pa.DataType  # for Python objects only a hint, and perhaps None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Ints) -> Column: ...
+
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> Column: ...
+
+    @abstractmethod
+    def arrow(self) -> pa.Array: ...
+
+    def to_list(self) -> list[Any]:
+        return pylist(self.arrow())
+
+    def lengths(self) -> Ints:
+        """The length of each row's list, and -1 where it has none."""
+        if not is_list(self.dtype):
+            return np.full(len(self), -1)
+        array = self.arrow()
+        missing = array.is_null().to_pylist() if array.null_count else False
+        return np.where(missing, -1, sizes_of(offsets_in(array)))
+
+    def compact(self) -> Column:
+        """The same values in memory of their own, so that they do not keep whole blocks alive."""
+        return self
+
+
+class ArrowColumn(Column):
+    """An Arrow array, copied as it moves: numbers, nested values, and anything with nulls."""
+
+    __slots__ = ("array", "dtype")
+
+    def __init__(self, array: pa.Array) -> None:
+        self.array, self.dtype = array, array.type
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.array.get_total_buffer_size())
+
+    def take(self, rows: Ints) -> ArrowColumn:
+        try:
+            return ArrowColumn(self.array.take(to_arrow(rows)))
+        except pa.ArrowNotImplementedError:  # views and run-end encoding, at any depth
+            return ArrowColumn(pa.concat_arrays([self.array[:0], *(self.array[i : i + 1] for i in rows.tolist())]))
+
+    def slice(self, start: int, stop: int) -> ArrowColumn:
+        return ArrowColumn(self.array[start:stop])
+
+    def arrow(self) -> pa.Array:
+        return self.array
+
+
+def pylist(array: pa.Array, first_row: int = 0) -> list[Any]:
+    """Bad values of Parquet and Arrow files show up here, since checking them when read would touch every byte."""
+    try:
+        values: list[Any] = array.to_pylist()
+    except (ValueError, OverflowError) as failure:
+        row, error = first_bad_row(len(array), lambda count: array[:count].to_pylist()) or (0, failure)
+        what = "its text is not UTF-8" if isinstance(error, UnicodeError) else f"Python has no such {array.type}"
+        raise RowError(first_row + row, f"{what} ({error}).") from None
+    return values

@@ -1,0 +1,48 @@
+"""Columns that are still stored records, such as JSON lines. They are shuffled, mixed and dealt to ranks as they are,
+and decoded only when a step or a batch needs their values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from plait.order.hashing import Ints
+from plait.rows.column import Column
+
+
+class Decoder(Protocol):
+    """Decoders that compare equal can decode each other's records, so a mix can join those without decoding them."""
+
+    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
+        """A column for each field. `for_python` says that the values are about to become Python objects."""
+
+
+@dataclass(eq=False, slots=True)
+class EncodedColumn(Column):
+    """One field of some records. The other fields of the same rows share `records`, so that one decoding serves all."""
+
+    records: Column  # their bytes, or whatever tells the decoder where those lie
+    decoder: Decoder
+    field: str
+    dtype: pa.DataType
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def nbytes(self) -> int:
+        return self.records.nbytes
+
+    def over(self, records: Column) -> EncodedColumn:
+        return EncodedColumn(records, self.decoder, self.field, self.dtype)
+
+    def take(self, rows: Ints) -> Column:
+        return self.over(self.records.take(rows))
+
+    def slice(self, start: int, stop: int) -> Column:
+        return self.over(self.records.slice(start, stop))
+
+    def arrow(self) -> pa.Array:
+        return self.decoder.decode(self.records, pa.schema({self.field: self.dtype}), False)[0].arrow()

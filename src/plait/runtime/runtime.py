@@ -1,0 +1,54 @@
+"""The runtime: all that a loader keeps through epochs, seeks and loads."""
+
+from __future__ import annotations
+
+import threading
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from plait.runtime.blocks import BlockStore
+from plait.runtime.executor import Executor
+from plait.runtime.machine import rank_share
+
+if TYPE_CHECKING:
+    from plait.runtime.workers import WorkerPool
+
+
+class Runtime:
+    """Threads and processes start when they are first needed. Once closed, or in a forked child, it is of no use."""
+
+    def __init__(self, memory: int | None = None, world_size: int = 1) -> None:
+        """`memory` is the budget for decoded blocks: by default, a quarter of the rank's share."""
+        share = rank_share(world_size)
+        self.cores = share.cores
+        self.executor = Executor(0)  # the parent of every executor that works for this runtime
+        self.blocks = BlockStore(share.memory // 4 if memory is None else memory, share.cores, self.executor)
+        self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call
+        # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
+        # which halves the speed of parsing JSON.
+        np.empty(16 * 2**20, np.uint8)
+
+    @cached_property
+    def workers(self) -> WorkerPool:
+        from plait.runtime.workers import WorkerPool  # which would slow `import plait`
+
+        return WorkerPool()
+
+    @property
+    def closed(self) -> bool:
+        return self.executor.cancelled
+
+    def restart(self) -> None:
+        """Says that reading is about to start at another place. Blocks and workers are kept."""
+        self.blocks.restart()
+        if "workers" in vars(self):
+            self.workers.restart()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.executor.close()
+            if "workers" in vars(self):
+                self.workers.close()
+            self.blocks.clear()

@@ -1,0 +1,54 @@
+"""Sorting a buffer of rows into batches of similar length, and shuffling those batches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from plait.core import Context, Step, Streaming, Traits, Transform
+from plait.errors import RowError, StateError
+from plait.order.hashing import Ints, permutation
+from plait.rows import Rows
+from plait.steps.shuffle_buffer import in_buffers
+
+
+@dataclass(frozen=True, eq=False)
+class GroupByLength(Transform):
+    batches: int
+    name: str
+
+    def __post_init__(self) -> None:
+        self.need_columns([self.name])
+        self.refuse_after_batches()
+
+    def derive(self) -> Traits:
+        return replace(self.upstream.traits, indexed=False, by_batch="group_by_length", wants_one_lane=True)
+
+    def describe(self) -> str:
+        return f"group_by_length({self.name}, batches={self.batches})"
+
+    def shuffled(self, window: int | None) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(window))
+
+    def bind(self, context: Context) -> Streaming:
+        if len(context.batches.phases) > 1:
+            raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
+        width = context.batches.size(context.first_step) // context.lanes
+        size = self.batches * width
+
+        def arrange(rows: Rows, first: int, lane: int, pass_: int) -> Ints:
+            lengths = self.column(rows, self.name).lengths()
+            if lengths.min() < 0:
+                with context.locate_errors(rows):
+                    raise RowError(int(lengths.argmin()), f"cannot group by length: {self.name!r} is not a list.")
+            arranged = []
+            for number, start in enumerate(range(0, len(rows), size), first):
+                order = start + np.argsort(-lengths[start : start + size], kind="stable")
+                whole = len(order) // width
+                # The key leaves out the lane, so that all lanes give their long rows at the same step.
+                shuffled = permutation(context.key("lengths", pass_, number), whole)
+                arranged += [order[: whole * width].reshape(whole, width)[shuffled].ravel(), order[whole * width :]]
+            return np.concatenate(arranged)
+
+        return in_buffers(lambda inner: self.upstream.bind(inner).then(Rows.decoded), context, size, arrange)
