@@ -39,7 +39,8 @@ def application() -> typer.Typer:
         callback=lambda: None,
     )
     for name in COMMANDS:
-        command = getattr(importlib.import_module(f"plait.cli.{name}"), name)
+        folder = "analysis" if name in ("inspect", "plan", "peek", "verify", "bench", "report") else "cli"
+        command = getattr(importlib.import_module(f"plait.{folder}.{name}"), name)
         # Without short_help, the list of commands cuts each line off at the edge.
         app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
     return app

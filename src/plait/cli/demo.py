@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import typer
 
-from plait.cli.batches import batches, world
+from plait.analysis.batches import batches, world
 from plait.cli.options import Json
 from plait.cli.terminal import emit, progress, say, size, table
 from plait.dataset import Dataset, mix, read

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.cli.batches import states_in
+from plait.analysis.batches import states_in
 from plait.cli.options import Json
 from plait.cli.terminal import emit, save, say, table
 from plait.core.context import name_of

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plait.cli.batches import batch_at
+from plait.analysis.batches import batch_at
 from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, Step, open_recipe, state_files
 from plait.cli.terminal import emit, table
 

@@ -1,7 +1,7 @@
 import pytest
 
 import plait
-from plait.cli import plan
+from plait.analysis import plan
 
 TOKENIZE, PACK, FILTER = {"tokenize": "bytes"}, {"pack": 64}, {"filter": "n >= 60"}
 PLAIN = {"web": "web", "code": "code.parquet"}

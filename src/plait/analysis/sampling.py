@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from plait.cli.probes import Tap, alone, lineage
+from plait.analysis.probes import Tap, alone, lineage
 from plait.core.context import Context, SourcePath
 from plait.core.iterate import read_whole
 from plait.core.step import Step

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.cli.batches import Batch, batch_at
+from plait.analysis.batches import Batch, batch_at
+from plait.analysis.probes import leaves, lineage
 from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, Step, open_recipe, state_files
-from plait.cli.probes import leaves, lineage
 from plait.cli.terminal import clipped, emit, say
 from plait.core.context import name_of
 from plait.recipe.parse import Recipe

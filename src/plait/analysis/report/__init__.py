@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from plait.cli.batches import WHOLE, batch_at, batches
+from plait.analysis.batches import WHOLE, batch_at, batches
+from plait.analysis.peek import decoded_rows
+from plait.analysis.plan import plan_of
+from plait.analysis.probes import Tap, leaves
+from plait.analysis.report.page import Trial, page
 from plait.cli.options import Imports, Json, RecipePath, Steps, open_recipe, run_length
-from plait.cli.peek import decoded_rows
-from plait.cli.plan import plan_of
-from plait.cli.probes import Tap, leaves
-from plait.cli.report.page import Trial, page
 from plait.cli.terminal import emit, progress, save, say
 from plait.core.context import Context, name_of
 from plait.dataset import Dataset

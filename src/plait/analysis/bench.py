@@ -10,7 +10,7 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 
 import typer
 
-from plait.cli.batches import batches
+from plait.analysis.batches import batches
 from plait.cli.options import Imports, Json, RecipePath, WorldSize, open_recipe
 from plait.cli.terminal import emit, progress, say, table
 from plait.core.context import Context, SourcePath, name_of

@@ -13,9 +13,9 @@ from typing import Annotated, Any, NamedTuple
 import pyarrow as pa
 import typer
 
-from plait.cli.batches import batches, world
+from plait.analysis.batches import batches, world
+from plait.analysis.probes import alone, leaves, lineage
 from plait.cli.options import Imports, Json, RecipePath, open_recipe
-from plait.cli.probes import alone, leaves, lineage
 from plait.cli.terminal import counted, emit, progress, say, warn
 from plait.core.context import SourcePath, name_of
 from plait.core.iterate import read_whole

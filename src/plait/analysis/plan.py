@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from plait.cli.batches import WHOLE, batches
-from plait.cli.forecast import Stretch, forecast, total
+from plait.analysis.batches import WHOLE, batches
+from plait.analysis.forecast import Stretch, forecast, total
+from plait.analysis.probes import leaves
+from plait.analysis.sampling import Sample, sample_of
 from plait.cli.options import Imports, Json, RecipePath, Steps, WorldSize, open_recipe, run_length
-from plait.cli.probes import leaves
-from plait.cli.sampling import Sample, sample_of
 from plait.cli.terminal import counted, emit, progress, say, size, table, warn
 from plait.core.context import SourcePath, name_of
 from plait.core.step import Step

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait.cli.report.markup import Markup, tag
+from plait.analysis.report.markup import Markup, tag
 from plait.core.context import SourcePath, name_of
 from plait.core.step import Step
 from plait.order.hashing import Ints

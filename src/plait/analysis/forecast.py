@@ -7,7 +7,7 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
-from plait.cli.sampling import Sample
+from plait.analysis.sampling import Sample
 from plait.core.context import SourcePath, from_step
 from plait.core.step import Step
 from plait.errors import ConfigError

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.cli.plan import COLUMNS, MANY_PASSES, Plan, heading, source_rows
-from plait.cli.report import charts
-from plait.cli.report.charts import Paint, short
-from plait.cli.report.markup import Markup, tag
+from plait.analysis.plan import COLUMNS, MANY_PASSES, Plan, heading, source_rows
+from plait.analysis.report import charts
+from plait.analysis.report.charts import Paint, short
+from plait.analysis.report.markup import Markup, tag
 from plait.cli.terminal import cell, clipped, counted
 from plait.core.context import name_of
 from plait.core.step import Step
@@ -72,7 +72,7 @@ def page(title: str, root: Step, plan: Plan, trial: Trial, samples: list[dict[st
         _section("Sources", "~ marks an estimate from a sample.", _table(plan), wide=True),
         _section("Samples", "Rows of step 0.", *_samples(samples, paint), wide=True),
     ]
-    style = Markup(files("plait.cli.report").joinpath("style.css").read_text("utf-8"))
+    style = Markup(files("plait.analysis.report").joinpath("style.css").read_text("utf-8"))
     body = tag(
         "body",
         tag("h1", title),

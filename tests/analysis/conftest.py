@@ -1,0 +1,3 @@
+from support.commands import cli, recipe, texts
+
+__all__ = ["cli", "recipe", "texts"]
