@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -55,11 +56,9 @@ def test_the_page_is_self_contained_and_users_text_stays_text(hostile):
     assert not any(key in ("src", "href") or key.startswith("on") for _, attrs in page.tags for key in attrs)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 @pytest.mark.parametrize("width", [1200, 400])
 def test_the_page_renders_in_a_browser(hostile, tmp_path, width):
-    from urllib.parse import unquote
-
+    assert shutil.which("chromium"), "This test needs Chromium. Install it with: apt-get install chromium"
     Path("probe.html").write_text(PROBE.format(width=width))
     flags = [
         *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

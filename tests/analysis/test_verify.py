@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import plait
+
 
 def spoil(file, lines):
     content = Path(file).read_text().splitlines()
@@ -27,10 +29,58 @@ def test_every_bad_record_is_listed_by_file_and_line(cli, recipe):
     assert "web/1.jsonl, line 50: cannot tokenize: 'text' is missing" in cli("verify r.yaml").out
 
 
+def test_a_cause_is_kept_whole_and_without_a_place(cli, recipe):
+    def check(row):
+        if row["n"] == 7:
+            raise ValueError("see the sheet, row 1: it is wrong")
+        return row
+
+    plait.register("checked")(lambda dataset: dataset.map(check))
+    recipe(sources=None, source="code.parquet", steps=["checked"])
+    (bad,) = cli("verify r.yaml --json").json["bad_records"]
+    assert bad["row"] == 7 and bad["cause"].endswith("see the sheet, row 1: it is wrong")
+    assert "from_rows" not in bad["cause"]
+
+
+@pytest.mark.parametrize("every", [1, 3, 50])
+def test_many_bad_rows_in_one_block_are_found_in_about_linear_work(cli, recipe, every):
+    seen = []
+
+    def check(batch):
+        seen.append(len(batch["n"]))
+        return batch
+
+    def refuse(row):
+        if row["n"] % every == every - 1:
+            raise ValueError("no")
+        return row
+
+    plait.register("checked")(lambda dataset: dataset.map(check, batched=True).map(refuse))
+    Path("rows.jsonl").write_text("".join(json.dumps({"n": n}) + "\n" for n in range(400)))
+    recipe(sources=None, source="rows.jsonl", steps=["checked"])
+    found = cli("verify r.yaml --json").json["bad_records"]
+    assert [bad["row"] for bad in found] == list(range(every - 1, 400, every))
+    assert sum(seen) < 12 * 400
+
+
+def test_rows_that_fail_only_together_are_reported(cli, recipe):
+    def check(batch):
+        if {1, 2} <= set(batch["n"]):
+            raise ValueError("not both")
+        return batch
+
+    plait.register("checked")(lambda dataset: dataset.map(check, batched=True))
+    recipe(sources=None, source="code.parquet", steps=["checked"])
+    (bad,) = cli("verify r.yaml --json").json["bad_records"]
+    assert "rows fail together, though not one by one" in bad["cause"] and "not both" in bad["cause"]
+
+
 def test_records_that_the_recipe_skips_are_listed_and_pass(cli, recipe):
     spoil("web/1.jsonl", {9: "{"})
     recipe(sources={"web": {"path": "web", "on_error": "skip"}})
-    (found,) = cli("verify r.yaml --json").lines
+    result = cli("verify r.yaml --json")
+    (found,) = result.lines
+    assert result.err == ""
     assert [(bad["line"], bad["skipped"]) for bad in found["bad_records"]] == [(9, True)]
 
 

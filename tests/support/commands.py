@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the commands and of their analysis."""
+
 import json
 import random
 from pathlib import Path

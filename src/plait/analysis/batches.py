@@ -1,25 +1,23 @@
-"""Whole global batches of a recipe, whatever RANK and WORLD_SIZE say."""
+"""Reading global batches in one process, whatever RANK and WORLD_SIZE say."""
 
 from __future__ import annotations
 
 import json
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from plait.cli.terminal import progress, warn
-from plait.errors import ConfigError, StateError
+from plait.analysis.wording import counted
+from plait.errors import ConfigError, SharedLanesWarning
+from plait.io.progress import progress
 from plait.loader.loader import Loader
-from plait.loader.state import read_state
-from plait.recipe.parse import Recipe
 
-Batch = dict[str, list[Any]]
-
-# The rows as they are before `collate`, with no end to the run.
+# Loader options that give the whole global batch as it is before `collate`, and do not stop at max_steps.
 WHOLE: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "python", "collate": None, "steps": None}
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # in the repr of an image, or of most other objects
 
 
 def batches(loader: Loader, count: int) -> Iterator[Any]:
@@ -33,64 +31,20 @@ def batches(loader: Loader, count: int) -> Iterator[Any]:
             raise ConfigError("The recipe gives no batches: it has no rows, or too few to fill one.")
 
 
-def states_in(file: Path) -> list[Any]:
-    """A file holds one state as JSON, or a list of them."""
-    try:
-        found = json.loads(file.read_bytes())
-        states = found if isinstance(found, list) and found else [found]
-        for state in states:
-            read_state(state)
-    except OSError as error:
-        raise StateError(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, RecursionError):
-        raise StateError(f"{file} is not JSON. Save a state with json.dump(loader.state_dict(), file).") from None
-    except StateError as error:
-        raise StateError(f"{file}: {error}") from None
-    return states
-
-
-def batch_at(recipe: Recipe, step: int, state_files: Sequence[Path]) -> tuple[Batch, list[dict[str, Any]]]:
-    """A step's batch, and its trace."""
-    states = [state for file in state_files for state in states_in(file)]
-    if (end := recipe.options.get("steps")) is not None and step >= end:
-        warn(f"The recipe ends the run before this step (max_steps: {end}).")
-    with recipe.loader(**WHOLE, prefetch=0) as loader:
-        if states:
-            loader.load_state_dict(states)
-        if not recipe.dataset._step.traits.indexed:
-            start = loader.step if loader.step <= step else 0
-            stride = max(1000, (step - start) // 50)
-            with progress(f"Reading up to step {step:,}", step - start) as advance:
-                for stop in range(start + stride, step, stride):
-                    loader.seek(stop)
-                    advance(stride)
-        loader.seek(step)
-        return next(batches(loader, 1)), loader.trace()
-
-
-class World:
-    """All the ranks of a job, in one process."""
-
-    def __init__(self, ranks: list[Loader]) -> None:
-        self._ranks = ranks
-
-    def run(self, steps: int) -> Iterator[Batch]:
-        """The next global batches."""
-        for parts in zip(*(batches(rank, steps) for rank in self._ranks), strict=True):
-            yield {name: [value for part in parts for value in part[name]] for name in parts[0]}
-
-    def state(self) -> str:
-        return json.dumps([rank.state_dict() for rank in self._ranks], separators=(",", ":"))
-
-
-@contextmanager
-def world(make: Callable[..., Loader], size: int, state: str | None = None) -> Iterator[World]:
+def simulate(make: Callable[..., Loader], world_size: int, *, steps: int, state: str = "") -> tuple[list[int], str]:
+    """Reads with all the ranks of a job. Returns a hash of each global batch, and the ranks' last states as JSON."""
+    options = {**WHOLE, "world_size": world_size, "uneven": True, "prefetch": 0}
     with ExitStack() as stack:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* ranks share .* lanes")
-            options = {**WHOLE, "world_size": size, "uneven": True, "prefetch": 0}
-            ranks = [stack.enter_context(make(**{**options, "rank": rank})) for rank in range(size)]
-        if state is not None:
+            warnings.simplefilter("ignore", SharedLanesWarning)  # the user did not choose this world size
+            ranks = [stack.enter_context(make(**{**options, "rank": rank})) for rank in range(world_size)]
+        if state:
             for rank in ranks:
                 rank.load_state_dict(json.loads(state))
-        yield World(ranks)
+        advance = stack.enter_context(progress(f"Running {counted(world_size, 'rank')}", steps))
+        hashes = []
+        for parts in zip(*(batches(rank, steps) for rank in ranks), strict=True):
+            batch = {name: [value for part in parts for value in part[name]] for name in parts[0]}
+            hashes.append(hash(_ADDRESS.sub("", repr(batch))))  # as text, NaN equals NaN
+            advance(1)
+        return hashes, json.dumps([rank.state_dict() for rank in ranks], separators=(",", ":"))

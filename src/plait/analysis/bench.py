@@ -1,4 +1,4 @@
-"""`plait bench`."""
+"""One rank's speed, and the share of its time that each step takes."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ParamSpec, TypeVar
-
-import typer
+from typing import Any, ParamSpec, TypeVar
 
 from plait.analysis.batches import batches
-from plait.cli.options import Imports, Json, RecipePath, WorldSize, open_recipe
-from plait.cli.terminal import emit, progress, say, table
 from plait.core.context import Context, SourcePath, name_of
 from plait.core.protocols import Bound, Cursors, Indexed, Reader
 from plait.core.step import Step, Traits, Transform
 from plait.dataset import Dataset
+from plait.io.progress import progress
 from plait.loader.loader import Loader
+from plait.recipe.parse import Recipe
 from plait.steps.mix import Mix
 from plait.steps.read import Read
 
@@ -25,51 +23,35 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Label = tuple[str, str]  # a source, and one of its steps
 
-_SHOWN = 12
 _BATCHING = "making batches"
 
 
-def bench(
-    recipe: RecipePath,
-    seconds: Annotated[float, typer.Option(min=0.01, help="How long to run, for each of two measures.")] = 4.0,
-    world_size: WorldSize = 1,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
-    """Measure one rank's speed, and find the step that limits it."""
-    parsed = open_recipe(recipe, imports)
+def benchmark(recipe: Recipe, seconds: float, world_size: int) -> dict[str, Any]:
     options: dict[str, Any] = {"rank": 0, "world_size": world_size, "steps": None}
-    speed = _speed(parsed.loader(**options), seconds, "Measuring the speed")
+    speed = _speed(recipe.loader(**options), seconds, "Measuring the speed")
 
-    # With no threads ahead of the caller, each moment belongs to one step.
+    # Without prefetching, only one step works at any moment, so their times add up to the whole.
     watch = _Stopwatch()
-    timed = Dataset(_timed(parsed.dataset._step, (), watch))
-    loader = Loader(timed, **{**parsed.options, **options, "prefetch": 0})
+    timed = Dataset(_timed(recipe.dataset._step, (), watch))
+    loader = Loader(timed, **{**recipe.options, **options, "prefetch": 0})
     watch.around(("", _BATCHING), _speed)(loader, seconds, "Timing each step")
     whole = sum(watch.seconds.values())
     steps = [
         {"source": source or None, "step": step, "share": spent / whole}
         for (source, step), spent in sorted(watch.seconds.items(), key=lambda item: -item[1])
     ]
-    by_kind: dict[str, float] = defaultdict(float)
+    by_step: dict[str, float] = defaultdict(float)
     for (_, step), spent in watch.seconds.items():
-        by_kind[step] += spent / whole
-    limit = max(by_kind, key=by_kind.__getitem__)
-    if as_json:
-        return emit({**speed, "limit": limit, "steps": steps})
-    units = [unit for unit in ("batches", "rows", "tokens") if speed[f"{unit}_per_second"]]
-    rates = ", ".join(f"{speed[f'{unit}_per_second']:,.0f} {unit}/s" for unit in units)
-    say(f"Rank 0 of {world_size}: {rates}; the first batch after {speed['first_batch_seconds']:.2f} s", "bold")
-    table(["source", "step", ">time"], ([e["source"], e["step"], f"{e['share']:.1%}"] for e in steps[:_SHOWN]))
-    say(f"The limit is {limit}, with {by_kind[limit]:.0%} of the time.")
+        by_step[step] += spent / whole
+    return {**speed, "limit": max(by_step, key=by_step.__getitem__), "steps": steps}
 
 
-def _speed(loader: Loader, seconds: float, doing: str) -> dict[str, float]:
-    with loader, progress(doing, seconds) as advance:
+def _speed(loader: Loader, seconds: float, description: str) -> dict[str, float]:
+    with loader, progress(description, seconds) as advance:
         stream, began = batches(loader, 2**40), time.perf_counter()
         next(stream)
         first = shown = now = time.perf_counter()
-        for span in (seconds / 3, seconds * 2 / 3):  # reading ahead grows with use, so a third is warming up
+        for span in (seconds / 3, seconds * 2 / 3):  # the first third warms up the prefetcher, and is not counted
             before, start = loader.stats(), now
             while now - start < span:
                 next(stream)
@@ -83,7 +65,7 @@ def _speed(loader: Loader, seconds: float, doing: str) -> dict[str, float]:
 
 
 class _Stopwatch:
-    """Gives each label its own time, without that of the calls within it."""
+    """Adds up the time spent under each label, leaving out the time of nested timed calls."""
 
     def __init__(self) -> None:
         self.seconds: dict[Label, float] = defaultdict(float)

@@ -1,4 +1,7 @@
-"""How much of each source a run uses, with rows taken as a fluid that flows at the sampled rates."""
+"""How much of each source a run uses.
+
+Each source is used at a constant rate, taken from its sample, until the weights change or some source runs out.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,11 @@ from plait.steps.repeat import Repeat
 
 Amounts = dict[SourcePath, float]  # in rows as the sources hold them
 
-_MOST_STRETCHES = 2000  # under one set of weights; then small data has gone round often enough to average it
+# Under one set of weights. Data that runs out this often is small, so the rest is extrapolated from its average.
+_MOST_INTERVALS = 2000
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """Steps over which the mixture stays the same."""
 
     start: float
@@ -27,31 +31,31 @@ class Stretch(NamedTuple):
     used: Amounts
 
 
-def forecast(root: Step, samples: dict[SourcePath, Sample], batch_size: int, steps: int) -> list[Stretch]:
+def forecast(root: Step, samples: dict[SourcePath, Sample], batch_size: int, steps: int) -> list[Interval]:
     model = _Model(root, samples)
     changes = {at for _, (first, *_) in root.walk() if isinstance(first, Mix) for at, _ in first.phases}
-    stretches: list[Stretch] = []
+    intervals: list[Interval] = []
     for start, stop in pairwise(sorted({0, steps, *(at for at in changes if at < steps)})):
-        phase: list[Stretch] = []
+        phase: list[Interval] = []
         at = float(start)
-        while at < stop and len(phase) < _MOST_STRETCHES:
+        while at < stop and len(phase) < _MOST_INTERVALS:
             rates = model.rates(start, batch_size)
             end = min(stop, *(at + model.left[path] / rate for path, rate in rates.items()))
-            phase.append(Stretch(at, end, {path: rate * (end - at) for path, rate in rates.items()}))
+            phase.append(Interval(at, end, {path: rate * (end - at) for path, rate in rates.items()}))
             for path, used in phase[-1].used.items():
                 model.left[path] -= used
             at = end
         if at < stop:
             scale = (stop - start) / (at - start)
-            phase = [Stretch(start, stop, {path: used * scale for path, used in total(phase).items()})]
-        stretches += phase
-    return stretches
+            phase = [Interval(start, stop, {path: used * scale for path, used in total(phase).items()})]
+        intervals += phase
+    return intervals
 
 
-def total(stretches: list[Stretch]) -> Amounts:
+def total(intervals: list[Interval]) -> Amounts:
     amounts: Amounts = defaultdict(float)
-    for stretch in stretches:
-        for path, used in stretch.used.items():
+    for interval in intervals:
+        for path, used in interval.used.items():
             amounts[path] += used
     return amounts
 
@@ -59,42 +63,42 @@ def total(stretches: list[Stretch]) -> Amounts:
 class _Model:
     def __init__(self, root: Step, samples: dict[SourcePath, Sample]) -> None:
         self._chains, self._samples = dict(root.walk()), samples
-        self.left: Amounts = {}  # a source's rows, or how often a mix may yet start again
+        self.left: Amounts = {}  # for a source, the rows that remain; for a mix, the repeats that remain
         self._refill((), inclusive=True)
 
     def rates(self, step: int, batch_size: int) -> Amounts:
         """The rows that each step takes of each source."""
-        if not (flow := self._flow((), step)):
+        if not (shares := self._proportions((), step)):
             self._refill((), inclusive=True)  # the next epoch
-            flow = self._flow((), step)
-        if not (rates := self._scaled(flow, 0, "rows", batch_size)):
+            shares = self._proportions((), step)
+        if not (rates := self._scaled(shares, 0, "rows", batch_size)):
             raise ConfigError("The recipe gives no rows, or too few to show in a sample. Check its filters.")
         return rates
 
-    def _flow(self, path: SourcePath, step: int) -> Amounts:
-        """In what proportion a chain now uses its sources. Empty once it has ended."""
+    def _proportions(self, path: SourcePath, step: int) -> Amounts:
+        """The proportions in which the source or mix at `path` now uses its sources. Empty once it has ended."""
         mix = self._chains[path][0]
         if not isinstance(mix, Mix):
             return {path: 1.0} if self.left[path] > 1e-3 else {}
-        flow = self._mixed(mix, path, step)
-        if not flow and self.left[path] >= 1:
+        shares = self._mixed(mix, path, step)
+        if not shares and self.left[path] >= 1:
             self.left[path] -= 1
             self._refill(path, inclusive=False)
-            flow = self._mixed(mix, path, step)
-        return flow
+            shares = self._mixed(mix, path, step)
+        return shares
 
     def _mixed(self, mix: Mix, path: SourcePath, step: int) -> Amounts:
         parts = [
-            self._scaled(self._flow((*path, name), step), len(path) + 1, mix.options.by, weight)
+            self._scaled(self._proportions((*path, name), step), len(path) + 1, mix.options.by, weight)
             for name, weight in from_step(mix.phases, step)[0][1].items()
             if weight
         ]
         ended = mix.options.until == "first" and not all(parts)
         return {} if ended else {leaf: rate for part in parts for leaf, rate in part.items()}
 
-    def _scaled(self, flow: Amounts, depth: int, unit: str, wanted: float) -> Amounts:
-        given = sum(rate * self._samples[leaf].per_row(depth, unit) for leaf, rate in flow.items())
-        return {leaf: rate * wanted / given for leaf, rate in flow.items()} if given else {}
+    def _scaled(self, shares: Amounts, depth: int, unit: str, wanted: float) -> Amounts:
+        given = sum(rate * self._samples[leaf].per_row(depth, unit) for leaf, rate in shares.items())
+        return {leaf: rate * wanted / given for leaf, rate in shares.items()} if given else {}
 
     def _refill(self, below: SourcePath, inclusive: bool) -> None:
         for path, (first, *rest) in self._chains.items():

@@ -1,48 +1,41 @@
-"""`plait peek`."""
+"""The global batch at one step of a run, with its tokens decoded to text."""
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from plait.analysis.batches import Batch, batch_at
-from plait.analysis.probes import leaves, lineage
-from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, Step, open_recipe, state_files
-from plait.cli.terminal import clipped, emit, say
+from plait.analysis.batches import WHOLE, batches
+from plait.analysis.probes import lineages
 from plait.core.context import name_of
+from plait.io.progress import progress
 from plait.recipe.parse import Recipe
 from plait.tokenizers.tokenizer import load_tokenizer
 
-_SHOWN = 400  # characters of each value
+
+def batch_at(recipe: Recipe, step: int, states: Sequence[Any] = ()) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """A step's batch, and its trace."""
+    if (end := recipe.options.get("steps")) is not None and step >= end:
+        warnings.warn(f"The recipe ends the run before this step (max_steps: {end}).", stacklevel=1)
+    with recipe.loader(**WHOLE, prefetch=0) as loader:
+        if states:
+            loader.load_state_dict(list(states))
+        if not recipe.dataset._step.traits.indexed:  # it must read up to the step, so seek in strides to show progress
+            start = loader.step if loader.step <= step else 0
+            stride = max(1000, (step - start) // 50)
+            with progress(f"Reading up to step {step:,}", step - start) as advance:
+                for stop in range(start + stride, step, stride):
+                    loader.seek(stop)
+                    advance(stride)
+        loader.seek(step)
+        return next(batches(loader, 1)), loader.trace()
 
 
-def peek(
-    recipe: RecipePath,
-    step: Step = 0,
-    more: MoreStates = None,
-    states: States = None,
-    tokenizer: Annotated[str | None, typer.Option(help="Decodes data that was tokenized beforehand.")] = None,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
-    """Show a step's global batch, with its tokens decoded to text. With --json, long values stay whole."""
-    parsed = open_recipe(recipe, imports)
-    for row in decoded_rows(parsed, *batch_at(parsed, step, state_files(states, more)), tokenizer):
-        if as_json:
-            emit(row)
-            continue
-        say(f"slot {row['slot']}: {', '.join(row['sources']) or 'padding'}", "bold cyan")
-        for name, value in {**row["columns"], **row["decoded"]}.items():
-            say(f"  {name}: " + clipped(str(value), _SHOWN).replace("\n", "\n    | "))
-
-
-def decoded_rows(
-    recipe: Recipe, batch: Batch, pieces: list[dict[str, Any]], tokenizer: str | None = None
-) -> list[dict[str, Any]]:
+def decoded_rows(recipe: Recipe, step: int, states: Sequence[Any] = (), tokenizer: str | None = None) -> list[Any]:
+    batch, pieces = batch_at(recipe, step, states)
     sources: dict[int, dict[str, None]] = defaultdict(dict)
     for piece in pieces:
         sources[piece["slot"]][piece["source"]] = None
@@ -62,13 +55,12 @@ def _holds_tokens(name: str, value: Any) -> bool:
 
 
 def _decoder(recipe: Recipe, source: str) -> Callable[[list[int]], str] | None:
-    root = recipe.dataset._step
-    steps = [step for path in leaves(root) if name_of(path) == source for step in lineage(root, path)]
+    steps = [step for path, each in lineages(recipe.dataset._step).items() if name_of(path) == source for step in each]
     for step in reversed(steps):
         if hasattr(step, "tokenizer"):
             decode: Callable[[list[int]], str] = step.tokenizer.decode
             return decode
-    # A cache hides the steps before it.
+    # A cache hides the steps before it from the pipeline, but the recipe still names their tokenizer.
     calls = [call for each in recipe.sources if source in (each.name, "data") for call in each.steps]
     specs = [call.arguments["tokenizer"] for call in calls if call.name in ("tokenize", "chat")]
     return _loaded(specs[-1]) if specs else None

@@ -1,4 +1,4 @@
-"""`plait plan`."""
+"""How much of each source a run uses, and what each rank needs for it."""
 
 from __future__ import annotations
 
@@ -8,62 +8,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.analysis.batches import WHOLE, batches
-from plait.analysis.forecast import Stretch, forecast, total
-from plait.analysis.probes import leaves
+from plait.analysis.forecast import Interval, forecast, total
+from plait.analysis.probes import lineages
 from plait.analysis.sampling import Sample, sample_of
-from plait.cli.options import Imports, Json, RecipePath, Steps, WorldSize, open_recipe, run_length
-from plait.cli.terminal import counted, emit, progress, say, size, table, warn
+from plait.analysis.wording import counted
 from plait.core.context import SourcePath, name_of
 from plait.core.step import Step
+from plait.io.progress import progress
 from plait.loader.ranks import Rank
 from plait.recipe.parse import Recipe
 from plait.runtime.blocks import BlockStore
 from plait.steps.read import Read
 
 MANY_PASSES = 4
-FORMS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "tokens": ",", "token_share": ".1%"}
-COLUMNS = ("source", *(f">{key.replace('_', ' ')}" for key in FORMS))
-_CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_STEPS = 200_000, 10_000_000, 20_000  # what is read for real
+_FORMATS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "tokens": ",", "token_share": ".1%"}
+COLUMNS = ("source", *(f">{key.replace('_', ' ')}" for key in _FORMATS))
+_CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_STEPS = 200_000, 10_000_000, 20_000  # a run within these is read, not estimated
 
 
 @dataclass(frozen=True)
 class Plan:
     summary: dict[str, Any]
     samples: dict[SourcePath, Sample]
-    stretches: list[Stretch]
+    intervals: list[Interval]
     cheap_steps: int  # how many of the run's steps take only seconds to read
-
-
-def plan(
-    recipe: RecipePath,
-    steps: Steps = None,
-    world_size: WorldSize = 1,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
-    """Say how much of each source a run uses, how often it repeats, and what each rank needs."""
-    parsed = open_recipe(recipe, imports)
-    summary = plan_of(parsed, run_length(parsed, steps), world_size).summary
-    for warning in summary["warnings"]:
-        warn(warning)
-    if as_json:
-        return emit(summary)
-    say(heading(summary), "bold")
-    table(COLUMNS, source_rows(summary))
-    if any(source["estimated"] for source in summary["sources"].values()):
-        say("~ marks what is estimated from a sample of the source.")
-    table(
-        ["source", ">rows stored", ">memory per rank", ">read overhead"],
-        (
-            [name, each["stored_rows"], f"~{size(each['memory_bytes'])}", f"~{each['read_overhead']:.2f}"]
-            for name, each in summary["sources"].items()
-        ),
-    )
-    say(
-        f"At world size {world_size:,}, a rank holds about {size(summary['memory_bytes'])} of decoded data "
-        f"(its budget here: {size(summary['memory_budget_bytes'])}), and its lanes cover "
-        f"{summary['lane_overhead']:.2f} times its fair share."
-    )
 
 
 def heading(summary: dict[str, Any]) -> str:
@@ -75,22 +43,25 @@ def heading(summary: dict[str, Any]) -> str:
 
 def source_rows(summary: dict[str, Any]) -> Iterator[list[str | None]]:
     for name, source in summary["sources"].items():
-        marks = {key: "~" * (key in source["estimated"]) for key in FORMS}
-        yield [name, *(None if source[key] is None else f"{marks[key]}{source[key]:{FORMS[key]}}" for key in FORMS)]
+        marks = {key: "~" * (key in source["estimated"]) for key in _FORMATS}
+        yield [
+            name,
+            *(None if source[key] is None else f"{marks[key]}{source[key]:{_FORMATS[key]}}" for key in _FORMATS),
+        ]
 
 
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
     root = recipe.dataset._step
     with recipe.loader(**{**WHOLE, "world_size": world_size, "steps": steps}) as loader:
         lanes = loader.state_dict()["setup"]["lanes"]
-    firsts, samples, batch_size = leaves(root), {}, recipe.options["global_batch_size"]
-    with progress("Sampling the sources", len(firsts)) as advance:
-        for path in firsts:
-            samples[path] = sample_of(root, path)
+    chains, samples, batch_size = lineages(root), {}, recipe.options["global_batch_size"]
+    with progress("Sampling the sources", len(chains)) as advance:
+        for path, lineage in chains.items():
+            samples[path] = sample_of(path, lineage)
             advance(1)
-    stretches = forecast(root, samples, batch_size, steps)
-    used = total(stretches)
-    sources = {name_of(path): _estimate(first, samples[path], used[path]) for path, first in firsts.items()}
+    intervals = forecast(root, samples, batch_size, steps)
+    used = total(intervals)
+    sources = {name_of(path): _estimate(first, samples[path], used[path]) for path, (first, *_) in chains.items()}
 
     tokens = sum(source["tokens"] or 0 for source in sources.values())
     cost = max(max(sum(used.values()), steps * batch_size) / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, steps / _CHEAP_STEPS)
@@ -102,7 +73,7 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
 
     overhead = (lanes + world_size - math.gcd(lanes, world_size)) / lanes
     held = max(len(Rank(rank, world_size, True).lanes(lanes)) for rank in range(world_size))
-    for path, first in firsts.items():
+    for path, (first, *_) in chains.items():
         rows, reads = _needs(first, lanes, held, world_size, overhead) if used[path] else (0, 0)
         sources[name_of(path)] |= {"memory_bytes": round(rows * samples[path].row_bytes), "read_overhead": reads}
     summary = {
@@ -115,7 +86,7 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
         "memory_budget_bytes": BlockStore(recipe.options.get("memory")).memory,
         "lane_overhead": overhead,
     }
-    return Plan({**summary, "warnings": _warnings(summary)}, samples, stretches, max(1, int(steps / max(1, cost))))
+    return Plan({**summary, "warnings": _warnings(summary)}, samples, intervals, max(1, int(steps / max(1, cost))))
 
 
 def _estimate(first: Step, sample: Sample, used: float) -> dict[str, Any]:
@@ -131,22 +102,22 @@ def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> No
     with recipe.loader(**{**WHOLE, "format": "numpy"}) as loader, progress("Counting", steps) as advance:
         for _ in batches(loader, steps):
             advance(1)
-        # Cursors say nothing of earlier epochs, which may have ended before a source did.
+        # A streaming pipeline's passes are known for this epoch only: an earlier one may have ended mid-source.
         unsure = {"passes"} if loader.epoch and not recipe.dataset._step.traits.indexed else set()
         for name, counts in loader.stats()["sources"].items():
             source = sources[name]
             source |= {key: counts[key] for key in source["estimated"] if key not in unsure}
             source["estimated"] = [key for key in source["estimated"] if key in unsure]
-            if source["stored_rows"]:  # a cursor stays at the start of a group that best-fit or a buffer has begun
+            if source["stored_rows"]:  # the cursor lags behind while best-fit packing or a buffer holds rows
                 source["passes"] = max(source["passes"], source["documents"] / source["stored_rows"])
 
 
 def _compute(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
-    """An indexed pipeline knows its rows at any step."""
+    """Replaces the estimated rows by exact ones, which an indexed pipeline knows at any step without reading."""
     with recipe.loader(**WHOLE) as loader:
         loader.seek(steps)
         if loader.epoch and recipe.options.get("last") == "drop":
-            return  # its passes count the rows that were dropped
+            return  # the loader's passes would include the rows of each epoch's dropped batch
         for name, counts in loader.stats()["sources"].items():
             source = sources[name]
             rows = round(counts["passes"] * source["stored_rows"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from plait.core.context import Context, SourcePath
 from plait.core.step import Columns, RowWise, Step, Transform
@@ -16,7 +15,7 @@ from plait.steps.mix.draws import MixOptions
 from plait.steps.read import Read
 from plait.steps.repeat import Repeat
 
-Watch = Callable[[Step, Step], Step]  # (the pipeline so far, the next step) -> the first, perhaps with a Tap
+Watch = Callable[[Step, Step], Step]  # takes the pipeline so far and the next step, and may add a Tap between them
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +31,20 @@ class Tap(RowWise):
         return "tap"
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return partial(self._seen, context)
-
-    def _seen(self, context: Context, rows: Rows) -> Rows:
-        return self.see(context, rows) or rows
+        return lambda rows: self.see(context, rows) or rows
 
 
-def leaves(root: Step) -> dict[SourcePath, Step]:
-    """The first step of each source."""
-    return {path: chain[0] for path, chain in root.walk() if not isinstance(chain[0], Mix)}
+def lineages(step: Step) -> dict[SourcePath, list[Step]]:
+    """For each source, all the steps that its rows go through. The first reads them, and the mixes are included."""
+    chain = step.chain()
+    if not isinstance(chain[0], Mix):
+        return {(): chain}
+    sources = chain[0].sources.items()
+    return {(name, *path): steps + chain for name, source in sources for path, steps in lineages(source).items()}
 
 
-def lineage(root: Step, path: SourcePath) -> list[Step]:
-    """The steps that a source's rows go through, from reading them to the last, the mixes included."""
-    chain = root.chain()
-    return [*lineage(chain[0].branches()[path[0]], path[1:]), *chain] if path else chain
-
-
-def alone(rows: Source, path: SourcePath, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
-    """Some rows of a source, going once through these later steps of its lineage, with no other source."""
+def isolated(rows: Source, path: SourcePath, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
+    """A pipeline that sends `rows` through `steps` once and in order. Each mix has this one source only."""
     step: Step = Read.whole(rows)
     names = list(path)
     for each in steps:

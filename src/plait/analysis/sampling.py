@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from plait.analysis.probes import Tap, alone, lineage
+from plait.analysis.probes import Tap, isolated
 from plait.core.context import Context, SourcePath
 from plait.core.iterate import read_whole
 from plait.core.step import Step
@@ -28,7 +28,7 @@ _MOST_DECODED, _MOST_SAMPLED = 256 * 2**20, 16 * 2**20  # bytes
 
 @dataclass
 class Flow:
-    """What passed one point of the pipeline."""
+    """Counts of the rows, documents and tokens that passed one point of the pipeline."""
 
     rows: float = 0  # a pack's last row counts as far as it is filled
     documents: int = 0
@@ -54,7 +54,7 @@ class Flow:
 class Sample:
     rows: int  # drawn from the source
     row_bytes: float  # decoded
-    flows: list[Flow]  # [d]: out of the chain that lies d mixes below the loader
+    flows: list[Flow]  # by depth: flows[0] reaches the loader, flows[1] enters the outermost mix, and so on
     unpacked: Flow  # the documents, just before they are packed or batched
 
     def per_row(self, depth: int, unit: str) -> float:
@@ -62,8 +62,8 @@ class Sample:
         return float(getattr(self.flows[depth], unit) or 0) / max(1, self.rows)
 
 
-def sample_of(root: Step, path: SourcePath) -> Sample:
-    first, *steps = lineage(root, path)
+def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
+    first, *steps = lineage
     drawn, table = _drawn(first)
     flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
     unpacked = Flow()
@@ -81,7 +81,7 @@ def sample_of(root: Step, path: SourcePath) -> Sample:
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
     steps = [replace(each, packer=replace(each.packer, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
-    for _ in read_whole(watch(alone(drawn, path, steps, watch), None)):
+    for _ in read_whole(watch(isolated(drawn, path, steps, watch), None)):
         pass
     for flow, full in flows:
         if full and flow.lengths:
@@ -101,7 +101,7 @@ class _Excerpt(TableSource):
 
 
 def _drawn(first: Step) -> tuple[Source, pa.Table]:
-    """A small source whole; else rows from the blocks at evenly spaced spots, as many as the limits allow."""
+    """Draws all of a small source. From a large one, draws rows at evenly spaced spots, within the byte limits."""
     if not isinstance(first, Read):
         table = Rows.concat(list(read_whole(first, _SPOTS * _ROWS_A_SPOT))).arrow()
         return TableSource(table, "from_iterable"), table
@@ -110,7 +110,7 @@ def _drawn(first: Step) -> tuple[Source, pa.Table]:
     parts, numbers, decoded = [], [edges[:0]], {}
     for spot in permutation(key_of("spots"), _SPOTS).tolist():
         low, high = edges[spot : spot + 2].tolist()
-        if high - low > _ROWS_A_SPOT:  # then only the blocks around the stretch's middle are decoded
+        if high - low > _ROWS_A_SPOT:  # then only the blocks around the middle of this range are decoded
             around = starts.searchsorted((low + high + np.array([-1, 1]) * _ROWS_A_SPOT) // 2, "right")
             low, high = max(low, int(starts[around[0] - 1])), min(high, int(starts[around[1]]))
         rows = low + permutation(key_of("rows", spot), high - low)[:_ROWS_A_SPOT]

@@ -1,26 +1,23 @@
-"""`plait verify`."""
+"""Finds every bad record of a recipe, and checks that its batches do not depend on the world size or a resume."""
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
-import typer
 
-from plait.analysis.batches import batches, world
-from plait.analysis.probes import alone, leaves, lineage
-from plait.cli.options import Imports, Json, RecipePath, open_recipe
-from plait.cli.terminal import counted, emit, progress, say, warn
+from plait.analysis.batches import batches, simulate
+from plait.analysis.probes import isolated, lineages
 from plait.core.context import SourcePath, name_of
 from plait.core.iterate import read_whole
 from plait.core.step import Step
-from plait.errors import ConfigError, DataError, PlaitError
+from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning, first_bad_row, reason_of
+from plait.io.progress import progress
 from plait.order.grouping import offsets_of
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.sources import listing
@@ -30,7 +27,7 @@ from plait.sources.memory import TableSource
 from plait.steps.read import Read
 
 _WORLDS = (2, 3, 8)
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # in the repr of an image, or of most other objects
+_TOGETHER = "these {:,} rows fail together, though not one by one: {}"
 
 
 class Fault(NamedTuple):
@@ -44,35 +41,18 @@ class Fault(NamedTuple):
         return {"source": self.source, **place, "cause": self.cause, "skipped": self.skipped}
 
 
-def verify(
-    recipe: RecipePath,
-    steps: Annotated[int, typer.Option(min=2, help="How many batches to compare.")] = 16,
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
-    """Read everything, list each bad record, and compare batches across world sizes and a resume."""
-    parsed = open_recipe(recipe, imports)
+def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str, bool]]:
+    """Returns the faults, the number of rows read, and whether each comparison agreed. Bad data is not compared."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipping .* bad record")  # each is listed below
-        faults, rows = _faults(parsed)
-        sound = all(fault.skipped for fault in faults)
-        checks = _agreement(parsed, steps) if sound else {}
-        if sound and parsed.options.get("collate"):
-            with parsed.loader(rank=0, world_size=1, steps=None, prefetch=0) as loader:
+        warnings.simplefilter("ignore", SkippedRecordsWarning)  # each one is among the faults
+        faults, rows = _faults(recipe)
+        if not all(fault.skipped for fault in faults):
+            return faults, rows, {}
+        checks = _agreement(recipe, steps)
+        if recipe.options.get("collate"):
+            with recipe.loader(rank=0, world_size=1, steps=None, prefetch=0) as loader:
                 deque(batches(loader, steps), 0)  # a collate that fails raises
-    ok = sound and all(checks.values())
-    if as_json:
-        emit({"ok": ok, "rows": rows, "bad_records": [fault.as_json() for fault in faults], "checks": checks})
-    else:
-        for fault in faults:
-            say(f"{fault.place or fault.source}: {fault.cause}{' (skipped)' * fault.skipped}")
-        say(f"Read {counted(rows, 'row')} and found {counted(len(faults), 'bad record')}.", "bold")
-        for name, agrees in checks.items():
-            say(f"{steps} batches, {name}: {'the same' if agrees else 'DIFFERENT'}", "" if agrees else "red")
-    if not ok:
-        advice = "A step gives other rows each time it runs." if sound else "Fix or leave out the bad records."
-        say(f"The recipe is not sound. {advice}", "red", stderr=True)
-        raise typer.Exit(1)
+    return faults, rows, checks
 
 
 def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
@@ -80,16 +60,17 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     faults = [fault for pair in zip(recipe.sources, lenient.sources, strict=True) for fault in _scan(*pair)]
     # A cache would store the data as it is without its bad records, which the recipe did not ask for.
     if any(not fault.place or (not fault.skipped and _caches(recipe.root)) for fault in faults):
-        warn("No row has gone through the steps yet. Verify again once these faults are fixed.")
+        warnings.warn("No row has gone through the steps yet. Verify again once these faults are fixed.", stacklevel=1)
         return faults, 0
-    root = lenient.dataset._step
-    rows = sum(first.traits.size or 0 for first in leaves(root).values())
+    sources = lineages(lenient.dataset._step)
+    rows = sum(first.traits.size or 0 for first, *_ in sources.values())
     with progress("Reading every row", rows) as advance:
-        faults += [fault for path in leaves(root) for fault in _read(root, path, advance)]
+        faults += [fault for path, lineage in sources.items() for fault in _read(path, lineage, advance)]
     return faults, rows
 
 
 def _lenient(node: SourceRecipe | MixRecipe) -> SourceRecipe | MixRecipe:
+    """The same recipe, with sources that skip and list their bad records instead of raising at the first."""
     if isinstance(node, MixRecipe):
         return replace(node, members={name: _lenient(member) for name, member in node.members.items()})
     if node.origin.name != "read" or node.origin.arguments.get("on_error", "raise") != "raise":
@@ -134,11 +115,12 @@ def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     return faults if any(not fault.place for fault in faults) else []
 
 
-def _read(root: Step, path: SourcePath, advance: Callable[[float], None]) -> Iterator[Fault]:
+def _read(path: SourcePath, lineage: list[Step], advance: Callable[[float], None]) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's steps."""
-    first, *steps = lineage(root, path)
+    first, *steps = lineage
     if not isinstance(first, Read):
-        warn(f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked.")
+        message = f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked."
+        warnings.warn(message, stacklevel=1)
         return
     starts = offsets_of(first.source.block_rows).tolist()
     for block in range(len(starts) - 1):
@@ -150,41 +132,42 @@ def _read(root: Step, path: SourcePath, advance: Callable[[float], None]) -> Ite
         except DataError as error:
             yield Fault(name_of(path), str(error))
         else:
-            causes = dict(_refused(rows, start, lambda some: alone(TableSource(some), path, steps)))
-            places = first.source.places(list(causes))
+            causes = _failures(rows, lambda some: isolated(TableSource(some), path, steps))
+            places = first.source.places([start + row for row in causes])
             yield from map(partial(Fault, name_of(path)), causes.values(), places)
         advance(stop - start)
 
 
-def _refused(rows: pa.Table, start: int, pipeline: Callable[[pa.Table], Step]) -> Iterator[tuple[int, str]]:
-    """Finds the rows that a step fails on, by halving."""
+def _failures(rows: pa.Table, pipeline: Callable[[pa.Table], Step]) -> dict[int, str]:
+    """The rows that a step fails on, with the reasons."""
+
+    def attempt(start: int, count: int) -> None:
+        deque(read_whole(pipeline(rows.slice(start, count))), 0)
+
     try:
-        for _ in read_whole(pipeline(rows)):
-            pass
+        attempt(0, len(rows))
     except ConfigError:
         raise
-    except PlaitError as error:
-        if len(rows) == 1:
-            yield start, str(error).split(", row 1: ", 1)[-1]
-            return
-        half = len(rows) // 2
-        found = [*_refused(rows[:half], start, pipeline), *_refused(rows[half:], start + half, pipeline)]
-        yield from found or [(start, f"these {len(rows):,} rows fail together, though not one by one: {error}")]
+    except PlaitError as whole_error:
+        causes, done = {}, 0
+        # Each search starts after the last bad row, so that many bad rows do not make the work quadratic.
+        while found := first_bad_row(len(rows) - done, partial(attempt, done), PlaitError):
+            index, error = found
+            if isinstance(error, ConfigError):
+                raise error from error.__cause__
+            if alone := first_bad_row(1, partial(attempt, done + index), PlaitError) if index else found:
+                causes[done + index] = reason_of(cast(PlaitError, alone[1]))
+            else:
+                causes[done] = _TOGETHER.format(index + 1, error)
+            done += index + 1
+        return causes or {0: _TOGETHER.format(len(rows), whole_error)}
+    return {}
 
 
 def _agreement(recipe: Recipe, steps: int) -> dict[str, bool]:
     make = partial(recipe.loader, last=recipe.options.get("last") or "keep")
-
-    def run(size: int, count: int, state: str | None = None) -> tuple[list[int], str]:
-        with world(make, size, state) as ranks, progress(f"Running {counted(size, 'rank')}", count) as advance:
-            digests = []
-            for batch in ranks.run(count):
-                digests.append(hash(_ADDRESS.sub("", repr(batch))))  # as text, NaN equals NaN
-                advance(1)
-            return digests, ranks.state()
-
-    expected, _ = run(1, steps)
-    checks = {f"on {size} ranks": run(size, steps)[0] == expected for size in _WORLDS}
-    before, state = run(2, steps // 2)
-    checks["saved on 2 ranks and resumed on 3"] = before + run(3, steps - steps // 2, state)[0] == expected
-    return checks
+    expected, _ = simulate(make, 1, steps=steps)
+    checks = {f"on {size} ranks": simulate(make, size, steps=steps)[0] == expected for size in _WORLDS}
+    before, state = simulate(make, 2, steps=steps // 2)
+    after, _ = simulate(make, 3, steps=steps - steps // 2, state=state)
+    return {**checks, "saved on 2 ranks and resumed on 3": before + after == expected}

@@ -1,8 +1,7 @@
-"""The `plait` command. Each command is the function of its name in the module of its name."""
+"""The `plait` command. It parses arguments and prints results, and leaves the work to the layers below."""
 
 from __future__ import annotations
 
-import importlib
 import io
 import sys
 import warnings
@@ -10,23 +9,13 @@ from collections.abc import Sequence
 
 import typer
 
+from plait.cli.checks import bench, demo, plan, report, verify
+from plait.cli.history import peek, state, trace
+from plait.cli.storage import cache, index, inspect, prepare
 from plait.cli.terminal import say, warn
 from plait.errors import PlaitError
 
-COMMANDS = (
-    "demo",
-    "inspect",
-    "plan",
-    "peek",
-    "trace",
-    "verify",
-    "bench",
-    "report",
-    "state",
-    "index",
-    "prepare",
-    "cache",
-)
+COMMANDS = demo, inspect, plan, peek, trace, verify, bench, report, state, index, prepare, cache
 
 
 def application() -> typer.Typer:
@@ -38,11 +27,9 @@ def application() -> typer.Typer:
         rich_markup_mode=None,
         callback=lambda: None,
     )
-    for name in COMMANDS:
-        folder = "analysis" if name in ("inspect", "plan", "peek", "verify", "bench", "report") else "cli"
-        command = getattr(importlib.import_module(f"plait.{folder}.{name}"), name)
+    for command in COMMANDS:
         # Without short_help, the list of commands cuts each line off at the edge.
-        app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
+        app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
     return app
 
 

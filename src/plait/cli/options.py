@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -29,7 +30,7 @@ Imports = Annotated[
         "--import", metavar="CODE", help="A .py file or a module that registers sources, steps or formats. Repeatable."
     ),
 ]
-Step = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
+StepNumber = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
 Steps = Annotated[
     int | None, typer.Option(min=1, callback=_reachable, help="The run's length. Left out: the recipe's max_steps.")
 ]
@@ -47,13 +48,6 @@ WorkerCount = Annotated[
 ]
 
 
-def state_files(states: list[Path] | None, more: list[Path] | None) -> list[Path]:
-    """A shell turns `--state rank-*.json` into one option and more arguments."""
-    if more and not states:
-        raise ConfigError(f"There is one argument too many: {more[0]}. If it is a state, put --state before it.")
-    return [*(states or ()), *(more or ())]
-
-
 def run_length(recipe: Recipe, steps: int | None) -> int:
     if steps is None and recipe.options.get("steps") is None:
         raise ConfigError("Say how long the run is: pass --steps, or give the recipe a max_steps.")
@@ -65,8 +59,9 @@ def open_recipe(path: Path, imports: list[str] | None) -> Recipe:
     return read_recipe(path)
 
 
-def import_code(imports: list[str] | None) -> None:
-    """As Python itself would: a file finds its neighbours, and a module may lie in the working folder."""
+def import_code(imports: list[str] | None) -> list[ModuleType]:
+    """Returns the modules that were given as files. A file can import its neighbours, as under `python file.py`."""
+    files = []
     for name in imports or ():
         is_file = name.endswith(".py")
         if is_file and not os.path.isfile(name):
@@ -75,16 +70,22 @@ def import_code(imports: list[str] | None) -> None:
         if folder not in sys.path:
             sys.path.append(folder)
         try:
-            _import_file(Path(name).resolve()) if is_file else importlib.import_module(name)
+            if is_file:
+                files.append(_import_file(Path(name).resolve()))
+            else:
+                importlib.import_module(name)
         except Exception as error:
             raise ConfigError(f"Cannot import {name}: {type(error).__name__}: {error}") from error
+    return files
 
 
-def _import_file(file: Path) -> None:
-    if any(getattr(module, "__dict__", {}).get("__file__") == str(file) for module in list(sys.modules.values())):
-        return
+def _import_file(file: Path) -> ModuleType:
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == str(file):
+            return module
     name = file.stem if file.stem not in sys.modules else f"{file.stem}_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

@@ -4,28 +4,18 @@ from __future__ import annotations
 
 import json
 import math
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
 from plait.errors import ConfigError
 from plait.io.atomic import write_whole
-
-# Control characters but the line feed, those that reorder text, and halves of surrogate pairs.
-_HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(text: object) -> str:
-    return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from plait.io.progress import visible
 
 
 def say(text: object = "", style: str = "", *, stderr: bool = False) -> None:
@@ -66,30 +56,8 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-@contextmanager
-def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
-    """A bar on standard error, if that is a terminal. Gives the function that advances it."""
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(visible(description).replace("[", r"\["), total=total)
-        yield lambda amount: bar.advance(task, amount)
-
-
 def save(file: Path, text: str) -> None:
     try:
         write_whole(file, [text.encode()])
     except OSError as error:
         raise ConfigError(f"Cannot write {file}: {error.strerror}.") from None
-
-
-def size(count: float) -> str:
-    """Bytes, for people."""
-    power = min(5, int(math.log10(max(1, count)) // 3))
-    return f"{count / 1000**power:.{1 if power else 0}f} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def clipped(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[:length]}... ({len(text) - length:,} more characters)"

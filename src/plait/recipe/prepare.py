@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -19,7 +20,7 @@ from plait.prepare.scans import scanned
 from plait.prepare.source import CacheSource
 from plait.recipe import registry
 from plait.recipe.calls import Call
-from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe, read_recipe
 
 RECIPE = "recipe.yaml"
 _HEADER = b"# Written by plait prepare, which writes it again on every run. To change it, edit a copy.\n"
@@ -33,7 +34,7 @@ def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, Cac
         raise ConfigError(f"{out.path}/{RECIPE} is not plait's own, and would be overwritten. Choose another --out.")
     caches = {}
     for source in recipe.sources:
-        name = file_name(source.path)
+        name = _file_name(source.path)
         steps = [step for step in source.steps if step.name not in _FOR_TRAINING]
         if source.origin.name == "read":  # which then finds its catalog ready
             with source.origin.where.blamed(source.origin.parts), warnings.catch_warnings():
@@ -47,7 +48,20 @@ def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, Cac
     return caches
 
 
-def file_name(path: SourcePath) -> str:
+def sources_to_index(path: Path, out: str | None) -> dict[str, dict[str, Any]]:
+    """The arguments of each source's `read`. With `out`, their catalogs go into that folder."""
+    wanted = {
+        source.name: source.origin.arguments
+        | ({"catalog": f"{out.rstrip('/')}/{_file_name(source.path)}.catalog"} if out else {})
+        for source in read_recipe(path).sources
+        if source.origin.name == "read"
+    }
+    if not wanted:
+        raise ConfigError(f"No source of {path} has a `path`, so there is nothing to index.")
+    return wanted
+
+
+def _file_name(path: SourcePath) -> str:
     """A source's names as a relative path, with whatever a path or a glob would misread escaped."""
     unsafe = re.compile(r"[^\w .+=,@-]|^[._]|(?<=^recipe)\.")
     return name_of(tuple(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", name) for name in path))
@@ -81,7 +95,7 @@ def _training_recipe(recipe: Recipe, out: Folder) -> dict[str, Any]:
         given = given if isinstance(given, dict) else {}
         if isinstance(member, SourceRecipe):
             # A remote folder's recipe is downloaded before it is used, so it cannot point beside itself.
-            name = file_name(member.path)
+            name = _file_name(member.path)
             where = (out / name).path if out.is_remote else name
             kept = {"weight": given["weight"]} if "weight" in given else {}
             return {"path": where, **kept, "steps": _training_steps(member.steps)}

@@ -1,23 +1,20 @@
-"""`plait report`."""
+"""One page of charts on a run, from its plan and from reading its first steps."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import typer
 
-from plait.analysis.batches import WHOLE, batch_at, batches
+from plait.analysis.batches import WHOLE, batches
 from plait.analysis.peek import decoded_rows
 from plait.analysis.plan import plan_of
-from plait.analysis.probes import Tap, leaves
+from plait.analysis.probes import Tap, lineages
 from plait.analysis.report.page import Trial, page
-from plait.cli.options import Imports, Json, RecipePath, Steps, open_recipe, run_length
-from plait.cli.terminal import emit, progress, save, say
 from plait.core.context import Context, name_of
 from plait.dataset import Dataset
+from plait.io.progress import progress
 from plait.loader.loader import Loader
 from plait.order.hashing import key_of, permutation
 from plait.recipe.parse import Recipe
@@ -31,23 +28,12 @@ _ORIGIN = ("\0source", "\0row")  # column names that no file has
 _DOTS = 1500  # for each source
 
 
-def report(
-    recipe: RecipePath,
-    steps: Steps = None,
-    out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("report.html"),
-    imports: Imports = None,
-    as_json: Json = False,
-) -> None:
-    """Write one self-contained page of charts on what a run will train on."""
-    parsed = open_recipe(recipe, imports)
-    plan = plan_of(parsed, run_length(parsed, steps))
-    trial = _trial(parsed, plan.cheap_steps)
-    samples = decoded_rows(parsed, *batch_at(parsed, 0, []))
-    save(out, page(recipe.name, parsed.dataset._step, plan, trial, samples))
-    if as_json:
-        emit({"out": str(out), "plan": plan.summary, "steps_read": trial.steps, "stats": trial.stats})
-    else:
-        say(f"Wrote {out}")
+def report_of(recipe: Recipe, steps: int) -> tuple[str, dict[str, Any]]:
+    """The page's HTML, and the figures behind it."""
+    plan = plan_of(recipe, steps)
+    trial = _trial(recipe, plan.cheap_steps)
+    html = page(recipe.where.file.name, recipe.dataset._step, plan, trial, decoded_rows(recipe, 0))
+    return html, {"plan": plan.summary, "steps_read": trial.steps, "stats": trial.stats}
 
 
 def _trial(recipe: Recipe, steps: int) -> Trial:
@@ -80,7 +66,7 @@ def _trial(recipe: Recipe, steps: int) -> Trial:
         stats = loader.stats()
 
     positions = {}
-    for path, first in leaves(root).items():
+    for path, (first, *_) in lineages(root).items():
         if isinstance(first, Read) and (points := seen[name_of(path)]):
             chosen = [points[index] for index in np.sort(permutation(key_of("dots"), len(points))[:_DOTS])]
             positions[name_of(path)] = [

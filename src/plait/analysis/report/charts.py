@@ -19,7 +19,7 @@ Paint = Callable[[str], str]  # a source's colour
 Ticks = Iterable[tuple[float, str]]  # from 0 to 1 along an axis
 
 _WIDTH = 520
-_LETTER = 7.3  # the width of one, at 12px monospace
+_LETTER = 7.3  # the width of one letter, at 12px monospace
 
 
 def short(number: float) -> str:
@@ -37,7 +37,7 @@ def _svg(title: str, width: float, height: float, parts: Iterable[Markup]) -> Ma
 
 @dataclass(frozen=True)
 class _Frame:
-    """A plotting area, whose coordinates run from 0 to 1."""
+    """A plotting area, whose coordinates go from 0 to 1."""
 
     width: float = _WIDTH
     height: float = 200
@@ -130,7 +130,7 @@ def pipeline(root: Step, shown: Iterable[str], paint: Paint) -> Markup:
     names, lines = set(shown), 0
 
     def draw(step: Step, path: SourcePath) -> tuple[float, float]:
-        """Gives where the chain ends."""
+        """Draws a chain of steps, and returns the point at which it ends."""
         nonlocal lines
         first, *rest = step.chain()
         boxes = [(each.explain(), "") for each in (first, *rest)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from plait.cli.terminal import visible
+from plait.io.progress import visible
 
 
 class Markup(str):

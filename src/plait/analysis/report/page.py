@@ -1,4 +1,4 @@
-"""The report's page. It has no script, and asks for nothing from anywhere."""
+"""The report's page. It has no script, and loads no other resource."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from plait.analysis.plan import COLUMNS, MANY_PASSES, Plan, heading, source_rows
 from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
-from plait.cli.terminal import cell, clipped, counted
+from plait.analysis.wording import clipped, counted
 from plait.core.context import name_of
 from plait.core.step import Step
 
@@ -94,11 +94,11 @@ def _key(name: str, paint: Paint) -> Markup:
 
 
 def _mixture(plan: Plan, unit: str, shown: list[str], paint: Paint) -> Markup:
-    ends = [0, *(stretch.stop for stretch in plan.stretches)]
+    ends = [0, *(interval.stop for interval in plan.intervals)]
     edges = ends if len(ends) <= 400 else np.linspace(0, ends[-1], 101).tolist()
     shares = {}
     for path, sample in plan.samples.items():
-        given = [stretch.used.get(path, 0) * sample.per_row(0, unit) for stretch in plan.stretches]
+        given = [interval.used.get(path, 0) * sample.per_row(0, unit) for interval in plan.intervals]
         shares[name_of(path)] = np.diff(np.interp(edges, ends, np.cumsum([0, *given])))
     whole = np.maximum(np.sum(list(shares.values()), axis=0), 1e-9)
     shares = {name: each / whole for name, each in shares.items()}
@@ -145,7 +145,7 @@ def _waste(stats: dict[str, Any], read: str) -> Markup:
 
 def _table(plan: Plan) -> Markup:
     head = tag("tr", *(tag("th", column.lstrip(">")) for column in COLUMNS))
-    rows = (tag("tr", *(tag("td", cell(value)) for value in row)) for row in source_rows(plan.summary))
+    rows = (tag("tr", *(tag("td", value or "-") for value in row)) for row in source_rows(plan.summary))
     return tag("table", head, *rows)
 
 

@@ -1,0 +1,147 @@
+"""The commands that look at a run before it starts: demo, plan, verify, bench and report."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait.analysis.bench import benchmark
+from plait.analysis.demo import BATCH, FILES, LENGTH, STEPS, STOP, TIMED_STEPS, demonstrate
+from plait.analysis.plan import COLUMNS, heading, plan_of, source_rows
+from plait.analysis.report import report_of
+from plait.analysis.verify import check_recipe
+from plait.analysis.wording import byte_size, counted
+from plait.cli.options import (
+    Imports,
+    Json,
+    RecipePath,
+    Steps,
+    WorldSize,
+    open_recipe,
+    run_length,
+)
+from plait.cli.terminal import emit, save, say, table, warn
+
+_STEPS_SHOWN = 12
+
+
+def demo(as_json: Json = False) -> None:
+    """Mix and pack Python's own code and docs, stop on 2 ranks, resume on 3, and compare."""
+    summary, sources, piece = demonstrate()
+    same, state_size = summary["same"], byte_size(summary["state_bytes"])
+    if as_json:
+        emit(summary)
+    else:
+        say("Three sources in three formats, from this Python's standard library:", "bold")
+        table(
+            ["source", "file", ">documents", ">asked", ">served"],
+            (
+                [name, FILES[name], each["stored"], f"{each['asked_share']:.1%}", f"{each['served_share']:.1%}"]
+                for name, each in sources.items()
+            ),
+        )
+        say(f"Each is shuffled, tokenized and packed; a step is {BATCH} rows of {LENGTH} tokens.\n")
+        say(f"  1. Ran {STEPS} steps on 1 rank.")
+        say(f"  2. Ran again on 2 ranks, and stopped at step {STOP}. The state is {state_size} of JSON.")
+        say("  3. Resumed from that state on 3 ranks.\n")
+        say(f"{same} of {STEPS} global batches are identical.", "bold green" if same == STEPS else "bold red")
+        say(f"Speed: {summary['tokens_per_second'] / 1e6:,.1f} million tokens a second, over {TIMED_STEPS:,} steps.")
+        say(
+            f"Step {TIMED_STEPS - 1:,} began with tokens {piece['start']}:{piece['stop']} of "
+            f"{Path(piece['file']).name}, row {piece['row']}."
+        )
+    if same != STEPS:
+        raise typer.Exit(1)
+
+
+def plan(
+    recipe: RecipePath,
+    steps: Steps = None,
+    world_size: WorldSize = 1,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Say how much of each source a run uses, how often it repeats, and what each rank needs."""
+    parsed = open_recipe(recipe, imports)
+    summary = plan_of(parsed, run_length(parsed, steps), world_size).summary
+    for warning in summary["warnings"]:
+        warn(warning)
+    if as_json:
+        return emit(summary)
+    say(heading(summary), "bold")
+    table(COLUMNS, source_rows(summary))
+    if any(source["estimated"] for source in summary["sources"].values()):
+        say("~ marks what is estimated from a sample of the source.")
+    table(
+        ["source", ">rows stored", ">memory per rank", ">read overhead"],
+        (
+            [name, each["stored_rows"], f"~{byte_size(each['memory_bytes'])}", f"~{each['read_overhead']:.2f}"]
+            for name, each in summary["sources"].items()
+        ),
+    )
+    say(
+        f"At world size {world_size:,}, a rank holds about {byte_size(summary['memory_bytes'])} of decoded data "
+        f"(its budget here: {byte_size(summary['memory_budget_bytes'])}), and its lanes cover "
+        f"{summary['lane_overhead']:.2f} times its fair share."
+    )
+
+
+def verify(
+    recipe: RecipePath,
+    steps: Annotated[int, typer.Option(min=2, help="How many batches to compare.")] = 16,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Read everything, list each bad record, and compare batches across world sizes and a resume."""
+    faults, rows, checks = check_recipe(open_recipe(recipe, imports), steps)
+    sound = all(fault.skipped for fault in faults)
+    ok = sound and all(checks.values())
+    if as_json:
+        emit({"ok": ok, "rows": rows, "bad_records": [fault.as_json() for fault in faults], "checks": checks})
+    else:
+        for fault in faults:
+            say(f"{fault.place or fault.source}: {fault.cause}{' (skipped)' * fault.skipped}")
+        say(f"Read {counted(rows, 'row')} and found {counted(len(faults), 'bad record')}.", "bold")
+        for name, agrees in checks.items():
+            say(f"{steps} batches, {name}: {'the same' if agrees else 'DIFFERENT'}", "" if agrees else "red")
+    if not ok:
+        advice = "A step gives other rows each time it runs." if sound else "Fix or leave out the bad records."
+        say(f"The recipe is not sound. {advice}", "red", stderr=True)
+        raise typer.Exit(1)
+
+
+def bench(
+    recipe: RecipePath,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to run, for each of two measures.")] = 4.0,
+    world_size: WorldSize = 1,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Measure one rank's speed, and find the step that limits it."""
+    found = benchmark(open_recipe(recipe, imports), seconds, world_size)
+    if as_json:
+        return emit(found)
+    units = [unit for unit in ("batches", "rows", "tokens") if found[f"{unit}_per_second"]]
+    rates = ", ".join(f"{found[f'{unit}_per_second']:,.0f} {unit}/s" for unit in units)
+    say(f"Rank 0 of {world_size}: {rates}; the first batch after {found['first_batch_seconds']:.2f} s", "bold")
+    steps, limit = found["steps"], found["limit"]
+    table(["source", "step", ">time"], ([e["source"], e["step"], f"{e['share']:.1%}"] for e in steps[:_STEPS_SHOWN]))
+    say(f"The limit is {limit}, with {sum(e['share'] for e in steps if e['step'] == limit):.0%} of the time.")
+
+
+def report(
+    recipe: RecipePath,
+    steps: Steps = None,
+    out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("report.html"),
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained page of charts on what a run will train on."""
+    parsed = open_recipe(recipe, imports)
+    html, figures = report_of(parsed, run_length(parsed, steps))
+    save(out, html)
+    if as_json:
+        return emit({"out": str(out), **figures})
+    say(f"Wrote {out}")
