@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+import tokenizers
 
 import plait
 from plait.recipe import registry
@@ -120,10 +122,6 @@ then: [{cache: stored}]
 
 
 def test_chat_with_a_tokenizer_beside_the_recipe():
-    tokenizers = pytest.importorskip("tokenizers")
-    pytest.importorskip("jinja2")
-    if not hasattr(tokenizers, "models"):
-        pytest.skip("this version of tokenizers builds no models")
     Path("sub").mkdir()
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "hi": 1, "yo": 2}, "?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -286,7 +284,7 @@ def test_registering_refuses_duplicates_and_sets_no_globals():
     before = [set(vars(module)) for module in modules]
     plait.register("mine")(lambda dataset: dataset.take(4))
     assert [set(vars(module)) for module in modules] == before
-    for name in ("MINE", "Shuffle", "path"):
+    for name in ("MINE", "path", "Weight", "steps", "sources", "mix", "then"):
         with pytest.raises(plait.ConfigError, match="already"):
             plait.register(name)(lambda dataset: dataset)
     assert len(load(ONE + "steps: [mine]")) == 1
@@ -312,6 +310,29 @@ def test_an_installed_package_is_imported_only_when_a_recipe_names_it(tmp_path, 
         load(ONE + "steps: [frist]")
     assert "plait_plugin" not in sys.modules
     assert len(load(ONE + "steps: [{first: 8}]")) == 2
+
+
+def test_a_registered_name_wins_over_a_built_in_source_step_or_collate():
+    plait.register("from_rows")(lambda stop: plait.from_rows({"n": range(stop)}))
+    plait.register("Filter")(lambda dataset, word: dataset.skip(len(word)))
+    plait.register("map")(lambda dataset: dataset.take(2))
+    plait.register("pad")(lambda batch: sum(batch["n"]))
+    recipe = "global_batch_size: 2\nsource: {from_rows: 9}\nsteps: [{filter: a b c}, map]\ncollate: pad"
+    assert list(load(recipe)) == [5 + 6]
+
+
+def test_an_entry_point_wins_over_a_built_in_and_they_are_listed_once(tmp_path, monkeypatch):
+    Path("plait_skipper.py").write_text("def skip(dataset, n):\n    return dataset.take(n)\n")
+    Path("skipper-1.dist-info").mkdir()
+    Path("skipper-1.dist-info/METADATA").write_text("Name: skipper\nVersion: 1\n")
+    Path("skipper-1.dist-info/entry_points.txt").write_text("[plait.recipes]\nskip = plait_skipper:skip\n")
+    recipe = ONE + "steps: [{skip: 8}, shuffle, {select_columns: n}]"
+    assert len(load(recipe)) == 13
+    monkeypatch.syspath_prepend(tmp_path)
+    listings, real = [], metadata.entry_points
+    monkeypatch.setattr(metadata, "entry_points", lambda **keys: listings.append(keys) or real(**keys))
+    assert len(load(recipe)) == 2
+    assert listings.count({"group": "plait.recipes"}) == 1
 
 
 def test_importing_plait_loads_no_parser_or_terminal_library():

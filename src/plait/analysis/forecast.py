@@ -1,6 +1,6 @@
 """How much of each source a run uses.
 
-Each source is used at a constant rate, taken from its sample, until the weights change or some source runs out.
+Each source is used at a constant rate, taken from its sample, until the weights change or some source ends.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from plait.steps.repeat import Repeat
 
 Amounts = dict[SourcePath, float]  # in rows as the sources hold them
 
-# Under one set of weights. Data that runs out this often is small, so the rest is extrapolated from its average.
+# Under one set of weights. Data that ends this often is small, so the rest is extrapolated from its average.
 _MOST_INTERVALS = 2000
 
 

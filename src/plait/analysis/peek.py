@@ -62,7 +62,7 @@ def _decoder(recipe: Recipe, source: str) -> Callable[[list[int]], str] | None:
             return decode
     # A cache hides the steps before it from the pipeline, but the recipe still names their tokenizer.
     calls = [call for each in recipe.sources if source in (each.name, "data") for call in each.steps]
-    specs = [call.arguments["tokenizer"] for call in calls if call.name in ("tokenize", "chat")]
+    specs = [call.arguments["tokenizer"] for call in calls if call.built_in in ("tokenize", "chat")]
     return _loaded(specs[-1]) if specs else None
 
 

@@ -58,8 +58,9 @@ def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str
 def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     lenient = replace(recipe, root=_lenient(recipe.root))
     faults = [fault for pair in zip(recipe.sources, lenient.sources, strict=True) for fault in _scan(*pair)]
-    # A cache would store the data as it is without its bad records, which the recipe did not ask for.
-    if any(not fault.place or (not fault.skipped and _caches(recipe.root)) for fault in faults):
+    # Building the lenient pipeline would write its caches without the bad records, which the recipe did not ask for.
+    caches = any(call.built_in == "cache" for node in recipe.nodes() for call in node.steps)
+    if any(not fault.place or (not fault.skipped and caches) for fault in faults):
         warnings.warn("No row has gone through the steps yet. Verify again once these faults are fixed.", stacklevel=1)
         return faults, 0
     sources = lineages(lenient.dataset._step)
@@ -73,16 +74,10 @@ def _lenient(node: SourceRecipe | MixRecipe) -> SourceRecipe | MixRecipe:
     """The same recipe, with sources that skip and list their bad records instead of raising at the first."""
     if isinstance(node, MixRecipe):
         return replace(node, members={name: _lenient(member) for name, member in node.members.items()})
-    if node.origin.name != "read" or node.origin.arguments.get("on_error", "raise") != "raise":
+    if node.opener.built_in != "read" or node.opener.arguments.get("on_error", "raise") != "raise":
         return node
-    arguments = {**node.origin.arguments, "on_error": "skip", "catalog": None}
-    return replace(node, origin=replace(node.origin, arguments=arguments))
-
-
-def _caches(node: SourceRecipe | MixRecipe) -> bool:
-    if isinstance(node, MixRecipe):
-        return any(call.name == "cache" for call in node.then) or any(map(_caches, node.members.values()))
-    return any(call.name == "cache" for call in node.steps)
+    arguments = {**node.opener.arguments, "on_error": "skip", "catalog": None}
+    return replace(node, opener=replace(node.opener, arguments=arguments))
 
 
 def _scan(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
@@ -101,13 +96,13 @@ def _bad_records(first: Step, asked: SourceRecipe, lenient: SourceRecipe) -> lis
 
 def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     """One file that cannot be read must not hide the faults of the others."""
-    arguments, faults = lenient.origin.arguments, []
-    if lenient.origin.name != "read":
+    arguments, faults = lenient.opener.arguments, []
+    if lenient.opener.built_in != "read":
         return []
     paths = listing.path_list("path", arguments["paths"])
     for file in listing.list_files(paths, arguments.get("storage_options") or {}):
         try:
-            first = lenient.origin.function(**{**arguments, "paths": file.name, "columns": None, "catalog": None})
+            first = lenient.opener.function(**{**arguments, "paths": file.name, "columns": None, "catalog": None})
         except DataError as error:
             faults.append(Fault(asked.name, str(error)))
         else:

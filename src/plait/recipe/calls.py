@@ -1,4 +1,4 @@
-"""A function that a recipe names, with its arguments. The keys and their kinds come from its signature."""
+"""A function that a recipe names, with its arguments. The keys and their types come from its signature."""
 
 from __future__ import annotations
 
@@ -26,12 +26,18 @@ class Call:
     function: registry.Function
     arguments: dict[str, Any]  # by the function's own names, with paths resolved
     where: Value
-    parts: Mapping[str, Value]
+    parts: Mapping[str, Value]  # where each argument stands in the recipe
+
+    @property
+    def built_in(self) -> str | None:
+        """The name, if it means plait's own source or step. None for a user's function, whatever it is called."""
+        return self.name if registry.BUILT_IN.get(self.name) is self.function else None
 
     def __call__(self, *upstream: Dataset) -> Dataset:
         """A source takes nothing, and a step takes a dataset."""
-        with self._blamed():
-            result = self.with_arguments()(*upstream)
+        function = self.with_arguments()
+        with self._locate_errors():
+            result = function(*upstream)
             if not upstream and isinstance(result, Sized) and not isinstance(result, Dataset):
                 result = from_rows(result)
         if not isinstance(result, Dataset):
@@ -39,16 +45,16 @@ class Call:
         return result
 
     def with_arguments(self) -> registry.Function:
-        """What is left to call with a dataset or a batch."""
-        with self._blamed():
+        """The function with the recipe's arguments applied. It still takes the dataset or the batch."""
+        with self._locate_errors():
             if _makes_callables(self.function):
                 made: registry.Function = self.function(**self.arguments)
                 return made
             return partial(self.function, **self.arguments)
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        with self.where.blamed(self.parts):
+    def _locate_errors(self) -> Iterator[None]:
+        with self.where.locate_errors(self.parts):
             try:
                 yield
             except PlaitError:
@@ -58,7 +64,7 @@ class Call:
 
 
 def _makes_callables(function: registry.Function) -> bool:
-    """Such a class, as Pad is, takes the recipe's arguments, and its instance takes the dataset or batch."""
+    """Whether it is a class like Pad, made with the recipe's arguments and then called with the dataset or batch."""
     return inspect.isclass(function) and "__call__" in dir(function)
 
 
@@ -67,42 +73,30 @@ def parameters(function: registry.Function, skip: int = 0) -> dict[str, inspect.
     return {each.name: each for each in found if each.kind != each.VAR_POSITIONAL}
 
 
-def named_call(value: Value, kind: str, built_in: dict[str, registry.Function]) -> Call:
+def named_call(value: Value, role: str, built_in: dict[str, registry.Function]) -> Call:
     """From `name`, `{name: first argument}` or `{name: {key: argument}}`, for a step or a collate."""
     given: Value | None = None
     name = value.plain()
     if value.is_dict and len(name) == 1:
-        ((name, given),) = value.entries(kind).items()
+        ((name, given),) = value.entries(role).items()
     if not isinstance(name, str):
-        raise value.error(f"A {kind} is `name`, `name: value` or `name: {{key: value}}`, not {name!r:.80}.")
-    with value.blamed():
+        raise value.error(f"A {role} is `name`, `name: value` or `name: {{key: value}}`, not {name!r:.80}.")
+    with value.locate_errors():
         function = registry.find(name, built_in)
     if function is None:
-        raise value.error(f"There is no {kind} {name!r}. {suggest(name, registry.names(built_in))} {_HOW_TO_ADD}")
+        raise value.error(f"There is no {role} {name!r}. {suggest(name, registry.names(built_in))} {_HOW_TO_ADD}")
     skip = 0 if _makes_callables(function) else 1
     if skip and not parameters(function):
-        raise value.error(f"{name} cannot be a {kind}: it takes no arguments.")
+        raise value.error(f"{name} cannot be a {role}: it takes no arguments.")
     return call_of(name, function, value, given, skip)
 
 
-def call_of(name: str, function: registry.Function, where: Value, given: Value | None, skip: int = 0) -> Call:
+def call_of(
+    name: str, function: registry.Function, where: Value, given: Value | dict[str, Value] | None, skip: int = 0
+) -> Call:
+    """Checks the `given` arguments against the function's parameters, of which the first `skip` are not a recipe's."""
     known = parameters(function, skip)
-    first = next((each for each in known.values() if each.kind != each.VAR_KEYWORD), None)
-    # Where the only argument is itself a dict, as in rename_columns, it needs no key.
-    takes_dict = first and len(known) == 1 and (first.name == "rows" or "Mapping" in str(first.annotation))
-    if given is None or given.plain() is None:
-        parts = {}
-    elif given.is_dict and (not takes_dict or _is_keyed(given, known)):
-        parts = given.entries(name)
-    elif first is None:
-        raise given.error(f"{name} takes no value, but got {given.plain()!r:.80}.")
-    else:
-        parts = {first.name: given}
-    return bound(name, function, where, parts, skip)
-
-
-def bound(name: str, function: registry.Function, where: Value, parts: dict[str, Value], skip: int = 0) -> Call:
-    known = parameters(function, skip)
+    parts = given if isinstance(given, dict) else _by_name(name, given, known)
     if not any(each.kind == each.VAR_KEYWORD for each in known.values()):
         refuse_others(parts, name, known)
     for key, each in known.items():
@@ -112,9 +106,19 @@ def bound(name: str, function: registry.Function, where: Value, parts: dict[str,
     return Call(name.casefold(), function, arguments, where, parts)
 
 
-def _is_keyed(given: Value, known: Mapping[str, inspect.Parameter]) -> bool:
-    plain = given.plain()
-    return plain.keys() == known.keys() and all(isinstance(each, dict) for each in plain.values())
+def _by_name(name: str, given: Value | None, known: Mapping[str, inspect.Parameter]) -> dict[str, Value]:
+    """A dict holds arguments by name, and any other value is the first argument."""
+    if given is None or (plain := given.plain()) is None:
+        return {}
+    first = next((each for each in known.values() if each.kind != each.VAR_KEYWORD), None)
+    if given.is_dict:
+        # Where the only argument is itself a dict, as in rename_columns, its name may be left out.
+        takes_dict = first and len(known) == 1 and (first.name == "rows" or "Mapping" in str(first.annotation))
+        if not takes_dict or (plain.keys() == known.keys() and all(isinstance(each, dict) for each in plain.values())):
+            return given.entries(name)
+    if first is None:
+        raise given.error(f"{name} takes no value, but got {plain!r:.80}.")
+    return {first.name: given}
 
 
 def _argument(function: registry.Function, parameter: inspect.Parameter | None, value: Value) -> Any:
@@ -122,22 +126,22 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
     if parameter is None:
         return plain
     if function is Dataset.filter:
-        with value.blamed():
+        with value.locate_errors():
             return expression_of(plain)
     if parameter.annotation in (Path, "Path") and isinstance(plain, str):
-        return Path(_beside(value, plain))
+        return Path(_resolved(value, plain))
     if "Path" in str(parameter.annotation):
-        return [_beside(value, each) for each in plain] if value.is_list else _beside(value, plain)
+        return [_resolved(value, each) for each in plain] if value.is_list else _resolved(value, plain)
     if parameter.name == "tokenizer" and isinstance(plain, str) and plain != "bytes":
-        local = _beside(value, plain)
+        local = _resolved(value, plain)
         return local if os.path.exists(local) or plain.endswith(".json") or plain[:1] == "." else plain
     return plain
 
 
-def _beside(value: Value, path: Any) -> Any:
+def _resolved(value: Value, path: Any) -> Any:
     """A path is relative to the recipe."""
     if isinstance(path, int | float) and not isinstance(path, bool) and not value.is_list:
-        path = value.node.value  # a folder called 2024
+        path = value.node.value  # YAML reads a folder called 2024 as a number
     if not isinstance(path, str) or not path or "://" in path:
         return path
     return os.path.join(os.path.dirname(value.file), os.path.expanduser(path))

@@ -15,23 +15,23 @@ from plait.errors import ConfigError, suggest
 
 _TAG = "tag:yaml.org,2002:"
 _NAMED = re.compile(r"^(\w+)|(\w+)=|'([^']+)'")  # where a message names an argument or a source
-_MOST_VALUES = 1_000_000  # with aliases written out
+_MOST_VALUES = 1_000_000  # counted with every alias expanded
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
     """YAML 1.2's scalars. By the older rules, 1e-3 is text, `no` is false and 010 is eight."""
 
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012
 
 
-for _kind, _pattern in {
+for _type, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9](_?[0-9])*)",
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)|\.nan",
     "merge": r"<<",
 }.items():
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(rf"({_pattern})\Z"), None)
+    _YamlLoader.add_implicit_resolver(_TAG + _type, re.compile(rf"({_pattern})\Z"), None)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Value:
 
     def plain(self) -> Any:
         try:
-            return _Loader("").construct_document(self.node)
+            return _YamlLoader("").construct_document(self.node)
         except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
             raise self.error(f"{getattr(error, 'problem', error)}. A recipe holds plain data.") from None
 
@@ -69,13 +69,14 @@ class Value:
         return ConfigError(f"{self.file}, line {self.line}: {message}")
 
     @contextmanager
-    def blamed(self, parts: Mapping[str, Value] | None = None, only_parts: bool = False) -> Iterator[None]:
-        """Gives a ConfigError the line of the part that its message names first, or else this line."""
+    def locate_errors(self, parts: Mapping[str, Value] | None = None, only_parts: bool = False) -> Iterator[None]:
+        """Gives a ConfigError the line of the part that its message names first. These blocks must not be nested.
+
+        If it names no part, it gets this value's line, or with `only_parts` no line at all.
+        """
         try:
             yield
         except ConfigError as error:
-            if str(error).startswith(f"{self.file}, line "):
-                raise
             words = map("".join, _NAMED.findall(str(error).partition(". ")[0]))
             culprit = next((parts[word] for word in words if parts and word in parts), self)
             if only_parts and culprit is self:
@@ -93,11 +94,11 @@ def refuse_others(entries: Mapping[str, Value], what: str, keys: Iterable[str]) 
 def read_document(file: Path) -> Value:
     try:
         with file.open("rb") as stream:
-            node = yaml.compose(stream, _Loader)
+            node = yaml.compose(stream, _YamlLoader)
         if node is None:
             raise ConfigError(f"The recipe {file} is empty.")
         root = Value(file, node.start_mark.line + 1, node)
-        _settle(root, {})
+        _check(root, {})
     except OSError as error:
         raise ConfigError(f"Cannot read the recipe {file}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -116,13 +117,13 @@ def read_document(file: Path) -> Value:
     return root
 
 
-def _settle(value: Value, sizes: dict[int, int]) -> int:
+def _check(value: Value, sizes: dict[int, int]) -> int:
     """Refuses doubled keys, applies `<<` merges, and counts the values."""
     node = value.node
     if id(node) in sizes or isinstance(node, yaml.ScalarNode):
         return sizes.get(id(node), 1)
     children = node.value if value.is_list else [child for _, child in node.value]
-    size = 1 + sum(_settle(Value(value.file, each.start_mark.line + 1, each), sizes) for each in children)
+    size = 1 + sum(_check(Value(value.file, each.start_mark.line + 1, each), sizes) for each in children)
     if size > _MOST_VALUES:
         raise value.error(f"this holds over {_MOST_VALUES:,} values. Put data in files of its own.")
     if isinstance(node, yaml.MappingNode):
@@ -134,6 +135,6 @@ def _settle(value: Value, sizes: dict[int, int]) -> int:
             if key.value in seen:
                 raise here.error(f"{key.value!r} is given twice.")
             seen.add(key.value)
-        _Loader("").flatten_mapping(node)
+        _YamlLoader("").flatten_mapping(node)
     sizes[id(node)] = size
     return size

@@ -1,4 +1,4 @@
-"""A filter's text as an Arrow expression. Python's parser reads it, and nothing runs it."""
+"""A filter's text as an Arrow expression. Python's parser reads it, and it is never executed."""
 
 from __future__ import annotations
 

@@ -15,11 +15,11 @@ from plait.errors import ConfigError, one_of, suggest, whole_number
 from plait.loader.batches import FORMATS
 from plait.loader.loader import Loader
 from plait.recipe import registry
-from plait.recipe.calls import Call, bound, call_of, named_call, parameters
+from plait.recipe.calls import Call, call_of, named_call, parameters
 from plait.recipe.document import Value, read_document, refuse_others
 from plait.steps.mix.weights import Schedule
 
-# A recipe's key for each of Loader's arguments. `steps` is taken by the list of steps.
+# A recipe's key for each of Loader's arguments. `steps` means the list of steps there, so it becomes max_steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}
 _MIX_KEYS = ("sources", "steps", "mix", "then")
 
@@ -27,7 +27,7 @@ _MIX_KEYS = ("sources", "steps", "mix", "then")
 @dataclass(frozen=True)
 class SourceRecipe:
     path: tuple[str, ...]  # its names through the mixes
-    origin: Call  # read, read_blt, from_rows or a registered source
+    opener: Call  # read, read_blt, from_rows or a registered source
     steps: Sequence[Call]
 
     @property
@@ -38,12 +38,9 @@ class SourceRecipe:
         """The source with its steps, or with only these, such as `self.steps[:2]`. It is opened once."""
         return _applied(self._opened, self.steps if steps is None else steps)
 
-    def sources(self) -> Iterator[SourceRecipe]:
-        yield self
-
     @cached_property
     def _opened(self) -> Dataset:
-        return self.origin()
+        return self.opener()
 
 
 @dataclass(frozen=True)
@@ -52,17 +49,13 @@ class MixRecipe:
     members: dict[str, SourceRecipe | MixRecipe]
     options: dict[str, Any]  # of `mix`
     parts: dict[str, Value]  # where its options and members stand
-    then: Sequence[Call]
+    steps: Sequence[Call]  # those under `then`
 
     def dataset(self) -> Dataset:
         members = {name: member.dataset() for name, member in self.members.items()}
-        with self.where.blamed(self.parts):
+        with self.where.locate_errors(self.parts):
             mixed = mix(members, **self.options)
-        return _applied(mixed, self.then)
-
-    def sources(self) -> Iterator[SourceRecipe]:
-        for member in self.members.values():
-            yield from member.sources()
+        return _applied(mixed, self.steps)
 
 
 @dataclass(frozen=True)
@@ -70,11 +63,19 @@ class Recipe:
     where: Value
     root: SourceRecipe | MixRecipe
     options: dict[str, Any]  # of `Loader`
-    parts: dict[str, Value]  # where they stand
+    parts: dict[str, Value]  # where those options stand in the recipe
+
+    def nodes(self) -> Iterator[SourceRecipe | MixRecipe]:
+        """Every source and mix, in the order in which they are written."""
+        waiting = [self.root]
+        while waiting:
+            yield (node := waiting.pop())
+            if isinstance(node, MixRecipe):
+                waiting += reversed(node.members.values())
 
     @property
     def sources(self) -> list[SourceRecipe]:
-        return list(self.root.sources())
+        return [node for node in self.nodes() if isinstance(node, SourceRecipe)]
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -88,15 +89,15 @@ class Recipe:
         if "global_batch_size" not in merged:
             raise self.where.error("The recipe needs a global_batch_size.")
         dataset = self.dataset
-        with self.where.blamed(
-            {name: part for name, part in self.parts.items() if name not in options}, only_parts=True
-        ):
+        written = {name: part for name, part in self.parts.items() if name not in options}
+        with self.where.locate_errors(written, only_parts=True):
             return Loader(dataset, **merged)
 
 
 def read_recipe(path: PathLike) -> Recipe:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"load takes the path of a YAML recipe, not {path!r:.80}.")
+    registry.entry_points.cache_clear()  # a package may have been installed since the last recipe
     where = read_document(Path(path).expanduser())
     entries = where.entries("A recipe", ["source", *_MIX_KEYS, *_LOADER_KEYS])
     parts = {_LOADER_KEYS[key]: entries.pop(key) for key in list(entries) if key in _LOADER_KEYS}
@@ -125,17 +126,17 @@ def _member(
         refuse_others(entries, "A mix", _MIX_KEYS)
         return _mix(where, entries, path, shared)
     steps = _steps(entries.pop("steps")) if "steps" in entries else shared
-    return SourceRecipe(path, _origin(where, entries), steps)
+    return SourceRecipe(path, _opener(where, entries), steps)
 
 
-def _origin(where: Value, entries: dict[str, Value]) -> Call:
+def _opener(where: Value, entries: dict[str, Value]) -> Call:
     options = list(parameters(read, 1))
     if "path" in entries:
         refuse_others(entries, "This source", ["path", "weight", "steps", *options])
         parts = {"paths" if key == "path" else key: value for key, value in entries.items()}
-        return bound("read", read, where, parts)
+        return call_of("read", read, where, parts)
     for key, value in entries.items():
-        with value.blamed():
+        with value.locate_errors():
             function = registry.find(key, registry.SOURCES)
         if function is not None:
             refuse_others(entries, "This source", [key, "weight", "steps"])
@@ -168,7 +169,7 @@ def _mix(where: Value, entries: dict[str, Value], path: tuple[str, ...], shared:
 
 
 def _weights(value: Value) -> Any:
-    """By name, or a schedule: by step and then by name."""
+    """Weights by name, or a Schedule if they are given by step and then by name."""
     entries = value.entries("weights")
     if not any(each.is_dict for each in entries.values()):
         return {name: each.plain() for name, each in entries.items()}
@@ -176,7 +177,7 @@ def _weights(value: Value) -> Any:
         step: {name: weight.plain() for name, weight in each.entries("A step's weights").items()}
         for step, each in zip(value.plain(), entries.values(), strict=False)
     }
-    with value.blamed():
+    with value.locate_errors():
         return Schedule(phases)
 
 
@@ -198,7 +199,7 @@ def _option(name: str, value: Value) -> Any:
     plain = value.plain()
     if name == "collate" and plain is not None:
         return named_call(value, "collate", registry.COLLATES).with_arguments()
-    with value.blamed():  # the commands put their own in place of these two, so no Loader would check them
+    with value.locate_errors():  # the commands override these two options, so no Loader would check them
         if name == "format":
             one_of("format", plain, FORMATS)
         if name == "steps" and plain is not None:

@@ -1,4 +1,4 @@
-"""Preparing a recipe: each source's finite steps run once into a cache, and a recipe that reads those."""
+"""Preparing a recipe: each source goes through its finite steps into a cache, and a new recipe reads those."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, Cac
     caches = {}
     for source in recipe.sources:
         name = _file_name(source.path)
-        steps = [step for step in source.steps if step.name not in _FOR_TRAINING]
-        if source.origin.name == "read":  # which then finds its catalog ready
-            with source.origin.where.blamed(source.origin.parts), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # and gives the same warnings
-                scanned(source.origin.arguments, engine)
+        steps = [step for step in source.steps if step.built_in not in _FOR_TRAINING]
+        if source.opener.built_in == "read":  # scan on the engine first, so that `read` finds its catalog ready
+            with source.opener.where.locate_errors(source.opener.parts), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # `read` gives the same warnings below
+                scanned(source.opener.arguments, engine)
         step = source.dataset(steps)._step
-        _hold_to_arguments(out, name, [source.origin, *steps])
-        with source.origin.where.blamed():
+        _check_arguments(out, name, [source.opener, *steps])
+        with source.opener.where.locate_errors():
             caches[source.name] = cached(step, (out / name).path, engine=engine).source
     out.write(RECIPE, _HEADER + yaml.safe_dump(_training_recipe(recipe, out), sort_keys=False).encode())
     return caches
@@ -51,10 +51,10 @@ def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, Cac
 def sources_to_index(path: Path, out: str | None) -> dict[str, dict[str, Any]]:
     """The arguments of each source's `read`. With `out`, their catalogs go into that folder."""
     wanted = {
-        source.name: source.origin.arguments
+        source.name: source.opener.arguments
         | ({"catalog": f"{out.rstrip('/')}/{_file_name(source.path)}.catalog"} if out else {})
         for source in read_recipe(path).sources
-        if source.origin.name == "read"
+        if source.opener.built_in == "read"
     }
     if not wanted:
         raise ConfigError(f"No source of {path} has a `path`, so there is nothing to index.")
@@ -67,9 +67,9 @@ def _file_name(path: SourcePath) -> str:
     return name_of(tuple(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", name) for name in path))
 
 
-def _hold_to_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
-    """A cache cannot see what registered functions were given, but a recipe shows it."""
-    own = [call for call in calls if call.name not in registry.BUILT_IN]
+def _check_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
+    """Refuses a cache that was made with other arguments to registered functions, which its manifest cannot show."""
+    own = [call for call in calls if not call.built_in]
     now = json.dumps(
         [{call.name: {key: part.plain() for key, part in call.parts.items()}} for call in own],
         default=str,
@@ -103,7 +103,7 @@ def _training_recipe(recipe: Recipe, out: Folder) -> dict[str, Any]:
             name: rewritten(each, plain)
             for (name, each), plain in zip(member.members.items(), given["sources"].values(), strict=True)
         }
-        then = {"then": list(map(_written, member.then))} if member.then else {}
+        then = {"then": list(map(_written, member.steps))} if member.steps else {}
         return {**{key: value for key, value in given.items() if key != "steps"}, "sources": sources, **then}
 
     document = recipe.where.plain()
@@ -114,14 +114,16 @@ def _training_recipe(recipe: Recipe, out: Folder) -> dict[str, Any]:
 
 
 def _training_steps(steps: Sequence[Call]) -> list[Any]:
-    """A cache is indexed, so a whole shuffle takes the place of a buffer."""
-    names = [step.name for step in steps]
-    kept = [_written(step) for step in steps if step.name in _FOR_TRAINING and step.name != "shuffle_buffer"]
-    return ["shuffle"] * ("shuffle_buffer" in names and "shuffle" not in names) + kept
+    """A cache is indexed, so a whole shuffle replaces a buffer, unless `shuffle` names a user's own step."""
+    kept = [step for step in steps if step.built_in in _FOR_TRAINING]
+    names = {step.name for step in kept}
+    if "shuffle_buffer" not in names or registry.find("shuffle", registry.STEPS) is not registry.STEPS["shuffle"]:
+        return list(map(_written, kept))
+    return ["shuffle"] * ("shuffle" not in names) + [_written(step) for step in kept if step.name != "shuffle_buffer"]
 
 
 def _written(call: Call) -> Any:
-    """With its paths resolved, since it will stand in another folder."""
+    """A call as YAML data. Its paths are the resolved ones, because the new recipe lies in another folder."""
     arguments = {
         key: call.arguments[key] if isinstance(call.arguments[key], str | list) else part.plain()
         for key, part in call.parts.items()

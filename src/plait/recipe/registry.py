@@ -1,12 +1,16 @@
-"""Users' sources and steps, by the names that recipes give them."""
+"""The sources, steps and collates that recipes can name.
+
+A user's name wins over a built-in one, so that a method added to Dataset never breaks a recipe that already works.
+"""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, overload
 
-from plait.dataset import Dataset, from_rows, read_blt
+from plait.dataset import Dataset, from_rows, read, read_blt
 from plait.errors import ConfigError
 from plait.tools.pad import Pad
 
@@ -22,8 +26,8 @@ STEPS: dict[str, Function] = {
     if inspect.isfunction(method) and method.__annotations__.get("return") == "Dataset" and name != "map"
 }
 COLLATES: dict[str, Function] = {"pad": Pad}
-BUILT_IN = {"read", *SOURCES, *STEPS}  # a recipe says `path` for read
-_TAKEN = {*BUILT_IN, *COLLATES, "map", "path", "weight", "steps", "sources", "mix", "then"}
+BUILT_IN = {"read": read, **SOURCES, **STEPS}  # a recipe says `path` for read
+_RESERVED = ("path", "weight", "steps", "sources", "mix", "then")  # the keys that give a recipe its structure
 
 _registered: dict[str, Function] = {}
 
@@ -50,7 +54,7 @@ def _add(name: str, function: F) -> F:
     if not name.strip() or name == "<lambda>":
         raise ConfigError(f'{function!r} needs a name: register("name")(function).')
     key = name.casefold()
-    if key in _TAKEN:
+    if key in _RESERVED:
         raise ConfigError(f"{name!r} has a meaning in recipes already. Choose another name.")
     if (first := _registered.setdefault(key, function)) is not function:
         raise ConfigError(f"{name!r} is registered already, as {_title(first)}. Choose another name.")
@@ -58,11 +62,9 @@ def _add(name: str, function: F) -> F:
 
 
 def find(name: str, built_in: dict[str, Function]) -> Function | None:
-    """An installed package is imported only when its entry point is named."""
+    """Looks among the registered names, then the entry points, then `built_in`. It imports only the package named."""
     key = name.casefold()
-    if key in _TAKEN:
-        return built_in.get(key)
-    offers = {} if key in _registered else {p.value: p for p in _entry_points() if p.name.casefold() == key}
+    offers = {} if key in _registered else {p.value: p for p in entry_points() if p.name.casefold() == key}
     if len(offers) > 1:
         raise ConfigError(f"Several installed packages offer {name!r}: {', '.join(offers)}. Uninstall one.")
     for value, point in offers.items():
@@ -71,17 +73,19 @@ def find(name: str, built_in: dict[str, Function]) -> Function | None:
         except Exception as error:
             raise ConfigError(f"{name!r} ({value}) cannot be imported: {error!r}") from error
         _add(name, function)
-    return _registered.get(key)
+    return _registered.get(key, built_in.get(key))
 
 
 def names(built_in: dict[str, Function]) -> list[str]:
-    return sorted({*built_in, *_registered, *(point.name.casefold() for point in _entry_points())})
+    return sorted({*built_in, *_registered, *(point.name.casefold() for point in entry_points())})
 
 
-def _entry_points() -> Any:
-    from importlib.metadata import entry_points
+@cache
+def entry_points() -> list[Any]:
+    """Listing them reads every installed package's metadata, so `read_recipe` has it done once for each recipe."""
+    from importlib import metadata
 
-    return entry_points(group=ENTRY_POINTS)
+    return [point for point in metadata.entry_points(group=ENTRY_POINTS) if point.name.casefold() not in _RESERVED]
 
 
 def _title(function: Function) -> str:

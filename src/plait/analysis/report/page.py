@@ -16,7 +16,7 @@ from plait.core.context import name_of
 from plait.core.step import Step
 
 _COLOURS = ("#3b6fd4", "#d9730d", "#1f9470", "#c2447f", "#7d5bd0", "#9a8410", "#1a8fb0", "#c9453a")
-_GREY = "#8b94a3"  # for the smaller sources, once the colours run out
+_GREY = "#8b94a3"  # for the smaller sources, when no colour is left
 _SAMPLES_EACH = 2
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
