@@ -21,6 +21,14 @@ def test_the_demo_agrees_with_itself_and_leaves_nothing(tmp_path, plait_cache):
     assert not [*tmp_path.iterdir(), *plait_cache.iterdir()]
 
 
+def test_a_terminal_gets_a_progress_bar_on_standard_error_only(cli, recipe, monkeypatch):
+    assert cli("verify r.yaml --steps 2 --json").err == ""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    result = cli("verify r.yaml --steps 2 --json")
+    assert result.json["ok"] and "Reading every row" in result.err
+
+
 def test_the_list_of_commands_has_whole_sentences(cli):
     listed = " ".join(cli("--help").out.partition("Commands:")[2].split())
     assert "..." not in listed and "resume on 3, and compare." in listed

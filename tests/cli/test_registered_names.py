@@ -28,6 +28,20 @@ def test_prepare_does_not_replace_a_users_shuffle_buffer(cli, recipe):
     assert prepared(cli) == (["repeat"], 16)
 
 
+def test_a_users_step_after_the_mix_keeps_its_path_in_the_new_recipe(cli, recipe):
+    folders = []
+
+    @plait.register
+    def cache(dataset, folder: Path):
+        folders.append(folder.resolve())
+        return dataset
+
+    recipe(steps=[], then=[{"cache": "mine"}])
+    assert cli("prepare r.yaml --out out --workers 1").code == 0
+    plait.load("out/recipe.yaml").close()
+    assert folders == [Path("mine").resolve()]
+
+
 def test_a_users_read_is_not_scanned_as_files(cli, recipe):
     plait.register("read")(lambda rows: plait.from_rows({"n": range(rows)}))
     recipe(sources=None, source={"read": 16}, steps=[])

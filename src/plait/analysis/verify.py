@@ -150,7 +150,8 @@ def _failures(rows: pa.Table, pipeline: Callable[[pa.Table], Step]) -> dict[int,
             index, error = found
             if isinstance(error, ConfigError):
                 raise error from error.__cause__
-            if alone := first_bad_row(1, partial(attempt, done + index), PlaitError) if index else found:
+            alone = first_bad_row(1, partial(attempt, done + index), PlaitError) if index else found
+            if alone:
                 causes[done + index] = reason_of(cast(PlaitError, alone[1]))
             else:
                 causes[done] = _TOGETHER.format(index + 1, error)

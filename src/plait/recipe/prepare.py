@@ -124,8 +124,9 @@ def _training_steps(steps: Sequence[Call]) -> list[Any]:
 
 def _written(call: Call) -> Any:
     """A call as YAML data. Its paths are the resolved ones, because the new recipe lies in another folder."""
+    resolved = {key: str(value) if isinstance(value, Path) else value for key, value in call.arguments.items()}
     arguments = {
-        key: call.arguments[key] if isinstance(call.arguments[key], str | list) else part.plain()
+        key: resolved[key] if isinstance(resolved[key], str | list) else part.plain()
         for key, part in call.parts.items()
     }
     return {call.name: arguments} if arguments else call.name
