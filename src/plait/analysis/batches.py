@@ -1,0 +1,50 @@
+"""Reading global batches in one process, whatever RANK and WORLD_SIZE say."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+from plait.analysis.wording import counted
+from plait.errors import ConfigError, SharedLanesWarning
+from plait.io.progress import progress
+from plait.loader.loader import Loader
+
+# Loader options that give the whole global batch as it is before `collate`, and do not stop at max_steps.
+WHOLE: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "python", "collate": None, "steps": None}
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # in the repr of an image, or of most other objects
+
+
+def batches(loader: Loader, count: int) -> Iterator[Any]:
+    """The next batches, going on from epoch to epoch."""
+    stop, empty_epochs = loader.step + count, 0
+    while loader.step < stop:
+        before = loader.step
+        yield from islice(loader, stop - before)
+        empty_epochs = empty_epochs + 1 if loader.step == before else 0
+        if empty_epochs > 1:
+            raise ConfigError("The recipe gives no batches: it has no rows, or too few to fill one.")
+
+
+def simulate(make: Callable[..., Loader], world_size: int, *, steps: int, state: str = "") -> tuple[list[int], str]:
+    """Reads with all the ranks of a job. Returns a hash of each global batch, and the ranks' last states as JSON."""
+    options = {**WHOLE, "world_size": world_size, "uneven": True, "prefetch": 0}
+    with ExitStack() as stack:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SharedLanesWarning)  # the user did not choose this world size
+            ranks = [stack.enter_context(make(**{**options, "rank": rank})) for rank in range(world_size)]
+        if state:
+            for rank in ranks:
+                rank.load_state_dict(json.loads(state))
+        advance = stack.enter_context(progress(f"Running {counted(world_size, 'rank')}", steps))
+        hashes = []
+        for parts in zip(*(batches(rank, steps) for rank in ranks), strict=True):
+            batch = {name: [value for part in parts for value in part[name]] for name in parts[0]}
+            hashes.append(hash(_ADDRESS.sub("", repr(batch))))  # as text, NaN equals NaN
+            advance(1)
+        return hashes, json.dumps([rank.state_dict() for rank in ranks], separators=(",", ":"))

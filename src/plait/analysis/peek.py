@@ -1,0 +1,71 @@
+"""The global batch at one step of a run, with its tokens decoded to text."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from plait.analysis.batches import WHOLE, batches
+from plait.analysis.probes import lineages
+from plait.core.context import name_of
+from plait.io.progress import progress
+from plait.recipe.parse import Recipe
+from plait.tokenizers.tokenizer import load_tokenizer
+
+
+def batch_at(recipe: Recipe, step: int, states: Sequence[Any] = ()) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """A step's batch, and its trace."""
+    if (end := recipe.options.get("steps")) is not None and step >= end:
+        warnings.warn(f"The recipe ends the run before this step (max_steps: {end}).", stacklevel=1)
+    with recipe.loader(**WHOLE, prefetch=0) as loader:
+        if states:
+            loader.load_state_dict(list(states))
+        if not recipe.dataset._step.traits.indexed:  # it must read up to the step, so seek in strides to show progress
+            start = loader.step if loader.step <= step else 0
+            stride = max(1000, (step - start) // 50)
+            with progress(f"Reading up to step {step:,}", step - start) as advance:
+                for stop in range(start + stride, step, stride):
+                    loader.seek(stop)
+                    advance(stride)
+        loader.seek(step)
+        return next(batches(loader, 1)), loader.trace()
+
+
+def decoded_rows(recipe: Recipe, step: int, states: Sequence[Any] = (), tokenizer: str | None = None) -> list[Any]:
+    batch, pieces = batch_at(recipe, step, states)
+    sources: dict[int, dict[str, None]] = defaultdict(dict)
+    for piece in pieces:
+        sources[piece["slot"]][piece["source"]] = None
+    decoder = cache(lambda name: _loaded(tokenizer) if tokenizer else _decoder(recipe, name))
+    rows = []
+    for slot, values in enumerate(zip(*batch.values(), strict=True)):
+        columns, names = dict(zip(batch, values, strict=True)), list(sources[slot])
+        decode = decoder(names[0]) if names else None
+        decoded = {name: decode(ids) for name, ids in columns.items() if decode and _holds_tokens(name, ids)}
+        rows.append({"slot": slot, "sources": names, "decoded": decoded, "columns": columns})
+    return rows
+
+
+def _holds_tokens(name: str, value: Any) -> bool:
+    named = name.endswith(("input_ids", "labels", "tokens"))
+    return named and isinstance(value, list) and all(type(each) is int for each in value)
+
+
+def _decoder(recipe: Recipe, source: str) -> Callable[[list[int]], str] | None:
+    steps = [step for path, each in lineages(recipe.dataset._step).items() if name_of(path) == source for step in each]
+    for step in reversed(steps):
+        if hasattr(step, "tokenizer"):
+            decode: Callable[[list[int]], str] = step.tokenizer.decode
+            return decode
+    # A cache hides the steps before it from the pipeline, but the recipe still names their tokenizer.
+    calls = [call for each in recipe.sources if source in (each.name, "data") for call in each.steps]
+    specs = [call.arguments["tokenizer"] for call in calls if call.built_in in ("tokenize", "chat")]
+    return _loaded(specs[-1]) if specs else None
+
+
+@cache
+def _loaded(spec: str) -> Callable[[list[int]], str]:
+    return load_tokenizer(spec, eos=False).decode
