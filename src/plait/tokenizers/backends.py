@@ -1,4 +1,4 @@
-"""The libraries that turn text into ids, behind one small face. None adds BOS or EOS, pads or truncates."""
+"""The libraries that turn text into ids, behind one interface. None adds BOS or EOS, pads or truncates."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import array
 import copy
 import functools
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,13 +20,13 @@ from plait.errors import import_extra
 from plait.rows.buffers import offsets_in
 from plait.tokenizers.fingerprint import PROBES, describe_json, digest
 
-Ints = NDArray[np.integer[Any]]
-Encoded = tuple[Ints, Ints]  # every text's ids end to end, and the number of ids in each text
-Frame = tuple[tuple[int, ...], tuple[int, ...]]  # the ids before a document, and those after it
+IntArray = NDArray[np.integer[Any]]  # of any width
+Encoded = tuple[IntArray, IntArray]  # every text's ids end to end, and the number of ids in each text
+Affixes = tuple[tuple[int, ...], tuple[int, ...]]  # the ids before a document, and those after it
 
 
 class Backend(ABC):
-    """Immutable once made, so threads share it."""
+    """A backend never changes once it is made, and several threads may call it at once."""
 
     # What the tokenizer's own post-processor puts around a text.
     prefix: tuple[int, ...] = ()
@@ -36,21 +37,28 @@ class Backend(ABC):
     def encode(self, texts: list[str]) -> Encoded: ...
 
     @abstractmethod
-    def decode(self, ids: list[int]) -> str: ...
+    def _decode(self, ids: list[int]) -> str: ...
 
     @abstractmethod
     def token_id(self, token: str) -> int | None: ...
 
     @abstractmethod
-    def knows(self, token_id: int) -> bool: ...
+    def _has_id(self, token_id: int) -> bool: ...
 
     @abstractmethod
     def describe(self) -> object:
         """The vocabulary, in a form that no library's version changes."""
 
-    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
-        """Like `encode`, as int32, with the frame's ids around each text's."""
-        return _framed(self.encode(texts.to_pylist()), frame)
+    def is_token(self, token_id: int) -> bool:
+        return 0 <= token_id < 2**31 and self._has_id(token_id)
+
+    def decode(self, ids: Iterable[Any]) -> str:
+        """Special tokens are shown. Ids that are no token, such as a label's -100, are left out."""
+        return self._decode(list(filter(self.is_token, map(int, ids))))
+
+    def encode_documents(self, texts: pa.LargeStringArray, affixes: Affixes) -> Encoded:
+        """Like `encode`, but as int32, and with the affixes around each text's ids."""
+        return _with_affixes(self.encode(texts.to_pylist()), affixes)
 
     def encode_chats(self, texts: list[str]) -> Encoded:
         """Like `encode`, for text whose special tokens a template wrote."""
@@ -60,12 +68,12 @@ class Backend(ABC):
     def fingerprint(self) -> str:
         return digest(self.describe(), [each.tolist() for each in self.encode(PROBES)])
 
-    def _learn_frame(self, framed: list[int]) -> None:
+    def _learn_affixes(self, processed: list[int]) -> None:
         """Sets `prefix` and `suffix`, given the first probe's ids after the post-processor."""
         bare = self.encode(PROBES[:1])[0].tolist()
-        starts = [at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare]
-        start = starts[0] if bare else len(framed) // 2
-        self.prefix, self.suffix = tuple(framed[:start]), tuple(framed[start + len(bare) :])
+        starts = [at for at in range(len(processed) + 1) if processed[at : at + len(bare)] == bare]
+        start = starts[0] if bare else len(processed) // 2
+        self.prefix, self.suffix = tuple(processed[:start]), tuple(processed[start + len(bare) :])
 
 
 def _from_lists(lists: Iterable[list[int]]) -> Encoded:
@@ -77,24 +85,24 @@ def _from_lists(lists: Iterable[list[int]]) -> Encoded:
 
 
 def _from_arrays(arrays: Sequence[Any], dtype: type[np.integer[Any]]) -> Encoded:
-    # np.concatenate lets go of the GIL for every array, and beside a busy thread waits 5 ms to get it back.
+    # Not np.concatenate: it releases the GIL for every array, and beside a busy thread waits 5 ms each time.
     return np.frombuffer(b"".join(arrays), dtype), np.fromiter(map(len, arrays), np.int64, len(arrays))
 
 
-def _framed(encoded: Encoded, frame: Frame) -> Encoded:
-    (ids, lengths), (prefix, suffix) = encoded, frame
+def _with_affixes(encoded: Encoded, affixes: Affixes) -> Encoded:
+    (ids, lengths), (prefix, suffix) = encoded, affixes
     lengths = lengths + (len(prefix) + len(suffix))
     ends = np.cumsum(lengths)
-    framed, is_text = np.empty(lengths.sum(), np.int32), np.ones(lengths.sum(), bool)
+    joined, is_text = np.empty(lengths.sum(), np.int32), np.ones(lengths.sum(), bool)
     for places, tokens in (ends - lengths, prefix), (ends - len(suffix), suffix):
         for shift, token in enumerate(tokens):
-            framed[places + shift], is_text[places + shift] = token, False
-    framed[is_text] = ids
-    return framed, lengths
+            joined[places + shift], is_text[places + shift] = token, False
+    joined[is_text] = ids
+    return joined, lengths
 
 
 class Bytes(Backend):
-    """0 pads, 1 begins, 2 ends, and each UTF-8 byte is its value + 4."""
+    """Id 0 is padding, 1 is BOS and 2 is EOS. The id of a UTF-8 byte is its value plus 4."""
 
     prefix = (1,)
 
@@ -105,14 +113,14 @@ class Bytes(Backend):
         data, lengths = _from_arrays([text.encode() for text in texts], np.uint8)
         return data + np.uint8(4), lengths
 
-    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+    def encode_documents(self, texts: pa.LargeStringArray, affixes: Affixes) -> Encoded:
         offsets = offsets_in(texts)
         data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
         if data.max(initial=0) > 244:  # adding 4 could wrap around
             raise ValueError("it is not UTF-8")
-        return _framed((data + np.uint8(4), np.diff(offsets)), frame)
+        return _with_affixes((data + np.uint8(4), np.diff(offsets)), affixes)
 
-    def decode(self, ids: list[int]) -> str:
+    def _decode(self, ids: list[int]) -> str:
         marks = (b"<pad>", b"<s>", b"</s>", b"<3>")
         return b"".join(marks[i] if i < 4 else bytes([i - 4]) for i in ids).decode(errors="replace")
 
@@ -120,7 +128,7 @@ class Bytes(Backend):
         data = token.encode(errors="replace")
         return data[0] + 4 if len(data) == 1 and token.isascii() else None
 
-    def knows(self, token_id: int) -> bool:
+    def _has_id(self, token_id: int) -> bool:
         return token_id < 260
 
     def describe(self) -> object:
@@ -139,7 +147,7 @@ class _Outline(msgspec.Struct):
 
 
 class HuggingFace(Backend):
-    """A tokenizer.json on tokenizers 0.23 or 1.0. Built from its text, so nobody else holds the object."""
+    """A tokenizer.json on tokenizers 0.23 or 1.0. It is built from the JSON, so a user's edits cannot reach it."""
 
     def __init__(self, json: bytes, split_specials: bool) -> None:
         self._json, self._split_specials = json, split_specials
@@ -164,7 +172,7 @@ class HuggingFace(Backend):
         marked = [each["content"] for each in outline.added_tokens if each.get("special")]
         self.specials = {token: self._added[token] for token in marked}
         self.roles = outline.role_to_token or {}
-        self._learn_frame(built.encode(PROBES[0]).ids)
+        self._learn_affixes(built.encode(PROBES[0]).ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_json, (self._json, self._split_specials)
@@ -174,20 +182,21 @@ class HuggingFace(Backend):
             return _from_lists(each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False))
         return self._encode_compiled(texts, ((), ()))
 
-    def encode_documents(self, texts: pa.LargeStringArray, frame: Frame) -> Encoded:
+    def encode_documents(self, texts: pa.LargeStringArray, affixes: Affixes) -> Encoded:
         if not self._compiled:
-            return super().encode_documents(texts, frame)
-        return self._encode_compiled(texts.to_pylist(), frame)  # so fast that one pass less over the ids shows
+            return super().encode_documents(texts, affixes)
+        return self._encode_compiled(texts.to_pylist(), affixes)
 
-    def _encode_compiled(self, texts: list[str], frame: Frame) -> Encoded:
+    def _encode_compiled(self, texts: list[str], affixes: Affixes) -> Encoded:
+        """Adds the affixes as it joins the ids: tokenizers 1.0 is so fast that a second pass would be noticed."""
         encodings = self._built.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=self._split_specials
         )
-        prefix, gap = frame[0], np.array(frame[1] + frame[0], np.int64)
+        prefix, gap = affixes[0], np.array(affixes[1] + affixes[0], np.int64)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings)) + len(gap)
         ids, at = np.empty(int(lengths.sum()) + len(prefix), np.int32), len(prefix)
         ids[:at] = prefix
-        # The ids come as int64 copies. A few documents at a time, those never leave the processor's cache.
+        # The ids come as int64 copies. Joining a few documents at a time keeps those in the processor's cache.
         for start in range(0, len(encodings), 16):
             arrays: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in encodings[start : start + 16]]
             joined = np.frombuffer(gap.tobytes().join([*arrays, b""]), np.int64)
@@ -195,14 +204,14 @@ class HuggingFace(Backend):
             at += len(joined)
         return ids[: len(ids) - len(prefix)], lengths
 
-    def decode(self, ids: list[int]) -> str:
+    def _decode(self, ids: list[int]) -> str:
         return str(self._built.decode(ids, skip_special_tokens=False))
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._built.token_to_id(token)
         return found
 
-    def knows(self, token_id: int) -> bool:
+    def _has_id(self, token_id: int) -> bool:
         return self._built.id_to_token(token_id) is not None
 
     def describe(self) -> object:
@@ -226,7 +235,7 @@ class Tiktoken(Backend):
     def encode_chats(self, texts: list[str]) -> Encoded:
         return _from_lists(self._encoding.encode(text, allowed_special="all") for text in texts)
 
-    def decode(self, ids: list[int]) -> str:
+    def _decode(self, ids: list[int]) -> str:
         return str(self._encoding.decode(ids))
 
     def token_id(self, token: str) -> int | None:
@@ -235,7 +244,7 @@ class Tiktoken(Backend):
         except KeyError:
             return None
 
-    def knows(self, token_id: int) -> bool:
+    def _has_id(self, token_id: int) -> bool:
         try:
             return self._encoding.decode_single_token_bytes(token_id) is not None
         except KeyError:
@@ -252,23 +261,29 @@ from_tiktoken = functools.lru_cache(maxsize=8)(Tiktoken)
 class PythonTokenizer(Backend):
     """A transformers tokenizer that has no tokenizer.json, such as ByT5's."""
 
+    # This is a user's code, which may keep state between calls, on the object or on its class.
+    _lock = threading.RLock()
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = copy.deepcopy(tokenizer)
         self._vocabulary: dict[str, int] = dict(sorted(tokenizer.get_vocab().items()))
         self._ids = frozenset(self._vocabulary.values())
         self.specials = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
-        self._learn_frame(self._tokenizer.encode(PROBES[0], verbose=False))
+        with self._lock:
+            self._learn_affixes(self._tokenizer.encode(PROBES[0], verbose=False))
 
     def encode(self, texts: list[str]) -> Encoded:
-        return _from_lists(self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+        with self._lock:
+            return _from_lists(self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids))
+    def _decode(self, ids: list[int]) -> str:
+        with self._lock:
+            return str(self._tokenizer.decode(ids))
 
     def token_id(self, token: str) -> int | None:
         return self._vocabulary.get(token)
 
-    def knows(self, token_id: int) -> bool:
+    def _has_id(self, token_id: int) -> bool:
         return token_id in self._ids
 
     def describe(self) -> object:

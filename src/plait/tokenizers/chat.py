@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, RowError, import_extra, one_of, whole_number
 from plait.rows.conventions import IGNORED
-from plait.tokenizers.backends import Encoded, Ints
+from plait.tokenizers.backends import Encoded, IntArray
 from plait.tokenizers.fingerprint import digest
-from plait.tokenizers.specs import open_spec
-from plait.tokenizers.tokenizer import decode, token_lists
+from plait.tokenizers.resolve import resolve
+from plait.tokenizers.tokenizer import token_lists
 
-_ROWS = 256  # chats in one call to the tokenizer, which bounds the memory in flight
+_CHATS_AT_ONCE = 256  # in one call to the tokenizer, which bounds the memory in flight
 
 
 class Chat:
@@ -41,30 +41,33 @@ class Chat:
         import_extra("jinja2", "tokenizers")
         from plait.tokenizers.template import Template
 
-        spec = open_spec(tokenizer)
-        self.name, self._engine = spec.name, spec.engine
-        source = _default(spec.setting("chat_template")) if template is None else template
+        resolved = resolve(tokenizer)
+        self.name, self._backend = resolved.name, resolved.backend
+        source = _default(resolved.setting("chat_template")) if template is None else template
         if source is None:
             raise ConfigError(f"{self.name} has no chat template. Use an instruction-tuned model's, or pass template=.")
         if not isinstance(source, str):
             raise ConfigError(f"template must be Jinja text, not {source!r}.")
-        specials = sorted(self._engine.specials, key=len, reverse=True)
-        self._template = Template(source, spec.text, tuple(specials))
+        specials = sorted(self._backend.specials, key=len, reverse=True)
+        self._template = Template(source, resolved.text, tuple(specials))
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self._special_ids = np.array(list(self._engine.specials.values()), np.int64)
+        self._special_ids = np.array(list(self._backend.specials.values()), np.int64)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         template = self._template.source, self._template.tokens
-        return digest(self._engine.fingerprint, template, self.columns, self._max_length, self._truncate)
+        return digest(self._backend.fingerprint, template, self.columns, self._max_length, self._truncate)
 
-    def encode(self, columns: dict[str, list[Any]]) -> tuple[pa.LargeListArray, pa.LargeListArray, Ints]:
-        """input_ids, labels, and the number of tokens cut from each row. Raises RowError for a bad row."""
+    def encode(self, columns: dict[str, list[Any]]) -> tuple[pa.LargeListArray, pa.LargeListArray, IntArray]:
+        """input_ids, labels, and the number of tokens cut from each row. Raises RowError for a bad row.
+
+        It changes nothing on the Chat or its template, so threads may call it at once.
+        """
         rows = list(zip(*(columns[name] for name in self.columns), strict=True))
-        ids: list[Ints] = [np.zeros(0, np.int32)]  # an empty first row gives the offsets their leading 0
+        ids: list[IntArray] = [np.zeros(0, np.int32)]  # an empty first row gives the offsets their leading 0
         labels, cut = ids.copy(), []
-        for first in range(0, len(rows), _ROWS):
-            chats = [self._render(index, row) for index, row in enumerate(rows[first : first + _ROWS], first)]
+        for first in range(0, len(rows), _CHATS_AT_ONCE):
+            chats = [self._render(index, row) for index, row in enumerate(rows[first : first + _CHATS_AT_ONCE], first)]
             for whole, is_response in self._tokenize(chats):
                 extra = max(0, len(whole) - (self._max_length or len(whole)))
                 kept = slice(extra, None) if self._truncate == "left" else slice(len(whole) - extra)
@@ -79,7 +82,7 @@ class Chat:
         )
 
     def decode(self, ids: Iterable[int]) -> str:
-        return decode(self._engine, ids)
+        return self._backend.decode(ids)
 
     def _render(self, index: int, row: tuple[Any, ...]) -> tuple[str, list[tuple[int, int]]]:
         try:
@@ -100,13 +103,13 @@ class Chat:
             raise RowError(index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out")
         return text, spans
 
-    def _tokenize(self, chats: list[tuple[str, list[tuple[int, int]]]]) -> Iterable[tuple[Ints, Any]]:
+    def _tokenize(self, chats: list[tuple[str, list[tuple[int, int]]]]) -> Iterable[tuple[IntArray, Any]]:
         """Each chat's ids, and which of them overlap a response.
 
-        tokenizers 1.0 gives no offsets. So the text that leads up to each edge of a response is encoded too,
-        and the edge lies where those ids stop agreeing with the whole chat's.
+        tokenizers 1.0 gives no offsets. So for each edge of a response, the text that leads up to it (its "lead")
+        is encoded too. The edge lies where the lead's ids stop agreeing with those of the whole chat.
         """
-        wholes = _rows(self._engine.encode_chats([text for text, _ in chats]))
+        wholes = _split(self._backend.encode_chats([text for text, _ in chats]))
         anchors, leads = [], []
         for (text, spans), whole in zip(chats, wholes, strict=True):
             characters, tokens = self._anchors(text, whole)
@@ -114,37 +117,35 @@ class Chat:
                 nearest = bisect.bisect_right(characters, edge) - 1
                 anchors.append(tokens[nearest])
                 leads.append(text[characters[nearest] : edge])
-        edges = zip(anchors, _rows(self._engine.encode_chats(leads)), strict=True)
+        edges = zip(anchors, _split(self._backend.encode_chats(leads)), strict=True)
         for (_, spans), whole in zip(chats, wholes, strict=True):
             is_response = np.zeros(len(whole), bool)
             for first, last in spans:
-                (start, _), (stop, straddles) = (
-                    _agreement(whole, *next(edges)),
-                    _agreement(whole, *next(edges)),
-                )
+                start, _ = _agreement(whole, *next(edges))
+                stop, straddles = _agreement(whole, *next(edges))
                 is_response[start : stop + straddles] |= first < last
             yield whole, is_response
 
-    def _anchors(self, text: str, whole: Ints) -> tuple[list[int], list[int]]:
+    def _anchors(self, text: str, whole: IntArray) -> tuple[list[int], list[int]]:
         """Where special tokens start, in characters and in tokens.
 
-        Encoding begins afresh at each, so leads can start there, and a long chat costs linear time.
+        A tokenizer starts afresh at each, so a lead can start at the nearest one. That keeps a long chat's cost linear.
         """
         found = list(self._special.finditer(text))
         tokens = np.flatnonzero(np.isin(whole, self._special_ids))
-        if whole[tokens].tolist() != [self._engine.specials[match[0]] for match in found]:
+        if whole[tokens].tolist() != [self._backend.specials[match[0]] for match in found]:
             return [0], [0]
         return [0, *(match.start() for match in found)], [0, *tokens.tolist()]
 
 
-def _agreement(whole: Ints, anchor: int, lead: Ints) -> tuple[int, bool]:
+def _agreement(whole: IntArray, anchor: int, lead: IntArray) -> tuple[int, bool]:
     """The first token that is not wholly before an edge, and whether it begins before the edge."""
     there = whole[anchor : anchor + len(lead)]
     differ = np.flatnonzero(there != lead[: len(there)])
     return (anchor + int(differ[0]), True) if len(differ) else (anchor + len(there), False)
 
 
-def _rows(encoded: Encoded) -> list[Ints]:
+def _split(encoded: Encoded) -> list[IntArray]:
     ids, lengths = encoded[0].astype(np.int32), encoded[1].tolist()
     return [ids[stop - length : stop] for stop, length in zip(np.cumsum(lengths), lengths, strict=True)]
 
@@ -183,7 +184,7 @@ def _messages(column: str, value: Any, role: str | None) -> list[dict[str, Any]]
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every message, and every tool call's arguments, the keys of all the others, as None."""
+    """Drops keys whose value is None: Arrow adds them to give all messages, or all tool calls, the same keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value

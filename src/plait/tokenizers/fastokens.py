@@ -1,4 +1,4 @@
-"""The opt-in engine for people whom transformers holds on tokenizers 0.23."""
+"""The backend of engine="fastokens": a faster encoder for those whom transformers keeps on tokenizers 0.23."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Fastokens(HuggingFace):
             raise ValueError("its ids differ from those of tokenizers")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _built, (self._reference,)
+        return _from_reference, (self._reference,)
 
     def encode(self, texts: list[str]) -> Encoded:
         ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self._split_specials)
@@ -38,7 +38,7 @@ class Fastokens(HuggingFace):
 
 
 @functools.lru_cache(maxsize=8)
-def _built(reference: HuggingFace) -> Fastokens:
+def _from_reference(reference: HuggingFace) -> Fastokens:
     return Fastokens(reference)
 
 
@@ -46,7 +46,7 @@ def on_fastokens(name: str, reference: Backend) -> Backend:
     try:
         if not isinstance(reference, HuggingFace):
             raise ValueError("it needs a tokenizer.json")
-        return _built(reference)
+        return _from_reference(reference)
     except ConfigError:
         raise
     except ValueError as error:

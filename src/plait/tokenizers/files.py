@@ -11,10 +11,10 @@ import msgspec
 
 from plait.errors import ConfigError, import_extra
 
-SPECS = '"bytes", a Hugging Face name, a tokenizer.json or its folder, a tokenizer object or a tiktoken encoding'
+ACCEPTED = '"bytes", a Hugging Face name, a tokenizer.json or its folder, a tokenizer object or a tiktoken encoding'
 
 
-class Files:
+class TokenizerFiles:
     """A tokenizer.json and the settings beside it. Each is fetched only when something asks for it."""
 
     def __init__(self, spec: str | os.PathLike[str]) -> None:
@@ -22,7 +22,7 @@ class Files:
         path = Path(spec).expanduser()
         self._repo = None
         if not self.name:  # Path would take it for the working folder
-            raise ConfigError(f"The tokenizer '' does not exist. A tokenizer is {SPECS}.")
+            raise ConfigError(f"The tokenizer '' does not exist. A tokenizer is {ACCEPTED}.")
         if path.is_file():
             self.main = path
         elif (path / "tokenizer.json").is_file():
@@ -35,11 +35,11 @@ class Files:
             if found is None:
                 raise ConfigError(
                     f"{spec!r} is not a file, and Hugging Face gives no tokenizer.json by that name. "
-                    f"Check the name, your login and HF_HUB_OFFLINE. A tokenizer is {SPECS}."
+                    f"Check the name, your login and HF_HUB_OFFLINE. A tokenizer is {ACCEPTED}."
                 )
             self.main = found
         else:
-            raise ConfigError(f"The tokenizer {self.name!r} does not exist. A tokenizer is {SPECS}.")
+            raise ConfigError(f"The tokenizer {self.name!r} does not exist. A tokenizer is {ACCEPTED}.")
 
     def setting(self, key: str) -> Any:
         """The chat template, or the token that tokenizer_config.json names for a role such as "eos_token"."""
@@ -50,7 +50,7 @@ class Files:
         path = self._find("chat_template.jinja", download=not value)
         return path.read_text("utf-8") if path else value
 
-    def last_resort(self, role: str) -> Any:
+    def fallback_token(self, role: str) -> Any:
         """The token's id or text, for a role that tokenizer_config.json leaves to a class in transformers."""
         token_id = self._json("config.json").get(f"{role}_id")
         return token_id if isinstance(token_id, int) else _content(self._json("special_tokens_map.json").get(role))
@@ -79,7 +79,7 @@ def _content(token: Any) -> Any:
 
 
 def _cached(repo: str, file: str) -> Path | None:
-    # The cache's layout is documented, and importing the code that reads it takes a fifth of a second.
+    # This reads the cache's documented layout itself, because importing the Hub's code for it takes 0.2 s.
     cache = import_extra("huggingface_hub.constants", "tokenizers").HF_HUB_CACHE
     folder = Path(cache) / f"models--{repo.replace('/', '--')}"
     try:
@@ -90,7 +90,10 @@ def _cached(repo: str, file: str) -> Path | None:
 
 
 def _download(repo: str, file: str, revision: str) -> Path | None:
-    """None when the Hub has no such file for us. A failed request is an error, or ranks could disagree."""
+    """None if the Hub has no such file, or denies access to it.
+
+    Any other failure is an error: a rank that went on without the file could tokenize unlike the others.
+    """
     hub = import_extra("huggingface_hub", "tokenizers")
     try:
         return Path(hub.hf_hub_download(repo, file, revision=revision))

@@ -1,4 +1,4 @@
-"""What identifies a tokenizer in saved states. Changing anything here makes those states foreign.
+"""What identifies a tokenizer in saved states. After any change here, those states would be refused.
 
 tokenizers 1.0 rewrites a file's normalizers and splitting rules into other components than 0.23 has, so
 they cannot be compared as written. The tables (vocabulary, merges, added tokens) and patterns are hashed,
@@ -55,12 +55,12 @@ def describe_json(json: bytes, added_ids: dict[str, int]) -> object:
 
 
 def _patterns(rule: dict[str, Any] | None) -> Iterator[tuple[str, str | None]]:
-    """What Replace and Split rules look for, since no probe can be counted on to hold it."""
+    """The patterns of Replace and Split rules. They are hashed because the probes may never match them."""
     rule = rule or {}
     for each in rule.get("normalizers") or rule.get("pretokenizers") or ():
         yield from _patterns(each)
     for pattern in rule.get("pattern", {}).values():
-        # Left to the probes: what 1.0 spells out for ByteLevel (in its own syntax) and for Metaspace.
+        # 1.0 writes ByteLevel and Metaspace as patterns, and 0.23 does not. Those are skipped, so that both agree.
         if isinstance(pattern, dict):
             pattern = pattern["pattern"] if pattern.get("syntax") == "oniguruma" else " "
         if pattern not in (" ", "\u2581"):

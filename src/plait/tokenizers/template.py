@@ -20,7 +20,7 @@ from plait.errors import ConfigError
 Message = dict[str, Any]
 Span = tuple[int, int]  # characters
 
-# Unicode keeps U+FDD0 for a program's own use.
+# Markers that are written into the text and found again. Unicode reserves U+FDD0 for such private use.
 _EDGE, _STAND_IN = "\ufdd0plait-edge\ufdd0", "\ufdd0plait-response\ufdd0"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # Templates that print today's date get this one, or a resumed run would see other tokens.
@@ -82,8 +82,8 @@ class Template:
         head, found, tail = self._render(swapped).partition(_STAND_IN)
         if not found:
             raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
-        start = _shared(text, head)
-        stop = len(text) - _shared(text[start:][::-1], tail[::-1])
+        start = _common_prefix_length(text, head)
+        stop = len(text) - _common_prefix_length(text[start:][::-1], tail[::-1])
         rest = text[stop:].lstrip()
         ending = max((token for token in self._specials if rest.startswith(token)), key=len, default="")
         return start, len(text) - len(rest) + len(ending)
@@ -94,8 +94,7 @@ class Template:
         )
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of the start that both have."""
+def _common_prefix_length(one: str, other: str) -> int:
     most = min(len(one), len(other))
     return bisect.bisect_left(range(1, most + 1), True, key=lambda size: one[:size] != other[:size])
 

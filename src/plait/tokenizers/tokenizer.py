@@ -12,85 +12,82 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import ConfigError, RowError, one_of, suggest
+from plait.errors import ConfigError, RowError, first_bad_row, one_of, suggest
 from plait.order.grouping import offsets_of
-from plait.tokenizers.backends import Backend, Encoded, Ints
+from plait.rows.buffers import to_arrow
+from plait.tokenizers.backends import Backend, Encoded, IntArray
 from plait.tokenizers.fastokens import on_fastokens
 from plait.tokenizers.fingerprint import digest
-from plait.tokenizers.specs import Spec, open_spec
+from plait.tokenizers.resolve import ResolvedTokenizer, resolve
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     name: str
-    engine: Backend
+    backend: Backend
     suffix: tuple[int, ...]  # follows every document
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest(self.engine.fingerprint, self.engine.prefix, self.suffix)
+        return digest(self.backend.fingerprint, self.backend.prefix, self.suffix)
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
-        """Raises RowError for a document that the tokenizer cannot take."""
-        ids, lengths = self._encode(texts, 0)
+        """Raises RowError for a document that the tokenizer cannot take. Threads may call it at once."""
+        try:
+            ids, lengths = self._encode(texts)
+        except RowError as error:
+            found = first_bad_row(len(texts), lambda count: self._encode(texts[:count]), RowError)
+            # If no document fails again, the error was transient. It is still raised, but names no row.
+            raise (found[1] if found else error.__cause__ or error) from None
         return token_lists(ids, offsets_of(lengths.astype(np.int64)))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return decode(self.engine, ids)
+        return self.backend.decode(ids)
 
-    def _encode(self, texts: pa.LargeStringArray, first: int) -> Encoded:
+    def _encode(self, texts: pa.LargeStringArray) -> Encoded:
+        """A failure is blamed on the last document, which is right for the shortest prefix that fails."""
         try:
-            return self.engine.encode_documents(texts, (self.engine.prefix, self.suffix))
+            return self.backend.encode_documents(texts, (self.backend.prefix, self.suffix))
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # a panic in Rust is not an Exception
-            if len(texts) == 1:
-                raise RowError(first, f"the tokenizer {self.name} cannot encode it: {error}") from None
-            for index in range(len(texts)):
-                self._encode(texts.slice(index, 1), index)
-            raise
+            raise RowError(len(texts) - 1, f"the tokenizer {self.name} cannot encode it: {error}") from error
 
 
 def load_tokenizer(spec: Any, *, eos: bool | int | str = True, engine: str | None = None) -> Tokenizer:
     if engine is not None:
         one_of("engine", engine, ["fastokens"])
-    opened = open_spec(spec)
-    runner = opened.engine if engine is None else on_fastokens(opened.name, opened.engine)
-    return Tokenizer(opened.name, runner, _suffix(opened, eos))
+    resolved = resolve(spec)
+    backend = resolved.backend if engine is None else on_fastokens(resolved.name, resolved.backend)
+    return Tokenizer(resolved.name, backend, _suffix(resolved, eos))
 
 
-def _suffix(spec: Spec, eos: Any) -> tuple[int, ...]:
-    engine = spec.engine
-    if eos is False or (eos is True and engine.suffix):
-        return engine.suffix
+def _suffix(resolved: ResolvedTokenizer, eos: Any) -> tuple[int, ...]:
+    name, backend = resolved.name, resolved.backend
+    if eos is False or (eos is True and backend.suffix):
+        return backend.suffix
     if eos is True:
-        end = spec.token("eos_token")
+        end = resolved.token("eos_token")
         if end is None:
-            listed = ", ".join(map(repr, itertools.islice(engine.specials, 8))) or "none"
+            listed = ", ".join(map(repr, itertools.islice(backend.specials, 8))) or "none"
             raise ConfigError(
-                f"The tokenizer {spec.name} does not say which token ends a document. Name it with "
+                f"The tokenizer {name} does not say which token ends a document. Name it with "
                 f'eos="<token>" or eos=<id>, or pass eos=False to add none. Special tokens: {listed}.'
             )
     elif isinstance(eos, str):
-        end = engine.token_id(eos)
+        end = backend.token_id(eos)
         if end is None:
-            raise ConfigError(f"eos={eos!r} is not a token of {spec.name}. {suggest(eos, engine.specials)}")
+            raise ConfigError(f"eos={eos!r} is not a token of {name}. {suggest(eos, backend.specials)}")
     elif hasattr(eos, "__index__") and not isinstance(eos, np.bool_):
         end = operator.index(eos)
-        if not (0 <= end < 2**31 and engine.knows(end)):
-            raise ConfigError(f"eos={end} is not a token id of {spec.name}.")
+        if not backend.is_token(end):
+            raise ConfigError(f"eos={end} is not a token id of {name}.")
     else:
         raise ConfigError(f"eos must be True, False, a token or a token's id, not {eos!r}.")
-    return engine.suffix if engine.suffix[-1:] == (end,) else (*engine.suffix, end)
+    return backend.suffix if backend.suffix[-1:] == (end,) else (*backend.suffix, end)
 
 
-def token_lists(values: Ints, offsets: Ints) -> pa.LargeListArray:
+def token_lists(values: IntArray, offsets: IntArray) -> pa.LargeListArray:
     """Wraps int32 values and int64 offsets without a copy, and without pa.array, which imports pandas."""
-    child = pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(values)])
     buffers = [None, pa.py_buffer(offsets)]
-    return pa.Array.from_buffers(pa.large_list(pa.int32()), len(offsets) - 1, buffers, children=[child])
-
-
-def decode(engine: Backend, ids: Iterable[Any]) -> str:
-    """Special tokens are shown. Ids that are no token, such as a label's -100, are left out."""
-    return engine.decode([each for each in map(int, ids) if 0 <= each < 2**31 and engine.knows(each)])
+    return pa.Array.from_buffers(pa.large_list(pa.int32()), len(offsets) - 1, buffers, children=[to_arrow(values)])

@@ -19,7 +19,7 @@ from plait.loader.batches import VALID
 from plait.rows.conventions import IGNORED
 
 B = TypeVar("B")
-Columns = dict[str, Any]  # by path, such as "chosen.input_ids"
+ColumnsByPath = dict[str, Any]  # by path, such as "chosen.input_ids"
 
 
 class Microbatches(Sequence[B]):
@@ -38,7 +38,7 @@ class Microbatches(Sequence[B]):
     def __repr__(self) -> str:
         return f"Microbatches({self._parts!r})"
 
-    @cached_property  # counted on first use, as it waits for the device
+    @cached_property  # counted on first use, because counting waits for the device
     def targets(self) -> list[int]:
         """Each micro-batch's number of target tokens. Fillers have none."""
         return self._count_targets()
@@ -87,8 +87,8 @@ def microbatches(
     flag("shift", shift)
     columns = _columns(batch)
     rows = _row_count(columns)
-    token_paths = _chosen("tokens", tokens, columns) or _token_paths(columns)
-    target_paths = _chosen("targets", targets, columns) or _ending("labels", columns) or token_paths
+    token_paths = _given_paths("tokens", tokens, columns) or _token_paths(columns)
+    target_paths = _given_paths("targets", targets, columns) or _paths_named("labels", columns) or token_paths
     if shift and not target_paths:
         raise ConfigError(f"shift=True needs tokens to count: pass targets=, one of {list(columns)}.")
     for path in token_paths if rows and (tokens or max_tokens) else ():
@@ -133,7 +133,7 @@ def _edges_by_tokens(lengths: list[int], max_tokens: int, size: int | None) -> l
 
 
 def _edges_by_count(edges: list[int], count: int) -> list[int]:
-    """Halves the largest parts until there are `count`: that wastes less than fillers do."""
+    """Halves the largest parts until there are `count`. A filler would cost a forward pass and train nothing."""
     if len(edges) - 1 > count:
         raise ConfigError(
             f"This batch needs {len(edges) - 1} micro-batches, more than count={count}. "
@@ -175,7 +175,8 @@ def _map(node: Any, visit: Callable[[str, Any], Any], path: str = "") -> Any:
         return type(node)._make(map(child, node._fields, node))  # type: ignore[attr-defined]
     if not isinstance(node, list | tuple | range):
         return node
-    # Tuples group columns, and lists are columns. But [inputs, labels] is how a DataLoader gives a batch.
+    # A tuple is a group of columns, and a list is one column. The exception is a list of arrays at the top, since
+    # a DataLoader gives its batch as [inputs, labels].
     grouping = isinstance(node, tuple) and any(map(_holds_rows, node))
     if grouping or (not path and any(map(_is_array, node))):
         return type(node)(child(index, each) for index, each in enumerate(node))  # type: ignore[call-overload]
@@ -198,8 +199,8 @@ def _holds_sequences(column: Any) -> bool:
     return _holds_rows(column[0].as_py() if isinstance(column, pa.Array | pa.ChunkedArray) else column[0])
 
 
-def _columns(batch: Any) -> Columns:
-    columns: Columns = {}
+def _columns(batch: Any) -> ColumnsByPath:
+    columns: ColumnsByPath = {}
 
     def note(path: str, column: Any) -> Any:
         while path in columns:  # the keys 1 and "1", or "a.b" beside a nested "a"
@@ -211,7 +212,7 @@ def _columns(batch: Any) -> Columns:
     return columns
 
 
-def _row_count(columns: Columns) -> int:
+def _row_count(columns: ColumnsByPath) -> int:
     lengths = {path: len(column) for path, column in columns.items()}
     if not lengths:
         raise ConfigError("The batch has no column to cut: no array, tensor or list.")
@@ -227,7 +228,7 @@ def _slice(batch: B, start: int, stop: int) -> B:
 
 
 def _filler(batch: B) -> B:
-    """A real row, so that its loss is finite and touches every parameter. `_valid`, if there, is false."""
+    """A copy of the first row, marked as not valid. A real row has a finite loss, which reaches every parameter."""
 
     def first(path: str, column: Any) -> Any:
         head = column[:1]
@@ -241,7 +242,7 @@ def _filler(batch: B) -> B:
     return part
 
 
-def _chosen(argument: str, names: str | Iterable[str] | None, columns: Columns) -> list[str]:
+def _given_paths(argument: str, names: str | Iterable[str] | None, columns: ColumnsByPath) -> list[str]:
     paths = [] if names is None else list(column_names(argument, names))
     for path in paths:
         if path not in columns:
@@ -249,19 +250,19 @@ def _chosen(argument: str, names: str | Iterable[str] | None, columns: Columns) 
     return paths
 
 
-def _ending(name: str, columns: Columns) -> list[str]:
+def _paths_named(name: str, columns: ColumnsByPath) -> list[str]:
     """The column of that name, or else the likes of chosen_labels and rejected.labels."""
     return [name] if name in columns else [path for path in columns if path.endswith((f"_{name}", f".{name}"))]
 
 
-def _token_paths(columns: Columns) -> list[str]:
-    """Each column of input_ids, or in its place its mask, which knows padding from tokens."""
-    masks = [path for path in _ending("attention_mask", columns) if getattr(columns[path], "ndim", 2) == 2]
-    ids = _ending("input_ids", columns)
+def _token_paths(columns: ColumnsByPath) -> list[str]:
+    """Each column of input_ids or, where there is one, its mask, which tells padding from tokens."""
+    masks = [path for path in _paths_named("attention_mask", columns) if getattr(columns[path], "ndim", 2) == 2]
+    ids = _paths_named("input_ids", columns)
     return masks + [path for path in ids if path.removesuffix("input_ids") + "attention_mask" not in masks]
 
 
-def _counts(columns: Columns, paths: list[str], rows: int, shift: bool = False) -> npt.NDArray[np.int64]:
+def _counts(columns: ColumnsByPath, paths: list[str], rows: int, shift: bool = False) -> npt.NDArray[np.int64]:
     """Per row, the entries that are true in a mask, or not -100 in any other column."""
     total = np.zeros(rows, np.int64)
     for path in paths if rows else ():

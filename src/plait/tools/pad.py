@@ -14,12 +14,13 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, flag, one_of, suggest, whole_number
+from plait.rows.buffers import dtype_of, is_list, offsets_in, to_arrow, to_numpy
 from plait.rows.conventions import IGNORED
 
 T = TypeVar("T")
 Array = npt.NDArray[Any]
 
-# Columns that run beside input_ids, known by the end of their name, and what pads them.
+# A companion has a value for each token of input_ids. These are the endings of their names, and their pad values.
 COMPANIONS = {"labels": IGNORED, "special_tokens_mask": 1} | dict.fromkeys(
     ("mask", "masks", "token_type_ids", "position_ids", "segment_ids"), 0
 )
@@ -100,7 +101,7 @@ class Pad:
         tokens = {name: rows.lengths for name, rows in ragged.items() if _holds_tokens(name, rows)}
         added = cut = 0
         for name, rows in ragged.items():
-            # Labels or log-probabilities beside their tokens are those same tokens.
+            # A column with the lengths of a token column, such as its labels, is not counted a second time.
             if name in tokens or not any(np.array_equal(rows.lengths, each) for each in tokens.values()):
                 room = self._width(name, rows) - rows.lengths
                 added += int(room[room > 0].sum())
@@ -111,7 +112,7 @@ class Pad:
         settings = (getattr(self, argument) for argument in _CHECKS)
         return [name for setting in settings if isinstance(setting, Mapping) for name in setting]
 
-    def _ragged(self, columns: dict[str, Any]) -> dict[str, _Rows]:
+    def _ragged(self, columns: dict[str, Any]) -> dict[str, _RaggedColumn]:
         named = self._named()
         for name in named:
             if name not in columns:
@@ -122,7 +123,7 @@ class Pad:
                 continue
             leader = _leader(name, columns)
             expected = name in named or name.endswith("input_ids") or leader is not None
-            if rows := _rows(name, column, expected, columns):
+            if rows := _as_ragged(name, column, expected, columns):
                 rows.leader = leader
                 ragged[name] = rows
             elif name in named:
@@ -131,7 +132,7 @@ class Pad:
             raise ConfigError(f"Pad found no lists of numbers in {list(columns)}. Tokenize first.")
         return ragged
 
-    def _width(self, name: str, rows: _Rows) -> int:
+    def _width(self, name: str, rows: _RaggedColumn) -> int:
         longest = int(rows.lengths.max(initial=0))
         length: int | None = _setting(self.length, name, rows.leader)
         if length is None:
@@ -144,7 +145,7 @@ class Pad:
             )
         return length
 
-    def _value(self, name: str, rows: _Rows) -> Any:
+    def _value(self, name: str, rows: _RaggedColumn) -> Any:
         if self.values and name in self.values:
             return self.values[name]
         if not _holds_tokens(name, rows):
@@ -180,7 +181,7 @@ def _companion(name: str) -> str:
 
 
 def _leader(name: str, columns: Collection[str]) -> str | None:
-    """The token column that `name` runs beside, as chosen_labels runs beside chosen_input_ids."""
+    """The token column whose settings `name` follows, as chosen_labels follows chosen_input_ids."""
     stems = [each.removesuffix("input_ids") for each in columns if each.endswith("input_ids")]
     leaders = [f"{stem}input_ids" for stem in stems if name.startswith(stem) and _companion(name)]
     masked = (each for each in columns if _mask_of(each) == name)
@@ -191,7 +192,7 @@ def _mask_of(name: str) -> str:
     return name.removesuffix("input_ids") + "attention_mask" if name.endswith("input_ids") else f"{name}_mask"
 
 
-def _holds_tokens(name: str, rows: _Rows) -> bool:
+def _holds_tokens(name: str, rows: _RaggedColumn) -> bool:
     return rows.integers and not _companion(name)
 
 
@@ -202,8 +203,8 @@ def _setting(setting: Any, name: str, leader: str | None) -> Any:
 def _uncut(lengths: Array, width: int, side: str) -> Array:
     """Which values of the joined rows are left when each row is cut to `width`."""
     kept = np.minimum(lengths, width)
-    runs = [kept, lengths - kept] if side == "right" else [lengths - kept, kept]
-    return np.repeat(np.tile([side == "right", side == "left"], len(lengths)), np.stack(runs, 1).ravel())
+    counts = [kept, lengths - kept] if side == "right" else [lengths - kept, kept]
+    return np.repeat(np.tile([side == "right", side == "left"], len(lengths)), np.stack(counts, 1).ravel())
 
 
 def _filled(name: str, shape: tuple[int, ...], value: Any, dtype: np.dtype[Any]) -> Array:
@@ -223,7 +224,7 @@ def _columns(batch: Any) -> dict[str, Any]:
 
 
 @dataclass
-class _Rows:
+class _RaggedColumn:
     """One ragged column, seen through NumPy whatever its format."""
 
     lengths: Array
@@ -233,18 +234,17 @@ class _Rows:
     leader: str | None = None  # the column whose settings it follows
 
 
-def _rows(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _Rows | None:
-    """None for a column to pass through. One that is a rectangle already is taken only if `expected`."""
+def _as_ragged(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _RaggedColumn | None:
+    """None for a column to pass through. A rectangular or empty one is padded only if its name made that `expected`."""
     if isinstance(column, pa.ChunkedArray):
-        return _arrow_rows(name, column.combine_chunks(), expected)
+        return _arrow_as_ragged(name, column.combine_chunks(), expected)
     if not isinstance(column, list | tuple) and not (expected and getattr(column, "ndim", 0) == 2):
         return None
     if not len(column):
-        # An empty list shows neither its type nor its format: the name and the other columns have to.
+        # An empty list shows neither its dtype nor its format, so it is taken for integers in the others' format.
         like = next((each for each in columns.values() if hasattr(each, "ndim")), None)
-        if not expected:
-            return None
-        return _Rows(np.zeros(0, np.int64), True, lambda: np.zeros(0, np.int64), _restorer(like))
+        nothing = np.zeros(0, np.int64)
+        return _RaggedColumn(nothing, True, lambda: nothing, _restorer(like)) if expected else None
     rows = [row for row in column if row is not None]
     if not rows or not all(isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1 for row in rows):
         return None
@@ -254,22 +254,22 @@ def _rows(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _R
     if hasattr(first, "detach"):
         if any(getattr(row, "requires_grad", False) for row in filled):
             raise ConfigError(f"Pad would cut {name!r} off from its gradient. Detach it, or use torch's pad_sequence.")
-        kind = "f" if first.is_floating_point() else "b" if str(first.dtype) == "torch.bool" else "i"
+        dtype_code = "f" if first.is_floating_point() else "b" if str(first.dtype) == "torch.bool" else "i"
     elif hasattr(first, "dtype"):
-        kind = first.dtype.kind
+        dtype_code = first.dtype.kind
     else:
         types = set(map(type, chain.from_iterable(filled)))
         if not all(issubclass(each, numbers.Real | None) for each in types) or not (types or expected):
             return None
         if type(None) in types:
-            raise _missing(name)
-        kind = "b" if types == {bool} else "i" if all(issubclass(t, numbers.Integral) for t in types) else "f"
-    if kind not in "biuf":
+            raise _missing_value_error(name)
+        dtype_code = "b" if types == {bool} else "i" if all(issubclass(t, numbers.Integral) for t in types) else "f"
+    if dtype_code not in "biuf":
         return None
     if len(rows) < len(column):
-        raise _missing(name)
+        raise _missing_value_error(name)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return _Rows(lengths, kind in "iu", lambda: _joined(filled, first), _restorer(first))
+    return _RaggedColumn(lengths, dtype_code in "iu", lambda: _joined(filled, first), _restorer(first))
 
 
 def _joined(rows: list[Any], like: Any) -> Array:
@@ -290,28 +290,18 @@ def _restorer(like: Any) -> Callable[[Array], Any]:
     )
 
 
-def _arrow_rows(name: str, column: Any, expected: bool) -> _Rows | None:
-    types = pa.types
-    ragged = types.is_list(column.type) or types.is_large_list(column.type)
-    if not ragged and not (expected and types.is_fixed_size_list(column.type)):
+def _arrow_as_ragged(name: str, column: Any, expected: bool) -> _RaggedColumn | None:
+    if not is_list(column.type) or (isinstance(column.type, pa.FixedSizeListType) and not expected):
         return None
-    item = column.type.value_type
-    if not (types.is_integer(item) or types.is_floating(item) or types.is_boolean(item)):
+    if (dtype := dtype_of(column.type.value_type)) is None:
         return None
     values = column.flatten()
     if column.null_count or values.null_count:
-        raise _missing(name)
-    lengths = np.diff(np.from_dlpack(column.offsets)) if ragged else [column.type.list_size] * len(column)
-    return _Rows(np.array(lengths, np.int64), types.is_integer(item), lambda: np.asarray(values), _to_arrow)
+        raise _missing_value_error(name)
+    return _RaggedColumn(np.diff(offsets_in(column)), dtype.kind in "iu", lambda: to_numpy(values), to_arrow)
 
 
-def _to_arrow(padded: Array) -> Any:
-    values = pa.array(padded.ravel())
-    kind = pa.list_(values.type, padded.shape[1])
-    return pa.Array.from_buffers(kind, len(padded), [None], children=[values])
-
-
-def _missing(name: str) -> DataError:
+def _missing_value_error(name: str) -> DataError:
     return DataError(
         f"{name!r} has a missing value, which cannot be padded. Filter out such rows, or leave the column "
         f"as it is with values={{{name!r}: None}}."

@@ -18,24 +18,24 @@ T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 VERSION = 1
-RUN = 1024  # the fewest draws made at once; it has no bearing on the order
+_ROUND = 1024  # the fewest random slots that are drawn at once, in one round; it does not affect the order
 _NOTHING: Any = object()
 
 
-class _Mark(msgspec.Struct, forbid_unknown_fields=True):
+class _Bookmark(msgspec.Struct, forbid_unknown_fields=True):
     """The iterable's own state once `read` items had been read."""
 
     read: Count
     state: Any
 
 
-class _State(msgspec.Struct, forbid_unknown_fields=True):
+class _BufferState(msgspec.Struct, forbid_unknown_fields=True):
     version: int
     size: int
     seed: int
     epoch: Count
     served: Count
-    mark: _Mark | None  # from before the oldest item in the buffer; None replays the epoch from its start
+    mark: _Bookmark | None  # from before the oldest item in the buffer; None replays the epoch from its start
 
 
 class ShuffleBuffer(Generic[T]):
@@ -50,10 +50,10 @@ class ShuffleBuffer(Generic[T]):
             raise ConfigError(f"ShuffleBuffer needs an iterable, not {iterable!r}.")
         self._iterable: Any = iterable
         self._stateful = hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
-        self._state = _State(VERSION, whole_number("size", size), whole_number("seed", seed, 0), 0, 0, None)
-        self._pass: Iterator[T] | None = None
-        self._origin = _NOTHING  # the iterable's state as it was given to us; None if it keeps none
-        self._astray = False  # whether the iterable may stand anywhere but at the start of a pass
+        self._state = _BufferState(VERSION, whole_number("size", size), whole_number("seed", seed, 0), 0, 0, None)
+        self._items: Iterator[T] | None = None
+        self._initial_state = _NOTHING  # the iterable's state as it was given to us; None if it keeps none
+        self._needs_rewind = False  # whether the iterable may be somewhere other than at its start
 
     @property
     def epoch(self) -> int:
@@ -63,7 +63,7 @@ class ShuffleBuffer(Generic[T]):
         """Goes to the start of `epoch`, unless that is the current one."""
         if whole_number("epoch", epoch, 0) != self.epoch:
             self._state = msgspec.structs.replace(self._state, epoch=int(epoch), served=0, mark=None)
-            self._pass = None
+            self._items = None
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as plain JSON."""
@@ -75,7 +75,7 @@ class ShuffleBuffer(Generic[T]):
         if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
             raise StateError(f"This state has version {state['version']!r}; this plait reads {VERSION}.")
         try:
-            saved = msgspec.convert(state, _State)
+            saved = msgspec.convert(state, _BufferState)
         except msgspec.ValidationError as error:
             raise StateError(f"This is not a ShuffleBuffer's state, or it is damaged: {error}.") from None
         for name in ("size", "seed"):
@@ -86,22 +86,23 @@ class ShuffleBuffer(Generic[T]):
             raise StateError("This state is damaged: the iterable's position does not fit the buffer's.")
         if saved.mark and not self._stateful:
             raise StateError("This state was saved over an iterable with load_state_dict; this one has none.")
-        self._state, self._pass = copy.deepcopy(saved), None
+        self._state, self._items = copy.deepcopy(saved), None
 
     def __iter__(self) -> Iterator[T]:
         state = self._state
-        while state is self._state:  # an iterator ends when the buffer is moved elsewhere
-            # Taken out while it runs: a generator that has raised is spent, and would pass for an ended one.
-            items, self._pass = self._pass or self._resume(state), None
+        while state is self._state:  # set_epoch and load_state_dict replace the state, which ends this iterator
+            # The generator is put back only if it gives an item. One that has raised would later look as if it had
+            # ended, so the next iteration must make a new one.
+            items, self._items = self._items or self._resume(state), None
             item = next(items, _NOTHING)
             if item is _NOTHING:
                 self.set_epoch(state.epoch + 1)
                 return
-            self._pass = items
+            self._items = items
             state.served += 1
             yield item
 
-    def _resume(self, state: _State) -> Iterator[T]:
+    def _resume(self, state: _BufferState) -> Iterator[T]:
         source = self._open(state)
         if state.mark:
             held, start = [_NOTHING] * state.size, state.mark.read - state.size
@@ -116,18 +117,18 @@ class ShuffleBuffer(Generic[T]):
             )
         return items
 
-    def _open(self, state: _State) -> Iterator[T]:
+    def _open(self, state: _BufferState) -> Iterator[T]:
         iterable = self._iterable
-        if self._origin is _NOTHING:
-            self._origin = copy.deepcopy(iterable.state_dict()) if self._stateful else None
-        elif self._stateful and self._astray and not state.mark:
-            iterable.load_state_dict(copy.deepcopy(self._origin))
+        if self._initial_state is _NOTHING:
+            self._initial_state = copy.deepcopy(iterable.state_dict()) if self._stateful else None
+        elif self._stateful and self._needs_rewind and not state.mark:
+            iterable.load_state_dict(copy.deepcopy(self._initial_state))
         elif not self._stateful and isinstance(iterable, Iterator):
             raise ConfigError(
                 f"A {type(iterable).__name__} can be read only once. For another epoch or a second start, "
                 "give ShuffleBuffer something that iterates afresh, such as a list or a class with __iter__."
             )
-        self._astray = True
+        self._needs_rewind = True
         if hasattr(iterable, "set_epoch"):
             iterable.set_epoch(state.epoch)
         if state.mark:
@@ -135,15 +136,20 @@ class ShuffleBuffer(Generic[T]):
         source: Iterator[T] = iter(iterable)
         return source
 
-    def _shuffle(self, source: Iterator[T], held: list[T], start: int, state: _State) -> Iterator[T]:
-        """The epoch's items from number `start` on. Draws go by number, so a replay can begin anywhere."""
+    def _shuffle(self, source: Iterator[T], held: list[T], start: int, state: _BufferState) -> Iterator[T]:
+        """The epoch's items from number `start` on.
+
+        The slot of item n is a hash of n, so a replay can begin at any item. The iterable's state is bookmarked
+        after each round of draws, and the saved state keeps the latest bookmark from before every held item was
+        read: a replay from there fills every slot again.
+        """
         key = key_of("shuffle buffer", state.seed, state.epoch)
-        run = max(state.size, RUN)
+        round_size = max(state.size, _ROUND)
         marks = {start: state.mark}
-        entered = np.full(len(held), start)  # per slot, the start of the run in which its item came
+        entered = np.full(len(held), start)  # per slot, the start of the round in which its item was read
         loaded, more = state.mark is not None, len(held) == state.size
         while more:
-            slots = (hashes(key, np.arange(start, start + run)) % np.uint64(state.size)).astype(np.int64)
+            slots = (hashes(key, np.arange(start, start + round_size)) % np.uint64(state.size)).astype(np.int64)
             more = False
             for slot in slots.tolist():
                 if (item := next(source, _NOTHING)) is _NOTHING:
@@ -153,18 +159,19 @@ class ShuffleBuffer(Generic[T]):
             else:
                 more = True
                 entered[slots] = start
-                start += run
+                start += round_size
                 oldest = int(entered.min())
                 marks = {at: mark for at, mark in marks.items() if at >= oldest}
                 marks[start] = self._mark(state.size + start)
                 state.mark = marks[oldest] or state.mark
-        # An iterator stays at its end, and a Hugging Face stream goes back to any state loaded into it.
-        self._astray = isinstance(self._iterable, Iterator) or (loaded and hasattr(self._iterable, "set_epoch"))
+        # Most iterables start afresh by themselves. An iterator stays at its end, and a Hugging Face stream starts
+        # again from the last state that was loaded into it.
+        self._needs_rewind = isinstance(self._iterable, Iterator) or (loaded and hasattr(self._iterable, "set_epoch"))
         for slot in permutation(key_of("drain", key), len(held)).tolist():
             yield held[slot]
 
-    def _mark(self, read: int) -> _Mark | None:
-        """None, which costs only a longer replay, where the iterable has no state that JSON keeps intact."""
+    def _mark(self, read: int) -> _Bookmark | None:
+        """None if the iterable has no state that JSON keeps intact. That only makes a resume replay more items."""
         if not self._stateful:
             return None
         state = self._iterable.state_dict()
@@ -172,4 +179,4 @@ class ShuffleBuffer(Generic[T]):
             plain = json.loads(json.dumps(state, allow_nan=False))
         except (TypeError, ValueError):
             return None
-        return _Mark(read, plain) if plain == state else None
+        return _Bookmark(read, plain) if plain == state else None

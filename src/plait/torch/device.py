@@ -1,4 +1,4 @@
-"""Copying batches to a device ahead of need."""
+"""Copying batches to a device before the training loop asks for them."""
 
 from __future__ import annotations
 

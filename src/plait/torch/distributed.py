@@ -41,17 +41,17 @@ def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) ->
 
 def gather_state(loader: Loader, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     """The whole job's state, which loads on any number of ranks. Every rank of `group` calls it and gets it."""
-    return joined(checked("gather_state", loader).state_dict(), group)
+    return merge_across_ranks(require_loader("gather_state", loader).state_dict(), group)
 
 
 class WholeState:
-    """Stands for a loader in torch.distributed.checkpoint and Accelerate, which keep one rank's copy only.
+    """Stands in for a loader in torch.distributed.checkpoint and Accelerate, which keep one rank's copy only.
 
     Every rank of `group` must take part in saving and in loading.
     """
 
     def __init__(self, loader: Loader, *, group: dist.ProcessGroup | None = None) -> None:
-        self._loader, self._group = checked("WholeState", loader), group
+        self._loader, self._group = require_loader("WholeState", loader), group
 
     def state_dict(self) -> dict[str, str]:
         # One string, since a distributed checkpoint loads only the keys and list items that a fresh state has.
@@ -65,7 +65,7 @@ class WholeState:
         self._loader.load_state_dict(whole)
 
 
-def joined(state: dict[str, Any], group: dist.ProcessGroup | None = None) -> dict[str, Any]:
+def merge_across_ranks(state: dict[str, Any], group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     if not dist.is_initialized():
         return merge_states([state])
     states = [state] * dist.get_world_size(group)
@@ -73,7 +73,7 @@ def joined(state: dict[str, Any], group: dist.ProcessGroup | None = None) -> dic
     return merge_states(states)
 
 
-def checked(name: str, loader: Any) -> Loader:
+def require_loader(name: str, loader: Any) -> Loader:
     if not isinstance(loader, Loader):
         raise ConfigError(f"{name} takes a plait.Loader, not {type(loader).__name__}.")
     return loader

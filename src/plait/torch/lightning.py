@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
-from plait.torch.distributed import checked, joined
+from plait.torch.distributed import merge_across_ranks, require_loader
 from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch
 
 # Lightning comes as two packages whose classes do not mix.
@@ -23,7 +23,7 @@ if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys
 else:
     from pytorch_lightning import LightningDataModule
 
-Maker = Loader | Callable[[], Loader]
+LoaderOrFactory = Loader | Callable[[], Loader]
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
@@ -31,27 +31,27 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
 
     def __init__(
         self,
-        train: Maker | None = None,
+        train: LoaderOrFactory | None = None,
         *,
-        val: Maker | None = None,
-        test: Maker | None = None,
-        predict: Maker | None = None,
+        val: LoaderOrFactory | None = None,
+        test: LoaderOrFactory | None = None,
+        predict: LoaderOrFactory | None = None,
     ) -> None:
         super().__init__()
         for name, maker in {"train": train, "val": val, "test": test, "predict": predict}.items():
             if maker is not None and not callable(maker):
-                checked(f"DataModule's {name}", maker)
+                require_loader(f"DataModule's {name}", maker)
             if maker is not None and name != "train":  # Lightning runs a loop wherever it finds its hook
                 setattr(self, f"{name}_dataloader", partial(self._from_start, maker))
         self._train = train
-        self._training: _Training | None = None
+        self._training: _ResumableBatches | None = None
         self._fitting = False
 
     def setup(self, stage: str) -> None:
         self._fitting = stage == "fit"
         if self._fitting:
             loader = self._loader(self._train) if self._training is None else self._training.loader
-            self._training = _Training(loader, self.trainer)
+            self._training = _ResumableBatches(loader, self.trainer)
 
     def teardown(self, stage: str) -> None:
         if self._fitting and self._training is not None:
@@ -65,27 +65,27 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
     def state_dict(self) -> dict[str, Any]:
         if self._training is None:
             return {}
-        return {"format": 1, "trained": self._training.trained, "loader": joined(self._training.state())}
+        return {"format": 1, "trained": self._training.trained, "loader": merge_across_ranks(self._training.state())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._fitting or self._training is None:
             return
         if state_dict.get("format") != 1:
             raise StateError(f"This is not a DataModule's state that this plait reads: {state_dict!r:.80}")
-        self._training.move(state_dict["loader"], state_dict["trained"])
+        self._training.load(state_dict["loader"], state_dict["trained"])
 
-    def _from_start(self, maker: Maker) -> FromStart:
+    def _from_start(self, maker: LoaderOrFactory) -> FromStart:
         return FromStart(self._loader(maker))
 
-    def _loader(self, maker: Maker | None) -> Loader:
-        loader = checked("DataModule", maker() if callable(maker) else maker)
+    def _loader(self, maker: LoaderOrFactory | None) -> Loader:
+        loader = require_loader("DataModule", maker() if callable(maker) else maker)
         ranks = getattr(self.trainer, "distributed_sampler_kwargs", None) or {"num_replicas": 1, "rank": 0}
         advice = "Give the DataModule a function that makes the loader; with a mesh, see data_parallel."
         check_ranks(loader, ranks["num_replicas"], ranks["rank"], advice)
         return loader
 
 
-class _Training:
+class _ResumableBatches:
     """The training batches. It keeps the latest few states, so as to have the one that Lightning has reached."""
 
     def __init__(self, loader: Loader, trainer: Any) -> None:
@@ -106,7 +106,7 @@ class _Training:
             )
         return state
 
-    def move(self, state: dict[str, Any], trained: int) -> None:
+    def load(self, state: dict[str, Any], trained: int) -> None:
         self.loader.load_state_dict(state)
         self._states.clear()
         self._states.append((trained, state))
@@ -114,7 +114,7 @@ class _Training:
     def put_back(self) -> None:
         """Undoes the batches that Lightning took ahead and did not use."""
         if len(self._states) > 1 and self._states[-1][0] != self.trained:
-            self.move(self.state(), self.trained)
+            self.load(self.state(), self.trained)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -125,7 +125,7 @@ class _Training:
         for batch in rest_of_epoch(self.loader):
             self._states.append((self._states[-1][0] + 1, self.loader.state_dict()))
             yield batch
-            self.state()  # if the counts part, fail now and not at the next checkpoint
+            self.state()  # raises if Lightning's count differs from ours, now and not at the next checkpoint
         if self.loader.step == step:  # the run has reached steps=, and Lightning would go on with empty epochs
             self._trainer.should_stop = True
 

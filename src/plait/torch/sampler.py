@@ -21,7 +21,7 @@ from plait.order.mixer import Mixer, Phase
 _DEALT_AT_ONCE = 4096  # batches
 
 
-class _State(msgspec.Struct, forbid_unknown_fields=True):
+class _SamplerState(msgspec.Struct, forbid_unknown_fields=True):
     format: Literal[1]
     order: Literal[1]
     seed: int
@@ -36,7 +36,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
     """Shuffled indices into `ConcatDataset(datasets)`, each global batch from a single dataset.
 
     The datasets come up in proportion to their sizes. Every iterator gives the epoch that `set_epoch` chose, from
-    its start; the first one after `load_state_dict` gives the rest of it. `generator` lends only its seed.
+    its start; the first one after `load_state_dict` gives the rest of it. Only the seed of `generator` is used.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
                 stacklevel=2,
             )
         self._epoch = self._start = 0
-        self._done = [0]  # shared with the newest iterator alone
+        self._done = [0]  # the batches given; a list, so that the newest iterator alone can count in it
 
     @property
     def epoch(self) -> int:
@@ -100,12 +100,12 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
             raise ConfigError(f"An epoch has {len(self)} batches, so {done} of them cannot be done.")
         sizes = list(self.dataset_sizes)
         return msgspec.structs.asdict(
-            _State(1, 1, self._seed, sizes, self.batch_size, self.drop_last, self._epoch, done)
+            _SamplerState(1, 1, self._seed, sizes, self.batch_size, self.drop_last, self._epoch, done)
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         try:
-            saved = msgspec.convert(state, _State)
+            saved = msgspec.convert(state, _SamplerState)
         except msgspec.ValidationError as error:
             raise StateError(f"This is not a sampler's state that this plait can read: {error}") from None
         for name, ours in self.state_dict().items():
@@ -129,7 +129,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
         return self._batches(self._epoch, self._done)
 
     def _batches(self, epoch: int, done: list[int]) -> Iterator[list[int]]:
-        # Not in __iter__: a DataLoader makes an iterator that it never uses, which must not use up a resume.
+        # The loaded position is cleared here and not in __iter__, since a DataLoader makes an iterator it never uses.
         if done is self._done:
             self._start = 0
         sizes, size, count = self.dataset_sizes, self.batch_size, len(self)

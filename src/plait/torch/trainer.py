@@ -46,7 +46,7 @@ class Trainer(_Base):  # type: ignore[misc]
         super().__init__(model, args, data_collator, *rest, **more)
         self._has_collator = data_collator is not None
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
-        self._evaluation: _Evaluation | None = None
+        self._evaluation: _EvaluationBatches | None = None
 
     def get_train_dataloader(self) -> Any:
         loader, args = self.train_dataset, self.args
@@ -65,7 +65,7 @@ class Trainer(_Base):  # type: ignore[misc]
         # The Trainer counts from 0 in each call of train(), so each starts from the same place.
         if self._first_state is None or self._first_state[0] is not loader:
             self._first_state = loader, loader.state_dict()
-        return _Training(loader, self._inputs)
+        return _TrainingBatches(loader, self._inputs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self._first_state is not None and self._first_state[0] is self.train_dataset:
@@ -73,7 +73,7 @@ class Trainer(_Base):  # type: ignore[misc]
         return super().train(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Training):
+        if isinstance(dataloader, _TrainingBatches):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -114,7 +114,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if settings_of(test_dataset).endless:
             raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
         self._check(test_dataset, "eval", self.args.eval_batch_size, "pad")
-        return _Evaluation(test_dataset, self._inputs, self.accelerator)
+        return _EvaluationBatches(test_dataset, self._inputs, self.accelerator)
 
     def evaluation_loop(
         self,
@@ -126,7 +126,7 @@ class Trainer(_Base):  # type: ignore[misc]
     ) -> Any:
         """With a Loader, every row counts once and the loss is the mean over all target tokens."""
         options = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if not isinstance(dataloader, _Evaluation):
+        if not isinstance(dataloader, _EvaluationBatches):
             return super().evaluation_loop(dataloader, *options)
         usual = self.gather_function
         self._evaluation, self.gather_function = dataloader, dataloader.gather
@@ -201,7 +201,7 @@ class Trainer(_Base):  # type: ignore[misc]
         return inputs
 
 
-class _Training:
+class _TrainingBatches:
     """The epochs end to end: the Trainer counts out each one's batches itself."""
 
     def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]]) -> None:
@@ -217,15 +217,15 @@ class _Training:
             yield from map(self._inputs, rest_of_epoch(self._loader))
 
 
-class _Evaluation(FromStart):
-    """One pass, which knows the real rows of the batch in hand from the padding."""
+class _EvaluationBatches(FromStart):
+    """One pass over a loader. `valid` tells which rows of the current batch are real, and which are padding."""
 
     def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any) -> None:
         super().__init__(loader)
         self._inputs, self._accelerator = inputs, accelerator
         self.valid = self._all_valid = torch.ones(0, dtype=torch.bool)
         self.rows = 0
-        self._sums = torch.zeros(2, dtype=torch.float64)  # of the loss over the targets, and of the targets
+        self._sums = torch.zeros(2, dtype=torch.float64)  # the loss summed over the targets, and their number
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         padded = settings_of(self.loader).last == "pad"

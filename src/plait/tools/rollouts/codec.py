@@ -33,7 +33,7 @@ def encode(rollout: Any, place: str) -> bytes:
         what = f"is a {type(rollout).__name__}" if _fields(rollout) is None else "has no fields"
         raise DataError(f"{place} {what}. A rollout is a dict or a dataclass.")
     try:
-        return msgpack.encode(_packable(rollout, place))
+        return msgpack.encode(_encodable(rollout, place))
     except (OverflowError, UnicodeError, RecursionError) as error:
         raise DataError(f"{place} cannot be stored: {error}.") from None
 
@@ -46,19 +46,19 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _packable(value: Any, place: str) -> Any:
+def _encodable(value: Any, place: str) -> Any:
     if type(value) in PLAIN:
         return value
     if (fields := _fields(value)) is not None:
         if not all(type(name) is str for name in fields):
             raise DataError(f"{place} has keys that are not strings: {list(fields)}.")
-        return {name: _packable(each, f"{place}[{name!r}]") for name, each in fields.items()}
+        return {name: _encodable(each, f"{place}[{name!r}]") for name, each in fields.items()}
     if isinstance(value, tuple):
-        return msgpack.Ext(TUPLE, msgpack.encode(_packable(list(value), place)))
+        return msgpack.Ext(TUPLE, msgpack.encode(_encodable(list(value), place)))
     if isinstance(value, list):
         if set(map(type, value)).issubset(PLAIN):
             return value
-        return [_packable(each, f"{place}[{index}]") for index, each in enumerate(value)]
+        return [_encodable(each, f"{place}[{index}]") for index, each in enumerate(value)]
     if isinstance(value, np.str_):
         return str(value)
     if not hasattr(value, "__array__"):
@@ -84,7 +84,7 @@ def decode(encoded: bytes | memoryview, build: Builder) -> Any:
             return tuple(decode(payload, build))
         dtype, shape, data = msgpack.decode(payload, type=tuple[str, list[int], bytearray])
         if dtype not in DTYPES or code not in (ARRAY, SCALAR, TENSOR):
-            raise ValueError(f"unknown kind of value {code}, {dtype!r}")
+            raise ValueError(f"unknown type of value {code}, {dtype!r}")
         stored = np.dtype("int16" if dtype == "bfloat16" else dtype).newbyteorder("<")
         return build(code, dtype, np.frombuffer(data, stored).reshape(shape))
 
@@ -101,7 +101,7 @@ def as_pushed(code: int, dtype: str, array: npt.NDArray[Any]) -> Any:
 
 
 def as_numpy(code: int, dtype: str, array: npt.NDArray[Any]) -> Any:
-    """In the forms that Arrow takes. It has no bfloat16, but float32 holds each such value exactly."""
+    """Makes values that Arrow takes. Arrow has no bfloat16, so those become float32, which holds them exactly."""
     if dtype == "bfloat16":
         array = np.asarray(array.astype(np.int32) << 16).view(np.float32)
     return [as_numpy(code, "", row) for row in array] if array.ndim > 1 else array[()]

@@ -1,4 +1,4 @@
-"""`RolloutStore`: what it holds, what it lets go, and its file."""
+"""`RolloutStore`: a bounded queue of rollouts that evicts whole groups, and the file that it is saved in."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from plait.tools.rollouts.codec import as_pushed, as_python, decode, encode, to_
 
 Rollout = dict[str, Any]
 
-# The file is this line, the 128-bit XXH3 of the rest, and a `_Saved` in MessagePack.
+# The file is this line, the 128-bit XXH3 of the rest, and a `_SavedStore` in MessagePack.
 MAGIC, VERSION = b"plait rollouts, version ", b"1"
 
 
-class _Saved(msgspec.Struct, forbid_unknown_fields=True):
+class _SavedStore(msgspec.Struct, forbid_unknown_fields=True):
     capacity: int | None
     group: str | None
     rollouts: list[bytes]
 
 
-class _Entry(NamedTuple):
+class _StoredRollout(NamedTuple):
     group: Hashable
     encoded: bytes
 
@@ -40,7 +40,7 @@ class RolloutStore:
     """Rollouts in the order they were pushed. Every method may be called from any thread.
 
     Args:
-        capacity: The most rollouts to hold. Past it, the oldest go.
+        capacity: The most rollouts to hold. Past it, the oldest are dropped.
         group: A field, such as a prompt's id. Rollouts that agree in it stay or go together.
     """
 
@@ -49,7 +49,7 @@ class RolloutStore:
             raise ConfigError(f"group must be the name of a field, not {group!r}.")
         self._capacity = None if capacity is None else whole_number("capacity", capacity)
         self._group = group
-        self._entries: deque[_Entry] = deque()
+        self._entries: deque[_StoredRollout] = deque()
         self._sizes: Counter[Hashable] = Counter()  # of the groups in `_entries`
         self._lock = threading.RLock()
 
@@ -104,7 +104,7 @@ class RolloutStore:
         return self._drop(lambda group: any(map(stale, group)))
 
     def clear(self) -> RolloutStore:
-        """Empties the store, and returns a new one with what it held, so no thread's push falls between."""
+        """Empties the store and returns a new one with what it held. This is atomic, so no thread's push is lost."""
         taken = RolloutStore(self._capacity, group=self._group)
         with self._lock:
             taken._entries, self._entries = self._entries, taken._entries
@@ -126,7 +126,7 @@ class RolloutStore:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the store to one file, which is replaced whole or not at all."""
-        body = msgspec.msgpack.encode(_Saved(self._capacity, self._group, self._snapshot()))
+        body = msgspec.msgpack.encode(_SavedStore(self._capacity, self._group, self._snapshot()))
         _write(path, [MAGIC + VERSION + b"\n", xxhash.xxh3_128_digest(body), body])
 
     @classmethod
@@ -148,7 +148,7 @@ class RolloutStore:
         try:
             if xxhash.xxh3_128_digest(body) != digest:
                 raise ValueError("its checksum does not match")
-            saved = msgspec.msgpack.decode(body, type=_Saved)
+            saved = msgspec.msgpack.decode(body, type=_SavedStore)
             store = cls(saved.capacity, group=saved.group)
             store._add(saved.rollouts)
         except (ValueError, msgspec.DecodeError) as error:
@@ -160,7 +160,7 @@ class RolloutStore:
             return [entry.encoded for entry in self._entries]
 
     def _add(self, rollouts: list[bytes]) -> int:
-        entries = [_Entry(self._group_of(each, f"rows[{at}]"), each) for at, each in enumerate(rollouts)]
+        entries = [_StoredRollout(self._group_of(each, f"rows[{at}]"), each) for at, each in enumerate(rollouts)]
         sizes = Counter(entry.group for entry in entries)
         with self._lock:
             largest = max((size + self._sizes[group] for group, size in sizes.items()), default=0)
