@@ -10,7 +10,7 @@ test: .venv/ready
 
 # transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own.
 test-tokenizers: .venv-tokenizers/ready
-	.venv-tokenizers/bin/pytest tests/tokenizers
+	.venv-tokenizers/bin/pytest tests/tokenizers -m "not transformers"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

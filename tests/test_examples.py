@@ -4,7 +4,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,6 @@ def output_of(name, *args):
     return subprocess.check_output(command, env=environment, text=True, timeout=900)
 
 
-@pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
 def test_pretraining_killed_on_2_ranks_and_resumed_on_3_equals_a_run_on_1(tmp_path):
     output = output_of("resume.py", tmp_path / "resume.svg")
     assert "2 rank(s): steps 1 to 55, then SIGKILL\n3 rank(s): steps 41 to 120\n" in output
@@ -53,7 +51,6 @@ def test_reinforcement_learning_trains_on_each_rollout_once_across_a_restart():
     assert sum(rewards[-24:]) > 2 * sum(rewards[:24])
 
 
-@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
 def test_jax_learns_from_numpy_batches():
     first, last = map(float, re.findall(r"\d\.\d\d", output_of("jax_bigram.py")))
     assert last < first - 2

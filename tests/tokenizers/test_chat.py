@@ -1,7 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
+import huggingface_hub as hub
 import pytest
+import tiktoken
 from checker import check
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,8 +12,7 @@ from hypothesis import strategies as st
 import plait
 from plait.tokenizers.chat import Chat
 
-pytest.importorskip("tokenizers")
-pytest.importorskip("jinja2")
+pytestmark = pytest.mark.network
 
 SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -46,6 +48,11 @@ def talk(*contents, system=None):
 CHAT = talk("Hi", "Hello there.", "2 + 2?", "Four 😀")
 
 
+def tiny_tiktoken():
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    return tiktoken.Encoding("tiny", pat_str=r"\S+|\s+", mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 300})
+
+
 def encode(*chats, tokenizer=SMOL, **options):
     rows = plait.from_rows({"messages": list(chats)}).chat(tokenizer, **options)
     return [(list(row["input_ids"]), list(row["labels"])) for row in rows]
@@ -64,8 +71,8 @@ def responses(chat, tokenizer=SMOL, **options):
 @pytest.fixture(scope="module")
 def reference():
     """Gives transformers' tokenizer for a name."""
-    transformers = pytest.importorskip("transformers")
-    hub = pytest.importorskip("huggingface_hub")
+    import transformers
+
     return lambda name: transformers.AutoTokenizer.from_pretrained(
         hub.hf_hub_download(name, "tokenizer.json").removesuffix("tokenizer.json")
     )
@@ -106,6 +113,7 @@ def test_ids_labels_and_fingerprint_are_the_same_on_every_version():
 
 
 @pytest.mark.parametrize("template", [None, PLAIN, TAGGED, FORGETFUL, MOVING, NO_END_TOKEN, TOOLS])
+@pytest.mark.transformers
 def test_ids_are_those_of_apply_chat_template(reference, template):
     tokenizer = reference(SMOL)
     chats = [CHAT, talk("é\n", "\n\n1. a\n2. b ", "<|im_end|>", "<think>x</think>y", system="Be brief.")]
@@ -115,6 +123,7 @@ def test_ids_are_those_of_apply_chat_template(reference, template):
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.transformers
 def test_labels_are_transformers_assistant_mask_with_or_without_tags(reference, name):
     tokenizer = reference(name)
     if name == GPT2:
@@ -147,13 +156,7 @@ def test_a_template_works_with_any_kind_of_tokenizer():
     assert responses(chat, GPT2, template=MOVING) == [" One<|endoftext|>", " Two<|endoftext|>"]
     assert responses(chat, T5, template=MOVING) == ["One</s>", "Two</s>"]
     assert responses(chat, "bytes", template=NO_END_TOKEN) == ["One\n", "Two\n"]
-    encoding = pytest.importorskip("tiktoken").Encoding(
-        "tiny",
-        pat_str=r"\S+|\s+",
-        mergeable_ranks={bytes([byte]): byte for byte in range(256)},
-        special_tokens={"<|endoftext|>": 300},
-    )
-    assert encode(chat, tokenizer=encoding, template=MOVING)[0][1][-5:] == [-100, *b"Two", 300]
+    assert encode(chat, tokenizer=tiny_tiktoken(), template=MOVING)[0][1][-5:] == [-100, *b"Two", 300]
 
 
 def test_tool_calls_are_responses_and_hold_only_their_own_keys():
@@ -188,8 +191,8 @@ def test_truncation_cuts_the_chosen_side_and_is_counted(side, kept):
 
 def test_a_long_chat_is_tokenized_a_bounded_number_of_times(monkeypatch):
     chat, seen = Chat(SMOL), []
-    real = chat._engine.encode
-    monkeypatch.setattr(chat._engine, "encode", lambda texts: seen.extend(texts) or real(texts))
+    real = chat._backend.encode
+    monkeypatch.setattr(chat._backend, "encode", lambda texts: seen.extend(texts) or real(texts))
     chat.encode({"messages": [talk(*["Some words to say."] * 60)]})
     assert len("".join(seen)) < 2 * len(seen[0])
 
@@ -200,7 +203,6 @@ def test_the_date_in_a_template_does_not_follow_the_clock():
 
 
 def test_a_template_file_outranks_the_settings(tmp_path):
-    hub = pytest.importorskip("huggingface_hub")
     (tmp_path / "tokenizer.json").symlink_to(hub.hf_hub_download(SMOL, "tokenizer.json"))
     templates = [{"name": "tool_use", "template": TOOLS}, {"name": "default", "template": NO_END_TOKEN}]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
@@ -220,6 +222,25 @@ def test_a_chat_survives_pickling():
     chat = Chat(SMOL)
     copy = cloudpickle.loads(cloudpickle.dumps(chat))
     assert copy.encode({"messages": [CHAT]})[:2] == chat.encode({"messages": [CHAT]})[:2]
+
+
+@pytest.mark.parametrize("template", [TAGGED, FORGETFUL])
+@pytest.mark.parametrize(
+    "backend", ["file", "bytes", "tiktoken", pytest.param("python", marks=pytest.mark.transformers)]
+)
+def test_a_chat_is_shared_by_threads(backend, template):
+    spec = {"file": SMOL, "bytes": "bytes", "tiktoken": tiny_tiktoken()}.get(backend)
+    if backend == "python":
+        import transformers
+
+        spec = transformers.ByT5Tokenizer()
+    chat = Chat(spec, template=template)
+
+    def encoded(n):
+        return chat.encode({"messages": [talk(f"Say {n}", f"<think>{n}</think>" + "ha " * n, "More", str(n))] * 8})[:2]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(encoded, range(24))) == list(map(encoded, range(24)))
 
 
 def test_chat_batches_are_the_same_on_any_world_size_and_after_any_resume():

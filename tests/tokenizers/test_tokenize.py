@@ -3,31 +3,38 @@
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import cloudpickle
+import huggingface_hub as hub
 import pyarrow as pa
 import pytest
+import tiktoken
+import tokenizers
 import xxhash
 from checker import check
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import plait
+from plait.errors import RowError
 from plait.tokenizers.tokenizer import load_tokenizer
-
-tokenizers = pytest.importorskip("tokenizers")
-hub = pytest.importorskip("huggingface_hub")
 
 GPT2, T5, BERT = "openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Hello, world!", "", "  naïve 中文 😀\n\n1. x", "def f(x):\n\treturn 12345", "the end<|endoftext|>"]
-DATA = Path(__file__).parents[3] / "shared" / "data" / "train"
+
+
+def on_hub(*values):
+    """A case that downloads its tokenizer."""
+    return pytest.param(*values, marks=pytest.mark.network)
 
 
 def ids(tokenizer, texts=TEXTS, **options):
@@ -71,7 +78,6 @@ def tiny(folder, specials=("<eos>",), config=None, model=None, **parts):
 
 def tiny_tiktoken(specials):
     ranks = {bytes([byte]): byte for byte in range(256)} | {b"ab": 256}
-    tiktoken = pytest.importorskip("tiktoken")
     return tiktoken.Encoding("tiny", pat_str=r"\S+|\s+", mergeable_ranks=ranks, special_tokens=specials)
 
 
@@ -82,7 +88,7 @@ def test_bytes_are_bos_then_each_byte_plus_four_then_eos(texts, eos):
     assert ids("bytes", texts, eos=eos) == [[1, *(byte + 4 for byte in text.encode()), *end] for text in texts]
 
 
-@pytest.mark.parametrize("spec", ["bytes", GPT2, BERT])
+@pytest.mark.parametrize("spec", ["bytes", on_hub(GPT2), on_hub(BERT)])
 def test_ids_do_not_depend_on_how_the_texts_are_sliced(spec, monkeypatch):
     tokenizer, texts = load_tokenizer(spec), pa.array(["", *TEXTS, "", ""], pa.large_string())
     alone = [tokenizer.encode(texts[index : index + 1])[0].as_py() for index in range(len(texts))]
@@ -97,6 +103,7 @@ def test_ids_do_not_depend_on_how_the_texts_are_sliced(spec, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "added"), [(GPT2, [50256]), (SMOL, [2]), (T5, []), (BERT, [])])
+@pytest.mark.network
 def test_ids_are_the_librarys_with_one_end_token(name, added):
     expected = library_ids(name, TEXTS)
     assert ids(name) == [each + added for each in expected]
@@ -112,12 +119,13 @@ PINNED = {
 }
 
 
-@pytest.mark.parametrize("spec", PINNED)
+@pytest.mark.parametrize("spec", [spec if spec == "bytes" else on_hub(spec) for spec in PINNED])
 def test_ids_and_fingerprints_are_the_same_on_every_version(spec):
     assert (xxhash.xxh32_hexdigest(json.dumps(ids(spec)).encode()), fingerprint(spec)) == PINNED[spec]
 
 
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
+@pytest.mark.network
 def test_a_name_a_file_a_folder_and_an_object_are_one_tokenizer(name, tmp_path):
     built = tokenizers.Tokenizer.from_file(file_of(name))
     built.save(str(tmp_path / "tokenizer.json"))  # in this version's own format
@@ -128,15 +136,22 @@ def test_a_name_a_file_a_folder_and_an_object_are_one_tokenizer(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
+@pytest.mark.network
+@pytest.mark.transformers
 def test_a_transformers_tokenizer_is_the_tokenizer_of_that_name(name):
-    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(Path(file_of(name)).parent)
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(file_of(name)).parent)
     tokenizer(TEXTS, truncation=True, max_length=4)  # leaves truncation switched on inside it
     assert ids(tokenizer) == ids(name)
     assert fingerprint(tokenizer) == PINNED[name][1]
 
 
+@pytest.mark.network
+@pytest.mark.transformers
 def test_a_transformers_tokenizer_keeps_its_own_rules():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     byt5 = transformers.ByT5Tokenizer()
     assert ids(byt5) == byt5(TEXTS)["input_ids"]
     splitting = transformers.AutoTokenizer.from_pretrained(Path(file_of(GPT2)).parent, split_special_tokens=True)
@@ -179,6 +194,7 @@ def test_whatever_changes_the_ids_changes_the_fingerprint(tmp_path):
     assert fingerprint(tmp_path, eos=5) == fingerprint(tmp_path, eos="<eos>") == found[0]
 
 
+@pytest.mark.network
 def test_a_state_resumes_with_the_same_tokenizer_from_elsewhere_and_with_no_other(tmp_path):
     def loader(spec, **options):
         return plait.Loader(plait.from_rows({"text": TEXTS}).tokenize(spec, **options), 1, format="python")
@@ -194,11 +210,13 @@ def test_a_state_resumes_with_the_same_tokenizer_from_elsewhere_and_with_no_othe
             other.load_state_dict(state)
 
 
+@pytest.mark.network
 def test_tokenized_batches_are_the_same_on_any_world_size_and_after_any_resume():
     texts = [f"{TEXTS[index % 5]} {index}" for index in range(96)]
     check(plait.from_rows({"text": texts}).shuffle().tokenize(GPT2), 24)
 
 
+@pytest.mark.network
 def test_a_named_end_token_is_added_once():
     assert ids(T5, ["a"], eos="</s>") == ids(T5, ["a"], eos=1) == ids(T5, ["a"]) == [[3, 9, 1]]
     assert ids(BERT, ["a"], eos="[MASK]") == [[101, 1037, 102, 103]]
@@ -253,16 +271,16 @@ def test_editing_a_tokenizer_later_does_not_reach_the_dataset(tmp_path):
         (Path("missing"), {}, "does not exist"),
         (Path(__file__).parent, {}, "has no tokenizer.json"),
         (__file__, {}, "cannot be used as a tokenizer.json"),
-        (GPT2, {"eos": "<|endoftxt|>"}, r"Did you mean '<\|endoftext\|>'"),
-        (GPT2, {"eos": 50257}, "not a token id"),
-        (GPT2, {"eos": -1}, "not a token id"),
+        on_hub(GPT2, {"eos": "<|endoftxt|>"}, r"Did you mean '<\|endoftext\|>'"),
+        on_hub(GPT2, {"eos": 50257}, "not a token id"),
+        on_hub(GPT2, {"eos": -1}, "not a token id"),
         ("bytes", {"eos": 260}, "not a token id"),
         ("bytes", {"eos": None}, "eos must be"),
         ("bytes", {"eos": 2.0}, "eos must be"),
         (GPT2, {"engine": "fasttokens"}, "Did you mean 'fastokens'"),
         ("bytes", {"engine": "fastokens"}, "needs a tokenizer.json"),
-        (T5, {"engine": "fastokens"}, "only byte-level BPE"),
-        (BERT, {"engine": "fastokens"}, "only byte-level BPE"),
+        on_hub(T5, {"engine": "fastokens"}, "only byte-level BPE"),
+        on_hub(BERT, {"engine": "fastokens"}, "only byte-level BPE"),
     ],
 )
 def test_wrong_arguments_are_refused_when_given(spec, options, message):
@@ -275,8 +293,11 @@ def test_a_tokenizer_that_draws_at_random_is_refused(tmp_path):
         ids(tiny(tmp_path, model={"dropout": 0.1}))
 
 
+@pytest.mark.transformers
 def test_a_document_that_cannot_be_encoded_is_named(tmp_path):
-    class Picky(pytest.importorskip("transformers").ByT5Tokenizer):
+    import transformers
+
+    class Picky(transformers.ByT5Tokenizer):
         def _tokenize(self, text):
             if text == "bad":
                 raise ValueError("no token for it")
@@ -288,20 +309,17 @@ def test_a_document_that_cannot_be_encoded_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
+@pytest.mark.network
 def test_fastokens_gives_the_same_ids_and_fingerprint(name):
-    pytest.importorskip("fastokens")
     source = Path(json.decoder.__file__).read_text("utf-8")
     texts = TEXTS + source.split("\n\n")
-    if DATA.exists():
-        texts += (DATA / "gsm8k_test.jsonl").read_text("utf-8").splitlines()[:300]
+    texts += Path(statistics.__file__).read_text("utf-8").split("\n\n")  # prose, with numbers and formulas
     assert ids(name, texts, engine="fastokens") == ids(name, texts)
     assert fingerprint(name, engine="fastokens") == PINNED[name][1]
 
 
-@pytest.mark.parametrize("kind", ["bytes", "file", "tiktoken", "fastokens"])
+@pytest.mark.parametrize("kind", ["bytes", on_hub("file"), "tiktoken", on_hub("fastokens")])
 def test_a_tokenizer_survives_pickling_and_is_shared_by_threads(kind):
-    if kind == "fastokens":
-        pytest.importorskip("fastokens")
     spec = {"bytes": "bytes", "tiktoken": tiny_tiktoken({"<|endoftext|>": 300})}.get(kind, GPT2)
     tokenizer = load_tokenizer(spec, engine="fastokens" if kind == "fastokens" else None)
     copy = cloudpickle.loads(cloudpickle.dumps(tokenizer))
@@ -312,8 +330,34 @@ def test_a_tokenizer_survives_pickling_and_is_shared_by_threads(kind):
     assert TEXTS[2] in copy.decode([-100, *copy.encode(batches[0])[2].as_py()])
 
 
+@pytest.mark.transformers
+def test_a_python_tokenizer_is_called_by_one_thread_at_a_time():
+    import transformers
+
+    class Stateful(transformers.ByT5Tokenizer):
+        def _tokenize(self, text):
+            self.text = text
+            time.sleep(0.001)  # lets another thread in
+            return super()._tokenize(self.text)
+
+    texts = [f"text {number}" for number in range(40)]
+    tokenizer = cloudpickle.loads(cloudpickle.dumps(load_tokenizer(Stateful())))
+    with ThreadPoolExecutor(4) as pool:
+        encoded = pool.map(lambda text: tokenizer.encode(pa.array([text], pa.large_string()))[0].as_py(), texts)
+    assert list(encoded) == transformers.ByT5Tokenizer()(texts)["input_ids"]
+
+
+@pytest.mark.parametrize("bad", [0, 1, 36, 99])
+def test_the_first_of_several_bad_documents_is_the_one_named(bad):
+    documents = [b"a"] * bad + [b"\xff"] + [b"b", b"\xff"] * (bad % 2)
+    with pytest.raises(RowError, match="not UTF-8") as caught:
+        load_tokenizer("bytes").encode(pa.array(documents, pa.large_binary()).view(pa.large_string()))
+    assert caught.value.index == bad
+
+
+@pytest.mark.network
 def test_sources_that_name_one_tokenizer_share_it():
-    assert load_tokenizer(GPT2).engine is load_tokenizer(file_of(GPT2), eos=False).engine
+    assert load_tokenizer(GPT2).backend is load_tokenizer(file_of(GPT2), eos=False).backend
 
 
 @pytest.fixture
@@ -342,6 +386,7 @@ def with_hub():
         server.shutdown()
 
 
+@pytest.mark.network
 def test_a_cached_tokenizer_loads_with_no_request(with_hub):
     load_tokenizer(GPT2)
     done, requests = with_hub(GPT2, 404)
@@ -367,8 +412,9 @@ def test_a_failed_request_never_leads_to_a_guessed_end_token(with_hub, tmp_path)
     assert "[0, 5]" in absent.stdout, absent.stderr
 
 
+@pytest.mark.network
 def test_the_limit_on_threads_holds_on_tokenizers_1_too():
-    if not hasattr(pytest.importorskip("tokenizers"), "get_max_threads"):
+    if not hasattr(tokenizers, "get_max_threads"):
         pytest.skip("tokenizers 0.23 reads the variable by itself")
     script = """
 import plait, tokenizers

@@ -5,6 +5,9 @@ from types import MappingProxyType
 import numpy as np
 import pyarrow as pa
 import pytest
+import tokenizers
+import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -71,7 +74,6 @@ def test_a_dataclasss_post_init_does_not_run_again():
 
 
 def test_a_batch_encoding_keeps_its_type_and_each_rows_offsets():
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"_": 0, "a": 1, "b": 2}, "_"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="_")
@@ -162,7 +164,6 @@ def test_a_batch_without_tokens_is_weighed_by_rows_and_one_without_targets_weigh
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 @pytest.mark.parametrize("limit", [{"size": 1}, {"size": 3}, {"max_tokens": 14}])
 def test_the_accumulated_gradient_equals_the_whole_batchs(world_size, limit):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **shape))

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from checker import check, documents
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +21,7 @@ def in_format(columns, format):
         return pa.table(columns)
     if format == "python":
         return copy.deepcopy(columns)
-    convert = np.array if format == "numpy" else pytest.importorskip("torch").from_numpy
+    convert = np.array if format == "numpy" else torch.from_numpy
     dtypes = {name: np.array([value for row in rows for value in row] or [0]).dtype for name, rows in columns.items()}
     return {name: [convert(np.array(row, dtypes[name])) for row in rows] for name, rows in columns.items()}
 
@@ -63,7 +64,7 @@ def test_every_format_is_padded_and_counted_as_a_plain_loop_would(format, rows, 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_loader_gives_padded_batches_in_its_own_format(format):
     kinds = {"python": list, "numpy": np.ndarray, "arrow": pa.ChunkedArray}
-    kind = kinds.get(format) or pytest.importorskip("torch").Tensor
+    kind = kinds.get(format) or torch.Tensor
     others = {"text": ["a", "bc"], "score": [0.5, 1.5], "tags": [["x"], []], "turns": [[{"n": 1}], []]}
     rows = plait.from_rows({"input_ids": [[5], [6, 7, 8]], **others})
     [batch] = plait.Loader(rows, 2, format=format, collate=Pad(0))
@@ -149,7 +150,6 @@ def test_dtypes_are_kept_and_widen_only_where_the_pad_value_does_not_fit():
 
 
 def test_bfloat16_tensors_stay_bfloat16():
-    torch = pytest.importorskip("torch")
     row = torch.tensor([0.1, 3e30], dtype=torch.bfloat16)
     padded = Pad()({"values": [row[:1], row]})["values"]
     assert padded.dtype == torch.bfloat16 and padded.tolist() == [[row[0].item(), 0], row.tolist()]
@@ -163,7 +163,6 @@ def test_a_slice_of_a_chunked_table_is_padded_rightly():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_ranks_empty_part_has_the_same_columns(format):
-    torch = pytest.importorskip("torch") if format == "torch" else None
     rows = plait.from_rows({"id": [0], "text": ["a"], "input_ids": [[5, 6]]})
     options = {"world_size": 2, "last": "keep", "format": format, "collate": Pad(0, length=4)}
     batches = [next(iter(plait.Loader(rows, 2, rank=rank, **options))) for rank in range(2)]
@@ -173,7 +172,7 @@ def test_a_ranks_empty_part_has_the_same_columns(format):
         assert empty.schema == full.schema
     elif format != "python":
         assert empty["input_ids"].shape == empty["attention_mask"].shape == (0, 4)
-        assert empty["input_ids"].dtype == (torch or np).int64
+        assert empty["input_ids"].dtype == (torch if format == "torch" else np).int64
 
 
 def test_the_callers_batch_is_not_modified():
@@ -241,9 +240,9 @@ def test_wrong_arguments_are_refused_at_once(options):
         Pad(**options)
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])
 def test_an_empty_row_or_a_plain_list_leaves_token_ids_whole_numbers(library):
-    make = pytest.importorskip(library).asarray
+    make = library.asarray
     for first in (make([]), [], [3]):
         batch = Pad(7)({"input_ids": [first, make([1, 2]), first]})
         assert batch["input_ids"].dtype == make([1]).dtype
@@ -252,6 +251,5 @@ def test_an_empty_row_or_a_plain_list_leaves_token_ids_whole_numbers(library):
 
 
 def test_no_gradient_is_lost_silently():
-    torch = pytest.importorskip("torch")
     with pytest.raises(plait.ConfigError, match="'logprobs' off from its gradient"):
         Pad()({"logprobs": [torch.ones(1), torch.ones(2, requires_grad=True)]})

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from checker import check, column
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,7 +65,7 @@ def test_a_new_store_is_empty_and_can_be_saved(tmp_path):
 
 @pytest.mark.parametrize("library", ["numpy", "torch", "ml_dtypes"])
 def test_values_keep_their_type_dtype_and_shape_through_push_index_save_and_load(library, tmp_path):
-    module = pytest.importorskip(library)
+    module = importlib.import_module(library)
     rollout = {"plain": [1, 2.0, True, None, "é", b"\xff", 2**64 - 1, float("nan"), (1, [2]), {"a": {}}]}
     if library == "torch":
         grid = module.linspace(0, 100, 6).reshape(2, 3)
@@ -78,7 +80,6 @@ def test_values_keep_their_type_dtype_and_shape_through_push_index_save_and_load
 
 
 def test_the_store_shares_no_memory_or_graph_with_the_caller():
-    torch = pytest.importorskip("torch")
     rollout = {"array": np.zeros(2), "tensor": torch.zeros(2, requires_grad=True) * 2, "list": [[0]]}
     store = store_of([rollout])
     for each in (rollout, store[0]):
@@ -152,7 +153,6 @@ def test_a_dataset_gives_the_same_batches_on_any_world_size_and_after_a_resume()
 
 
 def test_ppo_batches_pad_queries_on_the_left_and_the_rest_on_the_right():
-    torch = pytest.importorskip("torch")
     logprobs = torch.tensor([-0.1, -3e30], dtype=torch.bfloat16)
     store = store_of(
         [
@@ -254,8 +254,10 @@ def test_an_export_is_json_that_plait_reads_too(tmp_path):
     assert table.to_pylist() == expected
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
 def test_a_save_that_fails_midway_leaves_the_last_one_whole(tmp_path):
-    resource = pytest.importorskip("resource")
+    import resource
+
     store = store_of(numbered(2))
     store.save(tmp_path / "store")
     store.push([{"id": 2, "response": np.zeros(2**21)}])
@@ -291,7 +293,6 @@ def test_a_later_format_or_a_missing_file_is_refused_as_such(tmp_path):
 def test_a_store_saved_in_format_one_still_loads():
     store = RolloutStore.load(SAMPLE)
     assert [row["logprobs"] for row in store.dataset()] == [pytest.approx([-0.5, -1.25], abs=0)] * 3
-    torch = pytest.importorskip("torch")
     assert described(store[2]) == described(
         {
             "prompt": "b",

@@ -3,6 +3,7 @@ import json
 import weakref
 from collections import Counter
 
+import datasets
 import numpy as np
 import pytest
 from hypothesis import given
@@ -197,7 +198,6 @@ def test_real_sources_get_the_epoch_and_resume_through_their_own_state(kind):
     def source():
         if kind == "loader":
             return plait.Loader(plait.from_rows({"id": list(range(2400))}).shuffle(), 1, format="python")
-        datasets = pytest.importorskip("datasets")
         return datasets.Dataset.from_dict({"id": list(range(2400))}).to_iterable_dataset(num_shards=3)
 
     buffer = ShuffleBuffer(inner := source(), 8)
