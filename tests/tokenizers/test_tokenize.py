@@ -376,7 +376,7 @@ def with_hub():
         statuses.append(status)
         script = f"import plait; print(plait.from_rows([{{'text': 'a'}}]).tokenize({name!r}).head(1))"
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
-        environment |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        environment |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_OFFLINE": "0"}
         command = [sys.executable, "-c", script]
         return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True), requests
 

@@ -57,8 +57,7 @@ def resolve(spec: Any) -> ResolvedTokenizer:
         return ResolvedTokenizer("bytes", backends.Bytes(), {"eos_token": 2}.get)
     if isinstance(spec, str | os.PathLike):
         files = TokenizerFiles(spec)
-        backend = _build(files.name, files.main.read_bytes, False)
-        return ResolvedTokenizer(files.name, backend, files.setting, files.fallback_token)
+        return _from_json(files.name, files.main.read_bytes, False, files.setting, files.fallback_token)
     name = str(getattr(spec, "name_or_path", "") or type(spec).__name__)
     if isinstance(spec, type):
         raise ConfigError(f"{spec.__name__} is a class. Pass a tokenizer made from it.")
@@ -69,20 +68,18 @@ def resolve(spec: Any) -> ResolvedTokenizer:
         if not hasattr(spec, "backend_tokenizer"):
             return ResolvedTokenizer(name, backends.PythonTokenizer(spec), settings.get)
         split = bool(getattr(spec, "split_special_tokens", False))
-        return ResolvedTokenizer(
-            name, _build(name, lambda: spec.backend_tokenizer.to_str().encode(), split), settings.get
-        )
+        return _from_json(name, lambda: spec.backend_tokenizer.to_str().encode(), split, settings.get)
     if hasattr(spec, "to_str"):
         split = bool(getattr(spec, "encode_special_tokens", False))
-        return ResolvedTokenizer(name, _build(name, lambda: spec.to_str().encode(), split))
+        return _from_json(name, lambda: spec.to_str().encode(), split)
     if name == "CompiledTokenizer":  # of tokenizers 1.0; only its pickle holds its tokenizer.json
-        return ResolvedTokenizer(name, _build(name, lambda: spec.__reduce__()[1][0], False))
+        return _from_json(name, lambda: spec.__reduce__()[1][0], False)
     raise ConfigError(f"A tokenizer is {ACCEPTED}, not {spec!r:.80}.")
 
 
-def _build(name: str, json: Callable[[], bytes], split_specials: bool) -> backends.Backend:
+def _from_json(name: str, json: Callable[[], bytes], split_specials: bool, *lookups: Any) -> ResolvedTokenizer:
     try:
-        return backends.from_json(json(), split_specials)
+        return ResolvedTokenizer(name, backends.from_json(json(), split_specials), *lookups)
     except PlaitError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions
