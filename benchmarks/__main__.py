@@ -9,9 +9,9 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import corpus, environments, report, runner
+from benchmarks import compare, corpus, environments, report, runner
 from benchmarks.job import CORES, HOME, ROOT
-from benchmarks.suite import BENCHMARKS, Run
+from benchmarks.suite import BENCHMARKS, COMPARED, Run
 
 PACKAGES = {
     None: "pyarrow,numpy",
@@ -21,19 +21,26 @@ PACKAGES = {
 
 
 def arguments():
-    names = [benchmark.name for benchmark in BENCHMARKS]
+    names = list(dict.fromkeys(benchmark.name for benchmark in BENCHMARKS + COMPARED))
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=f"any of: {', '.join(names)}")
+    add("--only", nargs="+", choices=names, metavar="NAME", help=f"any of: {', '.join(names)}")
+    add("--against", metavar="COMMIT", help="measure plait beside this commit of it, with no peers or ceilings")
     add("--no-peers", action="store_true", help="measure plait and the ceilings alone")
     add("--rounds", type=int, default=3, help="runs to take each median of (default: 3)")
     add("--thorough", action="store_true", help="give every setting and round to peers that are far behind")
     add("--show", type=Path, metavar="FILE", help="report a saved run and measure nothing")
     add("--publish", action="store_true", help="write the tables and the chart into docs/")
     options = parser.parse_args()
+    offered = [benchmark.name for benchmark in (COMPARED if options.against else BENCHMARKS)]
+    options.only = options.only or offered
+    if others := [name for name in options.only if name not in offered]:
+        parser.error(f"{others[0]} is measured only {'without' if options.against else 'with'} --against")
+    if options.against and (options.show or options.publish):
+        parser.error("--against prints a table of its own: leave out --show and --publish")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if options.publish and not options.show and (options.no_peers or set(options.only) != set(names)):
+    if options.publish and not options.show and (options.no_peers or set(options.only) != set(offered)):
         parser.error("--publish takes its figures from one whole run: leave out --only and --no-peers")
     return options
 
@@ -45,15 +52,25 @@ def machine():
     return f"{cores} cores ({cpu[1] if cpu else platform.machine()}) with {memory:.0f} GiB of memory"
 
 
+def set_up():
+    """Install the meters and build the corpus; give its manifest."""
+    for name in environments.OVERLAYS:
+        environments.install(name)
+    return corpus.ensure()
+
+
+def pin():
+    """The targets, the ceilings and the peers' worker counts are all for two cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+
+
 def measure(options):
     chosen = [
         (benchmark, [run for run in benchmark.runs if not (options.no_peers and run.environment)])
         for benchmark in BENCHMARKS
         if benchmark.name in options.only
     ]
-    for name in environments.OVERLAYS:
-        environments.install(name)
-    manifest, missing = corpus.ensure(), {}
+    manifest, missing = set_up(), {}
     versions = {"Python": platform.python_version()}
     for name, packages in PACKAGES.items():
         if any(run.environment == name for _, runs in chosen for run in runs):
@@ -64,8 +81,7 @@ def measure(options):
             except (environments.InstallError, runner.RunError) as error:
                 missing[name] = str(error)
 
-    # The targets, the ceilings and the peers' worker counts are all for two cores.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    pin()
     results = {
         "date": time.strftime("%Y-%m-%d"),
         "machine": machine(),
@@ -88,6 +104,11 @@ def main():
     if sys.platform != "linux" and not options.show:
         sys.exit("The benchmarks need Linux, to pin cores and count bytes read.")
     try:
+        if options.against:
+            set_up()
+            pin()
+            compare.compare(options.against, options.only, options.rounds)
+            return
         results = json.loads(options.show.read_text()) if options.show else measure(options)
     except environments.InstallError as error:
         sys.exit(f"{error}\nThe corpus and the meters come from there, so nothing can be measured.")

@@ -1,5 +1,6 @@
 """Builds the corpus from the text of the standard library and of the peers' environment."""
 
+import itertools
 import json
 import re
 import shutil
@@ -116,6 +117,24 @@ def link_tenfold(source):
         folder.mkdir(parents=True)
         for number, file in enumerate(map(Path, Job(form).files(source) * 10)):
             (folder / f"part-{number:04}{file.suffix}").hardlink_to(file)
+
+
+def ensure_wide():
+    """Copy the JSONL files with an id, a score and nested metadata beside each text, unless that is done."""
+    for size, source in itertools.product(("warm-up", "full"), SOURCE_ROWS):
+        folder = Job("jsonl-wide", size).folder(source)
+        if folder.exists():
+            continue
+        print(f"Writing {folder.relative_to(ROOT)}", file=sys.stderr)
+        draft, ids = folder.with_suffix(".part"), itertools.count()
+        draft.mkdir(parents=True, exist_ok=True)
+        for path in map(Path, Job("jsonl", size).files(source)):
+            with path.open("rb") as lines, (draft / path.name).open("wb") as file:
+                for line, number in zip(lines, ids, strict=False):
+                    metadata = {"url": f"https://example.org/{source}/{number}", "language": "en", "bytes": len(line)}
+                    fields = {"id": number, "score": number % 997 / 997, "metadata": metadata}
+                    file.write(json.dumps(fields).encode().removesuffix(b"}") + b", " + line.removeprefix(b"{"))
+        draft.rename(folder)  # last, so that a broken copy is redone
 
 
 def build():

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 from benchmarks.job import HOME, ROOT
 
@@ -69,3 +70,9 @@ def enter(tokenizers):
     sys.path.append(str(ENVS / "meter"))
     if tokenizers:
         sys.path.insert(0, str(ENVS / f"tokenizers-{tokenizers}"))
+
+
+def use_plait(source):
+    """Make this process and its children import plait from the folder `source`, with a cache of its own."""
+    sys.path.insert(0, source)
+    os.environ.update(PYTHONPATH=source, PLAIT_CACHE=f"{CACHES['PLAIT_CACHE']}-{Path(source).parent.name}")

@@ -19,15 +19,17 @@ ROWS = 256  # strings in a batch
 SEQUENCES, LENGTH = 8, 2048  # a packed batch
 EOS = 50_256
 
-# The files that each workload reads. The last three give packed tokens; the others, strings.
+# The files that each workload reads. The last four give packed tokens; the others, strings.
 FORMS = {
     "arrow": "arrow",
     "parquet": "parquet",
     "jsonl": "jsonl",
+    "jsonl-wide": "jsonl-wide",
     "small": "small",
     "packed": "tokens",
     "best-fit": "tokens",
     "online": "arrow",
+    "jsonl-online": "jsonl",
 }
 
 
@@ -45,8 +47,12 @@ class Job:
         return "input_ids" if self.form == "tokens" else "text"
 
     @property
+    def tokenizes(self):
+        return self.workload in ("online", "jsonl-online")
+
+    @property
     def packs(self):
-        return self.workload in ("packed", "best-fit", "online")
+        return self.form == "tokens" or self.tokenizes
 
     @property
     def batch_size(self):

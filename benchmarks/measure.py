@@ -6,8 +6,10 @@ python -m benchmarks.measure speed loader=plait:load workload=arrow
 import importlib
 import json
 import sys
+from pathlib import Path
 
 from benchmarks import environments
+from benchmarks.job import Job
 
 RESULT = "result: "  # marks our line among whatever a peer prints
 
@@ -22,12 +24,17 @@ def parse(word):
 
 def main(measurement, *words):
     options = dict(map(parse, words))
-    environments.enter(options.pop("tokenizers", "1.0" if options.get("workload") == "online" else None))
+    environments.enter(options.pop("tokenizers", "1.0" if Job(options.get("workload")).tokenizes else None))
+    if source := options.pop("source", None):
+        environments.use_plait(source)
     if measurement == "speed":
         bytes(16 * 2**20)  # as plait does, so that for peers and ceilings too glibc keeps freed memory for reuse
     module = "speed" if measurement == "speed" else "probes"
     function = getattr(importlib.import_module(f"benchmarks.{module}"), measurement)
-    print("\n" + RESULT + json.dumps(function(**options)), flush=True)
+    figures = function(**options)
+    if source and not Path(imported := sys.modules["plait"].__file__).is_relative_to(source):
+        raise RuntimeError(f"plait was imported from {imported}, and not from {source}.")
+    print("\n" + RESULT + json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ import importlib
 import importlib.metadata
 import itertools
 import json
+import os
 import statistics
 import time
+from pathlib import Path
 
-from benchmarks.job import HOME, Job
+from benchmarks.job import Job
 
 
 def versions(packages):
@@ -25,7 +27,8 @@ def importing(modules):
 
 
 def state_file(percent):
-    return HOME / "cache" / f"state-{percent}.json"
+    """Beside plait's cache, so that each commit in a comparison resumes from its own state."""
+    return Path(f"{os.environ['PLAIT_CACHE']}-state-{percent}.json")
 
 
 def save_states(percents):
@@ -51,6 +54,25 @@ def first_batch(workload, percent=None):
     batches = steps(job, dataset(job), state=state)
     next(batches)
     return {"seconds": time.perf_counter() - start}
+
+
+def stripped(row):
+    return {"text": row["text"].strip()}
+
+
+def new_epoch(epochs=7):
+    """From an epoch's last batch to the next one's first. The map is cheap, so that it is the start that is timed."""
+    import plait
+
+    job, waits, ended = Job("jsonl", "warm-up"), [], None
+    data = plait.read(job.files("code")).shuffle().map(stripped, processes=2)
+    with plait.Loader(data, job.batch_size) as loader:
+        for _ in range(epochs + 1):
+            arrivals = [time.perf_counter() for _ in loader]
+            if ended is not None:
+                waits.append(arrivals[0] - ended)
+            ended = arrivals[-1]
+    return {"seconds": statistics.median(waits)}
 
 
 def grain_resume(percent):

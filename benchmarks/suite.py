@@ -95,6 +95,7 @@ def importing(label, modules, *role_and_environment):
 
 
 WORKLOADS = ("arrow", "parquet", "jsonl", "small", "packed", "online")
+BESIDE_TRAINING = ("parquet", "jsonl", "online")
 STARTS = [first_batch(workload, workload=workload) for workload in WORKLOADS]
 IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyarrow", CEILING)]
 
@@ -127,6 +128,7 @@ RACES = [
 
 BENCHMARKS = [
     *RACES,
+    Benchmark("jsonl-online", "Online, from JSONL", having([OURS], workload="jsonl-online", seconds=5), [], "tokens"),
     Benchmark(
         "steady",
         "Parquet, a longer run",
@@ -204,6 +206,7 @@ BENCHMARKS = [
         [Target("time, on the slowest workload", "seconds", WORKLOADS, at_most=1)],
         before=STARTS,  # to cache the catalogs
     ),
+    Benchmark("new-epoch", "A new epoch, 2 processes", [Run(PLAIT, "new_epoch", {})], [Target("time", "seconds")]),
     Benchmark(
         "import",
         "`import plait`",
@@ -217,10 +220,10 @@ BENCHMARKS = [
     Benchmark(
         "training",
         "Beside a training step",
-        [Run(workload, "beside_training", {"workload": workload}) for workload in ("parquet", "online")],
+        [Run(workload, "beside_training", {"workload": workload}) for workload in BESIDE_TRAINING],
         [
-            Target("time spent waiting", "waiting", ("parquet", "online"), at_most=0.01),
-            Target("slowdown of the step", "slowdown", ("parquet", "online"), at_most=0.05),
+            Target("time spent waiting", "waiting", BESIDE_TRAINING, at_most=0.01),
+            Target("slowdown of the step", "slowdown", BESIDE_TRAINING, at_most=0.05),
         ],
     ),
     Benchmark(
@@ -247,3 +250,7 @@ BENCHMARKS = [
         once=True,
     ),
 ]
+
+# What --against measures: all that has a speed or a time, and one workload that no peer is given.
+WIDE = Benchmark("jsonl-wide", "Rows, wide JSONL", having([OURS], workload="jsonl-wide", seconds=2.5), [], "rows")
+COMPARED = [*(benchmark for benchmark in BENCHMARKS if benchmark.name != "leaks"), WIDE]

@@ -5,14 +5,14 @@ from benchmarks.job import EOS, LENGTH, SHARES, TOKENIZER, WINDOW
 
 
 def source(job, paths):
-    rows = plait.read(paths, columns=[job.column])
+    rows = plait.read(paths, columns=None if job.form == "jsonl-wide" else [job.column])
     len(rows)  # scans the catalog now, as the peers build their indexes before the clock
     return rows.shuffle(window=WINDOW).repeat()
 
 
 def dataset(job, *, engine=None):
     data = plait.mix({name: source(job, str(job.folder(name))) for name in SHARES}, SHARES)
-    if job.workload == "online":
+    if job.tokenizes:
         data = data.tokenize(str(TOKENIZER), **({"engine": engine} if engine else {}))
     if job.workload == "best-fit":  # with positions and segments, since grain's packer makes them too
         return data.pack(LENGTH, method="best_fit", overflow="truncate", pad_id=EOS, boundaries=True)
