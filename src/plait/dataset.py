@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from plait.core.iterate import read_dicts, read_whole, size_of
 from plait.core.step import Step
-from plait.errors import ConfigError, column_names, flag, one_of, whole_number
+from plait.errors import ConfigError, column_names, flag, one_of, whole_number, wrong
 from plait.rows.table import Rows
 from plait.steps.chat import ApplyChat
 from plait.steps.columns import Rename, Select
@@ -290,7 +290,7 @@ def mix(
         one_of("until", until, ("all", "first")),
     )
     if by == "tokens" and weights is None:
-        raise ConfigError('by="tokens" needs weights: how many tokens a source has is not known in advance.')
+        raise wrong("by", 'by="tokens" needs weights: how many tokens a source has is not known in advance.')
     steps = {name: sources[name]._step for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
     return Dataset(Mix(steps, phases_of(weights, steps, temperature), rules, name_column))
@@ -298,5 +298,5 @@ def mix(
 
 def _one_column(name: Any, argument: str = "column") -> str:
     if not isinstance(name, str):
-        raise ConfigError(f"{argument} must be a column's name, not {name!r}.")
+        raise wrong(argument, f"{argument} must be a column's name, not {name!r}.")
     return name

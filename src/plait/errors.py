@@ -13,6 +13,10 @@ from typing import Any
 class PlaitError(Exception):
     """The base of every error that plait raises."""
 
+    # So that no code needs to take a message apart:
+    _reason: str | None = None  # of an error about one row: the message without the place
+    _subject: str | None = None  # the argument or the source that is wrong
+
 
 class ConfigError(PlaitError, ValueError):
     """An argument, or a combination of steps, cannot work."""
@@ -53,12 +57,19 @@ class SharedLanesWarning(UserWarning):
 def located(error_class: type[PlaitError], place: object, reason: str) -> PlaitError:
     """An error about one row. `reason_of` gives the reason back without the place."""
     error = error_class(f"{place}: {reason}")
-    vars(error)["_reason"] = reason
+    error._reason = reason
     return error
 
 
 def reason_of(error: PlaitError) -> str:
-    return str(vars(error).get("_reason", error))
+    return error._reason or str(error)
+
+
+def wrong(subject: str, message: str) -> ConfigError:
+    """An error about one argument or source. A recipe reports it at the line where that one stands."""
+    error = ConfigError(message)
+    error._subject = subject
+    return error
 
 
 def first_bad_row(count: int, attempt: Callable[[int], object], errors: Any = Exception) -> tuple[int, Any] | None:
@@ -81,18 +92,18 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     with suppress(TypeError):
         if not isinstance(value, bool) and operator.index(value) >= minimum:
             return operator.index(value)
-    raise ConfigError(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+    raise wrong(name, f"{name} must be a whole number of {minimum} or more, not {value!r}.")
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+        raise wrong(name, f"{name} must be True or False, not {value!r}.")
     return value
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+        raise wrong(name, f"{name} cannot be {value!r}. {suggest(value, choices)}")
     return value
 
 
@@ -102,14 +113,14 @@ def column_names(name: str, value: Any) -> tuple[str, ...]:
         value = sorted(value, key=str)
     names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
     if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
-        raise ConfigError(f"{name} must be one or more different column names, not {value!r}.")
+        raise wrong(name, f"{name} must be one or more different column names, not {value!r}.")
     return names
 
 
-def suggest(wrong: object, choices: Iterable[str]) -> str:
+def suggest(given: object, choices: Iterable[str]) -> str:
     """A sentence that lists the right names, led by the nearest one."""
     names = list(choices)
-    nearest = difflib.get_close_matches(str(wrong), names, n=1)
+    nearest = difflib.get_close_matches(str(given), names, n=1)
     listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {listed or 'nothing'}."
 

@@ -17,7 +17,7 @@ from plait.core.step import Step
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
 from plait.recipe.parse import Recipe
-from plait.runtime.blocks import BlockStore
+from plait.runtime.runtime import Runtime
 from plait.steps.read import Read
 
 MANY_PASSES = 4
@@ -83,7 +83,7 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
         "lanes": lanes,
         "sources": sources,
         "memory_bytes": sum(source["memory_bytes"] for source in sources.values()),
-        "memory_budget_bytes": BlockStore(recipe.options.get("memory")).memory,
+        "memory_budget_bytes": Runtime(recipe.options.get("memory"), world_size).blocks.memory,
         "lane_overhead": overhead,
     }
     return Plan({**summary, "warnings": _warnings(summary)}, samples, intervals, max(1, int(steps / max(1, cost))))

@@ -9,11 +9,12 @@ from plait.core.context import Context, SourcePath
 from plait.core.step import Columns, RowWise, Step, Transform
 from plait.rows.table import Rows
 from plait.sources.base import Source
-from plait.steps.buffer import BufferedShuffle, GroupByLength
+from plait.steps.group_by_length import GroupByLength
 from plait.steps.mix import Mix
 from plait.steps.mix.draws import MixOptions
 from plait.steps.read import Read
 from plait.steps.repeat import Repeat
+from plait.steps.shuffle_buffer import BufferedShuffle
 
 Watch = Callable[[Step, Step], Step]  # takes the pipeline so far and the next step, and may add a Tap between them
 

@@ -14,8 +14,7 @@ from plait.core.iterate import read_whole
 from plait.core.step import Step
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of, permutation
-from plait.rows.columns import lengths_of, to_list
-from plait.rows.table import START, STOP, Rows
+from plait.rows import Rows
 from plait.sources.base import Place, Source
 from plait.sources.memory import TableSource
 from plait.steps.mix import Mix
@@ -36,17 +35,17 @@ class Flow:
     lengths: list[Ints] = field(default_factory=list)  # of each row: in tokens, or else in characters
 
     def see(self, _: Context, rows: Rows) -> None:
-        ids, pieces = rows.columns.get("input_ids"), rows.origins.fields[0]
-        lengths = None if ids is None else lengths_of(ids)
+        ids, origins = rows.columns.get("input_ids"), rows.origins
+        lengths = None if ids is None else ids.lengths()
         self.rows += len(rows)
-        self.documents += int((pieces[:, START] <= 0).sum())
-        if rows.origins.bounds is not None:
-            lengths = np.diff(offsets_of(pieces[:, STOP] - pieces[:, START])[rows.origins.bounds])
+        self.documents += int((origins.start <= 0).sum())
+        if origins.bounds is not None:
+            lengths = np.diff(offsets_of(origins.stop - origins.start)[origins.bounds])
         if lengths is not None:
             self.tokens = (self.tokens or 0) + int(lengths.clip(0).sum())
             self.lengths.append(lengths.clip(0))
         elif "text" in rows.columns:
-            texts = to_list(rows.columns["text"])
+            texts = rows.columns["text"].to_list()
             self.lengths.append(np.array([len(text) for text in texts if isinstance(text, str)], np.int64))
 
 

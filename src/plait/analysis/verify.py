@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -152,7 +152,7 @@ def _failures(rows: pa.Table, pipeline: Callable[[pa.Table], Step]) -> dict[int,
                 raise error from error.__cause__
             alone = first_bad_row(1, partial(attempt, done + index), PlaitError) if index else found
             if alone:
-                causes[done + index] = reason_of(cast(PlaitError, alone[1]))
+                causes[done + index] = reason_of(alone[1])
             else:
                 causes[done] = _TOGETHER.format(index + 1, error)
             done += index + 1

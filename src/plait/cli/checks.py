@@ -13,15 +13,7 @@ from plait.analysis.plan import COLUMNS, heading, plan_of, source_rows
 from plait.analysis.report import report_of
 from plait.analysis.verify import check_recipe
 from plait.analysis.wording import byte_size, counted
-from plait.cli.options import (
-    Imports,
-    Json,
-    RecipePath,
-    Steps,
-    WorldSize,
-    open_recipe,
-    run_length,
-)
+from plait.cli.options import Imports, Json, RecipePath, Steps, WorldSize, open_recipe, run_length
 from plait.cli.terminal import emit, save, say, table, warn
 
 _STEPS_SHOWN = 12

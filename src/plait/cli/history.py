@@ -10,15 +10,7 @@ import typer
 
 from plait.analysis.peek import batch_at, decoded_rows
 from plait.analysis.wording import clipped
-from plait.cli.options import (
-    Imports,
-    Json,
-    MoreStates,
-    RecipePath,
-    States,
-    StepNumber,
-    open_recipe,
-)
+from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, StepNumber, open_recipe
 from plait.cli.terminal import emit, save, say, table
 from plait.core.context import name_of
 from plait.errors import ConfigError, StateError
@@ -106,18 +98,18 @@ def state(
 
 
 def _described(file: Path, state: State) -> dict[str, Any]:
-    setup = state.setup
-    held = len(state.cursors) if setup.fields else setup.lanes
+    history = state.history
+    held = len(state.cursors) if history.fields else history.lanes
     return {
         "file": str(file),
         "step": state.step,
         "epoch": state.epoch,
-        "seed": setup.seed,
-        "lanes": setup.lanes,
+        "seed": history.seed,
+        "lanes": history.lanes,
         "lanes_held": [state.first_lane, state.first_lane + held - 1],
-        "batch_sizes": setup.batch_sizes,
-        "sources": {name_of(c.path): {"data": c.data, "steps": c.steps} for c in setup.chains if not c.weights},
-        "weights": {"/".join(chain.path): chain.weights for chain in setup.chains if chain.weights},
+        "batch_sizes": history.batch_sizes,
+        "sources": {name_of(c.path): {"data": c.data, "steps": c.steps} for c in history.chains if not c.weights},
+        "weights": {"/".join(chain.path): chain.weights for chain in history.chains if chain.weights},
     }
 
 

@@ -12,14 +12,7 @@ import typer
 
 from plait.analysis.inspect import summary_of
 from plait.analysis.wording import byte_size, clipped, counted
-from plait.cli.options import (
-    EngineName,
-    Imports,
-    Json,
-    RecipePath,
-    WorkerCount,
-    import_code,
-)
+from plait.cli.options import EngineName, Imports, Json, RecipePath, WorkerCount, import_code
 from plait.cli.terminal import emit, say, table
 from plait.errors import DroppedRowsWarning, one_of
 from plait.io import disk_cache

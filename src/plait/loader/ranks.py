@@ -7,16 +7,20 @@ import os
 import sys
 import warnings
 from dataclasses import dataclass
+from itertools import takewhile
+from traceback import walk_stack
 from typing import NamedTuple
 
 import numpy as np
 
 from plait.core.step import Step
-from plait.errors import ConfigError, SharedLanesWarning, whole_number
+from plait.errors import ConfigError, SharedLanesWarning, whole_number, wrong
 from plait.order.hashing import Ints
+from plait.runtime.launchers import launched_tasks
 from plait.steps.mix import Mix
 
 _DEFAULT_LANES = 16
+_DEFAULTS = "the defaults"  # where the rank comes from when nothing gives it
 
 
 class Part(NamedTuple):
@@ -40,9 +44,10 @@ class Rank:
 
     def check(self, batch_size: int) -> None:
         if batch_size % self.world_size and not self.uneven:
-            raise ConfigError(
+            raise wrong(
+                "global_batch_size",
                 f"A global batch of {batch_size} rows does not divide among {self.world_size} ranks. Change "
-                "either, or pass uneven=True to allow parts that differ by a row."
+                "either, or pass uneven=True to allow parts that differ by a row.",
             )
 
     def part(self, batch_size: int, lanes: int, real: int, pad: bool) -> Part:
@@ -68,11 +73,27 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         found, size, origin = surroundings()
         if world_size not in (None, size):
             raise ConfigError(f"world_size={world_size} needs rank= too: the world size from {origin} is {size}.")
+        if rank is None and world_size is None and origin == _DEFAULTS:
+            _warn_of_other_tasks()
         rank, world_size = found if rank is None else rank, size
     if not 0 <= rank < world_size:
         raise ConfigError(f"There is no rank {rank} in a world of {world_size} (from {origin}).")
     logging.getLogger("plait").info("rank %d of %d, from %s", rank, world_size, origin)
     return rank, world_size
+
+
+def _warn_of_other_tasks() -> None:
+    """A launcher's task number is not taken for the rank, since its tasks may be separate runs, as in a sweep."""
+    tasks, variable = launched_tasks()
+    if tasks > 1:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+        own_frames = len(list(takewhile(lambda name: name.startswith("plait."), modules)))
+        warnings.warn(
+            f"This process is one of {tasks} tasks ({variable}={tasks}), but there is no process group, so every "
+            "task gets the same rows. Pass rank= and world_size= to the Loader, or make it after the process group. "
+            "If each task should read all the rows, pass world_size=1, which silences this warning.",
+            stacklevel=own_frames + 1,
+        )
 
 
 def surroundings() -> tuple[int, int, str]:
@@ -84,7 +105,7 @@ def surroundings() -> tuple[int, int, str]:
         return jax.process_index(), jax.process_count(), "JAX"
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if not rank and size in ("", "1"):
-        return 0, 1, "the defaults"
+        return 0, 1, "WORLD_SIZE" if size else _DEFAULTS
     if not (rank.isdecimal() and size.isdecimal()):
         raise ConfigError(f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers, or pass rank= and world_size=.")
     return int(rank), int(size), "RANK and WORLD_SIZE"
@@ -95,11 +116,12 @@ def choose_lanes(pipeline: Step, batch_size: int, lanes: int | None) -> int:
         most = _DEFAULT_LANES if _gains_from_lanes(pipeline) else 1
         return max(count for count in range(1, most + 1) if batch_size % count == 0)
     if batch_size % whole_number("lanes", lanes):
-        raise ConfigError(f"lanes={lanes} must divide the global batch size, {batch_size}.")
+        raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {batch_size}.")
     if lanes > 1 and _ends_unevenly(pipeline):
-        raise ConfigError(
+        raise wrong(
+            "lanes",
             f"lanes={lanes} cannot work: this pipeline's lanes would end at different steps. Leave lanes out, so "
-            "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=."
+            "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=.",
         )
     return int(lanes)
 

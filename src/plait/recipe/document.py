@@ -14,7 +14,6 @@ import yaml
 from plait.errors import ConfigError, suggest
 
 _TAG = "tag:yaml.org,2002:"
-_NAMED = re.compile(r"^(\w+)|(\w+)=|'([^']+)'")  # where a message names an argument or a source
 _MOST_VALUES = 1_000_000  # counted with every alias expanded
 
 
@@ -70,15 +69,14 @@ class Value:
 
     @contextmanager
     def locate_errors(self, parts: Mapping[str, Value] | None = None, only_parts: bool = False) -> Iterator[None]:
-        """Gives a ConfigError the line of the part that its message names first. These blocks must not be nested.
+        """Gives a ConfigError the line of the part that it is about. These blocks must not be nested.
 
-        If it names no part, it gets this value's line, or with `only_parts` no line at all.
+        If that is no part, it gets this value's line, or with `only_parts` no line at all.
         """
         try:
             yield
         except ConfigError as error:
-            words = map("".join, _NAMED.findall(str(error).partition(". ")[0]))
-            culprit = next((parts[word] for word in words if parts and word in parts), self)
+            culprit = (parts or {}).get(error._subject or "", self)
             if only_parts and culprit is self:
                 raise
             raise culprit.error(str(error)) from error.__cause__

@@ -18,9 +18,8 @@ from plait.io.progress import progress
 from plait.loader.loader import Loader
 from plait.order.hashing import key_of, permutation
 from plait.recipe.parse import Recipe
+from plait.rows import ArrowColumn, Rows
 from plait.rows.buffers import to_arrow
-from plait.rows.columns import ArrowColumn
-from plait.rows.table import ROW, SOURCE, START, Rows
 from plait.steps.read import Read
 from plait.tools.pad import Pad
 
@@ -43,8 +42,8 @@ def _trial(recipe: Recipe, steps: int) -> Trial:
 
     def with_origins(context: Context, rows: Rows) -> Rows:
         names.update(enumerate(name_of(path) for path, _ in context.sources))
-        last = rows.origins.fields[0][np.cumsum(rows.origins.counts()) - 1]
-        origins = last[:, SOURCE].copy(), np.where(last[:, START] <= 0, last[:, ROW], -1)
+        pieces, last = rows.origins, np.cumsum(rows.origins.counts()) - 1
+        origins = pieces.source[last], np.where(pieces.start[last] <= 0, pieces.row[last], -1)
         return rows.with_columns(
             {name: ArrowColumn(to_arrow(each)) for name, each in zip(_ORIGIN, origins, strict=True)}
         )

@@ -10,7 +10,7 @@ import numpy as np
 from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
 from plait.core.protocols import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
 from plait.core.step import Step, Traits
-from plait.errors import ConfigError, StateError
+from plait.errors import ConfigError, StateError, wrong
 from plait.rows.table import Rows
 from plait.steps.mix.columns import Conformer, joint_columns
 from plait.steps.mix.draws import MixDraws, MixOptions, runs_forever
@@ -28,24 +28,27 @@ class Mix(Step):
     def __post_init__(self) -> None:
         options, traits = self.options, self.traits
         if options.by == "tokens" and (options.per, options.method) != ("row", "exact"):
-            raise ConfigError(
+            raise wrong(
+                "by",
                 'by="tokens" picks each row by the tokens so far, so it needs per="row" and method="exact". '
-                "Or pack each source first: then shares of rows are shares of tokens."
+                "Or pack each source first: then shares of rows are shares of tokens.",
             )
         for name, source in self.sources.items():
             if source.traits.by_batch:
-                raise ConfigError(f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}.")
+                raise wrong(name, f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}.")
             if source.traits.scheduled and not self._can_time(source):
-                raise ConfigError(
+                raise wrong(
+                    name,
                     f"{name!r} has a Schedule, but the step at which it gives each row depends on the data. Put "
-                    "the Schedule on the outer mix, or repeat every source and mix by rows."
+                    "the Schedule on the outer mix, or repeat every source and mix by rows.",
                 )
             if options.by == "tokens" and "input_ids" not in (source.traits.columns or ["input_ids"]):
-                raise ConfigError(f'by="tokens" weighs input_ids, which {name!r} lacks. Call tokenize first.')
+                raise wrong("by", f'by="tokens" weighs input_ids, which {name!r} lacks. Call tokenize first.')
             if options.per == "batch" and not traits.indexed and not source.traits.endless:
-                raise ConfigError(
+                raise wrong(
+                    "per",
                     f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix or with '
-                    'method="random" and until="first". Repeat every source, or cache() the streaming ones.'
+                    'method="random" and until="first". Repeat every source, or cache() the streaming ones.',
                 )
 
     def derive(self) -> Traits:

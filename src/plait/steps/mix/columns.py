@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from plait.core.step import Columns, Step
-from plait.errors import ConfigError, DataError
+from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
 from plait.rows.objects import as_before
@@ -21,7 +21,7 @@ def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | N
     for source, step in sources.items():
         for name, dtype in (step.traits.columns or {}).items():
             if name == label:
-                raise ConfigError(f"label={label!r} would overwrite that column of {source!r}.")
+                raise wrong("label", f"label={label!r} would overwrite that column of {source!r}.")
             owner, before = owners.setdefault(name, source), joint.get(name, dtype)
             joint[name] = None if dtype is None or before is None else _widened(before, dtype)
             if dtype is not None and before is not None and joint[name] is None:
@@ -61,7 +61,7 @@ class Conformer:
 
         def conform(rows: Rows) -> Rows:
             if self._label in rows.columns:
-                raise ConfigError(f"label={self._label!r} would overwrite that column of {source!r}.")
+                raise wrong("label", f"label={self._label!r} would overwrite that column of {source!r}.")
             if self._label is not None:
                 rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})
             dtypes = self._columns or dict.fromkeys(self._same_names(source, rows))

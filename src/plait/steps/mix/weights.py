@@ -9,7 +9,7 @@ from typing import Any
 
 from plait.core.context import WeightPhases
 from plait.core.step import Step
-from plait.errors import ConfigError, suggest, whole_number
+from plait.errors import ConfigError, suggest, whole_number, wrong
 
 
 class Schedule:
@@ -34,14 +34,14 @@ def phases_of(weights: Any, sources: Mapping[str, Step], temperature: Any) -> We
     if weights is None:
         return [(0, _by_size(sources, temperature))]
     if temperature is not None:
-        raise ConfigError("temperature makes weights from the sources' sizes. Give it or weights, not both.")
+        raise wrong("temperature", "temperature makes weights from the sources' sizes. Give it or weights, not both.")
     phases = weights._phases if isinstance(weights, Schedule) else [(0, _checked(weights))]
     for _, each in phases:
         for name in each:
             if name not in sources:
-                raise ConfigError(f"There is a weight for {name!r}, but no such source. {suggest(name, sources)}")
+                raise wrong(name, f"There is a weight for {name!r}, but no such source. {suggest(name, sources)}")
         if missing := [name for name in sources if name not in each]:
-            raise ConfigError(f"Every source needs a weight (0 pauses it), but there is none for {missing}.")
+            raise wrong(missing[0], f"Every source needs a weight (0 pauses it), but there is none for {missing}.")
     return [(step, {name: each[name] for name in sources}) for step, each in phases]
 
 
@@ -52,7 +52,7 @@ def _checked(weights: Any) -> dict[str, float]:
         if isinstance(name, int) and isinstance(weight, Mapping):
             raise ConfigError("Weights that change by step go in plait.Schedule({step: weights}).")
         if not _is_number(weight) or weight < 0:
-            raise ConfigError(f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
+            raise wrong(name, f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
     if not any(weights.values()):
         raise ConfigError(f"At least one weight must be above 0, but they are {dict(weights)}.")
     return {name: float(weight) for name, weight in weights.items()}
@@ -60,12 +60,12 @@ def _checked(weights: Any) -> dict[str, float]:
 
 def _by_size(sources: Mapping[str, Step], temperature: Any) -> dict[str, float]:
     if temperature is not None and not (_is_number(temperature) and temperature > 0):
-        raise ConfigError(f"temperature must be a number above 0, not {temperature!r}.")
+        raise wrong("temperature", f"temperature must be a number above 0, not {temperature!r}.")
     sizes = {}
     for name, source in sources.items():
         size = source.traits.source_rows if source.traits.size is None else source.traits.size
         if size is None:
-            raise ConfigError(f"The size of {name!r} is not known, since it is an iterable. Give weights.")
+            raise wrong(name, f"The size of {name!r} is not known, since it is an iterable. Give weights.")
         sizes[name] = float(size)
     largest = max(sizes.values())
     if temperature is None or not largest:
