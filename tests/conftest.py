@@ -24,6 +24,7 @@ def plait_cache(tmp_path_factory, monkeypatch):
     """Each test has a cache of its own, and no rank from its surroundings."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("PLAIT_CACHE", str(folder))
-    monkeypatch.delenv("RANK", raising=False)
-    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    for name in list(os.environ):
+        if name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE") or name.startswith(("SLURM_", "OMPI_", "PMI_", "MPI_")):
+            monkeypatch.delenv(name)
     return folder

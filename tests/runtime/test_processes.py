@@ -5,19 +5,28 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
+from itertools import islice
 
+import psutil
 import pytest
 from checker import check, numbered
 
 import plait
 from plait.errors import RowError
-from plait.runtime.workers import Workers
-
-psutil = pytest.importorskip("psutil")
+from plait.runtime.workers import WorkerPool
 
 
 def numbers(count):
     return plait.from_rows({"n": list(range(count))})
+
+
+class Workers(WorkerPool):
+    """A pool with one function."""
+
+    def __init__(self, function, processes):
+        super().__init__()
+        self.map = partial(super().map, function, processes=processes)
 
 
 def children():
@@ -212,23 +221,76 @@ def test_each_worker_gets_the_function_once(tmp_path):
     assert (tmp_path / "loads").read_text() == "x"
 
 
-def test_close_from_another_thread_ends_a_map_that_would_never_end(tmp_path):
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_close_from_another_thread_ends_a_map_that_would_never_end(tmp_path, prefetch):
     before, errors = children(), []
-    workers = Workers(lambda item: ((tmp_path / str(item)).touch(), time.sleep(1000)), 2)
+    stuck = numbers(2).map(lambda row: ((tmp_path / str(row["n"])).touch(), time.sleep(1000)), processes=2)
+    loader = plait.Loader(stuck, 2, prefetch=prefetch)
 
     def work():
         with pytest.raises(plait.PlaitError, match="closed") as caught:
-            workers.map([0, 1])
+            list(loader)
         errors.append(caught.value)
 
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     eventually(lambda: len(os.listdir(tmp_path)) == 2)
-    workers.close()
+    loader.close()
     assert children() == before
     thread.join(30)
     assert len(errors) == 1
     assert children() == before
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_workers_outlive_epochs_seeks_and_loads(streaming):
+    before, rows = children(), numbers(400).shuffle().map(lambda row: {**row, "pid": os.getpid()}, processes=2)
+    with plait.Loader(rows.filter(bool) if streaming else rows, 8, format="python") as loader:
+        first = list(loader)
+        workers, state = children() - before, loader.state_dict()
+        later = list(loader)
+        for move in partial(loader.seek, 3), partial(loader.load_state_dict, state), partial(loader.set_epoch, 9):
+            move()
+            later += islice(loader, 5)  # and is left with work in flight
+        assert [batch["n"] for batch in later[50:60]] == [batch["n"] for batch in first[3:8] + later[:5]]
+        assert {pid for batch in first + later for pid in batch["pid"]} == workers == children() - before
+        assert len(workers) == 2
+
+
+def test_workers_see_what_a_function_s_variables_are_in_each_epoch():
+    settings = {"factor": 1}
+    scaled = numbers(4).map(lambda row: {"n": row["n"] * settings["factor"]}, processes=1)
+    with plait.Loader(scaled, 4, format="python") as loader:
+        assert list(loader) == [{"n": [0, 1, 2, 3]}]
+        settings["factor"] = 10
+        assert list(loader) == [{"n": [0, 10, 20, 30]}]
+
+
+def test_a_seek_gets_past_a_row_that_hangs_its_worker(tmp_path):
+    def hang(row):
+        if row["n"] == 1:
+            (tmp_path / "hung").touch()
+            time.sleep(1000)
+        return row
+
+    with plait.Loader(numbers(9).map(hang, processes=1), 1, format="python") as loader:
+        assert next(iter(loader)) == {"n": [0]}
+        eventually((tmp_path / "hung").exists)
+        loader.seek(7)
+        assert list(loader) == [{"n": [7]}, {"n": [8]}]
+
+
+def test_the_sources_of_a_mix_share_their_workers():
+    before = children()
+    sources = {
+        name: numbers(20).map(lambda row, name=name: {"name": name, "pid": os.getpid()}, processes=processes)
+        for name, processes in {"a": 2, "b": 2, "c": 1}.items()
+    }
+    with plait.Loader(plait.mix(sources), 60, format="python") as loader:
+        (batch,) = loader
+        assert len(children() - before) == 2
+    assert sorted(batch["name"]) == sorted("abc" * 20)
+    assert len({pid for name, pid in zip(*batch.values(), strict=True) if name == "c"}) == 1
 
 
 SCRIPT = """

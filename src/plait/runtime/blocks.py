@@ -91,6 +91,9 @@ class Holds:
     def restart(self) -> None:
         self._inherited, self.current = self._inherited | self.current, {}
 
+    def clear(self) -> None:
+        self._inherited, self.current = {}, {}
+
     def pop(self, pass_: int, lane: int) -> Any:
         hold = self.current.pop((pass_, lane), None) or self._inherited.pop((pass_, lane), None)
         if hold is None:
@@ -134,7 +137,8 @@ class BlockStore:
             holds.restart()
 
     def clear(self) -> None:
-        self.holds.clear()
+        for holds in list(self.holds.values()):
+            holds.clear()
         self.kept.clear()
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -22,7 +23,7 @@ class Runtime:
     def __init__(self, memory: int | None = None, world_size: int = 1) -> None:
         """`memory` is the budget for decoded blocks: by default, a quarter of the rank's share."""
         share = rank_share(world_size)
-        self.cores = share.cores
+        self.cores, self._pid = share.cores, os.getpid()
         self.executor = Executor(0)  # the parent of every executor that works for this runtime
         self.blocks = BlockStore(share.memory // 4 if memory is None else memory, share.cores, self.executor)
         self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call
@@ -47,7 +48,7 @@ class Runtime:
             self.workers.restart()
 
     def close(self) -> None:
-        if not self.closed:
+        if self._pid == os.getpid():  # a forked child leaves its parent's workers and locks alone
             self.executor.close()
             if "workers" in vars(self):
                 self.workers.close()

@@ -10,7 +10,7 @@ import numpy as np
 from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
 from plait.core.protocols import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
 from plait.core.step import Step, Traits
-from plait.errors import ConfigError, StateError, wrong
+from plait.errors import StateError, wrong
 from plait.rows.table import Rows
 from plait.steps.mix.columns import Conformer, joint_columns
 from plait.steps.mix.draws import MixDraws, MixOptions, runs_forever

@@ -1,0 +1,160 @@
+"""What the runtime keeps, what it lets go of, and what it runs side by side."""
+
+import copy
+import gc
+import threading
+import time
+import warnings
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from checker import check, column, numbered
+from support.files import calls, sample, write
+
+import plait
+from plait.sources.files import FileSource
+from plait.steps.mix import Mix
+from plait.tokenizers.tokenizer import Tokenizer
+
+
+def arrow_bytes():
+    gc.collect()
+    return pa.total_allocated_bytes()
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """64 MB of 4 kB rows, in blocks of 100."""
+    table = pa.table({"id": range(16_000), "text": [f"{row:04000}" for row in range(16_000)]})
+    return plait.read(write(tmp_path / "wide.parquet", table, 100))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda rows: rows,
+        lambda rows: rows.shuffle(),
+        lambda rows: rows.shuffle(window=200).select_columns("id"),
+        lambda rows: rows.shuffle().tokenize("bytes").pack(256),
+    ],
+    ids=["in order", "one window", "selected", "packed"],
+)
+def test_a_small_source_is_decoded_once_for_all_epochs_seeks_and_loads(tmp_path, monkeypatch, steps):
+    dataset = steps(plait.read(write(tmp_path / "a.parquet", sample(2000), 100)))
+    decodes = calls(monkeypatch, FileSource, "decode")
+    with plait.Loader(dataset, 16) as loader:
+        state = loader.state_dict()
+        assert len(list(loader)) == len(list(loader))
+        loader.seek(3)
+        list(loader)
+        loader.load_state_dict(state)
+        list(loader)
+    assert sorted(block for _, block in decodes) == list(range(20))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_large_source_keeps_its_windows_through_a_load(wide, monkeypatch, streaming):
+    rows = wide.shuffle(window=4000).repeat()
+    decodes = calls(monkeypatch, FileSource, "decode")
+    with plait.Loader(rows.filter(bool) if streaming else rows, 16, lanes=4, prefetch=0, memory=2**26) as loader:
+        for _ in range(20):
+            list(islice(loader, 4))
+            loader.load_state_dict(loader.state_dict())
+    blocks = [block for _, block in decodes]
+    assert 40 <= len(blocks) == len(set(blocks))
+
+
+def test_seeks_across_a_large_source_do_not_pile_up_windows(wide):
+    before = arrow_bytes()
+    with plait.Loader(wide.shuffle(window=400).repeat(), 16, lanes=4, prefetch=0, memory=2**27) as loader:
+        for step in range(40_000, 0, -1300):
+            loader.seek(step)
+            next(iter(loader))
+        assert arrow_bytes() - before < 12e6  # four windows of two blocks are 3.2 MB
+    assert arrow_bytes() - before < 1e5
+
+
+def test_loading_a_state_binds_the_pipeline_once(monkeypatch):
+    dataset = plait.mix({"a": numbered(90).filter(bool), "b": numbered(50)}, {"a": 1, "b": 1})
+    first, second = plait.Loader(dataset, 4), plait.Loader(dataset, 4)
+    list(islice(first, 3))
+    state = first.state_dict()
+    binds = calls(monkeypatch, Mix, "bind")
+    second.load_state_dict(state)
+    next(iter(second))
+    assert (second.stats()["step"], second.state_dict()["step"], len(binds)) == (4, 4, 1)
+
+
+def test_rows_that_a_filter_keeps_do_not_hold_their_blocks(wide):
+    kept = wide.shuffle(window=400).repeat().filter(pc.bit_wise_and(pc.field("id"), 63) == 0).shuffle_buffer(500)
+    before = arrow_bytes()
+    with plait.Loader(kept, 4, lanes=2, prefetch=0, memory=2**27) as loader:
+        (batch,) = islice(loader, 1)
+        assert arrow_bytes() - before < 12e6  # its buffer has 2 MB of rows, from all 64 MB of blocks
+    assert [int(text) for text in batch["text"]] == batch["id"].tolist()
+
+
+def test_a_copy_of_a_batch_lets_go_of_the_batches_made_with_it():
+    data = plait.from_rows({"text": ["some words " * 100]}).repeat().tokenize("bytes").pack(256)
+    before = arrow_bytes()
+    with plait.Loader(data, 8, steps=2000) as loader:
+        kept = [batch for batch in loader if loader.step % 200 == 0]
+    shared = arrow_bytes() - before
+    kept = copy.deepcopy(kept)
+    assert shared > 10 * sum(batch["input_ids"].nbytes for batch in kept) > arrow_bytes() - before
+
+
+def test_a_block_that_decodes_past_the_budget_is_warned_of_with_its_cause(tmp_path):
+    texts = pa.array([str(digit) * 80_000 for digit in range(10)]).take([row % 10 for row in range(400)])
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
+    data = plait.read(tmp_path)
+    with pytest.warns(UserWarning, match=r"decodes to 32,\d+,\d+ bytes.*repeated value.*smaller row groups") as warned:
+        assert len(column(plait.Loader(data, 100, memory=2**24), "text")) == 400
+    assert len(warned) == 1
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=50)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(column(plait.Loader(plait.read(tmp_path), 100, memory=2**24), "text")) == 400
+
+
+def test_lanes_run_side_by_side(monkeypatch):
+    together, encode = threading.Barrier(2, timeout=30), Tokenizer.encode
+    first_calls = iter(range(2))
+
+    def meeting(tokenizer, texts):
+        if next(first_calls, None) is not None:
+            together.wait()
+        return encode(tokenizer, texts)
+
+    monkeypatch.setattr(Tokenizer, "encode", meeting)
+    data = plait.from_rows({"text": ["some words"] * 100}).shuffle().repeat().tokenize("bytes").pack(16)
+    assert len(list(plait.Loader(data, 4, steps=3))) == 3
+
+
+def test_users_functions_run_one_call_at_a_time_on_lanes_that_run_side_by_side():
+    running, overlaps, threads = [], [], set()
+
+    def watched(row):
+        running.append(row)
+        time.sleep(0.0002)
+        overlaps.append(len(running))
+        threads.add(threading.get_ident())
+        return running.pop()
+
+    rows = plait.from_rows({"text": ["some words"] * 100}).shuffle().repeat()
+    with plait.Loader(rows.map(watched).tokenize("bytes").filter(watched).pack(16), 16, steps=10) as loader:
+        list(loader)
+    assert len(threads) > 1 and set(overlaps) == {1}
+
+
+def test_lanes_side_by_side_keep_the_promise_where_they_share_a_mix_and_change_lanes():
+    def source(start, size):
+        return plait.from_rows({"text": [f"row {row}" for row in range(start, start + size)]}).shuffle(window=8)
+
+    finite = plait.mix({"a": source(0, 37), "b": source(100, 2100)}, {"a": 1, "b": 1}).repeat()
+    rotating = source(5000, 45).filter(lambda row: row["text"][-1] != "3").repeat()
+    mixed = plait.mix({"finite": finite, "rotating": rotating}, {"finite": 1, "rotating": 2})
+    assert len(check(mixed.tokenize("bytes").pack(32), 24, count=5, lanes=8)) == 5
