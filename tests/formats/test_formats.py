@@ -1,9 +1,7 @@
 """Files are read as people have them."""
 
 import bz2
-import csv
 import gzip
-import json
 import lzma
 import math
 import struct
@@ -13,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from checker import check, column
-from support.files import SHARED, batches, encoded, jsonl, rows, sample, state_of, write
+from support.files import batches, encoded, jsonl, rows, sample, state_of, write
 
 import plait
-from plait.formats.registry import CODECS
+from plait.formats.registry import REGISTERED
 
 TEXT_KINDS = ["jsonl", "json", "csv", "tsv"]
 KINDS = [*TEXT_KINDS, "parquet", "arrow", "arrows", "feather"]
@@ -186,7 +184,8 @@ def test_a_parquet_column_with_a_dot_is_not_a_nested_one(tmp_path):
 
 
 def test_a_saved_hugging_face_dataset_is_read_without_its_caches(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     whole = datasets.Dataset.from_list(sample(30))
     datasets.DatasetDict(train=whole, test=whole).save_to_disk(tmp_path / "both", num_shards={"train": 3, "test": 1})
     datasets.load_from_disk(tmp_path / "both" / "train").map(lambda row: row)
@@ -209,7 +208,7 @@ class Numbers(plait.Format):
 def numbers():
     plait.register_format(Numbers)
     yield
-    del CODECS["numbers"]
+    del REGISTERED["numbers"]
 
 
 def test_a_format_from_outside_is_shuffled_resumed_and_decompressed_like_any(tmp_path, numbers):
@@ -222,32 +221,73 @@ def test_a_format_from_outside_is_shuffled_resumed_and_decompressed_like_any(tmp
 
 
 @pytest.mark.parametrize(
-    "attributes", [{"name": "csv"}, {"suffixes": (".csv",)}, {"suffixes": ".x"}, {"magic": b"X"}, {"name": None}]
+    "attributes",
+    [{"suffixes": (".other",)}, {"name": "other"}, {"suffixes": ".x"}, {"magic": b"X"}, {"name": None}],
 )
-def test_a_format_that_is_taken_or_malformed_is_refused(attributes):
-    with pytest.raises(plait.ConfigError):
+def test_a_format_that_is_taken_or_malformed_is_refused(attributes, numbers):
+    with pytest.raises(plait.ConfigError, match=r"already belongs|must be"):
         plait.register_format(type("Other", (Numbers,), attributes))
 
 
-def reference(path):
-    if path.suffix == ".parquet":
-        return pq.read_table(path).to_pylist()
-    if path.parent.name == "arrow":
-        return (pa.ipc.open_stream if path.suffix == ".stream" else pa.ipc.open_file)(path).read_all().to_pylist()
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8", newline="") as file:
-        if path.suffix == ".txt":
-            return [{"text": line.removesuffix("\n")} for line in file]
-        read = {".csv": csv.DictReader, ".json": json.load}.get(path.suffix, lambda lines: map(json.loads, lines))
-        return list(read(file))
+def every_type(count=60):
+    """Primitive, dictionary and nested columns, each with nulls."""
+    makers = {
+        pa.null(): lambda i: None,
+        pa.bool_(): lambda i: i % 2 == 0,
+        **dict.fromkeys([pa.int8(), pa.int16(), pa.int32(), pa.int64()], lambda i: 30 - i),
+        **dict.fromkeys([pa.uint8(), pa.uint16(), pa.uint32(), pa.uint64(), pa.date32(), pa.timestamp("ms")], int),
+        **dict.fromkeys([pa.float32(), pa.float64()], lambda i: i / 7),
+        **dict.fromkeys([pa.string(), pa.large_string()], lambda i: f"prefix é {i}"),
+        **dict.fromkeys([pa.binary(), pa.binary(3)], lambda i: bytes([255, 0, i])),
+        pa.dictionary(pa.int8(), pa.string()): lambda i: "abc"[i % 3],
+        pa.list_(pa.null()): lambda i: [None] * (i % 2),
+        pa.list_(pa.list_(pa.string())): lambda i: [["a", None], None, []][: i % 4],
+        pa.struct({"x": pa.int32(), "y": pa.list_(pa.int64())}): lambda i: {"x": i, "y": [i, None]},
+    }
+    columns = {
+        f"c{number}": pa.array([None if (i + number) % 5 == 0 else make(i) for i in range(count)], dtype)
+        for number, (dtype, make) in enumerate(makers.items())
+    }
+    return pa.table({**columns, "pair": pa.array([[i, None] for i in range(count)], pa.list_(pa.int32(), 2))})
+
+
+def assert_read_as(path, table):
+    expected = list(map(repr, table.to_pylist()))
+    assert list(map(repr, plait.read(path))) == expected
+    assert sorted(map(repr, plait.read(path).shuffle())) == sorted(expected)
+
+
+ENCODINGS = {"c4": "DELTA_BINARY_PACKED", "c13": "BYTE_STREAM_SPLIT", "c14": "DELTA_BYTE_ARRAY"}
 
 
 @pytest.mark.parametrize(
-    "path", sorted(p for kind in ("parquet", "arrow", "train") for p in SHARED.glob(f"{kind}/*")), ids=lambda p: p.name
+    "options",
+    [
+        {"compression": "none", "use_dictionary": False, "store_schema": False},
+        {"compression": "snappy", "version": "1.0", "use_deprecated_int96_timestamps": True},
+        {"compression": "lz4", "use_compliant_nested_type": False, "sorting_columns": [pq.SortingColumn(0)]},
+        {"compression": "zstd", "use_dictionary": False, "column_encoding": ENCODINGS, "data_page_version": "2.0"},
+    ],
+    ids=lambda options: options["compression"],
 )
-def test_public_files_read_as_their_own_readers_read_them(path):
-    expected = list(map(repr, reference(path)))
-    assert list(map(repr, plait.read(path))) == expected
-    assert sorted(map(repr, plait.read(path).shuffle())) == sorted(expected)
+def test_parquet_of_every_type_and_encoding_reads_as_pyarrow_reads_it(tmp_path, options):
+    pq.write_table(every_type(), tmp_path / "a.parquet", row_group_size=25, **options)
+    assert_read_as(tmp_path / "a.parquet", pq.read_table(tmp_path / "a.parquet"))
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize("options", [{}, {"compression": "lz4"}, {"use_legacy_format": True}], ids=str)
+@pytest.mark.parametrize("variant", ["dictionary", "no dictionary", "no batches"])
+def test_arrow_of_every_type_and_framing_reads_as_it_was_written(tmp_path, new, options, variant):
+    table = every_type()
+    if variant == "no dictionary":
+        table = table.select([field.name for field in table.schema if not pa.types.is_dictionary(field.type)])
+    written = [] if variant == "no batches" else table.to_batches(25)
+    with new(tmp_path / "a.arrow", table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        for batch in written:
+            writer.write_batch(batch)
+    assert plait.read(tmp_path / "a.arrow").schema.names == table.schema.names
+    assert_read_as(tmp_path / "a.arrow", pa.Table.from_batches(written, table.schema))
 
 
 def test_values_stay_as_written(tmp_path):

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from support.files import encoded, rows, write
 
 import plait
-from plait.formats import base, records
+from plait.formats import records
+from plait.io.file import File
 from plait.sources.files import open_files
 
 awkward_text = st.text(st.sampled_from('ab 1,;\t"\\\n\r[]{}:é\u2028😀\ufeff'), max_size=12)
@@ -35,7 +36,7 @@ tables = st.dictionaries(st.sampled_from(["a", "b", "é"]), columns, min_size=1)
 
 
 def read(name, content, chunk=7, **options):
-    """The rows, and all that the scan decided, with tiny runs and with the bytes arriving a few at a time."""
+    """The rows, and all that the scan decided, with tiny units and with the bytes arriving a few at a time."""
 
     def chunks(file):
         yield from (file.read(offset, chunk) for offset in range(0, file.size, chunk))
@@ -43,8 +44,8 @@ def read(name, content, chunk=7, **options):
     with (
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(),
-        mock.patch.object(base.Contents, "chunks", chunks),
-        mock.patch.multiple(records, RUN_RECORDS=3, run_bytes=lambda offset: 40),
+        mock.patch.object(File, "chunks", chunks),
+        mock.patch.multiple(records, UNIT_RECORDS=3, unit_bytes=lambda offset: 40),
     ):
         warnings.simplefilter("ignore")
         path = write(Path(folder, name), content)

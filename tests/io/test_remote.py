@@ -22,8 +22,6 @@ from plait.io import remote
 
 @pytest.fixture(scope="module")
 def server():
-    pytest.importorskip("moto.server")
-    pytest.importorskip("s3fs")
     yield from s3.serve()
 
 
@@ -215,7 +213,6 @@ def test_other_filesystems_work_and_notice_a_change(tmp_path):
 
 
 def test_a_web_server_that_ignores_ranges_gives_the_right_rows(tmp_path):
-    pytest.importorskip("aiohttp")
     write(tmp_path / "a.parquet", noise(300), 100)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:

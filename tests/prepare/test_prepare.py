@@ -71,7 +71,6 @@ def test_the_equal_python_pipeline_opens_a_prepared_folder():
 
 
 def test_a_hugging_face_tokenizer_travels_to_the_workers():
-    pytest.importorskip("tokenizers")
     model = {"type": "WordLevel", "vocab": {"?": 0, ":": 1, "7": 2}, "unk_token": "?"}
     Path("t.json").write_text(json.dumps({"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}))
     command("prepare", recipe([{"tokenize": {"tokenizer": "t.json", "eos": False}}]), "--out", "out")

@@ -65,7 +65,8 @@ def test_a_masked_value_is_missing():
 
 
 def test_from_rows_takes_a_hugging_face_dataset_with_its_selection():
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     assert list(plait.from_rows(datasets.Dataset.from_list(ROWS).select([1, 0]))) == ROWS[::-1]
 
 
@@ -142,7 +143,8 @@ def test_an_iterable_s_own_state_saves_the_replay(shared):
 
 
 def test_a_hugging_face_stream_resumes_exactly():
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     stream = datasets.Dataset.from_dict({"id": range(900)}).to_iterable_dataset(num_shards=3)
     dataset = plait.from_iterable(lambda: stream).repeat(2)
     first = plait.Loader(dataset, 100, prefetch=0)

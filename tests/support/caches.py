@@ -8,7 +8,7 @@ import sys
 import uuid
 from pathlib import Path
 
-import pytest
+from support import s3
 
 
 def corpus(folder, rows=3000, files=3):
@@ -55,8 +55,4 @@ class Bucket:
 
 
 def serve_s3():
-    pytest.importorskip("moto.server")
-    pytest.importorskip("s3fs")
-    from support import s3
-
     yield from s3.serve()

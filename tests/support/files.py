@@ -7,14 +7,11 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import plait
-
-SHARED = Path(__file__).parents[3] / "shared" / "data"
 
 
 def sample(count, start=0, width=20):

@@ -32,7 +32,7 @@ def prepare(
     """
     from plait.loader.stats import dropped_and_padded
     from plait.prepare.folder import Folder
-    from plait.prepare.source import told
+    from plait.prepare.source import describe_losses
     from plait.recipe.prepare import RECIPE, prepare_recipe
 
     parsed, folder = open_recipe(recipe.absolute(), imports), Folder.at(out, None)
@@ -55,7 +55,7 @@ def prepare(
     table(
         ["source", ">rows", ">shards", ">size", "on the way"],
         (
-            [name, each["rows"], each["shards"], size(each["bytes"]), told(caches[name].losses) or None]
+            [name, each["rows"], each["shards"], size(each["bytes"]), describe_losses(caches[name].losses) or None]
             for name, each in sources.items()
         ),
     )

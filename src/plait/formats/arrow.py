@@ -14,8 +14,11 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError
-from plait.formats.base import KIB, Contents, FileFormat, FileLayout, ScanOptions, Unit
+from plait.formats.base import FileFormat, FileLayout, ScanOptions, Unit
+from plait.formats.flatbuffer import FlatTable
+from plait.formats.ranges import open_ranges, read_ranges, sampled_digest
 from plait.formats.schema import read_schema
+from plait.io.file import KIB, File
 
 MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
@@ -26,8 +29,9 @@ class Arrow(FileFormat):
     name = "arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
     magic = (MAGIC + b"\0\0", CONTINUATION)
+    sliced_units = "giant"
 
-    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
         details: dict[str, Any] = {}
         try:
             if file.read(0, len(MAGIC)) == MAGIC:
@@ -50,12 +54,12 @@ class Arrow(FileFormat):
             " ".join(schema.names).encode() + b"".join(each.header.data for each in messages)
         )
         serialized = schema.remove_metadata().serialize().to_pybytes()
-        return FileLayout(file.sampled_digest(headers), FileLayout.pack(units), serialized, details=details)
+        return FileLayout(sampled_digest(file, headers), FileLayout.pack(units), serialized, details=details)
 
     def is_zero_copy(self, layout: FileLayout) -> bool:
         return not (layout.details["compressed"] or layout.details["dictionaries"])
 
-    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         stored, details = read_schema(layout.schema), layout.details
         if self.is_zero_copy(layout):
             yield pa.ipc.read_record_batch(file.map(unit.offset, unit.length), stored)
@@ -63,7 +67,7 @@ class Arrow(FileFormat):
         fields = [index for index, name in enumerate(stored.names) if name in schema.names]
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         if details.get("batches"):
-            with file.open([(unit.offset, unit.length)]) as stream:
+            with open_ranges(file, [(unit.offset, unit.length)]) as stream:
                 yield pa.ipc.open_file(stream, options=options).get_batch(details["batches"].index(unit.offset))
             return
         # A stream of one batch, led by the dictionaries that hold at that point.
@@ -73,47 +77,18 @@ class Arrow(FileFormat):
                 current[key] = [*(current.get(key, []) if is_delta else []), (offset, length)]
         ranges = sorted(each for parts in current.values() for each in parts)
         lead = file.read(0, details["schema"]) if ranges else layout.schema or b""
-        data = b"".join([lead, *file.read_many([*ranges, (unit.offset, unit.length)])])
+        data = b"".join([lead, *read_ranges(file, [*ranges, (unit.offset, unit.length)])])
         yield pa.ipc.open_stream(data, options=options).read_next_batch()
-
-
-class _Table(NamedTuple):
-    """A flatbuffer table."""
-
-    data: bytes
-    at: int
-
-    def unpack(self, code: str, at: int) -> int:
-        return int(struct.unpack_from("<" + code, self.data, at)[0])
-
-    def field(self, number: int) -> int:
-        """Where a field lies; 0 if it is left out."""
-        index = self.at - self.unpack("i", self.at)
-        offset = self.unpack("H", index + 4 + 2 * number) if 4 + 2 * number < self.unpack("H", index) else 0
-        return offset and self.at + offset
-
-    def number(self, number: int, code: str) -> int:
-        return (at := self.field(number)) and self.unpack(code, at)
-
-    def follow(self, at: int) -> _Table:
-        return _Table(self.data, at + self.unpack("I", at))
-
-    def blocks(self, number: int) -> list[tuple[int, int, int]]:
-        """A footer's (offset, header length, body length) entries."""
-        if not self.field(number):
-            return []
-        start = self.follow(self.field(number)).at + 4
-        return list(struct.iter_unpack("<qi4xq", self.data[start : start + 24 * self.unpack("I", start - 4)]))
 
 
 class _Message(NamedTuple):
     offset: int
     length: int
     kind: int
-    header: _Table
+    header: FlatTable
 
 
-def _rows(batch: _Table) -> int:
+def _rows(batch: FlatTable) -> int:
     """A batch's length, if its first column agrees."""
     rows, columns = batch.number(0, "q"), batch.follow(batch.field(1)).at if batch.field(1) else 0
     if rows < 0 or (columns and batch.unpack("I", columns) and batch.unpack("q", columns + 4) != rows):
@@ -129,30 +104,38 @@ def _framing(data: bytes) -> tuple[int, int]:
 
 def _message(offset: int, data: bytes, size: int) -> _Message:
     start, end = _framing(data)
-    root = _Table(data[start:end], 0).follow(0)
+    root = FlatTable(data[start:end], 0).follow(0)
     length = end + root.number(3, "q")
     if length < end or offset + length > size:
         raise EOFError
     return _Message(offset, length, root.number(1, "B"), root.follow(root.field(2)))
 
 
-def _file_messages(file: Contents) -> tuple[pa.Schema, list[_Message], bool]:
+def _blocks(footer: FlatTable, number: int) -> list[tuple[int, int, int]]:
+    """The (offset, header length, body length) entries in a field of a file's footer."""
+    if not footer.field(number):
+        return []
+    start = footer.follow(footer.field(number)).at + 4
+    return list(struct.iter_unpack("<qi4xq", footer.data[start : start + 24 * footer.unpack("I", start - 4)]))
+
+
+def _file_messages(file: File) -> tuple[pa.Schema, list[_Message], bool]:
     tail = file.tail()
     length = int.from_bytes(tail[-10:-6], "little") + 10
     if not tail.endswith(MAGIC) or length > file.size - 8:
         raise EOFError
     data = tail[-length:] if length <= len(tail) else file.read(file.size - length, length)
-    footer = _Table(data, 0).follow(0)
+    footer = FlatTable(data, 0).follow(0)
     schema = pa.ipc.open_file(MAGIC + b"\0\0" + data).schema
-    blocks = footer.blocks(3)
+    blocks = _blocks(footer, 3)
     if any(offset < 0 or header < 0 for offset, header, _ in blocks):
         raise EOFError
-    headers = file.read_many([(offset, header) for offset, header, _ in blocks])
+    headers = read_ranges(file, [(offset, header) for offset, header, _ in blocks])
     messages = [_message(block[0], data, file.size) for block, data in zip(blocks, headers, strict=True)]
-    return schema, messages, bool(footer.blocks(2))
+    return schema, messages, bool(_blocks(footer, 2))
 
 
-def _stream_messages(file: Contents) -> tuple[pa.Schema, list[_Message]]:
+def _stream_messages(file: File) -> tuple[pa.Schema, list[_Message]]:
     messages, offset = [], 0
     while offset < file.size:
         data = file.read(offset, 4 * KIB)

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import Contents, FileLayout, Ints, ScanOptions
+from plait.formats.base import FileLayout, Ints, ScanOptions
 from plait.formats.dialect import sniff
 from plait.formats.inference import InferredType, integers
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
+from plait.io.file import File
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -32,22 +33,22 @@ class Csv(TextFormat):
     def __init__(self, name: str, separator: str, suffixes: tuple[str, ...]) -> None:
         self.name, self.separator, self.suffixes = name, separator, suffixes
 
-    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
         try:
-            dialect = sniff(file.head(), self.separator, insist=rules.format is not None)
+            dialect = sniff(file.head(), self.separator, insist=options.format is not None)
         except ValueError as error:
             raise DataError(f"{file.name}: {error}") from None
         names = [name or f"column_{number}" for number, name in enumerate(dialect.names, 1)]
         details = {**dialect._asdict(), "names": names, "quotes": True}
         try:
-            layout = self.scan_from(file, details, rules)
+            layout = self.scan_from(file, details, options)
         except _Unquoted:
-            layout = self.scan_from(file, {**details, "quotes": False}, rules)
-        found = layout.shape.children if layout.shape else {}
+            layout = self.scan_from(file, {**details, "quotes": False}, options)
+        found = layout.inferred.children if layout.inferred else {}
         # A file with no rows still has its columns; a separator at the end of each line makes none.
-        shapes = {name: found.get(name, InferredType(cell=True)) for name in names}
-        kept = {name: shape for name, shape in shapes.items() if name in dialect.names or shape.kind != "null"}
-        layout.shape = InferredType("struct", dialect.line, kept)
+        children = {name: found.get(name, InferredType(cell=True)) for name in names}
+        kept = {name: child for name, child in children.items() if name in dialect.names or child.kind != "null"}
+        layout.inferred = InferredType("struct", dialect.line, kept)
         return layout
 
     def ends(self, data: bytes, details: Details) -> Ints:
@@ -64,25 +65,25 @@ class Csv(TextFormat):
             if b"\n" in rest.rstrip():  # skipping it would lose an unknown number of rows
                 raise ValueError("a quote opens here and never closes. Fix it.")
 
-    def record_lines(self, run: Records) -> tuple[Ints, int]:
-        breaks = positions(run.data, LF)
-        return run.line + breaks.searchsorted(run.starts), run.line + len(breaks)
+    def record_lines(self, records: Records) -> tuple[Ints, int]:
+        breaks = positions(records.data, LF)
+        return records.line + breaks.searchsorted(records.starts), records.line + len(breaks)
 
-    def blanks(self, run: Records, details: Details) -> Mask:
-        return run.made_of(b" \t\r\n" + details["separator"].encode())
+    def blanks(self, records: Records, details: Details) -> Mask:
+        return records.made_of(b" \t\r\n" + details["separator"].encode())
 
-    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
-        faults = _faults(run, details) | run.encoding_faults()
+    def check(
+        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
+    ) -> Checked:
+        faults = _faults(records, details) | records.encoding_faults()
         good = np.ones(len(lines), bool)
         good[list(faults)] = False
         if not good.any():
             return InferredType("struct"), faults
         texts = pa.schema([(name, pa.string()) for name in details["names"]])
-        table, line = (
-            self.parse(run.only(good).data if faults else run.data, details, texts),
-            int(lines[good][0]),
-        )
-        return InferredType("struct", line, {name: _shape(table[name], line) for name in texts.names}), faults
+        table = self.parse(records.only(good).data if faults else records.data, details, texts)
+        line = int(lines[good][0])
+        return InferredType("struct", line, {name: _infer(table[name], line) for name in texts.names}), faults
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         from pyarrow import csv
@@ -99,50 +100,50 @@ class Csv(TextFormat):
         )
 
 
-def _faults(run: Records, details: Details) -> dict[int, str]:
+def _faults(records: Records, details: Details) -> dict[int, str]:
     """Arrow forgives broken quotes, and does not say which of several rows have the wrong width."""
     separator, width, faults = details["separator"], len(details["names"]), {}
-    cells = list(_quoted(separator).finditer(run.data)) if details["quotes"] else []
+    cells = list(_quoted(separator).finditer(records.data)) if details["quotes"] else []
     edges = np.array([edge for cell in cells for edge in cell.span()], np.int64)
 
     def outside(byte: int) -> tuple[Ints, Ints]:
-        where = positions(run.data, byte)
+        where = positions(records.data, byte)
         where = where[edges.searchsorted(where, "right") % 2 == 0]
-        return where, run.ends.searchsorted(where, "right")
+        return where, records.ends.searchsorted(where, "right")
 
-    counts = np.bincount(outside(ord(separator))[1], minlength=len(run.ends)) + 1
+    counts = np.bincount(outside(ord(separator))[1], minlength=len(records.ends)) + 1
     for index in np.flatnonzero(counts != width).tolist():
         faults[index] = f"the header has {width} cells but this row has {counts[index]}"
-    header, lengths = details["header"].encode(), run.ends - run.starts
+    header, lengths = details["header"].encode(), records.ends - records.starts
     for index in np.flatnonzero((lengths >= len(header)) & (lengths <= len(header) + 5) & (width > 1)).tolist():
-        if run.record(index).removeprefix(BOM).rstrip(b"\r\n") == header:
+        if records.record(index).removeprefix(BOM).rstrip(b"\r\n") == header:
             faults[index] = "the row repeats the header, as if several files had been joined"
-    after = np.append(run.codes, LF)
-    where, records = outside(ord("\r"))
-    for index in records[~np.isin(after[where + 1], list(b"\r\n"))].tolist():
+    after = np.append(records.codes, LF)
+    where, owners = outside(ord("\r"))
+    for index in owners[~np.isin(after[where + 1], list(b"\r\n"))].tolist():
         faults[index] = "a cell holds a carriage return but is not quoted"
     closes = edges[1::2]
     broken = closes[~np.isin(after[closes], list(b"\r\n" + separator.encode()))]
     if len(broken) and separator == "\t":
         raise _Unquoted
-    for index in run.ends.searchsorted(broken, "right").tolist():
+    for index in records.ends.searchsorted(broken, "right").tolist():
         faults[index] = 'a quoted cell goes on after its closing quote (write a quote inside one as "")'
     if cells and not cells[-1][1]:
-        faults[len(run.ends) - 1] = "the line ends inside a quoted cell"
+        faults[len(records.ends) - 1] = "the line ends inside a quoted cell"
     return faults
 
 
-def _shape(column: pa.ChunkedArray, line: int) -> InferredType:
+def _infer(column: pa.ChunkedArray, line: int) -> InferredType:
     if not all(_is_number(cell) for cell in column.slice(0, 4).to_pylist() if cell):  # most text stops here
         return InferredType("string", line, cell=True)
     cells = set(column.to_pylist()) - {""}
     if not cells:
         return InferredType(cell=True)
     whole = list(map(int, filter(_INTEGER.fullmatch, cells)))
-    shape = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
-    if len(whole) == len(cells) and max(-shape.low, shape.high) <= 2:
-        return shape
-    is_float = not shape.is_wide() and all(map(_is_number, cells))
+    inferred = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
+    if len(whole) == len(cells) and max(-inferred.low, inferred.high) <= 2:
+        return inferred
+    is_float = not inferred.is_wide() and all(map(_is_number, cells))
     return InferredType("float" if is_float else "string", line, cell=True)
 
 

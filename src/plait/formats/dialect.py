@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from plait.formats.base import HEAD_BYTES
 from plait.formats.records import BOM
+from plait.io.file import HEAD_BYTES
 
 SEPARATORS = "\t,;|"
-_TOLD = re.compile(rb'"?sep=([\t !#-/:-@^|~])"?\s*')  # Excel's way to name the separator
+_SEP_LINE = re.compile(rb'"?sep=([\t !#-/:-@^|~])"?\s*')  # Excel's way to name the separator
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 _NAME = re.compile(r"[^\W\d][\w./()%#-]*( [\w./()%#-]+){0,3}|")
 _STRAY = re.compile(rb"\0|\r(?!\r*\n|\Z)")  # csv takes a bare CR for a line break; 3.10's refuses NUL
@@ -68,18 +68,18 @@ class _Reading(NamedTuple):
 
 
 def looks_like_table(head: bytes) -> bool:
-    """On strong evidence only, since prose has commas too."""
+    """It asks for strong evidence, since prose has commas too."""
     readings = (_read(_lines(head), separator, 0) for separator in SEPARATORS)
     tables = (each for each in readings if each and each.is_table and each.rows and not each.titles)
     return any(each.fit >= 0.9 and each.header.has_names for each in tables)
 
 
 def sniff(head: bytes, usual: str, insist: bool) -> Dialect:
-    """Raises ValueError on an ambiguity. `insist` settles those that it can, for the plain reading."""
+    """Raises ValueError on an ambiguity. With `insist` it takes the plainest reading where there is one."""
     lines = _lines(head)
-    told = _TOLD.fullmatch(lines[0].removeprefix(BOM)) if lines else None
-    separators = told[1].decode() if told else usual + SEPARATORS.replace(usual, "")
-    readings = [each for separator in separators if (each := _read(lines, separator, bool(told)))]
+    declared = _SEP_LINE.fullmatch(lines[0].removeprefix(BOM)) if lines else None
+    separators = declared[1].decode() if declared else usual + SEPARATORS.replace(usual, "")
+    readings = [each for separator in separators if (each := _read(lines, separator, bool(declared)))]
     if not readings:
         if len(head) >= HEAD_BYTES:
             raise ValueError(f"it has no header row in its first {HEAD_BYTES:,} bytes.")

@@ -33,7 +33,7 @@ class InferredType(msgspec.Struct, omit_defaults=True):
     children: dict[str, InferredType] = {}  # a struct's fields; a list's "item"
     low: int = 0  # an int's range, rounded outward by `rank`
     high: int = 0
-    cell: bool = False  # inferred from a CSV cell, so it can fall back to the text
+    cell: bool = False  # it comes from a CSV cell, so it can fall back to the text
     file: str = ""  # these two are set once files are joined, and never stored
     type: Any = None
 
@@ -73,14 +73,14 @@ def declared(type: pa.DataType, file: str) -> InferredType:
     return InferredType("arrow", file=file, type=pa.string() if pa.types.is_string_view(type) else type)
 
 
-def in_file(shape: InferredType, file: str) -> InferredType:
+def in_file(inferred: InferredType, file: str) -> InferredType:
     """A copy that knows its file."""
-    children = {name: in_file(child, file) for name, child in shape.children.items()}
-    return msgspec.structs.replace(shape, children=children, file=file)
+    children = {name: in_file(child, file) for name, child in inferred.children.items()}
+    return msgspec.structs.replace(inferred, children=children, file=file)
 
 
 def join(a: InferredType, b: InferredType) -> InferredType:
-    """The narrowest shape that holds both. It may reuse, and change, either."""
+    """The narrowest type that holds both. It may reuse, and change, either."""
     if a.kind in ("clash", "crowd") or (b.kind == "null" and (a.kind != "null" or a.cell)):
         return a
     if a.kind == "null" or b.kind in ("clash", "crowd"):
@@ -104,9 +104,9 @@ def join(a: InferredType, b: InferredType) -> InferredType:
     return InferredType("clash", a.line, {"first": a, "second": b})
 
 
-def capped(shape: InferredType) -> InferredType:
-    """An object that is used as a map would become a struct with a field for every key in the source."""
-    return InferredType("crowd", shape.line, file=shape.file) if len(shape.children) > MAX_KEYS else shape
+def capped(inferred: InferredType) -> InferredType:
+    """Stops following an object that is used as a map, or it would get a field for every key in the source."""
+    return InferredType("crowd", inferred.line, file=inferred.file) if len(inferred.children) > MAX_KEYS else inferred
 
 
 def _promote(a: InferredType, b: InferredType) -> pa.DataType | None:
@@ -137,22 +137,24 @@ def _family(type: pa.DataType) -> str:
     return "text" if type in (pa.string(), pa.large_string()) else "other"
 
 
-def arrow_type(shape: InferredType, path: str) -> pa.DataType:
-    """The type to read a shape as, or a TypeError with a sentence on the column at `path`."""
-    if shape.kind == "clash":
-        raise TypeError(f"Column {path!r} is {shape.children['first']} but {shape.children['second']}.")
-    if shape.kind == "crowd":
-        raise TypeError(f"Column {path!r} has over {MAX_KEYS:,} different keys ({shape.file}, line {shape.line}).")
-    if shape.kind == "struct":
-        return pa.struct([(name, arrow_type(child, f"{path}.{name}")) for name, child in shape.children.items()])
-    if shape.kind == "list":
-        return pa.list_(arrow_type(shape.children["item"], f"{path}[]"))
-    if shape.kind == "int":
-        if max(-shape.low, shape.high) <= 2:
+def arrow_type(inferred: InferredType, path: str) -> pa.DataType:
+    """The Arrow type to read a column as, or a TypeError with a sentence on the column at `path`."""
+    if inferred.kind == "clash":
+        raise TypeError(f"Column {path!r} is {inferred.children['first']} but {inferred.children['second']}.")
+    if inferred.kind == "crowd":
+        raise TypeError(
+            f"Column {path!r} has over {MAX_KEYS:,} different keys ({inferred.file}, line {inferred.line})."
+        )
+    if inferred.kind == "struct":
+        return pa.struct([(name, arrow_type(child, f"{path}.{name}")) for name, child in inferred.children.items()])
+    if inferred.kind == "list":
+        return pa.list_(arrow_type(inferred.children["item"], f"{path}[]"))
+    if inferred.kind == "int":
+        if max(-inferred.low, inferred.high) <= 2:
             return pa.int64()
-        if max(-shape.low, shape.high) == 5:
-            raise TypeError(f"Column {path!r} has an integer of over 38 digits in {shape.file}.")
-        return pa.uint64() if (shape.low, shape.high) == (0, 3) else pa.decimal128(38, 0)
-    if shape.kind == "null" and shape.cell:
+        if max(-inferred.low, inferred.high) == 5:
+            raise TypeError(f"Column {path!r} has an integer of over 38 digits in {inferred.file}.")
+        return pa.uint64() if (inferred.low, inferred.high) == (0, 3) else pa.decimal128(38, 0)
+    if inferred.kind == "null" and inferred.cell:
         return pa.string()
-    return shape.type if shape.kind == "arrow" else _PLAIN[shape.kind]
+    return inferred.type if inferred.kind == "arrow" else _PLAIN[inferred.kind]

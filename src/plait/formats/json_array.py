@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import MIB, Contents, Ints, ScanOptions
+from plait.formats.base import Ints, ScanOptions
 from plait.formats.inference import InferredType
 from plait.formats.jsonl import SPACE, JsonLines, from_python, read_with_arrow
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
+from plait.io.file import MIB, File
 
 COMMA = ord(",")
 LEADING_SPACE = re.compile(rb"[ \t\r\n]*")
@@ -24,7 +25,7 @@ class JsonArray(TextFormat):
     name = "json"
     suffixes = (".json",)
 
-    def begin(self, file: Contents) -> Details:
+    def begin(self, file: File) -> Details:
         before, bracket, _ = file.head().partition(b"[")
         if not bracket or before.removeprefix(BOM).strip(SPACE):
             raise DataError(f"{file.name} is not a JSON array.")
@@ -49,25 +50,27 @@ class JsonArray(TextFormat):
                 return
         raise ValueError("the array is never closed, so the file is cut short or this element is broken.")
 
-    def record_lines(self, run: Records) -> tuple[Ints, int]:
-        breaks = positions(run.data, LF)
-        starts = [match.end() for at in run.starts.tolist() if (match := LEADING_SPACE.match(run.data, at))]
-        return run.line + breaks.searchsorted(starts), run.line + len(breaks)
+    def record_lines(self, records: Records) -> tuple[Ints, int]:
+        breaks = positions(records.data, LF)
+        starts = [match.end() for at in records.starts.tolist() if (match := LEADING_SPACE.match(records.data, at))]
+        return records.line + breaks.searchsorted(starts), records.line + len(breaks)
 
     def lines_before(self, data: bytes, record: int) -> int:
         space = LEADING_SPACE.match(data, record)
         return data.count(b"\n", 0, space.end() if space else record)
 
-    def blanks(self, run: Records, details: Details) -> Mask:
-        spans = zip(run.starts.tolist(), run.ends.tolist(), strict=True)
-        return np.array([bool(NOTHING.match(run.data, start, end)) for start, end in spans], bool)
+    def blanks(self, records: Records, details: Details) -> Mask:
+        spans = zip(records.starts.tolist(), records.ends.tolist(), strict=True)
+        return np.array([bool(NOTHING.match(records.data, start, end)) for start, end in spans], bool)
 
-    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
+    def check(
+        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
+    ) -> Checked:
         # One element a line. A tab, like a line break, is space between values and an error within a string.
-        codes = np.where(run.codes == LF, np.uint8(ord("\t")), run.codes)
-        codes[run.starts[-1] + len(run.record(-1).rstrip(SPACE)) - 1] = ord(" ")
-        codes[run.ends - 1] = LF
-        return JsonLines().check(Records(codes.data, run.ends, run.line), lines, seen, details, rules)
+        codes = np.where(records.codes == LF, np.uint8(ord("\t")), records.codes)
+        codes[records.starts[-1] + len(records.record(-1).rstrip(SPACE)) - 1] = ord(" ")
+        codes[records.ends - 1] = LF
+        return JsonLines().check(Records(codes.data, records.ends, records.line), lines, seen, details, options)
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         document = b"".join([b'{"rows":[', bytes(data).rstrip(SPACE)[:-1], b"]}"])

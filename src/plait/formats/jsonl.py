@@ -1,4 +1,4 @@
-"""JSON Lines. Arrow's parser does the work; Python's judges whatever Arrow refuses or might get wrong."""
+"""JSON Lines. Arrow's parser does the work; Python's decides whatever Arrow refuses or might get wrong."""
 
 from __future__ import annotations
 
@@ -21,30 +21,32 @@ SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 SAFE_DEPTH = 1_000  # Arrow's recursion overflows the stack at several times this
 
 
-class Doubt(Exception):
-    """Arrow's reading of a run cannot be trusted."""
+class _Unreliable(Exception):
+    """Arrow's reading of a unit cannot be trusted."""
 
 
 class JsonLines(TextFormat):
     name = "jsonl"
     suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 
-    def blanks(self, run: Records, details: Details) -> Mask:
-        return run.made_of(SPACE)
+    def blanks(self, records: Records, details: Details) -> Mask:
+        return records.made_of(SPACE)
 
-    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
-        if not seen.has_crowd():  # Arrow would make a column of the run's length for every key
-            with suppress(Doubt, pa.ArrowException, UnicodeDecodeError):
-                return _check_with_arrow(run, lines, rules.max_depth), {}
-        shape, faults = InferredType("struct"), {}
+    def check(
+        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
+    ) -> Checked:
+        if not seen.has_crowd():  # Arrow would make a column of the unit's length for every key
+            with suppress(_Unreliable, pa.ArrowException, UnicodeDecodeError):
+                return _check_with_arrow(records, lines, options.max_depth), {}
+        inferred, faults = InferredType("struct"), {}
         for index, line in enumerate(lines.tolist()):
             try:
-                row = load(run.record(index), rules.max_depth)
+                row = load(records.record(index), options.max_depth)
             except ValueError as error:
                 faults[index] = str(error)
             else:
-                shape = _widen(shape, row, line)
-        return shape, faults
+                inferred = _widen(inferred, row, line)
+        return inferred, faults
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         try:
@@ -70,56 +72,56 @@ def from_python(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))])
 
 
-def _check_with_arrow(run: Records, lines: Ints, max_depth: int) -> InferredType:
+def _check_with_arrow(records: Records, lines: Ints, max_depth: int) -> InferredType:
     # Arrow ignores line breaks. But if every line is {...}, no object can span two, and equal counts
     # then mean one object a line.
-    codes, last = run.codes, run.ends - 1
+    codes, last = records.codes, records.ends - 1
     for terminator in LF, CR:
         last = last - (codes[last] == terminator)
-    for index in np.flatnonzero((codes[run.starts] != ord("{")) | (codes[last] != ord("}"))):
-        record = run.record(index).strip(SPACE)
+    for index in np.flatnonzero((codes[records.starts] != ord("{")) | (codes[last] != ord("}"))):
+        record = records.record(index).strip(SPACE)
         if record[:1] + record[-1:] != b"{}":
-            raise Doubt
-    for index in np.flatnonzero(run.ends - run.starts > 16 * SAFE_DEPTH):
-        if _is_deeper(run.record(index), SAFE_DEPTH):
-            raise Doubt
-    table = read_with_arrow(run.data)
+            raise _Unreliable
+    for index in np.flatnonzero(records.ends - records.starts > 16 * SAFE_DEPTH):
+        if _is_deeper(records.record(index), SAFE_DEPTH):
+            raise _Unreliable
+    table = read_with_arrow(records.data)
     if table.num_rows != len(lines):
-        raise Doubt
+        raise _Unreliable
     table.validate(full=True)
     columns = zip(table.column_names, table.columns, strict=True)
-    shapes = {name: _shape(column.chunk(0), lambda i: int(lines[i]), max_depth - 1) for name, column in columns}
-    return InferredType("struct", int(lines[0]), shapes)
+    children = {name: _infer(column.chunk(0), lambda i: int(lines[i]), max_depth - 1) for name, column in columns}
+    return InferredType("struct", int(lines[0]), children)
 
 
-def _shape(array: pa.Array, line_of: Callable[[int], int], depth: int) -> InferredType:
+def _infer(array: pa.Array, line_of: Callable[[int], int], depth: int) -> InferredType:
     if array.null_count == len(array):
         return InferredType()
     first = 0
     if array.null_count:
         first = int(np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little").argmax())
-    line, type = line_of(first), array.type
-    if pa.types.is_nested(type):
-        if depth < 1 or type.num_fields > MAX_KEYS:
-            raise Doubt
-        if pa.types.is_struct(type):
-            fields = {field.name: _shape(array.field(i), line_of, depth - 1) for i, field in enumerate(type)}
+    line, dtype = line_of(first), array.type
+    if pa.types.is_nested(dtype):
+        if depth < 1 or dtype.num_fields > MAX_KEYS:
+            raise _Unreliable
+        if pa.types.is_struct(dtype):
+            fields = {field.name: _infer(array.field(i), line_of, depth - 1) for i, field in enumerate(dtype)}
             return InferredType("struct", line, fields)
         offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1)
-        item = _shape(array.values, lambda i: line_of(int(offsets.searchsorted(i, "right")) - 1), depth - 1)
+        item = _infer(array.values, lambda i: line_of(int(offsets.searchsorted(i, "right")) - 1), depth - 1)
         return InferredType("list", line, {"item": item})
-    if type == pa.int64():
+    if dtype == pa.int64():
         ints = np.frombuffer(array.buffers()[1], np.int64, len(array))  # a null's slot holds 0
-        shape = integers(int(ints.min()), int(ints.max()), line)
-        if shape.is_wide():
-            shape.line = line_of(int(((ints > EXACT) | (ints < -EXACT)).argmax()))
-        return shape
-    if type == pa.float64():
+        inferred = integers(int(ints.min()), int(ints.max()), line)
+        if inferred.is_wide():
+            inferred.line = line_of(int(((ints > EXACT) | (ints < -EXACT)).argmax()))
+        return inferred
+    if dtype == pa.float64():
         floats = np.frombuffer(array.buffers()[1], np.float64, len(array))
         if (np.abs(floats) >= EXACT).any():  # it may have been written as an integer
-            raise Doubt
+            raise _Unreliable
         return InferredType("float", line)
-    return InferredType("bool" if type == pa.bool_() else "string", line)  # Arrow takes some strings for dates
+    return InferredType("bool" if dtype == pa.bool_() else "string", line)  # Arrow takes some strings for dates
 
 
 def _is_deeper(record: bytes, limit: int) -> bool:
@@ -146,14 +148,7 @@ def load(record: bytes, max_depth: int) -> dict[str, Any]:
     try:
         row = json.loads(record.decode())
     except json.JSONDecodeError as error:
-        if error.msg.startswith("Unterminated string"):
-            raise ValueError("the line ends inside a string") from None
-        if error.msg == "Extra data":
-            raise ValueError(f"there is extra data after the value, at character {error.pos + 1}") from None
-        if error.pos == len(error.doc):
-            raise ValueError("the line ends inside an object") from None
-        reason = error.msg.removesuffix(" at")
-        raise ValueError(f"not valid JSON at character {error.pos + 1} ({reason})") from None
+        raise ValueError(_syntax_fault(error)) from None
     if not isinstance(row, dict):
         raise ValueError(f"a row must be a JSON object, not {record[:40].decode(errors='ignore')!r}")
     if SURROGATE.search(record):
@@ -164,23 +159,36 @@ def load(record: bytes, max_depth: int) -> dict[str, Any]:
     return row
 
 
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    """What is wrong with a line, going by the text on either side of where the parser stopped."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith('"') and before[-1:] in ("", "{", "[", ",", ":"):  # a string may start here
+        return "the line ends inside a string"
+    with suppress(ValueError):
+        json.loads(before)
+        return f"there is extra data after the value, at character {error.pos + 1}"
+    if not after:
+        return "the line ends inside an object"
+    return f"not valid JSON at character {error.pos + 1} ({error.msg.removesuffix(' at')})"
+
+
 _KINDS = {type(None): "null", bool: "bool", float: "float", str: "string", list: "list", dict: "struct"}
 
 
-def _widen(shape: InferredType, value: Any, line: int) -> InferredType:
-    """`shape`, widened to hold a parsed value."""
+def _widen(inferred: InferredType, value: Any, line: int) -> InferredType:
+    """`inferred`, widened to hold a parsed value."""
     if type(value) is int:
-        return join(shape, integers(value, value, line))
+        return join(inferred, integers(value, value, line))
     kind = _KINDS[type(value)]
-    if kind != shape.kind:
-        shape = join(shape, InferredType(kind, line, {"item": InferredType()} if kind == "list" else {}))
-    if kind == shape.kind == "struct":
+    if kind != inferred.kind:
+        inferred = join(inferred, InferredType(kind, line, {"item": InferredType()} if kind == "list" else {}))
+    if kind == inferred.kind == "struct":
         for name, child in value.items():
-            shape.children[name] = capped(_widen(shape.children.get(name) or InferredType(), child, line))
-    elif kind == shape.kind == "list":
+            inferred.children[name] = capped(_widen(inferred.children.get(name) or InferredType(), child, line))
+    elif kind == inferred.kind == "list":
         types = set(map(type, value))
         if types == {int}:
             value = [min(value), max(value)]
         for item in value[:1] if types in ({str}, {float}) else value:
-            shape.children["item"] = capped(_widen(shape.children["item"], item, line))
-    return shape
+            inferred.children["item"] = capped(_widen(inferred.children["item"], item, line))
+    return inferred

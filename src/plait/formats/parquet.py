@@ -14,7 +14,9 @@ from typing import Any
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import KIB, MIB, Contents, FileFormat, FileLayout, ScanOptions, Unit, is_giant
+from plait.formats.base import FileFormat, FileLayout, ScanOptions, Unit, is_giant
+from plait.formats.ranges import open_ranges, sampled_digest
+from plait.io.file import KIB, MIB, File
 
 MAGIC = b"PAR1"
 PAGE = 64 * KIB
@@ -25,8 +27,10 @@ class Parquet(FileFormat):
     name = "parquet"
     suffixes = (".parquet", ".pq", ".parq")
     magic = (MAGIC, b"PARE")
+    end_magic = b"\0" + MAGIC
+    sliced_units = "giant"
 
-    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
         tail = file.tail()
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if tail.endswith(b"PARE"):
@@ -44,9 +48,9 @@ class Parquet(FileFormat):
             raise DataError(f"{file.name} has a damaged Parquet footer. Copy it again.")
         schema = reader.schema_arrow.remove_metadata().serialize().to_pybytes()
         details = {"footer": length, **(_index(footer, reader.metadata) if length > 32 * KIB else {})}
-        return FileLayout(file.sampled_digest(footer), FileLayout.pack(units), schema, details=details)
+        return FileLayout(sampled_digest(file, footer), FileLayout.pack(units), schema, details=details)
 
-    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         details = layout.details
         if "starts" in details:
             start, end = struct.unpack_from("<2I", details["starts"], 4 * unit.offset)
@@ -63,7 +67,7 @@ class Parquet(FileFormat):
                 yield from reader.iter_batches(rows, [number], leaves, use_threads=False)
         else:
             group = metadata.row_group(number)
-            with file.open(_range(group.column(leaf)) for leaf in leaves) as stream:
+            with open_ranges(file, (_range(group.column(leaf)) for leaf in leaves)) as stream:
                 table = _reader(stream, metadata=metadata).read_row_group(number, leaves, use_threads=False)
             yield from table.to_batches()
 
@@ -82,11 +86,11 @@ def _parse(footer: bytes) -> tuple[Any, list[str]]:
 
 
 @lru_cache(maxsize=64)
-def _whole_footer(file: Contents, length: int) -> tuple[Any, list[str]]:
+def _whole_footer(file: File, length: int) -> tuple[Any, list[str]]:
     return _parse(_footer_part(file, file.size - length, 0, length))
 
 
-def _footer_part(file: Contents, footer: int, start: int, end: int) -> bytes:
+def _footer_part(file: File, footer: int, start: int, end: int) -> bytes:
     """From a remote file whole pages are fetched and kept, which spares most blocks a request."""
     if file.mappable:
         return file.read(footer + start, end - start)
@@ -94,7 +98,7 @@ def _footer_part(file: Contents, footer: int, start: int, end: int) -> bytes:
     return pages[start % PAGE :][: end - start]
 
 
-def _page(file: Contents, offset: int) -> bytes:
+def _page(file: File, offset: int) -> bytes:
     lock, held = _slot(file, offset, os.getpid())
     with lock:  # a file's blocks are often wanted together, and one of them should fetch for all
         if not held:
@@ -103,7 +107,7 @@ def _page(file: Contents, offset: int) -> bytes:
 
 
 @lru_cache(maxsize=512)
-def _slot(file: Contents, offset: int, process: int) -> tuple[threading.Lock, list[bytes]]:
+def _slot(file: File, offset: int, process: int) -> tuple[threading.Lock, list[bytes]]:
     """A forked process gets its own, since it may inherit a lock that is held."""
     return threading.Lock(), []
 
@@ -120,7 +124,8 @@ def _index(footer: bytes, metadata: Any) -> dict[str, Any]:
     starts = [match.start() for match in re.finditer(opening, footer, re.DOTALL)]
     if count < 8 or len(starts) != count or not footer[: starts[0]].endswith(_list_of(count)):
         return {}
-    # "after" opens with an entry: a small stand-in or, where the last one's end is not known, that one.
+    # "after" is the rest of the footer, and starts with one more entry. That is an empty stand-in if the end of
+    # the last entry can be found, and else the last entry itself. Each guess is checked by parsing it.
     known = [(end, NO_ROWS, count - 1)] if (end := _end_of_entries(footer, metadata)) > starts[-1] else []
     for end, stand_in, tried in *known, (starts[-1], b"", 1):
         bounds = [*starts, end]

@@ -1,41 +1,42 @@
-"""A `Format` from outside plait: the whole file is one unit, decoded once and cut into blocks."""
+"""A `Format` as a `FileFormat`: the whole file is one unit, decoded once and cut into blocks."""
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
 
 import pyarrow as pa
-import xxhash
 
 from plait.errors import DataError, PlaitError
-from plait.formats.base import Contents, FileFormat, FileLayout, Format, ScanOptions, Unit
+from plait.formats.base import FileFormat, FileLayout, Format, ScanOptions, Unit
+from plait.formats.ranges import full_digest
 from plait.formats.schema import unite
+from plait.io.file import MIB, File, FileStream
 
 
 class PluginFormat(FileFormat):
-    def __init__(self, format: Format) -> None:
-        self.format, self.name = format, format.name
-        self.origin = f"{type(format).__module__}.{type(format).__qualname__}"
-        self.suffixes = tuple(suffix.lower() for suffix in format.suffixes)
-        self.magic = tuple(format.magic)
+    may_be_text = True
+    sliced_units = "all"
+    provider = "Format"
 
-    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
-        digest, rows, schemas = xxhash.xxh3_64(), 0, dict[bytes, str]()
-        for chunk in file.chunks():
-            digest.update(chunk)
+    def __init__(self, format: Format) -> None:
+        self.format, self.name, self.suffixes, self.magic = format, format.name, format.suffixes, format.magic
+
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
+        digest, rows, schemas = full_digest(file), 0, dict[bytes, str]()
         for batch in self._batches(file):
             rows += batch.num_rows
             schemas.setdefault(batch.schema.remove_metadata().serialize().to_pybytes(), file.name)
         schema = unite([(name, each) for each, name in schemas.items()], None)
         units = FileLayout.pack([Unit(rows, 0, file.size)])
-        return FileLayout(digest.hexdigest(), units, schema.serialize().to_pybytes())
+        return FileLayout(digest, units, schema.serialize().to_pybytes())
 
-    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         return self._batches(file)
 
-    def _batches(self, file: Contents) -> Iterator[pa.RecordBatch]:
+    def _batches(self, file: File) -> Iterator[pa.RecordBatch]:
         try:
-            with file.open_buffered() as stream:
+            with io.BufferedReader(FileStream(file), MIB) as stream:
                 for piece in self.format.read(stream):
                     if not isinstance(piece, pa.Table | pa.RecordBatch):
                         raise TypeError(f"read() must yield Arrow tables or batches, not {type(piece).__name__}")

@@ -1,4 +1,4 @@
-"""What all text formats share: cutting a stream of records into runs, and finding a row's line again."""
+"""What all text formats share: cutting a stream of records into units, and finding a row's line again."""
 
 from __future__ import annotations
 
@@ -17,22 +17,23 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError
-from plait.formats.base import KIB, MIB, Changed, Contents, FileFormat, FileLayout, Flaw, Ints, ScanOptions, Unit
+from plait.formats.base import BadRecord, FileFormat, FileLayout, Ints, ScanOptions, Unit
 from plait.formats.inference import InferredType, join
+from plait.io.file import KIB, MIB, File, FileChanged
 
 Mask = npt.NDArray[np.bool_]
 Details = dict[str, Any]
-Checked = tuple[InferredType, dict[int, str]]  # the shape of the good records, and the cause of each bad one
+Checked = tuple[InferredType, dict[int, str]]  # the type of the good records, and the cause of each bad one
 
 BOM = b"\xef\xbb\xbf"
 LF, CR = b"\n\r"
-RUN_RECORDS = 1_000
+UNIT_RECORDS = 1_000
 
 
-def run_bytes(offset: int) -> int:
-    """A run that starts here ends with the record that brings it to this size. Part of the state format.
+def unit_bytes(offset: int) -> int:
+    """A unit that starts here ends with the record that brings it to this size. Part of the state format.
 
-    Runs grow along the file: a small file still has many to share among ranks, a large one few to catalog.
+    Units grow along the file: a small file still has many to share among ranks, a large one few to catalog.
     """
     return min(max(offset // 16, 128 * KIB), 4 * MIB)
 
@@ -106,8 +107,10 @@ def positions(data: bytes | memoryview, byte: int) -> Ints:
 class TextFormat(FileFormat):
     """A text format. By default a record is a line."""
 
-    def begin(self, file: Contents) -> Details:
-        """What the head of the file tells: the `offset` and `line` of its first record, and any dialect."""
+    is_text = True
+
+    def begin(self, file: File) -> Details:
+        """What the head of the file shows: the `offset` and `line` of its first record, and any dialect."""
         return {"offset": len(BOM) if file.head().startswith(BOM) else 0, "line": 1}
 
     def ends(self, data: bytes, details: Details) -> Ints:
@@ -117,51 +120,56 @@ class TextFormat(FileFormat):
     def finish(self, rest: bytes, details: Details) -> None:
         """Raises ValueError if a file cannot end with these bytes, which no terminator follows."""
 
-    def record_lines(self, run: Records) -> tuple[Ints, int]:
-        """The line of each record, and the line on which the next run starts."""
-        return run.line + np.arange(len(run.ends)), run.line + len(run.ends)
+    def record_lines(self, records: Records) -> tuple[Ints, int]:
+        """The line of each record, and the line on which the next unit starts."""
+        return records.line + np.arange(len(records.ends)), records.line + len(records.ends)
 
-    def blanks(self, run: Records, details: Details) -> Mask:
+    def blanks(self, records: Records, details: Details) -> Mask:
         """Which records stand for no row."""
-        return np.zeros(len(run.ends), bool)
+        return np.zeros(len(records.ends), bool)
 
     @abstractmethod
-    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
-        """Judges a run that has no blanks. `seen` is the shape of the file before it."""
+    def check(
+        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
+    ) -> Checked:
+        """Checks a unit's records, none of them blank. `seen` is the type inferred from the file before it."""
 
     @abstractmethod
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
-        """The rows of a run of good records."""
+        """The rows of a unit of good records."""
 
-    def scan(self, file: Contents, rules: ScanOptions) -> FileLayout:
-        return self.scan_from(file, self.begin(file), rules)
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
+        return self.scan_from(file, self.begin(file), options)
 
-    def scan_from(self, file: Contents, details: Details, rules: ScanOptions) -> FileLayout:
+    def scan_from(self, file: File, details: Details, options: ScanOptions) -> FileLayout:
         digest = xxhash.xxh3_64(file.head()[: details["offset"]])
-        units, flaws, shape, rows = [], [], InferredType("struct"), 0
+        units, bad_records, inferred, rows = [], [], InferredType("struct"), 0
         with closing(file.chunks()) as chunks:  # the source of the chunks may hold a lock
-            for offset, run, lines in self._runs(chunks, file.name, details, rules.max_line_bytes):
-                filled = ~self.blanks(run, details)
-                records = np.flatnonzero(filled)
+            for offset, records, lines in self._units(chunks, file.name, details, options.max_line_bytes):
+                filled = ~self.blanks(records, details)
+                indices = np.flatnonzero(filled)
                 found, faults = InferredType("struct"), dict[int, str]()
-                if len(records):
-                    dense = run if filled.all() else run.only(filled)
-                    found, faults = self.check(dense, lines[records], shape, details, rules)
+                if len(indices):
+                    dense = records if filled.all() else records.only(filled)
+                    found, faults = self.check(dense, lines[indices], inferred, details, options)
                 for before, index in enumerate(sorted(faults)):
-                    record, row = int(records[index]), rows + index - before
-                    flaws.append(Flaw(offset, record, row, int(lines[record]), faults[index]))
-                    if not rules.skip:
-                        raise flaws[0].error(file.name)
-                good = len(records) - len(faults)
-                units.append(Unit(good, offset, len(run.data), run.line, len(run.ends), checksum(run.data)))
+                    record, row = int(indices[index]), rows + index - before
+                    bad_records.append(BadRecord(offset, record, row, int(lines[record]), faults[index]))
+                    if not options.skip:
+                        raise bad_records[0].error(file.name)
+                good = len(indices) - len(faults)
+                units.append(
+                    Unit(good, offset, len(records.data), records.line, len(records.ends), checksum(records.data))
+                )
                 digest.update(b"%d;" % units[-1].checksum)
-                shape, rows = join(shape, found), rows + good
-        return FileLayout(digest.hexdigest(), FileLayout.pack(units), shape=shape, flaws=flaws, details=details)
+                inferred, rows = join(inferred, found), rows + good
+        packed = FileLayout.pack(units)
+        return FileLayout(digest.hexdigest(), packed, inferred=inferred, bad_records=bad_records, details=details)
 
-    def _runs(
+    def _units(
         self, chunks: Iterator[bytes], name: str, details: Details, limit: int
     ) -> Iterator[tuple[int, Records, Ints]]:
-        """Each run with its offset and its records' lines, however the bytes arrive."""
+        """Each unit with its offset and its records' lines, however the bytes arrive."""
         offset, line = details["offset"], details["line"]
         data, over = _extend(b"", chunks, offset + 1)
         data = data[offset:]
@@ -183,37 +191,37 @@ class TextFormat(FileFormat):
                 raise DataError(f"{name}, line {line + self.lines_before(data, at)}: {error}") from None
             first = start = 0
             while first < len(ends):
-                last = min(first + RUN_RECORDS - 1, int(ends.searchsorted(start + run_bytes(offset))))
+                last = min(first + UNIT_RECORDS - 1, int(ends.searchsorted(start + unit_bytes(offset))))
                 if last >= len(ends) and not over:
                     break
-                run_ends = ends[first : last + 1] - start
-                run = Records(memoryview(data)[start : start + run_ends[-1]], run_ends, line)
-                lines, line = self.record_lines(run)
-                yield offset, run, lines
-                first, start, offset = last + 1, start + len(run.data), offset + len(run.data)
+                unit_ends = ends[first : last + 1] - start
+                records = Records(memoryview(data)[start : start + unit_ends[-1]], unit_ends, line)
+                lines, line = self.record_lines(records)
+                yield offset, records, lines
+                first, start, offset = last + 1, start + len(records.data), offset + len(records.data)
             if over:
                 return
-            # Enough for a run; and doubling a record that is still open keeps the work on a huge one linear.
+            # Read enough for a unit. An unfinished record is doubled, which keeps the work on a huge one linear.
             left, unended = len(data) - start, len(data) - rest
-            least = max(1, run_bytes(offset) - left, min(unended, limit - unended))
+            least = max(1, unit_bytes(offset) - left, min(unended, limit - unended))
             data, over = _extend(memoryview(data)[start:], chunks, least)
 
     def lines_before(self, data: bytes, record: int) -> int:
         """How many lines of `data` lie before the record that starts at this offset."""
         return data.count(b"\n", 0, record)
 
-    def decode(self, file: Contents, layout: FileLayout, unit: Unit, schema: pa.Schema) -> list[pa.RecordBatch]:
+    def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> list[pa.RecordBatch]:
         data: bytes | memoryview
         if unit.records == unit.rows:
             data = _read(file, unit)
         else:
-            run, good = self._reread(file, layout, unit)
-            data = run.only(good).data
+            records, good = self._reread(file, layout, unit)
+            data = records.only(good).data
         return list(self.parse(data, layout.details, schema).to_batches())
 
-    def lines(self, file: Contents, layout: FileLayout, unit: Unit) -> list[int]:
-        run, good = self._reread(file, layout, unit)
-        return list(self.record_lines(run)[0][good].tolist())
+    def lines(self, file: File, layout: FileLayout, unit: Unit) -> list[int]:
+        records, good = self._reread(file, layout, unit)
+        return list(self.record_lines(records)[0][good].tolist())
 
     def split(self, data: bytes | memoryview, details: Details, line: int = 1) -> Records:
         """A unit's bytes as records; the last may lack its terminator."""
@@ -221,14 +229,14 @@ class TextFormat(FileFormat):
         closed = len(ends) and ends[-1] == len(data)
         return Records(memoryview(data), ends if closed else np.append(ends, len(data)), line)
 
-    def _reread(self, file: Contents, layout: FileLayout, unit: Unit) -> tuple[Records, Mask]:
-        run = self.split(_read(file, unit), layout.details, unit.line)
-        good = ~self.blanks(run, layout.details)
+    def _reread(self, file: File, layout: FileLayout, unit: Unit) -> tuple[Records, Mask]:
+        records = self.split(_read(file, unit), layout.details, unit.line)
+        good = ~self.blanks(records, layout.details)
         first, last = (
-            find(layout.flaws, unit.offset, key=attrgetter("offset")) for find in (bisect_left, bisect_right)
+            find(layout.bad_records, unit.offset, key=attrgetter("offset")) for find in (bisect_left, bisect_right)
         )
-        good[[flaw.record for flaw in layout.flaws[first:last]]] = False
-        return run, good
+        good[[bad.record for bad in layout.bad_records[first:last]]] = False
+        return records, good
 
 
 def _extend(data: bytes | memoryview, chunks: Iterator[bytes], least: int) -> tuple[bytes, bool]:
@@ -240,8 +248,8 @@ def _extend(data: bytes | memoryview, chunks: Iterator[bytes], least: int) -> tu
     return b"".join(pieces), least > 0
 
 
-def _read(file: Contents, unit: Unit) -> bytes:
+def _read(file: File, unit: Unit) -> bytes:
     data = file.read(unit.offset, unit.length)
     if checksum(data) != unit.checksum:
-        raise Changed(file.name)
+        raise FileChanged(file.name)
     return data

@@ -10,20 +10,27 @@ import pyarrow as pa
 from plait.errors import ConfigError, DataError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
 
+_CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
+
 
 @lru_cache(maxsize=256)
 def read_schema(serialized: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(serialized))
 
 
-def unite(files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None) -> pa.Schema:
-    """The schema that holds these columns of every file, each given by a serialized schema or a shape."""
+def unite(
+    files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None, message: str = _CLASH
+) -> pa.Schema:
+    """The schema that holds these columns of every file, each given by a serialized schema or an inferred type.
+
+    `message` is the template of the error for a column that no type can hold.
+    """
     seen: dict[str, list[tuple[str, pa.DataType | InferredType]]] = {}
     schemas: set[bytes] = set()
     for file, types in files:
         if isinstance(types, InferredType):
-            for name, shape in types.children.items():
-                seen.setdefault(name, []).append((file, shape))
+            for name, inferred in types.children.items():
+                seen.setdefault(name, []).append((file, inferred))
         elif types not in schemas:
             schemas.add(types)
             schema = read_schema(types)
@@ -34,20 +41,20 @@ def unite(files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[s
     for name in columns or ():
         if seen and name not in seen:  # files that are all empty may have any columns
             raise ConfigError(f"There is no column {name!r}. {suggest(name, seen)}")
-    return pa.schema([(name, _column_type(name, seen.get(name, []))) for name in columns or seen])
+    return pa.schema([(name, _column_type(name, seen.get(name, []), message)) for name in columns or seen])
 
 
-def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]]) -> pa.DataType:
-    kinds = [kind for _, kind in seen if isinstance(kind, InferredType) or kind != pa.null()]
-    if kinds and all(not isinstance(kind, InferredType) and kind == kinds[0] for kind in kinds):
-        return kinds[0]
-    shape = InferredType()
-    for file, kind in seen:
-        shape = join(shape, in_file(kind, file) if isinstance(kind, InferredType) else declared(kind, file))
+def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]], message: str) -> pa.DataType:
+    dtypes = [dtype for _, dtype in seen if isinstance(dtype, InferredType) or dtype != pa.null()]
+    if dtypes and all(not isinstance(dtype, InferredType) and dtype == dtypes[0] for dtype in dtypes):
+        return dtypes[0]
+    inferred = InferredType()
+    for file, dtype in seen:
+        inferred = join(inferred, in_file(dtype, file) if isinstance(dtype, InferredType) else declared(dtype, file))
     try:
-        return arrow_type(shape, name)
+        return arrow_type(inferred, name)
     except TypeError as error:
-        raise DataError(f"{error} Fix the files, or leave {name!r} out with columns=.") from None
+        raise DataError(message.format(cause=error, column=name)) from None
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBatch:
@@ -70,10 +77,10 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
+def _cast(array: pa.Array, dtype: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
-        return pa.nulls(len(array), type)
-    return array.cast(type)
+        return pa.nulls(len(array), dtype)
+    return array.cast(dtype)
 
 
 def validate(batch: pa.RecordBatch) -> None:

@@ -14,9 +14,11 @@ class Text(TextFormat):
     name = "text"
     suffixes = (".txt", ".text", ".md", ".log")
 
-    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
+    def check(
+        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
+    ) -> Checked:
         line = int(lines[0])
-        return InferredType("struct", line, {"text": InferredType("string", line)}), run.encoding_faults()
+        return InferredType("struct", line, {"text": InferredType("string", line)}), records.encoding_faults()
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         text = bytes(data) if data[-1] == LF else bytes(data) + b"\n"

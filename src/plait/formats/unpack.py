@@ -20,16 +20,18 @@ from typing import Any, BinaryIO, TypeVar
 import xxhash
 
 from plait.errors import DataError, PlaitError
-from plait.formats.base import HEAD_BYTES, Contents
+from plait.formats.base import FileFormat
 from plait.io import disk_cache
+from plait.io.atomic import discard
 from plait.io.cancel import check_cancelled
-from plait.io.local import File
+from plait.io.file import HEAD_BYTES, File
+from plait.io.store import base_name
 
 T = TypeVar("T")
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _CHECKSUM = 8  # bytes, at the end of a copy
-_END = b"plait" * 40  # it compresses, so it cannot pass through a cut file as it is
+_END = b"plait" * 40  # repetitive, so that compressing it never leaves these bytes as they are
 _COMPRESSIONS = {
     "gzip": re.compile(rb"\x1f\x8b"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # a frame, or a skippable one
@@ -44,18 +46,36 @@ _BOMS = {
 }
 
 
-def packing_of(file: File) -> list[str]:
-    """What must be undone, in order, to reach a file's plain bytes."""
-    head, packing = file.head(), list[str]()
-    while len(packing) < 2 and (found := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]):
-        packing += found
-        head = Unpacked(file, packing).head()
+class UnpackError(DataError):
+    """A file is not the compressed or encoded data that its first bytes announce."""
+
+
+def decompressed(file: File, binary: FileFormat | None) -> File:
+    """Undoes up to two layers of compression, which it knows by their signatures.
+
+    A `binary` format's data may begin like one by chance. So its files are decompressed only if their name says
+    so, or if the format has a signature of its own and they lack it.
+    """
+    stem = base_name(file.url).lower()
+    for _ in range(2):
+        head, (stem, suffix) = file.head(), os.path.splitext(stem)
+        if binary and suffix not in SUFFIXES and (not binary.magic or head.startswith(binary.magic)):
+            break
+        if not (methods := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]):
+            break
+        file = Unpacked(file, methods)
+    return file
+
+
+def as_plain_text(file: File) -> File:
+    """Converts UTF-16 and UTF-32 to UTF-8, and lines that end in a bare CR to LF."""
+    head = file.head()
     if encodings := [name for name, boms in _BOMS.items() if head.startswith(boms)]:
-        packing.append(encodings[0])
-        head = Unpacked(file, packing).head()
+        file = Unpacked(file, encodings[:1])
+        head = file.head()
     if b"\r" in head and head.count(b"\r") > head.count(b"\n") and _BARE_CR.match(head) and not _BINARY.search(head):
-        packing.append("cr")
-    return packing
+        return Unpacked(file, ["cr"])
+    return file
 
 
 def suffix_of(name: str) -> str:
@@ -64,23 +84,33 @@ def suffix_of(name: str) -> str:
     return os.path.splitext(stem)[1] if suffix in SUFFIXES else suffix
 
 
-def compression(packing: Sequence[str]) -> str | None:
-    return next((step for step in packing if step in _COMPRESSIONS), None)
+def compression(transforms: Sequence[str]) -> str | None:
+    return next((each for each in transforms if each in _COMPRESSIONS), None)
 
 
-def plain(file: File, packing: Sequence[str]) -> Contents:
-    return Unpacked(file, packing) if packing else file
+def converts_text(transforms: Sequence[str]) -> bool:
+    return any(each not in _COMPRESSIONS for each in transforms)
 
 
-class Unpacked(Contents):
-    def __init__(self, file: File, packing: Sequence[str]) -> None:
-        self.name, self._file, self._packing = file.name, file, tuple(packing)
-        self._head: bytes | None = None
+def unpacked(file: File, transforms: Sequence[str]) -> File:
+    return Unpacked(file, transforms) if transforms else file
+
+
+class Unpacked(File):
+    """A stored file with `transforms` undone in order. Each is a compression, an encoding or "cr"."""
+
+    _file: File
+    transforms: list[str]
+
+    def __init__(self, file: File, transforms: Sequence[str]) -> None:
+        self.name, self.url, self.stamp, self.sidecars = file.name, file.url, file.stamp, file.sidecars
+        self._file, earlier = (file._file, file.transforms) if isinstance(file, Unpacked) else (file, [])
+        self.transforms = [*earlier, *transforms]
         self._size: int | None = None
 
     @property
     def path(self) -> Path:
-        return disk_cache.path_of("unpacked", self._file.url, self._file.stamp, self._packing)
+        return disk_cache.path_of("unpacked", self.url, self.stamp, tuple(self.transforms))
 
     @property
     def size(self) -> int:  # type: ignore[override]
@@ -89,13 +119,13 @@ class Unpacked(Contents):
         return self._size
 
     def discard_if_damaged(self) -> None:
-        """For binary formats, which unlike text have no checksum for each block."""
+        """Checks the cached copy whole. Binary formats need this, since they have no checksum for each block."""
         with suppress(OSError), open(self.path, "rb") as file:
             digest, size = xxhash.xxh3_64(), os.fstat(file.fileno()).st_size - _CHECKSUM
             while file.tell() < size:
                 digest.update(file.read(min(self.chunk_bytes, size - file.tell())))
             if file.read() != digest.digest():
-                disk_cache.discard(self.path)
+                discard(self.path)
 
     def read(self, offset: int, length: int) -> bytes:
         def read(path: Path) -> bytes:
@@ -138,7 +168,7 @@ class Unpacked(Contents):
 
     def _unpack(self, size: int) -> Iterator[bytes]:
         chunks: Iterator[bytes] = self._file.chunks()
-        for step in self._packing:
+        for step in self.transforms:
             if step == "cr":
                 chunks = _translate_breaks(chunks)
             elif step in _BOMS:
@@ -184,7 +214,9 @@ def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> I
     except (PlaitError, MemoryError):
         raise
     except Exception as error:  # each library has its own
-        raise DataError(f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again.") from error
+        raise UnpackError(
+            f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again."
+        ) from error
     yield held[: -len(_END)]
 
 
@@ -199,7 +231,7 @@ def _transcode(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[by
         for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
             yield text.encode(errors="surrogatepass")
     except UnicodeDecodeError as error:
-        raise DataError(f"{name} is not valid {encoding.upper()} ({error.reason}). Copy it again.") from None
+        raise UnpackError(f"{name} is not valid {encoding.upper()} ({error.reason}). Copy it again.") from None
 
 
 def _translate_breaks(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -19,23 +19,13 @@ from typing import BinaryIO, NamedTuple, TypeVar
 import xxhash
 
 from plait.errors import ConfigError, PlaitError
+from plait.io.atomic import atomic_write, discard
 
 T = TypeVar("T")
 
 KINDS = ("catalog", "unpacked", "decoded", "spill")
 # Only files with such a name are ever counted or removed.
 _OWN = re.compile(rf"({'|'.join(KINDS)})-[0-9a-f]{{32}}\.plait(\.part|\.lock)?")
-_UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
 
 
 class CacheError(PlaitError):
@@ -60,10 +50,12 @@ def folder() -> Path:
 def limit() -> int:
     """In bytes: PLAIT_CACHE_LIMIT, else half of what the disk would have free with an empty cache."""
     if chosen := os.environ.get("PLAIT_CACHE_LIMIT"):
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]i?)?b?", chosen.strip().lower())
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", chosen.strip().lower())
         if not match:
             raise ConfigError(f"PLAIT_CACHE_LIMIT must be a size such as 500MB or 2TiB, not {chosen!r}.")
-        return int(float(match[1]) * _UNITS[match[2] or ""])
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        return int(float(number) * (1024 if binary else 1000) ** power)
     nearest = next(path for path in (folder().absolute(), *folder().absolute().parents) if path.exists())
     return (shutil.disk_usage(nearest).free + sum(entry.size for entry in contents())) // 2
 
@@ -109,7 +101,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
     from filelock import FileLock
 
     lock = FileLock(f"{path}.lock", thread_local=False)
-    with explained():
+    with _explained():
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=-1 if wait else 0, poll_interval=0.01)
     try:
@@ -121,14 +113,9 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that becomes the entry if the block ends well. Hold the entry's lock."""
-    part = Path(f"{path}.part")  # the next writer truncates what a killed one left
-    try:
-        with explained():
-            with open(part, "wb") as file:
-                yield file
-            os.replace(part, path)
-    finally:
-        discard(part)
+    # The draft's name is fixed, so the next writer truncates what a killed one left.
+    with _explained(), atomic_write(Path(f"{path}.part"), path) as draft, open(draft, "wb") as file:
+        yield file
     _make_room(path)
 
 
@@ -137,20 +124,15 @@ def scratch() -> Iterator[Path]:
     """A name for a file that is to be mapped and then removed, so that its space lasts as long as the map."""
     path = path_of("spill", uuid.uuid4())
     try:
-        with explained():
+        with _explained():
             path.parent.mkdir(parents=True, exist_ok=True)
             yield path
     finally:
         discard(path)
 
 
-def discard(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
-
-
 @contextmanager
-def explained() -> Iterator[None]:
+def _explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -6,14 +6,14 @@ import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import KIB, Changed, Contents
 from plait.io.cancel import check_cancelled
+from plait.io.file import KIB, File, FileChanged
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def mapped(path: str | os.PathLike[str], offset: int, length: int) -> pa.Buffer:
-    """Bytes of a file in a map of their own, so that their pages leave memory when they do; else a copy."""
+    """Maps part of a file, so that its pages leave memory with the buffer. What cannot be mapped is copied."""
     with open(path, "rb", buffering=0) as file:
         return _map(file.fileno(), offset, min(length, os.fstat(file.fileno()).st_size - offset))
 
@@ -72,18 +72,6 @@ def _read(descriptor: int, offset: int, length: int) -> bytes:
     return b"".join(parts)
 
 
-class File(Contents):
-    """One version of a stored file: reading it fails once it has changed."""
-
-    url: str  # the same from any working directory
-    stamp: str  # changes whenever the content may have
-    remote = False
-
-    def scanning(self) -> File:
-        """This file for the length of one scan, which reads its head and tail several times."""
-        return self
-
-
 class LocalFile(File):
     mappable = True
 
@@ -98,16 +86,16 @@ class LocalFile(File):
     def map(self, offset: int, length: int) -> pa.Buffer:
         return self._use(_map, offset, length)
 
-    def open(self, wanted: Iterable[tuple[int, int]] = ()) -> Any:
+    def open(self) -> Any:
         def by_name(*_: int) -> Any:
             file = pa.OSFile(self.url)
-            self._check(os.stat(self.url))  # the name may have passed to another file than the descriptor's
+            self._check(os.stat(self.url))  # another file may have taken the name since `_use` opened it
             return file
 
         return self._use(by_name, 0, 0)
 
     def _use(self, action: Callable[[int, int, int], T], offset: int, length: int) -> T:
-        """It goes by descriptor: Python's files make twice the system calls, and each gives up the GIL."""
+        """Calls `action` on a descriptor. Python's files make twice the system calls, and each gives up the GIL."""
         check_cancelled()
         try:
             descriptor = os.open(self.url, _READING)
@@ -123,4 +111,4 @@ class LocalFile(File):
 
     def _check(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-            raise Changed(self.name)
+            raise FileChanged(self.name)

@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import re
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
 from plait.errors import ConfigError, DataError, PlaitError, import_extra
-from plait.formats.base import KIB, MIB, TAIL_BYTES, Changed
 from plait.io.cancel import check_cancelled
-from plait.io.local import File
-from plait.runtime.executor import parallel_map
+from plait.io.file import KIB, MIB, TAIL_BYTES, File, FileChanged
 
 T = TypeVar("T")
-Options = Mapping[str, Any] | None
+StorageOptions = Mapping[str, Any] | None
 
 REQUESTS = 64  # in flight at a time
 ATTEMPTS = 10
 FIRST_WAIT, LONGEST_WAIT = 0.05, 10.0  # seconds; ten attempts span about 25
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
-# Where filesystems say which version of a file they hold, the most telling first.
-_VERSIONS: tuple[str, ...] = (
-    "ETag",
-    "etag",
-    "generation",
-    "md5Hash",
-    "blob_id",
-    "sha",
-    "CRC",
-    "mtime",
-    "LastModified",
-)
-_VERSIONS += ("Last-Modified", "last_modified", "modify", "created")
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+# The keys under which filesystems give a file's version, the most reliable first: hashes, then times.
+_CONTENT_VERSIONS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "CRC")
+_VERSIONS = (*_CONTENT_VERSIONS, "mtime", "LastModified", "Last-Modified", "last_modified", "modify", "created")
+_PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
 _MISTAKES = (PlaitError, ValueError, TypeError, LookupError, AttributeError, ImportError, MemoryError)
 _MISCONFIGURED = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
@@ -54,13 +41,13 @@ def is_url(path: str) -> bool:
     return bool(_URL.match(path))
 
 
-def _key(url: str, options: Options) -> tuple[int, str, str]:
+def _key(url: str, options: StorageOptions) -> tuple[int, str, str]:
     first, _, chain = url.partition("::")
     server = "/".join(first.split("/")[:3]) if "://" in first else ""
     return os.getpid(), server + chain if "://" in first else url, repr(sorted((options or {}).items()))
 
 
-def filesystem(url: str, options: Options = None) -> tuple[Any, str]:
+def filesystem(url: str, options: StorageOptions = None) -> tuple[Any, str]:
     """The fsspec filesystem of a path or URL, and the path within it. Call it again after a fork.
 
     It lists afresh each time and leaves retries to `retrying`.
@@ -99,8 +86,8 @@ def _connect(url: str, options: dict[str, Any]) -> Any:
     return fs
 
 
-def retrying(url: str, options: Options, action: Callable[[Any], T], name: str | None = None) -> T:
-    """Calls `action` with the URL's filesystem, again after each passing failure, up to a limit.
+def retrying(url: str, options: StorageOptions, action: Callable[[Any], T], name: str | None = None) -> T:
+    """Calls `action` with the URL's filesystem, again after each transient failure, up to a limit.
 
     A missing object raises FileNotFoundError. Anything else raises a PlaitError that names `name` or the URL.
     """
@@ -117,7 +104,7 @@ def retrying(url: str, options: Options, action: Callable[[Any], T], name: str |
                 _connections.pop(key, None)
             raise
 
-    def is_passing(state: tenacity.RetryCallState) -> bool:
+    def is_transient(state: tenacity.RetryCallState) -> bool:
         error = state.outcome and state.outcome.exception()
         if not isinstance(error, Exception):
             return False
@@ -126,11 +113,11 @@ def retrying(url: str, options: Options, action: Callable[[Any], T], name: str |
             return True
         if status >= 400:
             return status in (408, 429) or status >= 500 or code == "RequestTimeout"
-        return not (isinstance(_root(error), _LASTING + _MISTAKES) or type(error).__name__ in _MISCONFIGURED)
+        return not (isinstance(_root(error), _PERMANENT + _MISTAKES) or type(error).__name__ in _MISCONFIGURED)
 
     key = _key(url, options)
     policy = tenacity.Retrying(
-        retry=is_passing,
+        retry=is_transient,
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         wait=tenacity.wait_exponential(FIRST_WAIT, LONGEST_WAIT) + tenacity.wait_random(0, FIRST_WAIT),
     )
@@ -180,7 +167,7 @@ class RemoteFile(File):
     remote = True
     chunk_bytes = 8 * MIB
 
-    def __init__(self, name: str, root: str, options: Options, info: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, root: str, options: StorageOptions, info: Mapping[str, Any]) -> None:
         """`root` is any URL on the same filesystem, and `info` is the file's entry in a listing."""
         if info.get("size") is None:
             raise DataError(f"The server does not say how long {name} is. Download it, and read the copy.")
@@ -190,12 +177,6 @@ class RemoteFile(File):
         self._version = dict(list(_versions(info).items())[:1], size=self.size)
         # With no version to go by, no cached catalog can be trusted.
         self.stamp = repr(self._version) if len(self._version) > 1 else uuid.uuid4().hex
-        self._kept: list[tuple[int, bytes]] | None = None
-
-    def scanning(self) -> RemoteFile:
-        twin = copy.copy(self)
-        twin._kept = []
-        return twin
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
@@ -213,11 +194,6 @@ class RemoteFile(File):
             self._kept.append((start, data))
         return data[offset - start : end - start]
 
-    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        if self._kept and len(self._kept[0][1]) == self.size:
-            return super().read_many(ranges)
-        return list(parallel_map(lambda each: self.read(*each), ranges, 8))
-
     def _fetch(self, start: int, end: int) -> bytes:
         try:
             return retrying(self._root, self._options, partial(self._request, start, end), self.name)
@@ -234,7 +210,7 @@ class RemoteFile(File):
             info = fs.info(self._path)
             now = {**_versions(info), "size": info["size"]}
             if any(now.get(key, value) != value for key, value in self._version.items()):
-                raise Changed(self.name)
+                raise FileChanged(self.name)
         if len(data) == self.size:  # a server that ignores ranges sends everything
             return bytes(data[start:end])
         if len(data) != end - start:
@@ -249,11 +225,11 @@ class RemoteFile(File):
             reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}", **extra)
         except OSError as error:
             if _reply(error)[0] == 416:  # it has shrunk
-                raise Changed(self.name) from error
+                raise FileChanged(self.name) from error
             raise
         try:
             if str(reply.get("ETag", self._etag)).strip('"') != str(self._etag).strip('"'):
-                raise Changed(self.name)
+                raise FileChanged(self.name)
             return await reply["Body"].read()
         finally:
             reply["Body"].close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from plait.core.step import Step
+from plait.io.progress import progress
 from plait.io.remote import REQUESTS
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
@@ -56,9 +56,9 @@ def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -
         if not lost[0].rows:
             _empty_shard(writer)
         elif divisible:
-            list(_shown(map(writer, [task for task in tasks if task.number in numbers]), folder, len(numbers)))
+            list(_with_progress(map(writer, [task for task in tasks if task.number in numbers]), folder, len(numbers)))
         else:
-            list(zip(range(max(numbers) + 1), _shown(_in_turn(step, writer), folder), strict=False))
+            list(zip(range(max(numbers) + 1), _with_progress(_in_turn(step, writer), folder), strict=False))
     for shard in broken(lost, folder.entries()):
         raise cannot_repair(folder, shard.name)
 
@@ -70,7 +70,7 @@ def _side_by_side(
     markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
     missing = [task for task in tasks if task.number not in markers]
     with closing(Writer(step, folder, with_lengths)) as writer:
-        written = _shown((engine or map)(writer, missing), folder, len(missing))
+        written = _with_progress((engine or map)(writer, missing), folder, len(missing))
         markers.update(zip([task.number for task in missing], written, strict=True))
     return [markers[task.number] for task in tasks]
 
@@ -88,22 +88,22 @@ def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, engine: Engine |
     documents = ReadCache.over(CacheSource(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
     tasks, losses = splitting.packing_tasks(pack, staging, shards)
     packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, engine)
-    # Their own losses may be those of a killed run in one stage, which count the filters' again.
+    # The markers' own losses are not used: one left by a killed one-stage build would count filtered rows twice.
     return [*before, Marker([shard for marker in packed for shard in marker.shards], losses, [])]
 
 
 def _one_by_one(step: Step, folder: Folder) -> list[Marker]:
     finished = _finished(folder)
     with closing(Writer(step, folder)) as writer:
-        return list(_shown(_in_turn(step, lambda task: finished(task) or writer(task)), folder))
+        return list(_with_progress(_in_turn(step, lambda task: finished(task) or writer(task)), folder))
 
 
-def _in_turn(step: Step, run: Callable[[Task], Marker]) -> Iterator[Marker]:
+def _in_turn(step: Step, perform: Callable[[Task], Marker]) -> Iterator[Marker]:
     """Each task starts where the one before it has ended."""
     cursor: Cursor = []
     for number in count():
         task = Task(number, cursor, splitting.task_rows(step, number))
-        yield (marker := run(task))
+        yield (marker := perform(task))
         if marker.rows < task.rows:
             return
         cursor = marker.cursor
@@ -125,7 +125,7 @@ def _finished(folder: Folder) -> Callable[[Task], Marker | None]:
 def _empty_shard(writer: Writer) -> Shard:
     """Keeps the columns of a result without rows."""
     columns = writer.step.traits.columns or {}
-    schema = pa.schema([(name, plain_type(kind or pa.null())) for name, kind in columns.items()])
+    schema = pa.schema([(name, plain_type(dtype or pa.null())) for name, dtype in columns.items()])
     return writer.write("00000-0.arrow", [pa.RecordBatch.from_pylist([], schema)])
 
 
@@ -135,17 +135,8 @@ def _inherited_losses(step: Step) -> Iterator[Mapping[str, int]]:
             yield first.source.losses if isinstance(first, ReadCache) else {"bad_records": first.source.skipped}
 
 
-def _shown(markers: Iterable[Marker], folder: Folder, total: int | None = None) -> Iterator[Marker]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield from markers
-        return
-    from rich import console, progress
-
-    _, *columns = progress.Progress.get_default_columns()
-    title = progress.TextColumn("Caching {task.description}: {task.fields[rows]:,} rows", markup=False)
-    with progress.Progress(title, *columns, console=console.Console(stderr=True), transient=True) as bar:
-        line, rows = bar.add_task(folder.path, total=total, rows=0), 0
+def _with_progress(markers: Iterable[Marker], folder: Folder, total: int | None = None) -> Iterator[Marker]:
+    with progress(f"Caching {folder.path}", total) as advance:
         for marker in markers:
-            rows += marker.rows
-            bar.update(line, advance=1, rows=rows)
+            advance(1)
             yield marker

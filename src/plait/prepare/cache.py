@@ -13,11 +13,12 @@ from typing import Any, cast
 
 from plait.core.step import Step
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
+from plait.io.store import Node
 from plait.prepare import manifest as manifests
 from plait.prepare.build import Engine, finish, repair
 from plait.prepare.folder import WORK, Entries, Folder
 from plait.prepare.manifest import FORMAT, Manifest
-from plait.prepare.source import CacheSource, ReadCache, broken, told
+from plait.prepare.source import CacheSource, ReadCache, broken, describe_losses
 from plait.sources import listing
 
 
@@ -25,20 +26,20 @@ def cached(
     step: Step, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
 ) -> ReadCache:
     """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
-    place, facts = Folder.at(folder, storage_options), manifests.made_from(step, version)
+    target, facts = Folder.at(folder, storage_options), manifests.made_from(step, version)
     if step.traits.endless:
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
 
-    manifest, entries = _examined(place, facts)
+    manifest, entries = _examine(target, facts)
     if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only
-        with place.locked(lambda: _is_whole(*_examined(place, facts))):
-            manifest, entries = _examined(place, facts)
+        with target.locked(lambda: _is_whole(*_examine(target, facts))):
+            manifest, entries = _examine(target, facts)
             if not _is_whole(manifest, entries):
-                manifest, entries = _completed(step, place, facts, manifest, engine), place.entries()
-    elif engine and (place / WORK).exists():  # it was killed while clearing up, and this may be large
-        place.remove(WORK)
+                manifest, entries = _complete(step, target, facts, manifest, engine), target.entries()
+    elif engine and (target / WORK).exists():  # a writer was killed while clearing up, and left these files
+        target.remove(WORK)
     assert manifest is not None
-    return ReadCache.over(CacheSource(place, manifest, entries))
+    return ReadCache.over(CacheSource(target, manifest, entries))
 
 
 def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
@@ -62,10 +63,10 @@ def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
     return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
 
 
-def _examined(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
+def _examine(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
     # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
     entries, has_work, manifest = folder.entries(), (folder / WORK).exists(), manifests.load(folder)
-    if has_work and manifest is None:  # it would be deleted in the end
+    if has_work and manifest is None:  # a _work folder that is not plait's must be refused, or it would be deleted
         entries = {**entries, WORK: None}
     if manifest and manifest.shards and broken(manifest.shards, entries):
         entries = folder.entries()
@@ -79,7 +80,7 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
     if manifest is None:
         foreign = set(entries)
     elif manifest.shards:  # a README may have joined it since
-        data = {name for name, file in entries.items() if listing._is_data(listing.Node(name, file))}
+        data = {name for name, file in entries.items() if listing.is_data(Node(name, file))}
         foreign = data - {shard.name for shard in manifest.shards}
     else:
         foreign = {name for name in entries if not listing.CACHE_SHARD.fullmatch(name)}
@@ -89,7 +90,7 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
         )
 
 
-def _completed(
+def _complete(
     step: Step, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
 ) -> Manifest:
     if manifest and manifest.shards:
@@ -106,7 +107,7 @@ def _completed(
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
             warnings.warn(
-                f"{folder.path} was cached with {told(dropped)}. Its explain() says so too.",
+                f"{folder.path} was cached with {describe_losses(dropped)}. Its explain() says so too.",
                 DroppedRowsWarning,
                 stacklevel=4,
             )

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 import threading
 import time
 import uuid
@@ -12,14 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from plait.errors import ConfigError, DataError, PlaitError
 from plait.io import disk_cache, remote
-from plait.io.local import File
+from plait.io.atomic import DRAFTS, discard
+from plait.io.file import File
+from plait.io.store import RemoteStore, Store, open_store
 from plait.sources import listing
 
-T = TypeVar("T")
 Entries = Mapping[str, File | None]  # by name; None for a folder
 
 WORK = "_work"  # holds all that only an unfinished cache needs
@@ -44,21 +43,24 @@ class Folder:
     def is_remote(self) -> bool:
         return remote.is_url(self.path)
 
+    def _store(self, name: str = "") -> Store:
+        """A store whose root is this folder, or the file `name` in it."""
+        return open_store(f"{self.path}/{name}" if name else self.path, self.options)
+
     def exists(self) -> bool:
-        tree = listing.tree_of(self.path, self.options)
-        node = tree.node(tree.start)
+        store = self._store()
+        node = store.stat(store.root)
         return node is not None and node.file is None
 
     def entries(self) -> Entries:
         """What it holds, but for names that start with _ or a dot."""
-        tree = listing.tree_of(self.path, self.options)
-        return {node.base: node.file for node in tree.children(tree.start)}
+        store = self._store()
+        return {node.base: node.file for node in listing.children(store, store.root)}
 
     def read(self, name: str) -> bytes | None:
         try:
-            if self.is_remote:
-                return bytes(self._ask(name, lambda fs, path: fs.cat_file(path)))
-            return Path(self.path, name).read_bytes()
+            store = self._store(name)
+            return store.read(store.root)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -71,41 +73,27 @@ class Folder:
     @contextmanager
     def writing(self, name: str) -> Iterator[str]:
         """A local path to write at. It becomes the file `name` if the block ends well."""
-        draft = os.path.join(tempfile.gettempdir() if self.is_remote else self.path, f".{uuid.uuid4().hex}.part")
-        try:
-            with self._explained():
-                yield draft
-                if self.is_remote:
-                    self._ask(name, lambda fs, path: fs.put_file(draft, path))
-                else:
-                    os.replace(draft, os.path.join(self.path, name))
-        finally:
-            disk_cache.discard(Path(draft))
+        with self._changing(name) as store, store.writing(store.root) as draft:
+            yield str(draft)
 
     def make(self) -> None:
-        if not self.is_remote:
-            with self._explained():
-                os.makedirs(self.path, exist_ok=True)
+        with self._changing() as store:
+            store.make(store.root)
 
     def remove(self, name: str) -> None:
-        """Removes a file, or a folder and all in it, if it is there."""
-        with self._explained(), suppress(FileNotFoundError):
-            if self.is_remote:
-                self._ask(name, lambda fs, path: (found := fs.find(path)) and fs.rm(found))
-            else:
-                path = os.path.join(self.path, name)
-                shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+        with self._changing(name) as store:
+            store.remove(store.root)
 
     def remove_drafts(self) -> None:
-        """What killed writers have left."""
-        for draft in () if self.is_remote else Path(self.path).glob(f".{'[0-9a-f]' * 32}.part"):
-            disk_cache.discard(draft)
+        """Removes what killed writers have left. A remote folder's drafts are never inside it."""
+        for draft in () if self.is_remote else Path(self.path).glob(DRAFTS):
+            discard(draft)
 
     @contextmanager
     def locked(self, is_done: Callable[[], bool]) -> Iterator[None]:
         """Waits for the folder's lock, or until `is_done`. The lock of a killed holder frees itself."""
         if self.is_remote:
-            name = disk_cache.path_of("catalog", "lock", self.path)  # holds a name for all who share this cache
+            name = disk_cache.path_of("catalog", "lock", self.path)  # holds a random name for this machine
             with disk_cache.locked(name):
                 if not name.exists():
                     with disk_cache.writing(name) as file:
@@ -117,7 +105,7 @@ class Folder:
 
         self.make()
         lock = FileLock(os.path.join(self.path, LOCK), thread_local=False)
-        with self._explained():
+        with self._changing():
             lock.acquire()
         try:
             yield
@@ -132,16 +120,16 @@ class Folder:
         """
 
         def put(mode: str) -> bool:
-            def action(fs: Any, path: str) -> bool:
+            def action(fs: Any) -> bool:
                 with suppress(FileExistsError):
-                    fs.pipe_file(path, machine + uuid.uuid4().hex.encode(), mode=mode)
+                    fs.pipe_file(store.root, machine + uuid.uuid4().hex.encode(), mode=mode)
                     return True
                 return False
 
-            return self._ask(LOCK, action)
+            return store.call(store.root, action)
 
-        seen, since = None, 0.0
-        with self._explained():
+        store, seen, since = RemoteStore(f"{self.path}/{LOCK}", self.options), None, 0.0
+        with self._changing():
             while not put("create"):
                 if is_done():
                     yield
@@ -168,14 +156,11 @@ class Folder:
             renewer.join()
             self.remove(LOCK)
 
-    def _ask(self, name: str, action: Callable[[Any, str], T]) -> T:
-        url = f"{self.path}/{name}"
-        return remote.retrying(url, self.options, lambda fs: action(fs, remote.filesystem(url, self.options)[1]))
-
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _changing(self, name: str = "") -> Iterator[Store]:
+        """Like `_store`, for a block that writes. It explains the block's OSError."""
         try:
-            yield
+            yield self._store(name)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else "no such place"
             raise ConfigError(

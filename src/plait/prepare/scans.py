@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from plait.errors import ConfigError, DataError
-from plait.formats.base import MIB, ScanOptions
+from plait.errors import ConfigError
+from plait.formats.base import ScanOptions
 from plait.io import disk_cache
-from plait.io.local import File
+from plait.io.atomic import discard
+from plait.io.file import MIB, File
+from plait.io.store import open_store
 from plait.prepare.build import Engine
 from plait.runtime.executor import parallel_map
 from plait.sources import catalog, listing
@@ -25,20 +27,20 @@ Scanner = Callable[[File], Scan]
 
 def scanned(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
     """The source that `read(**arguments)` opens. Its catalog is in this machine's cache afterwards."""
-    rules = [arguments.get(name) for name in ("format", "on_error", "max_line_bytes", "max_depth")]
-    return open_files(**arguments, runner=partial(_scans, engine, rules))
+    options = [arguments.get(name) for name in ("format", "format_options", "on_error", "max_line_bytes", "max_depth")]
+    return open_files(**arguments, runner=partial(_scans, engine, options))
 
 
 def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
     """Like `scanned`, but it writes the `catalog` that `read` would load."""
     target, paths = arguments.get("catalog"), arguments["paths"]
-    options = listing.checked_options(arguments.get("storage_options"))
+    storage_options = listing.checked_options(arguments.get("storage_options"))
     if target is not None:
-        tree = listing.tree_of(listing.one_path("catalog", target), options)
-        if old := tree.node(tree.start):
-            if not (old.file and old.file.read(0, len(catalog.MAGIC)).startswith(b"plait catalog")):
+        store = open_store(listing.one_path("catalog", target), storage_options)
+        if old := store.stat(store.root):
+            if not (old.file and catalog.is_catalog(old.file)):
                 raise ConfigError(f"{target} exists, and is not a catalog. Give the catalog a name of its own.")
-            files = listing.list_files(listing.path_list("paths", paths), options)
+            files = listing.list_files(listing.path_list("paths", paths), storage_options, arguments.get("format"))
             if len(data := [file.name for file in files if file.url != old.file.url]) < len(files):
                 paths = data
     source = scanned({**arguments, "paths": paths, "catalog": None}, engine)
@@ -47,13 +49,11 @@ def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
     return source
 
 
-def _scans(engine: Engine, rules: object, scan: Scanner, files: Sequence[File]) -> Iterator[Scan]:
+def _scans(engine: Engine, options: object, scan: Scanner, files: Sequence[File]) -> Iterator[Scan]:
     """Keeps each task's scans until all are done, so that a killed driver loses few."""
     tasks = list(_grouped(files))
-    paths = [
-        disk_cache.path_of("catalog", catalog.MAGIC, rules, [(each.url, each.stamp) for each in task]) for task in tasks
-    ]
-    kept = list(map(_kept, paths))
+    paths = [catalog.cache_path((options, [(each.url, each.stamp) for each in task])) for task in tasks]
+    kept = list(map(catalog.cached_scans, paths))
     new = iter(engine(partial(_scan_all, scan), [task for task, scans in zip(tasks, kept, strict=True) if not scans]))
     for path, scans in zip(paths, kept, strict=True):
         if not scans:
@@ -62,14 +62,8 @@ def _scans(engine: Engine, rules: object, scan: Scanner, files: Sequence[File]) 
                 file.write(catalog.encode(Catalog(ScanOptions(), scans)))
         yield from scans
     for path in paths:
-        disk_cache.discard(path)
-        disk_cache.discard(Path(f"{path}.lock"))
-
-
-def _kept(path: Path) -> list[Scan]:
-    with suppress(OSError, DataError):
-        return catalog.decode(path.read_bytes(), str(path)).scans
-    return []
+        discard(path)
+        discard(Path(f"{path}.lock"))
 
 
 def _grouped(files: Sequence[File]) -> Iterator[list[File]]:

@@ -14,8 +14,9 @@ from plait.core.context import Context
 from plait.core.protocols import Reader
 from plait.errors import DataError, RowError
 from plait.formats.arrow import Arrow
-from plait.formats.base import MIB, ScanOptions
+from plait.formats.base import ScanOptions
 from plait.formats.schema import conform
+from plait.io.file import MIB
 from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema

@@ -37,10 +37,10 @@ class CacheSource(FileSource):
         shifts = np.repeat(np.array([shard.start for shard in shards]) - offsets[bounds[:-1]], np.diff(bounds))
         units = np.zeros((len(blocks), len(Unit._fields)), "<i8")
         units[:, 0], units[:, 1], units[:, 2] = blocks["rows"], offsets[:-1] + shifts, blocks["length"]
-        scans = [
-            Scan(file.url, file.size, file.stamp, "arrow", [], _layout(shard, units[low:high].tobytes()))
-            for file, shard, (low, high) in zip(files, shards, pairwise(bounds.tolist()), strict=True)
-        ]
+        scans = []
+        for file, shard, (low, high) in zip(files, shards, pairwise(bounds.tolist()), strict=True):
+            layout = FileLayout(shard.digest, units[low:high].tobytes(), shard.schema, details=_PLAIN)
+            scans.append(Scan(file.url, file.size, file.stamp, "arrow", [], layout))
         del units
         schema = joint_schema([shard.schema for shard in shards])
         super().__init__(folder.path, files, scans, ScanOptions(), None, folder.options)
@@ -49,10 +49,10 @@ class CacheSource(FileSource):
         self._verified: set[int] = set()
 
     def is_zero_copy(self, block: int) -> bool:
-        return block in self._verified and super().is_zero_copy(block)  # a checksum is worth a thread
+        return block in self._verified and super().is_zero_copy(block)  # the first read computes a checksum
 
     def decode(self, block: int) -> pa.RecordBatch:
-        index, unit, part, parts = self._locate(block)  # a run of huge rows may have been cut into parts
+        index, unit, part, parts = self._locate(block)  # a record batch of huge rows may have been cut into parts
         file, schema = self._files[index], self._scans[index].layout.schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
         if (self.remote or block not in self._verified) and checksum(data) != self._checksums[number]:
@@ -77,10 +77,12 @@ class ReadCache(Read):
         return replace(super().derive(), packed=self.source.packed)
 
     def explain(self) -> str:
-        return super().explain() + (f" [cached with {told(self.source.losses)}]" if self.source.losses else "")
+        return super().explain() + (
+            f" [cached with {describe_losses(self.source.losses)}]" if self.source.losses else ""
+        )
 
 
-def told(losses: Mapping[str, int]) -> str:
+def describe_losses(losses: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in losses.items())
 
 
@@ -91,24 +93,17 @@ def broken(shards: list[Shard], entries: Entries) -> list[Shard]:
 def joint_schema(serialized: list[bytes]) -> pa.Schema:
     """The types that hold the rows of all these schemas. Lists of one fixed length keep it."""
     distinct = list(dict.fromkeys(serialized))
-    try:
-        joint = unite([("some rows", each) for each in distinct], None)
-    except DataError as error:
-        cause = str(error).partition(" Fix the files")[0]
-        raise DataError(f"These rows cannot be cached. {cause} Give each column one type.") from None
+    message = "These rows cannot be cached. {cause} Give each column one type."
+    joint = unite([("some rows", each) for each in distinct], None, message)
     fields = [field for each in distinct for field in read_schema(each)]
     return pa.schema(
         (new.name, _fixed(new.type, {old.type for old in fields if old.name == new.name})) for new in joint
     )
 
 
-def _fixed(joint: pa.DataType, kinds: set[pa.DataType]) -> pa.DataType:
-    kinds -= {pa.null()}
-    lengths = {getattr(kind, "list_size", None) for kind in kinds}
-    if len(kinds) < 2 or len(lengths) > 1 or None in lengths:
-        return kinds.pop() if len(kinds) == 1 else joint
-    return pa.list_(_fixed(joint.value_type, {kind.value_type for kind in kinds}), *lengths)
-
-
-def _layout(shard: Shard, units: bytes) -> FileLayout:
-    return FileLayout(shard.digest, units, shard.schema, details=_PLAIN)
+def _fixed(joint: pa.DataType, dtypes: set[pa.DataType]) -> pa.DataType:
+    dtypes -= {pa.null()}
+    lengths = {getattr(dtype, "list_size", None) for dtype in dtypes}
+    if len(dtypes) < 2 or len(lengths) > 1 or None in lengths:
+        return dtypes.pop() if len(dtypes) == 1 else joint
+    return pa.list_(_fixed(joint.value_type, {dtype.value_type for dtype in dtypes}), *lengths)

@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import whole_number
-from plait.formats.base import MIB
 from plait.io import disk_cache, local
 from plait.io.cancel import Cancelled
+from plait.io.file import MIB
 from plait.io.remote import REQUESTS
 from plait.runtime.executor import Executor
 from plait.runtime.machine import cores

@@ -8,10 +8,10 @@ from typing import Any
 
 from plait.errors import ConfigError, DataError
 from plait.formats.base import ScanOptions
-from plait.io.local import File
+from plait.io.file import File
+from plait.io.store import Node, open_store
 from plait.sources import catalog, listing
 from plait.sources.files import FileSource
-from plait.sources.listing import Node
 
 CHUNK = re.compile(r"(?P<name>.+)\.chunk\.[0-9]+\.jsonl")
 SHARD = re.compile(r"(?P<chunk>.+)\.shard_(?P<number>[0-9]+)\.arrow(?P<marker>\.complete)?")
@@ -31,27 +31,28 @@ def open_blt(
     for chunk in (match for path in paths for match in _chunks(path, options)):
         folder = f"{root}/{chunk['name']}/{entropy_model}"
         if folder not in folders:
-            tree, folders[folder] = listing.tree_of(folder, options), {}
-            for node in tree.children(tree.start):
+            store, folders[folder] = open_store(folder, options), {}
+            for node in listing.children(store, store.root):
                 if shard := SHARD.fullmatch(node.base):
                     folders[folder].setdefault(shard["chunk"], []).append(node)
         files += _shards(chunk[0], folder, folders[folder].get(chunk[0], []))
 
-    rules = ScanOptions(format="arrow")
+    scan_options = ScanOptions(format="arrow")
     key = [listing.absolute(path) for path in [*paths, root]], entropy_model
-    return FileSource(listing.title(paths), files, catalog.build(files, key, rules), rules, None, options)
+    scans = catalog.build(files, key, scan_options, registered={})  # a user's format may be called "arrow" too
+    return FileSource(listing.title(paths), files, scans, scan_options, None, options)
 
 
 def _chunks(path: str, options: Mapping[str, Any]) -> list[re.Match[str]]:
-    tree = listing.tree_of(path, options)
+    store = open_store(path, options)
     nodes = [
         child
-        for node in listing.matches(tree)
-        for child in ([node] if node.file else tree.children(node.path))
+        for node in listing.matches(store)
+        for child in ([node] if node.file else listing.children(store, node.path))
         if child.file
     ]
     # Only a chunk's name is needed, so one that is named outright may have been deleted.
-    names = [node.base for node in nodes] or ([] if "*" in path else [Node(tree.start).base])
+    names = [node.base for node in nodes] or ([] if "*" in path else [Node(store.root).base])
     found = [match for name in sorted(names, key=listing.natural) if (match := CHUNK.fullmatch(name))]
     if not found:
         raise ConfigError(f"{path} has no chunks. They are named <name>.chunk.<number>.jsonl.")

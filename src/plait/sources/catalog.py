@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
-import os
-import sys
+import json
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -18,37 +17,55 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, DataError
+from plait.errors import ConfigError, DataError, suggest
 from plait.formats import unpack
-from plait.formats.base import MIB, Contents, FileFormat, FileLayout, ScanOptions
-from plait.formats.plugin import PluginFormat
-from plait.formats.registry import CODECS, detect
-from plait.io import disk_cache, remote
-from plait.io.atomic import write_whole
-from plait.io.local import File
-from plait.io.remote import REQUESTS
+from plait.formats.base import FileFormat, FileLayout, ScanOptions
+from plait.formats.detection import detect
+from plait.formats.ranges import full_digest
+from plait.formats.registry import BUILT_IN, REGISTERED, Formats, format_for
+from plait.io import disk_cache
+from plait.io.file import MIB, File
+from plait.io.progress import progress
+from plait.io.remote import REQUESTS, StorageOptions
+from plait.io.store import base_name, open_store
 from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
-from plait.sources import listing
 
-MAGIC = b"plait catalog 1\n"
+_SIGNATURE = b"plait catalog "
+MAGIC = _SIGNATURE + b"1\n"
+_SCANNER_VERSION = 2  # raise it when a file may be scanned differently, so that cached scans are made again
 
 Runner = Callable[[Callable[[File], "Scan"], Sequence[File]], Iterable["Scan"]]  # like `map`
 
 
-class Scan(msgspec.Struct):
+class Scan(msgspec.Struct, omit_defaults=True):
     """One file's entry in a catalog."""
 
     url: str
     size: int
     stamp: str
     format: str
-    packing: list[str]
+    transforms: list[str] = msgspec.field(name="packing")  # see `unpack.Unpacked`
     layout: FileLayout
+    sidecars: dict[str, int] = {}  # their sizes, by name
+    provider: str = ""  # that of the format, unless it is the `usual_provider`
+
+    @property
+    def usual_provider(self) -> str:
+        """Catalogs that name no provider differ in their details: a `Format` leaves none, and a built-in does."""
+        return "built-in" if self.layout.details else "Format"
+
+    def file_format(self) -> FileFormat | None:
+        """The format that made this scan, if it is known here. A built-in and a registered one may share a name."""
+        for format in BUILT_IN.get(self.format), REGISTERED.get(self.format):
+            # A file of no bytes has no digest and is never decoded, so either will do.
+            if format and (format.provider == (self.provider or self.usual_provider) or not self.layout.digest):
+                return format
+        return None
 
 
 class Catalog(msgspec.Struct):
-    rules: ScanOptions
+    options: ScanOptions = msgspec.field(name="rules")
     scans: list[Scan]
 
 
@@ -61,60 +78,93 @@ def reading(file: File, format: str) -> Iterator[None]:
         raise DataError(f"{file.name} cannot be read as {format}: {str(error).strip()}") from error
 
 
-def scan_file(file: File, rules: ScanOptions, outside: Mapping[str, FileFormat]) -> Scan:
-    """A task that can be repeated, anywhere. `outside` are the formats registered where it was made."""
-    file = file.scanning()
-    suffix = unpack.suffix_of(_base(file.url))
-    codec, packing = CODECS["parquet"], []
-    contents: Contents = file
-    # Parquet's tail is needed anyway and settles the matter, which saves a request for the head.
-    if not (suffix in codec.suffixes and rules.format in (None, codec.name) and file.tail().endswith(b"\0PAR1")):
-        packing = unpack.packing_of(file)
-        contents = unpack.plain(file, packing)
-        codec = detect(contents, suffix, rules.format, {**CODECS, **outside})
-        if not contents.head():
-            return Scan(file.url, file.size, file.stamp, codec.name, packing, FileLayout("", b""))
-        if isinstance(contents, unpack.Unpacked):
-            contents.discard_if_damaged()
-    with reading(file, codec.name):
-        return Scan(file.url, file.size, file.stamp, codec.name, packing, codec.scan(contents, rules))
+def scan_file(file: File, options: ScanOptions, registered: Formats) -> Scan:
+    """A task that can be repeated, anywhere. `registered` are the user's formats, which a worker may not know."""
+    name = base_name(file.url)
+    named = format_for(name, options.format, registered)
+    try:
+        format, data = detect(file.for_scan(), named, options.format is not None, registered)
+        _check_needs(file, format, format is named, options)
+        is_empty = not (file.sidecars or (data.head() if isinstance(data, unpack.Unpacked) else data.size))
+        layout = FileLayout("", b"") if is_empty else layout_of(data, format, options)
+    except unpack.UnpackError as error:
+        if named and named.may_be_text and not options.format:
+            raise DataError(f'{error} If it only begins like one by chance, pass format="{named.name}".') from error
+        raise
+    transforms = data.transforms if isinstance(data, unpack.Unpacked) else []
+    scan = Scan(file.url, file.size, file.stamp, format.name, transforms, layout, _sidecar_sizes(file))
+    if not is_empty and format.provider != scan.usual_provider:
+        scan.provider = format.provider
+    return scan
 
 
-def build(files: Sequence[File], key: object, rules: ScanOptions, runner: Runner | None = None) -> list[Scan]:
-    """Each file's scan. Only files that the cached catalog under `key` lacks are scanned, by one process."""
-    outside = plugin_formats()
-    # A scan that skipped bad records serves a reader that raises on them, and the other way round.
-    path = disk_cache.path_of("catalog", MAGIC, key, msgspec.structs.replace(rules, skip=False), sorted(outside))
+def _check_needs(file: File, format: FileFormat, was_named: bool, options: ScanOptions) -> None:
+    """Raises unless the format knows all the options and has all its sidecars."""
+    for option in options.format_options:
+        if option not in format.option_names:
+            choices = suggest(option, format.option_names)
+            raise ConfigError(f"{file.name} is read as {format.name}, which has no option {option!r}. {choices}")
+    for key, sidecar in format.sidecars(base_name(file.url)).items():
+        if not was_named:  # the listing goes by names, so it has not looked for sidecars
+            raise DataError(f'{file.name} lacks the suffix of its format. Pass format="{format.name}".')
+        if sidecar.required and key not in file.sidecars:
+            raise DataError(f"{file.name} needs {sidecar.name} beside it, to be read as {format.name}. Restore it.")
 
-    def cached() -> dict[tuple[str, str], Scan]:
-        try:
-            scans = decode(path.read_bytes(), str(path)).scans
-        except (OSError, DataError):
-            return {}
+
+def layout_of(file: File, format: FileFormat, options: ScanOptions) -> FileLayout:
+    """The format's scan of an unpacked file, with a digest that covers its sidecars and options too."""
+    if isinstance(file, unpack.Unpacked):
+        file.discard_if_damaged()
+    with reading(file, format.name):
+        layout = format.scan(file, options)
+    if file.sidecars or options.format_options:
+        sidecars = {key: full_digest(each) for key, each in file.sidecars.items()}
+        layout.digest = xxhash.xxh3_64_hexdigest(json.dumps([layout.digest, sidecars, options.format_options]).encode())
+        layout.format_options = options.format_options
+    return layout
+
+
+def _sidecar_sizes(file: File) -> dict[str, int]:
+    return {base_name(each.url): each.size for each in file.sidecars.values()}
+
+
+def cache_path(key: object, registered: Formats = REGISTERED) -> Path:
+    """Where scans are cached. Registering a format may change how any file is read, so it changes the path."""
+    formats = sorted((each.name, each.provider, each.suffixes, each.magic) for each in registered.values())
+    return disk_cache.path_of("catalog", MAGIC, _SCANNER_VERSION, key, formats)
+
+
+def cached_scans(path: Path) -> list[Scan]:
+    """Empty if the cached catalog is missing or damaged."""
+    with suppress(OSError, DataError):
         disk_cache.touch(path)
-        return {(scan.url, scan.stamp): scan for scan in scans}
+        return decode(path.read_bytes(), str(path)).scans
+    return []
 
+
+def build(
+    files: Sequence[File], key: object, options: ScanOptions, registered: Formats, runner: Runner | None = None
+) -> list[Scan]:
+    """Each file's scan. Only files that the cached catalog under `key` lacks are scanned, by one process."""
+    # A scan that skipped bad records serves a reader that raises on them, and the other way round.
+    path = cache_path((key, msgspec.structs.replace(options, skip=False)), registered)
     keys = [(file.url, file.stamp) for file in files]
-    known = cached()
+    known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}
     if not all(key in known for key in keys):
         with ExitStack() as stack:
             with _optional_cache():
                 stack.enter_context(disk_cache.locked(path))
-            known = cached()
+            known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}  # another rank may have scanned
             new = {key: file for key, file in zip(keys, files, strict=True) if key not in known}
-            scans = _scan_all(list(new.values()), partial(scan_file, rules=rules, outside=outside), runner)
+            scans = _scan_all(list(new.values()), partial(scan_file, options=options, registered=registered), runner)
             try:
                 for each, scan in zip(new, scans, strict=True):
                     known[each] = scan
             finally:  # after an error, the files before it need not be scanned again
                 if any(each in known for each in new):
                     with _optional_cache(), disk_cache.writing(path) as file:
-                        file.write(encode(Catalog(rules, [known[each] for each in keys if each in known])))
+                        file.write(encode(Catalog(options, [known[each] for each in keys if each in known])))
     return [known[key] for key in keys]
-
-
-def plugin_formats() -> dict[str, FileFormat]:
-    return {name: codec for name, codec in CODECS.items() if isinstance(codec, PluginFormat)}
 
 
 @contextmanager
@@ -126,50 +176,40 @@ def _optional_cache() -> Iterator[None]:
 
 
 def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | None) -> Iterator[Scan]:
+    if not files:
+        return
     large = threading.Semaphore(max(cores(), 8))  # a scan of text holds a few chunks in memory
+    reached = Counter[str]()
+
+    def show(file: File, offset: int) -> None:
+        advance(offset - reached[file.url])
+        reached[file.url] = offset
 
     def watched(file: File) -> Scan:
         file = copy.copy(file)
-        file.watcher = partial(show, file)
+        file.on_progress = partial(show, file)
         with large if file.size > 16 * MIB and not file.name.endswith(".parquet") else nullcontext():
             return task(file)
 
     threads = REQUESTS if any(file.remote for file in files) else cores()
-    with _progress(files) as show:
+    title = f"Scanning {len(files):,} file{'s' * (len(files) > 1)}"
+    with progress(title, sum(file.size for file in files), in_bytes=True) as advance:
         scans = runner(task, files) if runner else parallel_map(watched, files, threads)
         for file, scan in zip(files, scans, strict=True):
             show(file, file.size)
             yield scan
 
 
-@contextmanager
-def _progress(files: list[File]) -> Iterator[Callable[[File, int], None]]:
-    """Gives a function to call with how far a file has been read. Only a terminal gets a bar."""
-    if not (files and sys.stderr and sys.stderr.isatty()):
-        yield lambda file, offset: None
-        return
-    from rich import console, progress
-
-    def show(file: File, offset: int) -> None:
-        bar.advance(task, offset - reached[file.url])
-        reached[file.url] = offset
-
-    reached = Counter[str]()
-    columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
-    terminal = console.Console(stderr=True)
-    with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
-        title = f"Scanning {len(files):,} file{'s' * (len(files) > 1)}"
-        task = bar.add_task(title, total=sum(file.size for file in files))
-        yield show
-
-
 def encode(catalog: Catalog) -> bytes:
-    body = msgspec.msgpack.encode(catalog)
+    options = msgspec.structs.asdict(catalog.options)
+    if not options["format_options"]:  # the one option that is stored only when it is given
+        del options["format_options"]
+    body = msgspec.msgpack.encode({"rules": options, "scans": catalog.scans})
     return b"".join([MAGIC, xxhash.xxh3_64_digest(body), body])
 
 
 def decode(data: bytes, name: str) -> Catalog:
-    if not data.startswith(MAGIC[:-2]):
+    if not data.startswith(_SIGNATURE):
         raise DataError(f"{name} is not a catalog. Make one with Dataset.save_catalog().")
     if not data.startswith(MAGIC):
         raise DataError(f"{name} is a catalog of a newer version of plait. Upgrade, or save it again.")
@@ -182,48 +222,57 @@ def decode(data: bytes, name: str) -> Catalog:
     raise DataError(f"The catalog {name} is damaged. Save it again.")
 
 
-def save(path: str, scans: Sequence[Scan], rules: ScanOptions, options: remote.Options) -> None:
-    tree = listing.tree_of(path, options)
+def is_catalog(file: File) -> bool:
+    return file.read(0, len(_SIGNATURE)) == _SIGNATURE
+
+
+def save(path: str, catalog: Catalog, storage_options: StorageOptions) -> None:
+    store = open_store(path, storage_options)
     with suppress(DataError):  # another rank is saving it too, or the place can only be written to
-        if (node := tree.node(tree.start)) and not node.file:
+        if (node := store.stat(store.root)) and not node.file:
             raise ConfigError(f"The catalog cannot be saved as {path}: it is a folder. Give a file's name.")
-        if node and node.file and node.file.size and not node.file.read(0, len(MAGIC)).startswith(MAGIC[:-2]):
+        if node and node.file and node.file.size and not is_catalog(node.file):
             raise ConfigError(f"The catalog cannot be saved as {path}: that would replace a file that is no catalog.")
-    # Names alone: the data may move, and a URL may hold a secret.
-    data = encode(Catalog(rules, [msgspec.structs.replace(scan, url=_base(scan.url)) for scan in scans]))
+    # Only the files' names are saved: the data may move, and a URL may hold a secret.
+    scans = [msgspec.structs.replace(scan, url=base_name(scan.url)) for scan in catalog.scans]
     try:
-        if remote.is_url(path):
-            remote.retrying(path, options, lambda fs: fs.pipe_file(remote.filesystem(path, options)[1], data))
-            return
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, [data])
+        store.write(store.root, encode(Catalog(catalog.options, scans)))
     except OSError as error:
         raise ConfigError(f"The catalog cannot be saved as {path}: {error.strerror or 'no such place'}.") from error
 
 
-def load(file: File, files: Sequence[File], rules: ScanOptions) -> list[Scan]:
-    """A saved catalog's scans, if it was made from files with these names and sizes, wherever they lay."""
-    if not file.read(0, len(MAGIC)).startswith(MAGIC[:-2]):  # before fetching what may be a huge data file
-        decode(b"", file.name)
-    saved = decode(file.read(0, file.size), file.name)
-    for name in "format", "max_line_bytes", "max_depth":
-        then, now = getattr(saved.rules, name), getattr(rules, name)
+def load(file: File, options: ScanOptions) -> Catalog:
+    """A saved catalog, if it agrees with the options that were given. It supplies those that were not."""
+    saved = decode(file.read(0, file.size) if is_catalog(file) else b"", file.name)  # it may be a huge data file
+    for name in "format", "max_line_bytes", "max_depth", "format_options":
+        then, now = getattr(saved.options, name), getattr(options, name)
         if now not in (then, getattr(ScanOptions(), name)):
             raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}.")
     for scan in saved.scans:
-        if scan.format not in CODECS:
+        format = scan.file_format()
+        if format is None:
             raise ConfigError(f"The catalog {file.name} needs the format {scan.format!r}. Register it first.")
-    then = [f"{scan.url} ({scan.size:,} bytes)" for scan in saved.scans]
-    now = [f"{_base(each.url)} ({each.size:,} bytes)" for each in files]
-    for old, new in itertools.zip_longest(then, now, fillvalue="no file"):
-        if old != new:
+        rival = REGISTERED.get(format.name, format)
+        if rival is not format and scan.layout.units and rival is format_for(scan.url, options.format):
+            raise ConfigError(
+                f"The catalog {file.name} was made with the built-in format {format.name!r}, but {scan.url} now "
+                "belongs to a registered format of that name. Save the catalog again."
+            )
+        if saved.options.format and not format.is_text and unpack.converts_text(scan.transforms):
             raise DataError(
-                f"The catalog {file.name} does not describe these files: it has {old} where they have {new}. "
+                f"The catalog {file.name} has {scan.url} converted as text, despite format=. Save it again."
+            )
+    return Catalog(msgspec.structs.replace(saved.options, skip=options.skip), saved.scans)
+
+
+def check_files(name: str, scans: Sequence[Scan], files: Sequence[File]) -> None:
+    """Raises unless the saved catalog `name` was made from files with these names and sizes, wherever they lay."""
+    then = (each for scan in scans for each in [(scan.url, scan.size), *scan.sidecars.items()])
+    now = (each for file in files for each in [(base_name(file.url), file.size), *_sidecar_sizes(file).items()])
+    for pair in itertools.zip_longest(then, now):
+        if pair[0] != pair[1]:
+            old, new = (f"{each[0]} ({each[1]:,} bytes)" if each else "no file" for each in pair)
+            raise DataError(
+                f"The catalog {name} does not describe these files: it has {old} where they have {new}. "
                 "Restore the files, or save the catalog again."
             )
-    return saved.scans
-
-
-def _base(url: str) -> str:
-    path = url.partition("::")[0].partition("?")[0] if remote.is_url(url) else url.replace(os.sep, "/")
-    return path.rpartition("/")[2]

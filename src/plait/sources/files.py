@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,17 +17,18 @@ import xxhash
 
 from plait.errors import ConfigError, DataError, SkippedRecordsWarning, column_names, one_of, suggest, whole_number
 from plait.formats import unpack
-from plait.formats.base import MIB, Changed, Ints, ScanOptions, Unit, is_giant
-from plait.formats.plugin import PluginFormat
-from plait.formats.records import Mask, TextFormat
-from plait.formats.registry import CODECS
+from plait.formats.base import FileFormat, Ints, ScanOptions, Unit, is_giant
+from plait.formats.records import Mask
+from plait.formats.registry import BUILT_IN, REGISTERED
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io import disk_cache
-from plait.io.local import File
+from plait.io.atomic import discard
+from plait.io.file import MIB, File, FileChanged
+from plait.io.store import open_store
 from plait.sources import catalog as catalogs
 from plait.sources import listing, slices
 from plait.sources.base import Place, Source
-from plait.sources.catalog import Runner, Scan
+from plait.sources.catalog import Catalog, Runner, Scan
 
 ROWS, LENGTH = map(Unit._fields.index, ("rows", "length"))
 
@@ -39,7 +42,7 @@ class FileInfo(NamedTuple):
     blocks: int
 
 
-class BadRecord(NamedTuple):
+class SkippedRecord(NamedTuple):
     place: Place  # its row is that of the next good record
     cause: str
 
@@ -49,6 +52,7 @@ def open_files(
     *,
     columns: Any = None,
     format: str | None = None,
+    format_options: Mapping[str, Any] | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
     catalog: Any = None,
@@ -59,30 +63,42 @@ def open_files(
     """Lists and scans. `runner` works like `map`, and may run the scans anywhere."""
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
-    options = listing.checked_options(storage_options)
+    storage_options = listing.checked_options(storage_options)
     limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 256)}
     for name, (value, most) in limits.items():
         if value is not None and whole_number(name, value) > most:
             raise ConfigError(f"{name} can be {most:,} at most, not {value:,}.")
-    rules = ScanOptions(
-        format=None if format is None else one_of("format", format, list(CODECS)),
+    options = ScanOptions(
+        format=None if format is None else one_of("format", format, list({**BUILT_IN, **REGISTERED})),
         skip=one_of("on_error", on_error, ["raise", "skip"]) == "skip",
+        format_options=_plain_options(format_options),
         **{name: int(value) for name, (value, _) in limits.items() if value is not None},
     )
-    files = listing.list_files(names, options)
     if catalog is None:
-        scans = catalogs.build(files, [listing.absolute(name) for name in names], rules, runner)
+        files = listing.list_files(names, storage_options, options.format)
+        scans = catalogs.build(files, [listing.absolute(name) for name in names], options, REGISTERED, runner)
     else:
-        tree = listing.tree_of(listing.one_path("catalog", catalog), options)
-        node = tree.node(tree.start)
+        store = open_store(listing.one_path("catalog", catalog), storage_options)
+        node = store.stat(store.root)
         if not (node and node.file):
             raise ConfigError(f"There is no catalog file at {catalog}. Make one with Dataset.save_catalog().")
-        files = [file for file in files if file.url != node.file.url]  # it may lie among the data
-        scans = catalogs.load(node.file, files, rules)
+        saved = catalogs.load(node.file, options)
+        options, scans = saved.options, saved.scans
+        listed = listing.list_files(names, storage_options, options.format)
+        files = [file for file in listed if file.url != node.file.url]  # the catalog may lie among the data
+        catalogs.check_files(node.file.name, scans, files)
     if len(files) > len(names):
         _refuse_stray_text(files, scans)
         _refuse_stray_json(files, scans)
-    return FileSource(listing.title(names), files, scans, rules, columns, options)
+    return FileSource(listing.title(names), files, scans, options, columns, storage_options)
+
+
+def _plain_options(given: Any) -> dict[str, Any]:
+    """The options as a catalog gives them back, and in one order, since they are hashed."""
+    with suppress(TypeError, ValueError):
+        if given is None or isinstance(given, Mapping):
+            return dict(json.loads(json.dumps(dict(given or {}), sort_keys=True)))
+    raise ConfigError(f"format_options must be a dict of plain JSON values, not {given!r:.80}.")
 
 
 def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
@@ -98,15 +114,15 @@ def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
 def _refuse_stray_json(files: Sequence[File], scans: Sequence[Scan]) -> None:
     """A manifest.json beside the shards would add rows in which all of their columns are null."""
     filled = [(file.name, scan.layout) for file, scan in zip(files, scans, strict=True) if scan.layout.units]
-    notes = {name: layout.shape for name, layout in filled if name.lower().endswith(".json") and layout.shape}
+    notes = {name: layout.inferred for name, layout in filled if name.lower().endswith(".json") and layout.inferred}
     if not 0 < len(notes) < len(filled):
         return
     columns: set[str] = set()
     for name, layout in filled:
         if name not in notes:
-            columns.update(layout.shape.children if layout.shape else read_schema(layout.schema).names)
-    for name, shape in notes.items():
-        if columns.isdisjoint(shape.children):
+            columns.update(layout.inferred.children if layout.inferred else read_schema(layout.schema).names)
+    for name, inferred in notes.items():
+        if columns.isdisjoint(inferred.children):
             raise ConfigError(
                 f"{name} shares no column with the other kinds of file. Choose the data files with a glob, "
                 "or list the files one by one to read it too."
@@ -119,22 +135,23 @@ class FileSource(Source):
         name: str,
         files: Sequence[File],
         scans: Sequence[Scan],
-        rules: ScanOptions,
+        options: ScanOptions,
         columns: Sequence[str] | None = None,
-        options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.file_count, self.remote = name, len(files), any(file.remote for file in files)
-        self._files, self._scans, self._rules, self._options = files, scans, rules, dict(options or {})
-        self._contents = [unpack.plain(file, scan.packing) for file, scan in zip(files, scans, strict=True)]
-        self._codecs = [CODECS[scan.format] for scan in scans]
+        self._files, self._scans, self._options, self._storage_options = files, scans, options, storage_options
+        self._unpacked = [unpack.unpacked(file, scan.transforms) for file, scan in zip(files, scans, strict=True)]
+        self._formats = [cast(FileFormat, scan.file_format()) for scan in scans]
         # Text is checked block by block. Other files are checked once, when first read.
-        self._unchecked = {i for i, codec in enumerate(self._codecs) if not isinstance(codec, TextFormat)}
+        self._unchecked = {i for i, format in enumerate(self._formats) if not format.is_text}
         self._report_bad_records()
+        self._report_conversions()
         self.schema = unite(
             (
                 (file.name, types)
                 for file, scan in zip(files, scans, strict=True)
-                if (types := scan.layout.schema or scan.layout.shape) is not None
+                if (types := scan.layout.schema or scan.layout.inferred) is not None
             ),
             columns,
         )
@@ -146,10 +163,10 @@ class FileSource(Source):
         self.fingerprint = digest.hexdigest()
 
     def _report_bad_records(self) -> None:
-        self.skipped = sum(len(scan.layout.flaws) for scan in self._scans)
+        self.skipped = sum(len(scan.layout.bad_records) for scan in self._scans)
         for file, scan in zip(self._files, self._scans, strict=True):
-            if scan.layout.flaws and not self._rules.skip:
-                raise scan.layout.flaws[0].error(file.name)
+            if scan.layout.bad_records and not self._options.skip:
+                raise scan.layout.bad_records[0].error(file.name)
         if self.skipped:
             first = [f"\n  {bad.place}: {bad.cause}" for bad, _ in zip(self.bad_records(), range(5), strict=False)]
             count = f"{self.skipped:,} bad record{'s' * (self.skipped > 1)}"
@@ -157,6 +174,16 @@ class FileSource(Source):
             warnings.warn(
                 f"Skipping {count} in {self.name}:{''.join(first)}{more}", SkippedRecordsWarning, stacklevel=5
             )
+
+    def _report_conversions(self) -> None:
+        for file, scan, format in zip(self._files, self._scans, self._formats, strict=True):
+            if not format.is_text and unpack.converts_text(scan.transforms):
+                warnings.warn(
+                    f"{file.name} begins like UTF-16, UTF-32 or lines that end in CR, so it is converted to UTF-8 and "
+                    f'LF before {format.name} reads it. Pass format="{format.name}" to get the bytes as they are.',
+                    stacklevel=5,
+                )
+                return
 
     def _cut_blocks(self) -> None:
         tables = [scan.layout.table() for scan in self._scans]
@@ -166,17 +193,17 @@ class FileSource(Source):
             return np.repeat(np.fromiter(of_files, bool), counts)
 
         rows, lengths = (np.concatenate([table[:, field] for table in tables]) for field in (ROWS, LENGTH))
-        text = by_unit(isinstance(codec, TextFormat) for codec in self._codecs)
-        whole = by_unit(isinstance(codec, PluginFormat) for codec in self._codecs)
-        parts = slices.count(rows, lengths, whole | (is_giant(rows, lengths) & ~text))
-        free = by_unit(map(self._is_read_in_place, range(self.file_count)))
-        packed = by_unit(bool(scan.packing) for scan in self._scans)
+        always = by_unit(format.sliced_units == "all" for format in self._formats)
+        if_giant = by_unit(format.sliced_units == "giant" for format in self._formats)
+        parts = slices.count(rows, lengths, always | (if_giant & is_giant(rows, lengths)))
+        zero_copy = by_unit(map(self._maps_without_copy, range(self.file_count)))
+        unpacked = by_unit(bool(scan.transforms) for scan in self._scans)
         self._first_unit: Ints = np.concatenate([[0], np.cumsum(counts)])  # of each file
         self._first_block: Ints = np.concatenate([[0], np.cumsum(parts)])  # of each unit
-        self._free, self._sliced = np.repeat(free, parts), np.repeat(parts > 1, parts)  # by block
+        self._zero_copy, self._sliced = np.repeat(zero_copy, parts), np.repeat(parts > 1, parts)  # by block
         self.block_rows = slices.sizes(rows, parts)
 
-        needed = int(lengths[packed | ((parts > 1) & ~free)].sum())
+        needed = int(lengths[unpacked | ((parts > 1) & ~zero_copy)].sum())
         if needed and needed > (limit := disk_cache.limit()):
             warnings.warn(
                 f"{self.name} unpacks to about {needed:,} bytes, but the cache holds {limit:,}, so a shuffle will "
@@ -184,15 +211,12 @@ class FileSource(Source):
                 stacklevel=5,
             )
 
-    def _is_read_in_place(self, index: int) -> bool:
+    def _maps_without_copy(self, index: int) -> bool:
         layout = self._scans[index].layout
-        if not (layout.units and self._contents[index].mappable and self._codecs[index].is_zero_copy(layout)):
+        if not (layout.units and self._unpacked[index].mappable and self._formats[index].is_zero_copy(layout)):
             return False
-        stored = read_schema(layout.schema)
+        stored = read_schema(layout.schema)  # a column that must be cast or filled with nulls is a copy
         return all(field.name in stored.names and stored.field(field.name).type == field.type for field in self.schema)
-
-    def _file_blocks(self) -> list[int]:
-        return list(np.diff(self._first_block[self._first_unit]).tolist())
 
     def _locate(self, block: int) -> tuple[int, Unit, int, int]:
         """A block's file and unit, which part of the unit it is, and of how many."""
@@ -203,10 +227,10 @@ class FileSource(Source):
         return index, unit, int(block) - first, last - first
 
     def is_zero_copy(self, block: int) -> bool:
-        return bool(self._free[block])
+        return bool(self._zero_copy[block])
 
     def is_mapped(self, block: int) -> bool:
-        return bool(self._free[block] or self._sliced[block])
+        return bool(self._zero_copy[block] or self._sliced[block])
 
     def decode(self, block: int) -> pa.RecordBatch:
         index, unit, part, parts = self._locate(block)
@@ -214,15 +238,16 @@ class FileSource(Source):
         if index in self._unchecked:
             self._check(index)
         with catalogs.reading(file, scan.format):
-            if parts > 1 and not self._free[block]:
-                key = file.url, file.stamp, unit, parts, self.schema.serialize().to_pybytes()
+            if parts > 1 and not self._zero_copy[block]:
+                decoder = scan.format, self._formats[index].provider, scan.transforms, scan.layout.digest
+                key = file.url, file.stamp, decoder, unit, parts, self.schema.serialize().to_pybytes()
                 return slices.read(key, partial(self._batches, index, unit), unit.rows, part, parts, file.name)
             try:
                 batches = list(self._batches(index, unit, check=parts == 1))
-            except Changed:
-                if not isinstance(contents := self._contents[index], unpack.Unpacked):
+            except FileChanged:
+                if not isinstance(data := self._unpacked[index], unpack.Unpacked):
                     raise
-                disk_cache.discard(contents.path)  # it may be the copy that is damaged
+                discard(data.path)  # it may be the copy that is damaged
                 batches = list(self._batches(index, unit))
             rows = slices.joined(batches, file.name)
             if parts > 1:  # a mapped giant, of which only this part need be touched
@@ -231,24 +256,25 @@ class FileSource(Source):
             return rows
 
     def _check(self, index: int) -> None:
-        file, scan, codec = self._files[index], self._scans[index], self._codecs[index]
+        file, scan, format = self._files[index], self._scans[index], self._formats[index]
         if scan.stamp != file.stamp:  # a saved catalog, made from another copy of the data
-            if catalogs.scan_file(file, self._rules, {codec.name: codec}).layout.digest != scan.layout.digest:
-                raise Changed(file.name)
-        elif isinstance(contents := self._contents[index], unpack.Unpacked):
-            contents.discard_if_damaged()
+            data = unpack.unpacked(file.for_scan(), scan.transforms)
+            if catalogs.layout_of(data, format, self._options).digest != scan.layout.digest:
+                raise FileChanged(file.name)
+        elif isinstance(cached := self._unpacked[index], unpack.Unpacked):
+            cached.discard_if_damaged()
         self._unchecked.discard(index)
 
     def _batches(self, index: int, unit: Unit, check: bool = True) -> Iterator[pa.RecordBatch]:
-        contents, codec, rows = self._contents[index], self._codecs[index], 0
-        for batch in codec.decode(contents, self._scans[index].layout, unit, self.schema):
-            batch = conform(batch, self.schema, contents.name)
-            if check and not isinstance(codec, TextFormat):
+        data, format, rows = self._unpacked[index], self._formats[index], 0
+        for batch in format.decode(data, self._scans[index].layout, unit, self.schema):
+            batch = conform(batch, self.schema, data.name)
+            if check and not format.is_text:
                 validate(batch)
             rows += batch.num_rows
             yield batch
         if rows != unit.rows:
-            raise DataError(f"{contents.name} gave {rows:,} rows where its scan found {unit.rows:,}.")
+            raise DataError(f"{data.name} gave {rows:,} rows where its scan found {unit.rows:,}.")
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         starts = np.concatenate([[0], np.cumsum(self.block_rows)])
@@ -258,7 +284,7 @@ class FileSource(Source):
             block = int(starts.searchsorted(row, "right")) - 1
             index, unit, _, _ = self._locate(block)
             if block not in lines:
-                lines[block] = self._codecs[index].lines(self._contents[index], self._scans[index].layout, unit)
+                lines[block] = self._formats[index].lines(self._unpacked[index], self._scans[index].layout, unit)
             in_file = row - int(starts[self._first_block[self._first_unit[index]]])
             found = lines[block]
             places.append(Place(self._files[index].name, in_file, found[row - starts[block]] if found else None))
@@ -268,28 +294,22 @@ class FileSource(Source):
         for name in columns:
             if name not in self.schema.names:
                 raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
-        narrow = copy.copy(self)
-        narrow.schema = pa.schema([self.schema.field(name) for name in columns])
-        return narrow
+        projected = copy.copy(self)
+        projected.schema = pa.schema([self.schema.field(name) for name in columns])
+        return projected
 
     def files(self) -> list[FileInfo]:
-        return [
-            FileInfo(
-                file.name,
-                scan.format,
-                unpack.compression(scan.packing),
-                file.size,
-                int(scan.layout.table()[:, ROWS].sum()),
-                blocks,
-            )
-            for file, scan, blocks in zip(self._files, self._scans, self._file_blocks(), strict=True)
-        ]
+        infos, blocks = [], np.diff(self._first_block[self._first_unit]).tolist()
+        for file, scan, count in zip(self._files, self._scans, blocks, strict=True):
+            rows = int(scan.layout.table()[:, ROWS].sum())
+            infos.append(FileInfo(file.name, scan.format, unpack.compression(scan.transforms), file.size, rows, count))
+        return infos
 
-    def bad_records(self) -> Iterator[BadRecord]:
+    def bad_records(self) -> Iterator[SkippedRecord]:
         """Every record that on_error="skip" left out."""
         for file, scan in zip(self._files, self._scans, strict=True):
-            for flaw in scan.layout.flaws:
-                yield BadRecord(Place(file.name, flaw.row, flaw.line), flaw.cause)
+            for bad in scan.layout.bad_records:
+                yield SkippedRecord(Place(file.name, bad.row, bad.line), bad.cause)
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
-        catalogs.save(listing.one_path("path", path), self._scans, self._rules, self._options)
+        catalogs.save(listing.one_path("path", path), Catalog(self._options, list(self._scans)), self._storage_options)

@@ -6,21 +6,21 @@ import fnmatch
 import io
 import os
 import re
-import stat
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from plait.errors import ConfigError, DataError, suggest
+from plait.formats.registry import format_for
 from plait.io import remote
-from plait.io.local import File, LocalFile
+from plait.io.file import File
 from plait.io.remote import REQUESTS
+from plait.io.store import Node, Store, base_name, is_hidden, open_store
 from plait.runtime.executor import parallel_map
 
 CACHE_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
-_MAGIC = re.compile(r"[*?[]")
+_WILDCARD = re.compile(r"[*?[]")
 _PROSE = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
-_SIDECAR = re.compile(
+_METADATA = re.compile(
     r".*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json",
     re.IGNORECASE,
 )
@@ -68,190 +68,122 @@ def natural(path: str) -> list[Any]:
     ]
 
 
-class Node(NamedTuple):
-    """A file, or (with no `file`) a folder."""
-
-    path: str
-    file: File | None = None
-
-    @property
-    def base(self) -> str:
-        return self.path.replace(os.sep, "/").rstrip("/").rpartition("/")[2]
-
-
-class Tree:
-    """This machine's folders."""
-
-    threads = 1
-
-    def __init__(self, path: str) -> None:
-        self.start = path.replace(os.sep, "/")
-
-    def node(self, path: str) -> Node | None:
-        try:
-            status = os.stat(path or ".")
-        except OSError as error:
-            if isinstance(error, FileNotFoundError | NotADirectoryError) and not os.path.islink(path):
-                return None
-            if _is_hidden(os.path.basename(path)):
-                return None
-            raise DataError(f"{path} cannot be read: {error.strerror}.") from error
-        if stat.S_ISDIR(status.st_mode):
-            return Node(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise DataError(f"{path} is a pipe or a device. Save it to a file, or use from_iterable().")
-        return Node(path, LocalFile(path, status))
-
-    def children(self, folder: str, pattern: str = "*") -> list[Node]:
-        try:
-            names = os.listdir(folder or ".")
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise DataError(f"{folder} cannot be listed: {error.strerror}.") from error
-        nodes = (self.node(os.path.join(folder, name)) for name in _matching(names, pattern))
-        return [node for node in nodes if node and (node.file or not _is_loop(node.path))]
-
-
-class RemoteTree(Tree):
-    threads = REQUESTS
-
-    def __init__(self, url: str, options: remote.Options) -> None:
-        self._url, self._options = url, options
-        self._fs, self.start = remote.retrying(url, options, lambda _: remote.filesystem(url, options))
-
-    def node(self, path: str) -> Node | None:
-        try:
-            return self._node(remote.retrying(self._url, self._options, lambda fs: fs.info(path)))
-        except FileNotFoundError:
-            return None
-
-    def children(self, folder: str, pattern: str = "*") -> list[Node]:
-        try:
-            infos = remote.retrying(self._url, self._options, lambda fs: fs.ls(folder, detail=True))
-        except FileNotFoundError:
-            return []
-        # S3 consoles mark a folder with an empty object of the folder's own name.
-        found = {Node(info["name"]).base: info for info in infos if info["name"].strip("/") != folder.strip("/")}
-        return [self._node(found[name]) for name in _matching(list(found), pattern)]
-
-    def _node(self, info: Mapping[str, Any]) -> Node:
-        if info["type"] == "directory":
-            return Node(info["name"].rstrip("/"))
-        chain = self._url[self._url.index("::") :] if "::" in self._url else ""
-        name = info["name"] if remote.is_url(info["name"]) else self._fs.unstrip_protocol(info["name"]) + chain
-        if info.get("size") is None:  # a web server's index page gives no sizes
-            info = remote.retrying(self._url, self._options, lambda fs: fs.info(info["name"]))
-        return Node(info["name"], remote.RemoteFile(name, self._url, self._options, info))
-
-
-def tree_of(path: str, options: remote.Options) -> Tree:
-    return RemoteTree(path, options) if remote.is_url(path) else Tree(path)
-
-
-def list_files(paths: Sequence[str], options: remote.Options) -> list[File]:
-    """Each path's files in natural order, and the paths as given."""
+def list_files(paths: Sequence[str], options: remote.StorageOptions, format: str | None = None) -> list[File]:
+    """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
     threads = REQUESTS if any(map(remote.is_url, paths)) else 1
-    return [file for files in parallel_map(lambda path: _list(path, options), paths, threads) for file in files]
+    listed = parallel_map(lambda path: _list(path, options, format), paths, threads)
+    return [file for files in listed for file in files]
 
 
-def matches(tree: Tree) -> list[Node]:
-    """The file or folder that a tree was made for, or else all that its path matches as a glob."""
-    if literal := None if "*" in tree.start else tree.node(tree.start):
+def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
+    """What a folder holds under names that match. Hidden names match only a pattern that is hidden too."""
+    return [node for name in _matching(store.list(folder), pattern) if (node := store.child(folder, name))]
+
+
+def matches(store: Store) -> list[Node]:
+    """The file or folder that a store was opened for, or else all that its path matches as a glob."""
+    if literal := None if "*" in store.root else store.stat(store.root):
         return [literal]
-    return _glob(tree, tree.start) if _MAGIC.search(tree.start) else []
+    return _glob(store, store.root) if _WILDCARD.search(store.root) else []
 
 
-def _list(path: str, options: remote.Options) -> list[File]:
-    tree = tree_of(path, options)
-    found = matches(tree)
-    nodes = found + _below(tree, [node for node in found if not node.file], files=True)
+def _list(path: str, options: remote.StorageOptions, format: str | None) -> list[File]:
+    store = open_store(path, options)
+    found = matches(store)
+    nodes = found + _below(store, [node for node in found if not node.file], files=True)
     files = {node.path: node.file for node in nodes if node.file}
+    for sidecar in _attach_sidecars(store, files, format):
+        files.pop(sidecar, None)
     if files:
         if any(not node.file for node in found):
-            _check_caches(tree, path, files)
+            _check_caches(store, path, files)
         return [files[name] for name in sorted(files, key=natural)]
     if found:
         raise ConfigError(f"{path} has no data files. Names that start with _ or . are left out.")
-    folder, name = os.path.split(tree.start.rstrip("/"))
-    beside = sorted(os.listdir(folder or ".")) if type(tree) is Tree and os.path.isdir(folder or ".") else []
+    folder, name = os.path.split(store.root.rstrip("/"))
+    beside = [] if remote.is_url(path) else sorted(store.list(folder))
     raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")
 
 
-def _check_caches(tree: Tree, path: str, files: Iterable[str]) -> None:
+def _attach_sidecars(store: Store, files: Mapping[str, File], format_name: str | None) -> list[str]:
+    """Gives each file those of its sidecars that exist, and returns their paths. The scan reports missing ones."""
+    paths = []
+    for path, file in files.items():
+        name = base_name(file.url)
+        format = format_for(name, format_name)
+        for key, sidecar in sorted(format.sidecars(name).items()) if format else ():
+            node = store.child(os.path.dirname(path), sidecar.name) if sidecar.name != name else None
+            if node and node.file:
+                file.sidecars = {**file.sidecars, key: node.file}
+                file.stamp += f" {key} {node.file.stamp}"
+                paths.append(node.path)
+    return paths
+
+
+def _check_caches(store: Store, path: str, files: Iterable[str]) -> None:
     """Folders of `Dataset.cache` among the data would repeat its rows, and unfinished ones would lack some."""
-    homes = {os.path.dirname(name) for name in files if CACHE_SHARD.fullmatch(os.path.basename(name))}
-    caches = {home for home in homes if tree.node(os.path.join(home, "_cache.json"))}
+    parents = {os.path.dirname(name) for name in files if CACHE_SHARD.fullmatch(os.path.basename(name))}
+    caches = {folder for folder in parents if store.stat(os.path.join(folder, "_cache.json"))}
     if caches and any(os.path.dirname(name) not in caches for name in files):
         raise ConfigError(
             f"{path} holds the cache {min(caches)} beside other data. Move the cache, start its name with _, "
             "or choose the data files with a glob."
         )
-    for home in sorted(caches):
-        if tree.node(os.path.join(home, "_work")):
-            raise DataError(f"The cache {home} is unfinished. Run the cache() or `plait prepare` that began it.")
+    for folder in sorted(caches):
+        if store.stat(os.path.join(folder, "_work")):
+            raise DataError(f"The cache {folder} is unfinished. Run the cache() or `plait prepare` that began it.")
 
 
-def _glob(tree: Tree, pattern: str) -> list[Node]:
+def _glob(store: Store, pattern: str) -> list[Node]:
     parts = pattern.rstrip("/").split("/")
-    first = next(index for index, part in enumerate(parts) if _MAGIC.search(part))
+    first = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
     nodes = [Node("/".join(parts[:first]) or "/" * first)]
     for part in parts[first:]:
         folders = [node for node in nodes if not node.file]
         if part == "**":
-            nodes = folders + _below(tree, folders, files=False)
+            nodes = folders + _below(store, folders, files=False)
         else:
-            found = parallel_map(lambda node, part=part: tree.children(node.path, part), folders, tree.threads)  # type: ignore[misc]
-            nodes = [node for children in found for node in children]
+            found = parallel_map(lambda node, part=part: children(store, node.path, part), folders, store.threads)  # type: ignore[misc]
+            nodes = [node for listed in found for node in listed]
     if not parts[-1].startswith("cache-"):
-        homes = {os.path.dirname(node.path) for node in nodes if _MAPPED.fullmatch(node.base)}
-        saved = {home for home in homes if any(tree.node(os.path.join(home, name)) for name in _HUGGING_FACE)}
+        parents = {os.path.dirname(node.path) for node in nodes if _MAPPED.fullmatch(node.base)}
+        saved = {folder for folder in parents if any(store.stat(os.path.join(folder, name)) for name in _HUGGING_FACE)}
         nodes = [node for node in nodes if not (_MAPPED.fullmatch(node.base) and os.path.dirname(node.path) in saved)]
-    return [node for node in nodes if node.base == parts[-1] or _is_data(node)]
+    return [node for node in nodes if node.base == parts[-1] or is_data(node)]
 
 
-def _below(tree: Tree, folders: list[Node], files: bool) -> list[Node]:
+def _below(store: Store, folders: list[Node], files: bool) -> list[Node]:
     """The data files, or the folders, at any depth."""
     found = []
     while folders:
-        levels = list(parallel_map(lambda node: tree.children(node.path), folders, tree.threads))
-        folders = [node for children in levels for node in children if not node.file]
-        found += [node for children in levels for node in _data_files(children)] if files else folders
+        levels = list(parallel_map(lambda node: children(store, node.path), folders, store.threads))
+        folders = [node for listed in levels for node in listed if not node.file]
+        found += [node for listed in levels for node in _data_files(listed)] if files else folders
     return found
 
 
-def _data_files(children: list[Node]) -> list[Node]:
-    bases = {node.base: node for node in children}
+def _data_files(nodes: list[Node]) -> list[Node]:
+    bases = {node.base: node for node in nodes}
     if "dataset_dict.json" in bases:
         folder = os.path.dirname(bases["dataset_dict.json"].path)
-        splits = sorted(node.base for node in children if not node.file)
+        splits = sorted(node.base for node in nodes if not node.file)
         if len(splits) > 1:
             raise ConfigError(f"{folder} holds the splits {', '.join(splits)}. Read the folder of one of them.")
         return []
     saved = any(name in bases for name in _HUGGING_FACE)
-    return [n for n in children if n.file and _is_data(n) and not (saved and _MAPPED.fullmatch(n.base))]
+    return [n for n in nodes if n.file and is_data(n) and not (saved and _MAPPED.fullmatch(n.base))]
 
 
-def _is_data(node: Node) -> bool:
-    return not (node.file and (_PROSE.fullmatch(node.base) or _SIDECAR.fullmatch(node.base)))
+def is_data(node: Node) -> bool:
+    """False for a README, a checksum, a marker and the like."""
+    return not (node.file and (_PROSE.fullmatch(node.base) or _METADATA.fullmatch(node.base)))
 
 
-def _is_loop(folder: str) -> bool:
-    """Whether a folder is a link to one on the way to it."""
-    return os.path.islink(folder) and any(map(Path(folder).samefile, Path(os.path.abspath(folder)).parents))
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(("_", "."))
-
-
-def _matching(names: list[str], pattern: str) -> list[str]:
+def _matching(names: Sequence[str], pattern: str) -> list[str]:
     """A name that is the pattern itself wins, so `[` can be part of one."""
-    if pattern in names and "*" not in pattern:
+    if pattern in (".", "..") or (pattern in names and "*" not in pattern):
         return [pattern]
-    if pattern in (".", ".."):
-        return [pattern]
-    names = [name for name in names if _is_hidden(pattern) or not _is_hidden(name)]
+    names = [name for name in names if is_hidden(pattern) or not is_hidden(name)]
     for each in pattern, pattern.replace("[", "[[]"):
         if found := [name for name in names if fnmatch.fnmatchcase(name, each)]:
             return found

@@ -49,18 +49,18 @@ class TableSource(Source):
 
 def content(array: pa.Array) -> Iterator[Any]:
     """Bytes that follow an array's values, and not how Arrow happens to lay them out or Python to print them."""
-    kind = array.type
-    if isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind):
-        yield from content(array.storage if isinstance(kind, pa.BaseExtensionType) else array.dictionary_decode())
+    dtype = array.type
+    if isinstance(dtype, pa.BaseExtensionType) or pa.types.is_dictionary(dtype):
+        yield from content(array.storage if isinstance(dtype, pa.BaseExtensionType) else array.dictionary_decode())
         return
-    if pa.types.is_run_end_encoded(kind) or pa.types.is_union(kind):
+    if pa.types.is_run_end_encoded(dtype) or pa.types.is_union(dtype):
         for each in array:
             yield from content(pa.nulls(1) if each.value is None else pa.repeat(each.value, 1))
         return
-    if kind in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view(), pa.large_string()):
+    if dtype in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view(), pa.large_string()):
         array = array.cast(pa.large_binary())
-    if pa.types.is_map(kind):
-        array = array.cast(pa.list_(pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])))
+    if pa.types.is_map(dtype):
+        array = array.cast(pa.list_(pa.struct([dtype.key_field.with_name("key"), dtype.item_field.with_name("value")])))
     if array.null_count:
         yield bytes(array.is_null().to_pylist())
         array = array.drop_null()
@@ -71,15 +71,15 @@ def content(array: pa.Array) -> Iterator[Any]:
         offsets = np.frombuffer(array.buffers()[1], np.int64)[start : stop + 1]
         yield np.diff(offsets)
         yield memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
-    elif pa.types.is_struct(kind):
+    elif pa.types.is_struct(dtype):
         # By name: some versions of Arrow sort a dict's keys, and others keep their order.
-        for field, child in sorted(zip(kind, array.flatten(), strict=True), key=lambda pair: pair[0].name):
+        for field, child in sorted(zip(dtype, array.flatten(), strict=True), key=lambda pair: pair[0].name):
             yield field.name.encode()
             yield from content(child)
-    elif hasattr(array.type, "value_type"):  # a list of any kind
+    elif hasattr(array.type, "value_type"):  # any sort of list
         yield from content(array.value_lengths().cast(pa.int64()))
         yield from content(array.flatten())
-    elif kind == pa.bool_():
+    elif dtype == pa.bool_():
         yield from content(array.cast(pa.uint8()))
     else:
-        yield memoryview(array.buffers()[1] or b"")[start * kind.byte_width : stop * kind.byte_width]
+        yield memoryview(array.buffers()[1] or b"")[start * dtype.byte_width : stop * dtype.byte_width]

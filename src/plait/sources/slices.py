@@ -11,13 +11,15 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError
-from plait.formats.base import MIB, Ints
+from plait.formats.base import Ints
 from plait.formats.records import Mask
 from plait.io import disk_cache
+from plait.io.atomic import discard
 from plait.io.cancel import check_cancelled
+from plait.io.file import MIB
 from plait.io.local import mapped
 
-ENTRY = 24  # an entry ends with each part's offset, length and checksum, as uint64
+_INDEX_BYTES = 24  # a cached file ends with an index, which has each part's offset, length and checksum as uint64
 
 
 def count(rows: Ints, lengths: Ints, cut: Mask) -> Ints:
@@ -67,8 +69,8 @@ def read(
 
     def load(path: Path) -> pa.RecordBatch | None:
         size = path.stat().st_size
-        if size >= ENTRY * parts:
-            entry = mapped(path, size - ENTRY * (parts - part), ENTRY)
+        if size >= _INDEX_BYTES * parts:
+            entry = mapped(path, size - _INDEX_BYTES * (parts - part), _INDEX_BYTES)
             offset, length, checksum = np.frombuffer(entry, "<u8").tolist()
             if offset + length <= size:
                 data = mapped(path, offset, length)
@@ -80,7 +82,7 @@ def read(
     for _ in range(2):
         if (batch := disk_cache.use(path, write, load)) is not None:
             return batch
-        disk_cache.discard(path)
+        discard(path)
     raise disk_cache.CacheError(f"{path} is damaged as soon as it is written. Set PLAIT_CACHE to another disk.")
 
 

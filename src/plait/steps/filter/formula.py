@@ -16,7 +16,7 @@ import pyarrow as pa
 import xxhash
 
 from plait.errors import ConfigError
-from plait.formats.arrow import _Table
+from plait.formats.flatbuffer import FlatTable
 from plait.sources.memory import content
 
 _SIGNS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
@@ -90,7 +90,7 @@ def _metadata(schema: pa.Schema) -> Iterator[tuple[str, str]]:
         start = message.follow(at).at + 4
         return message.data[start : start + message.unpack("I", start - 4)].decode()
 
-    message = _Table(pa.ipc.read_message(schema.serialize()).metadata.to_pybytes(), 0).follow(0)
+    message = FlatTable(pa.ipc.read_message(schema.serialize()).metadata.to_pybytes(), 0).follow(0)
     entries = message.follow(message.follow(message.field(2)).field(2)).at
     for index in range(message.unpack("I", entries)):
         entry = message.follow(entries + 4 + 4 * index)

@@ -1,0 +1,107 @@
+"""Telling a file's format from `format=`, its suffix and its first bytes."""
+
+from __future__ import annotations
+
+import re
+
+from plait.errors import DataError
+from plait.formats import unpack
+from plait.formats.base import FileFormat
+from plait.formats.dialect import looks_like_table
+from plait.formats.jsonl import SPACE, load
+from plait.formats.records import BOM
+from plait.formats.registry import BUILT_IN, Formats
+from plait.io.file import HEAD_BYTES, File
+from plait.io.store import base_name
+
+_LFS = b"version https://git-lfs.github.com/spec/"
+_FOREIGN = re.compile(
+    rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\x80[\x02-\x05]|\x04\x22\x4d\x18|.{257}ustar[ \0]", re.DOTALL
+)
+
+
+def detect(file: File, named: FileFormat | None, forced: bool, registered: Formats) -> tuple[FileFormat, File]:
+    """A file's format, and the file as that format is to see it.
+
+    `named` is the format that `format=` gives if `forced`, and else the one that the suffix gives. Signatures and
+    clear JSON outweigh a built-in suffix, and any suffix outweighs guesses.
+    """
+    binary = named if named and not named.is_text and (forced or not named.may_be_text) else None
+    has_suffix = binary and base_name(file.url).lower().endswith(binary.suffixes)
+    if binary and binary.end_magic and has_suffix and file.tail().endswith(binary.end_magic):
+        return binary, file
+    data = unpack.decompressed(file, binary)
+    head = data.head()
+    if head.startswith(_LFS) and len(head) < 1024:
+        raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    signed = None if forced else _by_signature(head, named, registered)
+    if signed and not (signed.is_text or signed.may_be_text):
+        return signed, data
+    # If a built-in format's suffix is on a file that lacks its signature, the file may be misnamed text.
+    if binary and not signed and (forced or binary.provider != "built-in" or not binary.magic):
+        return binary, data
+
+    text = unpack.as_plain_text(data)
+    if not forced and text is not data:
+        signed = _by_signature(text.head(), named, registered)
+    if signed:
+        return signed, text
+    if named and (named.provider != "built-in" or (forced and named.name not in ("json", "jsonl"))):
+        return named, text
+    format = _by_text(text, named, forced, registered)
+    return format, text if format.is_text else data
+
+
+def _by_signature(head: bytes, named: FileFormat | None, registered: Formats) -> FileFormat | None:
+    if named and named.provider != "built-in":  # a registered suffix outweighs the built-in signatures
+        candidates = [named, *registered.values()]
+    else:
+        candidates = [*{**BUILT_IN, **registered}.values(), *BUILT_IN.values()]
+    # Text can begin with "PAR1" too, so a built-in signature counts only in a head that is binary.
+    matching = (each for each in candidates if head.startswith(each.magic))
+    return next((each for each in matching if each.provider != "built-in" or b"\0" in head), None)
+
+
+def _by_text(file: File, named: FileFormat | None, forced: bool, registered: Formats) -> FileFormat:
+    """Chooses among the built-in formats, for a file that has no known signature."""
+    head = file.head()
+    if _FOREIGN.match(head) or (head.count(b"\0") * 10 > len(head) * (1 if named else 0) and head[:1] != b"{"):
+        if named and not named.is_text:
+            return named
+        raise DataError(
+            f"{file.name} is not in a format that plait knows ({', '.join({**BUILT_IN, **registered})}; text in UTF-8, "
+            "or in UTF-16 with a byte-order mark). Convert it, leave it out with a glob, or use register_format()."
+        )
+    text = head.removeprefix(BOM).lstrip(SPACE)
+    json_named = named is not None and named.name in ("json", "jsonl")
+    if re.match(rb'\[\s*\{\s*["}]', text) or (json_named and re.match(rb"\[\s*\]\s*\Z", text)):
+        return BUILT_IN["json"]
+    if _has_objects(text, cut=len(head) >= HEAD_BYTES):
+        return BUILT_IN["jsonl"]
+    if json_named and re.match(rb'\{[ \t]*\r?\n\s*"', text):
+        raise DataError(
+            f"{file.name} is a JSON object that spans several lines. Save the rows as an array of objects, "
+            "or as one object a line."
+        )
+    if named and named.is_text and not json_named:
+        return named
+    if not forced and not text.startswith((b"{", b"[")) and looks_like_table(head):
+        return BUILT_IN["csv"]
+    if json_named:
+        return BUILT_IN["json" if text.startswith(b"[") and named is BUILT_IN["json"] else "jsonl"]
+    return named or BUILT_IN["text"]
+
+
+def _has_objects(text: bytes, cut: bool) -> bool:
+    """Whether at least half of the first lines are JSON objects."""
+    lines = [line for line in text.split(b"\n", 40)[:-1] if line.strip(SPACE)]
+    if not lines and cut:  # a line longer than the head
+        return bool(re.match(rb'\{\s*"[^"]*"\s*:', text))
+    return 2 * sum(map(_is_object, lines or [text])) >= max(len(lines), 1)
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return line.lstrip(SPACE).startswith(b"{") and load(line, 256) is not None
+    except ValueError:
+        return bool(re.fullmatch(rb'\s*\{\s*"[^"]*"\s*:.*\}\s*', line))  # it is JSON, if bad JSON
