@@ -72,9 +72,7 @@ class Csv(TextFormat):
     def blanks(self, records: Records, details: Details) -> Mask:
         return records.made_of(b" \t\r\n" + details["separator"].encode())
 
-    def check(
-        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
-    ) -> Checked:
+    def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         faults = _faults(records, details) | records.encoding_faults()
         good = np.ones(len(lines), bool)
         good[list(faults)] = False

@@ -61,16 +61,16 @@ def integers(low: int, high: int, line: int, cell: bool = False) -> InferredType
     return InferredType("int", line, low=min(0, rank(low)), high=max(0, rank(high)), cell=cell)
 
 
-def declared(type: pa.DataType, file: str) -> InferredType:
-    if pa.types.is_null(type):
+def declared(dtype: pa.DataType, file: str) -> InferredType:
+    if pa.types.is_null(dtype):
         return InferredType()
-    if pa.types.is_dictionary(type):
-        return declared(type.value_type, file)
-    if pa.types.is_struct(type):
-        return InferredType("struct", 0, {field.name: declared(field.type, file) for field in type}, file=file)
-    if pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type):
-        return InferredType("list", 0, {"item": declared(type.value_type, file)}, file=file)
-    return InferredType("arrow", file=file, type=pa.string() if pa.types.is_string_view(type) else type)
+    if pa.types.is_dictionary(dtype):
+        return declared(dtype.value_type, file)
+    if pa.types.is_struct(dtype):
+        return InferredType("struct", 0, {field.name: declared(field.type, file) for field in dtype}, file=file)
+    if pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype):
+        return InferredType("list", 0, {"item": declared(dtype.value_type, file)}, file=file)
+    return InferredType("arrow", file=file, type=pa.string() if pa.types.is_string_view(dtype) else dtype)
 
 
 def in_file(inferred: InferredType, file: str) -> InferredType:
@@ -94,8 +94,8 @@ def join(a: InferredType, b: InferredType) -> InferredType:
         return a
     if {a.kind, b.kind} == {"int", "float"} and not (a.is_wide() or b.is_wide()):
         return msgspec.structs.replace(a if a.kind == "float" else b, cell=a.cell and b.cell)
-    if "arrow" in (a.kind, b.kind) and (type := _promote(a, b)) is not None:
-        return InferredType("arrow", a.line, file=a.file, type=type)
+    if "arrow" in (a.kind, b.kind) and (dtype := _promote(a, b)) is not None:
+        return InferredType("arrow", a.line, file=a.file, type=dtype)
     for cell, other in (a, b), (b, a):
         if cell.cell and (other.kind == "string" or other.type in (pa.string(), pa.large_string())):
             return other
@@ -115,7 +115,7 @@ def _promote(a: InferredType, b: InferredType) -> pa.DataType | None:
     types = [arrow_type(a, ""), arrow_type(b, "")]
     if types[0] == types[1]:
         return types[0]
-    families = {_family(type) for type in types}
+    families = {_family(dtype) for dtype in types}
     if families == {"int", "float"}:
         return None if a.is_wide() or b.is_wide() else pa.float64()
     if len(families) > 1:  # Arrow would turn text into bytes, and decimals into floats
@@ -123,18 +123,18 @@ def _promote(a: InferredType, b: InferredType) -> pa.DataType | None:
     if pa.uint64() in types and any(map(pa.types.is_signed_integer, types)):
         return pa.decimal128(38, 0)
     try:
-        schemas = [pa.schema([("", type)]) for type in types]
+        schemas = [pa.schema([("", dtype)]) for dtype in types]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
 
 
-def _family(type: pa.DataType) -> str:
-    if pa.types.is_integer(type):
+def _family(dtype: pa.DataType) -> str:
+    if pa.types.is_integer(dtype):
         return "int"
-    if pa.types.is_floating(type):
+    if pa.types.is_floating(dtype):
         return "float"
-    return "text" if type in (pa.string(), pa.large_string()) else "other"
+    return "text" if dtype in (pa.string(), pa.large_string()) else "other"
 
 
 def arrow_type(inferred: InferredType, path: str) -> pa.DataType:

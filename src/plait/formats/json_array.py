@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats.base import Ints, ScanOptions
+from plait.formats.base import Ints
 from plait.formats.inference import InferredType
 from plait.formats.jsonl import SPACE, JsonLines, from_python, read_with_arrow
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
@@ -63,14 +63,12 @@ class JsonArray(TextFormat):
         spans = zip(records.starts.tolist(), records.ends.tolist(), strict=True)
         return np.array([bool(NOTHING.match(records.data, start, end)) for start, end in spans], bool)
 
-    def check(
-        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
-    ) -> Checked:
+    def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         # One element a line. A tab, like a line break, is space between values and an error within a string.
         codes = np.where(records.codes == LF, np.uint8(ord("\t")), records.codes)
         codes[records.starts[-1] + len(records.record(-1).rstrip(SPACE)) - 1] = ord(" ")
         codes[records.ends - 1] = LF
-        return JsonLines().check(Records(codes.data, records.ends, records.line), lines, seen, details, options)
+        return JsonLines().check(Records(codes.data, records.ends, records.line), lines, seen, details, max_depth)
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         document = b"".join([b'{"rows":[', bytes(data).rstrip(SPACE)[:-1], b"]}"])

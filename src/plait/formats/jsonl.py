@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.formats.base import Ints, ScanOptions
+from plait.formats.base import Ints
 from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
 from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
 
@@ -32,16 +32,14 @@ class JsonLines(TextFormat):
     def blanks(self, records: Records, details: Details) -> Mask:
         return records.made_of(SPACE)
 
-    def check(
-        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
-    ) -> Checked:
+    def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         if not seen.has_crowd():  # Arrow would make a column of the unit's length for every key
             with suppress(_Unreliable, pa.ArrowException, UnicodeDecodeError):
-                return _check_with_arrow(records, lines, options.max_depth), {}
+                return _check_with_arrow(records, lines, max_depth), {}
         inferred, faults = InferredType("struct"), {}
         for index, line in enumerate(lines.tolist()):
             try:
-                row = load(records.record(index), options.max_depth)
+                row = load(records.record(index), max_depth)
             except ValueError as error:
                 faults[index] = str(error)
             else:

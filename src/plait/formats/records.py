@@ -129,9 +129,7 @@ class TextFormat(FileFormat):
         return np.zeros(len(records.ends), bool)
 
     @abstractmethod
-    def check(
-        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
-    ) -> Checked:
+    def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         """Checks a unit's records, none of them blank. `seen` is the type inferred from the file before it."""
 
     @abstractmethod
@@ -151,7 +149,7 @@ class TextFormat(FileFormat):
                 found, faults = InferredType("struct"), dict[int, str]()
                 if len(indices):
                     dense = records if filled.all() else records.only(filled)
-                    found, faults = self.check(dense, lines[indices], inferred, details, options)
+                    found, faults = self.check(dense, lines[indices], inferred, details, options.max_depth)
                 for before, index in enumerate(sorted(faults)):
                     record, row = int(indices[index]), rows + index - before
                     bad_records.append(BadRecord(offset, record, row, int(lines[record]), faults[index]))

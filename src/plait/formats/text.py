@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from plait.formats.base import Ints, ScanOptions
+from plait.formats.base import Ints
 from plait.formats.inference import InferredType
 from plait.formats.records import LF, Checked, Details, Records, TextFormat, positions
 
@@ -14,9 +14,7 @@ class Text(TextFormat):
     name = "text"
     suffixes = (".txt", ".text", ".md", ".log")
 
-    def check(
-        self, records: Records, lines: Ints, seen: InferredType, details: Details, options: ScanOptions
-    ) -> Checked:
+    def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         line = int(lines[0])
         return InferredType("struct", line, {"text": InferredType("string", line)}), records.encoding_faults()
 

@@ -17,11 +17,11 @@ def draft_in(folder: str | Path) -> Path:
 
 
 @contextmanager
-def atomic_write(draft: Path, target: str | Path, publish: Callable[[str, str], object] = os.replace) -> Iterator[Path]:
-    """Yields `draft` to be written, and makes it the `target` if the block ends well. No draft is left behind."""
+def atomic_write(draft: Path, target: str | Path, upload: Callable[[str, str], None] | None = None) -> Iterator[Path]:
+    """Yields `draft` to be written, and renames or uploads it to `target` if the block ends well. No draft is left."""
     try:
         yield draft
-        publish(str(draft), str(target))
+        (upload or os.replace)(str(draft), str(target))
     finally:
         discard(draft)
 

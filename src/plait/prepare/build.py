@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -13,7 +14,6 @@ import msgspec
 import pyarrow as pa
 
 from plait.core.step import Step
-from plait.io.progress import progress
 from plait.io.remote import REQUESTS
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
@@ -136,7 +136,16 @@ def _inherited_losses(step: Step) -> Iterator[Mapping[str, int]]:
 
 
 def _with_progress(markers: Iterable[Marker], folder: Folder, total: int | None = None) -> Iterator[Marker]:
-    with progress(f"Caching {folder.path}", total) as advance:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield from markers
+        return
+    from rich import console, progress
+
+    _, *columns = progress.Progress.get_default_columns()
+    title = progress.TextColumn("Caching {task.description}: {task.fields[rows]:,} rows", markup=False)
+    with progress.Progress(title, *columns, console=console.Console(stderr=True), transient=True) as bar:
+        line, rows = bar.add_task(folder.path, total=total, rows=0), 0
         for marker in markers:
-            advance(1)
+            rows += marker.rows
+            bar.update(line, advance=1, rows=rows)
             yield marker

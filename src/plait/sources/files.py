@@ -103,7 +103,8 @@ def _plain_options(given: Any) -> dict[str, Any]:
 
 def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
     """Any script or note reads as plain text, and would add its lines to the data."""
-    examples = {scan.format == "text": file.name for file, scan in zip(files, scans, strict=True) if scan.layout.units}
+    filled = ((file, scan) for file, scan in zip(files, scans, strict=True) if scan.layout.units)
+    examples = {scan.file_format() is BUILT_IN["text"]: file.name for file, scan in filled}
     if len(examples) > 1:
         raise ConfigError(
             f"{examples[True]} is plain text, unlike {examples[False]}. Choose the data files with a glob, "
