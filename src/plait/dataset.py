@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from plait.core import Step
 from plait.core.iterate import read_dicts, read_whole, size_of
-from plait.core.step import Step
 from plait.errors import ConfigError, column_names, flag, one_of, whole_number, wrong
-from plait.rows.table import Rows
+from plait.rows import Rows
 from plait.steps.chat import ApplyChat
 from plait.steps.columns import Rename, Select
 from plait.steps.filter import Filter

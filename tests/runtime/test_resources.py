@@ -47,7 +47,10 @@ def test_the_memory_budget_spills_and_changes_no_batch(tmp_path, monkeypatch, pl
 
 
 def test_a_block_is_shared_while_held_and_freed_after(tmp_path, monkeypatch):
-    source, store = open_files(write(tmp_path / "a.parquet", sample(3000, width=80))), blocks.BlockStore(100_000, threads=2)
+    source, store = (
+        open_files(write(tmp_path / "a.parquet", sample(3000, width=80))),
+        blocks.BlockStore(100_000, threads=2),
+    )
     decodes = calls(monkeypatch, FileSource, "decode")
     first = store.open(source, 0)
     assert store.open(source, 0) is first

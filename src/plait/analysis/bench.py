@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from plait.analysis.batches import batches
-from plait.core.context import Context, SourcePath, name_of
-from plait.core.protocols import Bound, Cursors, Indexed, Reader
-from plait.core.step import Step, Traits, Transform
+from plait.core import Bound, Context, Cursors, Indexed, Reader, SourcePath, Step, Traits, Transform, name_of
 from plait.dataset import Dataset
 from plait.io.progress import progress
 from plait.loader.loader import Loader

@@ -11,8 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from plait.analysis.sampling import Sample
-from plait.core.context import SourcePath, from_step
-from plait.core.step import Step
+from plait.core import SourcePath, Step, from_step
 from plait.errors import ConfigError
 from plait.steps.mix import Mix
 from plait.steps.repeat import Repeat

@@ -10,7 +10,7 @@ from typing import Any
 
 from plait.analysis.batches import WHOLE, batches
 from plait.analysis.probes import lineages
-from plait.core.context import name_of
+from plait.core import name_of
 from plait.io.progress import progress
 from plait.recipe.parse import Recipe
 from plait.tokenizers.tokenizer import load_tokenizer

@@ -12,8 +12,7 @@ from plait.analysis.forecast import Interval, forecast, total
 from plait.analysis.probes import lineages
 from plait.analysis.sampling import Sample, sample_of
 from plait.analysis.wording import counted
-from plait.core.context import SourcePath, name_of
-from plait.core.step import Step
+from plait.core import SourcePath, Step, name_of
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
 from plait.recipe.parse import Recipe

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from plait.core.context import Context, SourcePath
-from plait.core.step import Columns, RowWise, Step, Transform
-from plait.rows.table import Rows
+from plait.core import Columns, Context, RowWise, SourcePath, Step, Transform
+from plait.rows import Rows
 from plait.sources.base import Source
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.mix import Mix

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from plait.analysis.probes import Tap, isolated
-from plait.core.context import Context, SourcePath
+from plait.core import Context, SourcePath, Step
 from plait.core.iterate import read_whole
-from plait.core.step import Step
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of, permutation
 from plait.rows import Rows

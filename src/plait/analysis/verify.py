@@ -13,9 +13,8 @@ import pyarrow as pa
 
 from plait.analysis.batches import batches, simulate
 from plait.analysis.probes import isolated, lineages
-from plait.core.context import SourcePath, name_of
+from plait.core import SourcePath, Step, name_of
 from plait.core.iterate import read_whole
-from plait.core.step import Step
 from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning, first_bad_row, reason_of
 from plait.io.progress import progress
 from plait.order.grouping import offsets_of
@@ -100,7 +99,7 @@ def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     if lenient.opener.built_in != "read":
         return []
     paths = listing.path_list("path", arguments["paths"])
-    for file in listing.list_files(paths, arguments.get("storage_options") or {}):
+    for file in listing.list_files(paths, arguments.get("storage_options") or {}, arguments.get("format")):
         try:
             first = lenient.opener.function(**{**arguments, "paths": file.name, "columns": None, "catalog": None})
         except DataError as error:

@@ -12,7 +12,7 @@ from plait.analysis.peek import batch_at, decoded_rows
 from plait.analysis.wording import clipped
 from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, StepNumber, open_recipe
 from plait.cli.terminal import emit, save, say, table
-from plait.core.context import name_of
+from plait.core import name_of
 from plait.errors import ConfigError, StateError
 from plait.loader.state import State, merge_states, read_state
 

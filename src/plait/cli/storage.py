@@ -26,7 +26,7 @@ _FILES_SHOWN = 10
 
 def inspect(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, globs or URLs.")],
-    format: Annotated[str | None, typer.Option(help="The format, where it cannot be told.")] = None,
+    format: Annotated[str | None, typer.Option(help="The format, where it cannot be describe_losses.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
     imports: Imports = None,
     as_json: Json = False,
@@ -111,7 +111,7 @@ def prepare(
     """
     from plait.loader.stats import dropped_and_padded
     from plait.prepare.folder import Folder
-    from plait.prepare.source import told
+    from plait.prepare.source import describe_losses
     from plait.recipe.prepare import RECIPE, prepare_recipe
 
     modules = import_code(imports)
@@ -135,7 +135,7 @@ def prepare(
     table(
         ["source", ">rows", ">shards", ">size", "on the way"],
         (
-            [name, each["rows"], each["shards"], byte_size(each["bytes"]), told(caches[name].losses) or None]
+            [name, each["rows"], each["shards"], byte_size(each["bytes"]), describe_losses(caches[name].losses) or None]
             for name, each in sources.items()
         ),
     )

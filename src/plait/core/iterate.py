@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.core.context import Context
 from plait.core.step import Step
-from plait.rows.table import Rows
+from plait.rows import Rows
 from plait.runtime.runtime import Runtime
 
 _MOST_ROWS = 4096

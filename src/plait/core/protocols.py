@@ -22,7 +22,8 @@ import numpy.typing as npt
 from plait.core.context import Context, Share, SourcePath
 from plait.order.hashing import Ints
 from plait.order.shuffle import lane_size
-from plait.rows.table import NO_ROWS, Rows
+from plait.rows import Rows
+from plait.rows.table import NO_ROWS
 
 C = TypeVar("C", bound=NamedTuple)
 

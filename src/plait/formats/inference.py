@@ -33,7 +33,7 @@ class InferredType(msgspec.Struct, omit_defaults=True):
     children: dict[str, InferredType] = {}  # a struct's fields; a list's "item"
     low: int = 0  # an int's range, rounded outward by `rank`
     high: int = 0
-    cell: bool = False  # inferred from a CSV cell, so it can fall back to the text
+    cell: bool = False  # it comes from a CSV cell, so it can fall back to the text
     file: str = ""  # these two are set once files are joined, and never stored
     type: Any = None
 
@@ -61,26 +61,26 @@ def integers(low: int, high: int, line: int, cell: bool = False) -> InferredType
     return InferredType("int", line, low=min(0, rank(low)), high=max(0, rank(high)), cell=cell)
 
 
-def declared(type: pa.DataType, file: str) -> InferredType:
-    if pa.types.is_null(type):
+def declared(dtype: pa.DataType, file: str) -> InferredType:
+    if pa.types.is_null(dtype):
         return InferredType()
-    if pa.types.is_dictionary(type):
-        return declared(type.value_type, file)
-    if pa.types.is_struct(type):
-        return InferredType("struct", 0, {field.name: declared(field.type, file) for field in type}, file=file)
-    if pa.types.is_list(type) or pa.types.is_large_list(type) or pa.types.is_fixed_size_list(type):
-        return InferredType("list", 0, {"item": declared(type.value_type, file)}, file=file)
-    return InferredType("arrow", file=file, type=pa.string() if pa.types.is_string_view(type) else type)
+    if pa.types.is_dictionary(dtype):
+        return declared(dtype.value_type, file)
+    if pa.types.is_struct(dtype):
+        return InferredType("struct", 0, {field.name: declared(field.type, file) for field in dtype}, file=file)
+    if pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype):
+        return InferredType("list", 0, {"item": declared(dtype.value_type, file)}, file=file)
+    return InferredType("arrow", file=file, type=pa.string() if pa.types.is_string_view(dtype) else dtype)
 
 
-def in_file(shape: InferredType, file: str) -> InferredType:
+def in_file(inferred: InferredType, file: str) -> InferredType:
     """A copy that knows its file."""
-    children = {name: in_file(child, file) for name, child in shape.children.items()}
-    return msgspec.structs.replace(shape, children=children, file=file)
+    children = {name: in_file(child, file) for name, child in inferred.children.items()}
+    return msgspec.structs.replace(inferred, children=children, file=file)
 
 
 def join(a: InferredType, b: InferredType) -> InferredType:
-    """The narrowest shape that holds both. It may reuse, and change, either."""
+    """The narrowest type that holds both. It may reuse, and change, either."""
     if a.kind in ("clash", "crowd") or (b.kind == "null" and (a.kind != "null" or a.cell)):
         return a
     if a.kind == "null" or b.kind in ("clash", "crowd"):
@@ -94,8 +94,8 @@ def join(a: InferredType, b: InferredType) -> InferredType:
         return a
     if {a.kind, b.kind} == {"int", "float"} and not (a.is_wide() or b.is_wide()):
         return msgspec.structs.replace(a if a.kind == "float" else b, cell=a.cell and b.cell)
-    if "arrow" in (a.kind, b.kind) and (type := _promote(a, b)) is not None:
-        return InferredType("arrow", a.line, file=a.file, type=type)
+    if "arrow" in (a.kind, b.kind) and (dtype := _promote(a, b)) is not None:
+        return InferredType("arrow", a.line, file=a.file, type=dtype)
     for cell, other in (a, b), (b, a):
         if cell.cell and (other.kind == "string" or other.type in (pa.string(), pa.large_string())):
             return other
@@ -104,9 +104,9 @@ def join(a: InferredType, b: InferredType) -> InferredType:
     return InferredType("clash", a.line, {"first": a, "second": b})
 
 
-def capped(shape: InferredType) -> InferredType:
-    """An object that is used as a map would become a struct with a field for every key in the source."""
-    return InferredType("crowd", shape.line, file=shape.file) if len(shape.children) > MAX_KEYS else shape
+def capped(inferred: InferredType) -> InferredType:
+    """Stops following an object that is used as a map, or it would get a field for every key in the source."""
+    return InferredType("crowd", inferred.line, file=inferred.file) if len(inferred.children) > MAX_KEYS else inferred
 
 
 def _promote(a: InferredType, b: InferredType) -> pa.DataType | None:
@@ -115,7 +115,7 @@ def _promote(a: InferredType, b: InferredType) -> pa.DataType | None:
     types = [arrow_type(a, ""), arrow_type(b, "")]
     if types[0] == types[1]:
         return types[0]
-    families = {_family(type) for type in types}
+    families = {_family(dtype) for dtype in types}
     if families == {"int", "float"}:
         return None if a.is_wide() or b.is_wide() else pa.float64()
     if len(families) > 1:  # Arrow would turn text into bytes, and decimals into floats
@@ -123,36 +123,38 @@ def _promote(a: InferredType, b: InferredType) -> pa.DataType | None:
     if pa.uint64() in types and any(map(pa.types.is_signed_integer, types)):
         return pa.decimal128(38, 0)
     try:
-        schemas = [pa.schema([("", type)]) for type in types]
+        schemas = [pa.schema([("", dtype)]) for dtype in types]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         return None
 
 
-def _family(type: pa.DataType) -> str:
-    if pa.types.is_integer(type):
+def _family(dtype: pa.DataType) -> str:
+    if pa.types.is_integer(dtype):
         return "int"
-    if pa.types.is_floating(type):
+    if pa.types.is_floating(dtype):
         return "float"
-    return "text" if type in (pa.string(), pa.large_string()) else "other"
+    return "text" if dtype in (pa.string(), pa.large_string()) else "other"
 
 
-def arrow_type(shape: InferredType, path: str) -> pa.DataType:
-    """The type to read a shape as, or a TypeError with a sentence on the column at `path`."""
-    if shape.kind == "clash":
-        raise TypeError(f"Column {path!r} is {shape.children['first']} but {shape.children['second']}.")
-    if shape.kind == "crowd":
-        raise TypeError(f"Column {path!r} has over {MAX_KEYS:,} different keys ({shape.file}, line {shape.line}).")
-    if shape.kind == "struct":
-        return pa.struct([(name, arrow_type(child, f"{path}.{name}")) for name, child in shape.children.items()])
-    if shape.kind == "list":
-        return pa.list_(arrow_type(shape.children["item"], f"{path}[]"))
-    if shape.kind == "int":
-        if max(-shape.low, shape.high) <= 2:
+def arrow_type(inferred: InferredType, path: str) -> pa.DataType:
+    """The Arrow type to read a column as, or a TypeError with a sentence on the column at `path`."""
+    if inferred.kind == "clash":
+        raise TypeError(f"Column {path!r} is {inferred.children['first']} but {inferred.children['second']}.")
+    if inferred.kind == "crowd":
+        raise TypeError(
+            f"Column {path!r} has over {MAX_KEYS:,} different keys ({inferred.file}, line {inferred.line})."
+        )
+    if inferred.kind == "struct":
+        return pa.struct([(name, arrow_type(child, f"{path}.{name}")) for name, child in inferred.children.items()])
+    if inferred.kind == "list":
+        return pa.list_(arrow_type(inferred.children["item"], f"{path}[]"))
+    if inferred.kind == "int":
+        if max(-inferred.low, inferred.high) <= 2:
             return pa.int64()
-        if max(-shape.low, shape.high) == 5:
-            raise TypeError(f"Column {path!r} has an integer of over 38 digits in {shape.file}.")
-        return pa.uint64() if (shape.low, shape.high) == (0, 3) else pa.decimal128(38, 0)
-    if shape.kind == "null" and shape.cell:
+        if max(-inferred.low, inferred.high) == 5:
+            raise TypeError(f"Column {path!r} has an integer of over 38 digits in {inferred.file}.")
+        return pa.uint64() if (inferred.low, inferred.high) == (0, 3) else pa.decimal128(38, 0)
+    if inferred.kind == "null" and inferred.cell:
         return pa.string()
-    return shape.type if shape.kind == "arrow" else _PLAIN[shape.kind]
+    return inferred.type if inferred.kind == "arrow" else _PLAIN[inferred.kind]

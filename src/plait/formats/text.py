@@ -5,18 +5,18 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from plait.formats.base import Ints, ScanOptions
 from plait.formats.inference import InferredType
 from plait.formats.records import LF, Checked, Details, Records, TextFormat, positions
+from plait.order.hashing import Ints
 
 
 class Text(TextFormat):
     name = "text"
     suffixes = (".txt", ".text", ".md", ".log")
 
-    def check(self, run: Records, lines: Ints, seen: InferredType, details: Details, rules: ScanOptions) -> Checked:
+    def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         line = int(lines[0])
-        return InferredType("struct", line, {"text": InferredType("string", line)}), run.encoding_faults()
+        return InferredType("struct", line, {"text": InferredType("string", line)}), records.encoding_faults()
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         text = bytes(data) if data[-1] == LF else bytes(data) + b"\n"

@@ -17,12 +17,10 @@ def visible(text: object) -> str:
 
 
 @contextmanager
-def progress(
-    description: str, total: float | None = None, *, in_bytes: bool = False
-) -> Iterator[Callable[[float], None]]:
-    """Draws a bar on standard error, if that is a terminal. Yields `advance(amount)`, which any thread may call."""
+def progress(description: str, total: float | None = None, *, in_bytes: bool = False) -> Iterator[Callable[..., None]]:
+    """Draws a bar on standard error, if that is a terminal. Yields `advance(amount, note)` for any thread to call."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda amount: None
+        yield lambda amount, note="": None
         return
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TextColumn
@@ -33,4 +31,4 @@ def progress(
     title = TextColumn("{task.description}", markup=False)
     with Progress(title, *columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(visible(description), total=total)
-        yield lambda amount: bar.advance(task, amount)
+        yield lambda amount, note="": bar.update(task, advance=amount, description=visible(description + note))

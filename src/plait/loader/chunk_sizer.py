@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from plait.core.context import Context
+from plait.core import Context
 
 # A chunk grows until it reaches one of these. Each reader of a source adds a fixed cost, and so raises the limits.
 _MOST_STEPS = 4096

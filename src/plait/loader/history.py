@@ -13,8 +13,8 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from plait.core import Context, Field, SourcePath, Step, name_of
-from plait.core.context import BatchSchedule, Retired, WeightPhases, from_step
+from plait.core import Context, Field, Retired, SourcePath, Step, WeightPhases, from_step, name_of
+from plait.core.context import BatchSchedule
 from plait.core.iterate import size_of
 from plait.errors import StateError
 from plait.runtime.runtime import Runtime

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Cursors, SourcePath
-from plait.core.protocols import losses_between
+from plait.core import Cursors, SourcePath, losses_between
 from plait.errors import ConfigError, StateError
 from plait.loader.chunks import EpochEnd, read_chunks
 from plait.loader.epoch import Epoch

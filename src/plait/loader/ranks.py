@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core.step import Step
+from plait.core import Step
 from plait.errors import ConfigError, SharedLanesWarning, whole_number, wrong
 from plait.order.hashing import Ints
 from plait.runtime.launchers import launched_tasks

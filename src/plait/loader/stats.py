@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Cursors, Indexed, SourcePath, Step, name_of
-from plait.core.context import from_step
-from plait.core.protocols import losses_between
+from plait.core import Cursors, Indexed, SourcePath, Step, from_step, losses_between, name_of
 from plait.loader.chunks import ChunkMetadata
 from plait.loader.epoch import Epoch
 from plait.order.grouping import ranges

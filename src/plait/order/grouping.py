@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 import numpy as np
 
 from plait.order.hashing import Ints
@@ -22,34 +20,27 @@ def groups(labels: Ints) -> list[tuple[int, Ints]]:
     if low == high:
         return [(low, np.arange(len(labels)))]
     order = sort_labels(labels - low if low else labels, high - low + 1)
-    ordered = labels[order]
-    ends = (ordered[1:] != ordered[:-1]).nonzero()[0]
-    edges = pairwise([0, *(ends + 1).tolist(), len(labels)])
-    return [
-        (name, order[start:stop]) for name, (start, stop) in zip([*ordered[ends].tolist(), high], edges, strict=True)
-    ]
+    return [(label, order[where]) for label, where in _slices(labels[order])]
 
 
-def runs(labels: Ints) -> tuple[Ints | slice, list[tuple[int, slice]]]:
-    """Like `groups`, as one index that puts equal labels side by side, and each label's run under that index.
+def side_by_side(labels: Ints) -> tuple[Ints | slice, list[tuple[int, slice]]]:
+    """Like `groups`, as one index that puts equal labels side by side, and each label's slice under that index.
 
     Labels that lie side by side already are not sorted, and the index is then a slice, which copies nothing.
     """
-    order: Ints | slice = slice(None)
-    low, high, ends = int(labels.min()), int(labels.max()), _ends(labels)
-    if len(ends) > high - low + 1 or len(set(labels[ends - 1].tolist())) < len(ends):
-        order = sort_labels(labels - low, high - low + 1)
-        labels = labels[order]
-        ends = _ends(labels)
-    stops = ends.tolist()
-    return order, list(zip(labels[ends - 1].tolist(), map(slice, [0, *stops], stops), strict=True))
+    low, high = int(labels.min()), int(labels.max())
+    if np.count_nonzero(labels[1:] != labels[:-1]) <= high - low:  # else some label must come in two places
+        slices = _slices(labels)
+        if len(dict(slices)) == len(slices):
+            return slice(None), slices
+    order = sort_labels(labels - low, high - low + 1)
+    return order, _slices(labels[order])
 
 
-def _ends(labels: Ints) -> Ints:
-    """Where each run of equal labels stops."""
-    last = np.ones(len(labels), bool)
-    np.not_equal(labels[1:], labels[:-1], out=last[:-1])
-    return last.nonzero()[0] + 1
+def _slices(labels: Ints) -> list[tuple[int, slice]]:
+    """Each stretch of equal labels."""
+    starts = [0, *((labels[1:] != labels[:-1]).nonzero()[0] + 1).tolist()]
+    return list(zip(labels[starts].tolist(), map(slice, starts, [*starts[1:], len(labels)]), strict=True))
 
 
 def distinct(labels: Ints) -> tuple[Ints, Ints]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.order.grouping import groups, offsets_of, runs
+from plait.order.grouping import groups, offsets_of, side_by_side
 from plait.order.hashing import Ints, hashes, key_of, permutation
 
 
@@ -91,7 +91,7 @@ class SourceOrder:
     def _places(self, passes: Ints, positions: Ints) -> tuple[Ints, list[Visit]]:
         """Where each position's row lies in its pass's block order, and the visits, oldest pass first."""
         offsets = positions // self._lanes
-        order, lanes = runs((passes - offsets) * self._lanes + positions)
+        order, lanes = side_by_side((passes - offsets) * self._lanes + positions)
         offsets, starts = offsets[order], [where.start for _, where in lanes]
         lows, highs = (extreme.reduceat(offsets, starts).tolist() for extreme in (np.minimum, np.maximum))
         visits, cuts = [], []

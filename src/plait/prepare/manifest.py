@@ -10,8 +10,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from plait.core.context import name_of
-from plait.core.step import Step
+from plait.core import Step, name_of
 from plait.errors import ConfigError, DataError
 from plait.prepare.folder import Folder
 from plait.steps.mix import Mix

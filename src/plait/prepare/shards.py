@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from plait.core.context import Context
-from plait.core.protocols import Reader
+from plait.core import Context, Reader
 from plait.errors import DataError, RowError, first_bad_row
 from plait.formats.arrow import Arrow
-from plait.formats.base import MIB, ScanOptions
+from plait.formats.base import ScanOptions
 from plait.formats.schema import conform
+from plait.io.file import MIB
 from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema
+from plait.rows import Rows
 from plait.rows.buffers import is_list, offsets_in
-from plait.rows.table import Rows
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
 _SAMPLE_ROWS = 32  # that size the first block; each later one is sized by the one before

@@ -11,16 +11,14 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from plait.core.context import Context
-from plait.core.protocols import Cursors, Reader, Streaming, losses_between
-from plait.core.step import RowWise, Step, Traits, Transform
+from plait.core import Context, Cursors, Reader, RowWise, Step, Streaming, Traits, Transform, losses_between
 from plait.errors import DataError
 from plait.order.grouping import offsets_of
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
 from plait.prepare.tasks import Task, lengths_name
+from plait.rows import Rows
 from plait.rows.buffers import to_arrow
-from plait.rows.table import Rows
 from plait.runtime.runtime import Runtime
 from plait.sources.base import Place, Source
 from plait.steps.filter import Filter

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from plait.core.context import Context
-from plait.core.protocols import Reader, Streaming, losses_between
-from plait.core.step import Step
+from plait.core import Context, Reader, Step, Streaming, losses_between
 from plait.errors import DataError
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard

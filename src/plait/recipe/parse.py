@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from plait.core.context import name_of
+from plait.core import name_of
 from plait.dataset import Dataset, PathLike, mix, read
 from plait.errors import ConfigError, one_of, suggest, whole_number
 from plait.loader.batches import FORMATS

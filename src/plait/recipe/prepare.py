@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from plait.core.context import SourcePath, name_of
+from plait.core import SourcePath, name_of
 from plait.errors import ConfigError
 from plait.prepare.build import Engine
 from plait.prepare.cache import cached

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.core.context import Context
-from plait.core.step import Columns, RowWise
-from plait.rows import column_of
-from plait.rows.table import Rows
+from plait.core import Columns, Context, RowWise
+from plait.rows import Rows, column_of
 from plait.steps.tokenize import TOKENS
 
 if TYPE_CHECKING:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from plait.core.context import Context
-from plait.core.protocols import Bound
-from plait.core.step import Columns, RowWise, Step
+from plait.core import Bound, Columns, Context, RowWise, Step
 from plait.errors import ConfigError
-from plait.rows.table import Rows
+from plait.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)

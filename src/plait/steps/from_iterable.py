@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Context, Cursors, Field, Marks, Reader, Step, Streaming, Traits
-from plait.core.protocols import marks_of
+from plait.core import Context, Cursors, Field, Marks, Reader, Step, Streaming, Traits, marks_of
 from plait.errors import ConfigError, DataError, PlaitError, RowError, StateError
 from plait.io.cancel import check_cancelled
 from plait.rows import Origins, Rows

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core.step import Step
+from plait.core import Step
 from plait.errors import ConfigError, DataError, first_bad_row
 from plait.rows.buffers import to_arrow
 from plait.rows.objects import UNTYPED, typed

@@ -8,12 +8,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plait.core.context import Context, SourcePath, name_of
-from plait.core.protocols import COUNTERS, Bound, Cursors, Field, Indexed, Marks, Reader, Slots, Streaming
-from plait.core.step import Step, Traits, Transform
+from plait.core import (
+    COUNTERS,
+    Bound,
+    Context,
+    Cursors,
+    Field,
+    Indexed,
+    Marks,
+    Reader,
+    Slots,
+    SourcePath,
+    Step,
+    Streaming,
+    Traits,
+    Transform,
+    name_of,
+)
 from plait.errors import DataError, StateError
 from plait.order.hashing import Ints
-from plait.rows.table import Rows
+from plait.rows import Rows
 
 _ENDLESS = 2**24  # pass numbers set aside for an endless repeat in each pass of a repeat around it
 

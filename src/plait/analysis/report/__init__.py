@@ -12,7 +12,7 @@ from plait.analysis.peek import decoded_rows
 from plait.analysis.plan import plan_of
 from plait.analysis.probes import Tap, lineages
 from plait.analysis.report.page import Trial, page
-from plait.core.context import Context, name_of
+from plait.core import Context, name_of
 from plait.dataset import Dataset
 from plait.io.progress import progress
 from plait.loader.loader import Loader

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.analysis.report.markup import Markup, tag
-from plait.core.context import SourcePath, name_of
-from plait.core.step import Step
+from plait.core import SourcePath, Step, name_of
 from plait.order.hashing import Ints
 from plait.steps.mix import Mix
 from plait.steps.read import Read

@@ -12,8 +12,7 @@ from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
 from plait.analysis.wording import clipped, counted
-from plait.core.context import name_of
-from plait.core.step import Step
+from plait.core import Step, name_of
 
 _COLOURS = ("#3b6fd4", "#d9730d", "#1f9470", "#c2447f", "#7d5bd0", "#9a8410", "#1a8fb0", "#c9453a")
 _GREY = "#8b94a3"  # for the smaller sources, when no colour is left

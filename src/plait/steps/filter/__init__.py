@@ -9,8 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Context, Marks, Reader, StarvationGuard, Step, StepReader, Streaming, Traits, Transform
-from plait.core.protocols import marks_with
+from plait.core import (
+    Context,
+    Marks,
+    Reader,
+    StarvationGuard,
+    Step,
+    StepReader,
+    Streaming,
+    Traits,
+    Transform,
+    marks_with,
+)
 from plait.errors import ConfigError, RowError
 from plait.order.hashing import Ints
 from plait.rows import Rows

@@ -11,10 +11,8 @@ import pyarrow as pa
 
 from plait.errors import RowError, first_bad_row
 from plait.order.hashing import Ints
+from plait.rows import ArrowColumn, ObjectColumn, Rows
 from plait.rows.buffers import to_arrow, to_numpy
-from plait.rows.column import ArrowColumn
-from plait.rows.objects import ObjectColumn
-from plait.rows.table import Rows
 from plait.steps.filter.formula import Formula
 
 _NUMBER = "\0row"  # a column name that no file has

@@ -7,13 +7,27 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
-from plait.core.protocols import Bound, Cursors, Field, Indexed, Marks, Reader, Streaming
-from plait.core.step import Step, Traits
+from plait.core import (
+    Bound,
+    Context,
+    Cursors,
+    Field,
+    Indexed,
+    Marks,
+    Reader,
+    Retired,
+    SourcePath,
+    Step,
+    Streaming,
+    Traits,
+    WeightPhases,
+    from_step,
+    name_of,
+)
 from plait.errors import StateError, wrong
-from plait.rows.table import Rows
+from plait.rows import Rows
 from plait.steps.mix.columns import Conformer, joint_columns
-from plait.steps.mix.draws import MixDraws, MixOptions, runs_forever
+from plait.steps.mix.draws import Mixing, MixOptions, runs_forever
 from plait.steps.mix.indexed import indexed_mix
 from plait.steps.mix.streaming import NOTE, streaming_mix
 
@@ -113,24 +127,24 @@ class Mix(Step):
                 "step depends on the data. Only a mix that is followed by no filter, pack or repeat can change: "
                 "pack first, then mix."
             )
-        plan = MixDraws(context, names, phases, self.options)
+        mixing = Mixing(context, names, phases, self.options)
         conformer = Conformer(self.sources, self.traits.columns, self.label)
         contexts, bound = [], []
         for index, name in enumerate(names):
             source = self.sources.get(name)
-            contexts.append(plan.source_context(index, timed=source is None or self._can_time(source)))
+            contexts.append(mixing.source_context(index, timed=source is None or self._can_time(source)))
             bound.append(
                 source.bind(contexts[-1]).then(conformer.of(name)) if source else _absent(contexts[-1], retired[name])
             )
-        plan.set_sizes([each.size for each in bound])
+        mixing.set_sizes([each.size for each in bound])
 
         indexed = [each for each in bound if isinstance(each, Indexed)]
         if self.traits.indexed and len(indexed) == len(bound):
-            return indexed_mix(plan, indexed)
+            return indexed_mix(mixing, indexed)
         if self.options.by == "tokens":  # it looks at the lengths of the same rows again and again
             bound = [each.then(Rows.decoded) for each in bound]
         streams = [each.stream(own) for each, own in zip(bound, contexts, strict=True)]
-        return replace(streaming_mix(plan, streams), size=self.traits.size if len(phases) == 1 else None)
+        return replace(streaming_mix(mixing, streams), size=self.traits.size if len(phases) == 1 else None)
 
     def _can_time(self, source: Step) -> bool:
         """Whether a source can be given a clock: it never ends, and its offset follows from the step alone."""

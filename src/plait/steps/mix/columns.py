@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pyarrow as pa
 
-from plait.core.step import Columns, Step
+from plait.core import Columns, Step
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of

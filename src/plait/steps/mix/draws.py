@@ -25,7 +25,7 @@ def runs_forever(phases: Sequence[Weights], endless: Sequence[bool], options: Mi
     return all(enough(ends for ends, weight in zip(endless, phase, strict=True) if weight) for phase in phases)
 
 
-class MixDraws:
+class Mixing:
     """A mix by row has a sequence of draws for each lane. A mix by batch has one, with a draw for each step."""
 
     def __init__(self, context: Context, names: Sequence[str], phases: WeightPhases, options: MixOptions) -> None:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core.context import SourcePath
-from plait.core.protocols import Indexed, Progress, Slots
-from plait.order.grouping import groups, runs
+from plait.core import Indexed, Slots, SourcePath
+from plait.core.protocols import Progress
+from plait.order.grouping import groups, side_by_side
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER, Mixer
 from plait.order.shuffle import lane_size
-from plait.rows.table import Rows
-from plait.steps.mix.draws import MixDraws
+from plait.rows import Rows
+from plait.steps.mix.draws import Mixing
 
 
 class Dealt(NamedTuple):
@@ -25,40 +25,40 @@ class Dealt(NamedTuple):
     positions: Ints  # in the source
 
 
-def indexed_mix(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
-    return _by_batch(plan, sources) if plan.by_batch else _by_row(plan, sources)
+def indexed_mix(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
+    return _by_batch(mixing, sources) if mixing.by_batch else _by_row(mixing, sources)
 
 
-def _by_row(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
-    lanes, turns = plan.context.lanes, np.array(plan.turns)
+def _by_row(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
+    lanes, turns = mixing.context.lanes, np.array(mixing.turns)
 
     def deal(slots: Slots) -> Dealt:
         offsets = slots.positions // lanes
         lane_of = slots.positions - offsets * lanes
-        order, which, taken = _dealt(plan, slots.passes * lanes + lane_of, offsets)
+        order, which, taken = _dealt(mixing, slots.passes * lanes + lane_of, offsets)
         lane_of = (lane_of[order] - turns[which]) % lanes if turns.any() else lane_of[order]
         return Dealt(order, which, taken * lanes + lane_of)
 
     def given(positions: int) -> Ints:
-        each = [plan.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in range(lanes)]
+        each = [mixing.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in range(lanes)]
         total: Ints = np.sum(each, axis=0)
         return total
 
-    if plan.endless:
+    if mixing.endless:
         size = NEVER
-    elif len(plan.weights) == 1 and plan.options.until == "all":
-        size = sum(size for size, weight in zip(plan.sizes, plan.weights[0][1], strict=True) if weight)
+    elif len(mixing.weights) == 1 and mixing.options.until == "all":
+        size = sum(size for size, weight in zip(mixing.sizes, mixing.weights[0][1], strict=True) if weight)
     else:
-        size = plan.mixer(0, 0).end()  # such a mix has one lane
+        size = mixing.mixer(0, 0).end()  # such a mix has one lane
     return Indexed(None if size >= NEVER else size, _fetcher(sources, deal), _progress(sources, given))
 
 
-def _by_batch(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
-    batches, sizes, mixer = plan.context.batches, np.array(plan.sizes), plan.mixer(0, 0)
+def _by_batch(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
+    batches, sizes, mixer = mixing.context.batches, np.array(mixing.sizes), mixing.mixer(0, 0)
 
     def deal(slots: Slots) -> Dealt:
         steps, within = batches.locate(slots.positions)
-        order, which, taken = _dealt(plan, slots.passes * plan.context.lanes, steps - batches.first_step)
+        order, which, taken = _dealt(mixing, slots.passes * mixing.context.lanes, steps - batches.first_step)
         return Dealt(order, which, taken + within[order])
 
     def filled(starts: Ints) -> Ints:
@@ -69,26 +69,26 @@ def _by_batch(plan: MixDraws, sources: Sequence[Indexed]) -> Indexed:
     def given(positions: int) -> Ints:
         return mixer.given(batches.step_at(positions) - batches.first_step)
 
-    end = NEVER if plan.endless else mixer.end()
+    end = NEVER if mixing.endless else mixer.end()
     size = None if end == NEVER else batches.position(batches.first_step + end)
-    return Indexed(size, _fetcher(sources, deal), _progress(sources, given), filled, _short_rows(plan, mixer))
+    return Indexed(size, _fetcher(sources, deal), _progress(sources, given), filled, _short_rows(mixing, mixer))
 
 
-def _short_rows(plan: MixDraws, mixer: Mixer) -> int:
-    step, size = plan.context.batches.phases[-1]
-    left = np.array(plan.sizes) - mixer.given(step - plan.context.first_step)
-    drawn = np.any([weights for _, weights in plan.weights], axis=0) & (np.array(plan.sizes) < NEVER)
+def _short_rows(mixing: Mixing, mixer: Mixer) -> int:
+    step, size = mixing.context.batches.phases[-1]
+    left = np.array(mixing.sizes) - mixer.given(step - mixing.context.first_step)
+    drawn = np.any([weights for _, weights in mixing.weights], axis=0) & (np.array(mixing.sizes) < NEVER)
     return int((left % size)[drawn].sum())
 
 
-def _dealt(plan: MixDraws, labels: Ints, offsets: Ints) -> Dealt:
+def _dealt(mixing: Mixing, labels: Ints, offsets: Ints) -> Dealt:
     """For each offset, the source drawn and its rows before that. A label is pass * lanes + lane."""
-    order, lanes = runs(labels)
+    order, lanes = side_by_side(labels)
     offsets, which, taken = offsets[order], np.empty_like(offsets), np.empty_like(offsets)
     for label, places in lanes:
-        pass_, lane = divmod(label, plan.context.lanes)
+        pass_, lane = divmod(label, mixing.context.lanes)
         start, stop = int(offsets[places].min()), int(offsets[places].max()) + 1
-        sources, before = plan.mixer(lane, pass_).deal(start, stop)
+        sources, before = mixing.mixer(lane, pass_).deal(start, stop)
         wanted = offsets[places] - start
         which[places], taken[places] = sources[wanted], before[wanted]
     return Dealt(order, which, taken)

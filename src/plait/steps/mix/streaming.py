@@ -12,42 +12,42 @@ from itertools import pairwise
 
 import numpy as np
 
-from plait.core.protocols import Cursors, Field, Marks, Reader, Streaming
+from plait.core import Cursors, Field, Marks, Reader, Streaming
 from plait.errors import RowError
 from plait.order.draws import Weights
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
-from plait.rows.table import Rows
-from plait.steps.mix.draws import MixDraws
+from plait.rows import Rows
+from plait.steps.mix.draws import Mixing
 
 NOTE = "note"
 
 
-def streaming_mix(plan: MixDraws, sources: Sequence[Streaming]) -> Streaming:
-    context = plan.context
+def streaming_mix(mixing: Mixing, sources: Sequence[Streaming]) -> Streaming:
+    context = mixing.context
     fields = [Field(context.path, "offset", context.share)]
-    for name, source in zip(plan.names, sources, strict=True):
+    for name, source in zip(mixing.names, sources, strict=True):
         fields += [Field((*context.path, name), NOTE), *source.fields]
-    reader = _ByTokens if plan.options.by == "tokens" else _ByBatch if plan.by_batch else _ByRows
-    return Streaming(tuple(fields), lambda *where: reader(plan, sources, *where))
+    reader = _ByTokens if mixing.options.by == "tokens" else _ByBatch if mixing.by_batch else _ByRows
+    return Streaming(tuple(fields), lambda *where: reader(mixing, sources, *where))
 
 
 class _ByRows(Reader):
-    def __init__(self, plan: MixDraws, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors) -> None:
+    def __init__(self, mixing: Mixing, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors) -> None:
         super().__init__(cursor)
-        self.plan, self.lane, self.pass_ = plan, lane, pass_
+        self.mixing, self.lane, self.pass_ = mixing, lane, pass_
         edges = 1 + offsets_of(np.array([1 + len(source.fields) for source in sources]))
         self.offset, self.notes = int(cursor[0]), cursor[edges[:-1]].astype(np.int64)
         self.readers = [
-            source.open((lane - turn) % plan.context.lanes, pass_, cursor[start + 1 : stop])
-            for source, turn, (start, stop) in zip(sources, plan.turns, pairwise(edges.tolist()), strict=True)
+            source.open((lane - turn) % mixing.context.lanes, pass_, cursor[start + 1 : stop])
+            for source, turn, (start, stop) in zip(sources, mixing.turns, pairwise(edges.tolist()), strict=True)
         ]
-        self._phases = plan.phases(lane)
+        self._phases = mixing.phases(lane)
 
     def choose(self, weights: Weights, count: int) -> tuple[Ints, Ints | None]:
         """The sources of up to `count` rows, none at the end, and what each row adds to its source's note."""
         while any(live := tuple(0.0 if left else each for each, left in zip(weights, self.notes, strict=True))):
-            which = self.plan.draws(self.lane, self.pass_, live).sources(self.offset, self.offset + count)
+            which = self.mixing.draws(self.lane, self.pass_, live).sources(self.offset, self.offset + count)
             filled = count
             for source, places in groups(which):
                 ready = len(self.readers[source].peek(len(places)))
@@ -55,7 +55,7 @@ class _ByRows(Reader):
             if filled:
                 return which[:filled], None
             self.readers[which[0]].read(1)  # counts what it dropped at its end
-            if self.plan.options.until == "first":
+            if self.mixing.options.until == "first":
                 break
             self.notes[which[0]] = 1
         return np.empty(0, np.int64), None
@@ -102,11 +102,11 @@ class _ByBatch(_ByRows):
     """Its sources are endless, so the draws never depend on the data."""
 
     def choose(self, weights: Weights, count: int) -> tuple[Ints, Ints | None]:
-        context = self.plan.context
+        context = self.mixing.context
         steps = (
             context.batches.locate(np.arange(self.offset, self.offset + count) * context.lanes)[0] - context.first_step
         )
-        drawn = self.plan.draws(0, self.pass_, weights).sources(int(steps[0]), int(steps[-1]) + 1)
+        drawn = self.mixing.draws(0, self.pass_, weights).sources(int(steps[0]), int(steps[-1]) + 1)
         return drawn[steps - steps[0]], None
 
 
@@ -127,7 +127,7 @@ class _ByTokens(_ByRows):
             means[source] = float(lengths.mean()) if len(lengths) else np.inf
             ends = self.notes[source] + offsets_of(lengths)
             # Past the last document seen, nothing is known to be in order. A gain of 0 marks that point.
-            unseen = int(len(lengths) == asked or self.plan.options.until == "first")
+            unseen = int(len(lengths) == asked or self.mixing.options.until == "first")
             points.append(np.append((ends[:-1] + ends[1:]) / 2, ends[-1:][:unseen]) / weights[source])
             gains.append(np.append(lengths, np.zeros(unseen, np.int64)))
             sources.append(np.full(len(gains[-1]), source))
@@ -146,7 +146,7 @@ class _ByTokens(_ByRows):
         column = rows.columns.get("input_ids")
         lengths = np.full(1, -1) if column is None else column.lengths()
         if lengths.min() < 0:
-            with self.plan.context.locate_errors(rows):
+            with self.mixing.context.locate_errors(rows):
                 raise RowError(int(lengths.argmin()), 'mix(by="tokens") needs a list in input_ids.')
         # An empty document counts as one token, or a source of them would never yield its turn.
         return np.maximum(lengths, 1)

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from plait.core.context import WeightPhases
-from plait.core.step import Step
+from plait.core import Step, WeightPhases
 from plait.errors import ConfigError, suggest, whole_number, wrong
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Marks, Reader, StarvationGuard, StepReader
-from plait.core.protocols import marks_of, marks_with
+from plait.core import Marks, Reader, StarvationGuard, StepReader, marks_of, marks_with
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows import Rows

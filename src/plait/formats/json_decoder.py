@@ -1,0 +1,73 @@
+"""Parsing JSON lines that a scan has found good, as late as possible."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, cast
+
+import msgspec
+import pyarrow as pa
+
+from plait.formats.records import BOM
+from plait.io.file import KIB, MIB
+from plait.rows import Column, ObjectColumn, SpanColumn, column_of
+from plait.rows.spans import Copier
+from plait.rows.table import concat
+from plait.runtime.executor import parallel_map
+
+
+@dataclass(frozen=True)
+class JsonDecoder:
+    threads: int
+
+    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
+        lines = Copier(cast(SpanColumn, records))
+        # msgspec makes Python strings in one pass, where Arrow takes two. It holds the GIL, so it gets short pieces.
+        if for_python and set(schema.types) == {pa.string()}:
+            with suppress(ValueError):  # it refuses NaN, and some characters in a column's name
+                parser, pieces = _string_parser(*schema.names), pairwise(lines.cuts(256 * KIB))
+                rows = [row for piece in pieces for row in parser.decode_lines(lines.flat(*piece)[0].data)]
+                fields = (list(map(attrgetter(f"_{index}"), rows)) for index in range(len(schema)))
+                return [ObjectColumn.of(values, pa.string()) for values in fields]
+        edges = list(pairwise(lines.cuts(MIB)))
+        tables = list(parallel_map(lambda piece: parse_lines(lines.flat(*piece)[0].data, schema), edges, self.threads))
+        return [concat([column_of(table.column(index).chunk(0)) for table in tables]) for index in range(len(schema))]
+
+
+@lru_cache(64)
+def _string_parser(*names: str) -> msgspec.json.Decoder[Any]:
+    renamed = {f"_{index}": name for index, name in enumerate(names)}
+    fields: list[Any] = [(field, str | None, None) for field in renamed]
+    return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=renamed, gc=False))
+
+
+def parse_lines(data: bytes | memoryview, schema: pa.Schema) -> pa.Table:
+    try:
+        return read_with_arrow(data, schema)
+    except pa.ArrowException:  # it refuses NaN, repeated keys and a byte-order mark
+        text = bytes(data)
+        # Arrow keeps the sign of -0. So must this, or a value would depend on the lines that are parsed with it.
+        integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if b"-0" in text else None
+        lines = (line.removeprefix(BOM) for line in text.split(b"\n") if line)
+        return from_python([json.loads(line, parse_int=integer) for line in lines], schema)
+
+
+def read_with_arrow(data: bytes | memoryview, schema: pa.Schema | None = None) -> pa.Table:
+    from pyarrow import json as arrow_json
+
+    table = arrow_json.read_json(
+        pa.BufferReader(data),
+        arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        arrow_json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore"),
+    )
+    table.validate()  # some versions miscount the items of lists that start with a null
+    return table
+
+
+def from_python(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))])

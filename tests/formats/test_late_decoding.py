@@ -1,0 +1,90 @@
+"""JSON lines travel as they are stored, and are parsed after the shuffle and the rank's slice."""
+
+import json
+import math
+import os
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+from checker import check, column
+from support.files import batches, calls, sample, write
+
+import plait
+from plait.formats.json_decoder import JsonDecoder
+
+ROWS = [{"id": i, "text": f'row "{i}"\né', "tags": ["a"] * (i % 3), "input_ids": [i] * (i % 7)} for i in range(3000)]
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """Counts the lines that have been parsed."""
+    seen = calls(monkeypatch, JsonDecoder, "decode")
+    return lambda: sum(len(records) for _, records, *_ in seen)
+
+
+@pytest.mark.parametrize("format", ["numpy", "python", "arrow"])
+@pytest.mark.parametrize("columns", [["text"], None])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda rows: rows,
+        lambda rows: rows.shuffle_buffer(64),
+        lambda rows: plait.mix({"a": rows, "b": rows}, label="source").rename_columns({"text": "words"}),
+    ],
+    ids=["indexed", "streaming", "mixed"],
+)
+def test_a_rank_parses_only_its_own_rows_and_each_once(tmp_path, parsed, steps, columns, format):
+    rows = plait.read(write(tmp_path / "a.jsonl", ROWS), columns=columns).shuffle().repeat()
+    assert len(list(plait.Loader(steps(rows), 64, lanes=8, rank=3, world_size=8, steps=20, format=format))) == 20
+    assert parsed() == 20 * 8
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda rows: rows.map(dict),
+        lambda rows: rows.filter(lambda row: row["id"] % 2),
+        lambda rows: rows.filter(pc.field("id") > 5),
+        lambda rows: rows.tokenize("bytes"),
+        lambda rows: rows.pack(8),
+        lambda rows: rows.group_by_length(batches=4),
+        lambda rows: plait.mix({"a": rows}, {"a": 1}, by="tokens"),
+    ],
+    ids=["map", "filter", "expression", "tokenize", "pack", "group_by_length", "mix by tokens"],
+)
+def test_a_step_that_needs_values_parses_each_line_once_and_gives_what_parquet_gives(tmp_path, parsed, step):
+    found, expected = (batches(step(plait.read(write(tmp_path / name, ROWS)))) for name in ("a.jsonl", "a.parquet"))
+    assert found == expected and parsed() == len(ROWS)
+
+
+def test_encoded_rows_mix_with_other_schemas_and_formats(tmp_path):
+    sources = {
+        "ints": write(tmp_path / "a.jsonl", [{"text": "a", "n": i} for i in range(30)]),
+        "floats": write(tmp_path / "b.jsonl", [{"n": i + 0.5, "more": [i]} for i in range(30)]),
+        "table": write(tmp_path / "c.parquet", pa.table({"text": pa.array(["c"] * 30, pa.large_string())})),
+    }
+    late = {name: plait.read(path) for name, path in sources.items()}
+    early = {name: plait.from_rows(pa.Table.from_pylist(list(rows), rows.schema)) for name, rows in late.items()}
+    assert check(plait.mix(late).repeat(), 24, count=4) == batches(plait.mix(early).repeat(), 24, steps=4)
+
+
+@pytest.mark.parametrize("odd", ['{"s": "x", "other": NaN}', '{"s": 1, "s": "x"}', '\ufeff{"s": "x"}', '{"s": "x"}\r'])
+@pytest.mark.parametrize("name", ["s", 'a "quoted" name'])
+def test_lines_that_the_fast_parsers_refuse_change_no_value(tmp_path, odd, name):
+    lines = ['{"s": "a", "f": -0}', odd, '{"f": 0.5}', '{"s": null}', '{"s": "no line break"}']
+    path = write(tmp_path / "a.jsonl", "\n".join(lines).replace('"s"', json.dumps(name)))
+    texts = column(batches(plait.read(path, columns=[name]).repeat(2), 10), name)
+    assert texts == ["a", "x", None, None, "no line break"] * 2
+    for size in 1, 5:  # alone, and beside the odd line
+        assert math.copysign(1, batches(plait.read(path, columns=["f"]), size)[0]["f"][0]) == -1
+
+
+def test_rows_in_a_window_survive_their_file_being_cut(tmp_path):
+    path = write(tmp_path / "a.jsonl", sample(900, width=200))
+    with plait.Loader(plait.read(path).shuffle(), 10, prefetch=0, format="python") as loader:
+        served = list(islice(loader, 1))
+        os.truncate(path, 0)
+        served += loader
+    assert sorted(column(served, "text")) == sorted(row["text"] for row in sample(900, width=200))
