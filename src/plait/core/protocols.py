@@ -20,6 +20,7 @@ import numpy as np
 import numpy.typing as npt
 
 from plait.core.context import Context, Share, SourcePath
+from plait.io.cancel import check_cancelled
 from plait.order.hashing import Ints
 from plait.order.shuffle import lane_size
 from plait.rows import Rows
@@ -83,6 +84,7 @@ class Reader(ABC):
         parts = []
         missing = count - (len(self._rows) - self._used)
         while missing > 0 and not self._ended:
+            check_cancelled()
             part = self.more(missing)
             self._ended = part is None
             if part is not None and len(part[0]):

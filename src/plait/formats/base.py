@@ -119,7 +119,10 @@ class FileFormat(ABC):
         """A unit's rows, with at least those columns of `schema` that the file has. A giant's may come in parts."""
 
     def decoder(self, threads: int) -> Decoder | None:
-        """A format that has one is decoded late: blocks then hold its `records`, and the decoder makes their rows."""
+        """A format that has one is decoded late: a block holds its `records`, and the decoder makes their rows.
+
+        Its units' offsets must be in bytes, since local files are read ahead by those.
+        """
         return None
 
     def records(self, file: File, layout: FileLayout, unit: Unit) -> pa.Array:

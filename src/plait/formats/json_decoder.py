@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
-from operator import attrgetter
-from typing import Any, cast
+from itertools import islice, pairwise
+from typing import Any
 
-import msgspec
+import jiter
 import pyarrow as pa
 
 from plait.formats.records import BOM
-from plait.io.file import KIB, MIB
+from plait.io.file import MIB
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
 from plait.rows.spans import Copier
 from plait.rows.table import concat
 from plait.runtime.executor import parallel_map
+
+_SAMPLE = 8  # lines
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,25 @@ class JsonDecoder:
     threads: int
 
     def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
-        lines = Copier(cast(SpanColumn, records))
-        # msgspec makes Python strings in one pass, where Arrow takes two. It holds the GIL, so it gets short pieces.
-        if for_python and set(schema.types) == {pa.string()}:
-            with suppress(ValueError):  # it refuses NaN, and some characters in a column's name
-                parser, pieces = _string_parser(*schema.names), pairwise(lines.cuts(256 * KIB))
-                rows = [row for piece in pieces for row in parser.decode_lines(lines.flat(*piece)[0].data)]
-                fields = (list(map(attrgetter(f"_{index}"), rows)) for index in range(len(schema)))
-                return [ObjectColumn.of(values, pa.string()) for values in fields]
+        assert isinstance(records, SpanColumn)
+        if for_python and set(schema.types) == {pa.string()} and (strings := _strings(records, schema.names)):
+            return strings
+        lines = Copier(records)
         edges = list(pairwise(lines.cuts(MIB)))
         tables = list(parallel_map(lambda piece: parse_lines(lines.flat(*piece)[0].data, schema), edges, self.threads))
         return [concat([column_of(table.column(index).chunk(0)) for table in tables]) for index in range(len(schema))]
 
 
-@lru_cache(64)
-def _string_parser(*names: str) -> msgspec.json.Decoder[Any]:
-    renamed = {f"_{index}": name for index, name in enumerate(names)}
-    fields: list[Any] = [(field, str | None, None) for field in renamed]
-    return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=renamed, gc=False))
+def _strings(records: SpanColumn, names: list[str]) -> list[Column] | None:
+    """jiter makes Python strings in one pass, where Arrow takes two. None where Arrow is the better choice."""
+    values = (row.get(name) for row in map(jiter.from_json, map(bytes, records.views())) for name in names)
+    with suppress(ValueError):  # it refuses a byte-order mark, and values that are nested 200 deep
+        parsed = list(islice(values, _SAMPLE * len(names)))
+        # It also builds the fields that nobody asked for, so it pays only if the strings are much of each line.
+        if 3 * sum(map(len, filter(None, parsed))) > records.slice(0, _SAMPLE).nbytes:
+            parsed += values
+            return [ObjectColumn.of(parsed[index :: len(names)], pa.string()) for index in range(len(names))]
+    return None
 
 
 def parse_lines(data: bytes | memoryview, schema: pa.Schema) -> pa.Table:

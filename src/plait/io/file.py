@@ -52,6 +52,10 @@ class File(ABC):
     def map(self, offset: int, length: int) -> pa.Buffer:
         return pa.py_buffer(self.read(offset, length))
 
+    def hint(self, offset: int, length: int) -> bool:
+        """Asks the system to read these bytes ahead by itself. False if it cannot."""
+        return False
+
     def open(self) -> Any:
         """A seekable file for pyarrow."""
         return FileStream(self)

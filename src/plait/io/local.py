@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
@@ -85,6 +86,12 @@ class LocalFile(File):
 
     def map(self, offset: int, length: int) -> pa.Buffer:
         return self._use(_map, offset, length)
+
+    def hint(self, offset: int, length: int) -> bool:
+        with suppress(AttributeError, DataError):  # not every system has it, and the read reports a file's faults
+            self._use(lambda *where: os.posix_fadvise(*where, os.POSIX_FADV_WILLNEED), offset, length)
+            return True
+        return False
 
     def open(self) -> Any:
         def by_name(*_: int) -> Any:

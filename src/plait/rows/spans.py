@@ -6,7 +6,7 @@ together. This is the only file in which rows are reached by their addresses.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +106,13 @@ class SpanColumn(Column):
         addresses, _, owners = self.pieces.fields
         width = self.item_dtype.itemsize
         return [addresses[rows] + starts * width, lengths * width, owners[rows]]
+
+    def views(self) -> Iterator[memoryview]:
+        """Each row's bytes, where they lie. Each of the rows must be a single piece."""
+        addresses, sizes, owners = self.pieces.fields
+        starts = addresses - (base := int(addresses.min()))
+        memory = memoryview(pa.foreign_buffer(base, int((starts + sizes).max()), owners))
+        return map(memory.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
 
     def arrow(self) -> pa.Array:
         return Copier(self).copy(0, len(self))

@@ -33,7 +33,7 @@ class BlockSource(Protocol):
     remote: bool
 
     def load(self, block: int) -> pa.RecordBatch: ...
-    def is_zero_copy(self, block: int) -> bool: ...
+    def hint(self, block: int) -> bool: ...
     def is_mapped(self, block: int) -> bool: ...
 
 
@@ -127,7 +127,7 @@ class BlockStore:
             if block is not None:
                 return block
             block = self._blocks[id(source), index] = Block(self, source, int(index))
-        if not (source.in_memory or source.is_zero_copy(index)):
+        if not source.hint(index):
             with suppress(Cancelled):  # in a forked child, whoever asks for the rows loads them
                 (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
         return block

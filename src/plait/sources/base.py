@@ -36,9 +36,9 @@ class Source(ABC):
     in_memory = False  # `decode` only points at rows that are in memory anyway
     remote = False  # `decode` mostly waits for a network
 
-    def is_zero_copy(self, block: int) -> bool:
-        """Whether loading this block only points at a file's bytes, which is too little work to hand to a thread."""
-        return False
+    def hint(self, block: int) -> bool:
+        """Tells the source that a block will be loaded soon. True if that is then too little work for a thread."""
+        return self.in_memory
 
     def is_mapped(self, block: int) -> bool:
         """Whether this block's rows lie in a mapped file, and so outside the memory budget."""

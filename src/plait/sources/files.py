@@ -234,7 +234,14 @@ class FileSource(Source):
         first, last = self._first_block[number : number + 2].tolist()
         return index, unit, int(block) - first, last - first
 
+    def hint(self, block: int) -> bool:
+        if self._late_format is None:
+            return self.is_zero_copy(block)
+        index, unit, _, _ = self._locate(block)
+        return self._unpacked[index].hint(unit.offset, unit.length)
+
     def is_zero_copy(self, block: int) -> bool:
+        """Whether decoding this block only points at the file's bytes."""
         return bool(self._zero_copy[block])
 
     def is_mapped(self, block: int) -> bool:
