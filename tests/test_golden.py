@@ -50,7 +50,6 @@ def summed(dataset):
 
 
 def chats():
-    pytest.importorskip("jinja2")
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }};{% endfor %}"
     pairs = texts().map(lambda row: {"ask": row["text"], "say": row["text"] * 2})
     tokens = pairs.shuffle().chat("bytes", prompt="ask", response="say", template=template, max_length=30)

@@ -47,7 +47,8 @@ def test_python_and_arrow_batches_hold_the_table_s_values():
 
 
 def test_torch_batches_have_token_ids_as_int64():
-    torch = pytest.importorskip("torch")
+    import torch
+
     (batch,) = plait.Loader(plait.from_rows(TABLE), 3, format="torch")
     assert (batch["number"].dtype, batch["input_ids"][0].dtype) == (torch.int16, torch.int64)
     (batch,) = plait.Loader(plait.from_rows(TABLE).tokenize("bytes").pack(20, boundaries=True), 2, format="torch")

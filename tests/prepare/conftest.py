@@ -1,5 +1,3 @@
-from importlib.util import find_spec
-
 import pytest
 from support import caches, cluster
 
@@ -16,8 +14,6 @@ def bucket(s3_server):
 
 @pytest.fixture(scope="module")
 def ray_cluster():
-    if not find_spec("ray"):
-        pytest.skip("needs ray")
     with cluster.running() as env:
         yield env
 

@@ -151,7 +151,6 @@ def test_wrong_arguments_are_refused_at_once(build, message):
 
 
 def test_packing_warns_when_it_would_leave_out_a_chat_s_labels():
-    pytest.importorskip("jinja2")
     chats = plait.from_rows({"prompt": ["a"], "response": ["b"]})
     chats = chats.chat(
         "bytes", prompt="prompt", response="response", template="{{ messages | join(attribute='content') }}"
