@@ -13,19 +13,20 @@ from plait.core.iterate import read_dicts, read_whole, size_of
 from plait.errors import ConfigError, column_names, flag, one_of, whole_number, wrong
 from plait.rows import Rows
 from plait.steps.chat import ApplyChat
-from plait.steps.columns import Rename, Select
 from plait.steps.filter import Filter
 from plait.steps.from_iterable import FromIterable
 from plait.steps.from_rows import step_over
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.map import Map
 from plait.steps.mix import Mix
-from plait.steps.mix.draws import MixOptions
+from plait.steps.mix.mixing import MixOptions
 from plait.steps.mix.weights import Schedule, phases_of
 from plait.steps.pack import Pack
 from plait.steps.pack.packer import Packer
 from plait.steps.read import Read
+from plait.steps.rename_columns import Rename
 from plait.steps.repeat import Repeat
+from plait.steps.select_columns import Select
 from plait.steps.shuffle_buffer import BufferedShuffle
 from plait.steps.tokenize import Tokenize
 
@@ -47,7 +48,7 @@ class Dataset:
         return Dataset(self._step.shuffled(None if window is None else whole_number("window", window)))
 
     def shuffle_buffer(self, size: int) -> Dataset:
-        """Permutes runs of `size` rows, counted over all lanes. For packed rows and iterables."""
+        """Permutes `size` rows at a time, counted over all lanes. For packed rows and iterables."""
         return Dataset(BufferedShuffle(self._step, whole_number("size", size)))
 
     def repeat(self, times: int | None = None) -> Dataset:
@@ -219,7 +220,7 @@ def read(
 ) -> Dataset:
     """The rows of a file, folder, glob, URL, or a list of them. Scans the files now, or loads their catalog."""
     from plait.prepare.cache import read_cache
-    from plait.sources.files import open_files
+    from plait.sources.opening import open_files
 
     as_it_is = on_error == "raise" and all(each is None for each in (format, catalog, max_line_bytes, max_depth))
     if as_it_is and (stored := read_cache(paths, columns, storage_options)):

@@ -8,7 +8,7 @@ from checker import check, column
 from support.files import batches, jsonl, output, rows, sample, start, write
 
 import plait
-from plait.sources.files import open_files
+from plait.sources.opening import open_files
 
 BAD_LINES = {
     b'{"id": 0, "text": "\\ud800"}': "lone surrogate",

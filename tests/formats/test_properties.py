@@ -17,7 +17,7 @@ from support.files import encoded, rows, write
 import plait
 from plait.formats import records
 from plait.io.file import File
-from plait.sources.files import open_files
+from plait.sources.opening import open_files
 
 awkward_text = st.text(st.sampled_from('ab 1,;\t"\\\n\r[]{}:é\u2028😀\ufeff'), max_size=12)
 leaves = [st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), awkward_text]

@@ -20,7 +20,7 @@ from plait.formats.base import FileFormat, FileLayout, Unit
 from plait.formats.ranges import full_digest
 from plait.formats.registry import BUILT_IN, REGISTERED
 from plait.sources import catalog
-from plait.sources.files import open_files
+from plait.sources.opening import open_files
 
 TWO = {**ids_files("a", range(30), tag="first"), **ids_files("b", range(30, 60))}
 ROWS = [{"id": i, "tag": "first" if i < 30 else None} for i in range(60)]

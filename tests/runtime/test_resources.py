@@ -18,7 +18,8 @@ from plait.formats.parquet import Parquet
 from plait.io import disk_cache
 from plait.io.local import LocalFile
 from plait.runtime import blocks
-from plait.sources.files import FileSource, open_files
+from plait.sources.files import FileSource
+from plait.sources.opening import open_files
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and resource limits")
 

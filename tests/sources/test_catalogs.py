@@ -14,7 +14,8 @@ from support.files import calls, encoded, jsonl, output, rows, sample, start, st
 
 import plait
 from plait.sources import catalog
-from plait.sources.files import FileInfo, open_files
+from plait.sources.files import FileInfo
+from plait.sources.opening import open_files
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "reading"
 PINNED = {

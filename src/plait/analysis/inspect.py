@@ -11,7 +11,8 @@ import numpy as np
 from plait.analysis.wording import byte_size, counted
 from plait.dataset import Dataset
 from plait.errors import SkippedRecordsWarning
-from plait.sources.files import FileInfo, FileSource, open_files
+from plait.sources.files import FileInfo, FileSource
+from plait.sources.opening import open_files
 from plait.steps.read import Read
 
 

@@ -10,7 +10,7 @@ from plait.rows import Rows
 from plait.sources.base import Source
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.mix import Mix
-from plait.steps.mix.draws import MixOptions
+from plait.steps.mix.mixing import MixOptions
 from plait.steps.read import Read
 from plait.steps.repeat import Repeat
 from plait.steps.shuffle_buffer import BufferedShuffle

@@ -89,7 +89,7 @@ class LocalFile(File):
 
     def hint(self, offset: int, length: int) -> bool:
         with suppress(AttributeError, DataError):  # not every system has it, and the read reports a file's faults
-            self._use(lambda *where: os.posix_fadvise(*where, os.POSIX_FADV_WILLNEED), offset, length)
+            self._use(lambda fd, start, size: os.posix_fadvise(fd, start, size, os.POSIX_FADV_WILLNEED), offset, length)
             return True
         return False
 

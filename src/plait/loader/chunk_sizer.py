@@ -20,9 +20,8 @@ class ChunkSizer:
         """`handed` tells how many batches the caller has taken, if there is a caller."""
         self._handed = handed
         self._most_rows = _MOST_ROWS * max(1, len(context.sources) // 25)
-        self._most_bytes = min(
-            _MOST_BYTES + _BYTES_PER_READER * readers, max(context.runtime.blocks.memory / 8, _BYTES_PER_READER)
-        )
+        affordable = max(context.runtime.blocks.memory / 8, _BYTES_PER_READER)
+        self._most_bytes = min(_MOST_BYTES + _BYTES_PER_READER * readers, affordable)
         self._steps = self._wanted = 1  # of the last chunk, and of the next
         self._began, self._taken = time.perf_counter(), 0
         self._seconds, self._quickest = 0.0, float("inf")
@@ -41,7 +40,7 @@ class ChunkSizer:
     def end(self, steps: int, rows: int, size: float) -> None:
         """The chunk had so many steps, which kept so many rows and bytes alive."""
         self._steps, self._seconds = steps, time.perf_counter() - self._began
-        # The quickest chunk so far shows the fixed cost of one, which a longer chunk must make small.
+        # The quickest chunk so far is nearly all fixed cost. Chunks grow until that is a small part of their time.
         seconds, quickest = self._seconds, min(self._quickest, self._seconds)
         growth = 4 if seconds < 2 * quickest else 2 if seconds < _MOST_SECONDS + 8 * quickest else 1
         limits = _MOST_STEPS / steps, self._most_rows / rows, self._most_bytes / (size + 1)

@@ -26,7 +26,7 @@ _DEFAULTS = "the defaults"  # where the rank comes from when nothing gives it
 class Part(NamedTuple):
     """A rank's part of one batch."""
 
-    positions: Ints  # from the step's first; never empty, so that even an empty part has its columns
+    positions: Ints  # counted from the step's first. An empty part has a stand-in row, which gives it its columns
     size: int  # how many of them are handed over
     real: int  # how many of those are not padding
     first_slot: int
@@ -51,7 +51,11 @@ class Rank:
             )
 
     def part(self, batch_size: int, lanes: int, real: int, pad: bool) -> Part:
-        """Of a batch whose first `real` positions have rows. Lane l fills the l-th run of slots."""
+        """This rank's part of a batch whose first `real` positions have rows.
+
+        A batch's positions go to the lanes in turn, and its slots hold one lane after another. With 2 lanes and 6 rows,
+        slots 0 to 5 have the positions 0 2 4 1 3 5. A short batch of 4 rows closes up to 0 2 1 3.
+        """
         size = batch_size if pad else real
         start, stop = self.rank * size // self.world_size, (self.rank + 1) * size // self.world_size
         slots = np.arange(start, max(stop, start + 1))

@@ -63,7 +63,7 @@ def inverse(order: Ints) -> Ints:
 
 
 def offsets_of(sizes: Ints) -> Ints:
-    """Where each of these runs starts, and last where they end."""
+    """Lays things of these sizes end to end. Gives where each starts, and last where they end."""
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.add.accumulate(sizes, out=offsets[1:], dtype=np.int64)
     return offsets

@@ -35,7 +35,7 @@ class _Span:
     weights: Weights
     draws: Draws
     given: Ints  # each source's rows before the span
-    leaver: int | None  # the source that ends it, if not the next phase
+    leaver: int | None  # the source that runs out at its end; None if it ends because the next phase begins
 
 
 class Mixer:
@@ -122,7 +122,7 @@ class Mixer:
         turns = (left // unit if self._whole_units else -(-left // unit)).tolist()
         finite = [source for source, weight in enumerate(weights) if weight and self._sizes[source] < NEVER]
         leaver = None
-        # The likely leaver first: each of the others then costs one count, not a search.
+        # The source that is likely to run out first is searched first. Each other then needs one count, not a search.
         for source in sorted(finite, key=lambda source: turns[source] / weights[source]):
             offset = _offset_of_draw(draws, source, turns[source], start, stop, gallop=leaver is None)
             if offset < stop:

@@ -35,7 +35,7 @@ def lane_size(size: int, lane: int, lanes: int) -> int:
 
 
 def _cut(total: int, parts: int, index: int) -> int:
-    """Where part `index` starts when `total` is cut evenly. The first parts get the odd rows."""
+    """Where part `index` starts when `total` is cut evenly. The first parts get the leftover rows."""
     return index * (total // parts) + min(index, total % parts)
 
 

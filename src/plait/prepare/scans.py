@@ -18,7 +18,8 @@ from plait.prepare.build import Engine
 from plait.runtime.executor import parallel_map
 from plait.sources import catalog, listing
 from plait.sources.catalog import Catalog, Scan
-from plait.sources.files import FileSource, open_files
+from plait.sources.files import FileSource
+from plait.sources.opening import open_files
 
 _TASK_BYTES, _TASK_FILES = 32 * MIB, 64
 

@@ -1,4 +1,4 @@
-"""How a pipeline is cut into tasks. The cuts decide the shards, so they ignore who runs the tasks."""
+"""How a pipeline is cut into tasks. The cuts decide the shards, so they must not depend on the engine."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _DOUBLINGS, _TASKS_PER_DOUBLING = 8, 8
 
 
 def task_rows(step: Step, number: int) -> int:
-    """Tasks start small and grow, so a kill costs a ninth at most, and large data makes few files."""
+    """Tasks start small and grow. So a kill loses at most a ninth of the work done, and large data makes few files."""
     lengths = [each.packer.length for _, chain in step.walk() for each in chain if isinstance(each, Pack)]
     first = max(1, min(_FIRST_ROWS, _FIRST_TOKENS // max(lengths, default=1)))
     return first << min(_DOUBLINGS, number // _TASKS_PER_DOUBLING)
@@ -110,7 +110,7 @@ def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tup
 
 
 class _Blanks(Source):
-    in_memory = True  # zeros that nobody reads take none
+    in_memory = True  # its zeros are never touched, so they take no memory
 
     def __init__(self, folder: Folder, shards: Sequence[Shard]) -> None:
         self._work, self._names = folder / WORK, [lengths_name(shard.name) for shard in shards]

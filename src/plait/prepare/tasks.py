@@ -47,10 +47,10 @@ class Writer:
     step: Step
     folder: Folder
     with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
-    repairing: Mapping[str, Shard] = field(default_factory=dict)  # a finished cache's shards,
-    lost: Collection[str] = ()  # and the only ones to write again
+    repairing: Mapping[str, Shard] = field(default_factory=dict)  # all shards of a finished cache that has lost some
+    lost: Collection[str] = ()  # the names of those, which alone are written again
     _open: tuple[Context, Streaming] | None = field(default=None, init=False)
-    _reader: Reader | None = field(default=None, init=False)  # an iterable would replay if it were opened again
+    _reader: Reader | None = field(default=None, init=False)  # kept, or an iterable would start over
 
     def __call__(self, task: Task) -> Marker:
         if self._open is None:

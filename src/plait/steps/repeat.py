@@ -67,7 +67,7 @@ class Repeat(Transform):
         return self._indexed(upstream, context) if isinstance(upstream, Indexed) else self._streaming(upstream, context)
 
     def _indexed(self, upstream: Indexed, context: Context) -> Indexed:
-        """The passes lie end to end, dealt to the lanes in turn, so the odd rows go to each lane in turn."""
+        """The passes lie end to end and are dealt out as one sequence, so no lane always gets the leftover rows."""
         size, filled = upstream.size or 0, upstream.filled
 
         def fetch(slots: Slots) -> Rows:
@@ -126,7 +126,8 @@ class _Passes(Reader):
         return np.concatenate([[self._pass], self._reader.cursor])
 
     def _open(self, cursor: Cursors) -> Reader:
-        # Moving on by a lane with each pass spreads the odd rows, and any part that a filter empties.
+        # Each pass reads the next upstream lane. So no lane always gets the leftover rows, or a part of the data
+        # that a filter empties.
         lane = (self._lane + self._pass) % self._context.lanes
         return self._upstream.open(lane, self._first_pass + self._pass, cursor)
 

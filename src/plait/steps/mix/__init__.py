@@ -27,8 +27,8 @@ from plait.core import (
 from plait.errors import StateError, wrong
 from plait.rows import Rows
 from plait.steps.mix.columns import Conformer, joint_columns
-from plait.steps.mix.draws import Mixing, MixOptions, runs_forever
 from plait.steps.mix.indexed import indexed_mix
+from plait.steps.mix.mixing import Mixing, MixOptions, runs_forever
 from plait.steps.mix.streaming import NOTE, streaming_mix
 
 

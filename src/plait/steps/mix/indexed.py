@@ -14,13 +14,13 @@ from plait.order.hashing import Ints
 from plait.order.mixer import NEVER, Mixer
 from plait.order.shuffle import lane_size
 from plait.rows import Rows
-from plait.steps.mix.draws import Mixing
+from plait.steps.mix.mixing import Mixing
 
 
 class Dealt(NamedTuple):
-    """Slots, put lane by lane so that the sources need not sort them again."""
+    """Slots, each with its source. They are sorted by lane, so that the sources need not sort them again."""
 
-    order: Ints | slice  # does that
+    order: Ints | slice  # the index that sorted them
     sources: Ints
     positions: Ints  # in the source
 
@@ -30,13 +30,13 @@ def indexed_mix(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
 
 
 def _by_row(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
-    lanes, turns = mixing.context.lanes, np.array(mixing.turns)
+    lanes, rotations = mixing.context.lanes, np.array(mixing.rotations)
 
     def deal(slots: Slots) -> Dealt:
         offsets = slots.positions // lanes
         lane_of = slots.positions - offsets * lanes
         order, which, taken = _dealt(mixing, slots.passes * lanes + lane_of, offsets)
-        lane_of = (lane_of[order] - turns[which]) % lanes if turns.any() else lane_of[order]
+        lane_of = (lane_of[order] - rotations[which]) % lanes if rotations.any() else lane_of[order]
         return Dealt(order, which, taken * lanes + lane_of)
 
     def given(positions: int) -> Ints:

@@ -1,7 +1,7 @@
 """A mix whose sources are read in order, one lane at a time.
 
-Its cursor is its offset, then for each source a note and that source's cursor. In a mix by rows the note says
-that the source has left; in a mix by tokens it is the tokens given. New weights clear the notes.
+Its cursor is its `offset`, and then for each source a `note` followed by that source's own cursor. In a mix by rows,
+the note is 1 once the source has run out. In a mix by tokens, it counts the source's tokens. New weights reset it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from plait.order.draws import Weights
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows import Rows
-from plait.steps.mix.draws import Mixing
+from plait.steps.mix.mixing import Mixing
 
 NOTE = "note"
 
@@ -39,8 +39,8 @@ class _ByRows(Reader):
         edges = 1 + offsets_of(np.array([1 + len(source.fields) for source in sources]))
         self.offset, self.notes = int(cursor[0]), cursor[edges[:-1]].astype(np.int64)
         self.readers = [
-            source.open((lane - turn) % mixing.context.lanes, pass_, cursor[start + 1 : stop])
-            for source, turn, (start, stop) in zip(sources, mixing.turns, pairwise(edges.tolist()), strict=True)
+            source.open((lane - rotation) % mixing.context.lanes, pass_, cursor[start + 1 : stop])
+            for source, rotation, (start, stop) in zip(sources, mixing.rotations, pairwise(edges.tolist()), strict=True)
         ]
         self._phases = mixing.phases(lane)
 
@@ -126,7 +126,8 @@ class _ByTokens(_ByRows):
             lengths = self._lengths(self.readers[source].peek(asked))
             means[source] = float(lengths.mean()) if len(lengths) else np.inf
             ends = self.notes[source] + offsets_of(lengths)
-            # Past the last document seen, nothing is known to be in order. A gain of 0 marks that point.
+            # An unseen document of this source could come before any point past the last one seen. A stand-in with
+            # a gain of 0 marks that point, and only the documents before the first stand-in are taken.
             unseen = int(len(lengths) == asked or self.mixing.options.until == "first")
             points.append(np.append((ends[:-1] + ends[1:]) / 2, ends[-1:][:unseen]) / weights[source])
             gains.append(np.append(lengths, np.zeros(unseen, np.int64)))

@@ -22,7 +22,7 @@ class MixOptions(NamedTuple):
 
 def runs_forever(phases: Sequence[Weights], endless: Sequence[bool], options: MixOptions) -> bool:
     enough = any if options.until == "all" else all
-    return all(enough(ends for ends, weight in zip(endless, phase, strict=True) if weight) for phase in phases)
+    return all(enough(each for each, weight in zip(endless, phase, strict=True) if weight) for phase in phases)
 
 
 class Mixing:
@@ -33,24 +33,25 @@ class Mixing:
         self.by_batch = options.per == "batch"
         self.weights = [(step, tuple(each.get(name, 0.0) for name in names)) for step, each in phases]
         self.sizes: list[int] = []
-        self.turns = [0] * len(names)  # by how many lanes each source's lanes are rotated
+        self.rotations = [0] * len(names)  # by how many lanes each source's lanes are rotated
         self.endless = True
         self._mixer = lru_cache(2 * context.lanes)(self._new_mixer)
         self.draws = lru_cache(2 * context.lanes)(self._draws)
 
     def set_sizes(self, sizes: Sequence[int | None]) -> None:
-        """Comes second, since binding a source takes its clock."""
+        """The sizes come later than the rest, because a source is bound with a context that this object makes."""
         self.sizes = [NEVER if size is None else size for size in sizes]
         self.endless = runs_forever([each for _, each in self.weights], [size is None for size in sizes], self.options)
         if not self.endless and not self.by_batch:
-            # Each source's odd rows go to the lanes after the last one's, so the lanes end within a row.
+            # Lanes cannot share a source evenly. Each source gives its leftover rows to the lanes after those that
+            # got the previous source's, so that all lanes end within one row of each other.
             total = 0
             for index, weight in enumerate(self.weights[0][1]):
-                self.turns[index] = total % self.context.lanes
+                self.rotations[index] = total % self.context.lanes
                 total += self.sizes[index] if weight else 0
 
     def phases(self, lane: int) -> list[Phase]:
-        """By lane offset. A phase that no row falls into is left out."""
+        """The weights, each from its first offset in the lane. Weights that hold for no row are left out."""
         clock = self.context.clock
         starts = {clock(lane, step) if clock else 0: weights for step, weights in self.weights}
         return [Phase(*phase) for phase in starts.items()]
@@ -60,13 +61,11 @@ class Mixing:
         return self._mixer(0 if self.by_batch else lane, pass_ if by_chance else 0)
 
     def share(self, source: int, lane: int, offset: int) -> int:
-        context = self.context
+        """How many of a lane's first `offset` rows come from a source."""
         if not self.by_batch:
             return int(self.mixer(lane, 0).given(offset)[source])
-        return (
-            int(self.mixer(0, 0).given(context.batches.step_at(offset * context.lanes) - context.first_step)[source])
-            // context.lanes
-        )
+        steps = self.context.batches.step_at(offset * self.context.lanes) - self.context.first_step
+        return int(self.mixer(0, 0).given(steps)[source]) // self.context.lanes
 
     def source_context(self, source: int, timed: bool) -> Context:
         share, clock = partial(self.share, source), self.context.clock if timed else None
@@ -78,7 +77,8 @@ class Mixing:
             return RandomDraws(weights, self.context.key("mix", lane, pass_))
         if not self.by_batch:
             return ExactDraws(weights, lane, self.context.lanes)
-        # Where the length does not depend on it, each seed and epoch has its own order of sources.
+        # Each seed and epoch gets its own order of sources, except under
+        # until="first": there it would change the length.
         return ExactDraws(weights, 0, 1, self.context.key("mix") if self.options.until == "all" else 0)
 
     def _new_mixer(self, lane: int, pass_: int) -> Mixer:
@@ -92,8 +92,8 @@ class Mixing:
         else:
             phases = self.phases(lane)
             sizes = [
-                size if size == NEVER else lane_size(size, (lane - turn) % context.lanes, context.lanes)
-                for size, turn in zip(sizes, self.turns, strict=True)
+                size if size == NEVER else lane_size(size, (lane - rotation) % context.lanes, context.lanes)
+                for size, rotation in zip(sizes, self.rotations, strict=True)
             ]
         return Mixer(
             phases,

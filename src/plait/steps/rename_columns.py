@@ -1,38 +1,13 @@
-"""Choosing and renaming columns."""
+"""Renaming columns."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
-from plait.core import Bound, Columns, Context, RowWise, Step
+from plait.core import Columns, Context, RowWise
 from plait.errors import ConfigError
 from plait.rows import Rows
-
-
-@dataclass(frozen=True, eq=False)
-class Select(RowWise):
-    names: tuple[str, ...]
-
-    def __post_init__(self) -> None:
-        self.need_columns(self.names)
-
-    def columns(self) -> Columns:
-        return {name: (self.upstream.traits.columns or {}).get(name) for name in self.names}
-
-    def describe(self) -> str:
-        return f"select_columns({', '.join(self.names)})"
-
-    @cached_property
-    def _input(self) -> Step:
-        return self.upstream.project(set(self.names))
-
-    def bind(self, context: Context) -> Bound:
-        return self._input.bind(context).then(self.change(context))
-
-    def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return lambda rows: Rows({name: self.column(rows, name) for name in self.names}, rows.origins)
 
 
 @dataclass(frozen=True, eq=False)

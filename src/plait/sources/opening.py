@@ -1,0 +1,102 @@
+"""From the arguments of `read` to a source: checking them, listing the files, and getting their catalog."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from plait.errors import ConfigError, column_names, one_of, whole_number
+from plait.formats.base import ScanOptions
+from plait.formats.registry import BUILT_IN, REGISTERED
+from plait.formats.schema import read_schema
+from plait.io.file import MIB, File
+from plait.io.store import open_store
+from plait.sources import catalog as catalogs
+from plait.sources import listing
+from plait.sources.catalog import Runner, Scan
+from plait.sources.files import FileSource
+
+
+def open_files(
+    paths: Any,
+    *,
+    columns: Any = None,
+    format: str | None = None,
+    format_options: Mapping[str, Any] | None = None,
+    on_error: str = "raise",
+    storage_options: Mapping[str, Any] | None = None,
+    catalog: Any = None,
+    max_line_bytes: int | None = None,
+    max_depth: int | None = None,
+    runner: Runner | None = None,
+) -> FileSource:
+    """Lists and scans. `runner` works like `map`, and may run the scans anywhere."""
+    names = listing.path_list("paths", paths)
+    columns = None if columns is None else column_names("columns", columns)
+    storage_options = listing.checked_options(storage_options)
+    limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 256)}
+    for name, (value, most) in limits.items():
+        if value is not None and whole_number(name, value) > most:
+            raise ConfigError(f"{name} can be {most:,} at most, not {value:,}.")
+    options = ScanOptions(
+        format=None if format is None else one_of("format", format, list({**BUILT_IN, **REGISTERED})),
+        skip=one_of("on_error", on_error, ["raise", "skip"]) == "skip",
+        format_options=_plain_options(format_options),
+        **{name: int(value) for name, (value, _) in limits.items() if value is not None},
+    )
+    if catalog is None:
+        files = listing.list_files(names, storage_options, options.format)
+        scans = catalogs.build(files, [listing.absolute(name) for name in names], options, REGISTERED, runner)
+    else:
+        store = open_store(listing.one_path("catalog", catalog), storage_options)
+        node = store.stat(store.root)
+        if not (node and node.file):
+            raise ConfigError(f"There is no catalog file at {catalog}. Make one with Dataset.save_catalog().")
+        saved = catalogs.load(node.file, options)
+        options, scans = saved.options, saved.scans
+        listed = listing.list_files(names, storage_options, options.format)
+        files = [file for file in listed if file.url != node.file.url]  # the catalog may lie among the data
+        catalogs.check_files(node.file.name, scans, files)
+    if len(files) > len(names):
+        _refuse_stray_text(files, scans)
+        _refuse_stray_json(files, scans)
+    return FileSource(listing.title(names), files, scans, options, columns, storage_options)
+
+
+def _plain_options(given: Any) -> dict[str, Any]:
+    """The options as a catalog gives them back, and in one order, since they are hashed."""
+    with suppress(TypeError, ValueError):
+        if given is None or isinstance(given, Mapping):
+            return dict(json.loads(json.dumps(dict(given or {}), sort_keys=True)))
+    raise ConfigError(f"format_options must be a dict of plain JSON values, not {given!r:.80}.")
+
+
+def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:
+    """Any script or note reads as plain text, and would add its lines to the data."""
+    filled = ((file, scan) for file, scan in zip(files, scans, strict=True) if scan.layout.units)
+    examples = {scan.file_format() is BUILT_IN["text"]: file.name for file, scan in filled}
+    if len(examples) > 1:
+        raise ConfigError(
+            f"{examples[True]} is plain text, unlike {examples[False]}. Choose the data files with a glob, "
+            "or list the files one by one to read both kinds."
+        )
+
+
+def _refuse_stray_json(files: Sequence[File], scans: Sequence[Scan]) -> None:
+    """A manifest.json beside the shards would add rows in which all of their columns are null."""
+    filled = [(file.name, scan.layout) for file, scan in zip(files, scans, strict=True) if scan.layout.units]
+    notes = {name: layout.inferred for name, layout in filled if name.lower().endswith(".json") and layout.inferred}
+    if not 0 < len(notes) < len(filled):
+        return
+    columns: set[str] = set()
+    for name, layout in filled:
+        if name not in notes:
+            columns.update(layout.inferred.children if layout.inferred else read_schema(layout.schema).names)
+    for name, inferred in notes.items():
+        if columns.isdisjoint(inferred.children):
+            raise ConfigError(
+                f"{name} shares no column with the other kinds of file. Choose the data files with a glob, "
+                "or list the files one by one to read it too."
+            )

@@ -1,0 +1,68 @@
+"""Lists, dicts of columns and other libraries' tables, as Arrow tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.errors import ConfigError, DataError, first_bad_row
+from plait.rows.buffers import to_arrow
+from plait.rows.objects import UNTYPED, typed
+
+
+def table_of(rows: Any) -> pa.Table | None:
+    """None for a map-style dataset."""
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return pa.table(rows)
+    if hasattr(rows, "with_format") and hasattr(rows, "format"):  # a Hugging Face Dataset
+        return None if rows.format["type"] == "custom" else rows.with_format("arrow", rows.format["columns"])[:]
+    if hasattr(rows, "__arrow_c_stream__"):
+        return pa.table(rows)
+    if isinstance(rows, Mapping):
+        return _from_columns(rows)
+    if isinstance(rows, str | bytes) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
+        raise ConfigError(
+            f"from_rows takes dicts, a dict of columns, a table or a map-style dataset, not {rows!r:.80}. "
+            "For files, use read."
+        )
+    if not isinstance(rows, list | tuple) and hasattr(rows, "__len__") and hasattr(rows, "__getitem__"):
+        return None
+    records = list(rows)
+    for index, record in enumerate(records):
+        if not isinstance(record, Mapping) or not record:
+            raise ConfigError(f"from_rows, row {index + 1}: a row must be a dict with keys, not {record!r:.80}.")
+    names = dict.fromkeys(name for record in records for name in record)
+    return _from_columns({name: [record.get(name) for record in records] for name in names})
+
+
+def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
+    for name, values in columns.items():
+        if not isinstance(name, str):
+            raise ConfigError(f"from_rows: a column's name must be a string, not {name!r}.")
+        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+            raise ConfigError(f"from_rows: column {name!r} must be a list of values, not {values!r:.80}.")
+    lengths = {name: len(values) for name, values in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ConfigError(f"from_rows: the columns differ in length: {lengths}.")
+    return pa.table({name: _array_of(name, values) for name, values in columns.items()})
+
+
+def _array_of(name: str, values: Any) -> pa.Array:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, np.ma.MaskedArray):
+        return pa.array(values.copy())
+    if hasattr(values, "__array__") and (array := np.asarray(values)).dtype.kind in "biuf":
+        return to_arrow(array.copy())  # a dataset is immutable, whatever becomes of the caller's array
+    values = list(values)
+    try:
+        return typed(values)
+    except UNTYPED as error:
+        row, _ = first_bad_row(len(values), lambda count: typed(values[:count])) or (0, error)
+        raise DataError(
+            f"from_rows, row {row + 1}: {values[row]!r:.80} in column {name!r} has no Arrow type, or none that "
+            f"goes with the rows before it ({error})."
+        ) from error
