@@ -57,7 +57,14 @@ def test_sidecars_are_found_and_are_not_data(tmp_path):
     folder_of(tmp_path, TWO)
     for paths in tmp_path, tmp_path / "*", tmp_path / "*.ids", [tmp_path / "a.ids", tmp_path / "b.ids"]:
         assert rows(paths) == rows(paths, format="ids") == ROWS
+    assert rows(sorted(tmp_path.iterdir())) == ROWS
     assert sorted(column(check(plait.read(tmp_path).shuffle(), 24, count=3))) == list(range(60))
+
+
+def test_a_suffix_outweighs_what_a_binary_file_happens_to_begin_with(tmp_path):
+    register(Ids, name="signed", suffixes=(), magic=(b"\7\0",))
+    folder_of(tmp_path, ids_files("a", [7, 8]))
+    assert open_files(tmp_path).files()[0].format == "ids"
 
 
 def test_a_missing_sidecar_is_named(tmp_path):
@@ -65,7 +72,7 @@ def test_a_missing_sidecar_is_named(tmp_path):
     (tmp_path / "data" / "b.ends").unlink()
     with pytest.raises(plait.DataError, match=r"b\.ids needs b\.ends"):
         plait.read(tmp_path / "data")
-    with pytest.raises(plait.DataError, match=r"it has b\.ends"):
+    with pytest.raises(plait.DataError, match=r"it has b\.ends .* where they have no file"):
         plait.read(tmp_path / "data", catalog=tmp_path / "saved")
 
 
@@ -95,7 +102,7 @@ def test_a_saved_catalog_serves_a_copy_unless_a_sidecar_differs(tmp_path):
     moved = plait.read(copy, catalog=tmp_path / "saved")
     assert (list(moved), state_of(moved)) == (ROWS, state_of(original))
     write(copy / "a.tag", "other")
-    with pytest.raises(plait.DataError, match=r"a\.ids has changed"):
+    with pytest.raises(plait.DataError, match=r"a\.ids or .*a\.tag has changed"):
         rows(copy, catalog=tmp_path / "saved")
 
 

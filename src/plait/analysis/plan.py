@@ -103,11 +103,13 @@ def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> No
             advance(1)
         # A streaming pipeline's passes are known for this epoch only: an earlier one may have ended mid-source.
         unsure = {"passes"} if loader.epoch and not recipe.dataset._step.traits.indexed else set()
+        steps_of = {name_of(path): lineage for path, lineage in lineages(recipe.dataset._step).items()}
         for name, counts in loader.stats()["sources"].items():
             source = sources[name]
             source |= {key: counts[key] for key in source["estimated"] if key not in unsure}
             source["estimated"] = [key for key in source["estimated"] if key in unsure]
-            if source["stored_rows"]:  # the cursor lags behind while best-fit packing or a buffer holds rows
+            # The cursor lags behind while best-fit packing or a buffer holds rows, so the documents can tell more.
+            if source["stored_rows"] and not any(step.traits.one_to_many for step in steps_of[name]):
                 source["passes"] = max(source["passes"], source["documents"] / source["stored_rows"])
 
 

@@ -26,6 +26,7 @@ class Traits:
     indexed: bool = True
     shuffled: bool = False
     packed: bool = False
+    one_to_many: bool = False  # one row of a source can become several
     scheduled: bool = False  # it has weights that change by step
     by_batch: str | None = None  # the step that arranges whole batches, if any
     wants_one_lane: bool = False  # more lanes work, but worse

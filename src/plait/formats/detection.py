@@ -34,7 +34,8 @@ def detect(file: File, named: FileFormat | None, forced: bool, registered: Forma
     head = data.head()
     if head.startswith(_LFS) and len(head) < 1024:
         raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    signed = None if forced else _by_signature(head, named, registered)
+    # A binary format without a signature may begin like any other.
+    signed = None if forced or (binary and not binary.magic) else _by_signature(head, named, registered)
     if signed and not (signed.is_text or signed.may_be_text):
         return signed, data
     # If a built-in format's suffix is on a file that lacks its signature, the file may be misnamed text.

@@ -267,10 +267,12 @@ def load(file: File, options: ScanOptions) -> Catalog:
 
 def check_files(name: str, scans: Sequence[Scan], files: Sequence[File]) -> None:
     """Raises unless the saved catalog `name` was made from files with these names and sizes, wherever they lay."""
-    then = (each for scan in scans for each in [(scan.url, scan.size), *scan.sidecars.items()])
-    now = (each for file in files for each in [(base_name(file.url), file.size), *_sidecar_sizes(file).items()])
-    for pair in itertools.zip_longest(then, now):
-        if pair[0] != pair[1]:
+    for scan, file in itertools.zip_longest(scans, files):
+        pairs = [(scan and (scan.url, scan.size), file and (base_name(file.url), file.size))]
+        if scan and file:
+            then, now = ({item[0]: item for item in each.items()} for each in (scan.sidecars, _sidecar_sizes(file)))
+            pairs += [(then.get(key), now.get(key)) for key in {**then, **now}]
+        for pair in (pair for pair in pairs if pair[0] != pair[1]):
             old, new = (f"{each[0]} ({each[1]:,} bytes)" if each else "no file" for each in pair)
             raise DataError(
                 f"The catalog {name} does not describe these files: it has {old} where they have {new}. "

@@ -205,7 +205,7 @@ class FileSource(Source):
         if scan.stamp != file.stamp:  # a saved catalog, made from another copy of the data
             data = unpack.unpacked(file.for_scan(), scan.transforms)
             if catalogs.layout_of(data, format, self._options).digest != scan.layout.digest:
-                raise FileChanged(file.name)
+                raise FileChanged(" or ".join(each.name for each in (file, *file.sidecars.values())))
         elif isinstance(cached := self._unpacked[index], unpack.Unpacked):
             cached.discard_if_damaged()
         self._unchecked.discard(index)

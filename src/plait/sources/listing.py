@@ -71,8 +71,11 @@ def natural(path: str) -> list[Any]:
 def list_files(paths: Sequence[str], options: remote.StorageOptions, format: str | None = None) -> list[File]:
     """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
     threads = REQUESTS if any(map(remote.is_url, paths)) else 1
-    listed = parallel_map(lambda path: _list(path, options, format), paths, threads)
-    return [file for files in listed for file in files]
+    files = [
+        file for listed in parallel_map(lambda path: _list(path, options, format), paths, threads) for file in listed
+    ]
+    sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
+    return [file for file in files if file.url not in sidecars]
 
 
 def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
