@@ -88,3 +88,12 @@ def test_rows_in_a_window_survive_their_file_being_cut(tmp_path):
         os.truncate(path, 0)
         served += loader
     assert sorted(column(served, "text")) == sorted(row["text"] for row in sample(900, width=200))
+
+
+def test_a_window_does_not_hold_large_fields_that_are_not_read(tmp_path, monkeypatch):
+    rows = [{"html": "<p>" * 2000, **row} for row in ROWS[:900]]
+    del rows[5]["text"]
+    seen = calls(monkeypatch, JsonDecoder, "decode")
+    served = batches(plait.read(write(tmp_path / "a.jsonl", rows), columns=["tags", "text"]), 900)
+    assert served == [{name: [row.get(name) for row in rows] for name in ("tags", "text")}]
+    assert sum(records.nbytes for _, records, *_ in seen) < 900 * 60

@@ -14,6 +14,7 @@ from plait.dataset import Dataset
 from plait.io.progress import progress
 from plait.loader.loader import Loader
 from plait.recipe.parse import Recipe
+from plait.rows import Rows
 from plait.steps.mix import Mix
 from plait.steps.read import Read
 
@@ -96,6 +97,7 @@ class _Timed(Transform):
     def bind(self, context: Context) -> Bound:
         bound = self.upstream.bind(context)
         if isinstance(bound, Indexed):
+            bound = bound.then(Rows.decoded)  # so that late decoding counts as reading
             return replace(bound, fetch=self.watch.around(self.label, bound.fetch))
 
         def open_lane(lane: int, pass_: int, cursor: Cursors) -> Reader:

@@ -125,7 +125,7 @@ class FileFormat(ABC):
         """
         return None
 
-    def records(self, file: File, layout: FileLayout, unit: Unit) -> pa.Array:
+    def records(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> pa.Array:
         """One value for each of a unit's rows: its stored bytes, or whatever tells the decoder where they lie."""
         raise NotImplementedError
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import jiter
+import msgspec
 import pyarrow as pa
 
 from plait.formats.records import BOM
@@ -18,8 +20,6 @@ from plait.rows.spans import Copier
 from plait.rows.table import concat
 from plait.runtime.executor import parallel_map
 
-_SAMPLE = 8  # lines
-
 
 @dataclass(frozen=True)
 class JsonDecoder:
@@ -27,24 +27,32 @@ class JsonDecoder:
 
     def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
         assert isinstance(records, SpanColumn)
-        if for_python and set(schema.types) == {pa.string()} and (strings := _strings(records, schema.names)):
-            return strings
+        if for_python and set(schema.types) == {pa.string()}:
+            with suppress(ValueError):  # jiter refuses a byte-order mark, and values that are nested 200 deep
+                # It makes Python strings in one pass, where Arrow takes two.
+                rows, names = map(jiter.from_json, map(bytes, records.views())), schema.names
+                values = [row.get(name) for row in rows for name in names]
+                return [ObjectColumn.of(values[index :: len(names)], pa.string()) for index in range(len(names))]
         lines = Copier(records)
         edges = list(pairwise(lines.cuts(MIB)))
         tables = list(parallel_map(lambda piece: parse_lines(lines.flat(*piece)[0].data, schema), edges, self.threads))
         return [concat([column_of(table.column(index).chunk(0)) for table in tables]) for index in range(len(schema))]
 
 
-def _strings(records: SpanColumn, names: list[str]) -> list[Column] | None:
-    """jiter makes Python strings in one pass, where Arrow takes two. None where Arrow is the better choice."""
-    values = (row.get(name) for row in map(jiter.from_json, map(bytes, records.views())) for name in names)
-    with suppress(ValueError):  # it refuses a byte-order mark, and values that are nested 200 deep
-        parsed = list(islice(values, _SAMPLE * len(names)))
-        # It also builds the fields that nobody asked for, so it pays only if the strings are much of each line.
-        if 3 * sum(map(len, filter(None, parsed))) > records.slice(0, _SAMPLE).nbytes:
-            parsed += values
-            return [ObjectColumn.of(parsed[index :: len(names)], pa.string()) for index in range(len(names))]
-    return None
+def trimmed(data: bytes, names: list[str]) -> bytes:
+    """The lines with only these fields, each as it was written, if the first line shows that this halves them."""
+    with suppress(ValueError):  # msgspec refuses NaN, and some characters in a name
+        parser, first = _raw_parser(*names), data[: data.index(b"\n")]
+        if 2 * len(msgspec.json.encode(parser.decode(first))) < len(first):
+            return msgspec.json.Encoder().encode_lines(parser.decode_lines(data))
+    return data
+
+
+@lru_cache(64)
+def _raw_parser(*names: str) -> msgspec.json.Decoder[Any]:
+    renamed = {f"_{index}": name for index, name in enumerate(names)}
+    fields = [(field, msgspec.Raw, msgspec.Raw(b"null")) for field in renamed]
+    return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=renamed, gc=False))
 
 
 def parse_lines(data: bytes | memoryview, schema: pa.Schema) -> pa.Table:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from plait.formats.base import FileLayout, Unit
 from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
-from plait.formats.json_decoder import JsonDecoder, parse_lines, read_with_arrow
+from plait.formats.json_decoder import JsonDecoder, parse_lines, read_with_arrow, trimmed
 from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
 from plait.io.file import File
 from plait.order.hashing import Ints
@@ -56,10 +56,12 @@ class JsonLines(TextFormat):
     def decoder(self, threads: int) -> JsonDecoder:
         return JsonDecoder(threads)
 
-    def records(self, file: File, layout: FileLayout, unit: Unit) -> pa.Array:
+    def records(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> pa.Array:
         # The bytes are read and not mapped: cutting a mapped file short would crash the process, with no error.
         data = bytes(self.good_bytes(file, layout, unit))
         data = data if data.endswith(b"\n") else data + b"\n"  # or it would run into whichever line is put after it
+        if layout.inferred and layout.inferred.children.keys() - set(schema.names):  # a window would hold those too
+            data = trimmed(data, schema.names)
         # BytesIO finds line breaks three times as fast as NumPy, which makes a mask as large as the text.
         lengths = np.fromiter(map(len, io.BytesIO(data)), np.int64)
         return Records(memoryview(data), lengths.cumsum(), unit.line).strings()

@@ -167,7 +167,8 @@ class FileSource(Source):
         if (format := self._late_format) is None:
             return self.decode(block)
         index, unit, _, _ = self._locate(block)
-        records = self._read(index, lambda: format.records(self._unpacked[index], self._scans[index].layout, unit))
+        file, layout = self._unpacked[index], self._scans[index].layout
+        records = self._read(index, lambda: format.records(file, layout, unit, self.schema))
         return pa.RecordBatch.from_arrays([records], ["record"])
 
     def decode(self, block: int) -> pa.RecordBatch:
