@@ -1,12 +1,16 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-tokenizers lint test-install bench
+.PHONY: demo quick test test-tokenizers lint test-install bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/plait demo
 
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
+
+# Collecting tests/torch alone would take seconds, and all of it is slow.
+quick: .venv/ready
+	.venv/bin/pytest -n 2 --dist loadfile -m "not slow and not network" --ignore tests/torch $(ARGS)
 
 # transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own.
 test-tokenizers: .venv-tokenizers/ready

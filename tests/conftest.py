@@ -19,6 +19,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if item.path.name == "test_reference.py":  # the plain statement of the order goes one row at a time
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def plait_cache(tmp_path_factory, monkeypatch):
     """Each test has a cache of its own, and no rank from its surroundings."""

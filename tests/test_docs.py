@@ -30,6 +30,7 @@ def write_the_readme_s_files(folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_page_s_samples_run_from_top_to_bottom(page, tmp_path):
     if page.name == "README.md":
         write_the_readme_s_files(tmp_path)

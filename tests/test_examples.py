@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

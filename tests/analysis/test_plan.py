@@ -41,6 +41,7 @@ def as_if_large(monkeypatch):
 
 
 @pytest.mark.parametrize("keys", RECIPES.values(), ids=RECIPES)
+@pytest.mark.slow
 def test_estimates_are_near_what_is_served_and_marked(cli, recipe, as_if_large, keys):
     recipe(**{"lanes": 1, **keys})
     planned = cli("plan r.yaml --steps 600 --json").json["sources"]
@@ -51,6 +52,7 @@ def test_estimates_are_near_what_is_served_and_marked(cli, recipe, as_if_large, 
 
 
 @pytest.mark.parametrize("steps", [600, 10**6])
+@pytest.mark.slow
 def test_passes_count_filtered_rows_and_only_what_an_early_end_reaches(cli, recipe, steps):
     recipe(**RECIPES["until first"])
     for name, source in cli(f"plan r.yaml --steps {steps} --json").json["sources"].items():

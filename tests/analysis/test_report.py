@@ -57,6 +57,7 @@ def test_the_page_is_self_contained_and_users_text_stays_text(hostile):
 
 
 @pytest.mark.parametrize("width", [1200, 400])
+@pytest.mark.slow
 def test_the_page_renders_in_a_browser(hostile, tmp_path, width):
     assert shutil.which("chromium"), "This test needs Chromium. Install it with: apt-get install chromium"
     Path("probe.html").write_text(PROBE.format(width=width))

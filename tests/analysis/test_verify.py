@@ -13,12 +13,14 @@ def spoil(file, lines):
     Path(file).write_text("\n".join(content) + "\n")
 
 
+@pytest.mark.slow
 def test_sound_data_passes(cli, recipe):
     found = cli("verify r.yaml --json").lines[0]
     assert (found["ok"], found["rows"], found["bad_records"]) == (True, 620, [])
     assert list(found["checks"].values()) == [True] * 4
 
 
+@pytest.mark.slow
 def test_every_bad_record_is_listed_by_file_and_line(cli, recipe):
     spoil("web/0.jsonl", dict.fromkeys(range(3, 80, 7), "{oops"))
     spoil("web/1.jsonl", {9: '{"text": "cut', 50: '{"text": null, "n": 49}', 200: '{"n": 199}'})
@@ -43,6 +45,7 @@ def test_a_cause_is_kept_whole_and_without_a_place(cli, recipe):
 
 
 @pytest.mark.parametrize("every", [1, 3, 50])
+@pytest.mark.slow
 def test_many_bad_rows_in_one_block_are_found_in_about_linear_work(cli, recipe, every):
     seen = []
 
@@ -75,6 +78,7 @@ def test_rows_that_fail_only_together_are_reported(cli, recipe):
     assert "rows fail together, though not one by one" in bad["cause"] and "not both" in bad["cause"]
 
 
+@pytest.mark.slow
 def test_records_that_the_recipe_skips_are_listed_and_pass(cli, recipe):
     spoil("web/1.jsonl", {9: "{"})
     recipe(sources={"web": {"path": "web", "on_error": "skip"}})
@@ -138,6 +142,7 @@ def test_objects_are_not_told_apart_by_their_address(cli, recipe):
         ({"collate": {"pad": {"pad_id": 0, "length": 8}}}, "more than Pad's length"),
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_whose_loader_would_fail_does_not_pass(cli, recipe, keys, words):
     recipe(**keys)
     result = cli("verify r.yaml --steps 2")

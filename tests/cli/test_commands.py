@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 
+@pytest.mark.slow
 def test_the_demo_agrees_with_itself_and_leaves_nothing(tmp_path, plait_cache):
     environment = {**os.environ, "TMPDIR": str(tmp_path), "RANK": "3", "WORLD_SIZE": "5"}
     command = [sys.executable, "-m", "plait", "demo"]
@@ -21,6 +22,7 @@ def test_the_demo_agrees_with_itself_and_leaves_nothing(tmp_path, plait_cache):
     assert not [*tmp_path.iterdir(), *plait_cache.iterdir()]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_on_standard_error_only(cli, recipe, monkeypatch):
     assert cli("verify r.yaml --steps 2 --json").err == ""
     monkeypatch.setenv("TERM", "xterm")
@@ -55,6 +57,7 @@ def test_json_output_is_strict(cli):
     assert cli("inspect a.parquet --json").json["sample"] == [{"x": None, "b": "b'\\xff'", "t": "1970-01-01"}]
 
 
+@pytest.mark.slow
 def test_bench_names_the_step_that_takes_the_time(cli, recipe):
     Path("slow.py").write_text(
         "import time, plait\n"
@@ -112,6 +115,7 @@ def test_users_text_is_neither_markup_nor_an_escape_sequence(cli, recipe, comman
         ("cache claer", "Did you mean 'clear'"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gives_one_message_on_standard_error(cli, recipe, command, message):
     result = cli(command)
     assert result.code != 0 and result.out == ""

@@ -35,6 +35,7 @@ def train(steps, world_size=1, state=None):
 
 
 @pytest.mark.parametrize("step", [0, 17, 1003])
+@pytest.mark.slow
 def test_the_traced_pieces_rebuild_the_global_batch(cli, recipe, texts, step):
     pieces = cli(f"trace r.yaml --step {step} --json").lines
     assert rebuilt(pieces, texts) == train(step + 1)[0][step]
@@ -42,6 +43,7 @@ def test_the_traced_pieces_rebuild_the_global_batch(cli, recipe, texts, step):
     assert {piece["line"] - piece["row"] for piece in pieces if piece["source"] == "web"} == {1}
 
 
+@pytest.mark.slow
 def test_trace_follows_a_states_changed_weights_and_batch_size(cli, recipe, texts):
     before, states = train(5)
     sources = {"web": {"path": "web", "weight": 1}, "code": {"path": "code.parquet", "weight": 4}}

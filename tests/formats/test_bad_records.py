@@ -29,6 +29,7 @@ BAD_LINES = {
 
 
 @pytest.mark.parametrize("line", BAD_LINES, ids=range(len(BAD_LINES)))
+@pytest.mark.slow
 def test_a_bad_line_is_named_or_skipped(tmp_path, line):
     path = write(tmp_path / "a.jsonl", jsonl(sample(1200)) + b"\n" + line + b"\n" + jsonl(sample(3, 1200)))
     for _ in "scanned", "cached":
@@ -116,6 +117,7 @@ def test_the_depth_limit_is_adjustable_and_ignores_brackets_in_strings(tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_an_endless_line_is_refused_in_bounded_memory_and_disk(tmp_path, plait_cache):
     path = write(tmp_path / "a.jsonl.gz", gzip.compress(b'{"text": "') + gzip.compress(b"a" * 2**24) * 1000)
     code = """

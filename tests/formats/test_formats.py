@@ -33,6 +33,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_format_keeps_the_promise(tmp_path, kind):
     data = plait.read([write(tmp_path / f"{i}.{kind}", sample(20, 20 * i), block=7) for i in range(2)])
     assert list(data) == sample(40)
@@ -77,6 +78,7 @@ def test_text_that_starts_like_a_signature_is_text(tmp_path):
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "arrows"])
+@pytest.mark.slow
 def test_every_member_of_a_compressed_file_is_read(tmp_path, suffix, kind):
     data = encoded(sample(2500), kind)
     packed = b"".join(map(COMPRESSORS[suffix], [data[:1001], b"", data[1001:]]))
@@ -144,6 +146,7 @@ def test_what_cannot_be_rows_is_refused_even_when_skipping(tmp_path, name, conte
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
+@pytest.mark.slow
 def test_a_40_mb_record_needs_no_tuning(tmp_path, kind):
     expected = [*sample(2), {"id": 2, "text": "word, " * 7_000_000}, *sample(2, 3)]
     assert rows(write(tmp_path / f"a.{kind}", expected)) == expected
@@ -151,6 +154,7 @@ def test_a_40_mb_record_needs_no_tuning(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "arrows", "feather"])
 @pytest.mark.parametrize(("count", "block"), [(1_100, 1), (40_000, 40_000)])
+@pytest.mark.slow
 def test_tiny_and_giant_row_groups_need_no_tuning(tmp_path, kind, count, block):
     data = plait.read(write(tmp_path / f"a.{kind}", sample(count), block))
     assert column(batches(data, 4096)) == list(range(count))
@@ -278,6 +282,7 @@ def test_parquet_of_every_type_and_encoding_reads_as_pyarrow_reads_it(tmp_path, 
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 @pytest.mark.parametrize("options", [{}, {"compression": "lz4"}, {"use_legacy_format": True}], ids=str)
 @pytest.mark.parametrize("variant", ["dictionary", "no dictionary", "no batches"])
+@pytest.mark.slow
 def test_arrow_of_every_type_and_framing_reads_as_it_was_written(tmp_path, new, options, variant):
     table = every_type()
     if variant == "no dictionary":

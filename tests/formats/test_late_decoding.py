@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import threading
 from itertools import islice
 
 import pyarrow as pa
@@ -97,3 +98,15 @@ def test_a_window_does_not_hold_large_fields_that_are_not_read(tmp_path, monkeyp
     served = batches(plait.read(write(tmp_path / "a.jsonl", rows), columns=["tags", "text"]), 900)
     assert served == [{name: [row.get(name) for row in rows] for name in ("tags", "text")}]
     assert sum(records.nbytes for _, records, *_ in seen) < 900 * 60
+
+
+def test_a_cache_s_bytes_do_not_depend_on_which_lines_are_read_together(tmp_path, parsed):
+    path = write(tmp_path / "a.jsonl", '{"m": {"a": 1}, "f": 1.5}\n{"m": null, "f": 2.5}\n{"m": {"a": 2}, "f": NaN}')
+    stored = plait.read(path).take(2).cache(tmp_path / "cache")
+    assert parsed() == 0 and list(stored) == [{"m": {"a": 1}, "f": 1.5}, {"m": None, "f": 2.5}]
+
+
+def test_a_function_over_json_lines_stays_on_one_thread(tmp_path):
+    threads, rows = set(), plait.read(write(tmp_path / "a.jsonl", ROWS)).shuffle().repeat()
+    assert len(batches(rows.filter(lambda row: not threads.add(threading.current_thread())), 16, steps=50)) == 50
+    assert len(threads) == 1

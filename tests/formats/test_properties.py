@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,6 +58,7 @@ def read(name, content, chunk=7, **options):
 
 @settings(max_examples=40)
 @given(tables, st.sampled_from(["\n", "\r\n", "\n \n"]), st.booleans(), st.integers(1, 50))
+@pytest.mark.slow
 def test_json_lines_equal_pythons_however_the_bytes_arrive(table, newline, ascii, chunk):
     text = newline.join(json.dumps(row, ensure_ascii=ascii) for row in table)
     found = read("a.jsonl", text, chunk)
@@ -67,6 +69,7 @@ def test_json_lines_equal_pythons_however_the_bytes_arrive(table, newline, ascii
 
 @settings(max_examples=40)
 @given(tables, st.sampled_from([None, 0, 2]), st.integers(1, 50))
+@pytest.mark.slow
 def test_json_arrays_equal_pythons_however_the_bytes_arrive(table, indent, chunk):
     text = json.dumps(table, indent=indent, ensure_ascii=False)
     found = read("a.json", text, chunk)
@@ -76,6 +79,7 @@ def test_json_arrays_equal_pythons_however_the_bytes_arrive(table, indent, chunk
 
 @settings(max_examples=40)
 @given(st.lists(st.tuples(awkward_text, awkward_text), max_size=9), st.sampled_from(",;\t"), st.integers(1, 50))
+@pytest.mark.slow
 def test_tables_equal_pythons_however_the_bytes_arrive(cells, separator, chunk):
     table = [{"left": f"{left}x", "right": f"{right}y"} for left, right in cells]
     text = io.StringIO()
@@ -95,6 +99,7 @@ def test_lines_are_split_at_line_feeds_only(first, second, chunk):
 
 @settings(max_examples=150)
 @given(st.integers(0, 59), st.integers(0, 3), st.lists(st.sampled_from(b'{}[]",:\\ 0-.en\n\0\xff'), max_size=2))
+@pytest.mark.slow
 def test_a_damaged_line_is_kept_exactly_if_python_reads_it(at, cut, junk):
     line = b'{"id": 1, "more": {"s": "a\\"b", "l": [1.5, null], "t": true}}'
     lines = (b'{"id": 0}\n' + line[:at] + bytes(junk) + line[at + cut :] + b'\n{"id": 2}').split(b"\n")
@@ -127,6 +132,7 @@ def test_a_format_is_detected_under_any_suffix(table, kind, compress, suffix):
     st.binary(max_size=4),
     st.integers(0, 4),
 )
+@pytest.mark.slow
 def test_any_damage_gives_rows_or_an_error_that_names_the_file(kind, where, junk, cut):
     data = encoded([{"id": i, "text": f'a "{i}",\n'} for i in range(5)], kind)
     at = int(where * len(data))

@@ -106,6 +106,7 @@ def test_a_saved_catalog_serves_a_copy_unless_a_sidecar_differs(tmp_path):
         rows(copy, catalog=tmp_path / "saved")
 
 
+@pytest.mark.slow
 def test_a_process_that_registered_nothing_can_scan_and_decode(tmp_path, request):
     code = (
         "import pickle, sys; task, item = pickle.load(open(sys.argv[1], 'rb')); print(pickle.dumps(task(item)).hex())"
@@ -128,6 +129,7 @@ def server():
     yield from s3.serve()
 
 
+@pytest.mark.slow
 def test_sidecars_on_s3_come_from_the_listing(server):
     (proxy, client), bucket = server, uuid.uuid4().hex
     client.create_bucket(Bucket=bucket)

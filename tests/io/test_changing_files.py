@@ -16,6 +16,7 @@ import plait
 @pytest.mark.parametrize(
     ("damage", "message"), [(os.remove, "cannot be read"), (lambda path: os.truncate(path, 100), "has changed")]
 )
+@pytest.mark.slow
 def test_a_file_that_is_deleted_or_cut_mid_run_is_named_and_not_left_open(tmp_path, kind, damage, message):
     paths = [write(tmp_path / f"{part}.{kind}", sample(2000, 2000 * part)) for part in range(4)]
     gc.collect()

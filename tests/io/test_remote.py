@@ -19,6 +19,8 @@ from support.files import batches, encoded, jsonl, output, rows, sample, start, 
 import plait
 from plait.io import remote
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

@@ -83,6 +83,7 @@ def test_states_from_a_checkpointing_thread_are_true():
     [(numbered(12).shuffle(), 2, 1), (documents([3, 9, 1, 7]).shuffle().map(dict).pack(2), 0, 23)],
     ids=["prefetching", "on the caller's thread"],
 )
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_of_next_loses_no_batch(dataset, prefetch, stride):
     def epoch(interrupt_at):
         loader, lines, served = plait.Loader(dataset, 4, format="python", prefetch=prefetch), count(), []

@@ -286,6 +286,7 @@ def test_threads_end_when_a_loader_is_closed_dropped_or_used_up():
     assert not plait_threads() - before
 
 
+@pytest.mark.slow
 def test_a_script_that_takes_one_batch_exits_at_once_and_imports_no_extra():
     script = """
 import sys, time, plait

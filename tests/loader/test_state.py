@@ -39,6 +39,7 @@ def lane_rows(batches, source, lane, lanes):
     return [row for part in rows for row in part if row // 10_000 == source]
 
 
+@pytest.mark.slow
 def test_a_state_saved_at_every_position_loads_in_a_fresh_process():
     source = "plait.Loader(plait.from_rows({'id': range(30)}).shuffle().filter(bool).shuffle_buffer(7), 2)"
     script = f"""
@@ -67,6 +68,7 @@ def test_resumes_in_a_row_on_other_world_sizes_give_the_uninterrupted_stream(kin
 
 
 @pytest.mark.parametrize("dataset", [numbered(30).shuffle(), numbered(30).shuffle().filter(bool)])
+@pytest.mark.slow
 def test_no_epoch_is_lost_or_replayed_around_its_end(dataset):
     assert len(check(dataset, 10, epochs=3, count=12)) == 9
 
@@ -186,6 +188,7 @@ def test_data_copied_elsewhere_resumes_and_edited_data_does_not(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"method": "random"}, {"per": "batch"}], ids=str)
 @pytest.mark.parametrize("kind", ["indexed", "streaming", "added", "retired"])
+@pytest.mark.slow
 def test_sources_go_on_where_they_stopped_through_every_kind_of_change(kind, options):
     stages = [
         ({"a": 1, "b": 1}, 24, 2),
@@ -236,6 +239,7 @@ def test_a_retired_source_s_data_under_a_new_name_is_refused():
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: rows.filter(bool)])
 @pytest.mark.parametrize("per", ["row", "batch"])
+@pytest.mark.slow
 def test_a_finite_mix_still_gives_each_row_once_after_a_change(wrap, per):
     wrap = wrap if per == "row" else (lambda rows: rows)
     rows = {

@@ -56,6 +56,7 @@ PIPELINES = {
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_a_cache_holds_exactly_the_rows_of_the_dataset(name, tmp_path):
     data = PIPELINES[name]()
     rows, stored = list(data), data.cache(tmp_path)
@@ -77,6 +78,7 @@ def _rows_of(file):
     st.sampled_from(["split", "truncate", "drop"]),
     st.sampled_from([None, 50_000]),
 )
+@pytest.mark.slow
 def test_packing_side_by_side_writes_the_bytes_of_packing_in_turn(
     tmp_path_factory, lengths, times, length, method, overflow, pad_id
 ):
@@ -368,6 +370,7 @@ def start(pipeline, folder, log, fatal_row=-1, **options):
         "plait.from_iterable(Counting)",
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_goes_on_and_ends_with_the_same_bytes(pipeline, tmp_path):
     with start(pipeline, tmp_path / "whole", tmp_path / "log0") as whole:
         assert start(pipeline, tmp_path / "out", tmp_path / "log1", 2500).wait() == -signal.SIGKILL
@@ -378,12 +381,14 @@ def test_a_killed_run_goes_on_and_ends_with_the_same_bytes(pipeline, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_of_many_ranks_one_writes(tmp_path):
     ranks = [start("rows", tmp_path / "out", tmp_path / "log") for _ in range(4)]
     assert [rank.communicate()[0] for rank in ranks] == [b"3000\n"] * 4
     assert (tmp_path / "log").read_text().split() == [str(id) for id in range(3000)]
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_only(tmp_path):
     screen, terminal = pty.openpty()
     with start(

@@ -15,7 +15,7 @@ from support.caches import command, contents, corpus
 
 import plait
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* was cached with ")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* was cached with ")]
 
 IMPORT = "--import", Path(__file__).with_name("steps.py")
 TOKENS = [{"tokenize": "bytes"}, {"pack": 64}]

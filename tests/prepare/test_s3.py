@@ -15,7 +15,7 @@ from support.caches import command, contents, corpus
 import plait
 from plait.prepare import folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* was cached with ")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* was cached with ")]
 
 
 def test_a_remote_cache_has_the_bytes_and_the_order_of_a_local_one(bucket, tmp_path):

@@ -45,6 +45,7 @@ def assert_same(loader, dataset, batch_size=4, **options):
         assert loader.state_dict() == equal.state_dict()
 
 
+@pytest.mark.slow
 def test_a_recipe_equals_its_python_pipeline():
     recipe = """
 global_batch_size: 16
@@ -242,6 +243,7 @@ def test_a_mistake_gets_its_line_and_the_nearest_right_name(text, line, words):
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe\xfd", b"seed: &a [*a]", b"[" * 2000], ids=len)
+@pytest.mark.slow
 def test_a_file_that_is_no_recipe_is_named(content):
     Path("r.yaml").write_bytes(content)
     with pytest.raises(plait.ConfigError, match=r"r\.yaml"):

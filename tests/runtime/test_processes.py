@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -54,6 +55,7 @@ def lines(tmp_path):
     return plait.read(path)
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_for_any_number_of_processes():
     offset = 7
 
@@ -83,6 +85,7 @@ def test_a_function_from_a_module_loaded_by_its_path_works(tmp_path, monkeypatch
     assert [row["n"] for row in numbers(1).map(lambda row, rng: module.step(row), with_rng=True, processes=1)] == [0]
 
 
+@pytest.mark.slow
 def test_a_loader_leaves_no_process():
     before = children()
     dataset = numbers(50).repeat().map(lambda row: {"pid": os.getpid()}, processes=2)
@@ -93,6 +96,7 @@ def test_a_loader_leaves_no_process():
     assert children() == before
 
 
+@pytest.mark.slow
 def test_a_killed_workers_rows_are_redone(tmp_path):
     def fragile(row):
         mark = tmp_path / str(row["n"])
@@ -105,6 +109,7 @@ def test_a_killed_workers_rows_are_redone(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["3", "31"]
 
 
+@pytest.mark.slow
 def test_workers_killed_while_idle_are_replaced():
     workers = Workers(lambda item: os.getpid(), 1)
     pids = []
@@ -115,6 +120,7 @@ def test_workers_killed_while_idle_are_replaced():
     assert len(set(pids)) == 4
 
 
+@pytest.mark.slow
 def test_a_row_that_keeps_killing_workers_is_named(lines):
     deadly = lines.map(lambda row: os._exit(9) if row["n"] == 17 else row, processes=2)
     with pytest.raises(plait.PlaitError, match=r"rows.jsonl, line 18.*killed a worker.*exit code 9"):
@@ -122,6 +128,7 @@ def test_a_row_that_keeps_killing_workers_is_named(lines):
 
 
 @pytest.mark.parametrize("kind", [KeyError, StopIteration, SystemExit])
+@pytest.mark.slow
 def test_an_exception_names_its_row_and_is_chained(lines, kind):
     def fail(row):
         if row["n"] == 21:
@@ -194,6 +201,7 @@ def test_a_function_that_cannot_be_pickled_is_refused():
 
 
 @pytest.mark.parametrize(("load", "message"), [(int, "ValueError"), (sys.exit, "die as they start")])
+@pytest.mark.slow
 def test_a_function_that_cannot_be_loaded_is_not_blamed_on_a_row(load, message):
     class Function:
         def __reduce__(self):
@@ -222,6 +230,7 @@ def test_each_worker_gets_the_function_once(tmp_path):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.slow
 def test_close_from_another_thread_ends_a_map_that_would_never_end(tmp_path, prefetch):
     before, errors = children(), []
     stuck = numbers(2).map(lambda row: ((tmp_path / str(row["n"])).touch(), time.sleep(1000)), processes=2)
@@ -266,6 +275,7 @@ def test_workers_see_what_a_function_s_variables_are_in_each_epoch():
         assert list(loader) == [{"n": [0, 10, 20, 30]}]
 
 
+@pytest.mark.slow
 def test_a_seek_gets_past_a_row_that_hangs_its_worker(tmp_path):
     def hang(row):
         if row["n"] == 1:
@@ -314,6 +324,7 @@ def start(tmp_path, work):
     return subprocess.Popen([sys.executable, tmp_path / "train.py"], stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_its_workers_end_with_it(tmp_path):
     with start(tmp_path, "time.sleep(0.01)") as script:
         first, *pids = script.communicate(timeout=60)[0].splitlines()
@@ -331,6 +342,15 @@ def test_a_worker_that_holds_the_gil_dies_with_a_killed_parent(tmp_path):
     eventually(lambda: not running(worker))
 
 
+@pytest.mark.slow
 def test_a_map_in_processes_passes_the_shared_checker():
     dataset = numbered(40).shuffle().repeat().map(lambda row: {"id": 2 * row["id"]}, processes=2)
     assert len(check(dataset, 6, count=2, worlds=(3,))) == 2
+
+
+def test_a_function_s_own_state_starts_afresh_after_a_seek():
+    generator = random.Random(0)
+    with plait.Loader(numbers(4).map(lambda row: {"n": generator.random()}, processes=1), 4, format="python") as loader:
+        first = list(loader)
+        loader.seek(0)
+        assert list(loader) == first

@@ -52,27 +52,29 @@ def test_a_block_is_shared_while_held_and_freed_after(tmp_path, monkeypatch):
         open_files(write(tmp_path / "a.parquet", sample(3000, width=80))),
         blocks.BlockStore(100_000, threads=2),
     )
-    decodes = calls(monkeypatch, FileSource, "decode")
+    decodes, spills = calls(monkeypatch, FileSource, "decode"), calls(monkeypatch, blocks, "_spill")
     first = store.open(source, 0)
     assert store.open(source, 0) is first
     assert first.rows() is first.rows()
     second = store.open(source, 1)
     assert second.rows().to_pylist() == sample(1000, 1000, 80)
-    assert (len(decodes), store.spilled, store.held) == (2, 1, first.rows().get_total_buffer_size())
+    assert (len(decodes), len(spills), store.held) == (2, 1, first.rows().get_total_buffer_size())
     store._local.close()  # its thread may still refer to the block
     reference = weakref.ref(first)
     del first
     assert (reference(), store.held) == (None, 0)
 
 
-def test_uncompressed_arrow_is_neither_copied_nor_threaded(tmp_path):
+@pytest.mark.slow
+def test_uncompressed_arrow_is_neither_copied_nor_threaded(tmp_path, monkeypatch):
+    spills = calls(monkeypatch, blocks, "_spill")
     source, store = open_files(write(tmp_path / "a.arrow", sample(5000, width=200))), blocks.BlockStore(0, threads=2)
     gc.collect()
     before, threads = pa.total_allocated_bytes(), set(threading.enumerate())
     held = [store.open(source, index).rows() for index in range(5)]
     assert pa.Table.from_batches(held).to_pylist() == sample(5000, width=200)
     assert pa.total_allocated_bytes() - before < 10_000
-    assert (store.spilled, set(threading.enumerate()) - threads) == (0, set())
+    assert (len(spills), set(threading.enumerate()) - threads) == (0, set())
 
 
 def test_giant_row_groups_and_gzip_are_decoded_once(awkward, monkeypatch):
@@ -104,6 +106,7 @@ def test_a_copy_that_is_damaged_or_evicted_mid_run_is_unpacked_again(awkward):
     assert list(data) == sample(2000)
 
 
+@pytest.mark.slow
 def test_a_row_group_is_read_without_the_rest_of_a_large_footer(tmp_path, monkeypatch):
     wide = [{f"column {n}": f"{i} {n}" for n in range(20)} | {"nested": {"x": [i]}} for i in range(200)]
     data = plait.read(write(tmp_path / "a.parquet", wide, 1))
@@ -137,6 +140,7 @@ def test_an_unwritable_cache_warns_or_is_a_clear_error(awkward, tmp_path, monkey
 
 
 @linux
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_leaves_no_half_file(awkward, plait_cache):
     code = """
         import resource, sys, plait
@@ -154,6 +158,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_no_half_file(awkward, plait_cac
 
 
 @linux
+@pytest.mark.slow
 def test_loaders_share_a_cache_in_which_one_was_killed_mid_write(awkward, plait_cache):
     code = """
         import os, sys, plait
@@ -169,6 +174,7 @@ def test_loaders_share_a_cache_in_which_one_was_killed_mid_write(awkward, plait_
 
 
 @linux
+@pytest.mark.slow
 def test_many_shards_are_read_with_few_open_files(tmp_path):
     kinds = {"jsonl": 400, "parquet": 400, "arrow": 400}
     for kind, count in kinds.items():
@@ -185,6 +191,7 @@ def test_many_shards_are_read_with_few_open_files(tmp_path):
 
 @linux
 @pytest.mark.parametrize("kind", ["arrow", "parquet"])
+@pytest.mark.slow
 def test_ten_times_the_data_needs_the_same_memory(tmp_path, kind):
     original = write(tmp_path / f"a.{kind}", [{"text": f"{i:04000}"} for i in range(1000)], 100)
     code = """

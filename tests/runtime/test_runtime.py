@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from checker import check, column, numbered
-from support.files import calls, sample, write
+from support.files import calls, output, sample, start, write
 
 import plait
 from plait.sources.files import FileSource
@@ -56,6 +56,7 @@ def test_a_small_source_is_decoded_once_for_all_epochs_seeks_and_loads(tmp_path,
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.slow
 def test_a_large_source_keeps_its_windows_through_a_load(wide, monkeypatch, streaming):
     rows = wide.shuffle(window=4000).repeat()
     decodes = calls(monkeypatch, FileSource, "decode")
@@ -67,6 +68,7 @@ def test_a_large_source_keeps_its_windows_through_a_load(wide, monkeypatch, stre
     assert 40 <= len(blocks) == len(set(blocks))
 
 
+@pytest.mark.slow
 def test_seeks_across_a_large_source_do_not_pile_up_windows(wide):
     before = arrow_bytes()
     with plait.Loader(wide.shuffle(window=400).repeat(), 16, lanes=4, prefetch=0, memory=2**27) as loader:
@@ -88,6 +90,7 @@ def test_loading_a_state_binds_the_pipeline_once(monkeypatch):
     assert (second.stats()["step"], second.state_dict()["step"], len(binds)) == (4, 4, 1)
 
 
+@pytest.mark.slow
 def test_rows_that_a_filter_keeps_do_not_hold_their_blocks(wide):
     kept = wide.shuffle(window=400).repeat().filter(pc.bit_wise_and(pc.field("id"), 63) == 0).shuffle_buffer(500)
     before = arrow_bytes()
@@ -97,6 +100,7 @@ def test_rows_that_a_filter_keeps_do_not_hold_their_blocks(wide):
     assert [int(text) for text in batch["text"]] == batch["id"].tolist()
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_batch_lets_go_of_the_batches_made_with_it():
     data = plait.from_rows({"text": ["some words " * 100]}).repeat().tokenize("bytes").pack(256)
     before = arrow_bytes()
@@ -150,11 +154,67 @@ def test_users_functions_run_one_call_at_a_time_on_lanes_that_run_side_by_side()
     assert len(threads) > 1 and set(overlaps) == {1}
 
 
+@pytest.mark.slow
 def test_lanes_side_by_side_keep_the_promise_where_they_share_a_mix_and_change_lanes():
-    def source(start, size):
-        return plait.from_rows({"text": [f"row {row}" for row in range(start, start + size)]}).shuffle(window=8)
+    def source(first, size):
+        return plait.from_rows({"text": [f"row {row}" for row in range(first, first + size)]}).shuffle(window=8)
 
     finite = plait.mix({"a": source(0, 37), "b": source(100, 2100)}, {"a": 1, "b": 1}).repeat()
     rotating = source(5000, 45).filter(lambda row: row["text"][-1] != "3").repeat()
     mixed = plait.mix({"finite": finite, "rotating": rotating}, {"finite": 1, "rotating": 2})
     assert len(check(mixed.tokenize("bytes").pack(32), 24, count=5, lanes=8)) == 5
+
+
+def test_a_seek_does_not_cancel_a_dataset_that_a_user_s_function_iterates_over():
+    inside, calls_made = threading.Event(), []
+
+    def slow(row):
+        calls_made.append(row)
+        if len(calls_made) == 4:
+            inside.set()
+            time.sleep(0.1)
+        return True
+
+    negatives = iter(numbered(9).repeat().filter(slow))
+    with plait.Loader(numbered(50).map(lambda row: next(negatives)), 2) as loader:
+        next(iter(loader))
+        assert inside.wait(30)
+        loader.seek(0)
+        assert len(list(loader)) == 25
+
+
+def test_a_function_may_give_other_keys_after_a_seek():
+    extra = {}
+    loader = plait.Loader(numbered(9).map(lambda row: {**row, **extra}), 2, steps=1, format="python")
+    assert list(loader) == [{"id": [0, 1]}]
+    extra["new"] = 7
+    loader.seek(0)
+    assert list(loader) == [{"id": [0, 1], "new": [7, 7]}]
+
+
+@pytest.mark.slow
+def test_a_seek_leaves_a_stuck_function_behind():
+    stuck, release, gave_up = threading.Event(), threading.Event(), []
+
+    def hang(row):
+        if row["id"] == 1:
+            stuck.set()
+            gave_up.append(not release.wait(30))
+        return row
+
+    with plait.Loader(numbered(9).map(hang), 1, format="python") as loader:
+        next(iter(loader))
+        assert stuck.wait(30)
+        loader.seek(8)
+        assert (list(loader), gave_up) == ([{"id": [8]}], [])
+        release.set()
+
+
+@pytest.mark.slow
+def test_a_loader_works_in_an_exit_handler():
+    code = """
+        import atexit
+        atexit.register(lambda: print(len(list(plait.Loader(plait.from_rows({"id": range(8)}), 2)))))
+        import plait
+    """
+    assert output(start(code)) == "4"

@@ -48,6 +48,7 @@ def work(monkeypatch):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow
 def test_a_resume_at_step_100_000_does_no_more_work_than_at_step_10(folder, work, packed):
     call, done = work
 

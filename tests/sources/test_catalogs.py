@@ -124,6 +124,7 @@ def test_a_source_describes_its_files(tmp_path):
     assert open_files(path).files() == [FileInfo(str(path), "jsonl", "gzip", path.stat().st_size, 1001, 2)]
 
 
+@pytest.mark.slow
 def test_ranks_on_one_machine_scan_once_between_them(tmp_path):
     code = """
         import sys, time, plait

@@ -107,6 +107,7 @@ def test_bad_rows_are_refused(rows, message):
         plait.from_rows(rows)
 
 
+@pytest.mark.slow
 def test_a_generator_keeps_the_promise():
     dataset = plait.from_iterable(lambda: ({"id": number} for number in range(70)))
     assert column(check(dataset, 24, epochs=2)) == [*range(70)] * 2

@@ -88,6 +88,7 @@ def test_a_batch_s_types_do_not_depend_on_its_neighbours():
 
 
 @pytest.mark.parametrize("test", [lambda row: row["id"] % 3 and "truthy", pc.field("id") / 3 * 3 != pc.field("id")])
+@pytest.mark.slow
 def test_filter_keeps_the_rows_that_pass(test):
     dataset = numbered(90).filter(test)
     assert column(check(dataset, 24)) == [number for number in range(90) if number % 3]
@@ -170,11 +171,13 @@ def test_a_repeated_lane_that_gives_nothing_raises_and_never_spins(dataset):
         next(iter(plait.Loader(dataset, 4)))
 
 
+@pytest.mark.slow
 def test_a_filter_that_keeps_one_row_in_a_thousand_is_not_mistaken_for_that():
     rare = numbered(1000).shuffle().filter(pc.field("id") == 7).repeat()
     assert column(plait.Loader(rare, 16, steps=2)) == [7] * 32
 
 
+@pytest.mark.slow
 def test_a_long_dry_stretch_of_an_iterable_is_not_mistaken_for_that_either():
     rows = plait.from_iterable(lambda: ({"id": number} for number in range(130_000))).repeat()
     assert rows.filter(pc.field("id") > 125_000).head(1) == [{"id": 125_001}]

@@ -24,6 +24,7 @@ def streaming(sources):
 
 @pytest.mark.parametrize("lanes", [1, 5, 16, 64])
 @pytest.mark.parametrize("weights", [[0.7, 0.3], [1, 2, 3.5, 0.01], list(range(1, 22))], ids=len)
+@pytest.mark.slow
 def test_exact_shares_never_drift(lanes, weights):
     sources = {f"{at:02}": plait.from_rows({"source": [at]}).repeat() for at in range(len(weights))}
     size = 320 if lanes > 1 else 317
@@ -63,6 +64,7 @@ def test_each_pass_over_a_small_source_is_a_new_permutation():
 
 
 @pytest.mark.parametrize("method", ["exact", "random"])
+@pytest.mark.slow
 def test_the_order_of_the_keys_changes_nothing(method):
     sources = endless(a=30, b=40, c=7)
     forward = plait.mix(sources, {"a": 1, "b": 2, "c": 3}, method=method)
@@ -104,6 +106,7 @@ def test_weights_default_to_size_and_temperature_flattens_them():
 
 @pytest.mark.parametrize("wrap", [dict, streaming])
 @pytest.mark.parametrize("method", ["exact", "random"])
+@pytest.mark.slow
 def test_sources_of_0_5_and_3_rows_give_8_distinct_rows(wrap, method):
     sources = wrap({"a": numbered(0), "b": numbered(5), "c": numbered(3, 5)})
     mixed = plait.mix(sources, {"a": 5, "b": 1, "c": 1}, method=method)
@@ -129,6 +132,7 @@ def test_until_first_stops_with_the_first_source(wrap):
 
 
 @pytest.mark.parametrize("wrap", [dict, streaming])
+@pytest.mark.slow
 def test_a_finite_source_beside_an_endless_one_comes_once(wrap):
     sources = wrap({"a": numbered(37).shuffle(), "b": numbered(9, 100).shuffle().repeat()})
     rows = column(check(plait.mix(sources, {"a": 1, "b": 1}), 24))
@@ -159,6 +163,7 @@ def test_dictionaries_too_large_to_join_keep_their_values():
     assert sorted(map(int, batch["word"])) == list(range(200))
 
 
+@pytest.mark.slow
 def test_nested_mixes_multiply_their_shares():
     inner = plait.mix(endless(x=40, y=40), {"x": 3, "y": 1})
     mixed = plait.mix({"inner": inner, "z": numbered(9, 90_000).repeat()}, {"inner": 4, "z": 1})
@@ -173,6 +178,7 @@ def test_nested_mixes_multiply_their_shares():
 
 
 @pytest.mark.parametrize("wrap", [dict, streaming])
+@pytest.mark.slow
 def test_random_draws_are_independent(wrap):
     mixed = plait.mix(wrap(endless(a=5, b=5, c=5)), {"a": 6, "b": 3, "c": 1}, method="random")
     check(mixed, 24, count=4)
@@ -196,6 +202,7 @@ def test_a_random_mix_seeks_far_without_repeating_or_skipping():
 
 
 @pytest.mark.parametrize("wrap", [dict, streaming])
+@pytest.mark.slow
 def test_a_schedule_changes_the_weights_at_its_steps(wrap):
     schedule = plait.Schedule({0: {"a": 1, "b": 0}, 2: {"a": 1, "b": 3}, 5: {"a": 0, "b": 1}})
     batches = check(plait.mix(wrap(endless(a=500, b=500)), schedule, label="source"), 24)
@@ -205,6 +212,7 @@ def test_a_schedule_changes_the_weights_at_its_steps(wrap):
     assert len(set(column(batches))) == 8 * 24
 
 
+@pytest.mark.slow
 def test_a_schedule_works_inside_a_mix_and_before_a_buffer():
     inner = plait.mix(endless(a=500, b=500), plait.Schedule({0: {"a": 1, "b": 0}, 4: {"a": 0, "b": 1}}), label="source")
     outer = plait.mix({"inner": inner, "other": numbered(9).repeat()}, {"inner": 1, "other": 1})
@@ -240,6 +248,7 @@ def test_token_weights_hold_when_lengths_differ_20_times():
     assert loader.stats()["sources"]["short"]["served_share"] == tokens[50] / tokens.total()
 
 
+@pytest.mark.slow
 def test_token_weights_discard_nothing():
     sources = {"a": documents([0, 3, 9] * 9), "b": documents([40, 0] * 8, 100), "c": documents([0] * 5, 200)}
     mixed = plait.mix(sources, {"a": 1, "b": 2, "c": 1}, by="tokens")
@@ -257,6 +266,7 @@ def test_token_weights_follow_a_schedule():
 
 @pytest.mark.parametrize("wrap", [dict, streaming])
 @pytest.mark.parametrize("method", ["exact", "random"])
+@pytest.mark.slow
 def test_per_batch_fills_each_batch_from_one_source(wrap, method):
     mixed = plait.mix(wrap(endless(a=500, b=500)), {"a": 3, "b": 1}, per="batch", method=method, label="source")
     batches = check(mixed, 24)
@@ -266,6 +276,7 @@ def test_per_batch_fills_each_batch_from_one_source(wrap, method):
 
 
 @pytest.mark.parametrize(("last", "steps", "rows"), [("keep", 6, 19), ("drop", 3, 12), ("pad", 6, 24)])
+@pytest.mark.slow
 def test_per_batch_makes_one_exact_epoch(last, steps, rows):
     sources = {"a": numbered(10), "b": numbered(6, 10), "c": numbered(3, 16)}
     mixed = plait.mix(sources, per="batch", label="source").shuffle()

@@ -43,6 +43,7 @@ def test_11_tokens_into_rows_of_8(method, overflow, kept, documents_lost):
     st.sampled_from(["split", "truncate", "drop"]),
     st.sampled_from([None, 0]),
 )
+@pytest.mark.slow
 def test_every_token_is_served_once_or_counted(lengths, copies, length, method, overflow, pad_id):
     dataset = documents(lengths * copies or [0]).pack(length, method=method, overflow=overflow, pad_id=pad_id)
     rows, stats = packed(dataset)
@@ -100,6 +101,7 @@ def test_resumed_after_row_one_document_two_comes_next():
 
 
 @pytest.mark.parametrize(("longest", "length"), [(40, 2048), (200, 512), (64, 128)])
+@pytest.mark.slow
 def test_best_fit_keeps_documents_whole_and_fills_98_percent(longest, length):
     lengths = np.random.default_rng(0).integers(1, longest, 600 * length // longest * 2).tolist()
     rows, _ = packed(documents(lengths).pack(length, method="best_fit"))
@@ -109,6 +111,7 @@ def test_best_fit_keeps_documents_whole_and_fills_98_percent(longest, length):
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])
+@pytest.mark.slow
 def test_packing_after_a_mix_and_a_map_keeps_the_promise(method):
     sources = {"a": documents([3, 17, 0, 5] * 9), "b": documents([2, 4] * 9, 100)}
     mapped = plait.mix(sources).shuffle().repeat().map(lambda row: {"input_ids": np.array(row["input_ids"], np.int32)})
@@ -171,6 +174,7 @@ def test_grouping_by_length_wastes_under_10_percent_and_stays_shuffled():
     assert 0.4 < np.mean(np.diff(widths) > 0) < 0.6
 
 
+@pytest.mark.slow
 def test_grouping_by_length_keeps_the_promise():
     dataset = documents([1, 9, 4, 2, 7] * 21).shuffle()
     assert sorted(column(check(dataset.group_by_length(batches=3), 24))) == list(range(105))

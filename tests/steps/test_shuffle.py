@@ -38,6 +38,7 @@ def test_all_orders_of_a_small_source_are_equally_likely():
     assert 7 < chi_square(counts.values()) < 50  # the 0.1% tails of 23 degrees of freedom
 
 
+@pytest.mark.slow
 def test_across_seeds_every_row_is_equally_likely_in_every_place():
     counts = np.zeros((8, 8))
     dataset = numbered(8).shuffle()
@@ -113,6 +114,7 @@ def test_shuffle_buffer_permutes_runs_of_its_size():
     assert len(numbered(100).shuffle_buffer(30)) == 100
 
 
+@pytest.mark.slow
 def test_shuffle_buffer_after_pack_counts_its_size_over_all_lanes():
     packed = documents([5, 9, 2] * 30).shuffle().repeat().pack(4)
     plain = column(plait.Loader(packed, 24, steps=4, format="python"), "input_ids")

@@ -114,6 +114,7 @@ def test_ids_labels_and_fingerprint_are_the_same_on_every_version():
 
 @pytest.mark.parametrize("template", [None, PLAIN, TAGGED, FORGETFUL, MOVING, NO_END_TOKEN, TOOLS])
 @pytest.mark.transformers
+@pytest.mark.slow
 def test_ids_are_those_of_apply_chat_template(reference, template):
     tokenizer = reference(SMOL)
     chats = [CHAT, talk("é\n", "\n\n1. a\n2. b ", "<|im_end|>", "<think>x</think>y", system="Be brief.")]
@@ -124,6 +125,7 @@ def test_ids_are_those_of_apply_chat_template(reference, template):
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 @pytest.mark.transformers
+@pytest.mark.slow
 def test_labels_are_transformers_assistant_mask_with_or_without_tags(reference, name):
     tokenizer = reference(name)
     if name == GPT2:
@@ -228,6 +230,7 @@ def test_a_chat_survives_pickling():
 @pytest.mark.parametrize(
     "backend", ["file", "bytes", "tiktoken", pytest.param("python", marks=pytest.mark.transformers)]
 )
+@pytest.mark.slow
 def test_a_chat_is_shared_by_threads(backend, template):
     spec = {"file": SMOL, "bytes": "bytes", "tiktoken": tiny_tiktoken()}.get(backend)
     if backend == "python":

@@ -83,6 +83,7 @@ def tiny_tiktoken(specials):
 
 @settings(max_examples=40)
 @given(st.lists(st.text(), min_size=1, max_size=8), st.sampled_from([True, False, 259]))
+@pytest.mark.slow
 def test_bytes_are_bos_then_each_byte_plus_four_then_eos(texts, eos):
     end = [2] if eos is True else [eos] if eos else []
     assert ids("bytes", texts, eos=eos) == [[1, *(byte + 4 for byte in text.encode()), *end] for text in texts]
@@ -126,6 +127,7 @@ def test_ids_and_fingerprints_are_the_same_on_every_version(spec):
 
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
 @pytest.mark.network
+@pytest.mark.slow
 def test_a_name_a_file_a_folder_and_an_object_are_one_tokenizer(name, tmp_path):
     built = tokenizers.Tokenizer.from_file(file_of(name))
     built.save(str(tmp_path / "tokenizer.json"))  # in this version's own format
@@ -138,6 +140,7 @@ def test_a_name_a_file_a_folder_and_an_object_are_one_tokenizer(name, tmp_path):
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
 @pytest.mark.network
 @pytest.mark.transformers
+@pytest.mark.slow
 def test_a_transformers_tokenizer_is_the_tokenizer_of_that_name(name):
     import transformers
 
@@ -149,6 +152,7 @@ def test_a_transformers_tokenizer_is_the_tokenizer_of_that_name(name):
 
 @pytest.mark.network
 @pytest.mark.transformers
+@pytest.mark.slow
 def test_a_transformers_tokenizer_keeps_its_own_rules():
     import transformers
 
@@ -195,6 +199,7 @@ def test_whatever_changes_the_ids_changes_the_fingerprint(tmp_path):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_a_state_resumes_with_the_same_tokenizer_from_elsewhere_and_with_no_other(tmp_path):
     def loader(spec, **options):
         return plait.Loader(plait.from_rows({"text": TEXTS}).tokenize(spec, **options), 1, format="python")
@@ -283,6 +288,7 @@ def test_editing_a_tokenizer_later_does_not_reach_the_dataset(tmp_path):
         on_hub(BERT, {"engine": "fastokens"}, "only byte-level BPE"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_arguments_are_refused_when_given(spec, options, message):
     with pytest.raises(plait.ConfigError, match=message):
         plait.from_rows({"text": TEXTS}).tokenize(spec, **options)
@@ -310,6 +316,7 @@ def test_a_document_that_cannot_be_encoded_is_named(tmp_path):
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 @pytest.mark.network
+@pytest.mark.slow
 def test_fastokens_gives_the_same_ids_and_fingerprint(name):
     source = Path(json.decoder.__file__).read_text("utf-8")
     texts = TEXTS + source.split("\n\n")
@@ -387,6 +394,7 @@ def with_hub():
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_a_cached_tokenizer_loads_with_no_request(with_hub):
     load_tokenizer(GPT2)
     done, requests = with_hub(GPT2, 404)
@@ -394,12 +402,14 @@ def test_a_cached_tokenizer_loads_with_no_request(with_hub):
     assert requests == []
 
 
+@pytest.mark.slow
 def test_an_unknown_name_says_what_a_tokenizer_can_be(with_hub, tmp_path):
     done, requests = with_hub("nobody/nothing", 404, HF_HUB_CACHE=str(tmp_path))
     assert "ConfigError: 'nobody/nothing' is not a file" in done.stderr
     assert requests
 
 
+@pytest.mark.slow
 def test_a_failed_request_never_leads_to_a_guessed_end_token(with_hub, tmp_path):
     repo = tmp_path / "models--some--model"
     (repo / "snapshots").mkdir(parents=True)

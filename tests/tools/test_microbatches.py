@@ -95,6 +95,7 @@ def test_columns_of_unequal_length_are_named():
     max_tokens=st.integers(10, 30),
     extra=st.integers(0, 14),
 )
+@pytest.mark.slow
 def test_no_row_is_lost_and_every_limit_holds(lengths, size, max_tokens, extra):
     batch = ragged(*lengths) | {"row": np.arange(len(lengths)), "_valid": np.ones(len(lengths), bool)}
     count = max(len(microbatches(batch, size, max_tokens=max_tokens)) + extra, 1)
@@ -163,6 +164,7 @@ def test_a_batch_without_tokens_is_weighed_by_rows_and_one_without_targets_weigh
 
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 @pytest.mark.parametrize("limit", [{"size": 1}, {"size": 3}, {"max_tokens": 14}])
+@pytest.mark.slow
 def test_the_accumulated_gradient_equals_the_whole_batchs(world_size, limit):
     torch.manual_seed(0)
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -39,6 +39,7 @@ def plain(batch):
     options=st.fixed_dictionaries({}, optional={"multiple": st.integers(1, 8)})
     | st.fixed_dictionaries({"length": st.integers(1, 10), "truncate": st.sampled_from(["left", "right"])}),
 )
+@pytest.mark.slow
 def test_every_format_is_padded_and_counted_as_a_plain_loop_would(format, rows, side, options):
     multiple = options.get("multiple", 1)
     width = options.get("length", -(-max(map(len, rows)) // multiple) * multiple)

@@ -64,6 +64,7 @@ def test_a_new_store_is_empty_and_can_be_saved(tmp_path):
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch", "ml_dtypes"])
+@pytest.mark.slow
 def test_values_keep_their_type_dtype_and_shape_through_push_index_save_and_load(library, tmp_path):
     module = importlib.import_module(library)
     rollout = {"plain": [1, 2.0, True, None, "é", b"\xff", 2**64 - 1, float("nan"), (1, [2]), {"a": {}}]}
@@ -201,6 +202,7 @@ def test_a_field_that_fits_no_column_is_named(values):
         store_of([{"answer": value} for value in values]).dataset()
 
 
+@pytest.mark.slow
 def test_after_twelve_are_made_and_four_trained_on_a_restart_trains_on_the_other_eight(tmp_path):
     store = store_of(numbered(12))
     with plait.Loader(store.dataset().shuffle(), 4, seed=1) as loader:

@@ -13,6 +13,8 @@ from transformers import BatchEncoding
 import plait
 from plait.torch import to_device
 
+pytestmark = pytest.mark.slow
+
 
 class Pair(NamedTuple):
     tensor: torch.Tensor

@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 import plait
 from plait.torch import SingleDatasetBatchSampler, WholeState, data_parallel, gather_state
 
+pytestmark = pytest.mark.slow
+
 
 def take(loader, count):
     return [batch["id"].tolist() for batch in islice(loader, count)]

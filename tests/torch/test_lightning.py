@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import plait
 from plait.torch import DataModule, SingleDatasetBatchSampler
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:.*not resumable")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:.*not resumable")]
 
 
 class Recorder(lightning.LightningModule):

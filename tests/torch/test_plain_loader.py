@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import plait
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 class Wrapped(IterableDataset):

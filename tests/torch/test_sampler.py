@@ -13,6 +13,8 @@ from torch.utils.data import ConcatDataset, DataLoader
 import plait
 from plait.torch import SingleDatasetBatchSampler
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = [[4, 8, 9, 2], [16, 17, 18], [11, 15, 12, 14], [6, 1, 5, 0], [10, 13], [3, 7]]
 GOLDEN_STATE = {
     "format": 1,

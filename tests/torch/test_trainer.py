@@ -10,6 +10,8 @@ from support.ranks import on_ranks, side_by_side
 import plait
 from plait.torch import Trainer
 
+pytestmark = pytest.mark.slow
+
 
 class Recorder(torch.nn.Module):
     def __init__(self):

@@ -80,6 +80,7 @@ class Context:
     weights: Mapping[SourcePath, WeightPhases] = field(default_factory=dict)  # a mix that is left out has its own
     retired: Mapping[SourcePath, Retired] = field(default_factory=dict)
     drop_last: bool = False
+    decode_late: bool = True
     # A mix needs a clock to turn "new weights from step t" into an offset in each lane. A step whose row count
     # depends on the data, such as a filter, binds its input with none.
     clock: Clock | None = lambda lane, step: step

@@ -110,7 +110,7 @@ class Reader(ABC):
         return rows, marks
 
     def read_from(self, count: int) -> tuple[Rows, Marks]:
-        """Like `read`, but its marks give the cursor after so many rows, from 0 up."""
+        """Like `read`, but its marks take a number of rows and not a row's index. 0 gives the cursor before them."""
         before = self.cursor
         rows, marks = self.read(count)
         if not len(rows):
@@ -164,7 +164,10 @@ class Streaming:
         return np.zeros(len(self.fields), np.int64)
 
     def behind(self, context: Context, cursor: type[C], reader: Callable[[Reader, C, int, int], Reader]) -> Streaming:
-        """A step that reads this one. `reader` gets the upstream reader, the step's own cursor, the lane and pass."""
+        """Makes the streaming step that follows this one, with the fields of `cursor` in front of this one's.
+
+        `reader` opens one of its lanes, given this step's reader, its own cursor, the lane and the pass.
+        """
         count = len(cursor._fields)
 
         def open_lane(lane: int, pass_: int, values: Cursors) -> Reader:

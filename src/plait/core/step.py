@@ -32,7 +32,7 @@ class Traits:
     wants_one_lane: bool = False  # more lanes work, but worse
     needs_one_lane: bool = False
     # These three decide only how many lanes are read at once. Lanes of pure Python would just contend for the GIL.
-    releases_gil: bool = False  # much of its work is in native code or in other processes
+    releases_gil: bool = False  # much of its work is in native code
     remote: bool = False  # it waits for a network
     one_thread: bool = False
 

@@ -34,8 +34,11 @@ class JsonDecoder:
                 values = [row.get(name) for row in rows for name in names]
                 return [ObjectColumn.of(values[index :: len(names)], pa.string()) for index in range(len(names))]
         lines = Copier(records)
-        edges = list(pairwise(lines.cuts(MIB)))
-        tables = list(parallel_map(lambda piece: parse_lines(lines.flat(*piece)[0].data, schema), edges, self.threads))
+
+        def parse(piece: tuple[int, int]) -> pa.Table:
+            return parse_lines(lines.flat(*piece)[0].data, schema, signed_zeros=True)
+
+        tables = list(parallel_map(parse, list(pairwise(lines.cuts(MIB))), self.threads))
         return [concat([column_of(table.column(index).chunk(0)) for table in tables]) for index in range(len(schema))]
 
 
@@ -55,13 +58,14 @@ def _raw_parser(*names: str) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=renamed, gc=False))
 
 
-def parse_lines(data: bytes | memoryview, schema: pa.Schema) -> pa.Table:
+def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool = False) -> pa.Table:
+    """Arrow reads -0 as a float with a sign. With `signed_zeros` the fallback does too, so that the value does not
+    depend on the lines around it. Whole units go without, since the bytes of caches are fixed."""
     try:
         return read_with_arrow(data, schema)
     except pa.ArrowException:  # it refuses NaN, repeated keys and a byte-order mark
         text = bytes(data)
-        # Arrow keeps the sign of -0. So must this, or a value would depend on the lines that are parsed with it.
-        integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if b"-0" in text else None
+        integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if signed_zeros and b"-0" in text else None
         lines = (line.removeprefix(BOM) for line in text.split(b"\n") if line)
         return from_python([json.loads(line, parse_int=integer) for line in lines], schema)
 

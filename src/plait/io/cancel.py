@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Cancelled(BaseException):
@@ -34,6 +36,16 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+@contextmanager
+def shielded() -> Iterator[CancelScope | None]:
+    """For calling users' code, which may iterate over datasets of its own. Gives the scope to check between calls."""
+    scope, current.scope = current.scope, None
+    try:
+        yield scope
+    finally:
+        current.scope = scope
 
 
 def check_cancelled() -> None:

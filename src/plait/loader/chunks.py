@@ -75,7 +75,7 @@ def read_chunks(
             step, cursors = step + count, chunk.metadata.cursors[-1]
             yield chunk
             del chunk
-        if failure and (end is not None or failed_until <= step != stop):
+        if failure and (end is not None or (step >= failed_until and step != stop)):
             # The steps passed when read one by one, so the error was transient. Raise it anyway: it may be a flaky
             # user function.
             raise failure

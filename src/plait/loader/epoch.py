@@ -17,7 +17,7 @@ from plait.runtime.runtime import Runtime
 
 @dataclass(eq=False)
 class Epoch:
-    """Making one binds the pipeline. That one binding then serves questions, seeks and reading."""
+    """Making one binds the pipeline. That one binding then serves both questions and reading."""
 
     pipeline: Step
     rank: Rank
@@ -31,10 +31,12 @@ class Epoch:
         self.context = self.history.context(self.pipeline, self.number, self.start, self.runtime)
         self.bound = bound = self.pipeline.bind(self.context)
         self.lanes = self.rank.lanes(self.history.lanes)
-        self.fields: tuple[Field, ...] = () if isinstance(bound, Indexed) else bound.fields
-        self.indexed = isinstance(bound, Indexed)
-        self.mixes_batches = isinstance(bound, Indexed) and bound.filled is not None
-        self.short_rows = bound.short_rows if isinstance(bound, Indexed) else 0  # in batches that are not full
+        self.fields: tuple[Field, ...] = ()
+        self.indexed, self.mixes_batches, self.short_rows = False, False, 0  # the rows in batches that are not full
+        if isinstance(bound, Indexed):
+            self.indexed, self.mixes_batches, self.short_rows = True, bound.filled is not None, bound.short_rows
+        else:
+            self.fields = bound.fields
         self.jump = self.history.next_jump(self.start)
         self.end: int | None = None  # the step after its last, where known
         if bound.size is not None:

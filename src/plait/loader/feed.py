@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from plait.errors import DataError, PlaitError
+from plait.io.cancel import shielded
 from plait.loader.batches import Formatter, emptied
 from plait.loader.chunks import Chunk, EpochEnd, read_chunks
 from plait.loader.position import Position
@@ -87,7 +88,8 @@ class Feed:
         assert chunk is not None
         for batch, part in zip(batches, parts, strict=True):
             if self._collate is not None:
-                batch, (more_padded, more_cut) = _collated(self._collate, batch, part, step)
+                with shielded():
+                    batch, (more_padded, more_cut) = _collated(self._collate, batch, part, step)
                 padded, cut = padded + more_padded, cut + more_cut
             elif not part.size:
                 batch = emptied(batch)

@@ -109,7 +109,7 @@ class Loader:
         """Makes the next batch that of `step`. Constant time if the pipeline is indexed; else it reads on."""
         if whole_number("step", step, 0) > (step if self._stop is None else self._stop):
             raise ConfigError(f"Cannot seek to step {step}: this run ends at steps={self._stop}.")
-        self._move(self._live())
+        self._move(self._bound_again())  # a binding remembers which keys a user's function gave
         try:
             self._move(self._position.seek(int(step)))
         except BaseException:
@@ -185,7 +185,7 @@ class Loader:
         """Moves on by one batch and gives it, or `_END`."""
         here, feed = self._position, self._feed
         if feed is None or here.epoch.runtime.closed:  # as it is in a forked child
-            self._move(here := self._live())
+            self._move(here := self._bound_again() if here.epoch.runtime.closed else here)
             feed = self._feed = Feed(here, self._until(here.epoch), self._formatter, self._collate, self._prefetch)
         if feed.stop is not None and here.step >= feed.stop:
             self._finished = self._stop is not None and here.step >= self._stop
@@ -214,12 +214,11 @@ class Loader:
         if feed is not None:
             feed.close()
 
-    def _live(self) -> Position:
-        """The position, bound to a new runtime if its own has been closed."""
-        here, runtime = self._position, self._runtime()
-        return here if runtime is here.epoch.runtime else here._replace(epoch=replace(here.epoch, runtime=runtime))
+    def _bound_again(self) -> Position:
+        return self._position._replace(epoch=replace(self._position.epoch, runtime=self._runtime()))
 
     def _runtime(self) -> Runtime:
+        """The present one, or a new one if that has been closed."""
         epoch = self._position.epoch
         return self._new_runtime(epoch.rank) if epoch.runtime.closed else epoch.runtime
 

@@ -68,7 +68,7 @@ class Position(NamedTuple):
         while True:
             if epoch.indexed:
                 ended = epoch.end is not None and target >= epoch.end
-                epoch, step = _last_of_its_length(epoch, target) if ended else (epoch, target)
+                epoch, step = _skip_whole_epochs(epoch, target) if ended else (epoch, target)
             else:
                 step, cursors, ended = _read_to(epoch, step, cursors, target)
             if not ended or target == step == epoch.start:
@@ -84,7 +84,7 @@ def _next_epoch(epoch: Epoch, step: int) -> Epoch:
     return replace(epoch, number=number, start=step)
 
 
-def _last_of_its_length(epoch: Epoch, target: int) -> tuple[Epoch, int]:
+def _skip_whole_epochs(epoch: Epoch, target: int) -> tuple[Epoch, int]:
     """Skips the indexed epochs that end by `target` and before any change, since all of them are equally long.
 
     Gives the last of them, and its end.

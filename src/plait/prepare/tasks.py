@@ -54,7 +54,8 @@ class Writer:
 
     def __call__(self, task: Task) -> Marker:
         if self._open is None:
-            context = Context(Runtime())
+            # The bytes under a null depend on which lines are parsed together, and a shard's bytes must never vary.
+            context = Context(Runtime(), decode_late=False)
             self._open = context, self.step.bind(context).stream(context)
         context, stream = self._open
         start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor

@@ -33,7 +33,7 @@ class BlockSource(Protocol):
     remote: bool
 
     def load(self, block: int) -> pa.RecordBatch: ...
-    def hint(self, block: int) -> bool: ...
+    def prepare_load(self, block: int) -> bool: ...
     def is_mapped(self, block: int) -> bool: ...
 
 
@@ -45,9 +45,9 @@ class Block:
         self._store, self.source, self.index = store, source, index
         self._rows: pa.RecordBatch | None = None
         self._error: Exception | None = None
-        self._asked = False  # once it is, reading ahead comes too late and would only repeat a failure
+        self._asked = False  # after a reader has tried to load it, prefetching would only repeat a failure
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self.derived: Any = None  # for the holder's own use
+        self.flats: Any = None  # each column as a `Flat`, which the first reader works out for all
 
     def rows(self) -> pa.RecordBatch:
         """Waits for the rows, or loads them here if nobody has begun to. Their buffers never move."""
@@ -81,7 +81,8 @@ class Block:
 class Holds:
     """Keeps alive what each lane of one source is using or will use soon.
 
-    A restart drops nothing. A lane that goes on where it was finds its old hold, and any other lane evicts one.
+    A seek or a load drops no hold. A lane that goes on in the same pass takes its old hold over. Each hold that is
+    new pushes out one of the old, so that their number does not grow.
     """
 
     def __init__(self) -> None:
@@ -112,7 +113,6 @@ class BlockStore:
         self.memory = memory
         self.holds: dict[Hashable, Holds] = defaultdict(Holds)  # by the source's place in the pipeline
         self.kept: set[Block] = set()  # until the end
-        self.spilled = 0  # blocks
         self._blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
         self._local, self._remote = Executor(threads, parent, low_priority=True), Executor(REQUESTS // 2, parent)
         self._lock = threading.RLock()
@@ -127,7 +127,7 @@ class BlockStore:
             if block is not None:
                 return block
             block = self._blocks[id(source), index] = Block(self, source, int(index))
-        if not source.hint(index):
+        if not source.prepare_load(index):
             with suppress(Cancelled):  # in a forked child, whoever asks for the rows loads them
                 (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
         return block
@@ -155,7 +155,6 @@ class BlockStore:
         with self._lock:
             fits = self.held + size <= self.memory or size < local.SMALLEST_MAP
             self._held += size if fits else 0
-            self.spilled += not fits
             if source not in self._is_small:
                 whole = size * int(source.block_rows.sum()) // int(source.block_rows[block.index])
                 self._is_small[source] = whole <= self._room_to_keep

@@ -106,18 +106,15 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
             yield futures.popleft().result()
 
 
-def _after_fork() -> None:
+def _replace_root() -> Executor:
+    """Gives the old one. Loaders then start new runtimes under the new one."""
     global _process
-    _process.cancel()  # the child has none of these executors' threads
-    _process, current.scope = _new_root(), None
+    old, _process, current.scope = _process, Executor(0, CancelScope(None)), None
+    return old
 
 
-def _new_root() -> Executor:
-    root = Executor(0, CancelScope(None))
-    atexit.register(root.close)  # a daemon thread that returns from C++ into a dying interpreter aborts the process
-    return root
-
-
-_process = _new_root()  # the parent of all other executors
+_process = Executor(0, CancelScope(None))  # the parent of all other executors
+# A daemon thread that returns from C++ into a dying interpreter aborts the process.
+atexit.register(lambda: _replace_root().close())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=lambda: _replace_root().cancel())  # the child has none of their threads

@@ -43,6 +43,7 @@ class Runtime:
 
     def restart(self) -> None:
         """Says that reading is about to start at another place. Blocks and workers are kept."""
+        self.user_code = threading.Lock()  # a thread that was left behind in a user's function holds the old one
         self.blocks.restart()
         if "workers" in vars(self):
             self.workers.restart()

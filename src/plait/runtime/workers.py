@@ -63,13 +63,13 @@ class WorkerPool:
         self._condition = threading.Condition()
 
     def restart(self) -> None:
-        """Users may change a function's variables between epochs, so each is pickled again, and sent if it differs."""
+        """Each function is sent again, so that its variables are those that it has now, and not what calls left."""
         self._shipped = {}
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any], processes: int) -> list[Any]:
         """`function(item)` for each item, in order. Raises RowError for the first item that fails."""
-        shipped = self._shipped.get(id(function)) or ship(function, id(function))
-        self._shipped[shipped.slot] = shipped
+        slot = id(function)
+        shipped = self._shipped.get(slot) or self._shipped.setdefault(slot, ship(function, slot))
         with self._condition:
             for number in set(range(processes)) - self._workers.keys():  # so that they start side by side
                 self._worker(number)
@@ -142,7 +142,7 @@ class _Died(Exception):
 
 class _Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._functions: dict[int, bytes] = {}
+        self._functions: dict[int, Shipped] = {}
         self._owes_answer = False  # to a request that was cancelled
         self._connection, theirs = Pipe()
         watched, lifeline = Pipe(duplex=False)
@@ -163,11 +163,11 @@ class _Worker:
         """Makes the worker ready to call the function."""
         if self._owes_answer:
             self._receive(time.monotonic() + _GRACE_SECONDS)
-        if self._functions.pop(function.slot, None) != function.pickled:
+        if self._functions.pop(function.slot, None) is not function:
             self._send("load", function.slot, function.pickled)
             if failure := pickle.loads(self._receive()):
                 raise _unusable(function.name, failure.reason)
-        self._functions[function.slot] = function.pickled
+        self._functions[function.slot] = function
 
     def call(self, slot: int, items: Sequence[Any]) -> list[Any] | Failure:
         stage = "it cannot be sent to a worker process"

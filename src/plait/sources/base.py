@@ -36,8 +36,8 @@ class Source(ABC):
     in_memory = False  # `decode` only points at rows that are in memory anyway
     remote = False  # `decode` mostly waits for a network
 
-    def hint(self, block: int) -> bool:
-        """Tells the source that a block will be loaded soon. True if that is then too little work for a thread."""
+    def prepare_load(self, block: int) -> bool:
+        """Says that a block will be wanted soon. True if loading it will then be so quick that it needs no thread."""
         return self.in_memory
 
     def is_mapped(self, block: int) -> bool:
@@ -51,6 +51,10 @@ class Source(ABC):
     def decoder(self, threads: int) -> Decoder | None:
         """What decodes this source's records late, after the shuffle and the rank's slice, if anything does."""
         return None
+
+    def eager(self) -> Source:
+        """The same source without a `decoder`."""
+        return self
 
     def load(self, block: int) -> pa.RecordBatch:
         """What is held of a block: its rows or, for a source with a `decoder`, one column of their records."""

@@ -73,10 +73,9 @@ class FileSource(Source):
         )
         self._cut_blocks()
         # Rows are decoded late only if one format can do that for all of them.
-        first, *others = {format for format, scan in zip(self._formats, scans, strict=True) if scan.layout.units} or [
-            None
-        ]
-        self._late_format = first if first and first.decoder(1) and not (others or self._sliced.any()) else None
+        formats = [format for format, scan in zip(self._formats, scans, strict=True) if scan.layout.units]
+        late = len(set(formats)) == 1 and formats[0].decoder(1) and not self._sliced.any()
+        self._late_format = formats[0] if late else None
         digest = xxhash.xxh3_64(self.block_rows.astype("<i8").tobytes())
         for scan in scans:
             if scan.layout.units:
@@ -147,7 +146,7 @@ class FileSource(Source):
         first, last = self._first_block[number : number + 2].tolist()
         return index, unit, int(block) - first, last - first
 
-    def hint(self, block: int) -> bool:
+    def prepare_load(self, block: int) -> bool:
         if self._late_format is None:
             return self.is_zero_copy(block)
         index, unit, _, _ = self._locate(block)
@@ -162,6 +161,11 @@ class FileSource(Source):
 
     def decoder(self, threads: int) -> Decoder | None:
         return self._late_format.decoder(threads) if self._late_format else None
+
+    def eager(self) -> FileSource:
+        twin = copy.copy(self)
+        twin._late_format = None
+        return twin
 
     def load(self, block: int) -> pa.RecordBatch:
         if (format := self._late_format) is None:

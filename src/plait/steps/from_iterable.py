@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.core import Context, Cursors, Field, Marks, Reader, Step, Streaming, Traits, marks_of
 from plait.errors import ConfigError, DataError, PlaitError, RowError, StateError
-from plait.io.cancel import check_cancelled
+from plait.io.cancel import Cancelled, shielded
 from plait.rows import Origins, Rows
 from plait.rows.dicts import DictReader
 from plait.sources.base import Place
@@ -100,13 +100,16 @@ class _Items(Reader):
         self._keeper: Any = None
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        step, cursors = self._step, []
+        step, first, cursors = self._step, max(self._resume_at, self._step.start), []
         dicts: list[Any] = []
-        while len(dicts) < wanted and (item := self._next()) is not _END:
-            index = self._count - 1
-            if index >= max(self._resume_at, step.start) and (index - step.start) % self._context.lanes == self._lane:
-                dicts.append(dict(item) if isinstance(item, Mapping) else item)  # it may reuse its dict
-                cursors.append(_Cursor(self._count, self._saved_at, self._saved))
+        with shielded() as scope:
+            while len(dicts) < wanted and (item := self._next()) is not _END:
+                if scope is not None and scope.cancelled:
+                    raise Cancelled
+                index = self._count - 1
+                if index >= first and (index - step.start) % self._context.lanes == self._lane:
+                    dicts.append(dict(item) if isinstance(item, Mapping) else item)  # it may reuse its dict
+                    cursors.append(_Cursor(self._count, self._saved_at, self._saved))
         if self._count < self._resume_at:
             raise DataError(f"{step.explain()} ends after {self._count} items, but had {self._resume_at} before.")
         if not dicts:
@@ -120,7 +123,6 @@ class _Items(Reader):
         return np.array([self._count, self._saved_at, self._saved], object if self._saved else np.int64)
 
     def _next(self) -> Any:
-        check_cancelled()
         if self._step.stop is not None and self._count >= self._step.stop:
             return _END
         try:

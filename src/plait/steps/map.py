@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from plait.core import Context, RowWise, Traits
+from plait.core import Context, RowWise
 from plait.errors import RowError, first_bad_row
-from plait.io.cancel import Cancelled, current
+from plait.io.cancel import Cancelled, shielded
 from plait.order.hashing import key_of
 from plait.rows import Rows
 from plait.rows.dicts import DictReader
@@ -38,10 +38,6 @@ class Map(RowWise):
     def call(self) -> _Call:
         """One object for all epochs, since workers know a function by its identity."""
         return _Call(self.fn, self.with_rng)
-
-    def derive(self) -> Traits:
-        traits = super().derive()
-        return replace(traits, releases_gil=traits.releases_gil or self.processes > 0)
 
     def describe(self) -> str:
         return "map(with_rng)" if self.with_rng else "map"
@@ -150,10 +146,9 @@ def _generator(key: int) -> np.random.Generator:
 def call_each(fn: Callable[[Any], Any], items: Sequence[Any], context: Context) -> list[Any]:
     """Calls a user's function on each item, while no other lane calls any."""
     results: list[Any] = []
-    scope = current.scope
-    with context.runtime.user_code:
+    with context.runtime.user_code, shielded() as scope:
         for item in items:
-            if scope is not None and scope.cancelled:  # `check_cancelled`, without a call for each row
+            if scope is not None and scope.cancelled:
                 raise Cancelled
             try:
                 results.append(fn(item))

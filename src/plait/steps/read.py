@@ -36,8 +36,7 @@ class Read(Step):
     def derive(self) -> Traits:
         size = self.stop - self.start
         columns = {field.name: field.type for field in self.source.schema}
-        late = self.source.decoder(1) is not None
-        return Traits(columns, size, size, shuffled=self.shuffle, releases_gil=late, remote=self.source.remote)
+        return Traits(columns, size, size, shuffled=self.shuffle, remote=self.source.remote)
 
     def data(self) -> str:
         """What a saved state knows of the rows."""
@@ -89,10 +88,10 @@ _NO_HOLD = _Hold((0, 0, 0), 0, [])
 
 class _Fetcher:
     def __init__(self, step: Read, context: Context) -> None:
-        self._source, self._store = step.source, context.runtime.blocks
+        self._source, self._store = step.source if context.decode_late else step.source.eager(), context.runtime.blocks
         self._id, self._key = context.add_source(step.source), context.key("shuffle")
         self._columns = [(field.name, field.type) for field in step.source.schema]
-        self._decoder = step.source.decoder(context.runtime.cores)
+        self._decoder = self._source.decoder(context.runtime.cores)
         self._starts = offsets_of(step.source.block_rows)
         self._first_block = int(self._starts.searchsorted(step.start, "right")) - 1
         bounds = self._starts[self._first_block : self._starts.searchsorted(step.stop) + 1]
@@ -111,8 +110,8 @@ class _Fetcher:
         for visit in visits:
             self._hold(visit, visits[-1].pass_)
         for block in blocks:
-            if block.derived is None:
-                block.derived = [Flat.of(array) for array in block.rows().columns]
+            if block.flats is None:
+                block.flats = [Flat.of(array) for array in block.rows().columns]
         within = rows - self._starts[numbers][which]
         columns: dict[str, Column]
         if self._decoder is None:
@@ -138,7 +137,7 @@ class _Fetcher:
 
 def _gather(dtype: pa.DataType, blocks: list[Block], index: int, which: Ints, rows: Ints) -> Column:
     """A column whose row i is row rows[i] of blocks[which[i]]."""
-    flats = [block.derived[index] for block in blocks]
+    flats = [block.flats[index] for block in blocks]
     if all(flats):
         return SpanColumn.gather(dtype, flats, blocks, which, rows)
     parts = groups(which)

@@ -28,6 +28,7 @@ from plait.steps.filter.expression import Expression
 from plait.steps.map import call_each, function_name
 
 _MOST_ROWS = 16_384  # tested in one go
+_COMPACT_BELOW = 2 / 3  # the share of rows kept
 
 
 class _Cursor(NamedTuple):
@@ -101,4 +102,5 @@ class _Kept(StepReader):
         self._wasted = 0 if len(kept) else self._wasted + len(rows)
         self._guard.check(self._wasted, rows)
         # A kept row would hold its whole block, dropped rows and all, for as long as a later step buffers it.
-        return rows.take(kept).compact() if 3 * self._kept < 2 * self._seen else rows.take(kept), marks
+        sparse = self._kept < _COMPACT_BELOW * self._seen
+        return rows.take(kept).compact() if sparse else rows.take(kept), marks
