@@ -26,7 +26,7 @@ _FILES_SHOWN = 10
 
 def inspect(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, globs or URLs.")],
-    format: Annotated[str | None, typer.Option(help="The format, where it cannot be describe_losses.")] = None,
+    format: Annotated[str | None, typer.Option(help="The format, where it cannot be told.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
     imports: Imports = None,
     as_json: Json = False,

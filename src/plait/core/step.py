@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -92,6 +93,14 @@ class Step(ABC):
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
         """About how often each source is gone over when this step's rows are read to their end so many times."""
         return {path: times}
+
+    def losses(self) -> Mapping[str, int]:
+        """By counter: what this step is known in advance to leave out or add. No cursor counts it again."""
+        return {}
+
+    def all_losses(self) -> Counter[str]:
+        """The `losses` of the whole pipeline."""
+        return sum((Counter(step.losses()) for _, chain in self.walk() for step in chain), Counter())
 
     def branches(self) -> Mapping[str, Step]:
         return {}

@@ -14,7 +14,6 @@ from plait.loader.epoch import Epoch
 from plait.order.grouping import ranges
 from plait.steps.mix import Mix
 from plait.steps.pack import Pack
-from plait.steps.read import Read
 
 Counters = Counter[Any]  # by a counter's name, or by (unit, a source's path)
 Passes = dict[SourcePath, float]
@@ -102,17 +101,11 @@ def report(epoch: Epoch, step: int, counters: Counters, passes: Passes) -> dict[
         }
         for path, asked, served in _shares(pipeline, (), epoch, step, counters, packed_later=False)
     }
-    firsts = [chain[0] for _, chain in pipeline.walk()]
-    # What a cache lost when it was made counts from the start, like bad records.
-    counters = sum(
-        (Counter(getattr(first.source, "losses", {})) for first in firsts if isinstance(first, Read)), counters
-    )
-    skipped = sum(first.source.skipped for first in firsts if isinstance(first, Read))
     return {
         "rows": sum(source["rows"] for source in sources.values()),
         "tokens": sum(source["tokens"] for source in sources.values()),
         "sources": sources,
-        **dropped_and_padded({**counters, "bad_records": skipped}),
+        **dropped_and_padded(counters + pipeline.all_losses()),
     }
 
 

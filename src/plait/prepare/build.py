@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
@@ -23,7 +23,6 @@ from plait.prepare.source import CacheSource, ReadCache, broken, joint_schema
 from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
 from plait.runtime.executor import parallel_map
 from plait.steps.pack import Pack
-from plait.steps.read import Read
 
 Engine: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # like `map`
 
@@ -41,10 +40,8 @@ def finish(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | N
 
     shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(step, folder))]
     joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
-    losses: Counter[str] = Counter()
-    for each in *(marker.losses for marker in markers), *_inherited_losses(step):
-        losses.update(each)
-    return Manifest(FORMAT, facts, dict(sorted((+losses).items())), shards, step.traits.packed)
+    losses = sum((Counter(marker.losses) for marker in markers), step.all_losses())
+    return Manifest(FORMAT, facts, dict(sorted(losses.items())), shards, step.traits.packed)
 
 
 def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:
@@ -127,12 +124,6 @@ def _empty_shard(writer: Writer) -> Shard:
     columns = writer.step.traits.columns or {}
     schema = pa.schema([(name, plain_type(dtype or pa.null())) for name, dtype in columns.items()])
     return writer.write("00000-0.arrow", [pa.RecordBatch.from_pylist([], schema)])
-
-
-def _inherited_losses(step: Step) -> Iterator[Mapping[str, int]]:
-    for _, (first, *_) in step.walk():
-        if isinstance(first, Read):
-            yield first.source.losses if isinstance(first, ReadCache) else {"bad_records": first.source.skipped}
 
 
 def _with_progress(markers: Iterable[Marker], folder: Folder, total: int | None = None) -> Iterator[Marker]:

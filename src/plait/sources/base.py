@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,9 @@ class Source(ABC):
     fingerprint: str  # 16 hex digits that follow the content, whichever columns are read
     file_count: int
     skipped: int = 0  # bad records left out
+    losses: Mapping[str, int] = {}  # by counter: what else was left out or added before its rows were stored
+    # Each block's tokens, if the source is indexed as it is: it then knows them without reading its `input_ids`.
+    block_tokens: npt.NDArray[np.int64] | None = None
     in_memory = False  # `decode` only points at rows that are in memory anyway
     remote = False  # `decode` mostly waits for a network
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -56,6 +56,9 @@ class Read(Step):
 
     def _shuffling(self) -> str:
         return f" shuffle(window={self.window})" if self.shuffle else ""
+
+    def losses(self) -> Mapping[str, int]:
+        return {**self.source.losses, "bad_records": self.source.skipped}
 
     def shuffled(self, window: int | None) -> Step:
         return self if self.shuffle else replace(self, shuffle=True, window=window)
