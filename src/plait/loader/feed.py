@@ -24,6 +24,7 @@ Item = tuple[Any, Position]  # a batch, and where the loader stands once it has 
 _SLAB_BYTES = 4 * 2**20
 _SLAB_STEPS = 128
 _JOIN_SECONDS = 2.0  # then a thread that is stuck in a user's function is left behind
+_new = tuple.__new__  # makes a NamedTuple in half the time that its class takes, which shows with small batches
 
 
 class PaddingCollate:
@@ -94,10 +95,9 @@ class Feed:
             elif not part.size:
                 batch = emptied(batch)
             step, steps = step + 1, steps + 1
-            self._latest = Position(
-                epoch, step, chunk.cursors[steps], Served(before, chunk, steps, padded, cut), passes
-            )
-            yield batch, self._latest
+            served = _new(Served, (before, chunk, steps, padded, cut))
+            self._latest = position = _new(Position, (epoch, step, chunk.cursors[steps], served, passes))
+            yield batch, position
 
 
 def _collated(collate: Callable[[Any], Any], batch: Any, part: Part, step: int) -> tuple[Any, tuple[int, int]]:
