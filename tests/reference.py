@@ -1,7 +1,8 @@
 """The order, stated slowly and plainly: one row at a time, in Python integers, with nothing from plait.
 
 A pipeline is a tuple: ("source", blocks, window), ("repeat", inner, times), ("filter", inner, test),
-("pack", inner, length) or ("mix", {name: inner}, {name: weight}). A row is a list of tokens.
+("pack", inner, length), ("indexed_pack", inner, length) or ("mix", {name: inner}, {name: weight}). A row is a list of
+tokens. The input of an indexed pack is a source, perhaps repeated.
 """
 
 from fractions import Fraction
@@ -51,10 +52,22 @@ def size_of(pipeline):
     kind, inner, option = pipeline
     if kind == "source":
         return sum(map(len, inner))
+    if kind == "indexed_pack":
+        (_, blocks, _), times = passes_of(inner)
+        return times and times * sum(len(row) for block in blocks for row in block) // option
     if kind == "repeat":
         return option and size_of(inner) and option * size_of(inner)
     sizes = [size_of(each) for each in inner.values()] if kind == "mix" else [None]
     return None if None in sizes else sum(sizes)
+
+
+def passes_of(pipeline):
+    """The source under some repeats, and how many times it is gone over; None if for ever."""
+    kind, inner, option = pipeline
+    if kind == "source":
+        return pipeline, 1
+    source, times = passes_of(inner)
+    return source, times and option and times * option
 
 
 class Reference:
@@ -98,6 +111,38 @@ class Reference:
         tokens = (token for row in self.lane(inner, *where) for token in row)
         while len(row := list(islice(tokens, length))) == length:
             yield row
+
+    def indexed_pack(self, inner, length, lane, pass_, path):
+        tokens = self.lane_tokens(inner, length, lane, pass_, path)
+        while row := list(islice(tokens, length)):
+            yield row
+
+    def lane_tokens(self, inner, length, lane, pass_, path):
+        """The passes lie end to end. Each round of them is cut into one range for each lane."""
+        ((_, blocks, window), times), lanes = passes_of(inner), self.lanes
+        numbers = count(pass_) if times is None else range(pass_ * times, (pass_ + 1) * times)
+        stream = (token for number in numbers for row in self.documents(blocks, window, number, path) for token in row)
+        tokens = sum(len(row) for block in blocks for row in block)
+        size, served = max(tokens, lanes * length), [0] * lanes
+        for number in count() if times is None else range(tokens * times // size - 1):
+            for turn, part in enumerate(cut(list(islice(stream, size)), lanes)):
+                owner = (number * size + turn) % lanes
+                served[owner] += len(part)
+                yield from part * (owner == lane)
+        # What is left of finite data brings each lane to a whole number of rows.
+        for owner, rows in enumerate(cut(range(tokens * times // length), lanes)):
+            yield from list(islice(stream, len(rows) * length - served[owner])) * (owner == lane)
+
+    def documents(self, blocks, window, pass_, path):
+        """A pass: the blocks are shuffled, and then the documents within each window of whole blocks."""
+        blocks, rows = [block for block in blocks if block], sum(map(len, blocks))
+        if window is None:
+            return [row for block in blocks for row in block]
+        key = key_of(self.seed, self.epoch, key_of(*path), "tokens")
+        blocks = [block for block in shuffled(blocks, key_of(key, "blocks", pass_)) if any(block)]
+        width = max(1, len(blocks) if rows <= window else -(-window * len(blocks) // (self.lanes * rows)))
+        windows = [[row for block in blocks[at : at + width] for row in block] for at in range(0, len(blocks), width)]
+        return [row for at, each in enumerate(windows) for row in shuffled(each, key_of(key, "documents", pass_, at))]
 
     def mix(self, sources, weights, lane, pass_, path):
         live, before = {}, 0

@@ -28,6 +28,10 @@ def packed(start=0, **options):
     return documents(LENGTHS, start).shuffle().repeat().pack(6, **options)
 
 
+def indexed(lengths, start=0):
+    return documents(lengths, start).index().shuffle(window=3000)
+
+
 def finite(**options):
     return plait.mix({"a": numbered(19), "b": numbered(30, 100)}, {"a": 3, "b": 1}, **options).shuffle()
 
@@ -119,6 +123,23 @@ PIPELINES = {
     "streaming, changed": lambda: plait.mix({"a": kept(), "c": kept(10_000)}, {"a": 1, "c": 2}),
     "parquet, arrow, gzip": lambda: plait.read(FOLDER / "reading" / "data", columns=["id"]).shuffle(window=8),
     "other formats": files,
+    "index": lambda: numbered(5000).filter(lambda row: row["id"] % 3).index().shuffle(window=300).repeat(),
+    "split": lambda: rows().split({"a": 0.3, "b": 0.7})["a"].split({"c": 0.5, "d": 0.5}, key="id")["d"],
+    "split by text": lambda: texts().split({"a": 0.4, "b": 0.6}, key="text")["b"].shuffle(),
+    "next labels": lambda: summed(packed(labels="next", boundaries=True)),
+    "next labels, best fit": lambda: summed(packed(labels="next", method="best_fit")),
+    "indexed pack": lambda: summed(indexed(LENGTHS * 16).repeat().pack(6, labels="next")),
+    "indexed pack, finite": lambda: summed(indexed(LENGTHS[:24]).repeat(2).pack(7, pad_id=0, boundaries=True)),
+    "indexed pack, tiny": lambda: summed(indexed(LENGTHS[:4]).repeat().pack(6, overflow="truncate")),
+    "budget": lambda: summed(
+        plait.mix(
+            {"a": indexed(LENGTHS).repeat().pack(6), "b": indexed([9] * 20, 500).repeat().pack(6)},
+            "tokens",
+            temperature=5,
+            budget=3000,
+            max_passes=3.5,
+        )
+    ),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
 OPTIONS = {"second epoch": {"last": "drop"}}

@@ -1,13 +1,13 @@
 """Random pipelines over random block layouts, against the plain statement of the order."""
 
-from itertools import islice
+from itertools import count, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from checker import check, column
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import Reference
+from reference import Reference, size_of
 
 import plait
 
@@ -77,9 +77,30 @@ def build(pipeline, folders):
         return plait.read(folder) if option is None else plait.read(folder).shuffle(window=option)
     if kind == "mix":
         return plait.mix({name: build(each, folders) for name, each in inner.items()}, option)
+    if kind == "indexed_pack":
+        return indexed(inner, folders).pack(option)
     if kind == "filter":
         return build(inner, folders).filter(lambda row: option(row["input_ids"]))
     return getattr(build(inner, folders), kind)(option)
+
+
+def indexed(pipeline, folders):
+    kind, inner, times = pipeline
+    return build(pipeline, folders).index() if kind == "source" else indexed(inner, folders).repeat(times)
+
+
+@st.composite
+def indexed_packs(draw, times):
+    """Every token is distinct. Documents may be empty or longer than a pass of any lane, and sources tiny."""
+    lengths = st.sampled_from([0, 0, 1, 2, 3, 5, 8, 90])
+    sizes = draw(st.lists(st.lists(lengths, max_size=9), max_size=8))
+    sizes.append([draw(st.sampled_from([1, 4]))])
+    tokens = count(draw(st.integers(0, 99)) * 10_000)
+    blocks = [[list(islice(tokens, length)) for length in block] for block in sizes]
+    pipeline = "source", blocks, draw(st.sampled_from([None, 1, 8, 30, 1000]))
+    for each in draw(times):
+        pipeline = "repeat", pipeline, each
+    return "indexed_pack", pipeline, draw(st.integers(1, 9))
 
 
 def agree(pipeline, folders, seed, lanes, worlds):
@@ -107,6 +128,27 @@ def test_a_finite_source_on_many_lanes_gives_the_plain_order(tmp_path_factory, s
 @given(endless(), st.sampled_from([None, 1, 7]), seeds, st.sampled_from([1, 2, 3, 8]), worlds)
 def test_endless_pipelines_give_the_plain_order(tmp_path_factory, pipeline, length, seed, lanes, worlds):
     agree(("pack", pipeline, length) if length else pipeline, tmp_path_factory, seed, lanes, worlds)
+
+
+lanes, FINITE, ENDLESS = st.sampled_from([1, 2, 3, 8, 24]), st.sampled_from([(), (2,), (2, 3)]), st.just([None])
+
+
+@settings(max_examples=40)
+@given(indexed_packs(FINITE | ENDLESS), seeds, lanes, worlds)
+def test_an_indexed_pack_gives_the_plain_order(tmp_path_factory, pipeline, seed, lanes, worlds):
+    agree(pipeline, tmp_path_factory, seed, lanes, worlds)
+
+
+@settings(max_examples=8)
+@given(mixes(indexed_packs(ENDLESS).map(lambda pack: (*pack[:2], 4))), st.booleans(), seeds, lanes, worlds)
+def test_a_mix_of_indexed_packs_gives_the_plain_order(tmp_path_factory, pipeline, streaming, seed, lanes, worlds):
+    agree(("filter", pipeline, bool) if streaming else pipeline, tmp_path_factory, seed, lanes, worlds)
+
+
+@settings(max_examples=8)
+@given(indexed_packs(FINITE).filter(size_of), seeds, lanes, worlds)
+def test_a_repeated_indexed_pack_gives_the_plain_order(tmp_path_factory, pipeline, seed, lanes, worlds):
+    agree(("repeat", pipeline, None), tmp_path_factory, seed, lanes, worlds)
 
 
 def test_a_long_run_in_large_chunks_gives_the_plain_order(tmp_path_factory):

@@ -28,6 +28,7 @@ from plait.steps.rename_columns import Rename
 from plait.steps.repeat import Repeat
 from plait.steps.select_columns import Select
 from plait.steps.shuffle_buffer import BufferedShuffle
+from plait.steps.split import Part, Split, checked_fractions
 from plait.steps.tokenize import Tokenize
 
 PathLike = str | os.PathLike[str]
@@ -95,6 +96,11 @@ class Dataset:
         """Keeps the rows for which a function's result is truthy, or an Arrow expression is true."""
         return Dataset(Filter(self._step, fn_or_arrow_expression))
 
+    def split(self, fractions: Mapping[str, float], *, key: str | None = None) -> dict[str, Dataset]:
+        """Disjoint parts of about these sizes, by a hash of the column `key` or else of the row's number."""
+        shares, column = checked_fractions(fractions), None if key is None else _one_column(key, "key")
+        return {name: Dataset(Split(self._step, Part(name, shares, column))) for name in fractions}
+
     def tokenize(
         self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
     ) -> Dataset:
@@ -138,14 +144,19 @@ class Dataset:
         boundaries: bool = False,
         pad_id: int | None = None,
         overflow: str = "split",
+        labels: str | None = None,
     ) -> Dataset:
-        """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns."""
+        """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns.
+
+        `labels="next"` adds `labels`: the token that follows each one.
+        """
         packer = Packer(
             whole_number("length", length),
             column_names("columns", columns),
             flag("boundaries", boundaries),
             None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
             one_of("overflow", overflow, ("split", "truncate", "drop")),
+            labels is not None and bool(one_of("labels", labels, ["next"])),
         )
         return Dataset(Pack(self._step, one_of("method", method, ("concat", "best_fit")), packer))
 
@@ -163,6 +174,20 @@ class Dataset:
         from plait.prepare.cache import cached
 
         return Dataset(cached(self._step, folder, version=version, storage_options=storage_options))
+
+    def index(
+        self, path: PathLike | None = None, *, version: Any = None, storage_options: Mapping[str, Any] | None = None
+    ) -> Dataset:
+        """Goes once over the rows, now, and notes which are kept and how many tokens each has.
+
+        The pipeline is then indexed, filters and all, and stays so through `pack`. The notes go into the folder `path`,
+        or else the cache. plait cannot see all that your functions depend on, so change `version` when they change.
+        """
+        from plait.prepare.index import indexed
+
+        if self._step.traits.indexed and self._step.traits.measured and (path, version, storage_options) == (None,) * 3:
+            return self
+        return Dataset(indexed(self._step, path, version=version, storage_options=storage_options))
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
         """The first rows, as dicts."""
@@ -268,7 +293,7 @@ def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset
 
 def mix(
     sources: Mapping[str, Dataset],
-    weights: Mapping[str, float] | Schedule | None = None,
+    weights: Mapping[str, float] | Schedule | str | None = None,
     *,
     by: str = "rows",
     per: str = "row",
@@ -276,8 +301,14 @@ def mix(
     until: str = "all",
     label: str | None = None,
     temperature: float | None = None,
+    budget: float | None = None,
+    max_passes: float | Mapping[str, float] | None = None,
 ) -> Dataset:
-    """Interleaves named datasets by weight. Without weights, by size to the power of 1 / `temperature`."""
+    """Interleaves named datasets by weight.
+
+    Without weights they go by rows, and with `weights="tokens"` by tokens, to the power of 1 / `temperature`. In a run
+    of `budget` tokens, no source is gone over more than `max_passes` times.
+    """
     if not isinstance(sources, Mapping) or not sources:
         given = "an empty one" if isinstance(sources, Mapping) else type(sources).__name__
         raise ConfigError(f'mix takes a dict of name: dataset, such as {{"web": web, "code": code}}, not {given}.')
@@ -294,7 +325,8 @@ def mix(
         raise wrong("by", 'by="tokens" needs weights: how many tokens a source has is not known in advance.')
     steps = {name: sources[name]._step for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
-    return Dataset(Mix(steps, phases_of(weights, steps, temperature), rules, name_column))
+    phases = phases_of(weights, steps, by, temperature, budget, max_passes)
+    return Dataset(Mix(steps, phases, rules, name_column))
 
 
 def _one_column(name: Any, argument: str = "column") -> str:

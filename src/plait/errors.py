@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 
@@ -93,6 +95,10 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
         if not isinstance(value, bool) and operator.index(value) >= minimum:
             return operator.index(value)
     raise wrong(name, f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def flag(name: str, value: Any) -> bool:

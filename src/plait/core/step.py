@@ -27,6 +27,7 @@ class Traits:
     indexed: bool = True
     shuffled: bool = False
     packed: bool = False
+    measured: str | None = None  # the column whose length is known for each row, as long as the rows are indexed
     one_to_many: bool = False  # one row of a source can become several
     scheduled: bool = False  # it has weights that change by step
     by_batch: str | None = None  # the step that arranges whole batches, if any
@@ -163,8 +164,12 @@ class RowWise(Transform):
     def columns(self) -> Columns | None:
         return None
 
+    def measured(self) -> str | None:
+        """A step that cannot change the lengths of the input's `measured` column gives that column's name."""
+        return None
+
     def derive(self) -> Traits:
-        return replace(self.upstream.traits, columns=self.columns())
+        return replace(self.upstream.traits, columns=self.columns(), measured=self.measured())
 
     def bind(self, context: Context) -> Bound:
         return self.upstream.bind(context).then(self.change(context))

@@ -1,4 +1,4 @@
-"""The cache folder: catalogs, unpacked files and spilled blocks, under one size limit.
+"""The cache folder: catalogs, indexes, unpacked files and spilled blocks, under one size limit.
 
 Entries are written under a temporary name and renamed, so a reader sees a whole entry or none. Removing one
 is always safe: whoever has it open or mapped keeps its bytes, and the next reader builds it again.
@@ -23,9 +23,9 @@ from plait.io.atomic import atomic_write, discard
 
 T = TypeVar("T")
 
-KINDS = ("catalog", "unpacked", "decoded", "spill")
+KINDS = ("catalog", "index", "unpacked", "decoded", "spill")
 # Only files with such a name are ever counted or removed.
-_OWN = re.compile(rf"({'|'.join(KINDS)})-[0-9a-f]{{32}}\.plait(\.part|\.lock)?")
+_OWN = re.compile(rf"({'|'.join(KINDS)})-[0-9a-f]{{32}}\.plait(\.part|\.lock|\.work)?")
 
 
 class CacheError(PlaitError):
@@ -119,6 +119,18 @@ def writing(path: Path) -> Iterator[BinaryIO]:
     _make_room(path)
 
 
+def work_folder(path: Path) -> Path:
+    """Where the parts of an entry that takes long to make are kept, so that the next writer goes on from them."""
+    return Path(f"{path}.work")
+
+
+def adopt(file: Path, path: Path) -> None:
+    """Moves a file from the entry's `work_folder` into its place. Hold the entry's lock."""
+    with _explained():
+        file.replace(path)
+    _make_room(path)
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A name for a file that is to be mapped and then removed, so that its space lasts as long as the map."""
@@ -170,8 +182,8 @@ def _make_room(newest: Path) -> None:
 
 
 def _shrink(most: int, keep: Path | None = None) -> int:
-    # Catalogs go last: they are small, and cost a scan of the whole source.
-    files = sorted(_own_files(), key=lambda each: (each.path.suffix == ".plait", each.kind == "catalog", each.used))
+    # Catalogs and indexes go last: they are small, and cost a pass over the whole source.
+    files = sorted(_own_files(), key=lambda each: (each.path.suffix == ".plait", each.kind in KINDS[:2], each.used))
     entries = {each.path for each in files if each.path.suffix == ".plait"}
     total = before = sum(each.size for each in files)
     for each in files:
@@ -179,11 +191,13 @@ def _shrink(most: int, keep: Path | None = None) -> int:
         if each.path in entries:
             being_mapped = each.kind == "spill" and each.used > time.time() - 600
             unwanted = total > most and entry != keep and not being_mapped
+        elif each.path.suffix == ".work":
+            unwanted = not most
         else:  # what a writer left behind, if it no longer holds the lock
             unwanted = entry not in entries or each.path.suffix == ".part"
         if unwanted:
             with suppress(CacheError), locked(entry, wait=False):
-                discard(each.path)
+                shutil.rmtree(each.path, ignore_errors=True) if each.path.is_dir() else discard(each.path)
                 discard(Path(f"{entry}.lock"))
                 total -= each.size
     return before - total

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
@@ -119,3 +120,23 @@ class LocalFile(File):
     def _check(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             raise FileChanged(self.name)
+
+
+class MappedFile(File):
+    """A file of the cache, mapped whole, so that it stays readable if it is evicted."""
+
+    mappable = True
+
+    def __init__(self, path: os.PathLike[str]) -> None:
+        self.name = self.url = self.stamp = os.fspath(path)
+        self._data = mapped(path, 0, sys.maxsize)
+        self.size = self._data.size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedFile, (self.url,)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return bytes(self.map(offset, length))
+
+    def map(self, offset: int, length: int) -> pa.Buffer:
+        return self._data[offset : offset + length]

@@ -33,7 +33,7 @@ def finish(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | N
     (folder / WORK).make()
     if splitting.is_divisible(step):
         markers = _side_by_side(*splitting.divided(step), folder, engine)
-    elif isinstance(step, Pack) and splitting.is_divisible(step.upstream) and (engine or staging.entries()):
+    elif isinstance(step, Pack) and splitting.has_two_stages(step) and (engine or staging.entries()):
         markers = _in_two_stages(step, folder, staging, engine)
     else:
         markers = _one_by_one(step, folder)

@@ -33,8 +33,8 @@ class Folder:
     options: Mapping[str, Any]
 
     @staticmethod
-    def at(path: Any, storage_options: Any) -> Folder:
-        name = listing.absolute(listing.one_path("folder", path))
+    def at(path: Any, storage_options: Any, argument: str = "folder") -> Folder:
+        name = listing.absolute(listing.one_path(argument, path))
         return Folder(name.rstrip("/") or name, listing.checked_options(storage_options))
 
     def __truediv__(self, name: str) -> Folder:

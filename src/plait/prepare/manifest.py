@@ -90,10 +90,10 @@ def _facts(step: Step) -> Iterator[tuple[str, str]]:
         yield f"steps{of}", " ".join(each.describe() for each in chain)
 
 
-def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str]) -> None:
+def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str], what: str = "cache") -> None:
     for fact in {**now, **then}:
         if then.get(fact) != now.get(fact):
             raise ConfigError(
-                f"The cache {folder.path} was made from another pipeline. Delete it, or choose another folder.\n"
+                f"The {what} {folder.path} was made from another pipeline. Delete it, or choose another folder.\n"
                 f"  {fact} then: {then.get(fact, 'none')}\n  {fact} now:  {now.get(fact, 'none')}"
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from plait.formats.schema import conform, read_schema, unite, validate
 from plait.order.grouping import offsets_of
 from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.rows.buffers import is_list
 from plait.sources.catalog import Scan, reading
 from plait.sources.files import FileSource
 from plait.steps.read import Read
@@ -75,6 +77,17 @@ class ReadCache(Read):
 
     def derive(self) -> Traits:
         return replace(super().derive(), packed=self.source.packed)
+
+    def tokens(self) -> int | None:
+        """A manifest does not count tokens, so rows of several lengths are indexed once for that."""
+        from plait.prepare.index import indexed
+
+        dtype = (self.traits.columns or {}).get("input_ids")
+        if self.index or not is_list(dtype):
+            return super().tokens()
+        if isinstance(dtype, pa.FixedSizeListType):
+            return int(dtype.list_size) * (self.stop - self.start)
+        return cast(Read, indexed(self).upstream).tokens()
 
     def explain(self) -> str:
         return super().explain() + (

@@ -42,11 +42,16 @@ def is_divisible(step: Step) -> bool:
     return isinstance(first, Read) and all(isinstance(each, RowWise | Filter) for each in rest)
 
 
+def has_two_stages(pack: Pack) -> bool:
+    """Whether its documents can be stored first and packed from there. An indexed pack orders them in its own way."""
+    return is_divisible(pack.upstream) and not pack.traits.indexed
+
+
 def divided(step: Step) -> tuple[Step, list[Task]]:
     """A task for each range of the source, and the pipeline that ends where a range does."""
     read, *rest = step.chain()
     assert isinstance(read, Read)
-    size, blocks = read.stop - read.start, offsets_of(read.source.block_rows) - read.start
+    size, blocks = read.stop - read.start, read.extent.kept_starts - read.start
     cuts = [0]
     while cuts[-1] < size:
         rows = task_rows(read, len(cuts) - 1)
@@ -99,9 +104,10 @@ def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tup
     A row depends on all the documents before it, but only on their lengths. Packing moves references, so
     packing blank documents of those lengths finds the cursors without reading a token.
     """
-    packer = replace(pack.packer, names=("blank",), boundaries=False, pad_id=pack.packer.pad_id and 0)
+    packer = replace(pack.packer, names=("blank",), boundaries=False, labels=False, pad_id=pack.packer.pad_id and 0)
     with closing(Runtime()) as runtime:
-        stream = Pack(Read.whole(_Blanks(folder, documents)), pack.method, packer).bind(Context(runtime))
+        blanks = Pack(Read.whole(_Blanks(folder, documents)), pack.method, packer)
+        stream = blanks.bind(context := Context(runtime)).stream(context)
         reader = stream.open(0, 0, stream.start())
         tasks: list[Task] = []
         while not tasks or len(reader.read(tasks[-1].rows)[0]) == tasks[-1].rows:

@@ -6,12 +6,12 @@ A user's name wins over a built-in one, so that a method added to Dataset never 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar, overload
 
 from plait.dataset import Dataset, from_rows, read, read_blt
-from plait.errors import ConfigError
+from plait.errors import ConfigError, one_of
 from plait.tools.pad import Pad
 
 Function = Callable[..., Any]
@@ -19,12 +19,19 @@ F = TypeVar("F", bound=Function)
 
 ENTRY_POINTS = "plait.recipes"
 
+
+def split(dataset: Dataset, fractions: Mapping[str, float], part: str, *, key: str | None = None) -> Dataset:
+    """A recipe has one dataset, so it names the part that it wants."""
+    parts = dataset.split(fractions, key=key)
+    return parts[one_of("part", part, list(parts))]
+
+
 SOURCES: dict[str, Function] = {"read_blt": read_blt, "from_rows": from_rows}
 STEPS: dict[str, Function] = {
     name: method
     for name, method in vars(Dataset).items()
     if inspect.isfunction(method) and method.__annotations__.get("return") == "Dataset" and name != "map"
-}
+} | {"split": split}
 COLLATES: dict[str, Function] = {"pad": Pad}
 BUILT_IN = {"read": read, **SOURCES, **STEPS}  # a recipe says `path` for read
 _RESERVED = ("path", "weight", "steps", "sources", "mix", "then")  # the keys that give a recipe its structure

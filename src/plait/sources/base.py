@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from plait.rows.buffers import offsets_in
 from plait.rows.encoded import Decoder
 
 
@@ -62,6 +63,10 @@ class Source(ABC):
     def load(self, block: int) -> pa.RecordBatch:
         """What is held of a block: its rows or, for a source with a `decoder`, one column of their records."""
         return self.decode(block)
+
+    def lengths(self, block: int) -> npt.NDArray[np.int64]:
+        """The tokens of each of a block's rows, in a source that has `block_tokens`."""
+        return np.diff(offsets_in(self.decode(block).column("input_ids")))
 
     @abstractmethod
     def places(self, rows: Sequence[int]) -> list[Place]:

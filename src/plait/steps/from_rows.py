@@ -28,6 +28,10 @@ def step_over(rows: Any) -> Step:
     return Map(Read.whole(indices), _GetItem(rows), stack=True)
 
 
+def is_map_style(step: Step) -> bool:
+    return any(isinstance(each, Map) and isinstance(each.fn, _GetItem) for each in step.chain())
+
+
 @dataclass(frozen=True)
 class _GetItem:
     dataset: Any

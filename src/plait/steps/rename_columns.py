@@ -22,6 +22,9 @@ class Rename(RowWise):
         known = self.upstream.traits.columns
         return None if known is None else dict(zip(self._renamed(known), known.values(), strict=True))
 
+    def measured(self) -> str | None:
+        return (name := self.upstream.traits.measured) and self.names.get(name, name)
+
     def describe(self) -> str:
         return f"rename_columns({', '.join(f'{old}={new}' for old, new in sorted(self.names.items()))})"
 

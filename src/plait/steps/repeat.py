@@ -29,7 +29,7 @@ from plait.errors import DataError, StateError
 from plait.order.hashing import Ints
 from plait.rows import Rows
 
-_ENDLESS = 2**24  # pass numbers set aside for an endless repeat in each pass of a repeat around it
+ENDLESS_PASSES = 2**24  # pass numbers set aside for an endless repeat in each pass of a repeat around it
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,7 @@ class Repeat(Transform):
             if not size:
                 raise DataError(f"{name_of(context.path)!r} is repeated, but has no rows. Leave it out.")
             passes, positions = np.divmod(slots.positions, size)
-            return upstream.fetch(Slots(slots.passes * (self.times or _ENDLESS) + passes, positions))
+            return upstream.fetch(Slots(slots.passes * (self.times or ENDLESS_PASSES) + passes, positions))
 
         def progress(rows: float) -> dict[SourcePath, float]:
             passes, rest = divmod(rows, size or 1)
@@ -104,7 +104,7 @@ class _Passes(Reader):
     ) -> None:
         super().__init__(cursor)
         self._step, self._upstream, self._context, self._lane = step, upstream, context, lane
-        self._first_pass = outer * (step.times or _ENDLESS)
+        self._first_pass = outer * (step.times or ENDLESS_PASSES)
         self._pass = int(cursor[0])
         self._reader = self._open(cursor[1:])
         self._empty_passes = 0

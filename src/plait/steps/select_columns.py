@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from plait.core import Bound, Columns, Context, RowWise, Step
@@ -20,12 +20,18 @@ class Select(RowWise):
     def columns(self) -> Columns:
         return {name: (self.upstream.traits.columns or {}).get(name) for name in self.names}
 
+    def measured(self) -> str | None:
+        return name if (name := self.upstream.traits.measured) in self.names else None
+
     def describe(self) -> str:
         return f"select_columns({', '.join(self.names)})"
 
     @cached_property
     def _input(self) -> Step:
         return self.upstream.project(set(self.names))
+
+    def project(self, names: Set[str]) -> Step:
+        return replace(self, upstream=self._input)
 
     def bind(self, context: Context) -> Bound:
         return self._input.bind(context).then(self.change(context))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from plait.core import Step, WeightPhases
-from plait.errors import ConfigError, suggest, whole_number, wrong
+from plait.errors import ConfigError, is_number, suggest, whole_number, wrong
+from plait.steps.mix.budget import token_sizes, within_passes
 
 
 class Schedule:
@@ -29,9 +28,24 @@ class Schedule:
         return f"Schedule({dict(self._phases)})"
 
 
-def phases_of(weights: Any, sources: Mapping[str, Step], temperature: Any) -> WeightPhases:
-    if weights is None:
-        return [(0, _by_size(sources, temperature))]
+def phases_of(
+    weights: Any, sources: Mapping[str, Step], by: str, temperature: Any, budget: Any, max_passes: Any
+) -> WeightPhases:
+    if isinstance(weights, str) and weights == "tokens":
+        sizes = token_sizes(sources, 'weights="tokens"')
+        phases = [(0, _by_size({name: float(size.tokens) for name, size in sizes.items()}, temperature))]
+    elif weights is None:
+        phases = [(0, _by_size({name: _rows_of(name, source) for name, source in sources.items()}, temperature))]
+    else:
+        phases = _given(weights, sources, temperature)
+    if budget is None and max_passes is None:
+        return phases
+    if len(phases) > 1:
+        raise wrong("budget", "budget and max_passes need fixed weights: a Schedule's tokens depend on the batch size.")
+    return [(0, within_passes(phases[0][1], sources, by, budget, max_passes))]
+
+
+def _given(weights: Any, sources: Mapping[str, Step], temperature: Any) -> WeightPhases:
     if temperature is not None:
         raise wrong("temperature", "temperature makes weights from the sources' sizes. Give it or weights, not both.")
     phases = weights._phases if isinstance(weights, Schedule) else [(0, _checked(weights))]
@@ -46,32 +60,29 @@ def phases_of(weights: Any, sources: Mapping[str, Step], temperature: Any) -> We
 
 def _checked(weights: Any) -> dict[str, float]:
     if not isinstance(weights, Mapping):
-        raise ConfigError(f"weights must be a dict of name: weight, or a Schedule, not {weights!r}.")
+        raise ConfigError(f"weights must be a dict of name: weight, a Schedule or 'tokens', not {weights!r}.")
     for name, weight in weights.items():
         if isinstance(name, int) and isinstance(weight, Mapping):
             raise ConfigError("Weights that change by step go in plait.Schedule({step: weights}).")
-        if not _is_number(weight) or weight < 0:
+        if not is_number(weight) or weight < 0:
             raise wrong(name, f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
     if not any(weights.values()):
         raise ConfigError(f"At least one weight must be above 0, but they are {dict(weights)}.")
     return {name: float(weight) for name, weight in weights.items()}
 
 
-def _by_size(sources: Mapping[str, Step], temperature: Any) -> dict[str, float]:
-    if temperature is not None and not (_is_number(temperature) and temperature > 0):
+def _rows_of(name: str, source: Step) -> float:
+    size = source.traits.source_rows if source.traits.size is None else source.traits.size
+    if size is None:
+        raise wrong(name, f"The size of {name!r} is not known, since it is an iterable. Give weights.")
+    return float(size)
+
+
+def _by_size(sizes: dict[str, float], temperature: Any) -> dict[str, float]:
+    if temperature is not None and not (is_number(temperature) and temperature > 0):
         raise wrong("temperature", f"temperature must be a number above 0, not {temperature!r}.")
-    sizes = {}
-    for name, source in sources.items():
-        size = source.traits.source_rows if source.traits.size is None else source.traits.size
-        if size is None:
-            raise wrong(name, f"The size of {name!r} is not known, since it is an iterable. Give weights.")
-        sizes[name] = float(size)
     largest = max(sizes.values())
     if temperature is None or not largest:
         return sizes if largest else dict.fromkeys(sizes, 1.0)
     # Rounded, since machines differ in the last digits of a power.
     return {name: float(f"{(size / largest) ** (1 / temperature):.9g}") for name, size in sizes.items()}
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Context, Reader, StarvationGuard, Step, Streaming, Traits, Transform
+from plait.core import Bound, Context, Reader, StarvationGuard, Step, Traits, Transform
 from plait.errors import ConfigError
 from plait.rows.buffers import is_list, numpy_dtype
 from plait.steps.chat import ApplyChat
+from plait.steps.index import Index
 from plait.steps.pack.best_fit import BestFit, BestFitCursor
 from plait.steps.pack.concat import Concat, ConcatCursor
-from plait.steps.pack.packer import BOUNDARIES, Packer
+from plait.steps.pack.indexed import IndexedPacking
+from plait.steps.pack.packer import BOUNDARIES, Packer, label_dtype
+from plait.steps.pack.totals import Totals, totals_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +36,14 @@ class Pack(Transform):
             raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
         if self.packer.boundaries and (taken := set(BOUNDARIES) & set(self.packer.names)):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
+        if self.packer.labels and "labels" in self.packer.names:
+            raise ConfigError('labels="next" makes "labels" itself, so leave them out of `columns`.')
         for name in self.packer.names:
             dtype = self._item_dtype(name)
             if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
                 self.packer.padding(name, dtype)
-        if isinstance(self.upstream, ApplyChat) and "labels" not in self.packer.names:
+        steps = self.upstream.upstream if isinstance(self.upstream, Index) else self.upstream
+        if isinstance(steps, ApplyChat) and "labels" not in self.packer.names:
             warnings.warn(
                 'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
             )
@@ -52,13 +59,28 @@ class Pack(Transform):
 
     def derive(self) -> Traits:
         length, dtypes = self.packer.length, {name: self._item_dtype(name) for name in self.packer.names}
+        if self.packer.labels:
+            dtypes["labels"] = (tokens := dtypes[self.packer.tokens]) and label_dtype(tokens)
         columns = {
             name: None if dtype is None else pa.list_(pa.from_numpy_dtype(dtype), length)
             for name, dtype in dtypes.items()
         }
         if self.packer.boundaries:
             columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
-        return replace(self.upstream.traits, columns=columns, size=None, indexed=False, packed=True)
+        traits = replace(self.upstream.traits, columns=columns, size=None, indexed=False, packed=True, measured=None)
+        if self.method != "concat" or (totals := self.totals) is None:
+            return traits
+        rows = -(-totals.tokens // length) if totals.rows is None else totals.rows
+        return replace(traits, size=totals.rows, source_rows=rows, indexed=True)
+
+    @cached_property
+    def totals(self) -> Totals | None:
+        """None unless the documents' lengths are known."""
+        known = self.upstream.traits.indexed and self.upstream.traits.measured in self.packer.names
+        return totals_of(self.upstream, self.packer) if known else None
+
+    def losses(self) -> Mapping[str, int]:
+        return self.totals.losses if self.traits.indexed and self.totals else {}
 
     def describe(self) -> str:
         packer = self.packer
@@ -68,6 +90,7 @@ class Pack(Transform):
             "boundaries": packer.boundaries,
             "pad_id": packer.pad_id is not None and str(packer.pad_id),
             "overflow": packer.overflow != "split" and packer.overflow,
+            "labels": packer.labels and "next",
         }
         return f"pack({packer.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
 
@@ -75,7 +98,9 @@ class Pack(Transform):
     def _input(self) -> Step:
         return self.upstream.project(set(self.packer.names))
 
-    def bind(self, context: Context) -> Streaming:
+    def bind(self, context: Context) -> Bound:
+        if self.traits.indexed and self.totals:
+            return IndexedPacking(self, self._input, self.packer, self.totals, context).bound()
         inner = context.timed_by(None)
         documents = self._input.bind(inner).then(partial(self.packer.documents, self, context)).stream(inner)
         reader = Concat if self.method == "concat" else BestFit

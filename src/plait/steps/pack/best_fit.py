@@ -12,7 +12,7 @@ from plait.order.fitting import best_fit
 from plait.order.grouping import offsets_of, ranges, sizes_of, sort_labels
 from plait.order.hashing import Ints
 from plait.steps.pack.concat import Lookahead
-from plait.steps.pack.packer import Packer
+from plait.steps.pack.packer import Following, Packer
 
 # A group holds just under this many rows' worth of tokens, however short its documents are. So its last row
 # comes out nearly full, and a row that spills over costs about 1%. This is part of the order.
@@ -53,7 +53,11 @@ class BestFit(GroupReader):
         order, in_row = sort_labels(rows, len(rows)), np.bincount(rows)
         bounds = offsets_of(in_row[in_row > 0])
 
-        packed = self._packer.rows(documents, which[order], starts[order], sizes[order], bounds)
+        # Only a piece that fills its row is followed by more of its document.
+        last = order[bounds[1:] - 1]
+        full = np.flatnonzero(starts[last] + sizes[last] < lengths[which[last]])
+        following = Following(full, which[last[full]], starts[last[full]] + length)
+        packed = self._packer.rows(documents, which[order], starts[order], sizes[order], bounds, following)
         lost = {"dropped_documents": dropped_documents, "dropped_tokens": dropped_tokens}
         by_group = {name: sizes_of(offsets_of(counts)[inputs]) for name, counts in lost.items()}
         padding = length - sizes_of(offsets_of(sizes[order])[bounds])

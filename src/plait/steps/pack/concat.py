@@ -10,7 +10,7 @@ from plait.core import Marks, Reader, StarvationGuard, StepReader, marks_of, mar
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows import Rows
-from plait.steps.pack.packer import Packer
+from plait.steps.pack.packer import Following, Packer
 
 
 class ConcatCursor(NamedTuple):
@@ -57,7 +57,7 @@ class Concat(StepReader):
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
         length, own = self._packer.length, self.own
-        documents = self._lookahead.peek(own.used + wanted * length)
+        documents = self._lookahead.peek(own.used + wanted * length + self._packer.labels)
         offsets, tokens = documents.offsets, int(documents.offsets[-1]) - own.used
         if tokens < length:
             return self._last_row(documents, tokens)
@@ -96,4 +96,7 @@ class Concat(StepReader):
         cuts = cuts[np.concatenate([[True], cuts[1:] != cuts[:-1]])]
         which = offsets.searchsorted(cuts[:-1], "right") - 1
         starts = cuts[:-1] - offsets[which]
-        return self._packer.rows(documents, which, starts, sizes_of(cuts), cuts.searchsorted(edges))
+        followed = edges[1 : edges.searchsorted(offsets[-1])]
+        after = offsets.searchsorted(followed, "right") - 1
+        following = Following(np.arange(len(followed)), after, followed - offsets[after])
+        return self._packer.rows(documents, which, starts, sizes_of(cuts), cuts.searchsorted(edges), following)

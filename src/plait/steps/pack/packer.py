@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -17,8 +17,17 @@ from plait.rows import Column, Origins, Rows, SpanColumn, column_of
 from plait.rows.conventions import IGNORED
 from plait.rows.objects import UNTYPED
 from plait.rows.ragged import RaggedArray
+from plait.rows.spans import Copier
 
 BOUNDARIES = ("position_ids", "segment_ids")
+
+
+class Following(NamedTuple):
+    """The token that follows each of some rows: token starts[i] of document which[i] follows row rows[i]."""
+
+    rows: Ints
+    which: Ints
+    starts: Ints
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,12 @@ class Packer:
     boundaries: bool
     pad_id: int | None
     overflow: str
+    labels: bool = False  # labels="next"
+
+    @property
+    def tokens(self) -> str:
+        """The column that holds the tokens."""
+        return "input_ids" if "input_ids" in self.names else self.names[0]
 
     def documents(self, step: Transform, context: Context, rows: Rows) -> Rows:
         """The columns to pack, checked."""
@@ -48,20 +63,21 @@ class Packer:
     def lengths(self, documents: Rows) -> tuple[Ints, Ints]:
         """How many of each document's tokens are packed, and how many it loses to `overflow`."""
         lengths = documents.columns[self.names[0]].lengths() if len(documents) else np.empty(0, np.int64)
+        return (kept := self.kept(lengths)), lengths - kept
+
+    def kept(self, lengths: Ints) -> Ints:
         if self.overflow == "split":
-            return lengths, 0 * lengths
-        kept = np.where(lengths > self.length, self.length if self.overflow == "truncate" else 0, lengths)
-        return kept, lengths - kept
+            return lengths
+        return np.where(lengths > self.length, self.length if self.overflow == "truncate" else 0, lengths)
 
     def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
-        tokens = "input_ids" if "input_ids" in self.names else self.names[0]
-        value = (self.pad_id or 0) if name == tokens else IGNORED if name == "labels" else 0
+        value = (self.pad_id or 0) if name == self.tokens else IGNORED if name == "labels" else 0
         try:
             return np.full(self.length, dtype.type(value))
         except OverflowError:
             raise ConfigError(f"pack pads {name!r} with {value}, which its type {dtype} cannot hold.") from None
 
-    def rows(self, documents: Rows, which: Ints, starts: Ints, sizes: Ints, bounds: Ints) -> Rows:
+    def rows(self, documents: Rows, which: Ints, starts: Ints, sizes: Ints, bounds: Ints, following: Following) -> Rows:
         """Piece i is documents[which[i]][starts[i]:][:sizes[i]]; `bounds` deals the pieces to the rows."""
         origins = Origins(documents.origins.take(which).fields, bounds)
         origins.start[:], origins.stop[:] = starts, starts + sizes
@@ -80,15 +96,48 @@ class Packer:
             columns[name] = SpanColumn(
                 pa.list_(spans.dtype.value_type, self.length), RaggedArray(fields, padded_bounds)
             )
+        if self.labels:
+            labels = self._next_tokens(
+                columns[self.tokens], _numbers(self.tokens, documents.columns[self.tokens]), following
+            )
+            if self.boundaries:
+                # The last token of each piece, unless its row ends there and its document goes on in the next.
+                last = bounds[following.rows + 1] - 1
+                goes_on = last[(which[last] == following.which) & ((starts + sizes)[last] == following.starts)]
+                ends = sizes.cumsum() + offsets_of(room)[:-1].repeat(sizes_of(bounds)) - 1
+                labels.put(np.delete(ends, goes_on), IGNORED)
+            labels[padded] = np.where(np.arange(self.length, 0, -1) > pad_sizes[:, None] + 1, labels[padded], IGNORED)
+            columns["labels"] = self._matrix(labels)
         if self.boundaries:
             segments = np.insert(ranges(np.ones_like(room), sizes_of(bounds)), pad_at, 0)
             sizes = np.insert(sizes, pad_at, pad_sizes)
             dtype = pa.list_(pa.int32(), self.length)
             positions = _prefixes(dtype, np.arange(self.length, dtype=np.int32), sizes)
             columns["position_ids"] = SpanColumn(dtype, RaggedArray(positions, padded_bounds))
-            numbers = segments.astype(np.int32).repeat(sizes)
-            columns["segment_ids"] = SpanColumn.over(dtype, numbers, np.arange(0, len(numbers) + 1, self.length))
+            columns["segment_ids"] = self._matrix(segments.astype(np.int32).repeat(sizes))
         return Rows(columns, origins)
+
+    def _next_tokens(self, packed: Column, documents: SpanColumn, following: Following) -> npt.NDArray[Any]:
+        """[rows, length]"""
+        assert isinstance(packed, SpanColumn)
+        labels = np.empty((len(packed), self.length), label_dtype(packed.item_dtype))
+        labels[:, :-1], labels[:, -1] = _values(packed).reshape(labels.shape)[:, 1:], IGNORED
+        pieces = documents.parts(following.which, following.starts, np.ones_like(following.starts))
+        labels[following.rows, -1] = _values(SpanColumn(documents.dtype, RaggedArray(pieces)))
+        return labels
+
+    def _matrix(self, values: npt.NDArray[Any]) -> SpanColumn:
+        dtype = pa.list_(pa.from_numpy_dtype(values.dtype), self.length)
+        return SpanColumn.over(dtype, values.reshape(-1), np.arange(0, values.size + 1, self.length))
+
+
+def label_dtype(tokens: np.dtype[Any]) -> np.dtype[Any]:
+    """A type for both the tokens and -100."""
+    return np.dtype(np.int64) if tokens == np.uint64 else np.promote_types(tokens, np.int32)
+
+
+def _values(column: SpanColumn) -> npt.NDArray[Any]:
+    return Copier(column).flat(0, len(column))[0]
 
 
 def _prefixes(dtype: pa.DataType, values: npt.NDArray[Any], sizes: Ints) -> list[npt.NDArray[Any]]:
