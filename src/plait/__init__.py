@@ -6,7 +6,7 @@ The names below and those of `plait.torch` are the public API. Every other modul
 from importlib import import_module
 from types import ModuleType
 
-from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt
+from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt, read_tokens
 from plait.errors import ConfigError, DataError, PlaitError, StateError
 from plait.formats import Format, register_format
 from plait.loader.loader import Loader
@@ -37,6 +37,7 @@ __all__ = [
     "mix",
     "read",
     "read_blt",
+    "read_tokens",
     "register",
     "register_format",
 ]

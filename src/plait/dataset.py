@@ -238,6 +238,22 @@ def read(
     return Dataset(Read.whole(source))
 
 
+def read_tokens(
+    paths: PathLike | Sequence[PathLike],
+    *,
+    dtype: Any = None,
+    eos: int | None = None,
+    bos: int | None = None,
+    length: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """The documents of token files, or their runs of `length` tokens, in `input_ids`. No token is copied."""
+    from plait.sources.tokens_opening import open_tokens
+
+    source = open_tokens(paths, dtype=dtype, eos=eos, bos=bos, length=length, storage_options=storage_options)
+    return Dataset(Read.whole(source))
+
+
 def read_blt(
     chunks: PathLike | Sequence[PathLike],
     *,

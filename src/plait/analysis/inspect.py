@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from plait.analysis.wording import byte_size, counted
 from plait.dataset import Dataset
-from plait.errors import SkippedRecordsWarning
+from plait.errors import ConfigError, PlaitError, SkippedRecordsWarning
 from plait.sources.files import FileInfo, FileSource
-from plait.sources.opening import open_files
+from plait.sources.opening import may_hold_tokens, open_files
+from plait.sources.tokens import TokenSource
+from plait.sources.tokens_listing import list_token_files
+from plait.sources.tokens_opening import open_tokens
 from plait.steps.read import Read
 
 
-def summary_of(paths: list[str], format: str | None, rows: int) -> dict[str, Any]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SkippedRecordsWarning)  # the advice reports them
-        source = open_files(paths, format=format, on_error="skip")
+def summary_of(paths: list[str], format: str | None, rows: int, **token_options: Any) -> dict[str, Any]:
+    """`token_options` are arguments of `read_tokens`, or None."""
+    given = [name for name, value in token_options.items() if value is not None]
+    if given and format:
+        raise ConfigError(f"--{given[0]} is for token files, which have no --format. Leave one out.")
+    source = open_tokens(paths, **token_options) if given else _open(paths, format)
+    tokens = {}
+    if source.block_tokens is not None:
+        tokens = {"tokens": int(source.block_tokens.sum()), "dropped_tokens": source.losses.get("dropped_tokens", 0)}
     files, blocks = source.files(), source.block_rows if len(source.block_rows) else np.zeros(1, np.int64)
     formats = Counter(file.format + (f" ({file.compression})" if file.compression else "") for file in files)
     return {
         "formats": dict(formats),
         "bytes": sum(file.size for file in files),
         "rows": int(blocks.sum()),
+        **tokens,
         "bad_records": source.skipped,
         "blocks": len(source.block_rows),
         "block_rows": {"min": int(blocks.min()), "median": int(np.median(blocks)), "max": int(blocks.max())},
@@ -33,8 +43,31 @@ def summary_of(paths: list[str], format: str | None, rows: int) -> dict[str, Any
         "schema": {field.name: str(field.type) for field in source.schema},
         "files": list(map(_described, files)),
         "sample": Dataset(Read.whole(source)).head(rows),
-        "advice": _advice(source),
+        "advice": _advice(source) if isinstance(source, FileSource) else [],
     }
+
+
+def _open(paths: list[str], format: str | None) -> FileSource | TokenSource:
+    """What `read` gives, unless it fails or skips records and the files are named like token files."""
+    try:
+        with warnings.catch_warnings(record=True) as warned:
+            source = open_files(paths, format=format, on_error="skip")
+    except PlaitError:
+        if not _are_tokens(paths, format):
+            raise
+        return open_tokens(paths)
+    if source.skipped and _are_tokens(paths, format):
+        return open_tokens(paths)
+    for each in warned:
+        if each.category is not SkippedRecordsWarning:  # the advice reports those
+            warnings.warn(each.message, stacklevel=1)
+    return source
+
+
+def _are_tokens(paths: list[str], format: str | None) -> bool:
+    with suppress(ConfigError):
+        return all(may_hold_tokens(file, format) for file in list_token_files(paths, None))
+    return False
 
 
 def _described(file: FileInfo) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from plait.sources import listing
 from plait.sources.base import Place
 from plait.sources.files import FileSource
 from plait.sources.memory import TableSource
+from plait.sources.tokens_opening import faults_by_file
 from plait.steps.read import Read
 
 _WORLDS = (2, 3, 8)
@@ -96,6 +97,8 @@ def _bad_records(first: Step, asked: SourceRecipe, lenient: SourceRecipe) -> lis
 def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     """One file that cannot be read must not hide the faults of the others."""
     arguments, faults = lenient.opener.arguments, []
+    if lenient.opener.built_in == "read_tokens":
+        return [Fault(asked.name, cause) for cause in faults_by_file(**arguments)]
     if lenient.opener.built_in != "read":
         return []
     paths = listing.path_list("path", arguments["paths"])

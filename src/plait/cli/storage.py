@@ -28,16 +28,23 @@ def inspect(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, globs or URLs.")],
     format: Annotated[str | None, typer.Option(help="The format, where it cannot be told.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
+    dtype: Annotated[str | None, typer.Option(help="For token files that do not state it, such as uint16.")] = None,
+    eos: Annotated[int | None, typer.Option(help="For token files: the token after each document.")] = None,
+    bos: Annotated[int | None, typer.Option(help="For token files: the token before each document.")] = None,
+    length: Annotated[int | None, typer.Option(help="For token files: rows of this many tokens.")] = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Show the format, files, schema, blocks and first rows of some data, and what will make it slow."""
     import_code(imports)
-    summary = summary_of(paths, format, rows)
+    summary = summary_of(paths, format, rows, dtype=dtype, eos=eos, bos=bos, length=length)
     if as_json:
         return emit(summary)
     files = summary["files"]
-    totals = counted(len(files), "file"), byte_size(summary["bytes"]), counted(summary["rows"], "row")
+    totals = [counted(len(files), "file"), byte_size(summary["bytes"]), counted(summary["rows"], "row")]
+    totals += [
+        counted(summary[key], key[:-1].replace("_", " ")) for key in ("tokens", "dropped_tokens") if summary.get(key)
+    ]
     say(f"{', '.join(summary['formats'])}: {', '.join(totals)}", "bold")
     spread = "{min:,} to {max:,} rows (median {median:,})".format(**summary["block_rows"])
     say(f"{counted(summary['blocks'], 'block')} of {spread}; fingerprint {summary['fingerprint']}")

@@ -32,8 +32,7 @@ def detect(file: File, named: FileFormat | None, forced: bool, registered: Forma
         return binary, file
     data = unpack.decompressed(file, binary)
     head = data.head()
-    if head.startswith(_LFS) and len(head) < 1024:
-        raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    refuse_lfs_pointer(file, head)
     # A binary format without a signature may begin like any other.
     signed = None if forced or (binary and not binary.magic) else _by_signature(head, named, registered)
     if signed and not (signed.is_text or signed.may_be_text):
@@ -51,6 +50,11 @@ def detect(file: File, named: FileFormat | None, forced: bool, registered: Forma
         return named, text
     format = _by_text(text, named, forced, registered)
     return format, text if format.is_text else data
+
+
+def refuse_lfs_pointer(file: File, head: bytes) -> None:
+    if head.startswith(_LFS) and len(head) < 1024:
+        raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
 def _by_signature(head: bytes, named: FileFormat | None, registered: Formats) -> FileFormat | None:

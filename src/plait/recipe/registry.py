@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, overload
 
-from plait.dataset import Dataset, from_rows, read, read_blt
+from plait.dataset import Dataset, from_rows, read, read_blt, read_tokens
 from plait.errors import ConfigError
 from plait.tools.pad import Pad
 
@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Function)
 
 ENTRY_POINTS = "plait.recipes"
 
-SOURCES: dict[str, Function] = {"read_blt": read_blt, "from_rows": from_rows}
+SOURCES: dict[str, Function] = {"read_blt": read_blt, "read_tokens": read_tokens, "from_rows": from_rows}
 STEPS: dict[str, Function] = {
     name: method
     for name, method in vars(Dataset).items()

@@ -143,9 +143,17 @@ def cached_scans(path: Path) -> list[Scan]:
 
 
 def build(
-    files: Sequence[File], key: object, options: ScanOptions, registered: Formats, runner: Runner | None = None
+    files: Sequence[File],
+    key: object,
+    options: ScanOptions,
+    registered: Formats,
+    runner: Runner | None = None,
+    scanner: Callable[[File], Scan] | None = None,
 ) -> list[Scan]:
-    """Each file's scan. Only files that the cached catalog under `key` lacks are scanned, by one process."""
+    """Each file's scan. Only files that the cached catalog under `key` lacks are scanned, by one process.
+
+    A `scanner` takes the place of `scan_file`. Whatever decides its result must be in the key.
+    """
     # A scan that skipped bad records serves a reader that raises on them, and the other way round.
     path = cache_path((key, msgspec.structs.replace(options, skip=False)), registered)
     keys = [(file.url, file.stamp) for file in files]
@@ -156,7 +164,8 @@ def build(
                 stack.enter_context(disk_cache.locked(path))
             known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}  # another rank may have scanned
             new = {key: file for key, file in zip(keys, files, strict=True) if key not in known}
-            scans = _scan_all(list(new.values()), partial(scan_file, options=options, registered=registered), runner)
+            scanner = scanner or partial(scan_file, options=options, registered=registered)
+            scans = _scan_all(list(new.values()), scanner, runner)
             try:
                 for each, scan in zip(new, scans, strict=True):
                     known[each] = scan

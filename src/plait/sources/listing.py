@@ -6,16 +6,19 @@ import fnmatch
 import io
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from plait.errors import ConfigError, DataError, suggest
+from plait.formats.base import Sidecar
 from plait.formats.registry import format_for
 from plait.io import remote
 from plait.io.file import File
 from plait.io.remote import REQUESTS
 from plait.io.store import Node, Store, base_name, is_hidden, open_store
 from plait.runtime.executor import parallel_map
+
+T = TypeVar("T")
 
 CACHE_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
 _WILDCARD = re.compile(r"[*?[]")
@@ -70,12 +73,15 @@ def natural(path: str) -> list[Any]:
 
 def list_files(paths: Sequence[str], options: remote.StorageOptions, format: str | None = None) -> list[File]:
     """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
-    threads = REQUESTS if any(map(remote.is_url, paths)) else 1
-    files = [
-        file for listed in parallel_map(lambda path: _list(path, options, format), paths, threads) for file in listed
-    ]
+    files = each_path(paths, lambda path: _list(path, options, format))
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
     return [file for file in files if file.url not in sidecars]
+
+
+def each_path(paths: Sequence[str], listed: Callable[[str], list[T]]) -> list[T]:
+    """What `listed` gives for each path, end to end. Remote paths are listed side by side."""
+    threads = REQUESTS if any(map(remote.is_url, paths)) else 1
+    return [each for some in parallel_map(listed, paths, threads) for each in some]
 
 
 def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
@@ -91,16 +97,25 @@ def matches(store: Store) -> list[Node]:
 
 
 def _list(path: str, options: remote.StorageOptions, format: str | None) -> list[File]:
+    def sidecars(name: str) -> Mapping[str, Sidecar]:
+        named = format_for(name, format)
+        return named.sidecars(name) if named else {}
+
     store = open_store(path, options)
-    found = matches(store)
+    files = data_files(store, path, matches(store))
+    for sidecar in attach_sidecars(store, files, sidecars):
+        files.pop(sidecar, None)
+    return [files[name] for name in sorted(files, key=natural)]
+
+
+def data_files(store: Store, path: str, found: list[Node]) -> dict[str, File]:
+    """The files among and below what `path` matched, by their paths in the store. Raises if there are none."""
     nodes = found + _below(store, [node for node in found if not node.file], files=True)
     files = {node.path: node.file for node in nodes if node.file}
-    for sidecar in _attach_sidecars(store, files, format):
-        files.pop(sidecar, None)
     if files:
         if any(not node.file for node in found):
             _check_caches(store, path, files)
-        return [files[name] for name in sorted(files, key=natural)]
+        return files
     if found:
         raise ConfigError(f"{path} has no data files. Names that start with _ or . are left out.")
     folder, name = os.path.split(store.root.rstrip("/"))
@@ -108,13 +123,14 @@ def _list(path: str, options: remote.StorageOptions, format: str | None) -> list
     raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")
 
 
-def _attach_sidecars(store: Store, files: Mapping[str, File], format_name: str | None) -> list[str]:
+def attach_sidecars(
+    store: Store, files: Mapping[str, File], sidecars: Callable[[str], Mapping[str, Sidecar]]
+) -> list[str]:
     """Gives each file those of its sidecars that exist, and returns their paths. The scan reports missing ones."""
     paths = []
     for path, file in files.items():
         name = base_name(file.url)
-        format = format_for(name, format_name)
-        for key, sidecar in sorted(format.sidecars(name).items()) if format else ():
+        for key, sidecar in sorted(sidecars(name).items()):
             node = store.child(os.path.dirname(path), sidecar.name) if sidecar.name != name else None
             if node and node.file:
                 file.sidecars = {**file.sidecars, key: node.file}

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from plait.errors import ConfigError, column_names, one_of, whole_number
+from plait.errors import ConfigError, DataError, column_names, one_of, whole_number
+from plait.formats import unpack
 from plait.formats.base import ScanOptions
-from plait.formats.registry import BUILT_IN, REGISTERED
+from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.formats.schema import read_schema
+from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
 from plait.io.file import MIB, File
-from plait.io.store import open_store
+from plait.io.store import base_name, open_store
 from plait.sources import catalog as catalogs
 from plait.sources import listing
 from plait.sources.catalog import Runner, Scan
@@ -48,7 +51,8 @@ def open_files(
     )
     if catalog is None:
         files = listing.list_files(names, storage_options, options.format)
-        scans = catalogs.build(files, [listing.absolute(name) for name in names], options, REGISTERED, runner)
+        with _suggesting_tokens(files, options):
+            scans = catalogs.build(files, [listing.absolute(name) for name in names], options, REGISTERED, runner)
     else:
         store = open_store(listing.one_path("catalog", catalog), storage_options)
         node = store.stat(store.root)
@@ -62,7 +66,30 @@ def open_files(
     if len(files) > len(names):
         _refuse_stray_text(files, scans)
         _refuse_stray_json(files, scans)
-    return FileSource(listing.title(names), files, scans, options, columns, storage_options)
+    with _suggesting_tokens(files, options):
+        source = FileSource(listing.title(names), files, scans, options, columns, storage_options)
+    for file, scan in zip(files, scans, strict=True):
+        is_garbled = scan.layout.bad_records or unpack.converts_text(scan.transforms)
+        if is_garbled and may_hold_tokens(file, options.format):
+            warnings.warn(f"{file.name} is read as text. If it holds token ids, use plait.read_tokens.", stacklevel=3)
+            break
+    return source
+
+
+def may_hold_tokens(file: File, format: str | None) -> bool:
+    """Whether it is named like a token file, and no format claims it."""
+    name = base_name(file.url)
+    return name.endswith((*TOKEN_SUFFIXES, ".idx")) and format_for(name, format) is None
+
+
+@contextmanager
+def _suggesting_tokens(files: Sequence[File], options: ScanOptions) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        if suspect := next((file for file in files if may_hold_tokens(file, options.format)), None):
+            raise DataError(f"{error} If {suspect.name} is a token file, use plait.read_tokens.") from error
+        raise
 
 
 def _plain_options(given: Any) -> dict[str, Any]:

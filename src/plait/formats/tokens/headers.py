@@ -1,0 +1,167 @@
+"""What a token file states about itself. Every count is checked against the size of its file."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.errors import DataError
+from plait.formats.base import Sidecar
+from plait.formats.detection import refuse_lfs_pointer
+from plait.io.file import KIB, File
+
+SUFFIXES = (".bin", ".npy", ".ds")
+DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
+MAX_WIDTH = 2**31 - 1  # of Arrow's fixed-size lists
+IDX_HEADER = struct.Struct("<9sQBQQ")
+
+_IDX_DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], 1))
+_LLMC = {20240520: (1, "uint16"), 20240801: (7, "uint32")}  # by magic number, the version and the dtype
+_NPY_FIELDS = (
+    rb"'descr': *'([^']*)'",
+    rb"'fortran_order': *(True|False)",
+    rb"'shape': *\(((?: *\d{1,19},)*(?: *\d{1,19})? *)\)",
+)
+
+
+class Header(NamedTuple):
+    format: str  # megatron, datatrove, olmo, numpy, llm.c or raw
+    dtype: str
+    tokens: int
+    offset: int = 0  # bytes before the first token
+    width: int = 0  # of the rows of a 2-D array
+    sequences: int = 0  # these two are counts in a Megatron index
+    documents: int = 0
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+
+def sidecars(name: str) -> Mapping[str, Sidecar]:
+    stem, suffix = os.path.splitext(name)
+    names = {
+        ".bin": {"idx": f"{stem}.idx"},
+        ".npy": {"csv": f"{stem}.csv.gz"},
+        ".ds": {key: f"{name}.{key}" for key in ("index", "loss", "metadata")},
+    }
+    return {key: Sidecar(each, required=False) for key, each in names.get(suffix, {}).items()}
+
+
+def mismatch(sidecar: File, file: File, cause: str) -> DataError:
+    return DataError(f"{sidecar.name} does not match {file.name}: {cause}. Copy both again, or write them again.")
+
+
+def read_header(file: File, dtype: str | None) -> Header:
+    """`dtype` is the user's, which must agree with the file's if that states one."""
+    head = file.read(0, 4 * KIB)
+    refuse_lfs_pointer(file, head)
+    if "idx" in file.sidecars:
+        header = _megatron(file, file.sidecars["idx"])
+    elif file.name.endswith(".ds"):
+        header = _datatrove(file, dtype)
+    elif head.startswith(b"\x93NUMPY"):
+        header = _numpy(file, head)
+    else:
+        header = _llmc(file, head) or _headerless(file, "olmo" if "csv" in file.sidecars else "raw", dtype)
+    if dtype not in (None, header.dtype):
+        raise DataError(f"{file.name} is stated to hold {header.dtype}, not {dtype}. Leave dtype out.")
+    if (stated := header.offset + header.tokens * header.itemsize) != file.size:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, but its header counts {header.tokens:,} tokens of {header.dtype}, "
+            f"which make {stated:,}. It is cut short or damaged. Copy it again."
+        )
+    return header
+
+
+def _headerless(file: File, format: str, dtype: str | None) -> Header:
+    if dtype is None:
+        restore = ", or restore its .idx if Megatron wrote it" * file.name.endswith(".bin")
+        raise DataError(f'{file.name} does not state its dtype. Pass dtype=, such as "uint16" or "uint32"{restore}.')
+    tokens, odd = divmod(file.size, np.dtype(dtype).itemsize)
+    if odd:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, which is no whole number of {dtype} tokens. "
+            "Check the dtype, or copy the file again if it is cut short."
+        )
+    return Header(format, dtype, tokens)
+
+
+def _megatron(file: File, index: File) -> Header:
+    head = index.read(0, IDX_HEADER.size)
+    if len(head) < IDX_HEADER.size or not head.startswith(b"MMIDIDX\0\0"):
+        raise DataError(f"{index.name} does not begin with the header of a Megatron index. Copy it again.")
+    _, version, code, sequences, starts = IDX_HEADER.unpack(head)
+    if version != 1 or code not in _IDX_DTYPES:
+        what = f"version {version}" if version != 1 else f"dtype code {code}"
+        raise DataError(f"{index.name} has the unknown {what}. Copy it again, or write it with megatron-core.")
+    size = IDX_HEADER.size + 12 * sequences + 8 * starts
+    if not starts or index.size not in (size, size + sequences):  # a multimodal index adds a byte for each sequence
+        raise DataError(
+            f"{index.name} has {index.size:,} bytes, but its header counts {sequences:,} sequences and "
+            f"{starts - 1:,} documents, which make {size:,}. It is cut short or damaged. Copy it again."
+        )
+    dtype, end = np.dtype(_IDX_DTYPES[code]), 0
+    if sequences:
+        length = int.from_bytes(index.read(IDX_HEADER.size + 4 * sequences - 4, 4), "little")
+        end = int.from_bytes(index.read(IDX_HEADER.size + 12 * sequences - 8, 8), "little") + length * dtype.itemsize
+    if end != file.size or end % dtype.itemsize:
+        raise mismatch(index, file, f"its last {dtype} sequence ends at byte {end:,}, and the file at {file.size:,}")
+    return Header("megatron", dtype.name, end // dtype.itemsize, sequences=sequences, documents=starts - 1)
+
+
+def _datatrove(file: File, dtype: str | None) -> Header:
+    metadata, index, loss = map(file.sidecars.get, ("metadata", "index", "loss"))
+    if metadata and (stated := re.match(rb".*\|(\d+)\r?$", metadata.read(0, 4 * KIB), re.MULTILINE)):
+        if stated[1] not in (b"2", b"4"):
+            raise mismatch(metadata, file, f"it gives {stated[1].decode():.20} bytes for a token, and not 2 or 4")
+        dtype = "uint16" if stated[1] == b"2" else "uint32"
+    header = _headerless(file, "datatrove", dtype)
+    holds = f"the file has {header.tokens:,} if they are {dtype}"
+    if index and index.size % 8:
+        raise mismatch(index, file, f"its {index.size:,} bytes are no whole number of 8-byte entries")
+    if index and (end := int.from_bytes(index.read(max(0, index.size - 8), 8), "little")) != header.tokens:
+        raise mismatch(index, file, f"it covers {end:,} tokens, and {holds}")
+    if loss and loss.size != header.tokens:
+        raise mismatch(loss, file, f"it covers {loss.size:,} tokens, and {holds}")
+    return header
+
+
+def _numpy(file: File, head: bytes) -> Header:
+    if len(head) >= 8 and head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
+        raise DataError(f"{file.name} has the unknown NumPy version {head[6]}.{head[7]}. Save it again with np.save.")
+    start = 10 if head[6:7] == b"\1" else 12
+    offset = start + int.from_bytes(head[8:start], "little")
+    fields = [found[1].decode("latin-1") for each in _NPY_FIELDS if (found := re.search(each, head[start:offset]))]
+    if len(fields) < 3:
+        raise DataError(f"{file.name} has a NumPy header that is damaged, or not that of plain numbers. Save it again.")
+    descr, fortran, shape = fields[0], fields[1] == "True", [int(each) for each in re.findall(r"\d+", fields[2])]
+    if not re.fullmatch(r"[<>][iu][248]|\|[iu]1", descr):
+        cause, fix = f"holds {'objects' if descr == '|O' else repr(descr)}, not integers", "an array of integers"
+    elif descr[0] == ">":
+        cause, fix = "is big-endian", f'array.astype("<{descr[1:]}")'
+    elif fortran:
+        cause, fix = "is in Fortran order", "np.ascontiguousarray(array)"
+    elif len(shape) != 1 and not (len(shape) == 2 and 0 < shape[1] <= MAX_WIDTH):
+        cause, fix = f"has the shape {tuple(shape)}", "one axis of tokens, or a row for each sequence"
+    else:
+        return Header("numpy", np.dtype(descr).name, math.prod(shape), offset, width=sum(shape[1:]))
+    raise DataError(f"{file.name} {cause}. Save {fix} instead.")
+
+
+def _llmc(file: File, head: bytes) -> Header | None:
+    magic, version, tokens = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
+    if magic not in _LLMC:
+        return None
+    known, dtype = _LLMC[magic]
+    if version == known:
+        return Header("llm.c", dtype, tokens, KIB)
+    if any(head[12:KIB]):  # A header is padded with zeros, so these are tokens that only begin like one.
+        return None
+    raise DataError(f"{file.name} has an llm.c header of the unknown version {version}. Copy it or write it again.")
