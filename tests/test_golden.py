@@ -56,6 +56,10 @@ def chats():
     return summed(tokens.select_columns(["input_ids", "labels"]))
 
 
+def tokens(name, **options):
+    return summed(plait.read_tokens(FOLDER / "tokens" / name, **options).shuffle(window=64))
+
+
 def files(**options):
     paths = sorted((FOLDER / "reading" / "more").iterdir())
     return plait.read(paths, columns=["text"], on_error="skip", **options).shuffle(window=8)
@@ -119,6 +123,13 @@ PIPELINES = {
     "streaming, changed": lambda: plait.mix({"a": kept(), "c": kept(10_000)}, {"a": 1, "c": 2}),
     "parquet, arrow, gzip": lambda: plait.read(FOLDER / "reading" / "data", columns=["id"]).shuffle(window=8),
     "other formats": files,
+    "tokens, megatron": lambda: tokens("megatron"),
+    "tokens, datatrove": lambda: tokens("datatrove.ds"),
+    "tokens, olmo": lambda: tokens("olmo.npy", dtype="uint16"),
+    "tokens, eos": lambda: tokens("raw.bin", dtype="uint8", eos=0),
+    "tokens, bos": lambda: tokens("llmc.bin", bos=9),
+    "tokens, length": lambda: tokens("raw.bin", dtype="uint8", length=2),
+    "tokens, 2-D": lambda: tokens("rows.npy"),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
 OPTIONS = {"second epoch": {"last": "drop"}}

@@ -32,7 +32,7 @@ def test_inspect_takes_a_prefix_and_says_what_other_files_need(cli):
 def test_the_commands_take_a_recipe_of_token_files(cli):
     put(Path("job/data"), encoded("megatron", documents_for("megatron", [5, 9] * 20)))
     Path("job/r.yaml").write_text(RECIPE)
-    for command in "verify", "plan", "peek", "report", "prepare --out prepared --workers 1":
+    for command in "verify", "plan --steps 5", "peek", "report --steps 5", "prepare --out prepared --workers 1":
         result = cli(f"{command} job/r.yaml")
         assert result.code == 0, result.err
     assert "a.bin" in cli("trace job/r.yaml --step 1").out

@@ -157,7 +157,7 @@ class MegatronIndex(Boundaries):
         ends = np.append(stored, start * itemsize + len(tokens))
         if len(bad := np.flatnonzero((ends != (start + offsets) * itemsize) | np.append(False, lengths < 0))):
             raise mismatch(index, self.file, f"its sequences do not lie end to end, at number {low + bad[0]:,}")
-        return offsets[firsts - low]
+        return offsets.take(firsts - low)
 
 
 class DatatroveIndex(Boundaries):
