@@ -53,3 +53,10 @@ def test_tokens_are_fetched_by_range_and_never_cached(layout, server, plait_cach
 def test_remote_megatron_files_have_the_same_names_as_local_ones(name, server):
     proxy = upload(server, "names", encoded("megatron", [[1, 2], [3]]))
     assert ids(plait.read_tokens(f"s3://names/data/{name}", storage_options=proxy.options)) == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize("folder", ["", "/data"])
+def test_nothing_beside_a_remote_folder_is_asked_for(folder, server):
+    proxy = upload(server, "names", encoded("megatron", [[1, 2], [3]]))
+    assert len(plait.read_tokens(f"s3://names{folder}", storage_options=proxy.options)) == 2
+    assert not [request for request in proxy.requests if "names.idx" in request or "data.idx" in request]

@@ -11,7 +11,7 @@ from plait.formats import unpack
 from plait.formats.registry import BUILT_IN
 from plait.formats.tokens.headers import SUFFIXES, sidecars
 from plait.io.file import File
-from plait.io.remote import StorageOptions
+from plait.io.remote import StorageOptions, is_url
 from plait.io.store import Node, Store, base_name, open_store
 from plait.sources import listing
 
@@ -46,7 +46,9 @@ def _list(path: str, options: StorageOptions) -> list[tuple[File, bool]]:
     store = open_store(path, options)
     found = listing.matches(store)
     named = len(found) == 1 and found[0].file and "*" not in store.root
-    if not named and "*" not in store.root and not path.endswith("/") and (index := store.stat(f"{store.root}.idx")):
+    # Credentials may cover one remote folder and nothing beside it, and a bucket's name is no prefix.
+    may_be_prefix = (not found and "/" in store.root) if is_url(path) else not named
+    if may_be_prefix and "*" not in path and not path.endswith("/") and (index := store.stat(f"{store.root}.idx")):
         if found:
             raise ConfigError(f"{path} is both a folder and a Megatron prefix. Write {path}/ or {path}.idx.")
         found = [index]
