@@ -157,7 +157,8 @@ class MegatronIndex(Boundaries):
         ends = np.append(stored, start * itemsize + len(tokens))
         if len(bad := np.flatnonzero((ends != (start + offsets) * itemsize) | np.append(False, lengths < 0))):
             raise mismatch(index, self.file, f"its sequences do not lie end to end, at number {low + bad[0]:,}")
-        return offsets.take(firsts - low)
+        starts: Ints = offsets[firsts - low]
+        return starts
 
 
 class DatatroveIndex(Boundaries):
