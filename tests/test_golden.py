@@ -60,6 +60,10 @@ def chats():
     return summed(tokens.select_columns(["input_ids", "labels"]))
 
 
+def tokens(name, **options):
+    return summed(plait.read_tokens(FOLDER / "tokens" / name, **options).shuffle(window=64))
+
+
 def files(**options):
     paths = sorted((FOLDER / "reading" / "more").iterdir())
     return plait.read(paths, columns=["text"], on_error="skip", **options).shuffle(window=8)
@@ -140,6 +144,13 @@ PIPELINES = {
             max_passes=3.5,
         )
     ),
+    "tokens, megatron": lambda: tokens("megatron"),
+    "tokens, datatrove": lambda: tokens("datatrove.ds"),
+    "tokens, olmo": lambda: tokens("olmo.npy", dtype="uint16"),
+    "tokens, eos": lambda: tokens("raw.bin", dtype="uint8", eos=0),
+    "tokens, bos": lambda: tokens("llmc.bin", bos=9),
+    "tokens, length": lambda: tokens("raw.bin", dtype="uint8", length=2),
+    "tokens, 2-D": lambda: tokens("rows.npy"),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
 OPTIONS = {"second epoch": {"last": "drop"}}

@@ -12,6 +12,8 @@ from typing import Any, TypeVar, overload
 
 from plait.dataset import Dataset, from_rows, read, read_blt
 from plait.errors import ConfigError, one_of
+from plait.dataset import Dataset, from_rows, read, read_blt, read_tokens
+from plait.errors import ConfigError
 from plait.tools.pad import Pad
 
 Function = Callable[..., Any]
@@ -26,7 +28,7 @@ def split(dataset: Dataset, fractions: Mapping[str, float], part: str, *, key: s
     return parts[one_of("part", part, list(parts))]
 
 
-SOURCES: dict[str, Function] = {"read_blt": read_blt, "from_rows": from_rows}
+SOURCES: dict[str, Function] = {"read_blt": read_blt, "read_tokens": read_tokens, "from_rows": from_rows}
 STEPS: dict[str, Function] = {
     name: method
     for name, method in vars(Dataset).items()
