@@ -1,6 +1,6 @@
 """Pretrains a tiny language model under torchrun, and goes on from its last checkpoint on any number of ranks.
 
-resume.py runs it. By hand, DATA is a folder with prose.jsonl and code.jsonl:
+resume.py runs it. By hand, DATA is a folder with prose.jsonl and code.jsonl, and gets their indexes:
 
     torchrun --nproc-per-node 2 examples/pretrain.py DATA RUN
 """
@@ -19,7 +19,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import plait
-import plait.torch
 
 LENGTH, VOCABULARY, WIDTH = 64, 260, 48
 
@@ -28,18 +27,19 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
-        self.layer = nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, dropout=0, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, dropout=0, activation="gelu", batch_first=True)
         self.head = nn.Linear(WIDTH, VOCABULARY)
 
-    def forward(self, ids):
+    def forward(self, ids, labels):
         mask = nn.Transformer.generate_square_subsequent_mask(LENGTH)
-        logits = self.head(self.layer(self.tokens(ids[:, :-1]) + self.places.weight, mask, is_causal=True))
-        return nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+        logits = self.head(self.layer(self.tokens(ids) + self.places.weight, mask, is_causal=True))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def train(data, run, steps, kill_at):
     def sequences(name):
-        return plait.read(data / f"{name}.jsonl").shuffle().repeat().tokenize("bytes").pack(LENGTH + 1)
+        documents = plait.read(data / f"{name}.jsonl").tokenize("bytes").index(data / f"{name}.index")
+        return documents.shuffle().repeat().pack(LENGTH, labels="next")
 
     mixed = plait.mix({"prose": sequences("prose"), "code": sequences("code")}, {"prose": 0.7, "code": 0.3})
     loader = plait.Loader(mixed, global_batch_size=24, steps=steps, format="torch")
@@ -50,15 +50,17 @@ def train(data, run, steps, kill_at):
 
     def checkpoint():
         weights, moments = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": moments, "data": plait.torch.WholeState(loader)}
+        # The pipeline is indexed, so every rank has the same state, and the checkpoint may keep any one of them.
+        return {"model": weights, "optimizer": moments, "data": json.dumps(loader.state_dict())}
 
     if finished := sorted(run.glob("step-*/.metadata")):  # written last
         state = checkpoint()
         dcp.load(state, checkpoint_id=finished[-1].parent)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        loader.load_state_dict(json.loads(state["data"]))
 
     for batch in loader:
-        loss = model(batch["input_ids"])
+        loss = model(batch["input_ids"], batch["labels"])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -33,12 +33,13 @@ def demonstrate() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     with _scratch() as folder:
         with progress("Writing the sources"):
             _write_sources(folder)
-        sources = {name: read(folder / file) for name, file in FILES.items()}
-        sequences = {name: each.shuffle().repeat().tokenize("bytes").pack(LENGTH) for name, each in sources.items()}
+        sources = {name: read(folder / file).tokenize("bytes").index() for name, file in FILES.items()}
+        sequences = {name: each.shuffle().repeat().pack(LENGTH, labels="next") for name, each in sources.items()}
         make = partial(Loader, mix(sequences, _WEIGHTS), BATCH, lanes=_LANES)
 
         expected, _ = simulate(make, 1, steps=STEPS)
-        before, state = simulate(make, 2, steps=STOP)
+        before, states = simulate(make, 2, steps=STOP)
+        state = json.dumps(json.loads(states)[0], separators=(",", ":"))  # one rank's is enough
         after, _ = simulate(make, 3, steps=STEPS - STOP, state=state)
 
         with make(rank=0, world_size=1) as loader, progress("Measuring the speed"):
