@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from benchmarks import environments
 from benchmarks.job import BLOCK, CORPUS, EOS, LENGTH, MANIFEST, ROOT, TOKENIZER, WINDOW, Job
 
-VERSION = 1  # raise it when the corpus changes, so that old ones are rebuilt
+VERSION = 2  # raise it when the corpus changes, so that old ones are rebuilt
 SOURCE_ROWS = {"code": 15 * WINDOW, "prose": 10 * WINDOW, "headers": 10 * WINDOW}
 FILE_ROWS = 8 * BLOCK
 SMALL_BYTES, SMALL_PER_DOCUMENT = 100, 5
@@ -137,6 +137,15 @@ def ensure_wide():
         draft.rename(folder)  # last, so that a broken copy is redone
 
 
+def write_token_file(size):
+    target = Job("windows", size).token_file
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as file:
+        for path in (path for source in SOURCE_ROWS for path in Job("packed", size).files(source)):
+            for chunk in pa.ipc.open_file(path).read_all().column(0).chunks:
+                chunk.flatten().to_numpy().astype(np.uint16).tofile(file)
+
+
 def build():
     from benchmarks.loaders.parts import Tokenizer
 
@@ -175,6 +184,8 @@ def build():
             "distinct_bytes": int(sizes.sum()),
             "median_bytes": int(np.median(sizes)),
         }
+    for size in "warm-up", "full":
+        write_token_file(size)
     MANIFEST.write_text(json.dumps(manifest, indent=1))  # last, so that a broken build is redone
 
 

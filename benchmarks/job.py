@@ -19,7 +19,7 @@ ROWS = 256  # strings in a batch
 SEQUENCES, LENGTH = 8, 2048  # a packed batch
 EOS = 50_256
 
-# The files that each workload reads. The last four give packed tokens; the others, strings.
+# The files that each workload reads. The last five give packed tokens; the others, strings.
 FORMS = {
     "arrow": "arrow",
     "parquet": "parquet",
@@ -28,6 +28,7 @@ FORMS = {
     "small": "small",
     "packed": "tokens",
     "best-fit": "tokens",
+    "windows": "bin",
     "online": "arrow",
     "jsonl-online": "jsonl",
 }
@@ -52,7 +53,7 @@ class Job:
 
     @property
     def packs(self):
-        return self.form == "tokens" or self.tokenizes
+        return self.form in ("tokens", "bin") or self.tokenizes
 
     @property
     def batch_size(self):
@@ -63,6 +64,11 @@ class Job:
 
     def files(self, source, form=None):
         return sorted(map(str, self.folder(source, form).glob("part-*")))
+
+    @property
+    def token_file(self):
+        """All three sources' tokens, as uint16 with no header."""
+        return self.folder("code", "bin") / "part-0000.bin"
 
     def scratch(self, peer, source):
         """Where a peer keeps its index or its own copy of a source."""
@@ -85,6 +91,11 @@ class Job:
             return int(rows)
         kept = "truncated_tokens" if self.workload == "best-fit" else "tokens"
         return int(sum(rows * share * sources[n][kept] / sources[n]["rows"] for n, share in SHARES.items()))
+
+    def token_shares(self):
+        """Each source's tokens in the mix of documents, as weights for a mix of packed rows."""
+        sources = json.loads(MANIFEST.read_text())["full"]
+        return {name: share * sources[name]["tokens"] / sources[name]["rows"] for name, share in SHARES.items()}
 
     def steps_to(self, percent):
         """The packed batches in that share of the first pass."""

@@ -28,11 +28,11 @@ def cpu_seconds():
     return time.process_time() + sum(me.cpu_times()[2:4]) + workers
 
 
-def amount(job, batch):
+def amount(job, batch, sequences=SEQUENCES):
     """The rows or tokens in a batch, which must be the work that was asked for."""
     if isinstance(batch, int):
         return batch
-    if job.packs and isinstance(batch, np.ndarray) and batch.shape == (SEQUENCES, LENGTH):
+    if job.packs and isinstance(batch, np.ndarray) and batch.shape == (sequences, LENGTH):
         # Best-fit batches are segment ids, and padding (0) is not work done.
         return int(np.count_nonzero(batch)) if job.workload == "best-fit" else batch.size
     if not job.packs and type(batch) is list and len(batch) == ROWS and type(batch[-1]) is str:
@@ -60,7 +60,7 @@ def speed(loader, workload, size="full", like=None, seconds=1.5, **settings):
     batches = load(job, **settings)
     job.warm_page_cache(module)
 
-    done = count = peak = 0
+    done, count, peak, sequences = 0, 0, 0, settings.get("batch_size", SEQUENCES)
     first = sampled = elapsed = 0.0
     cpu, start = cpu_seconds(), time.perf_counter()
     RUNNING.append(iter(batches))
@@ -72,7 +72,7 @@ def speed(loader, workload, size="full", like=None, seconds=1.5, **settings):
         # charged for a burst of which only one batch was taken.
         elif now > seconds and elapsed > seconds / 2:
             break
-        done, count, elapsed = done + amount(job, batch), count + 1, now
+        done, count, elapsed = done + amount(job, batch, sequences), count + 1, now
         if done >= enough:
             break
         if now >= sampled:

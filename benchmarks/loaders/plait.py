@@ -34,6 +34,20 @@ def load(job, engine=None):
     return steps(job, dataset(job, engine=engine))
 
 
+def indexed(job):
+    """The same tokens in the same shares. An indexed pack comes before the mix."""
+
+    def packed(name):
+        return plait.read(job.folder(name)).index().shuffle(window=WINDOW).repeat().pack(LENGTH)
+
+    return steps(job, plait.mix({name: packed(name) for name in SHARES}, job.token_shares()))
+
+
+def windows(job, batch_size=None):
+    data = plait.read_tokens(job.token_file, dtype="uint16", length=LENGTH)
+    return steps(job, data.shuffle(window=WINDOW).repeat(), batch_size)
+
+
 def many_sources(job, count=3):
     """The usual mix from `count` sources, which share out the files and the weight of the usual three."""
     sources, weights = {}, {}

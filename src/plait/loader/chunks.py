@@ -55,7 +55,8 @@ def read_chunks(
     """
     context = epoch.context
     read = _reader(epoch, cursors, threaded)
-    sizer = ChunkSizer(context, len(context.sources) * (1 if epoch.indexed else len(epoch.lanes)), handed)
+    by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
+    sizer = ChunkSizer(context, len(context.sources) * (len(epoch.lanes) if by_lane else 1), handed)
     failure, failed_until = None, 0
     while stop is None or step < stop:
         limits = [at for at, _ in context.batches.phases if at > step] + ([] if stop is None else [stop])
