@@ -184,6 +184,13 @@ def test_it_can_be_followed_by_streaming_steps_and_mixed_by_batch():
     check(plait.mix({"a": a, "b": documents(LENGTHS).shuffle().repeat().pack(6, labels="next")}, {"a": 1, "b": 1}), 8)
 
 
+def test_packed_rows_of_several_types_mix_into_one_array():
+    sources = {dtype: np.full((4, 6), size, dtype) for dtype, size in {"uint16": 65_535, "int32": 100_000}.items()}
+    packed = {name: plait.from_rows({"input_ids": rows}).index().pack(3) for name, rows in sources.items()}
+    (batch,) = plait.Loader(plait.mix(packed), 16)
+    assert batch["input_ids"].shape == (16, 3) and np.unique(batch["input_ids"]).tolist() == [65_535, 100_000]
+
+
 def test_any_one_state_is_whole_and_new_weights_repeat_nothing():
     def mixed(weight):
         sources = {

@@ -37,8 +37,9 @@ def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | N
 def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if a == b:
         return a
-    if sum(isinstance(dtype, pa.FixedSizeListType) for dtype in (a, b)) == 2 and a.list_size != b.list_size:
-        return None
+    if isinstance(a, pa.FixedSizeListType) and isinstance(b, pa.FixedSizeListType):
+        items = _widened(a.value_type, b.value_type) if a.list_size == b.list_size else None
+        return None if items is None else pa.list_(items, a.list_size)
     try:
         return unite([("", pa.schema({"column": dtype}).serialize().to_pybytes()) for dtype in (a, b)], None).types[0]
     except DataError:
