@@ -19,6 +19,7 @@ from plait.steps.from_rows import step_over
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.map import Map
 from plait.steps.mix import Mix
+from plait.steps.mix.advice import advised
 from plait.steps.mix.mixing import MixOptions
 from plait.steps.mix.weights import Schedule, phases_of
 from plait.steps.pack import Pack
@@ -294,7 +295,8 @@ def mix(
         raise wrong("by", 'by="tokens" needs weights: how many tokens a source has is not known in advance.')
     steps = {name: sources[name]._step for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
-    return Dataset(Mix(steps, phases_of(weights, steps, temperature), rules, name_column))
+    mixed = Mix(steps, phases_of(weights, steps, temperature), rules, name_column)
+    return Dataset(advised(mixed, weights, temperature))
 
 
 def _one_column(name: Any, argument: str = "column") -> str:
