@@ -43,7 +43,7 @@ class RowError(Exception):
 
 
 class SkippedRecordsWarning(UserWarning):
-    """`on_error="skip"` left records out. Like the next two, it has a class so that a command can silence it."""
+    """`on_error="skip"` left records out. Like the next three, it has a class so that a command can silence it."""
 
 
 class DroppedRowsWarning(UserWarning):
@@ -52,6 +52,10 @@ class DroppedRowsWarning(UserWarning):
 
 class SharedLanesWarning(UserWarning):
     """There are more ranks than lanes."""
+
+
+class EarlyRepeatWarning(UserWarning):
+    """A lane repeats documents before the other lanes have served theirs."""
 
 
 def located(error_class: type[PlaitError], place: object, reason: str) -> PlaitError:

@@ -1,6 +1,7 @@
 """trace, peek and state."""
 
 import json
+import shutil
 from itertools import islice
 from pathlib import Path
 
@@ -55,6 +56,15 @@ def test_trace_follows_a_states_changed_weights_and_batch_size(cli, recipe, text
         pieces = cli(f"trace r.yaml --step {step} --json --state rank-0.json rank-1.json").lines
         assert rebuilt(pieces, texts) == [*before, *after, *later][step]
     assert "Pass the state of every rank" in cli("trace r.yaml --step 9 --state rank-0.json").err
+
+
+@pytest.mark.slow
+def test_trace_of_a_prepared_recipe_names_the_documents(cli, recipe, texts):
+    assert cli("prepare r.yaml --out out --workers 1").code == 0
+    shutil.rmtree("web")
+    batch = next(islice(plait.load("out/recipe.yaml", format="python"), 5, None))
+    texts = {str(Path(file).absolute()): each for file, each in texts.items()}
+    assert rebuilt(cli("trace out/recipe.yaml --step 5 --json").lines, texts) == batch["input_ids"]
 
 
 def test_steps_count_on_through_epochs(cli, recipe, texts):

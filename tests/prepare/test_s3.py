@@ -23,6 +23,8 @@ def test_a_remote_cache_has_the_bytes_and_the_order_of_a_local_one(bucket, tmp_p
     here, there = data.cache(tmp_path / "out"), data.cache(f"{bucket.url}/out", storage_options=bucket.options)
     assert bucket.contents("out/") == contents(tmp_path / "out")
     assert list(here.shuffle()) == list(there.shuffle())
+    loaders = [plait.Loader(each, 600) for each in (data, there)]
+    assert all(next(iter(loader)) for loader in loaders) and loaders[0].trace() == loaders[1].trace()
     bucket.client.delete_object(Bucket=bucket.name, Key="out/00001-0.arrow")
     with pytest.warns(UserWarning, match="Writing 00001-0"):
         data.cache(f"{bucket.url}/out/", storage_options=bucket.options)
@@ -68,7 +70,7 @@ def test_another_machines_lock_holds_while_it_is_renewed(bucket, monkeypatch):
         time.sleep(0.2)
     assert list(bucket.contents("out/")) == [".lock"]
     writer.join()
-    assert list(bucket.contents("out/")) == ["00000-0.arrow", "_cache.json"]
+    assert list(bucket.contents("out/")) == ["00000-0.arrow", "_cache.json", "_places/00000-0.places"]
 
 
 def test_prepare_goes_from_s3_to_s3_and_on_after_a_kill(bucket, tmp_path, monkeypatch):
@@ -81,6 +83,6 @@ def test_prepare_goes_from_s3_to_s3_and_on_after_a_kill(bucket, tmp_path, monkey
     command(*arguments, "--workers", 2, env=bucket.env, status=-signal.SIGKILL)
     command(*arguments, "--workers", 2, env=bucket.env)
     assert len(Path("rows").read_text().splitlines()) <= 1500 + 2 * 512
-    plait.read("web").map(dict).tokenize("bytes").pack(64).cache("python")
+    plait.read(f"{bucket.url}/web", storage_options=bucket.options).map(dict).tokenize("bytes").pack(64).cache("python")
     assert bucket.contents("out/data/") == contents("python")
     assert f"path: {bucket.url}/out/data".encode() in bucket.contents("out/")["recipe.yaml"]

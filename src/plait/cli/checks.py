@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +16,14 @@ from plait.analysis.verify import check_recipe
 from plait.analysis.wording import byte_size, counted
 from plait.cli.options import Imports, Json, RecipePath, Steps, WorldSize, open_recipe, run_length
 from plait.cli.terminal import emit, save, say, table, warn
+from plait.errors import EarlyRepeatWarning
 
 _STEPS_SHOWN = 12
 
 
 def demo(as_json: Json = False) -> None:
     """Mix and pack Python's own code and docs, stop on 2 ranks, resume on 3, and compare."""
+    warnings.simplefilter("ignore", EarlyRepeatWarning)  # the user did not choose this data
     summary, sources, piece = demonstrate()
     same, state_size = summary["same"], byte_size(summary["state_bytes"])
     if as_json:

@@ -220,6 +220,8 @@ class TextFormat(FileFormat):
         return records.only(good).data
 
     def lines(self, file: File, layout: FileLayout, unit: Unit) -> list[int]:
+        if unit.records == unit.rows and type(self).record_lines is TextFormat.record_lines:  # each line is a row
+            return list(range(unit.line, unit.line + unit.rows))
         records, good = self._reread(file, layout, unit)
         return list(self.record_lines(records)[0][good].tolist())
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain
 from typing import Any, TypeVar
 
+from plait.core import SourcePath
 from plait.errors import DataError, PlaitError
 from plait.io.cancel import shielded
 from plait.loader.batches import Formatter, emptied
 from plait.loader.chunks import Chunk, EpochEnd, read_chunks
+from plait.loader.drift import DriftWatch, EarlyRepeat
 from plait.loader.position import Position
 from plait.loader.ranks import Part
 from plait.loader.stats import Served
@@ -38,10 +40,16 @@ class Feed:
     """Reads on from one position. It holds no reference to its loader, so that dropping the loader ends the threads."""
 
     def __init__(
-        self, start: Position, stop: int | None, formatter: Formatter, collate: Callable[[Any], Any] | None, depth: int
+        self,
+        start: Position,
+        stop: int | None,
+        formatter: Formatter,
+        collate: Callable[[Any], Any] | None,
+        depth: int,
+        warned: Set[SourcePath],
     ) -> None:
         self._latest, self._formatter, self._collate = start, formatter, collate
-        self.stop, self.handed = stop, 0
+        self.stop, self.handed, self._drift = stop, 0, DriftWatch(start.epoch, warned)
         start.epoch.runtime.restart()
         self._executor = Executor(0, start.epoch.runtime.executor)
         chunks = read_chunks(start.epoch, start.step, start.cursors, stop, lambda: self.handed, threaded=depth > 0)
@@ -54,7 +62,7 @@ class Feed:
     def _prefetched(self, groups: Iterator[Iterable[T]], depth: int) -> Iterator[T]:
         return Prefetcher(groups, depth, self._executor) if depth else chain.from_iterable(groups)
 
-    def _slabs(self, chunks: Iterator[Chunk | EpochEnd]) -> Iterator[Iterable[Item | EpochEnd]]:
+    def _slabs(self, chunks: Iterator[Chunk | EpochEnd]) -> Iterator[Iterable[Item | EpochEnd | EarlyRepeat]]:
         for chunk in chunks:
             if isinstance(chunk, EpochEnd):
                 yield [chunk]
@@ -62,15 +70,18 @@ class Feed:
             yield from self._slabs_of(chunk)
             del chunk  # its blocks are not needed while the next is awaited
 
-    def _slabs_of(self, chunk: Chunk) -> Iterator[Iterable[Item]]:
+    def _slabs_of(self, chunk: Chunk) -> Iterator[Iterable[Item | EarlyRepeat]]:
         """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
         rows, metadata = chunk
         self._latest = self._latest._replace(served=Served(self._latest.served.total(), metadata))
         steps, start = len(metadata.parts), 0
         size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
         batches = self._formatter.of(rows, metadata.parts, metadata.bounds)
+        repeats = self._drift.check(metadata)
         while start < steps:
-            stop = min(start + size, steps)
+            if start in repeats:
+                yield repeats.pop(start)
+            stop = min(start + size, steps, *repeats)
             try:
                 with metadata.epoch.context.locate_errors(rows, metadata.bounds[start]):
                     items = self._items(batches(start, stop), metadata.parts[start:stop])

@@ -12,11 +12,13 @@ from typing import Any
 
 import msgspec
 
+from plait.core import SourcePath
 from plait.dataset import Dataset
-from plait.errors import ConfigError, PlaitError, StateError, flag, one_of, whole_number
+from plait.errors import ConfigError, EarlyRepeatWarning, PlaitError, StateError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
 from plait.loader.batches import FORMATS, Formatter
 from plait.loader.chunks import EpochEnd
+from plait.loader.drift import EarlyRepeat
 from plait.loader.epoch import Epoch
 from plait.loader.feed import Feed, PaddingCollate
 from plait.loader.history import new_history, resumed_history
@@ -82,6 +84,7 @@ class Loader:
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
         self._waited, self._finished = 0.0, False
         self._feed: Feed | None = None
+        self._warned: set[SourcePath] = set()  # of early repeats
         self._finalizer: Callable[[], object] = lambda: None
 
         lanes, runtime = choose_lanes(pipeline, self._batch_size, lanes), self._new_runtime(ours)
@@ -140,7 +143,7 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """What this rank has handed over, dropped and waited since the loader was made."""
         here = self._position
-        counts = report(here.epoch, here.step, here.served.total(), here.passes())
+        counts = report(here.epoch, here.step, here.served.total(), here.passes(), here.fastest_passes())
         return {"step": here.step, "epoch": here.epoch.number, **counts, "wait_seconds": self._waited}
 
     def trace(self) -> list[dict[str, Any]]:
@@ -186,13 +189,16 @@ class Loader:
         here, feed = self._position, self._feed
         if feed is None or here.epoch.runtime.closed:  # as it is in a forked child
             self._move(here := self._bound_again() if here.epoch.runtime.closed else here)
-            feed = self._feed = Feed(here, self._until(here.epoch), self._formatter, self._collate, self._prefetch)
+            until = self._until(here.epoch)
+            feed = self._feed = Feed(here, until, self._formatter, self._collate, self._prefetch, self._warned)
         if feed.stop is not None and here.step >= feed.stop:
             self._finished = self._stop is not None and here.step >= self._stop
             self._move(here if self._finished else here.in_next_epoch(None))
             return _END
         began = time.perf_counter()
-        item = next(feed.items)
+        while isinstance(item := next(feed.items), EarlyRepeat):
+            self._warned.add(item.path)
+            warnings.warn(item.message, EarlyRepeatWarning, stacklevel=3)
         self._waited += time.perf_counter() - began
         if isinstance(item, EpochEnd):
             self._move(here.in_next_epoch(item))

@@ -15,7 +15,7 @@ from plait.errors import ConfigError, StateError
 from plait.loader.chunks import EpochEnd, read_chunks
 from plait.loader.epoch import Epoch
 from plait.loader.state import State
-from plait.loader.stats import Passes, Served, passes_before, passes_in
+from plait.loader.stats import Passes, Served, fastest_passes_in, passes_before, passes_in
 
 
 class Position(NamedTuple):
@@ -34,7 +34,12 @@ class Position(NamedTuple):
         return epoch.writer.write(self.step, epoch.number, epoch.start, *lanes)
 
     def passes(self) -> Passes:
-        now = passes_in(self.epoch, self.step, self.cursors)
+        return self._with_earlier(passes_in(self.epoch, self.step, self.cursors))
+
+    def fastest_passes(self) -> Passes:
+        return self._with_earlier(fastest_passes_in(self.epoch, self.cursors))
+
+    def _with_earlier(self, now: Passes) -> Passes:
         return {path: passes + self.earlier_passes.get(path, 0.0) for path, passes in now.items()}
 
     def in_epoch(self, number: int) -> Position:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from plait.core import Cursors, Indexed, SourcePath, Step, from_step, losses_bet
 from plait.loader.chunks import ChunkMetadata
 from plait.loader.epoch import Epoch
 from plait.order.grouping import ranges
+from plait.prepare.tracing import pieces_of
 from plait.steps.mix import Mix
 from plait.steps.pack import Pack
 
@@ -82,6 +84,29 @@ def passes_in(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
     return passes
 
 
+def fastest_passes_in(epoch: Epoch, cursors: Cursors) -> Passes:
+    """The passes over each source in this epoch, if all lanes stood where this rank's fastest one does.
+
+    That lane has the greatest count of outer repeats, then of inner ones, and then the greatest offset.
+    """
+    counting: dict[SourcePath, list[int]] = defaultdict(list)  # the fields that have a progress
+    for index, field in enumerate(epoch.fields):
+        counting[field.path] += [index] * (field.progress is not None)
+
+    @cache
+    def progress(index: int, value: int) -> Passes:
+        function = epoch.fields[index].progress
+        return function(float(value) * epoch.context.lanes) if function else {}
+
+    passes = {}
+    for path, _ in epoch.context.sources:
+        if indices := [index for depth in range(len(path) + 1) for index in counting[path[:depth]]]:
+            values = cursors[:, indices].astype(np.int64)
+            fastest = values[np.lexsort(values.T[::-1])[-1]].tolist()
+            passes[path] = sum(progress(*each).get(path, 0.0) for each in zip(indices, fastest, strict=True))
+    return passes
+
+
 def passes_before(epoch: Epoch) -> Passes:
     """A state does not hold what earlier epochs read, so each is taken to be like this one."""
     epochs = epoch.context.epoch if epoch.context.first_step and not epoch.pipeline.traits.endless else 0
@@ -90,12 +115,13 @@ def passes_before(epoch: Epoch) -> Passes:
     return {path: epochs * passes for path, passes in passes_in(epoch, epoch.end, epoch.first_cursors()).items()}
 
 
-def report(epoch: Epoch, step: int, counters: Counters, passes: Passes) -> dict[str, Any]:
+def report(epoch: Epoch, step: int, counters: Counters, passes: Passes, fastest: Passes) -> dict[str, Any]:
     pipeline = epoch.pipeline
     sources = {
         name_of(path): {
             **{unit: counters[unit, path] for unit in _UNITS},
             "passes": round(passes[path], 9),
+            "fastest_lane_passes": round(max(passes[path], fastest.get(path, 0.0)), 9),
             "asked_share": asked,
             "served_share": served,
         }
@@ -148,15 +174,14 @@ def _shares(
 def _trace_of(chunk: ChunkMetadata, index: int) -> list[dict[str, Any]]:
     """One entry for each document piece of a batch."""
     part, first, sources = chunk.parts[index], chunk.bounds[index], chunk.epoch.context.sources
-    origins, places = chunk.origins.slice(first, first + part.real), {}
-    for source in set(origins.source.tolist()):
-        numbers = sorted(set(origins.row[origins.source == source].tolist()))
-        places[source] = dict(zip(numbers, sources[source][1].places(numbers), strict=True))
-    entries = []
-    pieces = np.arange(part.real).repeat(origins.counts()), origins.source, origins.row, origins.start, origins.stop
-    for row, source, number, start, stop in np.column_stack(pieces).tolist():
+    if not part.real:
+        return []
+    origins, entries = chunk.origins.slice(first, first + part.real), []
+    files, pieces = pieces_of(chunk.epoch.context, origins)
+    owners = (each.repeat(pieces.counts()) for each in (np.arange(part.real).repeat(origins.counts()), origins.source))
+    for row, source, file, number, line, start, stop in np.column_stack([*owners, *pieces.fields[:-1]]).tolist():
         if start < 0:
             start, stop = (None, None) if chunk.tokens is None else (0, max(0, int(chunk.tokens[first + row])))
-        entry = {"slot": part.first_slot + row, "source": name_of(sources[source][0])}
-        entries.append({**entry, **places[source][number]._asdict(), "start": start, "stop": stop})
+        entry = {"slot": part.first_slot + row, "source": name_of(sources[source][0]), "file": files[file]}
+        entries.append({**entry, "row": number, "line": line or None, "start": start, "stop": stop})
     return entries

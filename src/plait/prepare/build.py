@@ -19,7 +19,7 @@ from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import FORMAT, Manifest, Shard
 from plait.prepare.shards import plain_type
-from plait.prepare.source import CacheSource, ReadCache, broken, joint_schema
+from plait.prepare.source import ReadCache, StagedDocuments, broken, joint_schema
 from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
 from plait.runtime.executor import parallel_map
 from plait.steps.pack import Pack
@@ -82,7 +82,7 @@ def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, engine: Engine |
     before = [Marker([], marker.losses, []) for marker in markers]
     if not shards:
         return before
-    documents = ReadCache.over(CacheSource(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
+    documents = ReadCache.over(StagedDocuments(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
     tasks, losses = splitting.packing_tasks(pack, staging, shards)
     packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, engine)
     # The markers' own losses are not used: one left by a killed one-stage build would count filtered rows twice.

@@ -2,6 +2,7 @@
 
 _cache.json            what it was made from and, once finished, every shard and block
 00000-0.arrow, ...     the shards
+_places/00000-0.places for each shard, the documents behind its rows
 _work/00000.complete   a marker for each finished task, until all are
 """
 
@@ -15,6 +16,7 @@ from plait.core import Step
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
 from plait.io.store import Node
 from plait.prepare import manifest as manifests
+from plait.prepare import places
 from plait.prepare.build import Engine, finish, repair
 from plait.prepare.folder import WORK, Entries, Folder
 from plait.prepare.manifest import FORMAT, Manifest
@@ -104,6 +106,7 @@ def _complete(
         names = {shard.name for shard in manifest.shards}
         for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)
+        places.remove_others(folder, manifest.shards)
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
             warnings.warn(
@@ -113,4 +116,5 @@ def _complete(
             )
     folder.remove(WORK)
     folder.remove_drafts()
+    (folder / places.PLACES).remove_drafts()
     return manifest

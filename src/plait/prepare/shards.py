@@ -17,7 +17,7 @@ from plait.io.file import MIB
 from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema
-from plait.rows import Rows
+from plait.rows import Origins, Rows
 from plait.rows.buffers import is_list, offsets_in
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
@@ -26,11 +26,11 @@ _FILE_BYTES = 128 * MIB  # a file is held in memory until its types are known
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
-def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[list[pa.RecordBatch], int]]:
-    """A reader's next `limit` rows, as the blocks of one file after another, with the tokens that chat cut."""
+def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[list[pa.RecordBatch], Origins]]:
+    """A reader's next `limit` rows, as the blocks of one file after another, with their origins."""
     sample = reader.peek(min(_SAMPLE_ROWS, limit))
     rows_each, bytes_each = len(sample), sum(map(_weight, _block_of(context, sample).columns))
-    blocks, size, cut = [], 0, 0
+    blocks, origins, size = [], [], 0
     while limit:
         count = min(limit, _BLOCK_ROWS, max(1, _BLOCK_BYTES * rows_each // max(1, bytes_each)))
         rows, _ = reader.read(count)
@@ -38,10 +38,11 @@ def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[lis
         if len(rows):
             blocks.append(_block_of(context, rows))
             rows_each, bytes_each = len(rows), sum(map(_weight, blocks[-1].columns))
-            size, cut = size + bytes_each, cut + int(rows.origins.cut.sum())
+            origins.append(rows.origins)
+            size += bytes_each
         if blocks and (size >= _FILE_BYTES or not limit):
-            yield blocks, cut
-            blocks, size, cut = [], 0, 0
+            yield blocks, Origins.concat(origins)
+            blocks, origins, size = [], [], 0
 
 
 def write_shard(path: str, name: str, blocks: Sequence[pa.RecordBatch]) -> Shard:

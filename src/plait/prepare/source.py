@@ -13,11 +13,16 @@ from plait.core import Traits
 from plait.errors import DataError
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.schema import conform, read_schema, unite, validate
-from plait.order.grouping import offsets_of
+from plait.io.remote import REQUESTS
+from plait.order.grouping import groups, offsets_of
+from plait.order.hashing import Ints
+from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.runtime.executor import parallel_map
 from plait.sources.catalog import Scan, reading
 from plait.sources.files import FileSource
+from plait.sources.pieces import Pieces
 from plait.steps.read import Read
 
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
@@ -47,6 +52,7 @@ class CacheSource(FileSource):
         self.schema, self.packed, self._checksums = schema, manifest.packed, blocks["checksum"].copy()
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
         self._verified: set[int] = set()
+        self._folder, self._shards, self._first_row = folder, shards, offsets_of(blocks["rows"])[bounds]
 
     def is_zero_copy(self, block: int) -> bool:
         return block in self._verified and super().is_zero_copy(block)  # the first read computes a checksum
@@ -63,6 +69,27 @@ class CacheSource(FileSource):
             rows = conform(rows.slice(unit.rows * part // parts, self.block_rows[block]), self.schema, file.name)
             validate(rows)
         return rows
+
+    def pieces(self, rows: Ints, absolute: bool) -> Pieces:
+        def in_shard(part: tuple[int, Ints]) -> Pieces:
+            index, where = part
+            stored = places.load(self._folder, self._shards[index])
+            return self._untraced(rows[where]) if stored is None else stored.take(rows[where] - self._first_row[index])
+
+        parts = groups(self._first_row.searchsorted(rows, "right") - 1)
+        found = list(parallel_map(in_shard, parts, REQUESTS if self.remote else 1))
+        return Pieces.interleave(found, [where for _, where in parts])
+
+    def _untraced(self, rows: Ints) -> Pieces:
+        """The rows of a shard without a side file stand for themselves."""
+        return super().pieces(rows, absolute=True)
+
+
+class StagedDocuments(CacheSource):
+    """The first stage of packing. Its shards are deleted in the end, so no side file may name them."""
+
+    def _untraced(self, rows: Ints) -> Pieces:
+        raise places.UnknownPlaces
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,11 @@ import numpy as np
 
 from plait.core import Context, Reader, Step, Streaming, losses_between
 from plait.errors import DataError
+from plait.prepare import places
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
 from plait.prepare.shards import files_of, write_shard
+from plait.rows import Origins
 from plait.rows.buffers import offsets_in
 from plait.runtime.runtime import Runtime
 
@@ -65,9 +67,9 @@ class Writer:
 
         shards: list[Shard] = []
         losses: Counter[str] = Counter()
-        for number, (blocks, cut) in enumerate(files_of(context, reader, task.rows)):
-            shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks))
-            losses["dropped_tokens"] += cut
+        for number, (blocks, origins) in enumerate(files_of(context, reader, task.rows)):
+            shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks, origins))
+            losses["dropped_tokens"] += int(origins.cut.sum())
         losses += losses_between(stream.fields, np.array([start], object), reader.cursor[None])
         marker = Marker(shards, +losses, reader.cursor.tolist())
         if not self.repairing:
@@ -75,7 +77,7 @@ class Writer:
         self._reader = reader if marker.rows == task.rows else None
         return marker
 
-    def write(self, name: str, blocks: list[Any]) -> Shard:
+    def write(self, name: str, blocks: list[Any], origins: Origins | None = None) -> Shard:
         if self.repairing and name not in self.lost:
             if name not in self.repairing:
                 raise cannot_repair(self.folder, min(self.lost))
@@ -87,6 +89,8 @@ class Writer:
             shard = write_shard(draft, name, blocks)
             if self.repairing and shard != self.repairing[name]:
                 raise cannot_repair(self.folder, name)
+            if origins is not None and self._open:  # before the shard appears, so that a kill leaves none without one
+                places.save(self.folder, shard, self._open[0], origins)
         return shard
 
     def close(self) -> None:

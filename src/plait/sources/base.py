@@ -11,6 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.rows.encoded import Decoder
+from plait.sources.pieces import Pieces
 
 
 class Place(NamedTuple):
@@ -66,6 +67,13 @@ class Source(ABC):
     @abstractmethod
     def places(self, rows: Sequence[int]) -> list[Place]:
         """Where these rows of the source lie. Off the hot path: it may read the files."""
+
+    def pieces(self, rows: npt.NDArray[np.int64], absolute: bool) -> Pieces:
+        """The documents behind these rows, for `trace`. They are the rows themselves, except in a cache.
+
+        Files are named as they were given or, for storing, by `absolute` paths.
+        """
+        return Pieces.at(self.places(rows.tolist()))
 
     @abstractmethod
     def select(self, columns: Sequence[str]) -> Source:

@@ -21,12 +21,14 @@ from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.file import File, FileChanged
+from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
 from plait.sources import catalog as catalogs
 from plait.sources import listing, slices
 from plait.sources.base import Place, Source
 from plait.sources.catalog import Catalog, Scan
+from plait.sources.pieces import Pieces
 
 ROWS, LENGTH = map(Unit._fields.index, ("rows", "length"))
 
@@ -227,18 +229,22 @@ class FileSource(Source):
             raise DataError(f"{data.name} gave {rows:,} rows where its scan found {unit.rows:,}.")
 
     def places(self, rows: Sequence[int]) -> list[Place]:
-        starts = np.concatenate([[0], np.cumsum(self.block_rows)])
-        lines: dict[int, list[int] | None] = {}
-        places = []
-        for row in map(int, rows):
-            block = int(starts.searchsorted(row, "right")) - 1
+        if not len(rows):
+            return []
+        files, found = FileSource.pieces(self, np.array(rows, np.int64), False)  # in a cache too, its own files
+        return [Place(files[file], row, line or None) for file, row, line in np.transpose(found.fields[:3]).tolist()]
+
+    def pieces(self, rows: Ints, absolute: bool) -> Pieces:
+        starts, files = offsets_of(self.block_rows), dict[str, int]()
+        file, in_file, line = np.zeros((3, len(rows)), np.int64)
+        for block, where in groups(starts.searchsorted(rows, "right") - 1):
             index, unit, _, _ = self._locate(block)
-            if block not in lines:
-                lines[block] = self._formats[index].lines(self._unpacked[index], self._scans[index].layout, unit)
-            in_file = row - int(starts[self._first_block[self._first_unit[index]]])
-            found = lines[block]
-            places.append(Place(self._files[index].name, in_file, found[row - starts[block]] if found else None))
-        return places
+            name = self._files[index].url if absolute else self._files[index].name
+            file[where] = files.setdefault(name, len(files))
+            in_file[where] = rows[where] - starts[self._first_block[self._first_unit[index]]]
+            if lines := self._formats[index].lines(self._unpacked[index], self._scans[index].layout, unit):
+                line[where] = np.array(lines)[rows[where] - starts[block]]
+        return Pieces.whole(list(files), file, in_file, line)
 
     def select(self, columns: Sequence[str]) -> FileSource:
         for name in columns:

@@ -1,0 +1,73 @@
+"""Lanes that are dealt equal documents and spend equal tokens drift apart. One with short documents repeats early."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.core import SourcePath, Step, name_of
+from plait.loader.chunks import ChunkMetadata
+from plait.loader.epoch import Epoch
+from plait.steps.mix import Mix
+from plait.steps.pack import Pack
+from plait.steps.read import Read
+
+# A rank cannot see other ranks' lanes. With this many documents in each, their tokens differ by about 1%.
+_ENOUGH_DOCUMENTS = 10_000
+
+
+class EarlyRepeat(NamedTuple):
+    """A warning, which the feed sends ahead of the batch that it is about."""
+
+    path: SourcePath
+    message: str
+
+
+class DriftWatch:
+    """Goes by the passes in the rows' origins. Cursors would not do: they can lead or lag the rows served."""
+
+    def __init__(self, epoch: Epoch, warned: Set[SourcePath]) -> None:
+        self._lanes = lanes = epoch.context.lanes
+        sizes = dict(_spent_by_tokens(epoch.pipeline, (), False)) if lanes > 1 else {}
+        self._watched = {
+            number: (path, sizes[path])
+            for number, (path, _) in enumerate(epoch.context.sources)
+            if path in sizes and path not in warned and sizes[path] < _ENOUGH_DOCUMENTS * lanes
+        }
+
+    def check(self, chunk: ChunkMetadata) -> dict[int, list[EarlyRepeat]]:
+        """The warnings that are due, by the index of their step in the chunk."""
+        due: dict[int, list[EarlyRepeat]] = {}
+        if not self._watched or not len(again := np.flatnonzero(chunk.origins.pass_)):
+            return due
+        edges = np.array(chunk.bounds) if chunk.origins.bounds is None else chunk.origins.bounds[chunk.bounds]
+        numbers, firsts = np.unique(chunk.origins.source[again], return_index=True)
+        indices = edges.searchsorted(again[firsts], "right") - 1
+        for number, index in zip(numbers.tolist(), indices.tolist(), strict=True):
+            if number in self._watched:
+                path, size = self._watched.pop(number)
+                message = (
+                    f"By step {chunk.first_step + index:,}, a lane has begun another pass over {name_of(path)!r}. Its "
+                    f"{size:,} documents are dealt evenly to {self._lanes:,} lanes, which spend equal tokens, so some "
+                    "documents are repeated early, before others have been seen. See fastest_lane_passes in stats(). "
+                    'In a new run, index() before shuffle, repeat and pack(method="concat") removes this; mix after '
+                    "packing. So does a cache() of the packed rows."
+                )
+                due.setdefault(index, []).append(EarlyRepeat(path, message))
+        return due
+
+
+def _spent_by_tokens(step: Step, path: SourcePath, by_tokens: bool) -> Iterator[tuple[SourcePath, int]]:
+    """The sources whose lanes spend equal tokens, with their sizes. `by_tokens` says that a later step does so."""
+    for each in reversed(step.chain()):
+        if isinstance(each, Mix):
+            for name, source in each.sources.items():
+                yield from _spent_by_tokens(source, (*path, name), by_tokens or each.options.by == "tokens")
+        elif each.traits.packed and each.traits.indexed:  # its rows are equally long, and are dealt evenly
+            return
+        elif isinstance(each, Pack):
+            by_tokens = True
+        elif isinstance(each, Read) and by_tokens:
+            yield path, each.stop - each.start
