@@ -136,3 +136,67 @@ def test_the_sampler_is_split_once_under_accelerate():
     first = list(sampler)
     sampler.set_epoch(1)
     assert side_by_side(on_ranks(2, sampler_in_accelerate)) == first + list(sampler)
+
+
+def packed_loader():
+    return plait.Loader(numbered(3000).shuffle().repeat().pack(8), 4, format="python")
+
+
+def save_parts_under_one_key(folder):
+    loader = packed_loader()
+    list(islice(loader, 3))
+    for number, entry in enumerate([loader.state_dict(), loader, {"inner": [loader.state_dict()]}]):
+        with pytest.raises(dcp.CheckpointException, match=r"only its own lanes \(2 of 4.*WholeState"):
+            dcp.save({"data": entry, "weights": torch.ones(2)}, checkpoint_id=folder / str(number))
+
+
+def test_ranks_that_save_their_own_lanes_under_one_key_are_told_of_whole_state(tmp_path):
+    on_ranks(2, save_parts_under_one_key, tmp_path)
+    assert not list(tmp_path.rglob(".metadata"))
+
+
+def save_parts_under_own_keys(folder):
+    before, after, key = packed_loader(), packed_loader(), f"rank {dist.get_rank()}"
+    list(islice(before, 3))
+    dcp.save({key: before}, checkpoint_id=folder)
+    dcp.load({key: after}, checkpoint_id=folder)
+    return list(islice(before, 2)), list(islice(after, 2))
+
+
+def test_ranks_may_save_their_own_lanes_under_keys_of_their_own(tmp_path):
+    assert all(before == after for before, after in on_ranks(2, save_parts_under_own_keys, tmp_path))
+
+
+def save_whole_states(folder):
+    def mixed(**weights):
+        return plait.Loader(plait.mix({name: numbered(ord(name)).shuffle().repeat() for name in weights}, weights), 6)
+
+    plain, jumped, unsized, first, changed = *map(loader_of, ["sized", "sized", "unsized"]), mixed(a=1), mixed(a=1, b=2)
+    jumped.set_epoch(5)
+    take(first, 2)
+    changed.load_state_dict(first.state_dict())
+    cases = [
+        (plain, lambda: loader_of("sized")),
+        (jumped, lambda: loader_of("sized")),
+        (unsized, lambda: loader_of("unsized")),
+        (changed, lambda: mixed(a=1, b=2)),
+        (changed, lambda: mixed(b=1, c=1)),
+    ]
+    for number, (loader, fresh) in enumerate(cases):
+        take(loader, 1)
+        dcp.save({"loader": loader, "state": loader.state_dict()}, checkpoint_id=folder / str(number))
+        direct, checkpoint = fresh(), {"loader": fresh(), "state": fresh().state_dict()}
+        dcp.load(checkpoint, checkpoint_id=folder / str(number))
+        direct.load_state_dict(loader.state_dict())
+        assert checkpoint["state"] == loader.state_dict()
+        assert take(checkpoint["loader"], 2) == take(direct, 2)
+
+
+def test_a_state_that_is_whole_on_every_rank_needs_no_whole_state(tmp_path):
+    on_ranks(2, save_whole_states, tmp_path)
+
+
+def test_a_state_put_together_from_two_ranks_names_whole_state():
+    first, second = (loader_of("endless", rank=rank, world_size=2) for rank in range(2))
+    with pytest.raises(plait.StateError, match=r"damaged.*WholeState"):
+        first.load_state_dict({**first.state_dict(), "first_lane": second.state_dict()["first_lane"]})

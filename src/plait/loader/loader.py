@@ -17,6 +17,7 @@ from plait.dataset import Dataset
 from plait.errors import ConfigError, EarlyRepeatWarning, PlaitError, StateError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
 from plait.loader.batches import FORMATS, Formatter
+from plait.loader.checkpoints import guard_checkpoints
 from plait.loader.chunks import EpochEnd
 from plait.loader.drift import EarlyRepeat
 from plait.loader.epoch import Epoch
@@ -121,6 +122,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread."""
+        guard_checkpoints()
         return self._position.state()
 
     def load_state_dict(self, state: Any) -> None:

@@ -110,5 +110,9 @@ def _read_one(given: Any) -> State:
     except (msgspec.MsgspecError, ValueError, OverflowError) as error:
         raise StateError(f"This state is damaged or partial: {error}") from None
     if not intact:
-        raise StateError("This state is damaged or has been edited: its checksum does not match.")
+        advice = (
+            " It holds only some lanes, so a distributed checkpoint may have put it together from several ranks' "
+            "states. Save plait.torch.WholeState(loader) there."
+        ) * (0 < len(state.cursors) < state.history.lanes)
+        raise StateError(f"This state is damaged or has been edited: its checksum does not match.{advice}")
     return state
