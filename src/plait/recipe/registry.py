@@ -10,10 +10,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar, overload
 
-from plait.dataset import Dataset, from_rows, read, read_blt
-from plait.errors import ConfigError, one_of
 from plait.dataset import Dataset, from_rows, read, read_blt, read_tokens
-from plait.errors import ConfigError
+from plait.errors import ConfigError, one_of
 from plait.tools.pad import Pad
 
 Function = Callable[..., Any]
