@@ -51,13 +51,12 @@ def train(data, run, steps, kill_at):
     def checkpoint():
         weights, moments = get_state_dict(model, optimizer)
         # The pipeline is indexed, so every rank has the same state, and the checkpoint may keep any one of them.
-        return {"model": weights, "optimizer": moments, "data": json.dumps(loader.state_dict())}
+        return {"model": weights, "optimizer": moments, "data": loader}
 
     if finished := sorted(run.glob("step-*/.metadata")):  # written last
         state = checkpoint()
         dcp.load(state, checkpoint_id=finished[-1].parent)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        loader.load_state_dict(json.loads(state["data"]))
 
     for batch in loader:
         loss = model(batch["input_ids"], batch["labels"])

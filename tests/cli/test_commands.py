@@ -19,6 +19,7 @@ def test_the_demo_agrees_with_itself_and_leaves_nothing(tmp_path, plait_cache):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "100 of 100 global batches are identical" in done.stdout and "60.0%    60.0%" in done.stdout
+    assert "Rank 0's state is" in done.stdout
     assert not [*tmp_path.iterdir(), *plait_cache.iterdir()]
 
 

@@ -37,9 +37,9 @@ def demo(as_json: Json = False) -> None:
                 for name, each in sources.items()
             ),
         )
-        say(f"Each is shuffled, tokenized and packed; a step is {BATCH} rows of {LENGTH} tokens.\n")
+        say(f"Each is tokenized, indexed, shuffled and packed; a step is {BATCH} rows of {LENGTH} tokens.\n")
         say(f"  1. Ran {STEPS} steps on 1 rank.")
-        say(f"  2. Ran again on 2 ranks, and stopped at step {STOP}. The state is {state_size} of JSON.")
+        say(f"  2. Ran again on 2 ranks, and stopped at step {STOP}. Rank 0's state is {state_size} of JSON.")
         say("  3. Resumed from that state on 3 ranks.\n")
         say(f"{same} of {STEPS} global batches are identical.", "bold green" if same == STEPS else "bold red")
         say(f"Speed: {summary['tokens_per_second'] / 1e6:,.1f} million tokens a second, over {TIMED_STEPS:,} steps.")
