@@ -5,19 +5,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from support.docs import ROOT, WITHOUT_TRITON, samples
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def write_the_readme_s_files(folder):
@@ -34,7 +29,8 @@ def write_the_readme_s_files(folder):
 def test_a_page_s_samples_run_from_top_to_bottom(page, tmp_path):
     if page.name == "README.md":
         write_the_readme_s_files(tmp_path)
-    (tmp_path / "page.py").write_text("\n".join(samples(page)))
+    preamble = [WITHOUT_TRITON] if page.name == "pretraining.md" else []
+    (tmp_path / "page.py").write_text("\n".join(preamble + samples(page)))
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
