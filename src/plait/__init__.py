@@ -6,13 +6,13 @@ The names below and those of `plait.torch` are the public API. Every other modul
 from importlib import import_module
 from types import ModuleType
 
+from plait.core.schedule import Schedule
 from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt, read_tokens
 from plait.errors import ConfigError, DataError, PlaitError, StateError
 from plait.formats import Format, register_format
 from plait.loader.loader import Loader
 from plait.recipe import load
 from plait.recipe.registry import register
-from plait.steps.mix.weights import Schedule
 from plait.tools.microbatches import microbatches
 from plait.tools.pad import Pad
 from plait.tools.rollouts import RolloutStore

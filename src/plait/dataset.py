@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from plait.core import Step
 from plait.core.iterate import read_dicts, read_whole, size_of
+from plait.core.schedule import Schedule, scheduled_numbers
 from plait.errors import ConfigError, column_names, flag, one_of, whole_number, wrong
 from plait.rows import Rows
 from plait.steps.chat import ApplyChat
+from plait.steps.exclude import excluding
 from plait.steps.filter import Filter
 from plait.steps.from_iterable import FromIterable
 from plait.steps.from_rows import step_over
@@ -21,8 +23,8 @@ from plait.steps.map import Map
 from plait.steps.mix import Mix
 from plait.steps.mix.advice import advised
 from plait.steps.mix.mixing import MixOptions
-from plait.steps.mix.weights import Schedule, phases_of
-from plait.steps.pack import Pack
+from plait.steps.mix.weights import phases_of, unit_of
+from plait.steps.pack import Pack, mix_labels
 from plait.steps.pack.packer import Packer
 from plait.steps.read import Read
 from plait.steps.rename_columns import Rename
@@ -34,6 +36,7 @@ from plait.steps.tokenize import Tokenize
 
 PathLike = str | os.PathLike[str]
 
+_MOST_DEPTH = 250  # within Python's limit on nested calls
 _SCHEMA_ROWS = 64  # run through users' functions to learn their types
 
 
@@ -43,7 +46,12 @@ class Dataset:
     def __init__(self, step: Step, /) -> None:
         if not isinstance(step, Step):
             raise ConfigError("Make a Dataset with plait.read, from_rows, from_iterable or mix, and not directly.")
-        self._step = step
+        if step.depth > _MOST_DEPTH:
+            raise ConfigError(
+                f"A pipeline can have {_MOST_DEPTH} steps in a row, where one that changes the rows' number or order "
+                "counts as two. Join several functions into one map."
+            )
+        self._step, _ = step, step.traits  # worked out now, a step at a time
 
     def shuffle(self, *, window: int | None = 65_536) -> Dataset:
         """Shuffles each source anew on every pass, pooling `window` of its rows at a time (None: all)."""
@@ -68,6 +76,13 @@ class Dataset:
     def skip(self, n: int) -> Dataset:
         """All but the source's first `n` rows in file order."""
         return Dataset(self._step.sliced(whole_number("n", n, 0), None))
+
+    def exclude(self, *, files: Iterable[PathLike] = (), rows: Mapping[str, Iterable[int]] | None = None) -> Dataset:
+        """Leaves out whole `files`, and `rows` as `trace` names them: {file: [row, ...]}.
+
+        It stands straight after the source, and may be added or grown when a run is resumed.
+        """
+        return Dataset(excluding(self._step, files, rows))
 
     def select_columns(self, names: str | Sequence[str]) -> Dataset:
         return Dataset(Select(self._step, column_names("names", names)))
@@ -138,7 +153,7 @@ class Dataset:
 
     def pack(
         self,
-        length: int,
+        length: int | Schedule,
         *,
         method: str = "concat",
         columns: Sequence[str] = ("input_ids",),
@@ -149,17 +164,21 @@ class Dataset:
     ) -> Dataset:
         """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns.
 
-        `labels="next"` adds `labels`: the token that follows each one.
+        `labels="next"` adds `labels`: the token that follows each one. A mix's label among the `columns` gives each
+        token the number of its source.
         """
+        lengths, names = scheduled_numbers("length", length), column_names("columns", columns)
         packer = Packer(
-            whole_number("length", length),
-            column_names("columns", columns),
+            lengths.values[0][1],
+            names,
             flag("boundaries", boundaries),
             None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
             one_of("overflow", overflow, ("split", "truncate", "drop")),
             labels is not None and bool(one_of("labels", labels, ["next"])),
+            mix_labels(self._step, names),
         )
-        return Dataset(Pack(self._step, one_of("method", method, ("concat", "best_fit")), packer))
+        method = one_of("method", method, ("concat", "best_fit"))
+        return Dataset(Pack(self._step, method, packer, lengths if len(lengths.values) > 1 else None))
 
     def group_by_length(self, *, column: str = "input_ids", batches: int = 128) -> Dataset:
         """Sorts so many batches' rows at a time into batches of similar length, and shuffles those."""
@@ -204,9 +223,11 @@ class Dataset:
     def explain(self) -> str:
         """The pipeline, step by step, for people."""
         traits = self._step.traits
-        length = "endless" if traits.endless else "finite" if traits.size is None else f"{traits.size:,} rows"
+        indexed = traits.indexed and not (traits.gaps and (traits.endless or self._step.chain()[0].branches()))
+        size = size_of(self._step) if traits.gaps else traits.size
+        length = "endless" if traits.endless else "finite" if size is None else f"{size:,} rows"
         columns = "decided by a function" if traits.columns is None else ", ".join(traits.columns) or "none"
-        summary = f"{'indexed' if traits.indexed else 'streaming'}, {length}; columns: {columns}"
+        summary = f"{'indexed' if indexed else 'streaming'}, {length}; columns: {columns}"
         return "\n".join([*(line for step in self._step.chain() for line in step.outline()), summary])
 
     def save_catalog(self, path: PathLike) -> None:
@@ -342,7 +363,9 @@ def mix(
         raise wrong("by", 'by="tokens" needs weights: how many tokens a source has is not known in advance.')
     steps = {name: sources[name]._step for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
-    mixed = Mix(steps, phases_of(weights, steps, by, temperature, budget, max_passes), rules, name_column)
+    mixed = Mix(
+        steps, phases_of(weights, steps, by, temperature, budget, max_passes), rules, name_column, unit_of(weights)
+    )
     return Dataset(advised(mixed, weights, temperature))
 
 

@@ -13,9 +13,10 @@ import numpy as np
 from plait.errors import DataError, PlaitError, RowError, located
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of
-from plait.rows import Rows
+from plait.rows import Origins, Rows
 from plait.runtime.runtime import Runtime
 from plait.sources.base import Place
+from plait.sources.row_set import Mask, RowSet
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Retired(NamedTuple):
 
     size: int | None
     fields: tuple[tuple[SourcePath, str], ...]  # of its cursor, if it is streaming
+    excludes: bool = False  # so it needs its cursor, even if that is only an offset
 
 
 def from_step(phases: Sequence[tuple[int, T]], step: int) -> list[tuple[int, T]]:
@@ -87,6 +89,11 @@ class Context:
     path: SourcePath = ()
     share: Share | None = None  # of the mix that this is a source of
     sources: list[tuple[SourcePath, Places]] = field(default_factory=list)  # one list for the whole pipeline
+    lengths: Sequence[tuple[int, int]] = ()  # (first step, length) of packed rows in this epoch so far, if they change
+    # A step that holds a group of rows must find the same group on resume. So the sources below it go on reading the
+    # rows that were excluded during the epoch, and note them here, and that step leaves them out.
+    withheld: dict[SourcePath, RowSet] | None = None
+    leaving: Mapping[SourcePath, RowSet] = field(default_factory=dict)  # about to be excluded: let go of any in hand
 
     @property
     def first_step(self) -> int:
@@ -103,6 +110,14 @@ class Context:
         """Gives the number by which origins name the source."""
         self.sources.append((self.path, source))
         return len(self.sources) - 1
+
+    def among(self, rows: Mapping[SourcePath, RowSet], origins: Origins) -> Mask:
+        """Which pieces come from these rows of the sources."""
+        found = np.zeros(len(origins.row), bool)
+        for number, (path, _) in enumerate(self.sources):
+            if path in rows:
+                found |= (origins.source == number) & rows[path].holds(origins.row)
+        return found
 
     @contextmanager
     def locate_errors(self, rows: Rows, first: int = 0) -> Iterator[None]:

@@ -13,12 +13,13 @@ two rows:
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core.protocols import Marks, StepReader, marks_with
+from plait.core.protocols import Cursors, Marks, Reader, StepReader, marks_with
+from plait.core.step import StarvationGuard
 from plait.order.grouping import offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -69,3 +70,23 @@ class GroupReader(StepReader):
         self.own = self.own._replace(**after_all)
         own = [values[used:] for values in after_row.values()]
         return groups.rows.slice(used, len(groups.rows)), marks_with(own, upstream(groups.inputs[done[used:]]))
+
+
+class Sifted(Reader):
+    """The rows of a reader that a function keeps. It adds no field to the cursor."""
+
+    def __init__(self, upstream: Reader, kept: Callable[[Rows], Any], guard: StarvationGuard) -> None:
+        super().__init__(upstream.cursor)
+        self._upstream, self._kept, self._guard, self._wasted = upstream, kept, guard, 0
+
+    def more(self, wanted: int) -> tuple[Rows, Marks] | None:
+        rows, marks = self._upstream.read(max(wanted, min(self._wasted, 4096)))
+        if not len(rows):
+            return None
+        kept = np.flatnonzero(self._kept(rows))
+        self._wasted = 0 if len(kept) else self._wasted + len(rows)
+        self._guard.check(self._wasted, rows)
+        return rows.take(kept), lambda indices: marks(kept[indices])
+
+    def at_end(self) -> Cursors:
+        return self._upstream.cursor

@@ -19,14 +19,21 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from plait.core.context import Context, Share, SourcePath
+from plait.core.context import Context, Share, SourcePath, name_of
+from plait.errors import DataError
 from plait.io.cancel import check_cancelled
 from plait.order.hashing import Ints
+from plait.order.mixer import NEVER
 from plait.order.shuffle import lane_size
 from plait.rows import Rows
 from plait.rows.table import NO_ROWS
 
 C = TypeVar("C", bound=NamedTuple)
+
+# A lane that is dealt its rows at random misses a given one in this many passes' worth with a chance of 1e-14.
+STARVED_PASSES = 32
+MOST_POSITIONS = 2**60  # rows or tokens in an epoch, so that sums of a few such numbers fit in 64 bits
+_MOST_EXCLUDED = 65_536  # passed over in one go
 
 Cursors = npt.NDArray[Any]  # [..., fields]: integers, and a string where an iterable keeps its own state
 Marks = Callable[[Ints], Cursors]  # indices of rows in a read -> the cursor after each; made only on demand
@@ -176,6 +183,14 @@ class Streaming:
         return Streaming((*(Field(context.path, name) for name in cursor._fields), *self.fields), open_lane)
 
 
+class Gaps(NamedTuple):
+    """The positions of an indexed step whose rows are excluded. They keep their numbers, and are never fetched."""
+
+    since: Callable[[Slots], Ints]  # the step from which each slot's row is excluded, or NEVER
+    steps: list[int]  # all that it can give but NEVER, in order
+    period: int  # the positions after which every row has come by
+
+
 @dataclass(frozen=True)
 class Indexed:
     size: int | None  # positions in a pass; None if endless
@@ -184,6 +199,7 @@ class Indexed:
     # Only for a mix by batch, which can have short batches anywhere:
     filled: Callable[[Ints], Ints] | None = None  # positions at which batches start -> the real rows in each
     short_rows: int = 0  # the rows of all its short batches together
+    gaps: Gaps | None = None
 
     def then(self, change: Callable[[Rows], Rows]) -> Indexed:
         return replace(self, fetch=lambda slots: change(self.fetch(slots)))
@@ -191,31 +207,46 @@ class Indexed:
     def stream(self, context: Context) -> Streaming:
         """The same rows, for a streaming step to read."""
         offset = Field(context.path, "offset", context.share, self.progress)
-        return Streaming((offset,), lambda *where: _InOrder(self, context.lanes, *where), self.size)
+        return Streaming((offset,), lambda *where: _InOrder(self, context, *where), None if self.gaps else self.size)
 
 
 Bound = Indexed | Streaming
 
 
 class _InOrder(Reader):
-    def __init__(self, indexed: Indexed, lanes: int, lane: int, pass_: int, cursor: Cursors) -> None:
+    def __init__(self, indexed: Indexed, context: Context, lane: int, pass_: int, cursor: Cursors) -> None:
         super().__init__(cursor)
-        self._lane, self._lanes, self._pass = lane, lanes, pass_
+        self._context, self._lane, self._pass = context, lane, pass_
         self._indexed, self._offset = indexed, int(cursor[0])
+        self._excluded = 0  # rows in a run
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        start, size = self._offset, self._indexed.size
+        start, size, lanes = self._offset, self._indexed.size, self._context.lanes
+        wanted = max(wanted, min(self._excluded, _MOST_EXCLUDED))
         if size is not None:
-            wanted = min(wanted, lane_size(size, self._lane, self._lanes) - start)
+            wanted = min(wanted, lane_size(size, self._lane, lanes) - start)
         if wanted <= 0:
             return None
         self._offset += wanted
-        positions = np.arange(start, self._offset) * self._lanes + self._lane
-        slots = Slots(np.full(wanted, self._pass), positions)
-        return self._indexed.fetch(slots), lambda rows: (rows + (start + 1))[:, None]
+        offsets = np.arange(start, self._offset)
+        slots = Slots(np.full(wanted, self._pass), offsets * lanes + self._lane)
+        if gaps := self._indexed.gaps:
+            kept = gaps.since(slots) == NEVER
+            offsets, slots = offsets[kept], Slots(slots.passes[kept], slots.positions[kept])
+            self._excluded = 0 if len(offsets) else self._excluded + wanted
+            if size is None and self._excluded > STARVED_PASSES * gaps.period + _MOST_EXCLUDED:
+                raise all_excluded(self._context, self._lane)
+        return self._indexed.fetch(slots) if len(offsets) else NO_ROWS, marks_of(offsets[:, None] + 1)
 
     def at_end(self) -> Cursors:
         return np.array([self._offset])
+
+
+def all_excluded(context: Context, lane: int) -> DataError:
+    return DataError(
+        f"Every row that lane {lane} of {name_of(context.path)!r} is dealt is excluded. Give the source a weight of 0 "
+        "or, in a new run, shuffle it."
+    )
 
 
 class _Changed(Reader):

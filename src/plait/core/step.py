@@ -11,7 +11,8 @@ from functools import cached_property
 import pyarrow as pa
 
 from plait.core.context import Context, SourcePath, name_of
-from plait.core.protocols import Bound
+from plait.core.protocols import STARVED_PASSES, Bound
+from plait.core.schedule import Entries
 from plait.errors import ConfigError, DataError, suggest
 from plait.rows import Column, Rows
 
@@ -28,6 +29,8 @@ class Traits:
     shuffled: bool = False
     packed: bool = False
     measured: str | None = None  # the column whose length is known for each row, as long as the rows are indexed
+    lengths: Entries | None = None  # of its rows in tokens, if all of one step are equally long
+    gaps: bool = False  # as long as it is indexed, some of its positions are excluded; `size` counts those too
     one_to_many: bool = False  # one row of a source can become several
     scheduled: bool = False  # it has weights that change by step
     by_batch: str | None = None  # the step that arranges whole batches, if any
@@ -37,6 +40,11 @@ class Traits:
     releases_gil: bool = False  # much of its work is in native code
     remote: bool = False  # it waits for a network
     one_thread: bool = False
+
+    @property
+    def resized(self) -> bool:
+        """Whether the length of its rows has a Schedule."""
+        return self.lengths is not None and len(self.lengths.values) > 1
 
     @property
     def typed(self) -> bool:
@@ -103,6 +111,11 @@ class Step(ABC):
         """The `losses` of the whole pipeline."""
         return sum((Counter(step.losses()) for _, chain in self.walk() for step in chain), Counter())
 
+    @cached_property
+    def depth(self) -> int:
+        """About how deeply the calls that read it are nested."""
+        return max((2 + branch.depth for branch in self.branches().values()), default=0)
+
     def branches(self) -> Mapping[str, Step]:
         return {}
 
@@ -122,6 +135,10 @@ class Transform(Step):
 
     def chain(self) -> list[Step]:
         return [*self.upstream.chain(), self]
+
+    @cached_property
+    def depth(self) -> int:
+        return self.upstream.depth + (1 if isinstance(self, RowWise) else 2)
 
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
         return self.upstream.passes(path, times)
@@ -143,6 +160,14 @@ class Transform(Step):
         """For a step that moves rows or changes their number."""
         if step := self.upstream.traits.by_batch:
             raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that step.")
+
+    def refuse_after_lengths(self) -> None:
+        """For a step that holds rows back."""
+        if self.upstream.traits.resized:
+            raise ConfigError(
+                f"{self.explain()} would hold rows of one length when the next begins, so it cannot follow a pack with "
+                "a Schedule. Put it before pack, or leave it out."
+            )
 
     def refuse_after_schedule(self) -> None:
         """For a step that changes the number of rows."""
@@ -169,7 +194,9 @@ class RowWise(Transform):
         return None
 
     def derive(self) -> Traits:
-        return replace(self.upstream.traits, columns=self.columns(), measured=self.measured())
+        traits, columns = self.upstream.traits, self.columns()
+        same = traits.packed or (columns or {}).get("input_ids") == (traits.columns or {}).get("input_ids")
+        return replace(traits, columns=columns, measured=self.measured(), lengths=traits.lengths if same else None)
 
     def bind(self, context: Context) -> Bound:
         return self.upstream.bind(context).then(self.change(context))
@@ -193,9 +220,8 @@ class StarvationGuard:
         """Takes how many rows have been read since the last that gave anything, and the latest of them."""
         if not (self._endless and wasted_rows):
             return
-        self._rows = max(self._rows, int(latest.origins.row.max()))  # the only sign of an iterable's size
-        # By then every row has come by, even in a lane that is dealt its rows at random.
-        if wasted_rows > max(100_000, 4 * self._rows):
+        self._rows = max(self._rows, int(latest.origins.row.max(initial=0)))  # the only sign of an iterable's size
+        if wasted_rows > max(100_000, STARVED_PASSES * self._rows):
             raise DataError(
                 f"{self._what} has given nothing for pass after pass ({wasted_rows:,} rows). Check that it "
                 "keeps any rows; if they lie in only a part of the data, shuffle the source."

@@ -24,7 +24,7 @@ class ChunkMetadata(NamedTuple):
     """What is kept of a chunk once its batches are made: enough for states, statistics and traces."""
 
     epoch: Epoch
-    first_step: int
+    first_tick: int
     parts: list[Part]  # one for each step
     bounds: list[int]  # of each step's rows in the chunk
     origins: Origins
@@ -46,9 +46,9 @@ _Result = tuple[Chunk | None, EpochEnd | None]
 
 
 def read_chunks(
-    epoch: Epoch, step: int, cursors: Cursors, stop: int | None, handed: Callable[[], int] | None, threaded: bool
+    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, handed: Callable[[], int] | None, threaded: bool
 ) -> Iterator[Chunk | EpochEnd]:
-    """From a step until `stop` or the epoch's end. `handed` counts the batches that the caller has taken.
+    """From a tick until `stop` or the epoch's end. `handed` counts the batches that the caller has taken.
 
     When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
     handed over, and the error comes at about the same step however far ahead the loader reads.
@@ -58,25 +58,25 @@ def read_chunks(
     by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
     sizer = ChunkSizer(context, len(context.sources) * (len(epoch.lanes) if by_lane else 1), handed)
     failure, failed_until = None, 0
-    while stop is None or step < stop:
-        limits = [at for at, _ in context.batches.phases if at > step] + ([] if stop is None else [stop])
-        count = 1 if failure else min([sizer.begin(), *(limit - step for limit in limits)])
+    while stop is None or tick < stop:
+        limits = [at for at, _ in context.batches.phases if at > tick] + ([] if stop is None else [stop])
+        count = 1 if failure else min([sizer.begin(), *(limit - tick for limit in limits)])
         try:
-            chunk, end = read(step, count)
+            chunk, end = read(tick, count)
         except Exception as error:
             if count == 1:
                 raise
-            read, failure, failed_until = _reader(epoch, cursors, threaded=False), error, step + count
+            read, failure, failed_until = _reader(epoch, cursors, threaded=False), error, tick + count
             continue
         if chunk is not None:
             count = len(chunk.metadata.parts)
             # References hold whole blocks, so a chunk keeps its lanes' rows alive, and not only this rank's slots.
-            rows = count * context.batches.size(step) * len(epoch.lanes) // context.lanes
+            rows = count * context.batches.size(tick) * len(epoch.lanes) // context.lanes
             sizer.end(count, rows, chunk.rows.nbytes * rows / len(chunk.rows))
-            step, cursors = step + count, chunk.metadata.cursors[-1]
+            tick, cursors = tick + count, chunk.metadata.cursors[-1]
             yield chunk
             del chunk
-        if failure and (end is not None or (step >= failed_until and step != stop)):
+        if failure and (end is not None or (tick >= failed_until and tick != stop)):
             # The steps passed when read one by one, so the error was transient. Raise it anyway: it may be a flaky
             # user function.
             raise failure
@@ -86,7 +86,7 @@ def read_chunks(
 
 
 def _reader(epoch: Epoch, cursors: Cursors, threaded: bool) -> Callable[[int, int], _Result]:
-    """A function that takes a first step and a number of steps."""
+    """A function that takes a first tick and a number of steps."""
     bound, traits = epoch.bound, epoch.pipeline.traits
     if isinstance(bound, Indexed):
         return partial(_fetch, epoch, bound)
@@ -96,24 +96,24 @@ def _reader(epoch: Epoch, cursors: Cursors, threaded: bool) -> Callable[[int, in
     return partial(_read_lanes, epoch, readers, threads if threaded and not traits.one_thread else 1)
 
 
-def _fetch(epoch: Epoch, bound: Indexed, step: int, count: int) -> _Result:
-    count = count if epoch.end is None else min(count, epoch.end - step)
+def _fetch(epoch: Epoch, bound: Indexed, tick: int, count: int) -> _Result:
+    count = count if epoch.end is None else min(count, epoch.end - tick)
     if count <= 0:
         return None, EpochEnd(epoch.first_cursors(), epoch.short_rows if epoch.last == "drop" else 0)
-    size = epoch.context.batches.size(step)
-    starts = epoch.context.batches.position(step) + size * np.arange(count)
+    size = epoch.context.batches.size(tick)
+    starts = epoch.context.batches.position(tick) + size * np.arange(count)
     if bound.filled is not None:
         filled = bound.filled(starts)
     else:
         filled = np.full(count, size) if bound.size is None else bound.size - starts
     parts, positions = epoch.parts(size, starts, np.minimum(filled, size))
     rows = bound.fetch(Slots(np.zeros_like(positions), positions))
-    return _chunk(epoch, rows, step, parts, np.zeros((count + 1, len(epoch.lanes), 0), np.int64)), None
+    return _chunk(epoch, rows, tick, parts, np.zeros((count + 1, len(epoch.lanes), 0), np.int64)), None
 
 
-def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, step: int, count: int) -> _Result:
+def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, tick: int, count: int) -> _Result:
     """Only a pipeline of one lane ever ends."""
-    lanes, size = epoch.context.lanes, epoch.context.batches.size(step)
+    lanes, size = epoch.context.lanes, epoch.context.batches.size(tick)
     width = size // lanes
     reads = list(parallel_map(lambda reader: reader.read_from(count * width), readers, threads))
     got, end = min(len(rows) for rows, _ in reads), None
@@ -128,12 +128,12 @@ def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, step: int, co
     offsets, lane = np.divmod(positions, lanes)
     rows = Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets)
     edges = np.minimum(np.arange(count + 1) * width, got)
-    return _chunk(epoch, rows, step, parts, np.stack([marks(edges) for _, marks in reads], axis=1)), end
+    return _chunk(epoch, rows, tick, parts, np.stack([marks(edges) for _, marks in reads], axis=1)), end
 
 
-def _chunk(epoch: Epoch, rows: Rows, step: int, parts: list[Part], cursors: Cursors) -> Chunk:
+def _chunk(epoch: Epoch, rows: Rows, tick: int, parts: list[Part], cursors: Cursors) -> Chunk:
     bounds, tokens = [0, *accumulate(len(part.positions) for part in parts)], None
     if "input_ids" in rows.columns:
         rows = rows.decoded()
         tokens = rows.columns["input_ids"].lengths()
-    return Chunk(rows, ChunkMetadata(epoch, step, parts, bounds, rows.origins, tokens, cursors))
+    return Chunk(rows, ChunkMetadata(epoch, tick, parts, bounds, rows.origins, tokens, cursors))

@@ -48,8 +48,9 @@ class DriftWatch:
         for number, index in zip(numbers.tolist(), indices.tolist(), strict=True):
             if number in self._watched:
                 path, size = self._watched.pop(number)
+                step = chunk.epoch.history.step_at(chunk.first_tick + index)
                 message = (
-                    f"By step {chunk.first_step + index:,}, a lane has begun another pass over {name_of(path)!r}. Its "
+                    f"By step {step:,}, a lane has begun another pass over {name_of(path)!r}. Its "
                     f"{size:,} documents are dealt evenly to {self._lanes:,} lanes, which spend equal tokens, so some "
                     "documents are repeated early, before others have been seen. See fastest_lane_passes in stats(). "
                     'In a new run, index() before shuffle, repeat and pack(method="concat") removes this; mix after '
@@ -65,8 +66,8 @@ def _spent_by_tokens(step: Step, path: SourcePath, by_tokens: bool) -> Iterator[
         if isinstance(each, Mix):
             for name, source in each.sources.items():
                 yield from _spent_by_tokens(source, (*path, name), by_tokens or each.options.by == "tokens")
-        elif each.traits.packed and each.traits.indexed:  # its rows are equally long, and are dealt evenly
-            return
+        elif (each.traits.packed and each.traits.indexed) or (isinstance(each, Pack) and each.by_index):
+            return  # its rows are equally long, and are dealt evenly
         elif isinstance(each, Pack):
             by_tokens = True
         elif isinstance(each, Read) and by_tokens:

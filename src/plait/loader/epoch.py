@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from plait.core import Cursors, Field, Indexed, Step
+from plait.core import Cursors, Field, Indexed
+from plait.core.gaps import without_gaps
 from plait.loader.history import History
 from plait.loader.ranks import Part, Rank
+from plait.loader.stages import Stages
 from plait.loader.state import StateWriter
 from plait.order.hashing import Ints
+from plait.order.mixer import NEVER
 from plait.runtime.runtime import Runtime
 
 
@@ -19,17 +23,19 @@ from plait.runtime.runtime import Runtime
 class Epoch:
     """Making one binds the pipeline. That one binding then serves both questions and reading."""
 
-    pipeline: Step
+    stages: Stages
     rank: Rank
     last: str | None
     runtime: Runtime
     history: History
     number: int = 0
-    start: int = 0  # the step at which it begins
+    start: int = 0  # the tick at which it begins
+    since: int = 0  # it is bound with the length and the excluded rows of this tick, which is `start` or later
 
     def __post_init__(self) -> None:
-        self.context = self.history.context(self.pipeline, self.number, self.start, self.runtime)
-        self.bound = bound = self.pipeline.bind(self.context)
+        self.pipeline = self.stages.at(self.history, self.start, self.since)
+        self.context = self.history.context(self.pipeline, self.number, self.start, self.since, self.runtime)
+        self.bound = bound = without_gaps(self.pipeline.bind(self.context), self.context)
         self.lanes = self.rank.lanes(self.history.lanes)
         self.fields: tuple[Field, ...] = ()
         self.indexed, self.mixes_batches, self.short_rows = False, False, 0  # the rows in batches that are not full
@@ -38,10 +44,26 @@ class Epoch:
         else:
             self.fields = bound.fields
         self.jump = self.history.next_jump(self.start)
-        self.end: int | None = None  # the step after its last, where known
+        self.end: int | None = None  # the tick after its last, where known
         if bound.size is not None:
             end, rest = (int(each[0]) for each in self.context.batches.locate(np.array([bound.size])))
             self.end, self.short_rows = end + (rest > 0 and self.last != "drop"), self.short_rows or rest
+        last = min(self.end or NEVER, self.jump[0] if self.jump else NEVER)
+        self.next_stage = next((tick for tick in self.history.stages() if self.since < tick < last), None)
+
+    def another(self, number: int, start: int) -> Epoch:
+        return replace(self, number=number, start=start, since=start)
+
+    @cached_property
+    def last_stage(self) -> Epoch:
+        """For questions only. Binding each stage on the way raises whatever would refuse it later."""
+        if self.next_stage is None:
+            return self
+        with closing(Runtime()) as runtime:  # another, so that this one's keeps what it remembers
+            epoch = self
+            while epoch.next_stage is not None:
+                epoch = replace(epoch, runtime=runtime, since=epoch.next_stage)
+            return epoch
 
     @cached_property
     def writer(self) -> StateWriter:

@@ -49,11 +49,11 @@ class Feed:
         depth: int,
         warned: Set[SourcePath],
     ) -> None:
-        self._latest, self._formatter, self._collate = start, formatter, collate
+        self.latest, self._formatter, self._collate = start, formatter, collate
         self.stop, self.handed, self._drift = stop, 0, DriftWatch(start.epoch, warned)
         start.epoch.runtime.restart()
         self._executor = Executor(0, start.epoch.runtime.executor)
-        chunks = read_chunks(start.epoch, start.step, start.cursors, stop, lambda: self.handed, threaded=depth > 0)
+        chunks = read_chunks(start.epoch, start.tick, start.cursors, stop, lambda: self.handed, threaded=depth > 0)
         self.items = self._prefetched(self._slabs(self._prefetched(map(_alone, chunks), min(depth, 1))), depth)
 
     def close(self) -> None:
@@ -74,7 +74,7 @@ class Feed:
     def _slabs_of(self, chunk: Chunk) -> Iterator[Iterable[Item | EarlyRepeat]]:
         """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
         rows, metadata = chunk
-        self._latest = self._latest._replace(served=Served(self._latest.served.total(), metadata))
+        self.latest = self.latest._replace(served=Served(self.latest.served.total(), metadata))
         steps, start = len(metadata.parts), 0
         size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
         batches = self._formatter.of(rows, metadata.parts, metadata.bounds)
@@ -96,18 +96,18 @@ class Feed:
             start = stop
 
     def _items(self, batches: list[Any], parts: list[Part]) -> Iterator[Item]:
-        epoch, step, _, (before, chunk, steps, padded, cut), passes = self._latest
+        epoch, tick, _, (before, chunk, steps, padded, cut), passes = self.latest
         assert chunk is not None
         for batch, part in zip(batches, parts, strict=True):
             if self._collate is not None:
                 with shielded():
-                    batch, (more_padded, more_cut) = _collated(self._collate, batch, part, step)
+                    batch, (more_padded, more_cut) = _collated(self._collate, batch, part, epoch.history.step_at(tick))
                 padded, cut = padded + more_padded, cut + more_cut
             elif not part.size:
                 batch = emptied(batch)
-            step, steps = step + 1, steps + 1
+            tick, steps = tick + 1, steps + 1
             served = _new(Served, (before, chunk, steps, padded, cut))
-            self._latest = position = _new(Position, (epoch, step, chunk.cursors[steps], served, passes))
+            self.latest = position = _new(Position, (epoch, tick, chunk.cursors[steps], served, passes))
             yield batch, position
 
 

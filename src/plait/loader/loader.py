@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from plait.core import SourcePath
+from plait.core.schedule import Schedule, scheduled_numbers
 from plait.dataset import Dataset
 from plait.errors import ConfigError, EarlyRepeatWarning, PlaitError, StateError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
 from plait.loader.batches import FORMATS, Formatter
+from plait.loader.changes import Moment, new_history, resumed_history, with_skip, with_weights
 from plait.loader.checkpoints import guard_checkpoints
 from plait.loader.chunks import EpochEnd
 from plait.loader.drift import EarlyRepeat
 from plait.loader.epoch import Epoch
 from plait.loader.feed import Feed, PaddingCollate
-from plait.loader.history import new_history, resumed_history
+from plait.loader.history import History
 from plait.loader.hosts import NOT_A_DATASET, check_host
-from plait.loader.position import Position, saved_cursors
-from plait.loader.ranks import Rank, advise_lanes, choose_lanes, find_rank
+from plait.loader.limits import check_epoch, check_reach
+from plait.loader.position import Position, has_run_out, saved_cursors
+from plait.loader.ranks import Rank, advise_lanes, check_saved_lanes, choose_lanes, find_rank
+from plait.loader.stages import Stages
 from plait.loader.state import read_state
 from plait.loader.stats import Served, report
 from plait.runtime.runtime import Runtime
@@ -37,7 +42,7 @@ class Loader:
     """Batches of a dataset: the same global batch at each step, on any number of ranks and after any restart.
 
     Args:
-        global_batch_size: rows in a step, over all ranks.
+        global_batch_size: rows in a step, over all ranks, or a Schedule of them.
         rank, world_size: the data-parallel ones. Left out, they come from torch.distributed, JAX, or the
             variables RANK and WORLD_SIZE.
         lanes: the independent streams that ranks share out; best the most ranks you expect. Part of the order.
@@ -53,7 +58,7 @@ class Loader:
     def __init__(
         self,
         dataset: Dataset,
-        global_batch_size: int,
+        global_batch_size: int | Schedule,
         *,
         seed: int = 0,
         rank: int | None = None,
@@ -73,12 +78,14 @@ class Loader:
             raise ConfigError(f"collate must be a function, not {collate!r}.")
         if isinstance(collate, type) and issubclass(collate, PaddingCollate):
             raise ConfigError("collate needs a Pad, and not the class: collate=plait.Pad(pad_id).")
-        pipeline, self._batch_size = dataset._step, whole_number("global_batch_size", global_batch_size)
+        pipeline, sizes = dataset._step, scheduled_numbers("global_batch_size", global_batch_size)
+        self._batch_sizes = [size for _, size in sizes.values]
         seed = whole_number("seed", seed, 0)
         ours = Rank(*find_rank(rank, world_size), flag("uneven", uneven))
         last = None if last is None else one_of("last", last, ("keep", "drop", "pad"))
         self._memory = None if memory is None else whole_number("memory", memory, 0)
-        ours.check(self._batch_size)
+        for size in self._batch_sizes:
+            ours.check(size)
         self._rank_given, self._lanes_given = world_size is not None, lanes is not None
         self._stop = None if steps is None else whole_number("steps", steps, 0)
         self._formatter = Formatter(one_of("format", format, FORMATS), pipeline.traits.packed, last == "pad")
@@ -87,13 +94,16 @@ class Loader:
         self._feed: Feed | None = None
         self._warned: set[SourcePath] = set()  # of early repeats
         self._finalizer: Callable[[], object] = lambda: None
+        self._steered = self._expected = 0  # the ticks of the last call of `set_weights`, and likely of the next
 
-        lanes, runtime = choose_lanes(pipeline, self._batch_size, lanes), self._new_runtime(ours)
+        lanes, runtime = choose_lanes(pipeline, self._batch_sizes, lanes), self._new_runtime(ours)
         # What the arguments ask for. After a load, the position's history also has what came before.
-        self._asked = new_history(pipeline, seed, lanes, self._batch_size, last == "drop", runtime)
-        epoch = self._checked(Epoch(pipeline, ours, last, runtime, self._asked))
+        self._asked = new_history(pipeline, seed, lanes, sizes, last == "drop", runtime)
+        check_reach(self._asked, pipeline, self._asked.batch_sizes[-1][0])
+        epoch = Epoch(Stages(pipeline), ours, last, runtime, self._asked)
+        check_epoch(epoch, self._stop)
         self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
-        advise_lanes(pipeline, self._batch_size, lanes, ours.world_size)
+        advise_lanes(pipeline, math.gcd(*self._batch_sizes), lanes, ours.world_size)
 
     @property
     def step(self) -> int:
@@ -113,12 +123,31 @@ class Loader:
         """Makes the next batch that of `step`. Constant time if the pipeline is indexed; else it reads on."""
         if whole_number("step", step, 0) > (step if self._stop is None else self._stop):
             raise ConfigError(f"Cannot seek to step {step}: this run ends at steps={self._stop}.")
+        check_reach(self._position.epoch.history, self._position.epoch.pipeline, int(step))
         self._move(self._bound_again())  # a binding remembers which keys a user's function gave
         try:
             self._move(self._position.seek(int(step)))
         except BaseException:
             self.close()
             raise
+
+    def set_weights(self, weights: Mapping[str, float] | Schedule) -> None:
+        """Gives the outermost mix new weights, from the next batch on. Every rank must call it at the same step."""
+        here, epoch = self._position, self._position.epoch
+        moment = Moment(here.tick, epoch.start, epoch.number)
+        self._go_on_with(with_weights(epoch.stages.pipeline, epoch.history, weights, moment))
+        # What is read ahead is lost with new weights. So reading will pause where the next call is to be expected.
+        if here.tick != self._steered:
+            self._steered, self._expected = here.tick, 2 * here.tick - self._steered
+        self._position.epoch.runtime.blocks.rewinds = True
+
+    def skip(self, n: int) -> None:
+        """Passes over the data of the next `n` batches, which `step` does not count. Every rank must call it."""
+        here = self._position
+        if whole_number("n", n, 0):
+            history = with_skip(here.epoch.history, int(n), here.tick)
+            check_reach(history, here.epoch.pipeline, here.step)
+            self._go_on_with(history)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread."""
@@ -130,23 +159,28 @@ class Loader:
         saved, now, asked = read_state(state), self._position.epoch, self._asked
         if not self._lanes_given:
             asked = msgspec.structs.replace(asked, lanes=saved.history.lanes)
-        history = resumed_history(now.pipeline, saved.history, asked, saved.step, (saved.epoch_start, saved.epoch))
-        try:
-            choose_lanes(now.pipeline, self._batch_size, history.lanes)
-        except ConfigError as error:
-            raise StateError(f"This state was saved with {history.lanes} lanes, which a run keeps. {error}") from None
-        epoch = replace(now, runtime=self._runtime(), history=history, number=saved.epoch, start=saved.epoch_start)
+        pipeline, start = now.stages.pipeline, saved.epoch_start
+        history = resumed_history(pipeline, saved.history, asked, Moment(saved.tick, start, saved.epoch))
+        check_saved_lanes(pipeline, self._batch_sizes, history.lanes)
+        epoch = Epoch(
+            now.stages, now.rank, now.last, self._runtime(), history, saved.epoch, start, max(start, saved.tick - 1)
+        )
         if epoch.mixes_batches and epoch.short_rows and saved.history.drop_last != asked.drop_last:
             old, new = ('"drop"' if each.drop_last else '"keep" or "pad"' for each in (saved.history, asked))
             raise StateError(f'With per="batch", `last` decides the order. It was {old}, and is now {new}.')
         cursors = saved_cursors(saved, epoch)
-        self._move(self._position.at(self._checked(epoch), saved.step, cursors))
+        if has_run_out(epoch, saved.tick, cursors):
+            epoch = replace(epoch, history=history.with_jump(saved.tick, saved.epoch + 1))
+        check_epoch(epoch, self._stop)
+        self._move(self._position.at(epoch, saved.tick, cursors))
 
     def stats(self) -> dict[str, Any]:
         """What this rank has handed over, dropped and waited since the loader was made."""
         here = self._position
-        counts = report(here.epoch, here.step, here.served.total(), here.passes(), here.fastest_passes())
-        return {"step": here.step, "epoch": here.epoch.number, **counts, "wait_seconds": self._waited}
+        tick = here.epoch.history.after_skip(here.tick)
+        counts = report(here.epoch, tick, here.served.total(), here.passes(), here.fastest_passes())
+        skipped = {"skipped_batches": tick - here.step}
+        return {"step": here.step, "epoch": here.epoch.number, **counts, **skipped, "wait_seconds": self._waited}
 
     def trace(self) -> list[dict[str, Any]]:
         """The documents behind the batch last handed over: slot, source, file, row, line, start and stop."""
@@ -165,13 +199,15 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in this epoch, from its start."""
-        epoch = self._position.epoch
+        epoch = self._position.epoch.last_stage
         if epoch.end is None and not epoch.pipeline.traits.endless:
-            raise TypeError("This loader's length is not known until its data is read. cache() the dataset.")
-        ends = [end for end in (epoch.end, self._until(epoch)) if end is not None]
+            raise TypeError("This loader's length is not known until its data is read. index() or cache() the dataset.")
+        step_at = epoch.history.step_at
+        ends = [step_at(end) for end in (epoch.end, epoch.jump and epoch.jump[0]) if end is not None]
+        ends += [] if self._stop is None else [self._stop]
         if not ends:
             raise TypeError("This loader is endless. Pass steps= to give it a length.")
-        return max(0, min(ends) - epoch.start)
+        return max(0, min(ends) - step_at(epoch.start))
 
     def __getitems__(self, indices: object) -> Any:
         """How a torch DataLoader asks for rows."""
@@ -189,29 +225,41 @@ class Loader:
     def _next(self) -> Any:
         """Moves on by one batch and gives it, or `_END`."""
         here, feed = self._position, self._feed
-        if feed is None or here.epoch.runtime.closed:  # as it is in a forked child
+        if feed is None or here.tick == feed.stop or here.epoch.runtime.closed:  # as it is in a forked child
             self._move(here := self._bound_again() if here.epoch.runtime.closed else here)
-            until = self._until(here.epoch)
-            feed = self._feed = Feed(here, until, self._formatter, self._collate, self._prefetch, self._warned)
-        if feed.stop is not None and here.step >= feed.stop:
             self._finished = self._stop is not None and here.step >= self._stop
-            self._move(here if self._finished else here.in_next_epoch(None))
-            return _END
+            if self._finished:
+                return _END
+            start, ended = here.onward()
+            if ended:
+                self._move(start)
+                return _END
+            until = self._until(start)
+            feed = self._feed = Feed(start, until, self._formatter, self._collate, self._prefetch, self._warned)
         began = time.perf_counter()
         while isinstance(item := next(feed.items), EarlyRepeat):
             self._warned.add(item.path)
             warnings.warn(item.message, EarlyRepeatWarning, stacklevel=3)
         self._waited += time.perf_counter() - began
         if isinstance(item, EpochEnd):
-            self._move(here.in_next_epoch(item))
+            self._move(feed.latest.in_next_epoch(item))
             return _END
         feed.handed += 1
         batch, self._position = item
         return batch
 
-    def _until(self, epoch: Epoch) -> int | None:
-        """The step at which iterating stops, if the epoch's data goes that far."""
-        return min((end for end in (self._stop, epoch.jump and epoch.jump[0]) if end is not None), default=None)
+    def _until(self, start: Position) -> int | None:
+        """The tick at which one feed stops, if the epoch's data goes that far."""
+        epoch, history = start.epoch, start.epoch.history
+        stops = [epoch.jump and epoch.jump[0], epoch.next_stage, history.next_skip(start.tick), self._expected]
+        stops += [self._stop and history.tick_at(self._stop)]
+        return min((tick for tick in stops if tick is not None and tick > start.tick), default=None)
+
+    def _go_on_with(self, history: History) -> None:
+        here = self._position
+        if history != here.epoch.history:
+            check_epoch(epoch := replace(here.epoch, runtime=self._runtime(), history=history), self._stop)
+            self._move(here._replace(epoch=epoch))
 
     def _move(self, position: Position) -> None:
         self._stop_feed()
@@ -235,18 +283,6 @@ class Loader:
         self._finalizer()
         self._finalizer = weakref.finalize(self, runtime.close)
         return runtime
-
-    def _checked(self, epoch: Epoch) -> Epoch:
-        if epoch.last is None and epoch.rank.world_size > 1:
-            traits = epoch.pipeline.traits
-            unknown = (epoch.bound.size is None or traits.scheduled) and not traits.endless
-            reached = self._stop is None or epoch.end is None or epoch.mixes_batches or self._stop >= epoch.end
-            if unknown or (epoch.short_rows and reached):
-                raise ConfigError(
-                    'The data can end in a short batch. On several ranks, choose what happens to it: last="keep" '
-                    '(a rank\'s part may be empty), last="drop", or last="pad" (adds a _valid column).'
-                )
-        return epoch
 
 
 class _Batches:

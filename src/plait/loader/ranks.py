@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from traceback import walk_stack
@@ -14,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.core import Step
-from plait.errors import ConfigError, SharedLanesWarning, whole_number, wrong
+from plait.errors import ConfigError, SharedLanesWarning, StateError, whole_number, wrong
 from plait.order.hashing import Ints
 from plait.runtime.launchers import launched_tasks
 from plait.steps.mix import Mix
@@ -115,12 +117,13 @@ def surroundings() -> tuple[int, int, str]:
     return int(rank), int(size), "RANK and WORLD_SIZE"
 
 
-def choose_lanes(pipeline: Step, batch_size: int, lanes: int | None) -> int:
+def choose_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int | None) -> int:
     if lanes is None:
         most = _DEFAULT_LANES if _gains_from_lanes(pipeline) else 1
-        return max(count for count in range(1, most + 1) if batch_size % count == 0)
-    if batch_size % whole_number("lanes", lanes):
-        raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {batch_size}.")
+        return max(count for count in range(1, most + 1) if math.gcd(*batch_sizes) % count == 0)
+    for size in batch_sizes:
+        if size % whole_number("lanes", lanes):
+            raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {size}.")
     if lanes > 1 and _ends_unevenly(pipeline):
         raise wrong(
             "lanes",
@@ -128,6 +131,18 @@ def choose_lanes(pipeline: Step, batch_size: int, lanes: int | None) -> int:
             "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=.",
         )
     return int(lanes)
+
+
+def check_saved_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int) -> None:
+    kept = f"This state was saved with {lanes} lanes, which a run keeps."
+    for size in batch_sizes:
+        if size % lanes:
+            raise StateError(f"{kept} So lanes={lanes} must divide the global batch size, {size}.")
+    if lanes > 1 and _ends_unevenly(pipeline):
+        raise StateError(
+            f"{kept} With these sources and weights they would end at different steps. Keep a repeated source in the "
+            "mix, with however small a weight, and end the run with steps=."
+        )
 
 
 def advise_lanes(pipeline: Step, batch_size: int, lanes: int, world_size: int) -> None:

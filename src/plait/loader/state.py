@@ -15,6 +15,8 @@ from plait.loader.history import History
 FORMAT = 1  # the keys and their meaning
 ORDER = 1  # everything that decides which row comes when
 
+_RARE = {"plan", "excluded"}
+
 Cursor = list[int | str]
 
 
@@ -23,11 +25,16 @@ class State(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     order: int
     step: int
     epoch: int
-    epoch_start: int  # the step at which this epoch began
+    epoch_start: int  # the tick at which this epoch began
     first_lane: int
     cursors: list[Cursor]  # for each lane from the first; none in an indexed pipeline
     history: History = msgspec.field(name="setup")
     checksum: str
+
+    @property
+    def tick(self) -> int:
+        """An epoch may begin among the batches that are skipped before this step."""
+        return max(self.history.tick_at(self.step), self.epoch_start)
 
 
 class StateWriter:
@@ -52,17 +59,25 @@ class StateWriter:
     def _copy_of_history(self) -> dict[str, Any]:
         """A deep copy that shares the strings. With hundreds of sources, any general one would slow each step."""
         history: dict[str, Any] = self._history.copy()
-        for name in "batch_sizes", "jumps":
+        for name in "batch_sizes", "jumps", "lengths", "skips", "size_plan":
             if name in history:
-                history[name] = [[*pair] for pair in history[name]]
+                history[name] = _copied(history[name])
         history["chains"] = chains = [{**chain, "path": [*chain["path"]]} for chain in history["chains"]]
         for chain in chains:
             if "weights" in chain:
-                chain["weights"] = [[step, weights.copy()] for step, weights in chain["weights"]]
+                chain["weights"] = [[at, each if type(each) is str else each.copy()] for at, each in chain["weights"]]
+            for name in chain.keys() & _RARE:
+                chain[name] = _copied(chain[name])
         return history
 
     def rewrite(self, state: State) -> dict[str, Any]:
         return self.write(state.step, state.epoch, state.epoch_start, state.first_lane, state.cursors)
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is list:
+        return [each if type(each) is int else _copied(each) for each in value]
+    return value.copy() if type(value) is dict else value
 
 
 def read_state(given: Any) -> State:
@@ -81,7 +96,10 @@ def read_state(given: Any) -> State:
                 f"{state.step} of epoch {state.epoch}. Save all ranks at the same step."
             )
         if state.history != first.history:
-            raise StateError("These states are from different runs: their seeds, lanes or pipelines differ.")
+            raise StateError(
+                "These states are from different runs: their seeds, lanes or pipelines differ, or the ranks did not "
+                "all make the same calls of set_weights and skip at the same steps."
+            )
         lanes.update(enumerate(state.cursors, state.first_lane))
     if first.history.fields and (missing := [lane for lane in range(first.history.lanes) if lane not in lanes]):
         raise StateError(f"No state in the list has the lanes {missing}. Pass the state of every rank.")
@@ -98,6 +116,10 @@ def _read_one(given: Any) -> State:
     if not isinstance(given, Mapping) or "format" not in given:
         advice = "\nIf it is JSON or a file's name, read it with json first." if isinstance(given, str | bytes) else ""
         raise StateError(f"This is not a state of a plait Loader: {given!r:.80}{advice}")
+    try:
+        given = msgspec.to_builtins(given, enc_hook=_plain)
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise StateError(f"This state is damaged or partial: {error}") from None
     versions = given["format"], given.get("order", ORDER)
     if versions != (FORMAT, ORDER):
         raise StateError(
@@ -116,3 +138,8 @@ def _read_one(given: Any) -> State:
         ) * (0 < len(state.cursors) < state.history.lanes)
         raise StateError(f"This state is damaged or has been edited: its checksum does not match.{advice}")
     return state
+
+
+def _plain(value: Any) -> Any:
+    """Some checkpoint libraries give numbers back as NumPy's, or as tensors."""
+    return dict(value) if isinstance(value, Mapping) else value.tolist()

@@ -68,11 +68,11 @@ def _counts_of(chunk: ChunkMetadata, steps: int) -> Counters:
     return counters
 
 
-def passes_in(epoch: Epoch, step: int, cursors: Cursors) -> Passes:
+def passes_in(epoch: Epoch, tick: int, cursors: Cursors) -> Passes:
     """The whole job's passes over each source in this epoch. Other ranks' lanes are taken to be like this one's."""
     bound, context = epoch.bound, epoch.context
     if isinstance(bound, Indexed):
-        position = context.batches.position(step)
+        position = context.batches.position(tick)
         parts = [bound.progress(position if bound.size is None else min(position, bound.size))]
     else:
         totals = ((field.progress, cursors[:, index]) for index, field in enumerate(epoch.fields))
@@ -115,7 +115,7 @@ def passes_before(epoch: Epoch) -> Passes:
     return {path: epochs * passes for path, passes in passes_in(epoch, epoch.end, epoch.first_cursors()).items()}
 
 
-def report(epoch: Epoch, step: int, counters: Counters, passes: Passes, fastest: Passes) -> dict[str, Any]:
+def report(epoch: Epoch, tick: int, counters: Counters, passes: Passes, fastest: Passes) -> dict[str, Any]:
     pipeline = epoch.pipeline
     sources = {
         name_of(path): {
@@ -125,7 +125,7 @@ def report(epoch: Epoch, step: int, counters: Counters, passes: Passes, fastest:
             "asked_share": asked,
             "served_share": served,
         }
-        for path, asked, served in _shares(pipeline, (), epoch, step, counters, packed_later=False)
+        for path, asked, served in _shares(pipeline, (), epoch, tick, counters, packed_later=False)
     }
     return {
         "rows": sum(source["rows"] for source in sources.values()),

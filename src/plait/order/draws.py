@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from fractions import Fraction
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
 
+from plait.order.counting import counts_below, floor_sum
 from plait.order.hashing import GOLDEN, Ints, Keys, key_of, permutation
 
 Weights = tuple[float, ...]
 
 _ONE = 2**64
+_QUICKER_TO_DRAW = 4096  # offsets. So few are counted by drawing them.
 
 
 class Draws(Protocol):
@@ -24,6 +25,9 @@ class Draws(Protocol):
 
     def count(self, source: int, stop: int) -> int:
         """How often a source is drawn before an offset."""
+
+    def counts(self, start: int, stop: int) -> Ints:
+        """How often each source is drawn in a range."""
 
 
 class ExactDraws:
@@ -48,12 +52,39 @@ class ExactDraws:
             return 0
         # A point lies in [low, high) when one more multiple of 1 lies below point - low than point - high.
         origin = self._origin + _ONE
-        return _floor_sum(stop, self._stride, origin - low) - _floor_sum(stop, self._stride, origin - high)
+        return floor_sum(stop, self._stride, origin - low) - floor_sum(stop, self._stride, origin - high)
+
+    def counts(self, start: int, stop: int) -> Ints:
+        if stop - start <= _QUICKER_TO_DRAW:
+            return np.bincount(self.sources(start, stop), minlength=len(self._cuts) - 1)
+        counts: Ints = self.counts_of([self], np.array([start, stop]))[0]
+        return counts
+
+    @staticmethod
+    def counts_of(draws: Sequence[ExactDraws], edges: Ints, lanes: int = 1) -> Ints:
+        """The `counts` of each of one lane's draws, from its edge to the next.
+
+        Given the draws of lane 0 and the number of `lanes`, it counts all lanes. Their points at one offset lie evenly
+        spaced, so each lane adds a whole share of every range, and one point, that of a sequence `lanes` times as
+        fast, decides the rest.
+        """
+        cuts, ends = np.zeros((len(draws), len(draws[0]._cuts)), np.uint64), [len(each._inner_cuts) for each in draws]
+        for row, each, end in zip(cuts, draws, ends, strict=True):
+            row[1 : end + 1] = each._inner_cuts
+        stride, points = draws[0]._stride * lanes % _ONE, np.diff(edges)
+        first = edges[:-1].astype(np.uint64) * np.uint64(stride) + np.uint64(draws[0]._origin)
+        below = counts_below(cuts * np.uint64(lanes), first, stride, points)
+        if lanes > 1:
+            below += (cuts.astype(object) * lanes // _ONE).astype(np.int64) * points[:, None]
+        at_the_end = np.arange(cuts.shape[1]) > np.array(ends)[:, None]  # cuts of 2**64, which has all below it
+        return np.diff(np.where(at_the_end, lanes * points[:, None], below))
 
 
-@lru_cache(256)
+@lru_cache(4096)
 def _cuts(weights: Weights) -> tuple[list[int], Keys]:
-    totals = [Fraction(0), *accumulate(map(Fraction, weights))]
+    ratios = [weight.as_integer_ratio() for weight in weights]
+    scale = max(denominator for _, denominator in ratios)  # they are all powers of two
+    totals = [0, *accumulate(numerator * (scale // denominator) for numerator, denominator in ratios)]
     cuts = [total * _ONE // totals[-1] for total in totals]
     return cuts, np.array([cut for cut in cuts[1:] if cut < _ONE], np.uint64)
 
@@ -70,18 +101,6 @@ def _stride(lanes: int) -> int:
         return total
 
     return min(((GOLDEN + turn * _ONE) // lanes for turn in range(lanes)), key=roughness)
-
-
-def _floor_sum(count: int, slope: int, start: int) -> int:
-    """The sum of (start + i * slope) // 2**64 over range(count), by Euclid's algorithm."""
-    total, unit = 0, _ONE
-    while count:
-        whole_slope, slope = divmod(slope, unit)
-        whole_start, start = divmod(start, unit)
-        total += count * (count - 1) // 2 * whole_slope + count * whole_start
-        count, start = divmod(slope * count + start, unit)
-        unit, slope = slope, unit
-    return total
 
 
 class RandomDraws:
@@ -111,14 +130,20 @@ class RandomDraws:
         return np.concatenate(parts)
 
     def count(self, source: int, stop: int) -> int:
+        return int(self._before(stop)[source])
+
+    def counts(self, start: int, stop: int) -> Ints:
+        return self._before(stop) - self._before(start)
+
+    def _before(self, stop: int) -> Ints:
         start = self._leaf_start(stop)
-        total = int(np.count_nonzero(self._leaf(start)[: stop - start] == source))
+        total = np.bincount(self._leaf(start)[: stop - start], minlength=len(self._weights))
         while start:
             # Step back over the widest range of the tree that ends here.
             size = start & -start
             size = size // 2 if size == start > self._FIRST else size
             start -= size
-            total += self._counts(start, size)[source]
+            total += self._counts(start, size)
         return total
 
     def _leaf_size(self, offset: int) -> int:

@@ -10,11 +10,12 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.order.draws import Draws, Weights
+from plait.order.draws import Draws, ExactDraws, Weights
 from plait.order.grouping import offsets_of, sort_labels
 from plait.order.hashing import Ints
 
@@ -36,6 +37,7 @@ class _Span:
     draws: Draws
     given: Ints  # each source's rows before the span
     leaver: int | None  # the source that runs out at its end; None if it ends because the next phase begins
+    drawn: Ints  # how often each source is drawn in it; needed only if another span follows
 
 
 class Mixer:
@@ -51,11 +53,9 @@ class Mixer:
         self._phases, self._sizes, self._draws = phases, np.array(sizes, np.int64), draws
         self._until_first, self._whole_units = until_first, whole_units
         self._spans: list[_Span] = []
-        self._ended = False
+        self._ended = self._is_empty = not any(phases[0].weights)
         self._lock = threading.RLock()  # all lanes share the one mixer of a mix by batch
-        nothing = np.zeros(len(sizes), np.int64)
-        self._latest = (0, nothing)  # reading on from here needs no counting
-        self._add_span(0, 0, phases[0].weights, nothing)
+        self._latest = (0, np.zeros(len(sizes), np.int64))  # reading on from here needs no counting
 
     def end(self) -> int:
         """The offset at which the mix ends, or NEVER."""
@@ -65,15 +65,12 @@ class Mixer:
     def given(self, offset: int) -> Ints:
         """Each source's rows before an offset."""
         latest, given = self._latest
-        if offset == latest or not self._spans:
+        if offset == latest or self._is_empty:
             return given
         span = self._span_at(offset)
         offset = min(offset, span.stop)
-        drawn = [
-            span.draws.count(source, offset) - span.draws.count(source, span.start) if weight else 0
-            for source, weight in enumerate(span.weights)
-        ]
-        counted: Ints = np.minimum(span.given + np.array(drawn) * self._phases[span.phase].unit, self._sizes)
+        drawn = span.draws.counts(span.start, offset)
+        counted: Ints = np.minimum(span.given + drawn * self._phases[span.phase].unit, self._sizes)
         return counted
 
     def deal(self, start: int, stop: int) -> tuple[Ints, Ints]:
@@ -101,6 +98,8 @@ class Mixer:
     def _reach(self, offset: int) -> None:
         """Works out the spans as far as an offset."""
         with self._lock:
+            if not self._ended and not self._spans:
+                self._add_span(0, 0, self._phases[0].weights, np.zeros(len(self._sizes), np.int64))
             while not self._ended and self._spans[-1].stop <= min(offset, NEVER - 1):
                 last = self._spans[-1]
                 if last.leaver is None:
@@ -109,8 +108,8 @@ class Mixer:
                     phase, weights = last.phase, ()
                 else:
                     phase, weights = last.phase, without(last.weights, last.leaver)
-                self._ended = True  # so that counting up to the last span's end does not come back here
-                self._add_span(last.stop, phase, weights, self.given(last.stop))
+                given = np.minimum(last.given + last.drawn * self._phases[last.phase].unit, self._sizes)
+                self._add_span(last.stop, phase, weights, given)
 
     def _add_span(self, start: int, phase: int, weights: Weights, given: Ints) -> None:
         self._ended = not any(weights)
@@ -119,15 +118,57 @@ class Mixer:
         draws, unit = self._draws(weights), self._phases[phase].unit
         stop = self._phases[phase + 1].start if phase + 1 < len(self._phases) else NEVER
         left = self._sizes - given
-        turns = (left // unit if self._whole_units else -(-left // unit)).tolist()
-        finite = [source for source, weight in enumerate(weights) if weight and self._sizes[source] < NEVER]
-        leaver = None
-        # The source that is likely to run out first is searched first. Each other then needs one count, not a search.
-        for source in sorted(finite, key=lambda source: turns[source] / weights[source]):
-            offset = _offset_of_draw(draws, source, turns[source], start, stop, gallop=leaver is None)
-            if offset < stop:
-                stop, leaver = offset, source
-        self._spans.append(_Span(start, stop, phase, weights, draws, given, leaver))
+        turns, shares = left // unit if self._whole_units else -(-left // unit), np.array(weights)
+        suspects, leaver, drawn = (shares > 0) & (self._sizes < NEVER), None, 0 * given
+        # The source that is likely to run out first is searched first. One count then clears most of the others.
+        while True:
+            if suspects.any():
+                source = int(np.where(suspects, turns / np.where(suspects, shares, 1), np.inf).argmin())
+                offset = _offset_of_draw(draws, source, int(turns[source]), start, stop, gallop=leaver is None)
+                stop, leaver = (offset, source) if offset < stop else (stop, leaver)
+                suspects[source] = False
+            if stop < NEVER:
+                drawn = draws.counts(start, stop)
+                suspects &= drawn > turns
+            if not suspects.any():
+                break
+        self._spans.append(_Span(start, stop, phase, weights, draws, given, leaver, drawn))
+
+
+class EndlessMixer(Mixer):
+    """Over sources that never end, each phase is one span. So thousands of them can be counted in one go."""
+
+    def __init__(self, phases: Sequence[Phase], draws: Callable[[Weights], Draws], earlier: Mixer | None) -> None:
+        """`earlier` had the same draws, and perhaps the same phases up to its last. Its counts are taken over."""
+        super().__init__(phases, [NEVER] * len(phases[0].weights), draws)
+        self._given = np.zeros((1, len(self._sizes)), np.int64)  # before each phase, as far as they have been counted
+        if isinstance(earlier, EndlessMixer):
+            given = earlier._given
+            if earlier._phases[: len(given)] == phases[: len(given)]:
+                self._given = given
+
+    def end(self) -> int:
+        return NEVER
+
+    def _span_at(self, offset: int) -> _Span:
+        phases = self._phases
+        number = bisect_right(phases, offset, key=lambda phase: phase.start) - 1
+        with self._lock:
+            if uncounted := phases[len(self._given) - 1 : number]:
+                edges = np.array([*(phase.start for phase in uncounted), phases[number].start])
+                drawn = _counts([self._draws(phase.weights) for phase in uncounted], edges)
+                units = np.array([[phase.unit] for phase in uncounted])
+                self._given = np.concatenate([self._given, self._given[-1] + (drawn * units).cumsum(axis=0)])
+        start, weights, _ = phases[number]
+        stop = phases[number + 1].start if number + 1 < len(phases) else NEVER
+        return _Span(start, stop, number, weights, self._draws(weights), self._given[number], None, self._given[0])
+
+
+def _counts(draws: Sequence[Draws], edges: Ints) -> Ints:
+    exact = [each for each in draws if isinstance(each, ExactDraws)]
+    if len(exact) > 1:
+        return ExactDraws.counts_of(exact, edges)
+    return np.array([each.counts(*edge) for each, edge in zip(draws, pairwise(edges.tolist()), strict=True)])
 
 
 def without(weights: Weights, source: int) -> Weights:

@@ -31,6 +31,8 @@ def cached(
     target, facts = Folder.at(folder, storage_options), manifests.made_from(step, version)
     if step.traits.endless:
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
+    if step.traits.resized:
+        raise ConfigError("Rows whose length has a Schedule cannot be cached. Put cache() before pack.")
 
     manifest, entries = _examine(target, facts)
     if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only

@@ -38,6 +38,7 @@ from plait.prepare.splitting import is_divisible
 from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
 from plait.sources.index import FORMAT, Footer, RowIndex, read_footer, write_index
+from plait.sources.row_set import NOTHING
 from plait.steps.filter import Filter
 from plait.steps.from_rows import is_map_style
 from plait.steps.index import Index, with_index
@@ -87,9 +88,10 @@ def _read_of(step: Step) -> Read:
 
 
 def _unshuffled(step: Step) -> Step:
+    """It has the excluded rows too, so that excluding more needs no new index."""
     if isinstance(step, Transform):
         return replace(step, upstream=_unshuffled(step.upstream))
-    return replace(_read_of(step), shuffle=False, window=None)
+    return replace(_read_of(step), shuffle=False, window=None, excluded=NOTHING)
 
 
 def _in_folder(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> tuple[File, Footer]:

@@ -85,8 +85,11 @@ def _facts(step: Step) -> Iterator[tuple[str, str]]:
         if isinstance(first, Read):
             yield f"data{of}", first.data()
             yield f"columns{of}", json.dumps(first.source.schema.names, ensure_ascii=False)
+            if first.excluded:
+                digest = xxhash.xxh3_64_hexdigest(str(first.excluded).encode())
+                yield f"excluded rows{of}", f"{len(first.excluded):,}, {digest}"
         if isinstance(first, Mix):
-            yield f"weights{of}", json.dumps(first.phases, sort_keys=True, ensure_ascii=False)
+            yield f"weights{of}", json.dumps(first.phases_by_row(), sort_keys=True, ensure_ascii=False)
         yield f"steps{of}", " ".join(each.describe() for each in chain)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import cast
 
@@ -22,6 +23,7 @@ from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
 from plait.rows.buffers import is_list
 from plait.runtime.executor import parallel_map
+from plait.sources.base import FileRows
 from plait.sources.catalog import Scan, reading
 from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
@@ -81,6 +83,15 @@ class CacheSource(FileSource):
         parts = groups(self._first_row.searchsorted(rows, "right") - 1)
         found = list(parallel_map(in_shard, parts, REQUESTS if self.remote else 1))
         return Pieces.interleave(found, [where for _, where in parts])
+
+    def file_rows(self) -> Iterator[FileRows]:
+        yield from super().file_rows()
+        found = parallel_map(partial(places.load, self._folder), self._shards, REQUESTS if self.remote else 1)
+        for stored, first in zip(found, self._first_row.tolist(), strict=False):
+            if stored is not None:
+                (files, rows, *_), counts = stored.rows.fields, stored.rows.counts()
+                owners = first + np.arange(len(counts)).repeat(counts)
+                yield from (FileRows(stored.files[file], rows[at], owners[at]) for file, at in groups(files))
 
     def _untraced(self, rows: Ints) -> Pieces:
         """The rows of a shard without a side file stand for themselves."""

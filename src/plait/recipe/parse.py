@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.core import name_of
+from plait.core.schedule import Schedule
 from plait.dataset import Dataset, PathLike, mix, read
 from plait.errors import ConfigError, one_of, suggest, whole_number
 from plait.loader.batches import FORMATS
@@ -17,7 +18,6 @@ from plait.loader.loader import Loader
 from plait.recipe import registry
 from plait.recipe.calls import Call, call_of, named_call, parameters
 from plait.recipe.document import Value, read_document, refuse_others
-from plait.steps.mix.weights import Schedule
 
 # A recipe's key for each of Loader's arguments. `steps` means the list of steps there, so it becomes max_steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}

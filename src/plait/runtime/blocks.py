@@ -113,6 +113,7 @@ class BlockStore:
         self.memory = memory
         self.holds: dict[Hashable, Holds] = defaultdict(Holds)  # by the source's place in the pipeline
         self.kept: set[Block] = set()  # until the end
+        self.rewinds = False  # whether what was read ahead may be read again, so that lanes should hold its blocks
         self._blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
         self._local, self._remote = Executor(threads, parent, low_priority=True), Executor(REQUESTS // 2, parent)
         self._lock = threading.RLock()

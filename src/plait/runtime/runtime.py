@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from plait.runtime.machine import rank_share
 
 if TYPE_CHECKING:
     from plait.runtime.workers import WorkerPool
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -27,6 +30,7 @@ class Runtime:
         self.executor = Executor(0)  # the parent of every executor that works for this runtime
         self.blocks = BlockStore(share.memory // 4 if memory is None else memory, share.cores, self.executor)
         self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call
+        self._remembered: dict[Hashable, tuple[object, object]] = {}
         # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
         # which halves the speed of parsing JSON.
         np.empty(16 * 2**20, np.uint8)
@@ -36,6 +40,13 @@ class Runtime:
         from plait.runtime.workers import WorkerPool  # which would slow `import plait`
 
         return WorkerPool()
+
+    def remembered(self, name: Hashable, identity: object, make: Callable[[], T]) -> T:
+        """What an earlier binding made under this name, if it was made from the same things."""
+        found = self._remembered.get(name)
+        if found is None or found[0] != identity:
+            found = self._remembered[name] = identity, make()
+        return cast(T, found[1])
 
     @property
     def closed(self) -> bool:
@@ -54,3 +65,4 @@ class Runtime:
             if "workers" in vars(self):
                 self.workers.close()
             self.blocks.clear()
+            self._remembered.clear()

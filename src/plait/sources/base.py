@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,21 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.row + 1}" if self.line is None else f"{self.file}, line {self.line}"
+
+
+class FileRows(NamedTuple):
+    """Where some of a file's rows are in a source."""
+
+    file: str
+    in_file: range | npt.NDArray[np.int64]
+    in_source: range | npt.NDArray[np.int64]
+
+
+def end_to_end(files: Iterable[tuple[str, int]]) -> Iterator[FileRows]:
+    """From each file's name and number of rows."""
+    first = 0
+    for name, rows in files:
+        yield FileRows(name, range(rows), range(first, first := first + rows))
 
 
 class Source(ABC):
@@ -79,6 +94,10 @@ class Source(ABC):
         Files are named as they were given or, for storing, by `absolute` paths.
         """
         return Pieces.at(self.places(rows.tolist()))
+
+    def file_rows(self) -> Iterator[FileRows]:
+        """The inverse of `pieces`, for `exclude`."""
+        return end_to_end([(self.name, int(self.block_rows.sum()))])
 
     @abstractmethod
     def select(self, columns: Sequence[str]) -> Source:

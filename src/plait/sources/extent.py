@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from plait.order.hashing import Ints
 from plait.rows.buffers import offsets_in, to_numpy
 from plait.sources.base import Source
 from plait.sources.index import RowIndex
+from plait.sources.row_set import RowSet
 
 
 class Extent:
@@ -57,6 +59,13 @@ class Extent:
         """The tokens of each of those `rows`."""
         whole = to_numpy(loaded.column(1)) if self.index else sizes_of(offsets_in(loaded.column("input_ids")))
         return whole[self._part(block)]
+
+    def not_covered(self, blocks: list[int], excluded: RowSet) -> list[int]:
+        """Those of these blocks that have rows which are not excluded."""
+        if not excluded:
+            return blocks
+        starts, stops = self.starts[blocks], self.starts[1:][blocks]
+        return list(compress(blocks, excluded.count_in(starts, stops) < stops - starts))
 
     def _part(self, block: int) -> slice:
         first = int(self.kept_starts[block])

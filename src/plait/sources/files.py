@@ -26,7 +26,7 @@ from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
 from plait.sources import catalog as catalogs
 from plait.sources import listing, slices
-from plait.sources.base import Place, Source
+from plait.sources.base import FileRows, Place, Source, end_to_end
 from plait.sources.catalog import Catalog, Scan
 from plait.sources.pieces import Pieces
 
@@ -245,6 +245,9 @@ class FileSource(Source):
             if lines := self._formats[index].lines(self._unpacked[index], self._scans[index].layout, unit):
                 line[where] = np.array(lines)[rows[where] - starts[block]]
         return Pieces.whole(list(files), file, in_file, line)
+
+    def file_rows(self) -> Iterator[FileRows]:
+        return end_to_end((file.path, file.rows) for file in self.files())
 
     def select(self, columns: Sequence[str]) -> FileSource:
         for name in columns:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from plait.errors import ConfigError, suggest
 from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Boundaries
 from plait.order.grouping import offsets_of
-from plait.sources.base import Place, Source
+from plait.sources.base import FileRows, Place, Source, end_to_end
 from plait.sources.files import FileInfo
 
 TOKENS, MASK = "input_ids", "loss_mask"
@@ -88,6 +88,9 @@ class TokenSource(Source):
             Place(self._parts[index].boundaries.file.name, int(row - self._first_row[index]))
             for index, row in zip(indices.tolist(), rows, strict=True)
         ]
+
+    def file_rows(self) -> Iterator[FileRows]:
+        return end_to_end((file.path, file.rows) for file in self.files())
 
     def select(self, columns: Sequence[str]) -> TokenSource:
         for name in columns:

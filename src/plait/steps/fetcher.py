@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 from plait.core import Context, Slots
 from plait.order.grouping import distinct, groups, inverse, offsets_of
 from plait.order.hashing import Ints
+from plait.order.mixer import NEVER
 from plait.order.shuffle import SourceOrder, Visit
 from plait.rows import ArrowColumn, Column, Origins, Rows, SpanColumn
 from plait.rows.encoded import EncodedColumn
@@ -17,6 +19,7 @@ from plait.rows.spans import Flat
 from plait.rows.table import concat
 from plait.runtime.blocks import Block
 from plait.sources.extent import Extent
+from plait.sources.row_set import RowSet
 
 
 class Fetcher:
@@ -74,27 +77,49 @@ _NO_HOLD = _Hold((0, 0, 0), 0, [])
 class RowFetcher:
     """Gives the rows at any positions of a source's order."""
 
-    def __init__(self, fetcher: Fetcher, window: int | None, context: Context) -> None:
+    def __init__(
+        self, fetcher: Fetcher, window: int | None, exclusions: Sequence[tuple[int, RowSet]], context: Context
+    ) -> None:
         self._fetcher, self._extent, self._store = fetcher, fetcher.extent, context.runtime.blocks
         self._key, self._bounds = context.key("shuffle"), self._extent.bounds()
-        self._order = SourceOrder(self._bounds, context.lanes, window, self._key)
+        self._exclusions, self._excluded = exclusions, RowSet.union(rows for _, rows in exclusions)
+        made_from = context.lanes, window, self._key
+        self._order = context.runtime.remembered(
+            (context.path, "rows"), (self._extent, made_from), lambda: SourceOrder(self._bounds, *made_from)
+        )
         self._holds = self._store.holds[context.path]
 
     def fetch(self, slots: Slots) -> Rows:
-        extent, fetcher = self._extent, self._fetcher
         found, rows, visits = self._order.locate(slots.passes, slots.positions)
         found, which = distinct(found)
-        numbers = (found + extent.blocks.start).tolist()
-        blocks = fetcher.open(numbers)  # all are opened before any is awaited, so that they load side by side
+        # All are opened before any is awaited, so that they load side by side.
+        blocks = self._fetcher.open((found + self._extent.blocks.start).tolist())
         if self._order.pooled:
             self._store.kept.update(blocks)
         for visit in visits:
             self._hold(visit, visits[-1].pass_)
-        if extent.index:  # the order has counted only the kept rows
-            kept = [extent.rows(number, fetcher.listing(number)) for number in numbers]
-            shifts = offsets_of(np.array(list(map(len, kept))))[:-1] - self._bounds[found]
-            rows = np.concatenate(kept)[rows + shifts[which]]
-        return fetcher.gather(slots.passes, rows, blocks[: len(numbers)], which)
+        return self._fetcher.gather(slots.passes, self._in_source(rows, found, which), blocks[: len(found)], which)
+
+    def excluded_since(self, slots: Slots) -> Ints:
+        """It loads no block of the source."""
+        found, rows, _ = self._order.locate(slots.passes, slots.positions)
+        numbers, since = found + self._extent.blocks.start, np.full(len(rows), NEVER)
+        near = np.flatnonzero(self._excluded.count_in(*self._extent.starts[[numbers, numbers + 1]]))
+        if len(near):
+            rows = self._in_source(rows[near], *distinct(found[near]))
+            for step, excluded in self._exclusions:
+                since[near[excluded.holds(rows)]] = step
+        return since
+
+    def _in_source(self, rows: Ints, found: Ints, which: Ints) -> Ints:
+        """The order counts only the rows that an index kept. Row i lies in block found[which[i]] of the extent."""
+        extent = self._extent
+        if not extent.index:
+            return rows
+        kept = [extent.rows(number, self._fetcher.listing(number)) for number in (found + extent.blocks.start).tolist()]
+        shifts = offsets_of(np.array(list(map(len, kept))))[:-1] - self._bounds[found]
+        numbers: Ints = np.concatenate(kept)[rows + shifts[which]]
+        return numbers
 
     def _hold(self, visit: Visit, newest_pass: int) -> None:
         """Holds a lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""
@@ -102,11 +127,12 @@ class RowFetcher:
         old = self._holds.pop(pass_, lane) or _NO_HOLD
         if pass_ >= newest_pass - 1 and offset + 1 < order.lane_size(lane):
             ahead = max(rows, order.window_rows) if self._extent.source.remote else order.window_rows // 2
-            start, stop = order.stretch(lane, offset, offset + min(ahead, old.rows_read))
+            behind = min(offset, old.rows_read + rows - 1, rows + order.window_rows // 2) * self._store.rewinds
+            start, stop = order.stretch(lane, offset - behind, offset + min(ahead, old.rows_read))
             stretch, blocks = (self._key, start, stop), old.blocks
             if stretch != old.stretch:
-                first = self._extent.blocks.start
-                blocks = self._fetcher.open([first + number for number in order.blocks(pass_, start, stop)])
+                numbers = [self._extent.blocks.start + number for number in order.blocks(pass_, start, stop)]
+                blocks = self._fetcher.open(self._extent.not_covered(numbers, self._excluded))
             self._holds.current[pass_, lane] = _Hold(stretch, old.rows_read + rows, blocks)
 
 

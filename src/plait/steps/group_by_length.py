@@ -21,6 +21,7 @@ class GroupByLength(Transform):
     def __post_init__(self) -> None:
         self.need_columns([self.name])
         self.refuse_after_batches()
+        self.refuse_after_lengths()
 
     def derive(self) -> Traits:
         return replace(self.upstream.traits, indexed=False, by_batch="group_by_length", wants_one_lane=True)
@@ -51,4 +52,4 @@ class GroupByLength(Transform):
                 arranged += [order[: whole * width].reshape(whole, width)[shuffled].ravel(), order[whole * width :]]
             return np.concatenate(arranged)
 
-        return in_buffers(lambda inner: self.upstream.bind(inner).then(Rows.decoded), context, size, arrange)
+        return in_buffers(self, lambda inner: self.upstream.bind(inner).then(Rows.decoded), context, size, arrange)

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from plait.core import Context, Indexed, Step, Traits
+from plait.core import Context, Entries, Gaps, Indexed, Step, Traits
 from plait.sources.base import Source
 from plait.sources.extent import Extent
 from plait.sources.index import RowIndex
+from plait.sources.row_set import NOTHING, RowSet
 from plait.steps.fetcher import Fetcher, RowFetcher
 
 
@@ -21,6 +22,8 @@ class Read(Step):
     shuffle: bool = False
     window: int | None = None
     index: RowIndex | None = None  # with one, `start` and `stop` count the rows that it kept
+    excluded: RowSet = NOTHING  # by their numbers in the source
+    excluded_later: tuple[tuple[int, RowSet], ...] = ()  # more, each from a step within the epoch
 
     @staticmethod
     def whole(source: Source) -> Read:
@@ -34,7 +37,17 @@ class Read(Step):
         size = self.stop - self.start
         columns = {field.name: field.type for field in self.source.schema}
         measured = "input_ids" if self.index is None and self.source.block_tokens is not None else None
-        return Traits(columns, size, size, shuffled=self.shuffle, remote=self.source.remote, measured=measured)
+        length = getattr(columns.get("input_ids"), "list_size", None)
+        return Traits(
+            columns,
+            size,
+            size,
+            shuffled=self.shuffle,
+            measured=measured,
+            lengths=Entries("steps", [(0, length)]) if length else None,
+            gaps=bool(self.excluded or self.excluded_later),
+            remote=self.source.remote,
+        )
 
     def tokens(self) -> int | None:
         """The tokens in a pass, where they are known. With an index, they are those of the rows at its step."""
@@ -50,7 +63,9 @@ class Read(Step):
         return f"read{self._shuffling()}"
 
     def explain(self) -> str:
-        return f"read({self.source.name}: {self._size()}){self._shuffling()}"
+        count = len(self.excluded)
+        excluded = f" exclude({count:,} row{'s' * (count > 1)})" * (count > 0)
+        return f"read({self.source.name}: {self._size()}){excluded}{self._shuffling()}"
 
     def _size(self) -> str:
         stored, count = int(self.source.block_rows.sum()), self.source.file_count
@@ -87,6 +102,20 @@ class Read(Step):
             return self.stop - self.start if self.shuffle else None
         return max(1, self.window * self.index.rows // max(1, self.index.stored_rows)) if self.index else self.window
 
+    def exclusions(self, context: Context) -> list[tuple[int, RowSet]]:
+        """The rows to leave out here, each with the step from which that holds."""
+        first = [(0, self.excluded)] if self.excluded else []
+        if context.withheld is None or not self.excluded_later:
+            return [*first, *self.excluded_later]
+        context.withheld[context.path] = RowSet.union(rows for _, rows in self.excluded_later)
+        return first
+
     def bind(self, context: Context) -> Indexed:
-        size, fetcher = self.stop - self.start, RowFetcher(Fetcher(self.extent, context), self.pool_rows(), context)
-        return Indexed(size, fetcher.fetch, lambda rows: {context.path: rows / size if size else 0.0})
+        size, exclusions = self.stop - self.start, self.exclusions(context)
+        fetcher = RowFetcher(Fetcher(self.extent, context), self.pool_rows(), exclusions, context)
+        gaps = Gaps(fetcher.excluded_since, [step for step, _ in exclusions], size) if exclusions else None
+        return Indexed(size, fetcher.fetch, lambda rows: {context.path: rows / size if size else 0.0}, gaps=gaps)
+
+
+def excludes_later(pipeline: Step) -> bool:
+    return any(isinstance(chain[0], Read) and chain[0].excluded_later for _, chain in pipeline.walk())

@@ -25,7 +25,8 @@ from plait.core import (
     Transform,
     name_of,
 )
-from plait.errors import DataError, StateError
+from plait.core.protocols import MOST_POSITIONS, STARVED_PASSES
+from plait.errors import DataError, StateError, wrong
 from plait.order.hashing import Ints
 from plait.rows import Rows
 
@@ -40,6 +41,8 @@ class Repeat(Transform):
         self.refuse_after_schedule()
         if not self.upstream.traits.indexed:
             self.refuse_after_batches()
+        if max(self.times or 0, self.traits.source_rows or 0) > MOST_POSITIONS:
+            raise wrong("times", f"repeat({self.times}) gives more than 2**60 rows. For ever, leave out the count.")
 
     def derive(self) -> Traits:
         traits = self.upstream.traits
@@ -68,13 +71,13 @@ class Repeat(Transform):
 
     def _indexed(self, upstream: Indexed, context: Context) -> Indexed:
         """The passes lie end to end and are dealt out as one sequence, so no lane always gets the leftover rows."""
-        size, filled = upstream.size or 0, upstream.filled
+        size, filled, gaps = upstream.size or 0, upstream.filled, upstream.gaps
 
-        def fetch(slots: Slots) -> Rows:
+        def inner(slots: Slots) -> Slots:
             if not size:
                 raise DataError(f"{name_of(context.path)!r} is repeated, but has no rows. Leave it out.")
             passes, positions = np.divmod(slots.positions, size)
-            return upstream.fetch(Slots(slots.passes * (self.times or ENDLESS_PASSES) + passes, positions))
+            return Slots(slots.passes * (self.times or ENDLESS_PASSES) + passes, positions)
 
         def progress(rows: float) -> dict[SourcePath, float]:
             passes, rest = divmod(rows, size or 1)
@@ -84,10 +87,11 @@ class Repeat(Transform):
 
         return Indexed(
             None if self.times is None else size * self.times,
-            fetch,
+            lambda slots: upstream.fetch(inner(slots)),
             progress,
             (lambda starts: filled(starts % size)) if filled and size else None,
             upstream.short_rows * (self.times or 1),
+            gaps and gaps._replace(since=lambda slots: gaps.since(inner(slots))),
         )
 
     def _streaming(self, upstream: Streaming, context: Context) -> Streaming:
@@ -102,12 +106,12 @@ class _Passes(Reader):
     def __init__(
         self, step: Repeat, upstream: Streaming, context: Context, lane: int, outer: int, cursor: Cursors
     ) -> None:
-        super().__init__(cursor)
         self._step, self._upstream, self._context, self._lane = step, upstream, context, lane
         self._first_pass = outer * (step.times or ENDLESS_PASSES)
         self._pass = int(cursor[0])
         self._reader = self._open(cursor[1:])
         self._empty_passes = 0
+        super().__init__(self.at_end())
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
         while True:
@@ -141,9 +145,9 @@ class _Passes(Reader):
 
     def _check_starvation(self) -> None:
         self._empty_passes += 1
-        lanes, rows = self._context.lanes, self._step.upstream.traits.source_rows or 0
+        lanes = self._context.lanes
         # A lane sees a lanes-th of the data in a pass, and may be dealt none of a small source's few good rows.
-        if self._step.times is None and self._empty_passes > lanes * (32 if rows < 100_000 else 4):
+        if self._step.times is None and self._empty_passes > lanes * STARVED_PASSES:
             raise DataError(
                 f"{name_of(self._context.path)!r} is repeated, but lane {self._lane} of {lanes} has given nothing "
                 f"for {self._empty_passes - 1} passes. Check that its filters keep rows; if it is too small to "

@@ -7,10 +7,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plait.core import Bound, Context, GroupCursor, GroupReader, Groups, Reader, Streaming, Traits, Transform
+from plait.core import (
+    Bound,
+    Context,
+    GroupCursor,
+    GroupReader,
+    Groups,
+    Reader,
+    Sifted,
+    SourcePath,
+    StarvationGuard,
+    Streaming,
+    Traits,
+    Transform,
+)
+from plait.errors import StateError
 from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints, hashes, permutation
 from plait.rows import Rows
+from plait.sources.row_set import RowSet
+from plait.steps.read import excludes_later
 
 Arrange = Callable[
     [Rows, int, int, int], Ints
@@ -23,6 +39,7 @@ class BufferedShuffle(Transform):
 
     def __post_init__(self) -> None:
         self.refuse_after_batches()
+        self.refuse_after_lengths()
 
     def derive(self) -> Traits:
         return replace(self.upstream.traits, indexed=False, shuffled=True)
@@ -39,20 +56,34 @@ class BufferedShuffle(Transform):
             orders = permutation(keys[:whole, None], size if whole else 0) + size * np.arange(whole)[:, None]
             return np.concatenate([orders.ravel(), permutation(keys[whole:], rest) + size * whole])
 
-        return in_buffers(self.upstream.bind, context, size, arrange)
+        return in_buffers(self, self.upstream.bind, context, size, arrange)
 
 
-def in_buffers(bind: Callable[[Context], Bound], context: Context, size: int, arrange: Arrange) -> Streaming:
+def in_buffers(
+    step: Transform, bind: Callable[[Context], Bound], context: Context, size: int, arrange: Arrange
+) -> Streaming:
     """The rows of `bind`, rearranged within each buffer of `size` rows."""
+    withholds = excludes_later(step)
+    if withholds and (step.traits.packed or step.traits.by_batch):
+        raise StateError(
+            f"{step.explain()} has arranged {'packed rows' if step.traits.packed else 'whole batches'}, so no rows can "
+            "be excluded before the next epoch. Pass over the batches with Loader.skip, or give the source weight 0."
+        )
     # The buffer in hand is filled already, so new weights in a mix upstream take effect with the next one.
-    clock = context.clock
+    clock, withheld = None if withholds else context.clock, dict[SourcePath, RowSet]()
     inner = context.timed_by(clock and (lambda lane, step: -(-clock(lane, step) // size) * size))
+    inner = inner if context.withheld is not None else replace(inner, withheld=withheld)
     upstream = bind(inner).stream(inner)
 
     def open_lane(reader: Reader, own: GroupCursor, lane: int, pass_: int) -> Reader:
-        return _Buffers(reader, own, size, lambda rows, first: arrange(rows, first, lane, pass_))
+        buffers = _Buffers(reader, own, size, lambda rows, first: arrange(rows, first, lane, pass_))
+        if not withheld:
+            return buffers
+        return Sifted(
+            buffers, lambda rows: ~context.among(withheld, rows.origins), StarvationGuard(step, context, lane)
+        )
 
-    return replace(upstream.behind(context, GroupCursor, open_lane), size=upstream.size)
+    return replace(upstream.behind(context, GroupCursor, open_lane), size=None if withholds else upstream.size)
 
 
 class _Buffers(GroupReader):

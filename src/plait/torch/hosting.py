@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 def settings_of(loader: Loader) -> Settings:
     epoch = loader._position.epoch
     endless = epoch.pipeline.traits.endless and loader._stop is None
-    return Settings(epoch.rank.rank, epoch.rank.world_size, loader._batch_size, epoch.last, loader._stop, endless)
+    return Settings(epoch.rank.rank, epoch.rank.world_size, loader._batch_sizes[0], epoch.last, loader._stop, endless)
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:

@@ -24,6 +24,7 @@ from plait.core import (
     from_step,
     name_of,
 )
+from plait.core.schedule import NO_TOKEN_COUNT
 from plait.errors import StateError, wrong
 from plait.rows import Rows
 from plait.steps.mix.columns import Conformer, joint_columns
@@ -35,9 +36,10 @@ from plait.steps.mix.streaming import NOTE, streaming_mix
 @dataclass(frozen=True, eq=False)
 class Mix(Step):
     sources: Mapping[str, Step]  # sorted by name
-    phases: WeightPhases
+    phases: WeightPhases  # each from a count in `unit`
     options: MixOptions
     label: str | None
+    unit: str = "steps"
 
     def __post_init__(self) -> None:
         options, traits = self.options, self.traits
@@ -47,7 +49,12 @@ class Mix(Step):
                 'by="tokens" picks each row by the tokens so far, so it needs per="row" and method="exact". '
                 "Or pack each source first: then shares of rows are shares of tokens.",
             )
+        if self.unit == "tokens" and traits.lengths is None:
+            raise wrong("weights", NO_TOKEN_COUNT)
+        resized = next((source for source in self.sources.values() if source.traits.resized), None)
         for name, source in self.sources.items():
+            if resized and source.traits.lengths != resized.traits.lengths:
+                raise wrong(name, f"The rows of a batch need one length, so pack {name!r} with the same Schedule too.")
             if source.traits.by_batch:
                 raise wrong(name, f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}.")
             if source.traits.scheduled and not self._can_time(source):
@@ -61,8 +68,9 @@ class Mix(Step):
             if options.per == "batch" and not traits.indexed and not source.traits.endless:
                 raise wrong(
                     "per",
-                    f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix or with '
-                    'method="random" and until="first". Repeat every source, or cache() the streaming ones.',
+                    f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix, after '
+                    'exclude, or with method="random" and until="first". Repeat every source, or cache() the '
+                    "streaming ones.",
                 )
 
     def derive(self) -> Traits:
@@ -73,6 +81,9 @@ class Mix(Step):
         # Where the first source ends by chance, the length would differ from seed to seed.
         by_chance = options.method == "random" and options.until == "first" and not endless
         indexed = all(traits.indexed for traits in each) and options.by == "rows" and not by_chance
+        # An endless mix keeps its shares: a source gives its next row in place of an excluded one.
+        gaps = any(traits.gaps for traits in each)
+        indexed = indexed and not (gaps and (endless or options.per == "batch"))
         sizes = [traits.size for traits, weight in zip(each, weights[0], strict=True) if weight]
         summed = options.until == "all" and len(weights) == 1 and None not in sizes
         return Traits(
@@ -83,6 +94,8 @@ class Mix(Step):
             indexed=indexed,
             shuffled=any(traits.shuffled for traits in each),
             packed=any(traits.packed for traits in each),
+            lengths=each[0].lengths if all(traits.lengths == each[0].lengths for traits in each) else None,
+            gaps=gaps,
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
             by_batch='mix(per="batch")' if options.per == "batch" else None,
             releases_gil=any(traits.releases_gil for traits in each),
@@ -102,13 +115,20 @@ class Mix(Step):
         lines = [self.explain()]
         for name, source in self.sources.items():
             shares = [(at, f"{weights[name] / sum(weights.values()):.3%}") for at, weights in self.phases]
-            phases = (share.replace(".000%", "%") + (f" from step {at:,}" if at else "") for at, share in shares)
+            phases = (
+                share.replace(".000%", "%") + (f" from {self.unit[:-1]} {at:,}" if at else "") for at, share in shares
+            )
             lines.append(f"  {name}: {', '.join(phases)}")
             lines += [f"    {line}" for step in source.chain() for line in step.outline()]
         return lines
 
     def branches(self) -> Mapping[str, Step]:
         return self.sources
+
+    def phases_by_row(self) -> WeightPhases:
+        """The weights without a loader, where a step is one row."""
+        length = self.traits.lengths.values[0][1] if self.unit == "tokens" and self.traits.lengths else 1
+        return list({-(-count // length): weights for count, weights in self.phases}.items())
 
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
         drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
@@ -120,7 +140,7 @@ class Mix(Step):
     def bind(self, context: Context) -> Bound:
         retired = {path[-1]: each for path, each in context.retired.items() if path[:-1] == context.path}
         names = sorted([*self.sources, *retired])
-        phases = from_step(context.weights.get(context.path, self.phases), context.first_step)
+        phases = from_step(context.weights.get(context.path) or self.phases_by_row(), context.first_step)
         if len(phases) > 1 and context.clock is None:
             raise StateError(
                 f"The weights or sources of the mix {name_of(context.path)!r} have changed, but where it stands at a "
@@ -139,17 +159,24 @@ class Mix(Step):
         mixing.set_sizes([each.size for each in bound])
 
         indexed = [each for each in bound if isinstance(each, Indexed)]
-        if self.traits.indexed and len(indexed) == len(bound):
+        # Gaps would put the steps out of time with the positions, and new weights could then not be placed.
+        in_time = context.clock is None or not any(each.gaps for each in indexed)
+        if self.traits.indexed and len(indexed) == len(bound) and in_time:
             return indexed_mix(mixing, indexed)
         if self.options.by == "tokens":  # it looks at the lengths of the same rows again and again
             bound = [each.then(Rows.decoded) for each in bound]
         streams = [each.stream(own) for each, own in zip(bound, contexts, strict=True)]
-        return replace(streaming_mix(mixing, streams), size=self.traits.size if len(phases) == 1 else None)
+        as_planned = not self.traits.gaps and len(phases) == 1 and _drawn(phases[0][1]) == _drawn(self.phases[0][1])
+        return replace(streaming_mix(mixing, streams), size=self.traits.size if as_planned else None)
 
     def _can_time(self, source: Step) -> bool:
         """Whether a source can be given a clock: it never ends, and its offset follows from the step alone."""
         all_endless = all(each.traits.endless for each in self.sources.values())
         return source.traits.endless and self.options.by == "rows" and (self.traits.indexed or all_endless)
+
+
+def _drawn(weights: Mapping[str, float]) -> set[str]:
+    return {name for name, weight in weights.items() if weight}
 
 
 def _absent(context: Context, retired: Retired) -> Bound:
@@ -171,6 +198,6 @@ def _absent(context: Context, retired: Retired) -> Bound:
     fields = list(retired.fields)
     if fields[:1] == [(context.path, NOTE)]:
         del fields[0]
-    if fields in ([], [(context.path, "offset")]):
+    if not fields or (fields == [(context.path, "offset")] and not retired.excludes):
         return Indexed(retired.size, refuse, lambda _: {})
     return Streaming(tuple(Field(*field) for field in fields), lambda _, __, cursor: Absent(cursor))

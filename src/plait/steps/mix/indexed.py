@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Indexed, Slots, SourcePath
+from plait.core import Gaps, Indexed, Slots, SourcePath
 from plait.core.protocols import Progress
 from plait.order.grouping import groups, side_by_side
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER, Mixer
-from plait.order.shuffle import lane_size
 from plait.rows import Rows
 from plait.steps.mix.mixing import Mixing
 
@@ -39,10 +38,13 @@ def _by_row(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
         lane_of = (lane_of[order] - rotations[which]) % lanes if rotations.any() else lane_of[order]
         return Dealt(order, which, taken * lanes + lane_of)
 
-    def given(positions: int) -> Ints:
-        each = [mixing.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in range(lanes)]
-        total: Ints = np.sum(each, axis=0)
-        return total
+    def excluded_since(slots: Slots) -> Ints:
+        order, which, positions = deal(slots)
+        since, passes, places = np.full(len(which), NEVER), slots.passes[order], np.arange(len(which))[order]
+        for source, at in groups(which):
+            if gaps := sources[source].gaps:
+                since[places[at]] = gaps.since(Slots(passes[at], positions[at]))
+        return since
 
     if mixing.endless:
         size = NEVER
@@ -50,7 +52,10 @@ def _by_row(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:
         size = sum(size for size, weight in zip(mixing.sizes, mixing.weights[0][1], strict=True) if weight)
     else:
         size = mixing.mixer(0, 0).end()  # such a mix has one lane
-    return Indexed(None if size >= NEVER else size, _fetcher(sources, deal), _progress(sources, given))
+    steps = sorted({step for source in sources if source.gaps for step in source.gaps.steps})
+    gaps = Gaps(excluded_since, steps, size) if steps else None
+    progress = _progress(sources, mixing.given_in_all_lanes)
+    return Indexed(None if size >= NEVER else size, _fetcher(sources, deal), progress, gaps=gaps)
 
 
 def _by_batch(mixing: Mixing, sources: Sequence[Indexed]) -> Indexed:

@@ -7,10 +7,16 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
+
 from plait.core.context import Context, WeightPhases, from_step
 from plait.order.draws import Draws, ExactDraws, RandomDraws, Weights
-from plait.order.mixer import NEVER, Mixer, Phase
+from plait.order.hashing import Ints
+from plait.order.mixer import NEVER, EndlessMixer, Mixer, Phase
 from plait.order.shuffle import lane_size
+
+# Where lanes must be counted one by one, `stats()` counts only some of a large number.
+_MOST_LANES, _SAMPLED_LANES = 64, 8
 
 
 class MixOptions(NamedTuple):
@@ -31,17 +37,23 @@ class Mixing:
     def __init__(self, context: Context, names: Sequence[str], phases: WeightPhases, options: MixOptions) -> None:
         self.context, self.names, self.options = context, names, options
         self.by_batch = options.per == "batch"
-        self.weights = [(step, tuple(each.get(name, 0.0) for name in names)) for step, each in phases]
+        none = [0.0] * len(names)
+        self.weights = [(step, tuple(map(each.get, names, none))) for step, each in phases]
         self.sizes: list[int] = []
         self.rotations = [0] * len(names)  # by how many lanes each source's lanes are rotated
         self.endless = True
         self._mixer = lru_cache(2 * context.lanes)(self._new_mixer)
         self.draws = lru_cache(2 * context.lanes)(self._draws)
+        self._phases = lru_cache(context.lanes)(self._phases_of)
+        # Each lane's latest mixer, whose counts are still right after new weights.
+        made_from = names, options, context.lanes, context.key("mix")
+        self._earlier = context.runtime.remembered((context.path, "mixers"), made_from, dict[tuple[int, int], Mixer])
 
     def set_sizes(self, sizes: Sequence[int | None]) -> None:
         """The sizes come later than the rest, because a source is bound with a context that this object makes."""
         self.sizes = [NEVER if size is None else size for size in sizes]
-        self.endless = runs_forever([each for _, each in self.weights], [size is None for size in sizes], self.options)
+        ends = [size is None for size in sizes]
+        self.endless = all(ends) or runs_forever([each for _, each in self.weights], ends, self.options)
         if not self.endless and not self.by_batch:
             # Lanes cannot share a source evenly. Each source gives its leftover rows to the lanes after those that
             # got the previous source's, so that all lanes end within one row of each other.
@@ -52,6 +64,11 @@ class Mixing:
 
     def phases(self, lane: int) -> list[Phase]:
         """The weights, each from its first offset in the lane. Weights that hold for no row are left out."""
+        return self._phases(
+            lane if self.context.path else 0
+        )  # a step starts at one offset in all of the loader's lanes
+
+    def _phases_of(self, lane: int) -> list[Phase]:
         clock = self.context.clock
         starts = {clock(lane, step) if clock else 0: weights for step, weights in self.weights}
         return [Phase(*phase) for phase in starts.items()]
@@ -67,6 +84,26 @@ class Mixing:
         steps = self.context.batches.step_at(offset * self.context.lanes) - self.context.first_step
         return int(self.mixer(0, 0).given(steps)[source]) // self.context.lanes
 
+    def given_in_all_lanes(self, positions: int) -> Ints:
+        """Each source's rows among the first so many positions of a mix by row."""
+        lanes = self.context.lanes
+        offset, rest = divmod(positions, lanes)
+        if (
+            self._only_endless()
+            and self.options.method == "exact"
+            and (len(self.weights) == 1 or not self.context.path)
+        ):
+            phases = [phase for phase in self.phases(0) if phase.start <= offset]
+            draws = [ExactDraws(phase.weights, 0, lanes) for phase in phases]
+            whole = ExactDraws.counts_of(draws, np.array([*(phase.start for phase in phases), offset]), lanes)
+            last = [self.draws(lane, 0, phases[-1].weights).sources(offset, offset + 1)[0] for lane in range(rest)]
+            total: Ints = whole.sum(axis=0) + np.bincount(np.array(last, np.int64), minlength=len(self.names))
+            return total
+        counted = range(0, lanes, 1 if lanes <= _MOST_LANES or not self.endless else lanes // _SAMPLED_LANES)
+        total = np.sum([self.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in counted], axis=0)
+        total = total if len(counted) == lanes else np.rint(total * (lanes / len(counted))).astype(np.int64)
+        return total
+
     def source_context(self, source: int, timed: bool) -> Context:
         share, clock = partial(self.share, source), self.context.clock if timed else None
         source_clock = clock and (lambda lane, step: share(lane, clock(lane, step)))
@@ -80,6 +117,9 @@ class Mixing:
         # Each seed and epoch gets its own order of sources, except under
         # until="first": there it would change the length.
         return ExactDraws(weights, 0, 1, self.context.key("mix") if self.options.until == "all" else 0)
+
+    def _only_endless(self) -> bool:
+        return min(self.sizes) == NEVER
 
     def _new_mixer(self, lane: int, pass_: int) -> Mixer:
         context, sizes = self.context, self.sizes
@@ -95,6 +135,10 @@ class Mixing:
                 size if size == NEVER else lane_size(size, (lane - rotation) % context.lanes, context.lanes)
                 for size, rotation in zip(sizes, self.rotations, strict=True)
             ]
+        if self._only_endless():
+            mixer = EndlessMixer(phases, partial(self.draws, lane, pass_), self._earlier.get((lane, pass_)))
+            self._earlier[lane, pass_] = mixer
+            return mixer
         return Mixer(
             phases,
             sizes,

@@ -34,7 +34,6 @@ def streaming_mix(mixing: Mixing, sources: Sequence[Streaming]) -> Streaming:
 
 class _ByRows(Reader):
     def __init__(self, mixing: Mixing, sources: Sequence[Streaming], lane: int, pass_: int, cursor: Cursors) -> None:
-        super().__init__(cursor)
         self.mixing, self.lane, self.pass_ = mixing, lane, pass_
         edges = 1 + offsets_of(np.array([1 + len(source.fields) for source in sources]))
         self.offset, self.notes = int(cursor[0]), cursor[edges[:-1]].astype(np.int64)
@@ -43,6 +42,7 @@ class _ByRows(Reader):
             for source, rotation, (start, stop) in zip(sources, mixing.rotations, pairwise(edges.tolist()), strict=True)
         ]
         self._phases = mixing.phases(lane)
+        super().__init__(self.at_end())
 
     def choose(self, weights: Weights, count: int) -> tuple[Ints, Ints | None]:
         """The sources of up to `count` rows, none at the end, and what each row adds to its source's note."""

@@ -6,26 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from plait.core import Step, WeightPhases
-from plait.errors import ConfigError, is_number, suggest, whole_number, wrong
+from plait.core.schedule import Schedule, checked_weights
+from plait.errors import is_number, suggest, wrong
 from plait.steps.mix.budget import token_sizes, within_passes
-
-
-class Schedule:
-    """Weights that change by step: `Schedule({0: {"web": 1, "code": 0}, 5000: {"web": 1, "code": 1}})`.
-
-    Each entry holds from its step until the next entry's. The first is at step 0.
-    """
-
-    def __init__(self, weights: Mapping[int, Mapping[str, float]]) -> None:
-        if not isinstance(weights, Mapping):
-            raise ConfigError(f"A Schedule takes a dict of step: weights, not {weights!r}.")
-        phases = [(whole_number("A Schedule's step", step, 0), _checked(each)) for step, each in weights.items()]
-        self._phases = sorted(phases, key=lambda phase: phase[0])
-        if not phases or self._phases[0][0] != 0:
-            raise ConfigError("A Schedule needs weights for step 0.")
-
-    def __repr__(self) -> str:
-        return f"Schedule({dict(self._phases)})"
 
 
 def phases_of(
@@ -37,7 +20,7 @@ def phases_of(
     elif weights is None:
         phases = [(0, _by_size({name: _rows_of(name, source) for name, source in sources.items()}, temperature))]
     else:
-        phases = _given(weights, sources, temperature)
+        phases = given_phases(weights, sources, temperature)
     if budget is None and max_passes is None:
         return phases
     if len(phases) > 1:
@@ -45,10 +28,15 @@ def phases_of(
     return [(0, within_passes(phases[0][1], sources, by, budget, max_passes))]
 
 
-def _given(weights: Any, sources: Mapping[str, Step], temperature: Any) -> WeightPhases:
+def unit_of(weights: Any) -> str:
+    return weights._entries.unit if isinstance(weights, Schedule) else "steps"
+
+
+def given_phases(weights: Any, sources: Mapping[str, Step], temperature: Any = None) -> WeightPhases:
     if temperature is not None:
         raise wrong("temperature", "temperature makes weights from the sources' sizes. Give it or weights, not both.")
-    phases = weights._phases if isinstance(weights, Schedule) else [(0, _checked(weights))]
+    phases = weights._entries.values if isinstance(weights, Schedule) else [(0, weights)]
+    phases = [(count, checked_weights(each)) for count, each in phases]
     for _, each in phases:
         for name in each:
             if name not in sources:
@@ -56,19 +44,6 @@ def _given(weights: Any, sources: Mapping[str, Step], temperature: Any) -> Weigh
         if missing := [name for name in sources if name not in each]:
             raise wrong(missing[0], f"Every source needs a weight (0 pauses it), but there is none for {missing}.")
     return [(step, {name: each[name] for name in sources}) for step, each in phases]
-
-
-def _checked(weights: Any) -> dict[str, float]:
-    if not isinstance(weights, Mapping):
-        raise ConfigError(f"weights must be a dict of name: weight, a Schedule or 'tokens', not {weights!r}.")
-    for name, weight in weights.items():
-        if isinstance(name, int) and isinstance(weight, Mapping):
-            raise ConfigError("Weights that change by step go in plait.Schedule({step: weights}).")
-        if not is_number(weight) or weight < 0:
-            raise wrong(name, f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
-    if not any(weights.values()):
-        raise ConfigError(f"At least one weight must be above 0, but they are {dict(weights)}.")
-    return {name: float(weight) for name, weight in weights.items()}
 
 
 def _rows_of(name: str, source: Step) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,22 +11,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Bound, Context, Reader, StarvationGuard, Step, Traits, Transform
-from plait.errors import ConfigError
+from plait.core import Bound, Context, Entries, Reader, Sifted, StarvationGuard, Step, Traits, Transform, name_of
+from plait.core.schedule import written
+from plait.errors import ConfigError, StateError
 from plait.rows.buffers import is_list, numpy_dtype
 from plait.steps.chat import ApplyChat
 from plait.steps.index import Index
-from plait.steps.pack.best_fit import BestFit, BestFitCursor
+from plait.steps.mix import Mix
+from plait.steps.pack.best_fit import BestFit, BestFitCursor, GrownCursor
 from plait.steps.pack.concat import Concat, ConcatCursor
 from plait.steps.pack.indexed import IndexedPacking
 from plait.steps.pack.packer import BOUNDARIES, Packer, label_dtype
+from plait.steps.pack.skipping import skipping
 from plait.steps.pack.totals import Totals, totals_of
+from plait.steps.read import excludes_later
 
 
 @dataclass(frozen=True, eq=False)
 class Pack(Transform):
     method: str
     packer: Packer
+    lengths: Entries | None = None  # a Schedule's. The loader then binds a copy of this step for each length
 
     def __post_init__(self) -> None:
         self.need_columns(self.packer.names)
@@ -42,10 +47,25 @@ class Pack(Transform):
             dtype = self._item_dtype(name)
             if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
                 self.packer.padding(name, dtype)
+        if self.lengths:
+            self._check_schedule([length for _, length in self.lengths.values])
         steps = self.upstream.upstream if isinstance(self.upstream, Index) else self.upstream
         if isinstance(steps, ApplyChat) and "labels" not in self.packer.names:
             warnings.warn(
                 'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
+            )
+
+    def _check_schedule(self, lengths: list[int]) -> None:
+        splits = self.packer.overflow == "split"
+        if lengths != sorted(lengths) and not (splits and self.method == "concat"):
+            raise ConfigError(
+                'Documents in hand may not fit a shorter row, so the length can shrink only with method="concat" and '
+                'overflow="split".'
+            )
+        if self.by_index and not (splits and self.upstream.traits.endless):
+            raise ConfigError(
+                "After an index, the length can change only if that moves no token to another lane: repeat() before "
+                'pack, end the run with Loader(steps=), and leave overflow="split". Or leave out index().'
             )
 
     def _item_dtype(self, name: str) -> np.dtype[Any] | None:
@@ -53,6 +73,8 @@ class Pack(Transform):
         dtype = (self.upstream.traits.columns or {}).get(name)
         if dtype is None or (is_list(dtype) and dtype.value_type == pa.null()):
             return None
+        if name in dict(self.packer.mix_labels) and name != self.packer.tokens:
+            return np.dtype(np.int32)
         if not is_list(dtype) or numpy_dtype(dtype.value_type) is None:
             raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {dtype}.")
         return numpy_dtype(dtype.value_type)
@@ -67,11 +89,18 @@ class Pack(Transform):
         }
         if self.packer.boundaries:
             columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
-        traits = replace(self.upstream.traits, columns=columns, size=None, indexed=False, packed=True, measured=None)
-        if self.method != "concat" or (totals := self.totals) is None:
-            return traits
-        rows = -(-totals.tokens // length) if totals.rows is None else totals.rows
-        return replace(traits, size=totals.rows, source_rows=rows, indexed=True)
+        lengths = self.lengths or Entries("steps", [(0, length)])
+        traits = replace(self.upstream.traits, columns=columns, lengths=lengths, packed=True, measured=None, gaps=False)
+        if not (totals := self.by_index):
+            return replace(traits, size=None, indexed=False)
+        # Excluded tokens count, so that excluding does not change the default weights of a mix.
+        rows = -(-(totals.tokens + totals.excluded) // length) if totals.rows is None else totals.rows
+        return replace(traits, size=totals.rows, source_rows=rows, indexed=not excludes_later(self))
+
+    @property
+    def by_index(self) -> Totals | None:
+        """None unless the index decides the order."""
+        return self.totals if self.method == "concat" else None
 
     @cached_property
     def totals(self) -> Totals | None:
@@ -80,9 +109,16 @@ class Pack(Transform):
         return totals_of(self.upstream, self.packer) if known else None
 
     def losses(self) -> Mapping[str, int]:
-        return self.totals.losses if self.traits.indexed and self.totals else {}
+        return totals.losses if (totals := self.by_index) else {}
 
     def describe(self) -> str:
+        """It has only the first length, so that a Schedule can be added to a run that has begun."""
+        return self._text(self.lengths.values[0][1] if self.lengths else self.packer.length)
+
+    def explain(self) -> str:
+        return self._text(written(self.lengths) if self.lengths else self.packer.length)
+
+    def _text(self, length: object) -> str:
         packer = self.packer
         options = {
             "method": self.method != "concat" and self.method,
@@ -92,20 +128,53 @@ class Pack(Transform):
             "overflow": packer.overflow != "split" and packer.overflow,
             "labels": packer.labels and "next",
         }
-        return f"pack({packer.length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
+        return f"pack({length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
 
     @cached_property
     def _input(self) -> Step:
         return self.upstream.project(set(self.packer.names))
 
     def bind(self, context: Context) -> Bound:
-        if self.traits.indexed and self.totals:
-            return IndexedPacking(self, self._input, self.packer, self.totals, context).bound()
+        if totals := self.by_index:
+            return self._indexed(totals, context)
         inner = context.timed_by(None)
+        if self.method == "best_fit":
+            inner = replace(inner, withheld={})
         documents = self._input.bind(inner).then(partial(self.packer.documents, self, context)).stream(inner)
-        reader = Concat if self.method == "concat" else BestFit
+        grown = len(context.lengths) > 1
 
         def open_lane(upstream: Reader, own: Any, lane: int, pass_: int) -> Reader:
-            return reader(upstream, own, self.packer, StarvationGuard(self, context, lane))
+            guard = StarvationGuard(self, context, lane)
+            if self.method == "concat":
+                return Concat(upstream, own, self.packer, guard, inner)
+            reader = BestFit(upstream, own, self.packer, guard, inner)
+            return Sifted(reader, lambda rows: rows.origins.counts(), guard) if grown or inner.withheld else reader
 
-        return documents.behind(context, ConcatCursor if reader is Concat else BestFitCursor, open_lane)
+        cursor = ConcatCursor if self.method == "concat" else GrownCursor if grown else BestFitCursor
+        return documents.behind(context, cursor, open_lane)
+
+    def _indexed(self, totals: Totals, context: Context) -> Bound:
+        if self.lengths and context.clock is None:
+            raise ConfigError(
+                f"The length of {name_of(context.path)!r} has a Schedule, but the step at which it gives each row "
+                "depends on the data. Filter before index(), and mix by rows with sources that are indexed or endless."
+            )
+        packing = IndexedPacking(self, self._input, self.packer, totals, context)
+        if self.traits.indexed:
+            return packing.bound()
+        if totals.rows is not None:
+            raise StateError(
+                f"The tokens of {name_of(context.path)!r} have been cut into a fixed number of rows, so none can be "
+                "excluded before the next epoch. Pass over the batches with Loader.skip. In a new run, repeat() "
+                "before pack."
+            )
+        return skipping(packing, context)
+
+
+def mix_labels(upstream: Step, names: Sequence[str]) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """Those of these columns that are the label of a mix, each with the names that it can hold."""
+    found: dict[str, set[str]] = {}
+    for _, (first, *_) in upstream.walk():
+        if isinstance(first, Mix) and first.label and first.label in names:
+            found.setdefault(first.label, set()).update(first.sources)
+    return tuple((label, tuple(sorted(sources))) for label, sources in found.items())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import GroupReader, Groups, Reader, StarvationGuard
+from plait.core import Context, GroupReader, Groups, Reader, StarvationGuard
 from plait.order.fitting import best_fit
 from plait.order.grouping import offsets_of, ranges, sizes_of, sort_labels
 from plait.order.hashing import Ints
@@ -27,20 +28,46 @@ class BestFitCursor(NamedTuple):
     padded_tokens: int
 
 
+class GrownCursor(NamedTuple):
+    """The cursor once the length has changed within an epoch."""
+
+    group: int
+    used: int
+    dropped_documents: int
+    dropped_tokens: int
+    padded_tokens: int
+    fitted: int  # the length that the group in hand was fitted to; 0 for the epoch's first
+
+
 class BestFit(GroupReader):
-    def __init__(self, upstream: Reader, own: BestFitCursor, packer: Packer, guard: StarvationGuard) -> None:
+    """It leaves rows empty where it must keep a group's rows in their places. The caller then sifts those out."""
+
+    def __init__(
+        self,
+        upstream: Reader,
+        own: BestFitCursor | GrownCursor,
+        packer: Packer,
+        guard: StarvationGuard,
+        context: Context,
+    ) -> None:
+        """`context.withheld` has the rows to leave out."""
         super().__init__(upstream, own)
-        self._packer = packer
+        self._packer, self._guard, self._context = packer, guard, context
         self._lookahead = Lookahead(upstream, packer, guard)
 
     def next_groups(self, first: int, wanted: int) -> Groups | None:
-        length = self._packer.length
+        length, lookahead = self._packer.length, self._lookahead
+        if isinstance(self.own, GrownCursor):
+            length = (self.own.fitted or self._context.lengths[0][1]) if self.own.used else length
+            self.own = self.own._replace(fitted=length)
+        if grown := length < self._packer.length:
+            lookahead, wanted = Lookahead(self.upstream, replace(self._packer, length=length), self._guard), 1
         budget = _GROUP_ROWS * length - length // 2
         tokens = -(-wanted // _GROUP_ROWS) * budget + 1
-        documents, offsets, dropped_documents, dropped_tokens = self._lookahead.peek(tokens)
+        documents, offsets, dropped_documents, dropped_tokens = lookahead.peek(tokens)
         if not len(documents):
             return None
-        inputs = _group_edges(offsets, budget, ended=offsets[-1] < tokens)
+        inputs = _group_edges(offsets, budget, ended=offsets[-1] < tokens)[: 2 if grown else None]
 
         # A document longer than a row becomes whole rows and a rest.
         lengths = sizes_of(offsets[: inputs[-1] + 1])
@@ -52,16 +79,29 @@ class BestFit(GroupReader):
         rows = np.concatenate([a + best_fit(sizes[a:b], length) for a, b in pairwise(edges.tolist())])
         order, in_row = sort_labels(rows, len(rows)), np.bincount(rows)
         bounds = offsets_of(in_row[in_row > 0])
+        row_counts = sizes_of(bounds.searchsorted(edges))
+        if grown:
+            bounds = _merged(bounds, self.own.used, self._packer.length // length)
+        if self._context.withheld:
+            kept = ~self._context.among(self._context.withheld, documents.origins)[which[order]]
+            order, bounds = order[kept], offsets_of(kept.astype(np.int64))[bounds]
 
         # Only a piece that fills its row is followed by more of its document.
-        last = order[bounds[1:] - 1]
-        full = np.flatnonzero(starts[last] + sizes[last] < lengths[which[last]])
-        following = Following(full, which[last[full]], starts[last[full]] + length)
+        filled = np.flatnonzero(sizes_of(bounds))
+        last = order[bounds[filled + 1] - 1]
+        goes_on = starts[last] + sizes[last] < lengths[which[last]]
+        following = Following(filled[goes_on], which[last[goes_on]], starts[last[goes_on]] + length)
         packed = self._packer.rows(documents, which[order], starts[order], sizes[order], bounds, following)
         lost = {"dropped_documents": dropped_documents, "dropped_tokens": dropped_tokens}
         by_group = {name: sizes_of(offsets_of(counts)[inputs]) for name, counts in lost.items()}
-        padding = length - sizes_of(offsets_of(sizes[order])[bounds])
-        return Groups(packed, sizes_of(bounds.searchsorted(edges)), inputs, by_group, {"padded_tokens": padding})
+        padding = -sizes_of(offsets_of(sizes[order])[bounds]) % self._packer.length
+        return Groups(packed, row_counts, inputs, by_group, {"padded_tokens": padding})
+
+
+def _merged(bounds: Ints, used: int, count: int) -> Ints:
+    """After the `used` rows, the pieces of each run of `count` rows go into the run's last row."""
+    rows = np.arange(len(bounds) - 1)
+    return np.append(bounds[rows - (rows - used).clip(0) % count], bounds[-1])
 
 
 def _group_edges(offsets: Ints, budget: int, ended: bool) -> Ints:

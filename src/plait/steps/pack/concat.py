@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Marks, Reader, StarvationGuard, StepReader, marks_of, marks_with
+from plait.core import Context, Marks, Reader, StarvationGuard, StepReader, marks_of, marks_with
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -51,7 +51,12 @@ class Lookahead:
 
 
 class Concat(StepReader):
-    def __init__(self, upstream: Reader, own: ConcatCursor, packer: Packer, guard: StarvationGuard) -> None:
+    def __init__(
+        self, upstream: Reader, own: ConcatCursor, packer: Packer, guard: StarvationGuard, context: Context
+    ) -> None:
+        if own.used and context.leaving and context.among(context.leaving, upstream.peek(1).origins).any():
+            upstream.read(1)
+            own = own._replace(used=0)
         super().__init__(upstream, own)
         self._packer, self._lookahead = packer, Lookahead(upstream, packer, guard)
 

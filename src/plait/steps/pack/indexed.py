@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Context, Indexed, RowWise, Slots, Step, Transform, name_of
+from plait.core import Context, Indexed, RowWise, Slots, SourcePath, Step, Transform, name_of
 from plait.errors import DataError
-from plait.order.grouping import groups, offsets_of, ranges
+from plait.order.grouping import distinct, groups, offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.order.tokens import LaneCuts, Stretches, TokenOrder, Window
 from plait.rows import Rows
+from plait.sources.row_set import RowSet
 from plait.steps.fetcher import Fetcher
 from plait.steps.index import Index
 from plait.steps.pack.packer import Following, Packer
@@ -34,10 +36,11 @@ class _Documents(NamedTuple):
 class _OpenWindow:
     """Holds a window's blocks, which start loading when it is made."""
 
-    def __init__(self, window: Window, order: TokenOrder, fetcher: Fetcher, packer: Packer) -> None:
-        self.window, self._order, self._fetcher, self._packer = window, order, fetcher, packer
-        self._numbers = (order.blocks(window) + fetcher.extent.blocks.start).tolist()
-        self.blocks = fetcher.open(self._numbers)
+    def __init__(self, window: Window, packing: IndexedPacking) -> None:
+        self.window, self._order, self._fetcher, self._packer = window, packing.order, packing.fetcher, packing.packer
+        self._left_out, extent = packing.left_out, packing.fetcher.extent
+        self._numbers = (self._order.blocks(window) + extent.blocks.start).tolist()
+        self.blocks = self._fetcher.open(extent.not_covered(self._numbers, packing.skipped))
 
     @cached_property
     def _table(self) -> Ints:
@@ -47,6 +50,7 @@ class _OpenWindow:
         order = self._order.documents(self.window, len(lengths))
         rows, lengths = np.concatenate([extent.rows(*each) for each in loaded])[order], lengths[order]
         kept = self._packer.kept(lengths)
+        kept = np.where(self._left_out.holds(rows), 0, kept) if self._left_out else kept
         table = np.array([np.full(len(rows), self.window.pass_), rows, lengths, self.window.start + kept.cumsum()])
         if table[3, -1] != self.window.stop:
             raise DataError(
@@ -66,95 +70,145 @@ class _Hold(NamedTuple):
     windows: list[_OpenWindow]
 
 
+class Requests(NamedTuple):
+    """Ranges of lanes' tokens."""
+
+    lanes: Ints
+    starts: Ints
+    stops: Ints
+
+
+class Located(NamedTuple):
+    """The pieces of documents that answer some requests."""
+
+    documents: _Documents
+    which: Ints  # the document of each piece
+    starts: Ints  # in that document
+    sizes: Ints
+    bounds: Ints  # of each request's pieces
+    windows: list[_OpenWindow]  # which stay open as long as this is kept
+
+
 class IndexedPacking:
     def __init__(self, pack: Transform, upstream: Step, packer: Packer, totals: Totals, context: Context) -> None:
         """`upstream` is the pack's input, without the columns that are not packed."""
         read, *steps = upstream.chain()
         assert isinstance(read, Read)
-        self._pack, self._packer, self._totals, self._context = pack, packer, totals, context
-        self._fetcher, self._measured = Fetcher(read.extent, context), upstream.traits.measured or ""
+        self._pack, self.packer, self.totals, self._context = pack, packer, totals, context
+        self.fetcher, self._measured = Fetcher(read.extent, context), upstream.traits.measured or ""
+        # Rows that are excluded when an epoch begins are no part of its stream. Later ones keep their places in it.
+        self.left_out, self.skipped = read.excluded, RowSet.union(rows for _, rows in read.excluded_later)
         self._index = next((step for step in steps if isinstance(step, Index)), None)
         self._changes = [
             step.change(context) for step in steps if isinstance(step, RowWise) and step is not self._index
         ]
-        self._cuts = LaneCuts(totals.tokens, totals.times, context.lanes, packer.length, totals.rows)
-        self._order = TokenOrder(
-            totals.blocks, read.stop - read.start, context.lanes, read.pool_rows(), context.key("tokens")
+        first_length = context.lengths[0][1] if context.lengths else packer.length
+        self._cuts = LaneCuts(totals.tokens, totals.times, context.lanes, first_length, totals.rows)
+        self._shift = cache(partial(_shift, context))
+        made_from = read.stop - read.start, context.lanes, read.pool_rows(), context.key("tokens")
+        # `_in_hand` has each lane's last document, by its pass and end. Without it, a long one would be tokenized for
+        # every read.
+        self.order, self._windows, self._in_hand = context.runtime.remembered(
+            (context.path, "tokens"),
+            (pack, made_from),
+            lambda: (
+                TokenOrder(totals.blocks, *made_from),
+                weakref.WeakValueDictionary[Window, _OpenWindow](),
+                dict[int, tuple[int, int, Rows]](),
+            ),
         )
-        self._windows = weakref.WeakValueDictionary[Window, _OpenWindow]()
         self._holds = context.runtime.blocks.holds[context.path]
-        # Each lane's last document, by its pass and end. Without it, a long one would be tokenized for every read.
-        self._in_hand: dict[int, tuple[int, int, Rows]] = {}
 
     def bound(self) -> Indexed:
-        totals, path = self._totals, self._context.path
-        a_pass = totals.tokens / self._packer.length if totals.times is None else (totals.rows or 0) / totals.times
-        return Indexed(totals.rows, self._fetch, lambda rows: {path: rows / a_pass if a_pass else 0.0})
+        return Indexed(self.totals.rows, self._fetch, self.progress)
 
-    def _fetch(self, slots: Slots) -> Rows:
-        if not self._totals.tokens:
+    def progress(self, rows: float) -> dict[SourcePath, float]:
+        totals, lanes = self.totals, self._context.lanes
+        a_pass = totals.tokens / self.packer.length if totals.times is None else (totals.rows or 0) / totals.times
+        if len(self._context.lengths) > 1:  # lanes differ by a row or two, so a few of them tell enough
+            shifts = list(map(self._shift, range(0, lanes, -(-lanes // 16))))
+            rows += lanes * sum(shifts) / len(shifts) / self.packer.length
+        return {self._context.path: rows / a_pass if a_pass else 0.0}
+
+    def starts(self, lanes: Ints, offsets: Ints) -> Ints:
+        """Where these rows begin among their lanes' tokens."""
+        if not self.totals.tokens:
             raise DataError(f"{name_of(self._context.path)!r} is repeated, but has no tokens to pack. Leave it out.")
-        asked, times = groups(slots.passes), self._totals.times or ENDLESS_PASSES
-        parts = [self._rows(pass_ * times, slots.positions[at]) for pass_, at in asked]
-        return parts[0] if len(parts) == 1 else Rows.interleave(parts, [at for _, at in asked])
+        starts = offsets * self.packer.length
+        if len(self._context.lengths) > 1:
+            found, which = distinct(lanes)
+            starts += np.array(list(map(self._shift, found.tolist())))[which]
+        return starts
 
-    def _rows(self, first_pass: int, positions: Ints) -> Rows:
-        count, length = len(positions), self._packer.length
-        offsets, lanes = np.divmod(positions, self._context.lanes)
-        starts, stops = offsets * length, (offsets + 1) * length
-        if self._packer.labels:  # the token that follows each row is asked for too, after all the rows
-            lanes, starts, stops = np.tile(lanes, 2), np.append(starts, stops), np.append(stops, stops + 1)
-        stretches = self._cuts.stretches(lanes, starts, stops)
-        runs = [(self._open(first_pass, *run), run) for run in _merged(stretches)]
-        latest = np.lexsort((stops, lanes))
-        latest = latest[np.append(np.diff(lanes[latest]) > 0, True)]  # each lane's last request
-        self._hold(first_pass, lanes[latest], stops[latest], count * length // len(latest))
-
+    def located(self, pass_: int, requests: Requests) -> Located:
+        stretches = self._cuts.stretches(*requests)
+        runs = [(self._open(pass_, *run), run) for run in _merged(stretches)]
         table = np.concatenate([each.documents(*run) for windows, run in runs for each in windows], axis=1)
         documents = _Documents(*table.compress(np.append(True, np.diff(table[3]) > 0), axis=1))
         first, last = (documents.ends.searchsorted(each, "right") for each in (stretches.starts, stretches.stops - 1))
         counts = last - first + 1
-        which = ranges(first, counts)  # the document of each piece
+        which = ranges(first, counts)
         ends = documents.ends[which]
-        begins = ends - self._packer.kept(documents.lengths)[which]
-        low, high = (
-            np.maximum(stretches.starts.repeat(counts), begins),
-            np.minimum(stretches.stops.repeat(counts), ends),
-        )
-        bounds = offsets_of(counts)[stretches.which.searchsorted(np.arange(len(lanes) + 1))]  # of each request's pieces
+        begins = ends - self.packer.kept(documents.lengths)[which]
+        low = np.maximum(stretches.starts.repeat(counts), begins)
+        high = np.minimum(stretches.stops.repeat(counts), ends)
+        bounds = offsets_of(counts)[stretches.which.searchsorted(np.arange(len(requests.lanes) + 1))]
+        return Located(documents, which, low - begins, high - low, bounds, [each for run in runs for each in run[0]])
 
-        rows, at = self._fetched(first_pass, documents, lanes[latest].tolist(), which[bounds[latest + 1] - 1])
-        which, starts, cut = at[which], low - begins, bounds[count]
-        following = Following(np.flatnonzero(np.diff(bounds[count:])), which[cut:], starts[cut:])
-        return self._packer.rows(rows, which[:cut], starts[:cut], (high - low)[:cut], bounds[: count + 1], following)
+    def rows(self, pass_: int, requests: Requests, edges: Ints, following: Ints) -> Rows:
+        """Row i is made of the requests edges[i]:edges[i + 1]. The token after it is following[i] in its lane."""
+        count, (lanes, starts, stops) = len(following), requests
+        if self.packer.labels:  # those tokens are asked for too, after all the rows
+            lanes = np.append(lanes, lanes[edges[:-1]])
+            starts, stops = np.append(starts, following), np.append(stops, following + 1)
+        documents, which, starts, sizes, bounds, windows = self.located(pass_, Requests(lanes, starts, stops))
+        latest = np.lexsort((stops, lanes))
+        latest = latest[np.append(np.diff(lanes[latest]) > 0, True)]  # each lane's last request
+        self._hold(pass_, lanes[latest], stops[latest], count * self.packer.length // len(latest))
 
-    def _open(self, first_pass: int, start: int, stop: int) -> list[_OpenWindow]:
+        rows, at = self._fetched(pass_, documents, lanes[latest].tolist(), which[bounds[latest + 1] - 1])
+        del windows
+        which, cut = at[which], bounds[edges[-1]]
+        after = Following(np.flatnonzero(np.diff(bounds[edges[-1] :])), which[cut:], starts[cut:])
+        return self.packer.rows(rows, which[:cut], starts[:cut], sizes[:cut], bounds[edges], after)
+
+    def _fetch(self, slots: Slots) -> Rows:
+        asked, parts = groups(slots.passes), []
+        for pass_, at in asked:
+            offsets, lanes = np.divmod(slots.positions[at], self._context.lanes)
+            starts = self.starts(lanes, offsets)
+            stops = starts + self.packer.length
+            parts.append(self.rows(pass_, Requests(lanes, starts, stops), np.arange(len(lanes) + 1), stops))
+        return parts[0] if len(parts) == 1 else Rows.interleave(parts, [at for _, at in asked])
+
+    def _open(self, pass_: int, start: int, stop: int) -> list[_OpenWindow]:
         opened = []
-        for window in self._order.windows(first_pass, start, stop):
+        for window in self.order.windows(pass_ * (self.totals.times or ENDLESS_PASSES), start, stop):
             if (found := self._windows.get(window)) is None:
-                found = self._windows[window] = _OpenWindow(window, self._order, self._fetcher, self._packer)
-                if self._order.pooled:
+                found = self._windows[window] = _OpenWindow(window, self)
+                if self.order.pooled:
                     self._context.runtime.blocks.kept.update(found.blocks)
             opened.append(found)
         return opened
 
-    def _hold(self, first_pass: int, lanes: Ints, offsets: Ints, tokens: int) -> None:
+    def _hold(self, pass_: int, lanes: Ints, offsets: Ints, tokens: int) -> None:
         """Holds each lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""
-        order, old = self._order, [self._holds.pop(0, lane) or _Hold(0, []) for lane in lanes.tolist()]
-        most = max(tokens, order.window_tokens) if self._fetcher.extent.source.remote else order.window_tokens // 2
+        order, old = self.order, [self._holds.pop(0, lane) or _Hold(0, []) for lane in lanes.tolist()]
+        most = max(tokens, order.window_tokens) if self.fetcher.extent.source.remote else order.window_tokens // 2
         ahead = np.minimum([hold.tokens_read for hold in old], 0 if order.pooled else most)
+        starts = (offsets - 1 - (ahead + tokens) * self._context.runtime.blocks.rewinds).clip(0)
         stops = np.clip(self._cuts.sizes(lanes), offsets, offsets + ahead)
         holds = [_Hold(hold.tokens_read + tokens, []) for hold in old]
-        for which, *run in np.column_stack(self._cuts.stretches(lanes, offsets - 1, stops)).tolist():
-            holds[which].windows.extend(self._open(first_pass, *run))
+        for which, *run in np.column_stack(self._cuts.stretches(lanes, starts, stops)).tolist():
+            holds[which].windows.extend(self._open(pass_, *run))
         self._holds.current.update(zip([(0, lane) for lane in lanes.tolist()], holds, strict=True))
 
-    def _fetched(self, first_pass: int, documents: _Documents, lanes: list[int], last: Ints) -> tuple[Rows, Ints]:
+    def _fetched(self, outer: int, documents: _Documents, lanes: list[int], last: Ints) -> tuple[Rows, Ints]:
         """The documents' rows in some order, and where each is among them. `last` has each lane's last document."""
         at, parts = np.full(len(documents.ends), -1), list[Rows]()
         for pass_, end, row in filter(None, map(self._in_hand.get, lanes)):
             number = documents.ends.searchsorted(end)
-            if pass_ == first_pass and number < len(at) and documents.ends[number] == end:
+            if pass_ == outer and number < len(at) and documents.ends[number] == end:
                 at[number] = len(parts)
                 parts.append(row)
         if len(new := np.flatnonzero(at < 0)):
@@ -162,17 +216,23 @@ class IndexedPacking:
             parts.append(self._made(*(each[new] for each in documents[:3])))
         rows = Rows.concat(parts)
         for lane, number in zip(lanes, last[:, None], strict=True):
-            self._in_hand[lane] = first_pass, documents.ends[number[0]], rows.take(at[number])
+            self._in_hand[lane] = outer, documents.ends[number[0]], rows.take(at[number])
         return rows, at
 
     def _made(self, passes: Ints, numbers: Ints, lengths: Ints) -> Rows:
-        rows = self._fetcher.rows(passes, numbers)
+        rows = self.fetcher.rows(passes, numbers)
         for change in self._changes:
             rows = change(rows)
-        rows = self._packer.documents(self._pack, self._context, rows)
+        rows = self.packer.documents(self._pack, self._context, rows)
         if self._index:
             self._index.check(rows, self._measured, lengths, self._context)
         return rows
+
+
+def _shift(context: Context, lane: int) -> int:
+    """How many more tokens a lane's earlier rows had than as many rows of the present length."""
+    assert context.clock is not None
+    return sum(context.clock(lane, step) * (old - new) for (_, old), (step, new) in pairwise(context.lengths))
 
 
 def _merged(stretches: Stretches) -> list[list[int]]:

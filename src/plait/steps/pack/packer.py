@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,17 +39,22 @@ class Packer:
     pad_id: int | None
     overflow: str
     labels: bool = False  # labels="next"
+    mix_labels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # columns that name a mix's source, with the sorted names
 
     @property
     def tokens(self) -> str:
         """The column that holds the tokens."""
-        return "input_ids" if "input_ids" in self.names else self.names[0]
+        others = (name for name in self.names if name not in dict(self.mix_labels))
+        return "input_ids" if "input_ids" in self.names else next(others, self.names[0])
 
     def documents(self, step: Transform, context: Context, rows: Rows) -> Rows:
         """The columns to pack, checked."""
         rows = rows.decoded()
         with context.locate_errors(rows):
-            columns: dict[str, Column] = {name: _numbers(name, step.column(rows, name)) for name in self.names}
+            tokens = _numbers(self.tokens, step.column(rows, self.tokens))
+            given = {name: step.column(rows, name) for name in self.names} | {self.tokens: tokens}
+            given |= {name: _for_each_token(name, given[name], names, tokens) for name, names in self.mix_labels}
+            columns: dict[str, Column] = {name: _numbers(name, column) for name, column in given.items()}
             first, *others = self.names
             for name in others:
                 ours, theirs = columns[first].lengths(), columns[name].lengths()
@@ -143,6 +149,17 @@ def _values(column: SpanColumn) -> npt.NDArray[Any]:
 def _prefixes(dtype: pa.DataType, values: npt.NDArray[Any], sizes: Ints) -> list[npt.NDArray[Any]]:
     """Pieces that are each the first so many of the same values."""
     return SpanColumn.over(dtype, values, np.array([0, len(values)])).parts(0 * sizes, 0 * sizes, sizes)
+
+
+def _for_each_token(name: str, label: Column, sources: tuple[str, ...], tokens: SpanColumn) -> Column:
+    """The number of each document's source, once for each of its tokens."""
+    numbers, labels = {source: number for number, source in enumerate(sources)}, label.to_list()
+    if not isinstance(labels[0], str):  # a function has made lists of them already
+        return label
+    found = np.fromiter(map(numbers.get, labels, repeat(-1)), np.int32, len(labels))
+    for row in np.flatnonzero(found < 0)[:1].tolist():
+        raise RowError(row, f"cannot pack: {name!r} is {labels[row]!r:.80}, which is no source of its mix.")
+    return SpanColumn.over(pa.large_list(pa.int32()), found.repeat(tokens.lengths()), offsets_of(tokens.lengths()))
 
 
 def _numbers(name: str, column: Column) -> SpanColumn:

@@ -9,6 +9,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from plait.core import Step
+from plait.core.protocols import MOST_POSITIONS
+from plait.errors import ConfigError
 from plait.io import disk_cache
 from plait.io.progress import progress
 from plait.io.remote import REQUESTS
@@ -27,22 +29,39 @@ class Totals(NamedTuple):
     times: int | None  # the passes; None if endless
     rows: int | None  # that method="concat" makes of them all
     losses: Counter[str]  # of method="concat": in all passes, or in one if they are endless
+    excluded: int  # tokens in a pass, which are not among the above
 
 
 def totals_of(upstream: Step, packer: Packer) -> Totals:
     read, *steps = upstream.chain()
     assert isinstance(read, Read) and read.extent.tokens is not None
     blocks, dropped = (read.extent.tokens, 0) if packer.overflow == "split" else _after_overflow(read, packer)
+    before = int(blocks.sum())
+    blocks = _without_excluded(blocks, read, packer) if read.excluded else blocks
     tokens = int(blocks.sum())
     times = math.prod(step.times or 0 for step in steps if isinstance(step, Repeat)) or None
-    lost = (times or 1) * (int(read.extent.tokens.sum()) - tokens)
+    lost = (times or 1) * (int(read.extent.tokens.sum()) - before)
     losses = Counter(dropped_documents=(times or 1) * dropped, dropped_tokens=lost)
     if times is None:
-        return Totals(blocks, tokens, None, None, losses)
+        return Totals(blocks, tokens, None, None, losses, before - tokens)
+    if tokens * times > MOST_POSITIONS:
+        raise ConfigError("These rows are repeated to more than 2**60 tokens. For ever, leave out repeat's count.")
     rows, rest = divmod(tokens * times, packer.length)
     padded = rest > 0 and packer.pad_id is not None
     losses.update({"padded_tokens": packer.length - rest} if padded else {"dropped_tokens": rest})
-    return Totals(blocks, tokens, times, rows + padded, losses)
+    return Totals(blocks, tokens, times, rows + padded, losses, before - tokens)
+
+
+def _without_excluded(tokens: Ints, read: Read, packer: Packer) -> Ints:
+    extent = read.extent
+    edges = extent.starts[extent.blocks.start : extent.blocks.stop + 1]
+    excluded = read.excluded.count_in(edges[:-1], edges[1:])
+    tokens = np.where(excluded < np.diff(edges), tokens, 0)
+    for index in np.flatnonzero((excluded > 0) & (tokens > 0)).tolist():
+        block = extent.blocks[index]
+        rows = extent.rows(block, extent.index and extent.index.load(block))
+        tokens[index] = packer.kept(extent.lengths(block))[~read.excluded.holds(rows)].sum()
+    return tokens
 
 
 def _after_overflow(read: Read, packer: Packer) -> tuple[Ints, int]:

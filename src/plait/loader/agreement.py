@@ -1,0 +1,102 @@
+"""Refusing a saved state that a pipeline cannot go on from."""
+
+from __future__ import annotations
+
+import re
+from typing import NoReturn
+
+from plait.core import Entries, SourcePath, Step, from_step, name_of
+from plait.core.schedule import written
+from plait.errors import StateError
+from plait.loader.history import Chain, History
+from plait.steps.group_by_length import GroupByLength
+from plait.steps.shuffle_buffer import BufferedShuffle
+
+Lengths = list[tuple[int, int]]
+_PACK = re.compile(r"(?<= pack\()\d+")  # a state has a pack's first length only among its steps
+
+
+def check_agreement(pipeline: Step, saved: History, ours: History, step: int) -> None:
+    for name in ("seed", "lanes"):
+        if getattr(saved, name) != getattr(ours, name):
+            then, now = getattr(saved, name), getattr(ours, name)
+            raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
+    old, new = ({chain.path: chain for chain in history.chains} for history in (saved, ours))
+    _check_names(old, new)
+    for path, chain in new.items():
+        before = old.get(path, chain)
+        if before.steps != chain.steps:
+            message = (
+                f"The steps of {_called(chain)} have changed since this state was saved.\n"
+                f"  then: {before.steps}\n  now:  {chain.steps}"
+            )
+            if step and pipeline.traits.lengths and _PACK.sub("", before.steps) == _PACK.sub("", chain.steps):
+                served = saved.lengths or [(0, int(_PACK.findall(before.steps)[0]))]
+                _refuse_lengths(message, _in_steps(saved, served), ours.lengths or pipeline.traits.lengths.values, step)
+            raise StateError(message)
+        if before.data != chain.data:
+            raise StateError(
+                f"The data of {_called(chain)} has changed since this state was saved ({before.data} then; "
+                f"{chain.data} now). Restore the files. To drop some, keep them in place and name them in "
+                "exclude(files=); to add some, make them a source of their own."
+            )
+        if back := before.all_excluded() - chain.all_excluded():
+            raise StateError(
+                f"This state has excluded rows of {_called(chain)} that this pipeline has not: {len(back):,}, from row "
+                f"{back.first():,} of the source on. A run cannot take rows back, so put that exclude() back. "
+                "`plait state` lists the rows."
+            )
+
+
+def check_lengths(history: History, served: Lengths, planned: Lengths, step: int) -> None:
+    """`served` counts ticks, and `planned` steps."""
+    served = _in_steps(history, served)
+    for at in sorted({at for at, _ in served + planned if at < step}):
+        then, now = (from_step(each, at)[0][1] for each in (served, planned))
+        if then != now:
+            message = f"At step {at:,} this run had rows of length {then:,}, where this pipeline has {now:,}."
+            _refuse_lengths(message, served, planned, step)
+
+
+def check_retired(pipeline: Step, saved: History, tick: int) -> None:
+    old, chains = {chain.path: chain for chain in saved.chains}, dict(pipeline.walk())
+    for path in old:
+        if path in chains or path[:-1] not in chains:
+            continue
+        after = [each for depth in range(len(path)) for each in chains[path[:depth]]]
+        drawn = from_step(old[path[:-1]].phases(), tick - 1)[0][1].get(path[-1])
+        if drawn and any(isinstance(each, BufferedShuffle | GroupByLength) for each in after):
+            raise StateError(
+                f'The rows that are being rearranged include some of "{name_of(path)}", so it cannot be retired yet. '
+                "Keep it with a weight of 0."
+            )
+
+
+def _in_steps(history: History, lengths: Lengths) -> Lengths:
+    return list({history.step_at(tick): length for tick, length in lengths}.items())
+
+
+def _refuse_lengths(message: str, served: Lengths, planned: Lengths, step: int) -> NoReturn:
+    past, future = [phase for phase in served if phase[0] < step], from_step(planned, step)
+    schedule = written(Entries("steps", past + future[past[-1][1] == future[0][1] :]))
+    raise StateError(f"{message}\nTo change the length from step {step:,} on, give pack the length plait.{schedule}.")
+
+
+def _called(chain: Chain) -> str:
+    return f'{"mix" if chain.weights else "source"} "{name_of(chain.path)}"' if chain.path else "the pipeline"
+
+
+def _check_names(old: dict[SourcePath, Chain], new: dict[SourcePath, Chain]) -> None:
+    then, now = ([path for path, chain in chains.items() if not chain.weights] for chains in (old, new))
+    if not set(then) & set(now):
+        then_names, now_names = (
+            [name_of(path) if path else "one unnamed source" for path in each] for each in (then, now)
+        )
+        raise StateError(f"This state shares no source with the pipeline: it has {then_names}, not {now_names}.")
+    retired = {old[path].data: path for path in then if path not in new and old[path].data}
+    for path, chain in new.items():
+        if path not in old and chain.data in retired:
+            raise StateError(
+                f'{_called(chain)} has the data of the retired source "{name_of(retired[chain.data])}", and would '
+                "repeat its rows from the start. Give it its old name."
+            )

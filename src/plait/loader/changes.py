@@ -1,0 +1,195 @@
+"""Making a history, and changing it from some tick on: by a resume, by new weights, or by a skip."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
+from msgspec.structs import replace
+
+from plait.core import Entries, Field, SourcePath, Step, from_step
+from plait.core.iterate import positions_in
+from plait.core.schedule import NO_TOKEN_COUNT
+from plait.errors import ConfigError
+from plait.loader.agreement import check_agreement, check_lengths, check_retired
+from plait.loader.history import Chain, History, as_text
+from plait.loader.timing import LENGTHS, SIZES, Entry, entries_from, steps_of
+from plait.runtime.runtime import Runtime
+from plait.sources.row_set import RowSet
+from plait.steps.mix import Mix
+from plait.steps.mix.mixing import runs_forever
+from plait.steps.mix.weights import given_phases, unit_of
+from plait.steps.read import Read
+
+T = TypeVar("T")
+Phases = list[tuple[int, T]]
+
+
+class Moment(NamedTuple):
+    """Where a change is made."""
+
+    tick: int
+    epoch_start: int
+    epoch: int
+
+
+def new_history(pipeline: Step, seed: int, lanes: int, sizes: Entries, drop_last: bool, runtime: Runtime) -> History:
+    chains = []
+    for path, steps in pipeline.walk():
+        first, traits = steps[0], steps[-1].traits
+        # A mix goes on counting a retired source's rows up to its size.
+        size = positions_in(steps[-1], runtime) if path and not traits.endless else None
+        chain = Chain(path, " ".join(step.describe() for step in steps), size=size)
+        if isinstance(first, Read):
+            chain = replace(chain, data=first.data(), excluded=[(0, str(first.excluded))] * bool(first.excluded))
+        if isinstance(first, Mix):
+            asked = json.dumps(first.phases) + ("" if first.unit == "steps" else first.unit)
+            chain = replace(chain, asked=xxhash.xxh32_hexdigest(asked.encode()))
+        chains.append(chain)
+    return _planned(History(seed, lanes, [], chains, drop_last), pipeline, 0, sizes, _weights_of(pipeline))
+
+
+def resumed_history(pipeline: Step, saved: History, ours: History, moment: Moment) -> History:
+    """The saved history up to a moment, and then what has changed in ours."""
+    tick = saved.after_skip(moment.tick)
+    check_agreement(pipeline, saved, ours, saved.step_at(tick))
+    if tick > moment.epoch_start:
+        check_retired(pipeline, saved, tick)
+    old = {chain.path: chain for chain in saved.chains}
+    chains = [_continued(old.get(chain.path), chain, tick) for chain in ours.chains]
+    asked = {chain.path: chain.asked for chain in ours.chains}
+    chains += [replace(chain, plan=None) for path, chain in old.items() if path not in asked]
+    same = {path for path, chain in old.items() if chain.asked == asked.get(path)}
+    weights = {path: plan for path, plan in _weights_of(pipeline).items() if path not in same}
+    sizes = None if _sizes_of(ours) == _sizes_of(saved) else _sizes_of(ours)
+    history = _planned(replace(saved, chains=chains, drop_last=ours.drop_last), pipeline, tick, sizes, weights)
+    return _pinned(saved, history, moment).with_fields([Field(*each) for each in saved.cursor_fields()])
+
+
+def with_weights(pipeline: Step, history: History, weights: Any, moment: Moment) -> History:
+    mix = pipeline.chain()[0]
+    if not isinstance(mix, Mix):
+        raise ConfigError("set_weights needs a mix, and this pipeline has one source.")
+    plan = Entries(unit_of(weights), given_phases(weights, mix.sources))
+    endless = [source.traits.endless for source in mix.sources.values()]
+    if mix.traits.endless and not runs_forever([tuple(each.values()) for _, each in plan.values], endless, mix.options):
+        raise ConfigError(
+            "These weights would make an endless mix end. Keep some weight on a repeated source or, with "
+            'until="first", on those alone.'
+        )
+    tick = history.after_skip(moment.tick)
+    changed = _planned(history, pipeline, tick, None, {(): plan})
+    root, *others = changed.chains
+    if len(root.weights) > 1 and root.weights[-1][0] == tick and isinstance(last := root.weights[-1][1], dict):
+        named = next(each for _, each in reversed(root.weights[:-1]) if isinstance(each, dict))
+        if named.keys() == last.keys():
+            root = replace(root, weights=[*root.weights[:-1], (tick, as_text(last))])
+    return _pinned(history, replace(changed, chains=[root, *others]), moment)
+
+
+def with_skip(history: History, count: int, tick: int) -> History:
+    """All that is planned for later steps stays at its step, and so moves to a later tick."""
+    step, tick = history.step_at(tick), history.after_skip(tick)
+
+    def moved(phases: Phases[T]) -> Phases[T]:
+        return [(at + count * (at > tick), value) for at, value in phases]
+
+    skips = dict(history.skips)
+    return replace(
+        history,
+        batch_sizes=moved(history.batch_sizes),
+        lengths=moved(history.lengths),
+        chains=[replace(each, weights=moved(each.weights), excluded=moved(each.excluded)) for each in history.chains],
+        jumps=[jump for jump in history.jumps if jump[0] <= tick],
+        skips=sorted((skips | {step: skips.get(step, 0) + count}).items()),
+    )
+
+
+def _weights_of(pipeline: Step) -> dict[SourcePath, Entries]:
+    firsts = ((path, steps[0]) for path, steps in pipeline.walk())
+    return {path: Entries(first.unit, first.phases) for path, first in firsts if isinstance(first, Mix)}
+
+
+def _sizes_of(history: History) -> Entries:
+    """As they were last asked for."""
+    return history.size_plan or Entries("steps", [(0, history.batch_sizes[-1][1])])
+
+
+def _continued(old: Chain | None, new: Chain, tick: int) -> Chain:
+    if old is None:
+        return new
+    excluded = dict(old.excluded)
+    if more := new.all_excluded() - old.all_excluded():
+        excluded[tick] = str(RowSet.union([more, RowSet.parse(excluded.get(tick, ""))]))
+    return replace(new, weights=old.weights, plan=old.plan, excluded=sorted(excluded.items()))
+
+
+def _planned(
+    history: History, pipeline: Step, tick: int, sizes: Entries | None, weights: Mapping[SourcePath, Entries]
+) -> History:
+    """With these batch sizes, if any, and weights from a tick on. Entries in rows or tokens get their ticks anew."""
+    step, lengths = history.step_at(tick), pipeline.traits.lengths
+    if sizes:
+        history = replace(history, size_plan=sizes if len(sizes.values) > 1 else None)
+    elif history.size_plan and history.size_plan.unit != "steps":
+        sizes = history.size_plan
+    plans: dict[Hashable, Entries] = {chain.path: chain.plan for chain in history.chains if chain.plan}
+    plans.update([*weights.items(), *([(SIZES, sizes)] if sizes else [])])
+    if lengths is None and any(plan.unit == "tokens" for plan in plans.values()):
+        raise ConfigError(NO_TOKEN_COUNT)
+
+    schedules = {name: entries_from(step, plan) for name, plan in plans.items()}
+    kept = [Entry(0, "steps", history.step_at(at), size) for at, size in history.batch_sizes if at < tick or not sizes]
+    schedules[SIZES] = kept + schedules.get(SIZES, [])
+    schedules[LENGTHS] = entries_from(0, lengths) if lengths else []
+    steps = steps_of(schedules)
+
+    def joined(name: Hashable, before: Phases[Any], decoded: Phases[Any] | None = None) -> Phases[Any]:
+        past = [phase for phase in before if phase[0] < tick]
+        future = [(max(tick, history.tick_at(at)), value) for at, value in from_step(steps[name], step)]
+        same = bool(past) and _in_effect((decoded or past)[len(past) - 1][1]) == _in_effect(future[0][1])
+        after = past + future[same:]
+        # A change that was made after a skip stays behind it.
+        in_steps = ([(history.step_at(at), value) for at, value in each] for each in (before, after))
+        return before if len(before) == len(after) and next(in_steps) == next(in_steps) else after
+
+    if lengths and (history.lengths or pipeline.traits.resized):
+        served = history.lengths or lengths.values[:1]
+        check_lengths(history, served, steps[LENGTHS], step)
+        phases = joined(LENGTHS, served)
+        history = replace(history, lengths=phases if len(phases) > 1 else [])
+    chains = [
+        replace(chain, weights=joined(chain.path, chain.weights, chain.phases()), plan=_if_counted(plans[chain.path]))
+        if chain.path in plans
+        else chain
+        for chain in history.chains
+    ]
+    return replace(
+        history, chains=chains, batch_sizes=joined(SIZES, history.batch_sizes) if sizes else history.batch_sizes
+    )
+
+
+def _if_counted(plan: Entries) -> Entries | None:
+    return None if plan.unit == "steps" else plan
+
+
+def _in_effect(value: object) -> object:
+    """What matters of a size, a length or weights: 1:1 is the same as 2:2."""
+    if not isinstance(value, dict):
+        return value
+    total = math.fsum(value.values())  # the last digit of `sum` depends on the version of Python
+    return {name: weight / total for name, weight in value.items() if weight}
+
+
+def _pinned(before: History, after: History, moment: Moment) -> History:
+    """Records where a changed epoch began. Otherwise, after a seek back, the change could lengthen the one before."""
+    old = {chain.path: chain for chain in before.chains}
+    pairs = [(old[chain.path], chain) for chain in after.chains if chain.path in old]
+    same = all(getattr(before, name) == getattr(after, name) for name in ("batch_sizes", "drop_last", "lengths"))
+    if same and all((then.weights, then.excluded) == (now.weights, now.excluded) for then, now in pairs):
+        return after
+    epoch = moment.epoch_start, moment.epoch
+    return replace(after, jumps=[jump for jump in before.jumps if jump[0] < moment.epoch_start] + [epoch] * any(epoch))
