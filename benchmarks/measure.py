@@ -29,8 +29,9 @@ def main(measurement, *words):
         environments.use_plait(source)
     if measurement == "speed":
         bytes(16 * 2**20)  # as plait does, so that for peers and ceilings too glibc keeps freed memory for reuse
-    module = "speed" if measurement == "speed" else "probes"
-    function = getattr(importlib.import_module(f"benchmarks.{module}"), measurement)
+    module, _, name = measurement.rpartition(":")
+    module = module or ("speed" if name == "speed" else "probes")
+    function = getattr(importlib.import_module(f"benchmarks.{module}"), name)
     figures = function(**options)
     if source and not Path(imported := sys.modules["plait"].__file__).is_relative_to(source):
         raise RuntimeError(f"plait was imported from {imported}, and not from {source}.")

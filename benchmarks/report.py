@@ -15,7 +15,11 @@ def shown(figure, value, unit=None):
         return f"{value / 1e6:,.0f} MB"
     if figure in ("waiting", "slowdown", "growth", "fill"):
         return f"{value:.1%}"
-    return f"{value:g}" if figure in ("threads", "files") else f"{value:.3g} s"
+    if figure == "state_bytes":
+        return f"{value / 1e3:,.0f} kB"
+    if figure == "ratio":
+        return times(value)
+    return f"{value:g}" if figure in ("threads", "files", "blocks") else f"{value:.3g} s"
 
 
 def times(ratio):

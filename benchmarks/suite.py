@@ -1,6 +1,7 @@
 """What is measured, and the targets that it is held to.
 
-To add a benchmark, write a function in probes.py that returns a dict of figures, and list it here.
+To add a benchmark, write a function that returns a dict of figures, and list it here: by its name if it is in
+probes.py, else as "module:name".
 """
 
 from dataclasses import dataclass, field, replace
@@ -68,6 +69,9 @@ LITDATA_COPY = replace(LITDATA, label="litdata, own format")
 MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", 2, 0))
 NODES = speed("torchdata.nodes, by hand", "nodes:load", BY_HAND, "peers", each("threads", 0, 2))
 FASTOKENS = speed("plait, fastokens", "plait:load", engine="fastokens")
+FANCY = speed("memmap, one index a batch", "memmap:indexed", BY_HAND)
+STACKED = speed("memmap, a slice a row", "memmap:stacked", BY_HAND)
+STEERING = {"every ten steps": 10, "never": None}
 
 
 def race(name, title, unit, others, times=None, share=None, **options):
@@ -113,6 +117,16 @@ RACES = [
     race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], times=3, share=0.4, seconds=2.5),
     race("small", "100-byte rows", "rows", [DATASETS, USUAL, GRAIN, NODES], times=15),
     race("packed", "Packed token lists", "tokens", [DATASETS, USUAL, GRAIN, NODES], times=6),
+    Benchmark(
+        "indexed",
+        "Packed token lists, indexed",
+        having([speed(PLAIT, "plait:indexed"), LIMIT, DATASETS], workload="packed"),
+        [
+            Target("speed against the best peer", "speed", against=DATASETS.label, at_least=2),
+            Target("speed against the ceiling", "speed", against=CEILING, at_least=0.6),
+        ],
+        "tokens",
+    ),
     race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.7, seconds=5),
     race(
         "online-0.23",
@@ -129,6 +143,61 @@ RACES = [
 BENCHMARKS = [
     *RACES,
     Benchmark("jsonl-online", "Online, from JSONL", having([OURS], workload="jsonl-online", seconds=5), [], "tokens"),
+    Benchmark(
+        "windows",
+        "Windows of a token file",
+        having([speed(PLAIT, "plait:windows"), FANCY, STACKED], workload="windows"),
+        [
+            Target("speed against one index a batch", "speed", against=FANCY.label, at_least=1),
+            Target("speed against a slice a row", "speed", against=STACKED.label, at_least=1),
+        ],
+        "tokens",
+    ),
+    Benchmark(
+        "indexing",
+        "Building an index",
+        [Run(PLAIT, "indexing:building", {"workload": "online"}), *having([LIMIT], workload="online", seconds=5)],
+        [Target("speed against tokenizing alone", "speed", against=CEILING, at_least=0.8)],
+        "tokens",
+    ),
+    Benchmark(
+        "billions",
+        "10 billion documents",
+        [Run(PLAIT, "indexing:billions", {})],
+        [Target("time to a late batch", "seconds", at_most=2), Target("peak memory", "memory", at_most=1e9)],
+        before=[Run("scanning", "indexing:billions", {})],
+    ),
+    Benchmark(
+        "share",
+        "One rank of 8, indexed",
+        [Run(name, "indexing:share", {"endless": name == "endless"}) for name in ("finite", "endless")],
+        [Target("text tokenized, over its share", "ratio", ("finite", "endless"), at_most=1.3)],
+        once=True,
+    ),
+    *(
+        Benchmark(
+            f"steering-{rows}",
+            f"`set_weights`, steps of {rows} rows",
+            [Run(label, "steering:every", {"steps": steps, "rows": rows}) for label, steps in STEERING.items()],
+            [
+                Target("speed against none", "speed", *STEERING, at_least=0.8),
+                Target("blocks decoded twice", "blocks", "every ten steps", at_most=0),
+            ],
+            "tokens",
+        )
+        for rows in (64, 512)
+    ),
+    Benchmark(
+        "changes",
+        "After 1,000 changes",
+        [Run(PLAIT, "steering:after_many", {})],
+        [
+            Target("size of the state", "state_bytes", at_most=250_000),
+            Target("time of `state_dict()`", "state_seconds", at_most=0.001),
+            Target("time of the first after a change", "first_state_seconds"),
+            Target("time of a resume", "seconds", at_most=1),
+        ],
+    ),
     Benchmark(
         "steady",
         "Parquet, a longer run",
@@ -253,4 +322,5 @@ BENCHMARKS = [
 
 # What --against measures: all that has a speed or a time, and one workload that no peer is given.
 WIDE = Benchmark("jsonl-wide", "Rows, wide JSONL", having([OURS], workload="jsonl-wide", seconds=2.5), [], "rows")
-COMPARED = [*(benchmark for benchmark in BENCHMARKS if benchmark.name != "leaks"), WIDE]
+NOT_COMPARED = ("leaks", "share", "changes")
+COMPARED = [*(benchmark for benchmark in BENCHMARKS if benchmark.name not in NOT_COMPARED), WIDE]

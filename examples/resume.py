@@ -4,30 +4,21 @@ python examples/resume.py [PLOT.svg]
 """
 
 import json
-import os
-import socket
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
 import corpus
+from launch import launch
 
 STEPS, KILL_AT = 120, 55
 
 
 def torchrun(ranks, folder, run, kill_at=None):
-    """Gives the job's log, as step: (loss, rows). The ranks meet through files and talk over loopback only."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent-{ranks}"]
+    """Gives the job's log, as step: (loss, rows)."""
     job = [Path(__file__).with_name("pretrain.py"), folder, folder / run, f"--steps={STEPS}"]
-    job += [f"--rendezvous=file://{folder}/ranks-{ranks}", *([f"--kill-at={kill_at}"] if kill_at else [])]
-    settings = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    ended = subprocess.run(launcher + job, env=os.environ | settings, capture_output=True, text=True)
-    as_planned = "SIGKILL" in ended.stderr if kill_at else ended.returncode == 0
-    if not as_planned:
-        sys.exit(f"The job on {ranks} rank(s) did not end as planned:\n{ended.stderr}")
+    launch(ranks, folder, job + ([f"--kill-at={kill_at}"] if kill_at else []), killed=bool(kill_at))
 
     logs = [(folder / run / f"rank-{rank}-of-{ranks}.jsonl").read_text().splitlines() for rank in range(ranks)]
     steps = [[json.loads(line) for line in lines] for lines in zip(*logs, strict=True)]

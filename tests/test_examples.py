@@ -32,6 +32,13 @@ def test_pretraining_killed_on_2_ranks_and_resumed_on_3_equals_a_run_on_1(tmp_pa
     assert "3 ranks, resumed" in (tmp_path / "resume.svg").read_text()
 
 
+def test_a_spike_is_traced_to_its_shard_and_the_run_goes_on_without_it_on_other_ranks():
+    output = output_of("steer.py")
+    assert "whose prose came from 1.jsonl.\nResumed at step 40 on 3 ranks, and served 0 pieces" in output
+    assert f"{12 * (50 * 32 + 20 * 64):,} different tokens of {12 * (50 * 32 + 20 * 64):,}." in output
+    assert "has 50% of" not in output
+
+
 def test_chat_fine_tuning_evaluates_exactly_on_2_ranks_and_resumes_to_the_same_loss_on_3(tmp_path):
     first, _ = on_ranks(2, main_of, "chat.py", str(tmp_path))
     assert first["chats evaluated"] == 37

@@ -69,6 +69,23 @@ def files(**options):
     return plait.read(paths, columns=["text"], on_error="skip", **options).shuffle(window=8)
 
 
+def without_some(size):
+    return numbered(size).exclude(rows={"from_rows": [*range(0, size, 3), *range(10, 20)]})
+
+
+def tokens_without_some():
+    return documents(LENGTHS).exclude(rows={"from_rows": range(0, 320, 3)})
+
+
+def three_packs(rows, length):
+    inputs = {"concat": rows, "best_fit": rows, "indexed": rows.index()}
+    packs = {
+        name: each.shuffle().repeat().pack(length, method=name.replace("indexed", "concat"))
+        for name, each in inputs.items()
+    }
+    return summed(plait.mix(packs, dict.fromkeys(packs, 1)))
+
+
 class Counting:
     at = 0
 
@@ -151,13 +168,25 @@ PIPELINES = {
     "tokens, bos": lambda: tokens("llmc.bin", bos=9),
     "tokens, length": lambda: tokens("raw.bin", dtype="uint8", length=2),
     "tokens, 2-D": lambda: tokens("rows.npy"),
+    "excluded": lambda: without_some(5000).shuffle(window=300).repeat(),
+    "excluded, finite": lambda: without_some(60).shuffle(),
+    "excluded, indexed pack": lambda: summed(tokens_without_some().index().shuffle().repeat().pack(6)),
+    "excluded later, finite": lambda: without_some(90).shuffle(),
+    "excluded later, packs": lambda: three_packs(tokens_without_some(), 6),
+    "longer": lambda: three_packs(documents(LENGTHS), plait.Schedule({0: 6, 2: 13, 200: 30}, unit="tokens")),
+    "steered": lambda: plait.mix({"a": kept(), "b": rows(5000)}, {"a": 3, "b": 1}),
+    "label through pack": lambda: summed(
+        plait.mix({"a": documents(LENGTHS), "b": documents([9] * 40)}, label="n").pack(6, columns=["input_ids", "n"])
+    ),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
 OPTIONS = {"second epoch": {"last": "drop"}}
-# What ran before, for two steps of twice the size. Its "b" is retired since.
+# What ran before, for two steps of twice the size. Its "b" is retired since, or rows are excluded.
 EARLIER = {
     "changed": lambda: plait.mix({"a": rows(), "b": rows(5000)}, {"a": 3, "b": 1}),
     "streaming, changed": lambda: plait.mix({"a": kept(), "b": kept(5000)}, {"a": 3, "b": 1}),
+    "excluded later, finite": lambda: numbered(90).shuffle(),
+    "excluded later, packs": lambda: three_packs(documents(LENGTHS), 6),
 }
 
 
@@ -167,6 +196,11 @@ def sample_of(name):
         for loader in ranks:
             loader.seek(2)
             loader.set_epoch(1)
+    if name == "steered":
+        for loader in ranks:
+            loader.seek(2)
+            loader.set_weights({"a": 0.1, "b": 0.7})
+            loader.skip(5)
     if name in EARLIER:
         earlier = loaders(EARLIER[name](), 16, 2, seed=7, lanes=4)
         run(earlier, 2)

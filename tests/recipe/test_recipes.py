@@ -385,3 +385,29 @@ def test_registered_classes_serve_as_sources_steps_and_collates():
     assert list(load(recipe % 2)) == [[1, 1.5], [2]]
     with pytest.raises(plait.ConfigError, match="line 4: scaled failed: ZeroDivisionError"):
         load(recipe % 0)
+
+
+def test_a_recipe_says_schedules_and_exclusions(tmp_path):
+    (tmp_path / "web").mkdir()
+    for name in "web/0", "web/1", "web/2", "code":
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name} {number}\n" for number in range(50)))
+    (tmp_path / "recipe.yaml").write_text("""
+global_batch_size: {0: 4, 8: 8, unit: rows}
+sources:
+  web: {path: web, exclude: {files: [1.txt], rows: {./web/2.txt: [17, 40]}}}
+  2024: code.txt
+steps: [{tokenize: bytes}, index, shuffle, repeat, {pack: {length: {0: 8, 3: 16}}}]
+mix:
+  weights: {unit: tokens, 0: {web: 1, 2024: 0}, 2e2: {web: 1, 2024: 1}}
+""")
+    web = plait.read(tmp_path / "web").exclude(files=[tmp_path / "web/1.txt"], rows={"2.txt": [17, 40]})
+    sources = {
+        name: rows.tokenize("bytes").index().shuffle().repeat().pack(plait.Schedule({0: 8, 3: 16}))
+        for name, rows in {"web": web, "2024": plait.read(tmp_path / "code.txt")}.items()
+    }
+    weights = plait.Schedule({0: {"web": 1, "2024": 0}, 200: {"web": 1, "2024": 1}}, unit="tokens")
+    ours = plait.Loader(
+        plait.mix(sources, weights), plait.Schedule({0: 4, 8: 8}, unit="rows"), steps=9, format="python"
+    )
+    loaded = plait.load(tmp_path / "recipe.yaml", steps=9, format="python")
+    assert list(loaded) == list(ours) and loaded.state_dict() == ours.state_dict()

@@ -69,6 +69,24 @@ def test_a_large_source_keeps_its_windows_through_a_load(wide, monkeypatch, stre
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("kind", ["rows", "streaming", "indexed"])
+def test_new_weights_every_ten_steps_decode_no_block_twice(tmp_path, monkeypatch, kind, prefetch):
+    def source(name):
+        pq.write_table(pa.table({"input_ids": [[1] * 50] * 9000}), tmp_path / f"{name}.parquet", row_group_size=100)
+        rows = plait.read(tmp_path / f"{name}.parquet")
+        rows = (rows.index() if kind == "indexed" else rows).shuffle(window=200).repeat()
+        return rows if kind == "rows" else rows.pack(64)
+
+    data = plait.mix({name: source(name) for name in "abc"}, dict.fromkeys("abc", 1))
+    decodes = calls(monkeypatch, FileSource, "decode")
+    with plait.Loader(data, 16, lanes=2, steps=400, prefetch=prefetch, memory=2**21) as loader:
+        for _ in loader:
+            if loader.step % 10 == 0:
+                loader.set_weights({"a": 1, "b": loader.step % 70 / 20 + 0.1, "c": 2})
+    assert len(set(decodes)) == len(decodes) > 60
+
+
 def test_seeks_across_a_large_source_do_not_pile_up_windows(wide):
     before = arrow_bytes()
     with plait.Loader(wide.shuffle(window=400).repeat(), 16, lanes=4, prefetch=0, memory=2**27) as loader:

@@ -1,4 +1,4 @@
-"""A step: an immutable description of one stage of a pipeline, and what is known of it before it runs."""
+"""A step: an immutable description of one operation of a pipeline, and what is known of it before it runs."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from plait.core.schedule import Schedule
 from plait.dataset import Dataset, from_rows
 from plait.errors import ConfigError, PlaitError, suggest
 from plait.recipe import registry
@@ -123,8 +124,10 @@ def _by_name(name: str, given: Value | None, known: Mapping[str, inspect.Paramet
 
 def _argument(function: registry.Function, parameter: inspect.Parameter | None, value: Value) -> Any:
     plain = value.plain()
-    if parameter is None:
+    if parameter is None or function is Dataset.exclude:  # which knows files by the ends of their paths
         return plain
+    if function is Dataset.pack and parameter.name == "length" and value.is_dict:
+        return schedule_of(value)
     if function is Dataset.filter:
         with value.locate_errors():
             return expression_of(plain)
@@ -136,6 +139,17 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
         local = _resolved(value, plain)
         return local if os.path.exists(local) or plain.endswith(".json") or plain[:1] == "." else plain
     return plain
+
+
+def schedule_of(value: Value) -> Schedule:
+    """From `count: value` pairs, and perhaps `unit: rows` or `unit: tokens` among them."""
+    entries = {}
+    for count, each in zip(value.plain(), value.entries("A schedule").values(), strict=False):
+        # A source's name is text, even if it looks like a number.
+        entries[count] = {name: one.plain() for name, one in each.entries("").items()} if each.is_dict else each.plain()
+    unit = entries.pop("unit", "steps")
+    with value.locate_errors():
+        return Schedule(entries, unit=unit)
 
 
 def _resolved(value: Value, path: Any) -> Any:

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from plait.core import name_of
-from plait.core.schedule import Schedule
 from plait.dataset import Dataset, PathLike, mix, read
 from plait.errors import ConfigError, one_of, suggest, whole_number
 from plait.loader.batches import FORMATS
 from plait.loader.loader import Loader
 from plait.recipe import registry
-from plait.recipe.calls import Call, call_of, named_call, parameters
+from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of
 from plait.recipe.document import Value, read_document, refuse_others
 
 # A recipe's key for each of Loader's arguments. `steps` means the list of steps there, so it becomes max_steps.
@@ -126,20 +125,23 @@ def _member(
         refuse_others(entries, "A mix", _MIX_KEYS)
         return _mix(where, entries, path, shared)
     steps = _steps(entries.pop("steps")) if "steps" in entries else shared
+    if "exclude" in entries and len(entries) > 1:  # alone, it is the name of a registered source
+        given = entries.pop("exclude")
+        steps = [call_of("exclude", Dataset.exclude, given, given, skip=1), *steps]
     return SourceRecipe(path, _opener(where, entries), steps)
 
 
 def _opener(where: Value, entries: dict[str, Value]) -> Call:
     options = list(parameters(read, 1))
     if "path" in entries:
-        refuse_others(entries, "This source", ["path", "weight", "steps", *options])
+        refuse_others(entries, "This source", ["path", "weight", "steps", "exclude", *options])
         parts = {"paths" if key == "path" else key: value for key, value in entries.items()}
         return call_of("read", read, where, parts)
     for key, value in entries.items():
         with value.locate_errors():
             function = registry.find(key, registry.SOURCES)
         if function is not None:
-            refuse_others(entries, "This source", [key, "weight", "steps"])
+            refuse_others(entries, "This source", [key, "weight", "steps", "exclude"])
             return call_of(key, function, value, value)
     keys = ["path", "weight", "steps", "sources", *options, *registry.names(registry.SOURCES)]
     refuse_others(entries, "A source", keys)
@@ -173,12 +175,7 @@ def _weights(value: Value) -> Any:
     entries = value.entries("weights")
     if not any(each.is_dict for each in entries.values()):
         return {name: each.plain() for name, each in entries.items()}
-    phases = {
-        step: {name: weight.plain() for name, weight in each.entries("A step's weights").items()}
-        for step, each in zip(value.plain(), entries.values(), strict=False)
-    }
-    with value.locate_errors():
-        return Schedule(phases)
+    return schedule_of(value)
 
 
 def _steps(value: Value | None) -> list[Call]:
@@ -199,6 +196,8 @@ def _option(name: str, value: Value) -> Any:
     plain = value.plain()
     if name == "collate" and plain is not None:
         return named_call(value, "collate", registry.COLLATES).with_arguments()
+    if name == "global_batch_size" and value.is_dict:
+        return schedule_of(value)
     with value.locate_errors():  # the commands override these two options, so no Loader would check them
         if name == "format":
             one_of("format", plain, FORMATS)

@@ -78,7 +78,8 @@ def _parts_of(name: str, parts: list[FileRows]) -> list[FileRows]:
         by_path[listing.absolute(part.file)].append(part)
     if (path := listing.absolute(name)) in by_path:
         return by_path[path]
-    paths = [path for path in by_path if path.endswith(f"/{name}")]
+    end = "/" + posixpath.normpath(name).replace("../", "")
+    paths = [path for path in by_path if path.endswith(end)]
     if len(paths) > 1:
         raise ConfigError(f"{name} could be {paths[0]} or {paths[1]}. Give more of its path.")
     return by_path[paths[0]] if paths else []

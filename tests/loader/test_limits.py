@@ -1,0 +1,106 @@
+"""Mixes, seeks and resumes at their edges."""
+
+import json
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+from checker import column, loaders, numbered, resumed, run, saved
+
+import plait
+from plait import ConfigError, DataError, StateError
+
+pytestmark = pytest.mark.filterwarnings("ignore:The weights of this mix", "ignore:This mix has no weights")
+
+
+@pytest.mark.parametrize("repeats_first", [False, True])
+def test_a_filter_that_keeps_one_short_run_of_rows_goes_on(repeats_first):
+    rows, test = numbered(100_000).shuffle(), pc.field("id") < 500
+    data = rows.repeat().filter(test) if repeats_first else rows.filter(test).repeat()
+    assert len(run(loaders(data, 16, 1), 600)) == 600
+
+
+def test_a_filter_that_keeps_nothing_is_still_an_error():
+    with pytest.raises(DataError, match="has given nothing"):
+        run(loaders(numbered(50).shuffle().filter(lambda row: False).repeat(), 2, 1), 1)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_finite_mix_that_has_served_its_short_last_batch_ends_when_a_source_is_retired(streaming):
+    a, b = (rows.filter(bool) if streaming else rows for rows in (numbered(9), numbered(10, 100)))
+    ranks = loaders(plait.mix({"a": a, "b": b}), 8, 1)
+    assert [len(batch["id"]) for batch in run(ranks, 3)] == [8, 8, 3]
+    end, *next_epoch = run(resumed(saved(ranks), plait.mix({"a": a}), 8, 2), 3, epochs=2)
+    assert end is None and column(next_epoch) == list(range(9))
+
+
+def test_a_paused_repeated_source_of_a_finite_inner_mix_cannot_get_a_weight():
+    def pipeline(weight):
+        inner = plait.mix({"a": numbered(30), "b": numbered(9, 100).repeat()}, {"a": 1, "b": weight})
+        return plait.mix({"inner": inner, "c": numbered(9, 200).repeat()}, {"inner": 1, "c": 1})
+
+    run(ranks := loaders(pipeline(0), 8, 1, lanes=4), 2)
+    with pytest.raises(StateError, match="as a source of the outer mix"):
+        resumed(saved(ranks), pipeline(1), 8, 1)
+    with_b = {"inner": plait.mix({"a": numbered(30)}), "b": numbered(9, 150).repeat(), "c": numbered(9, 200).repeat()}
+    assert 150 in column(run(resumed(saved(ranks), plait.mix(with_b, dict.fromkeys(with_b, 1)), 8, 1), 3))
+
+
+def test_a_run_of_many_lanes_that_is_left_with_a_finite_source_gets_advice_that_works():
+    sources = {"a": numbered(400).shuffle(), "b": numbered(90, 1000).shuffle().repeat()}
+    before = run(ranks := loaders(plait.mix(sources, {"a": 1, "b": 1}), 16, 1), 2)
+    with pytest.raises(StateError, match=r"16 lanes.*Keep a repeated source in the mix, with however small a weight"):
+        resumed(saved(ranks), plait.mix({"a": sources["a"]}), 16, 1)
+    rest = run(resumed(saved(ranks), plait.mix(sources, {"a": 1, "b": 1e-9}), 16, 1, steps=30), 99)
+    assert sorted(n for n in column(before + rest) if n < 1000) == list(range(400))
+
+
+def test_a_late_seek_in_a_long_schedule_gives_what_reading_on_gives():
+    random, names = np.random.default_rng(1), [f"s{number}" for number in range(6)]
+    weights = plait.Schedule({3000 * n + n % 7: dict(zip(names, random.random(6), strict=True)) for n in range(30)})
+    data = plait.mix({name: numbered(10**5).repeat() for name in names}, weights)
+    expected = [row["id"] for row in data.head(90_000)]
+    (loader,) = loaders(data, 1, 1)
+    loader.seek(89_990)
+    assert column(run([loader], 10)) == expected[-10:]
+
+
+@pytest.mark.parametrize("lanes", [3, 96])
+def test_the_passes_of_all_lanes_are_counted_exactly_through_changes(lanes):
+    data = plait.mix({name: numbered(1000).shuffle().repeat() for name in "abc"})
+    (loader,) = loaders(data, 192, 1, lanes=lanes)
+    for step in range(1, 9):
+        run([loader], step)
+        loader.set_weights({"a": step % 3, "b": 0.3, "c": step % 2 / 7})
+    assert all(each["passes"] == each["rows"] / 1000 for each in loader.stats()["sources"].values())
+
+
+def test_a_run_has_at_most_2_to_the_60_rows():
+    (loader,) = loaders(numbered(10).shuffle().repeat(), 64, 1)
+    for call in loader.seek, loader.skip:
+        with pytest.raises(ConfigError, match=r"at most 2\*\*60 rows or tokens"):
+            call(2**57)
+    loader.seek(2**54)
+    assert len(next(iter(loader))["id"]) == 64
+    with pytest.raises(ConfigError, match=r"more than 2\*\*60 rows"):
+        numbered(10).repeat(10**18)
+
+
+@pytest.mark.parametrize(("add", "most"), [(lambda rows: rows.map(dict), 250), (lambda rows: rows.filter(bool), 125)])
+def test_the_longest_pipeline_runs_and_a_longer_one_is_refused(add, most):
+    data = numbered(4)
+    for _ in range(most):
+        data = add(data)
+    assert sorted(column(run(loaders(data.shuffle(), 4, 1), 1))) == [0, 1, 2, 3]
+    with pytest.raises(ConfigError, match="250 steps in a row"):
+        add(data)
+
+
+def test_a_state_may_hold_numpy_s_numbers():
+    data = plait.mix({"a": numbered(50).filter(bool).repeat(), "b": numbered(9).repeat()}, {"a": 0.3, "b": 1})
+    run(ranks := loaders(data, 8, 1), 2)
+    state = json.loads(json.dumps(ranks[0].state_dict()), parse_int=np.int64, parse_float=np.float64)
+    state["cursors"] = np.array(state["cursors"])
+    assert run(resumed(state, data, 8, 1), 2) == run(ranks, 2)
+    with pytest.raises(StateError, match="damaged"):
+        resumed({**state, "step": object()}, data, 8, 1)
