@@ -13,6 +13,7 @@ from plait import ConfigError, DataError, StateError
 pytestmark = pytest.mark.filterwarnings("ignore:The weights of this mix", "ignore:This mix has no weights")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeats_first", [False, True])
 def test_a_filter_that_keeps_one_short_run_of_rows_goes_on(repeats_first):
     rows, test = numbered(100_000).shuffle(), pc.field("id") < 500
@@ -35,15 +36,15 @@ def test_a_finite_mix_that_has_served_its_short_last_batch_ends_when_a_source_is
 
 
 def test_a_paused_repeated_source_of_a_finite_inner_mix_cannot_get_a_weight():
-    def pipeline(weight):
+    def pipeline(weight, **more):
         inner = plait.mix({"a": numbered(30), "b": numbered(9, 100).repeat()}, {"a": 1, "b": weight})
-        return plait.mix({"inner": inner, "c": numbered(9, 200).repeat()}, {"inner": 1, "c": 1})
+        sources = {"inner": inner, "c": numbered(9, 200).repeat(), **more}
+        return plait.mix(sources, dict.fromkeys(sources, 1))
 
     run(ranks := loaders(pipeline(0), 8, 1, lanes=4), 2)
-    with pytest.raises(StateError, match="as a source of the outer mix"):
+    with pytest.raises(StateError, match="add the repeated source once more to the outer mix"):
         resumed(saved(ranks), pipeline(1), 8, 1)
-    with_b = {"inner": plait.mix({"a": numbered(30)}), "b": numbered(9, 150).repeat(), "c": numbered(9, 200).repeat()}
-    assert 150 in column(run(resumed(saved(ranks), plait.mix(with_b, dict.fromkeys(with_b, 1)), 8, 1), 3))
+    assert 100 in column(run(resumed(saved(ranks), pipeline(0, b=numbered(9, 100).repeat()), 8, 1), 3))
 
 
 def test_a_run_of_many_lanes_that_is_left_with_a_finite_source_gets_advice_that_works():

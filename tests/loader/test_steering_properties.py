@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import plait
 
-pytestmark = pytest.mark.filterwarnings("ignore:By step", "ignore:The weights of this mix")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:By step", "ignore:The weights of this mix")]
 
 NAMES, DOCUMENTS, FIRST_LENGTH = ("a", "b"), 90, 4
 LENGTHS = [[(row * 7 + shift) % 11 + 30 * (row % 17 == 0) for row in range(DOCUMENTS)] for shift in (0, 3)]

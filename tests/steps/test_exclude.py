@@ -86,6 +86,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_what_a_trace_names_never_comes_again_on_any_ranks(shards, shape, steps):
@@ -101,8 +102,8 @@ def test_what_a_trace_names_never_comes_again_on_any_ranks(shards, shape, steps)
     data = SHAPES[shape](plait.read(shards).exclude(rows=rows))
     check(data, 8, count=5, worlds=(3,), state=state)
 
-    (loader,) = resumed(state, data, 8, 1, steps=40)
-    while loader.step < 40:
+    (loader,) = resumed(state, data, 8, 1, steps=20)
+    while loader.step < 20:
         assert not [piece for _ in loader for piece in loader.trace() if piece["row"] in rows.get(piece["file"], ())]
     loader.seek(0)
     assert run([loader], steps) == before

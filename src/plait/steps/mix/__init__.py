@@ -162,6 +162,11 @@ class Mix(Step):
         # Gaps would put the steps out of time with the positions, and new weights could then not be placed.
         in_time = context.clock is None or not any(each.gaps for each in indexed)
         if self.traits.indexed and len(indexed) == len(bound) and in_time:
+            if context.path and len(phases) > 1 and not mixing.endless:
+                raise StateError(
+                    f"The mix {name_of(context.path)!r} was finite when this epoch began, so it cannot become endless "
+                    "now. Leave its weights as they were, and add the repeated source once more to the outer mix."
+                )
             return indexed_mix(mixing, indexed)
         if self.options.by == "tokens":  # it looks at the lengths of the same rows again and again
             bound = [each.then(Rows.decoded) for each in bound]

@@ -63,16 +63,18 @@ class _Skipping(Reader):
 
     def _kept(self, start: int, tokens: int) -> tuple[Ints, Ints, list[Located]]:
         """Runs of so many kept tokens or more: where each starts in the lane, and where among the kept tokens."""
-        packing, starts, sizes, held, wasted = self._packing, [], [], [], 0
+        packing, edges, held, wasted = self._packing, [], [], 0
         while tokens > 0:
             stop = start + max(tokens, min(wasted, _MOST_EXCLUDED))
             found = packing.located(self._pass, Requests(*np.array([[self._lane], [start], [stop]])))
             kept = ~packing.skipped.holds(found.documents.rows[found.which])
-            runs = (start + offsets_of(found.sizes))[np.diff(kept, prepend=False, append=False)]
-            starts.append(runs[::2])
-            sizes.append(runs[1::2] - runs[::2])
-            held += [found] * bool(len(runs))
-            tokens, wasted, start = tokens - int(sizes[-1].sum()), 0 if len(runs) else wasted + stop - start, stop
+            edges.append((start + offsets_of(found.sizes))[np.diff(kept, prepend=False, append=False)])
+            held += [found] * bool(kept.any())
+            tokens, wasted = tokens - int(found.sizes[kept].sum()), 0 if kept.any() else wasted + stop - start
+            start = stop
             if wasted > STARVED_PASSES * packing.totals.tokens:
                 raise all_excluded(self._context, self._lane)
-        return np.concatenate(starts), offsets_of(np.concatenate(sizes)), held
+        # Runs that touch are joined, or a document would be cut in two wherever a request happened to end.
+        points, times = np.unique(np.concatenate(edges), return_counts=True)
+        starts, stops = points[times == 1].reshape(-1, 2).T
+        return starts, offsets_of(stops - starts), held
