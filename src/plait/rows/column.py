@@ -40,6 +40,11 @@ class Column:
     def to_list(self) -> list[Any]:
         return pylist(self.arrow())
 
+    def as_written(self) -> list[Any]:
+        """Each row's value as its author wrote it, as far as that is known. Typed values lose the nulls in their
+        structs, since a schema adds those to give every struct the same keys."""
+        return [without_nulls(value) for value in self.to_list()]
+
     def lengths(self) -> Ints:
         """The length of each row's list, and -1 where it has none."""
         if not is_list(self.dtype):
@@ -90,3 +95,9 @@ def pylist(array: pa.Array, first_row: int = 0) -> list[Any]:
         what = "its text is not UTF-8" if isinstance(error, UnicodeError) else f"Python has no such {array.type}"
         raise RowError(first_row + row, f"{what} ({error}).") from None
     return values
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -37,7 +37,7 @@ class ApplyChat(RowWise):
         def apply(rows: Rows) -> Rows:
             rows = rows.decoded()
             with context.locate_errors(rows):
-                inputs = {name: self.column(rows, name).to_list() for name in self.tokenizer.columns}
+                inputs = {name: self.column(rows, name).as_written() for name in self.tokenizer.columns}
                 ids, labels, cut = self.tokenizer.encode(inputs)
             origins = rows.origins.copy()
             origins.cut[:] += np.repeat(cut, origins.counts())

@@ -175,16 +175,8 @@ def _messages(column: str, value: Any, role: str | None) -> list[dict[str, Any]]
         return [{"role": role, "content": value}]
     if not isinstance(value, list) or not value:
         raise ValueError(f"{column!r} must be {'text or ' if role else ''}a list of messages, not {value!r:.80}")
-    messages = [_without_nulls(message) for message in value]
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(value, 1):
         has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
         if not has_role or not ("content" in message or "tool_calls" in message):
             raise ValueError(f"message {number} of {column!r} needs a 'role' and a 'content': {message!r:.80}")
-    return messages
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drops keys whose value is None: Arrow adds them to give all messages, or all tool calls, the same keys."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+    return value
