@@ -121,6 +121,8 @@ class Dataset:
         max_length: int | None = None,
         truncate: str = "right",
         template: str | None = None,
+        tools: str | None = "tools",
+        variables: str | None = "chat_template_kwargs",
     ) -> Dataset:
         """Applies a chat template. Adds `input_ids`, and `labels` that are -100 outside the responses."""
         from plait.tokenizers.chat import Chat
@@ -133,6 +135,8 @@ class Dataset:
             max_length=max_length,
             truncate=truncate,
             template=template,
+            tools=tools,
+            variables=variables,
         )
         return Dataset(ApplyChat(self._step, chat))
 

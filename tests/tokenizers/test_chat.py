@@ -256,7 +256,7 @@ def test_chat_batches_are_the_same_on_any_world_size_and_after_any_resume():
     [
         (None, "must be a list of messages"),
         ([], "must be a list of messages"),
-        ([{"from": "human", "value": "Hi"}], "message 1 of 'messages' needs a 'role'"),
+        ([{"speaker": "human", "value": "Hi"}], "message 1 of 'messages' needs a 'role'"),
         (talk("Hi", None), "message 2 of 'messages' needs"),
         (
             [{"role": "user", "content": "Hi"}, {"role": "gpt", "content": "Yo"}],

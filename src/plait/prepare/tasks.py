@@ -69,7 +69,7 @@ class Writer:
         losses: Counter[str] = Counter()
         for number, (blocks, origins) in enumerate(files_of(context, reader, task.rows)):
             shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks, origins))
-            losses["dropped_tokens"] += int(origins.cut.sum())
+            losses.update(origins.losses())
         losses += losses_between(stream.fields, np.array([start], object), reader.cursor[None])
         marker = Marker(shards, +losses, reader.cursor.tolist())
         if not self.repairing:

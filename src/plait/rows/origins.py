@@ -7,7 +7,7 @@ import numpy as np
 from plait.order.hashing import Ints
 from plait.rows.ragged import RaggedArray
 
-_NAMES = ("source", "pass_", "row", "start", "stop", "cut")
+_NAMES = ("source", "pass_", "row", "start", "stop", "cut", "unlabeled")
 
 
 class _Field:
@@ -29,15 +29,21 @@ class Origins(RaggedArray):
     start = _Field()  # with `stop`, a packed piece's tokens in its document; both are -1 in a plain row
     stop = _Field()
     cut = _Field()  # the tokens that the document lost to a chat's max_length
+    unlabeled = _Field()  # 1 for a chat that has no label to train on
 
     @staticmethod
     def of(source: int, passes: Ints | int, rows: Ints) -> Origins:
         origins = Origins([np.full((len(rows), len(_NAMES)), -1)])
-        origins.source[:], origins.pass_[:], origins.row[:], origins.cut[:] = source, passes, rows, 0
+        origins.source[:], origins.pass_[:], origins.row[:] = source, passes, rows
+        origins.cut[:] = origins.unlabeled[:] = 0
         return origins
 
     def copy(self) -> Origins:
         return Origins([self.fields[0].copy()], self.bounds)
+
+    def losses(self) -> dict[str, int]:
+        """By counter: what `chat` took from these rows."""
+        return {"dropped_tokens": int(self.cut.sum()), "unlabeled_chats": int(self.unlabeled.sum())}
 
     def firsts(self) -> Origins:
         """Each row's first piece."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ class ApplyChat(RowWise):
     tokenizer: Chat
 
     def __post_init__(self) -> None:
-        self.need_columns(self.tokenizer.columns)
+        self.need_columns(self.tokenizer.columns(self.upstream.traits.columns or ()))
 
     def columns(self) -> Columns | None:
         known = self.upstream.traits.columns
@@ -34,13 +35,22 @@ class ApplyChat(RowWise):
         return f"chat({self.tokenizer.name})"
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
+        warned: set[str] = set()
+
         def apply(rows: Rows) -> Rows:
             rows = rows.decoded()
             with context.locate_errors(rows):
-                inputs = {name: self.column(rows, name).as_written() for name in self.tokenizer.columns}
-                ids, labels, cut = self.tokenizer.encode(inputs)
+                inputs = {name: self.column(rows, name).as_written() for name in self.tokenizer.columns(rows.columns)}
+                chats = self.tokenizer.encode(inputs)
+            for reason in sorted(chats.warnings.keys() - warned):
+                warned.add(reason)
+                origins, index = rows.origins.firsts(), chats.warnings[reason]
+                (place,) = context.sources[origins.source[index]][1].places([int(origins.row[index])])
+                warnings.warn(f"{place}: {reason}. Other such chats are not named.", stacklevel=1)
             origins = rows.origins.copy()
-            origins.cut[:] += np.repeat(cut, origins.counts())
-            return Rows({**rows.columns, "input_ids": column_of(ids), "labels": column_of(labels)}, origins)
+            origins.cut[:] += np.repeat(chats.cut, origins.counts())
+            origins.unlabeled[:] = np.repeat(chats.unlabeled, origins.counts())
+            added = {"input_ids": column_of(chats.ids), "labels": column_of(chats.labels)}
+            return Rows({**rows.columns, **added}, origins)
 
         return apply

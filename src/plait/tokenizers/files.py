@@ -42,13 +42,15 @@ class TokenizerFiles:
             raise ConfigError(f"The tokenizer {self.name!r} does not exist. A tokenizer is {ACCEPTED}.")
 
     def setting(self, key: str) -> Any:
-        """The chat template, or the token that tokenizer_config.json names for a role such as "eos_token"."""
-        value = self._json("tokenizer_config.json").get(key)
+        """The chat templates, or the token for a role such as "eos_token". Files rank as they do in transformers."""
+        config = self._json("tokenizer_config.json")
         if key != "chat_template":
-            return _content(value)
-        # The file outranks the setting, but is not worth a request when the setting is there.
-        path = self._find("chat_template.jinja", download=not value)
-        return path.read_text("utf-8") if path else value
+            older = {} if "added_tokens_decoder" in config else self._json("special_tokens_map.json")
+            return _content(older.get(key, config.get(key)))
+        if not (default := self._find("chat_template.jinja")):
+            return config.get(key)
+        paths = {"default": default, "tool_use": self._find("additional_chat_templates/tool_use.jinja")}
+        return {name: path.read_text("utf-8") for name, path in paths.items() if path}
 
     def fallback_token(self, role: str) -> Any:
         """The token's id or text, for a role that tokenizer_config.json leaves to a class in transformers."""
@@ -62,11 +64,11 @@ class TokenizerFiles:
         except (OSError, msgspec.DecodeError) as error:
             raise ConfigError(f"{path} cannot be read: {error}. Fix it or remove it.") from error
 
-    def _find(self, file: str, download: bool = True) -> Path | None:
-        path = self.main.with_name(file)
+    def _find(self, file: str) -> Path | None:
+        path = self.main.parent / file
         if path.is_file():
             return path
-        if self._repo is None or not download:
+        if self._repo is None:
             return None
         snapshot = self.main.parent  # <repo>/snapshots/<commit>: the other files must be of the same commit
         if (snapshot.parents[1] / ".no_exist" / snapshot.name / file).exists():

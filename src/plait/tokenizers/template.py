@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import datetime
 import functools
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -16,13 +17,13 @@ import jinja2.meta
 import jinja2.sandbox
 
 from plait.errors import ConfigError
+from plait.tokenizers.messages import Message
 
-Message = dict[str, Any]
 Span = tuple[int, int]  # characters
+Variables = dict[str, Any]  # what a row gives the template beside its messages
 
 # Markers that are written into the text and found again. Unicode reserves U+FDD0 for such private use.
 _EDGE, _STAND_IN = "\ufdd0plait-edge\ufdd0", "\ufdd0plait-response\ufdd0"
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 # Templates that print today's date get this one, or a resumed run would see other tokens.
 _TODAY = datetime.datetime(2025, 1, 1)
 
@@ -42,69 +43,80 @@ class Template:
             raise ConfigError("The chat template uses eos_token, but the tokenizer names none. Write it out instead.")
         self.source = source
         self.tokens = {role: text for role, text in found.items() if text is not None}
+        self.takes_tools = "tools" in used
         self._specials = specials
         self._tagged = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source) is not None
         self._prompts = "add_generation_prompt" in used
 
-    def apply(self, messages: list[Message]) -> tuple[str, list[Span]]:
-        """The chat's text, and where the responses are in it."""
-        messages = [_with_reasoning_aliases(message) for message in messages]
-        text = self._render(messages)
-        if self._tagged:
-            parts, edges = text.split(_EDGE), [0]
-            for part in parts[:-1]:
-                edges.append(edges[-1] + len(part))
-            return "".join(parts), list(zip(edges[1::2], edges[2::2], strict=True))
+    def apply(self, messages: list[Message], variables: Variables, masked: Set[int]) -> tuple[str, list[Span]]:
+        """The chat's text, and where the responses are in it, apart from the messages whose indices are `masked`."""
+        marked = self._render(messages, variables)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        return text, [self._response(messages, index, text) for index in turns]
+        if not self._tagged:
+            return marked, [self._response(messages, variables, each, marked) for each in turns if each not in masked]
+        parts = marked.split(_EDGE)
+        edges = list(itertools.accumulate(map(len, parts[:-1])))
+        text, spans = "".join(parts), list(zip(edges[::2], edges[1::2], strict=True))
+        if len(spans) == len(turns):
+            return text, [span for span, turn in zip(spans, turns, strict=True) if turn not in masked]
+        for turn in masked:  # a turn may have several tagged parts, or none
+            start, stop = self._response(messages, variables, turn, text)
+            spans = [span for span in spans if span[1] <= start or stop <= span[0]]
+        return text, spans
 
-    def _response(self, messages: list[Message], index: int, text: str) -> Span:
+    def _response(self, messages: list[Message], variables: Variables, index: int, text: str) -> Span:
         """A response is what the model would write: from the prompt for its turn to the end of that turn."""
-        before = self._prefix(messages[:index], text, prompt=True) if self._prompts and index else None
-        through = len(text) if index == len(messages) - 1 else self._prefix(messages[: index + 1], text)
+        before = self._prefix(messages[:index], variables, text, prompt=True) if self._prompts and index else None
+        through = len(text) if index == len(messages) - 1 else self._prefix(messages[: index + 1], variables, text)
+        if through is not None and self._open_ended:
+            through = self._past_special(text, through)
         if before is None or through is None:
-            start, stop = self._by_stand_in(messages, index, text)
+            start, stop = self._by_stand_in(messages, variables, index, text)
             before, through = start if before is None else before, stop if through is None else through
         turn = text[before:through].rstrip()  # the line break after an end-of-turn token is not the model's
         return before, before + len(turn) if turn.endswith(self._specials) else through
 
-    def _prefix(self, messages: list[Message], text: str, prompt: bool = False) -> int | None:
+    @functools.cached_property
+    def _open_ended(self) -> bool:
+        """Whether it writes nothing after a response. The next role's token then ends the turn, as in GLM."""
+        try:
+            text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}], {})
+        except Exception:  # a template may refuse this chat and take the user's
+            return False
+        return text.rstrip().endswith(_STAND_IN)
+
+    def _past_special(self, text: str, at: int) -> int:
+        """The end of the special token that comes next, after any whitespace, or `at` if none does."""
+        rest = text[at:].lstrip()
+        ending = max(filter(rest.startswith, self._specials), key=len, default="")
+        return len(text) - len(rest) + len(ending) if ending else at
+
+    def _prefix(self, messages: list[Message], variables: Variables, text: str, prompt: bool = False) -> int | None:
         """The length of a shorter chat, or None if the template does not write it as the start of `text`."""
         try:
-            part = self._render(messages, prompt)
+            part = self._render(messages, variables, prompt).replace(_EDGE, "")
         except jinja2.TemplateError:
             return None
         return len(part) if text.startswith(part) else None
 
-    def _by_stand_in(self, messages: list[Message], index: int, text: str) -> Span:
+    def _by_stand_in(self, messages: list[Message], variables: Variables, index: int, text: str) -> Span:
         """For templates that rewrite earlier turns: swaps a response for a marker, and sees what changes."""
         swapped = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
-        head, found, tail = self._render(swapped).partition(_STAND_IN)
+        head, found, tail = self._render(swapped, variables).replace(_EDGE, "").partition(_STAND_IN)
         if not found:
             raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
         start = _common_prefix_length(text, head)
         stop = len(text) - _common_prefix_length(text[start:][::-1], tail[::-1])
-        rest = text[stop:].lstrip()
-        ending = max((token for token in self._specials if rest.startswith(token)), key=len, default="")
-        return start, len(text) - len(rest) + len(ending)
+        return start, self._past_special(text, len(text) - len(text[stop:].lstrip()))
 
-    def _render(self, messages: list[Message], prompt: bool = False) -> str:
-        return _compile(self.source).render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=prompt, **self.tokens
-        )
+    def _render(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str:
+        given = {"tools": None, "documents": None, **self.tokens, **variables}
+        return _compile(self.source).render(given, messages=messages, add_generation_prompt=prompt)
 
 
 def _common_prefix_length(one: str, other: str) -> int:
     most = min(len(one), len(other))
     return bisect.bisect_left(range(1, most + 1), True, key=lambda size: one[:size] != other[:size])
-
-
-def _with_reasoning_aliases(message: Message) -> Message:
-    """Templates read a model's reasoning under different names."""
-    for key in _REASONING:
-        if key in message:
-            return {"thinking": message[key], **message, "reasoning_content": message[key]}
-    return message
 
 
 class _Generation(jinja2.ext.Extension):

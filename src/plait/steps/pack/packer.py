@@ -82,6 +82,7 @@ class Packer:
         origins = Origins(documents.origins.take(which).fields, bounds)
         origins.start[:], origins.stop[:] = starts, starts + sizes
         origins.cut[:] *= starts == 0  # a document's loss counts once, with its first piece
+        origins.unlabeled[:] *= starts == 0
         room = self.length - sizes_of(offsets_of(sizes)[bounds])
         padded = np.flatnonzero(room)
         pad_at, pad_sizes = bounds[padded + 1], room[padded]  # a piece of padding ends each row with room
