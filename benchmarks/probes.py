@@ -164,3 +164,26 @@ def long_run(count=36_000, batch_size=64):
     third = len(samples) // 3
     early, late = np.max(samples[:third], axis=0).tolist(), np.max(samples[-third:], axis=0).tolist()
     return {"growth": late[0] / early[0] - 1, "threads": late[1] - early[1], "files": late[2] - early[2]}
+
+
+def write_chats():
+    from benchmarks.loaders import chat
+
+    chat.write()
+    return {}
+
+
+def chats(loader, template=None, **settings):
+    """One pass over the chats. `template` is the path of another chat template."""
+    import psutil
+
+    from benchmarks.loaders import chat
+    from benchmarks.speed import cpu_seconds, memory
+
+    run = getattr(chat, loader)(template and Path(template).read_text(), **settings)
+    cpu, start = cpu_seconds(), time.perf_counter()
+    batches = [(count, time.perf_counter() - start, memory(psutil.Process())) for count in run()]
+    counts, times, sizes = zip(*batches, strict=True)
+    tokens, cpu = sum(counts), cpu_seconds() - cpu
+    figures = {"speed": tokens / times[-1], "cpu": cpu / tokens, "memory": max(sizes), "first_batch": times[0]}
+    return {**figures, "tokens": tokens}

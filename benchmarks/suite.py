@@ -68,6 +68,8 @@ LITDATA_COPY = replace(LITDATA, label="litdata, own format")
 MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", 2, 0))
 NODES = speed("torchdata.nodes, by hand", "nodes:load", BY_HAND, "peers", each("threads", 0, 2))
 FASTOKENS = speed("plait, fastokens", "plait:load", engine="fastokens")
+MAP_SETTINGS = ({"workers": 2}, {"workers": 2, "batched": True}, {"batched": True})
+CHAT_MAP = Run("datasets.map", "chats", {"loader": "with_datasets"}, PEER, "peers", MAP_SETTINGS)
 
 
 def race(name, title, unit, others, times=None, share=None, **options):
@@ -145,6 +147,14 @@ BENCHMARKS = [
             Target("fill against first-fit", "fill", against=FIRST_FIT.label),
         ],
         "tokens",
+    ),
+    Benchmark(
+        "chat",
+        "Chats, tokenizers 0.23",
+        having([Run(PLAIT, "chats", {"loader": "with_plait"}), CHAT_MAP], tokenizers="0.23"),
+        [Target("speed against datasets.map", "speed", against=CHAT_MAP.label, at_least=1)],
+        "tokens",
+        before=[Run("writing chats", "write_chats", {"tokenizers": "0.23"})],
     ),
     Benchmark(
         "sources",

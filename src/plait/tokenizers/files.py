@@ -41,11 +41,14 @@ class TokenizerFiles:
         else:
             raise ConfigError(f"The tokenizer {self.name!r} does not exist. A tokenizer is {ACCEPTED}.")
 
-    def setting(self, key: str) -> Any:
+    def setting(self, key: str, specials: int) -> Any:
         """The chat templates, or the token for a role such as "eos_token". Files rank as they do in transformers."""
         config = self._json("tokenizer_config.json")
         if key != "chat_template":
-            older = {} if "added_tokens_decoder" in config else self._json("special_tokens_map.json")
+            # Beside an older config, special_tokens_map.json decides. Where the config is silent and the tokenizer
+            # has just one special token, as GPT-2 does, there is nothing to decide and so no request is made.
+            decides = "added_tokens_decoder" not in config and (key in config or specials > 1)
+            older = self._json("special_tokens_map.json") if decides else {}
             return _content(older.get(key, config.get(key)))
         if not (default := self._find("chat_template.jinja")):
             return config.get(key)

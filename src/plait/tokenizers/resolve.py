@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from plait.errors import ConfigError, PlaitError
@@ -57,7 +58,9 @@ def resolve(spec: Any) -> ResolvedTokenizer:
         return ResolvedTokenizer("bytes", backends.Bytes(), {"eos_token": 2}.get)
     if isinstance(spec, str | os.PathLike):
         files = TokenizerFiles(spec)
-        return _from_json(files.name, files.main.read_bytes, False, files.setting, files.fallback_token)
+        backend = _from_json(files.name, files.main.read_bytes, False).backend
+        setting = partial(files.setting, specials=len(backend.specials))
+        return ResolvedTokenizer(files.name, backend, setting, files.fallback_token)
     name = str(getattr(spec, "name_or_path", "") or type(spec).__name__)
     if isinstance(spec, type):
         raise ConfigError(f"{spec.__name__} is a class. Pass a tokenizer made from it.")

@@ -79,11 +79,8 @@ class Template:
     @functools.cached_property
     def _open_ended(self) -> bool:
         """Whether it writes nothing after a response. The next role's token then ends the turn, as in GLM."""
-        try:
-            text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}], {})
-        except Exception:  # a template may refuse this chat and take the user's
-            return False
-        return text.rstrip().endswith(_STAND_IN)
+        text = self._try([{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}], {})
+        return text is not None and text.rstrip().endswith(_STAND_IN)
 
     def _past_special(self, text: str, at: int) -> int:
         """The end of the special token that comes next, after any whitespace, or `at` if none does."""
@@ -93,21 +90,28 @@ class Template:
 
     def _prefix(self, messages: list[Message], variables: Variables, text: str, prompt: bool = False) -> int | None:
         """The length of a shorter chat, or None if the template does not write it as the start of `text`."""
-        try:
-            part = self._render(messages, variables, prompt).replace(_EDGE, "")
-        except jinja2.TemplateError:
-            return None
-        return len(part) if text.startswith(part) else None
+        part = self._try(messages, variables, prompt)
+        return len(part) if part is not None and text.startswith(part) else None
 
     def _by_stand_in(self, messages: list[Message], variables: Variables, index: int, text: str) -> Span:
         """For templates that rewrite earlier turns: swaps a response for a marker, and sees what changes."""
-        swapped = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
-        head, found, tail = self._render(swapped, variables).replace(_EDGE, "").partition(_STAND_IN)
-        if not found:
+        for content in _STAND_IN, [{"type": "text", "text": _STAND_IN}]:  # some templates take only a list of parts
+            swapped = [*messages[:index], {"role": "assistant", "content": content}, *messages[index + 1 :]]
+            head, found, tail = (self._try(swapped, variables) or "").partition(_STAND_IN)
+            if found:
+                break
+        else:
             raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
         start = _common_prefix_length(text, head)
         stop = len(text) - _common_prefix_length(text[start:][::-1], tail[::-1])
         return start, self._past_special(text, len(text) - len(text[stop:].lstrip()))
+
+    def _try(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str | None:
+        """Renders a chat that plait made up. The template may fail on it in any way, and still take the user's."""
+        try:
+            return self._render(messages, variables, prompt).replace(_EDGE, "")
+        except Exception:
+            return None
 
     def _render(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str:
         given = {"tools": None, "documents": None, **self.tokens, **variables}
