@@ -173,14 +173,14 @@ def write_chats():
     return {}
 
 
-def chats(loader, template=None, **settings):
-    """One pass over the chats. `template` is the path of another chat template."""
+def chats(loader, **settings):
+    """One pass over the chats."""
     import psutil
 
     from benchmarks.loaders import chat
     from benchmarks.speed import cpu_seconds, memory
 
-    run = getattr(chat, loader)(template and Path(template).read_text(), **settings)
+    run = getattr(chat, loader)(**settings)
     cpu, start = cpu_seconds(), time.perf_counter()
     batches = [(count, time.perf_counter() - start, memory(psutil.Process())) for count in run()]
     counts, times, sizes = zip(*batches, strict=True)

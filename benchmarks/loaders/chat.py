@@ -49,15 +49,15 @@ def write():
     (FOLDER / "chats.jsonl").write_text("".join(json.dumps(chat_of(texts, rng)) + "\n" for _ in range(CHATS)))
 
 
-def with_plait(template):
+def with_plait():
     """Gives a function that yields each batch's number of tokens. plait also makes labels, which the peer does not."""
     import plait
 
-    data = plait.read(FOLDER / "chats.jsonl").chat(FOLDER, template=template).select_columns(["input_ids", "labels"])
+    data = plait.read(FOLDER / "chats.jsonl").chat(FOLDER).select_columns(["input_ids", "labels"])
     return lambda: (sum(map(len, batch["input_ids"])) for batch in plait.Loader(data, ROWS))
 
 
-def with_datasets(template, workers=0, batched=False):
+def with_datasets(workers=0, batched=False):
     """The file is converted to Arrow before the clock starts."""
     import datasets
     import pyarrow.compute as pc
@@ -69,7 +69,7 @@ def with_datasets(template, workers=0, batched=False):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(FOLDER)
 
     def apply(messages, tools, **options):
-        return tokenizer.apply_chat_template(messages, tools and json.loads(tools), chat_template=template, **options)
+        return tokenizer.apply_chat_template(messages, tools and json.loads(tools), **options)
 
     def one(messages, tools):
         return {"input_ids": apply(messages, tools)["input_ids"]}

@@ -96,5 +96,6 @@ def faults(tokenizer, template, chat, tools, variables):
         "words": re.findall("(?:say|ask)[A-Z]", "".join(trained)) == said,
         "stop": stops != any("stop" in str(each.message) for each in warned),
     }
-    if not stops: print("NOSTOP", trained)
+    if not stops:
+        print("NOSTOP", trained)
     return [f"{name}: {trained} IN {tokenizer.decode(ids)[-330:]!r}" for name, holds in checks.items() if not holds]

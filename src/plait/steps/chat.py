@@ -29,19 +29,20 @@ class ApplyChat(RowWise):
         return None if known is None else {**known, "input_ids": TOKENS, "labels": TOKENS}
 
     def describe(self) -> str:
-        return f"chat({self.tokenizer.fingerprint})"
+        return f"chat({self.tokenizer.describe(self.upstream.traits.columns or ())})"
 
     def explain(self) -> str:
         return f"chat({self.tokenizer.name})"
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         warned: set[str] = set()
+        threads = min(2, context.runtime.cores)  # one renders, which holds the GIL, while the other tokenizes
 
         def apply(rows: Rows) -> Rows:
             rows = rows.decoded()
             with context.locate_errors(rows):
                 inputs = {name: self.column(rows, name).as_written() for name in self.tokenizer.columns(rows.columns)}
-                chats = self.tokenizer.encode(inputs)
+                chats = self.tokenizer.encode(inputs, threads)
             for reason in sorted(chats.warnings.keys() - warned):
                 warned.add(reason)
                 origins, index = rows.origins.firsts(), chats.warnings[reason]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-import re
+import itertools
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
@@ -12,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, RowError, import_extra, one_of, whole_number
+from plait.order.grouping import offsets_of
 from plait.rows.conventions import IGNORED
-from plait.tokenizers.backends import Encoded, IntArray
+from plait.runtime.executor import parallel_map
+from plait.tokenizers.backends import IntArray
 from plait.tokenizers.fingerprint import digest
 from plait.tokenizers.messages import Message, messages_of, tools_of, variables_of
 from plait.tokenizers.resolve import resolve
+from plait.tokenizers.spans import Span, SpanEncoder
 from plait.tokenizers.tokenizer import token_lists
 
-_CHATS_AT_ONCE = 256  # in one call to the tokenizer, which bounds the memory in flight
+_CHATS_AT_ONCE = 32  # in one call to the tokenizer; few, so that even one batch gives work to two threads
 _TOOLS, _VARIABLES, _SHAREGPT = "tools", "chat_template_kwargs", "conversations"  # the usual names of columns
 
 _CUT_OFF = "max_length cuts off all its labels. Raise max_length, change truncate=, or filter such chats out"
@@ -29,6 +31,10 @@ _NO_STOP = (
     "Pass a template= that writes the stop token with each response, and inside any {% generation %} tags"
 )
 _NO_TOOLS = "its tools are left out, since the chat template takes none. Pass another template=, or tools=None"
+_NOT_TOOLS = (
+    "its 'tools' are left out, since they are not a list of JSON schemas or such a list as JSON text. "
+    "Correct them, or pass tools=None if the column holds something else"
+)
 _ODD_WEIGHT = "a response's 'weight' is neither 0 nor 1. It is trained on as if it were 1"
 
 
@@ -38,6 +44,20 @@ class EncodedChats(NamedTuple):
     cut: IntArray  # the tokens that each row lost to max_length
     unlabeled: list[bool]  # whether each row is left without a label
     warnings: dict[str, int]  # each with the first row that it is true of
+
+
+class _Rendered(NamedTuple):
+    text: str
+    spans: list[Span]  # the characters of its responses
+    warnings: list[str]
+
+
+class _Tokenized(NamedTuple):
+    ids: IntArray
+    labels: IntArray
+    cut: int
+    unlabeled: bool
+    warnings: list[str]
 
 
 class Chat:
@@ -74,12 +94,12 @@ class Chat:
             raise ConfigError(f"{self.name} has no chat template. Use an instruction-tuned model's, or pass template=.")
         if not isinstance(source, str):
             raise ConfigError(f"template must be Jinja text, not {source!r}.")
-        specials = sorted(self._backend.specials, key=len, reverse=True)
-        self._template = Template(source, resolved.text, tuple(specials))
-        self._tool_template = Template(sources.get("tool_use", source), resolved.text, tuple(specials))
-        self._endings = tuple(specials)
-        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self._special_ids = np.array(list(self._backend.specials.values()), np.int64)
+        self._endings = tuple(self._backend.specials)
+        self._template = Template(source, resolved.text, self._endings)
+        self._tool_template = self._template
+        if "tool_use" in sources:
+            self._tool_template = Template(sources["tool_use"], resolved.text, self._endings)
+        self._encoder = SpanEncoder(self._backend)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -87,6 +107,12 @@ class Chat:
         # The usual columns of tools and variables add nothing, so that states from before they were read still load.
         named = [] if (self._tools, self._variables) == (_TOOLS, _VARIABLES) else [self._tools, self._variables]
         return digest(self._backend.fingerprint, template, self._columns, self._max_length, self._truncate, *named)
+
+    def describe(self, present: Container[str]) -> str:
+        """The fingerprint, with that of a separate template for tools if there is a column of them."""
+        if self._tool_template is self._template or self._tools is None or self._tools not in present:
+            return self.fingerprint
+        return digest(self.fingerprint, self._tool_template.source, self._tool_template.tokens)
 
     def columns(self, present: Container[str]) -> list[str]:
         """The columns to read, given those that are there. Any of them that is not there is an error."""
@@ -96,46 +122,40 @@ class Chat:
         extras = (self._tools, _TOOLS), (self._variables, _VARIABLES)
         return names + [name for name, usual in extras if name is not None and (name != usual or name in present)]
 
-    def encode(self, columns: dict[str, list[Any]]) -> EncodedChats:
+    def encode(self, columns: dict[str, list[Any]], threads: int = 1) -> EncodedChats:
         """Raises RowError for a bad row. It changes nothing on the Chat, so threads may call it at once."""
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        ids: list[IntArray] = [np.zeros(0, np.int32)]  # an empty first row gives the offsets their leading 0
-        labels, cut, unlabeled = ids.copy(), [], []
-        warnings: dict[str, int] = {}
-        for first in range(0, len(rows), _CHATS_AT_ONCE):
-            chats = [
-                self._render(i, row, warnings) for i, row in enumerate(rows[first : first + _CHATS_AT_ONCE], first)
-            ]
-            for index, (whole, is_response) in enumerate(self._tokenize(chats), first):
-                extra = max(0, len(whole) - (self._max_length or len(whole)))
-                kept = slice(extra, None) if self._truncate == "left" else slice(len(whole) - extra)
-                ids.append(whole[kept])
-                labels.append(np.where(is_response[kept], whole[kept], IGNORED))
-                cut.append(extra)
-                unlabeled.append(not is_response[kept].any())
-                if unlabeled[-1]:
-                    warnings.setdefault(_CUT_OFF if is_response.any() else _NO_LABELS, index)
-        offsets = np.cumsum([len(each) for each in ids], dtype=np.int64)
-        lists = (token_lists(np.concatenate(each), offsets) for each in (ids, labels))
-        return EncodedChats(next(lists), next(lists), np.array(cut, np.int64), unlabeled, warnings)
+
+        def some(first: int) -> list[_Tokenized]:
+            return self._tokenize([self._render(i, rows[i]) for i in range(len(rows))[first : first + _CHATS_AT_ONCE]])
+
+        chats = list(itertools.chain(*parallel_map(some, range(0, len(rows), _CHATS_AT_ONCE), threads)))
+        offsets, empty = offsets_of(np.array([len(chat.ids) for chat in chats], np.int64)), np.zeros(0, np.int32)
+        return EncodedChats(
+            token_lists(np.concatenate([empty, *(chat.ids for chat in chats)]), offsets),
+            token_lists(np.concatenate([empty, *(chat.labels for chat in chats)]), offsets),
+            np.array([chat.cut for chat in chats], np.int64),
+            [chat.unlabeled for chat in chats],
+            {warning: row for row in reversed(range(len(chats))) for warning in chats[row].warnings},
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode(ids)
 
-    def _render(self, index: int, row: dict[Any, Any], warnings: dict[str, int]) -> tuple[str, list[tuple[int, int]]]:
+    def _render(self, index: int, row: dict[Any, Any]) -> _Rendered:
+        warnings: list[str] = []
         try:
             prompt, rest = self._messages(row)
-            variables, tools = variables_of(self._variables, row.get(self._variables)), row.get(self._tools)
-            if self._tool_template.takes_tools:
-                variables.setdefault("tools", tools_of(self._tools, tools))
-            elif tools not in (None, [], "", "[]"):
-                warnings.setdefault(_NO_TOOLS, index)
+            variables = {
+                "tools": self._tools_in(row, warnings),
+                **variables_of(self._variables, row.get(self._variables)),
+            }
         except ValueError as error:
             raise RowError(index, str(error)) from None
         messages = prompt + rest
         weights = {at: each.get("weight", 1) for at, each in enumerate(messages) if each["role"] == "assistant"}
         masked = {at for at, weight in weights.items() if weight == 0 or at < len(prompt)}
-        template = self._template if variables.get("tools") is None else self._tool_template
+        template = self._template if variables["tools"] is None else self._tool_template
         try:
             text, spans = template.apply(messages, variables, masked)
         except Exception as error:
@@ -144,11 +164,23 @@ class Chat:
             seen = ", ".join(sorted({repr(message["role"]) for message in rest}))
             raise RowError(index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out")
         if any(weight not in (0, 1) for weight in weights.values()):
-            warnings.setdefault(_ODD_WEIGHT, index)
+            warnings.append(_ODD_WEIGHT)
         starts = {start for start, _ in spans}  # a response may be tagged in several parts
         if not all(stop in starts or text[start:stop].rstrip().endswith(self._endings) for start, stop in spans):
-            warnings.setdefault(_NO_STOP, index)
-        return text, spans
+            warnings.append(_NO_STOP)
+        return _Rendered(text, spans, warnings)
+
+    def _tools_in(self, row: dict[Any, Any], warnings: list[str]) -> list[dict[str, Any]] | None:
+        try:
+            tools = tools_of(self._tools, row.get(self._tools))
+        except ValueError:
+            if self._tools != _TOOLS:
+                raise
+            warnings.append(_NOT_TOOLS)  # nobody asked for this column, and it may well mean something else
+            return None
+        if tools and not self._tool_template.takes_tools:
+            warnings.append(_NO_TOOLS)
+        return tools
 
     def _messages(self, row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         """Those that are only context, and the rest."""
@@ -158,51 +190,20 @@ class Chat:
         name = _SHAREGPT if row.get(self._columns[0]) is None and _SHAREGPT in row else self._columns[0]
         return [], messages_of(name, row[name])
 
-    def _tokenize(self, chats: list[tuple[str, list[tuple[int, int]]]]) -> Iterable[tuple[IntArray, Any]]:
-        """Each chat's ids, and which of them overlap a response.
+    def _tokenize(self, chats: list[_Rendered]) -> list[_Tokenized]:
+        found = self._encoder.encode([(chat.text, chat.spans) for chat in chats])
+        return [self._labeled(ids, spans, chat.warnings) for (ids, spans), chat in zip(found, chats, strict=True)]
 
-        tokenizers 1.0 gives no offsets. So for each edge of a response, the text that leads up to it (its "lead")
-        is encoded too. The edge lies where the lead's ids stop agreeing with those of the whole chat.
-        """
-        wholes = _split(self._backend.encode_chats([text for text, _ in chats]))
-        anchors, leads = [], []
-        for (text, spans), whole in zip(chats, wholes, strict=True):
-            characters, tokens = self._anchors(text, whole)
-            for edge in (edge for span in spans for edge in span):
-                nearest = bisect.bisect_right(characters, edge) - 1
-                anchors.append(tokens[nearest])
-                leads.append(text[characters[nearest] : edge])
-        edges = zip(anchors, _split(self._backend.encode_chats(leads)), strict=True)
-        for (_, spans), whole in zip(chats, wholes, strict=True):
-            is_response = np.zeros(len(whole), bool)
-            for first, last in spans:
-                start, _ = _agreement(whole, *next(edges))
-                stop, straddles = _agreement(whole, *next(edges))
-                is_response[start : stop + straddles] |= first < last
-            yield whole, is_response
-
-    def _anchors(self, text: str, whole: IntArray) -> tuple[list[int], list[int]]:
-        """Where special tokens start, in characters and in tokens.
-
-        A tokenizer starts afresh at each, so a lead can start at the nearest one. That keeps a long chat's cost linear.
-        """
-        found = list(self._special.finditer(text))
-        tokens = np.flatnonzero(np.isin(whole, self._special_ids))
-        if whole[tokens].tolist() != [self._backend.specials[match[0]] for match in found]:
-            return [0], [0]
-        return [0, *(match.start() for match in found)], [0, *tokens.tolist()]
-
-
-def _agreement(whole: IntArray, anchor: int, lead: IntArray) -> tuple[int, bool]:
-    """The first token that is not wholly before an edge, and whether it begins before the edge."""
-    there = whole[anchor : anchor + len(lead)]
-    differ = np.flatnonzero(there != lead[: len(there)])
-    return (anchor + int(differ[0]), True) if len(differ) else (anchor + len(there), False)
-
-
-def _split(encoded: Encoded) -> list[IntArray]:
-    ids, lengths = encoded[0].astype(np.int32), encoded[1].tolist()
-    return [ids[stop - length : stop] for stop, length in zip(np.cumsum(lengths), lengths, strict=True)]
+    def _labeled(self, ids: IntArray, spans: list[Span], warnings: list[str]) -> _Tokenized:
+        labels = np.full(len(ids), IGNORED, np.int32)
+        for start, stop in spans:
+            labels[start:stop] = ids[start:stop]
+        cut = max(0, len(ids) - (self._max_length or len(ids)))
+        first, last = (cut, len(ids)) if self._truncate == "left" else (0, len(ids) - cut)
+        unlabeled = not any(max(start, first) < min(stop, last) for start, stop in spans)
+        if unlabeled:
+            warnings = [*warnings, _CUT_OFF if any(start < stop for start, stop in spans) else _NO_LABELS]
+        return _Tokenized(ids[first:last], labels[first:last], cut, unlabeled, warnings)
 
 
 def _columns(messages: Any, prompt: Any, response: Any) -> tuple[str, ...]:

@@ -37,10 +37,7 @@ def tools_of(column: str | None, value: Any) -> list[dict[str, Any]] | None:
     tools = _parsed(value)
     if tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         return tools
-    raise ValueError(
-        f"{column!r} must be a list of tools' JSON schemas, or such a list as JSON text, not {value!r:.80}. "
-        "If the column holds something else, pass tools=None"
-    )
+    raise ValueError(f"{column!r} must be a list of tools' JSON schemas, or one as JSON text, not {value!r:.80}")
 
 
 def variables_of(column: str | None, value: Any) -> dict[str, Any]:

@@ -3,39 +3,26 @@
 from __future__ import annotations
 
 import bisect
-import datetime
 import functools
 import itertools
-import json
 import re
 from collections.abc import Callable, Set
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.meta
-import jinja2.sandbox
+from typing import Any
 
 from plait.errors import ConfigError
+from plait.tokenizers.jinja import EDGE, compiled, variables_in
 from plait.tokenizers.messages import Message
+from plait.tokenizers.spans import Span
 
-Span = tuple[int, int]  # characters
 Variables = dict[str, Any]  # what a row gives the template beside its messages
 
-# Markers that are written into the text and found again. Unicode reserves U+FDD0 for such private use.
-_EDGE, _STAND_IN = "\ufdd0plait-edge\ufdd0", "\ufdd0plait-response\ufdd0"
-# Templates that print today's date get this one, or a resumed run would see other tokens.
-_TODAY = datetime.datetime(2025, 1, 1)
+_STAND_IN = "\ufdd0plait-response\ufdd0"  # is written in place of a response, and found again
 
 
 class Template:
     def __init__(self, source: str, token: Callable[[str], str | None], specials: tuple[str, ...]) -> None:
         """`token` gives the text for a variable such as "eos_token"; any of `specials` can end a turn."""
-        try:
-            used = jinja2.meta.find_undeclared_variables(_environment().parse(source))
-            _compile(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"The chat template is wrong at line {error.lineno}: {error.message}") from error
+        used = variables_in(source)
         if "messages" not in used:
             raise ConfigError(f"A chat template is Jinja text that uses `messages`, which {source!r:.80} does not.")
         found = {role: token(role) for role in sorted(used) if role.endswith("_token")}
@@ -54,7 +41,7 @@ class Template:
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if not self._tagged:
             return marked, [self._response(messages, variables, each, marked) for each in turns if each not in masked]
-        parts = marked.split(_EDGE)
+        parts = marked.split(EDGE)
         edges = list(itertools.accumulate(map(len, parts[:-1])))
         text, spans = "".join(parts), list(zip(edges[::2], edges[1::2], strict=True))
         if len(spans) == len(turns):
@@ -109,54 +96,15 @@ class Template:
     def _try(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str | None:
         """Renders a chat that plait made up. The template may fail on it in any way, and still take the user's."""
         try:
-            return self._render(messages, variables, prompt).replace(_EDGE, "")
+            return self._render(messages, variables, prompt).replace(EDGE, "")
         except Exception:
             return None
 
     def _render(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str:
         given = {"tools": None, "documents": None, **self.tokens, **variables}
-        return _compile(self.source).render(given, messages=messages, add_generation_prompt=prompt)
+        return compiled(self.source).render(given, messages=messages, add_generation_prompt=prompt)
 
 
 def _common_prefix_length(one: str, other: str) -> int:
     most = min(len(one), len(other))
     return bisect.bisect_left(range(1, most + 1), True, key=lambda size: one[:size] != other[:size])
-
-
-class _Generation(jinja2.ext.Extension):
-    """Writes a marker at both edges of {% generation %} ... {% endgeneration %}."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("mark"), [], [], body, lineno=line)
-
-    def mark(self, caller: Callable[[], str]) -> str:
-        return _EDGE + caller().replace(_EDGE, "") + _EDGE
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    """Sandboxed, since templates are downloaded. The options and names are those that templates expect."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: _TODAY.strftime(form))
-    return environment
-
-
-@functools.lru_cache(maxsize=32)
-def _compile(source: str) -> jinja2.Template:
-    """Kept here, not on a Template, since compiled templates cannot be pickled."""
-    return _environment().from_string(source)
