@@ -147,7 +147,7 @@ class _Outline(msgspec.Struct):
 
 
 class HuggingFace(Backend):
-    """A tokenizer.json on tokenizers 0.23 or 1.0. It is built from the JSON, so a user's edits cannot reach it."""
+    """A tokenizer.json on tokenizers 0.22 to 1.0. It is built from the JSON, so a user's edits cannot reach it."""
 
     def __init__(self, json: bytes, split_specials: bool) -> None:
         self._json, self._split_specials = json, split_specials
