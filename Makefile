@@ -12,9 +12,11 @@ test: .venv/ready
 quick: .venv/ready
 	.venv/bin/pytest -n 2 --dist loadfile -m "not slow and not network" --ignore tests/torch $(ARGS)
 
-# transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own.
+# transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own. The oldest is then laid over that.
 test-tokenizers: .venv-tokenizers/ready
 	.venv-tokenizers/bin/pytest tests/tokenizers -m "not transformers"
+	.venv-tokenizers/bin/pip install --quiet --no-deps --upgrade --target .venv-tokenizers/oldest tokenizers==0.22.0
+	PYTHONPATH=$(CURDIR)/.venv-tokenizers/oldest .venv-tokenizers/bin/pytest tests/tokenizers -m "not transformers and not slow" -k "not fastokens"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

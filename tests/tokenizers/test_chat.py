@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import plait
 from plait.tokenizers.chat import Chat
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.filterwarnings("ignore:.*teach the model to stop")]
 
 SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -273,9 +273,11 @@ def test_a_bad_chat_is_named_by_file_and_line(tmp_path, bad, message):
         list(plait.read(path).chat(SMOL, template=template))
 
 
-def test_a_template_cannot_change_the_messages():
-    with pytest.raises(plait.DataError, match="SecurityError"):
-        encode(CHAT, template="{{ messages.pop() }}" + PLAIN)
+@pytest.mark.parametrize("call", ["messages.pop()", "messages[0].clear()", "messages[0].__class__()"])
+def test_a_template_cannot_change_the_messages(call):
+    for _ in range(2):  # the sandbox remembers its answers
+        with pytest.raises(plait.DataError, match="SecurityError"):
+            encode(CHAT, template="{{ " + call + " }}" + PLAIN)
 
 
 @pytest.mark.parametrize(

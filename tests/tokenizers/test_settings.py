@@ -1,14 +1,17 @@
-"""Where a tokenizer's files disagree, plait chooses as transformers does."""
+"""Where a tokenizer's files disagree, plait chooses as transformers does. The two install side by side."""
 
 import json
 import os
 import subprocess
 import sys
 import threading
+import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from packaging.requirements import Requirement
 from support.chats import PLAIN, TOKENS, assistant, by_transformers, tokenizer_in, user
+from support.docs import ROOT
 
 import plait
 
@@ -65,3 +68,10 @@ def test_the_map_of_special_tokens_outranks_only_an_older_config(tmp_path, confi
     [chat], [document] = data.chat(folder), data.tokenize(folder)
     assert chat["input_ids"] == by_transformers(folder, CHAT)
     assert chat["input_ids"][-1] == document["input_ids"][-1] == TOKENS.index(eos)
+
+
+def test_the_extra_takes_the_tokenizers_and_the_hub_client_that_transformers_4_57_and_5_0_need():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["tokenizers"]
+    allowed = {each.name: each.specifier for each in map(Requirement, extra)}
+    assert "0.22.0" in allowed["tokenizers"]
+    assert "0.36.0" in allowed["huggingface_hub"]

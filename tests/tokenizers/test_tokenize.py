@@ -1,4 +1,4 @@
-"""Runs on tokenizers 0.23 and on 1.0, and pins the same ids and fingerprints on both."""
+"""Runs on tokenizers 0.22, 0.23 and 1.0, and pins the same ids and fingerprints on all."""
 
 import json
 import os
