@@ -2,10 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
-import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -71,7 +71,7 @@ def test_the_map_of_special_tokens_outranks_only_an_older_config(tmp_path, confi
 
 
 def test_the_extra_takes_the_tokenizers_and_the_hub_client_that_transformers_4_57_and_5_0_need():
-    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["tokenizers"]
+    extra = json.loads(re.search(r"^tokenizers = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1])
     allowed = {each.name: each.specifier for each in map(Requirement, extra)}
     assert "0.22.0" in allowed["tokenizers"]
     assert "0.36.0" in allowed["huggingface_hub"]
