@@ -153,6 +153,13 @@ def test_responses_are_found_when_the_template_rewrites_earlier_turns():
     assert responses(chat, template=MOVING) == [" One<|im_end|>", " Two<|im_end|>"]
 
 
+def test_a_blank_line_lies_wholly_on_its_own_side_of_a_responses_edge():
+    # GPT-2 has one token for a blank line at the end of a text, and two for one before a word.
+    template = "{% for m in messages %}{{ m.role }}:\n\n{{ m.content }}\n\n{% endfor %}"
+    template += "{{ 'assistant:\n\n' if add_generation_prompt }}"
+    assert responses(CHAT, GPT2, template=template) == ["Hello there.\n\n", "Four 😀\n\n"]
+
+
 def test_a_template_works_with_any_kind_of_tokenizer():
     chat = talk("Hi", "One", "Well", "Two", system="Be brief.")
     assert responses(chat, GPT2, template=MOVING) == [" One<|endoftext|>", " Two<|endoftext|>"]

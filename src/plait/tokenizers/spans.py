@@ -35,7 +35,7 @@ class SpanEncoder:
         distinct = list({lead for each in leads for _, lead in each})
         ids = {lead: each.tolist() for lead, each in zip(distinct, self._encode(distinct), strict=True)}
         for whole, each in zip(wholes, leads, strict=True):
-            edges = [_edge(whole, anchor, ids[lead]) for anchor, lead in each]
+            edges = [self._edge(whole, anchor, ids[lead]) for anchor, lead in each]
             yield whole, [(start, stop) for (start, _), (_, stop) in zip(edges[::2], edges[1::2], strict=True)]
 
     def _encode(self, texts: list[str]) -> list[IntArray]:
@@ -54,11 +54,18 @@ class SpanEncoder:
         nearest = [bisect.bisect_right(characters, edge) - 1 for edge in edges]
         return [(tokens[at], text[characters[at] : edge]) for at, edge in zip(nearest, edges, strict=True)]
 
-
-def _edge(whole: IntArray, anchor: int, lead: list[int]) -> tuple[int, int]:
-    """How many tokens end before an edge, and how many begin before it. They differ if a token straddles it."""
-    there = whole[anchor : anchor + len(lead)].tolist()
-    if there == lead[: len(there)]:
-        return anchor + len(there), anchor + len(there)
-    agreed = next(at for at, token in enumerate(there) if token != lead[at])
-    return anchor + agreed, anchor + agreed + 1
+    def _edge(self, whole: IntArray, anchor: int, lead: list[int]) -> tuple[int, int]:
+        """How many tokens end before an edge, and how many begin before it. They differ if a token straddles it."""
+        there = whole[anchor : anchor + len(lead)].tolist()
+        if there == lead[: len(there)]:
+            return anchor + len(there), anchor + len(there)
+        agreed = next(at for at, token in enumerate(there) if token != lead[at])
+        # The same text may be cut otherwise: GPT-2 has one token for two line breaks at the end, and two before a
+        # word. So from here on texts are compared, with a token of context since decoders strip a leading space.
+        first, before = max(agreed - 1, 0), anchor + agreed
+        rest = self._backend.decode(lead[first:])
+        while before < len(whole) and rest.startswith(text := self._backend.decode(whole[anchor + first : before + 1])):
+            before += 1
+            if text == rest:
+                return before, before
+        return before, before + 1
