@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from plait.analysis.batches import batches
-from plait.core import Bound, Context, Cursors, Indexed, Reader, SourcePath, Step, Traits, Transform, name_of
+from plait.analysis.lengths import pack_in
+from plait.core import Bound, Context, Cursors, Indexed, Reader, RowWise, SourcePath, Step, Traits, Transform, name_of
 from plait.dataset import Dataset
 from plait.io.progress import progress
 from plait.loader.loader import Loader
 from plait.recipe.parse import Recipe
 from plait.rows import Rows
+from plait.steps.index import Filtered, Index
 from plait.steps.mix import Mix
 from plait.steps.read import Read
 
@@ -108,12 +110,41 @@ class _Timed(Transform):
         return replace(bound, open=open_lane)
 
 
+@dataclass(frozen=True, eq=False)
+class _TimedChange(RowWise):
+    """A step before an indexed pack. That pack calls `change` itself, and binds no step."""
+
+    step: RowWise
+    watch: _Stopwatch
+    label: Label
+
+    def derive(self) -> Traits:
+        return self.step.traits
+
+    def describe(self) -> str:
+        return "timed"
+
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        change = self.watch.around(self.label, self.step.change(context))
+        return lambda rows: change(rows.decoded())
+
+
 def _timed(pipeline: Step, path: SourcePath, watch: _Stopwatch) -> Step:
     step, *rest = pipeline.chain()
     source = "" if not path and isinstance(step, Mix) else name_of(path)
+    name = "read" if isinstance(step, Read) else step.explain()
     if isinstance(step, Mix):
         step = replace(step, sources={name: _timed(each, (*path, name), watch) for name, each in step.sources.items()})
-    step = _Timed(step, watch, (source, "read" if isinstance(step, Read) else step.explain()))
+    elif (pack := pack_in(rest)) and pack.traits.indexed:
+        step, *before = pack._input.chain()
+        for each in before:
+            assert isinstance(each, Transform)
+            if isinstance(each, RowWise) and not isinstance(each, Index | Filtered):
+                step = _TimedChange(step, each, watch, (source, each.explain()))
+            else:
+                step = replace(each, upstream=step)
+        step, rest, name = replace(pack, upstream=step), rest[rest.index(pack) + 1 :], f"read and {pack.explain()}"
+    step = _Timed(step, watch, (source, name))
     for each in rest:
         assert isinstance(each, Transform)
         step = _Timed(replace(each, upstream=step), watch, (source, each.explain()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -11,8 +12,13 @@ import numpy as np
 
 from plait.analysis.wording import byte_size, counted
 from plait.dataset import Dataset
-from plait.errors import ConfigError, PlaitError, SkippedRecordsWarning
+from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning
+from plait.io.store import is_hidden, open_store
+from plait.prepare.folder import WORK
+from plait.prepare.index import NAME
+from plait.sources import listing
 from plait.sources.files import FileInfo, FileSource
+from plait.sources.index import BLOCK, read_footer
 from plait.sources.opening import may_hold_tokens, open_files
 from plait.sources.tokens import TokenSource
 from plait.sources.tokens_listing import list_token_files
@@ -44,6 +50,31 @@ def summary_of(paths: list[str], format: str | None, rows: int, **token_options:
         "files": list(map(_described, files)),
         "sample": Dataset(Read.whole(source)).head(rows),
         "advice": _advice(source) if isinstance(source, FileSource) else [],
+    }
+
+
+def index_summary(paths: list[str]) -> dict[str, Any] | None:
+    """None unless the path is an index: its folder, its file, or its entry in the cache."""
+    if len(paths) > 1 or "*" in paths[0]:
+        return None
+    store = open_store(listing.one_path("paths", paths[0]), {})
+    if (node := store.stat(store.root)) and not node.file and all(map(is_hidden, names := store.list(store.root))):
+        if NAME not in names and any(name.endswith(".lengths") for name in store.list(f"{store.root}/{WORK}")):
+            raise DataError(f"The index {paths[0]} is unfinished. Run the index() or `plait index` that began it.")
+        node = store.child(store.root, NAME) if NAME in names else None
+    if not (node and node.file and re.fullmatch(rf"{NAME}|index-\w{{32}}\.plait", node.base)):
+        return None
+    footer = read_footer(node.file)
+    table = np.frombuffer(node.file.map(4 * footer.rows, BLOCK.itemsize * footer.blocks), BLOCK)
+    kept = int(table["rows"].sum())
+    return {
+        "formats": {"index": 1},
+        "bytes": node.file.size,
+        "rows": kept + footer.filtered_rows,
+        "kept_rows": kept,
+        "tokens": int(table["tokens"].sum()) if footer.measured else None,
+        "blocks": footer.blocks,
+        "made_from": footer.made_from,
     }
 
 

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from plait.analysis.batches import WHOLE, batches
+from plait.analysis.drift import leads, spends_tokens
+from plait.analysis.exact import exact_figures
 from plait.analysis.forecast import Interval, forecast, total
+from plait.analysis.lengths import row_length, tokens_in_a_pass
 from plait.analysis.probes import lineages
-from plait.analysis.sampling import Sample, sample_of
+from plait.analysis.sampling import SAMPLE_ROWS, Sample, sample_of
 from plait.analysis.wording import counted
 from plait.core import SourcePath, Step, name_of
+from plait.errors import ConfigError, EarlyRepeatWarning
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
 from plait.recipe.parse import Recipe
 from plait.runtime.runtime import Runtime
+from plait.sources.tokens import TokenSource
+from plait.steps.group_by_length import GroupByLength
+from plait.steps.pack import Pack
 from plait.steps.read import Read
+from plait.steps.shuffle_buffer import BufferedShuffle
 
-MANY_PASSES = 4
+MANY_PASSES, MOST_STEPS = 4, 10**12
 _FORMATS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "tokens": ",", "token_share": ".1%"}
-COLUMNS = ("source", *(f">{key.replace('_', ' ')}" for key in _FORMATS))
+_FASTEST = "fastest_lane_passes"
+_DRIFT = 1.01  # the fastest lane's passes over the mean's, from which they are worth showing
 _CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_STEPS = 200_000, 10_000_000, 20_000  # a run within these is read, not estimated
 
 
@@ -40,13 +49,40 @@ def heading(summary: dict[str, Any]) -> str:
     )
 
 
-def source_rows(summary: dict[str, Any]) -> Iterator[list[str | None]]:
-    for name, source in summary["sources"].items():
-        marks = {key: "~" * (key in source["estimated"]) for key in _FORMATS}
-        yield [
-            name,
-            *(None if source[key] is None else f"{marks[key]}{source[key]:{_FORMATS[key]}}" for key in _FORMATS),
-        ]
+def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | None]]]:
+    """The headings and the rows."""
+    sources = summary["sources"]
+    formats = _FORMATS | ({_FASTEST: ",.2f"} if any(map(_has_drifted, sources.values())) else {})
+
+    def cell(source: dict[str, Any], key: str) -> str | None:
+        return None if source[key] is None else f"{'~' * (key in source['estimated'])}{source[key]:{formats[key]}}"
+
+    headings = ["source", *(f">{key.replace('_', ' ')}" for key in formats)]
+    return headings, [[name, *(cell(source, key) for key in formats)] for name, source in sources.items()]
+
+
+def steps_for(recipe: Recipe, tokens: float) -> int:
+    """The most steps that hold no more than so many tokens, padding included."""
+    root = recipe.dataset._step
+    lengths = {name_of(path): row_length(lineage) for path, lineage in lineages(root).items()}
+    (name, length), *others = sorted(lengths.items(), key=lambda item: item[1] or 0)
+    if not length or (others and others[-1][1] != length):
+        why = f"{name!r} has rows of {length:,} and {others[-1][0]!r} of {others[-1][1]:,}" if length else None
+        raise ConfigError(
+            f"The tokens in a step are not known, since {why or f'the rows of {name!r} have no fixed number of them'}. "
+            "Pass --steps, or pack every source to one length."
+        )
+    with recipe.loader(**WHOLE) as loader:  # it checks the batch size
+        batch_size, rows = recipe.options["global_batch_size"], int(tokens) // length
+        # An epoch may end in a short batch.
+        size = root.traits.size if recipe.options.get("last") != "drop" else None
+        steps: int = rows // size * len(loader) + rows % size // batch_size if size else rows // batch_size
+    if not 0 < steps <= MOST_STEPS:
+        raise ConfigError(
+            f"{tokens:,.0f} tokens make {counted(steps, 'step')} of {batch_size * length:,} tokens, and a run has from "
+            f"1 to {MOST_STEPS:,}."
+        )
+    return steps
 
 
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
@@ -60,24 +96,35 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
             advance(1)
     intervals = forecast(root, samples, batch_size, steps)
     used = total(intervals)
-    sources = {name_of(path): _estimate(first, samples[path], used[path]) for path, (first, *_) in chains.items()}
+    exact = exact_figures(recipe, steps) if root.traits.indexed else {}
+    used |= {path: figures["passes"] * (chains[path][0].traits.size or 0) for path, figures in exact.items()}
+    ahead = leads(chains, samples, used, 1 if root.traits.indexed else lanes)
+    sources = {
+        name_of(path): _estimate(first, samples[path], used[path], ahead[path], exact.get(path, {}))
+        for path, (first, *_) in chains.items()
+    }
 
     tokens = sum(source["tokens"] or 0 for source in sources.values())
     cost = max(max(sum(used.values()), steps * batch_size) / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, steps / _CHEAP_STEPS)
-    if cost <= 1:
+    # Where the lengths are known, reading adds only the count of documents, which is worth no more than a sample.
+    known = None not in map(tokens_in_a_pass, chains.values())
+    is_exact = known and all(set(source["estimated"]) <= {"documents"} for source in sources.values())
+    if cost <= 1 and not (is_exact and sum(used.values()) > SAMPLE_ROWS):
         _count(recipe, steps, sources)
-    elif root.traits.indexed:
-        _compute(recipe, steps, sources)
     _add_shares(sources)
 
     overhead = (lanes + world_size - math.gcd(lanes, world_size)) / lanes
     held = max(len(Rank(rank, world_size, True).lanes(lanes)) for rank in range(world_size))
     for path, (first, *_) in chains.items():
         rows, reads = _needs(first, lanes, held, world_size, overhead) if used[path] else (0, 0)
+        if isinstance(first, Read) and isinstance(first.source, TokenSource) and not first.source.remote:
+            rows = 0  # they are mapped
         sources[name_of(path)] |= {"memory_bytes": round(rows * samples[path].row_bytes), "read_overhead": reads}
+    lengths = set(map(row_length, chains.values()))
     summary = {
         "steps": steps,
         "global_batch_size": batch_size,
+        "tokens_per_step": batch_size * length if len(lengths) == 1 and (length := lengths.pop()) else None,
         "world_size": world_size,
         "lanes": lanes,
         "sources": sources,
@@ -85,46 +132,46 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
         "memory_budget_bytes": Runtime(recipe.options.get("memory"), world_size).blocks.memory,
         "lane_overhead": overhead,
     }
-    return Plan({**summary, "warnings": _warnings(summary)}, samples, intervals, max(1, int(steps / max(1, cost))))
+    summary["warnings"] = _warnings(summary, {name_of(path) for path in chains if spends_tokens(chains[path])})
+    return Plan(summary, samples, intervals, max(1, int(steps / max(1, cost))))
 
 
-def _estimate(first: Step, sample: Sample, used: float) -> dict[str, Any]:
+def _estimate(first: Step, sample: Sample, used: float, lead: float, exact: dict[str, float]) -> dict[str, Any]:
     counts: dict[str, Any] = {unit: round(used * sample.per_row(0, unit)) for unit in ("rows", "documents", "tokens")}
     if sample.flows[0].tokens is None:
         counts["tokens"] = None
     rows = first.traits.size
     counts["passes"] = None if rows is None else used / max(1, rows)
-    return {"stored_rows": rows, **counts, "estimated": [key for key, value in counts.items() if value is not None]}
+    counts[_FASTEST] = counts["passes"] and counts["passes"] * lead
+    counts |= {key: value for key, value in exact.items() if counts[key] is not None}
+    estimated = [key for key, value in counts.items() if value is not None and key not in exact]
+    return {"stored_rows": rows, **counts, "estimated": estimated}
 
 
 def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
+    root = recipe.dataset._step
     with recipe.loader(**{**WHOLE, "format": "numpy"}) as loader, progress("Counting", steps) as advance:
-        for _ in batches(loader, steps):
-            advance(1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", EarlyRepeatWarning)  # the plan has its own
+            for _ in batches(loader, steps):
+                advance(1)
         # A streaming pipeline's passes are known for this epoch only: an earlier one may have ended mid-source.
-        unsure = {"passes"} if loader.epoch and not recipe.dataset._step.traits.indexed else set()
-        steps_of = {name_of(path): lineage for path, lineage in lineages(recipe.dataset._step).items()}
-        for name, counts in loader.stats()["sources"].items():
-            source = sources[name]
-            source |= {key: counts[key] for key in source["estimated"] if key not in unsure}
-            source["estimated"] = [key for key in source["estimated"] if key in unsure]
-            # The cursor lags behind while best-fit packing or a buffer holds rows, so the documents can tell more.
-            if source["stored_rows"] and not any(step.traits.one_to_many for step in steps_of[name]):
-                source["passes"] = max(source["passes"], source["documents"] / source["stored_rows"])
+        unsure = {"passes", _FASTEST} if loader.epoch and not root.traits.indexed else set()
+        served = loader.stats()["sources"]
+    for path, lineage in lineages(root).items():
+        source, counts = sources[name_of(path)], served[name_of(path)]
+        estimate = source["passes"]
+        source |= {key: counts[key] for key in counts.keys() - unsure if source.get(key) is not None}
+        source["estimated"] = [key for key in source["estimated"] if key in unsure]
+        # A cursor that stays at the start of a group of rows lags behind them, so the documents can tell more.
+        # A long document counts as soon as it is begun, though, and there the estimate is nearer.
+        if source["stored_rows"] and any(map(_reads_groups, lineage)):
+            source["passes"] = max(source["passes"], min(estimate, source["documents"] / source["stored_rows"]))
+            source[_FASTEST] = max(source[_FASTEST], source["passes"])
 
 
-def _compute(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
-    """Replaces the estimated rows by exact ones, which an indexed pipeline knows at any step without reading."""
-    with recipe.loader(**WHOLE) as loader:
-        loader.seek(steps)
-        if loader.epoch and recipe.options.get("last") == "drop":
-            return  # the loader's passes would include the rows of each epoch's dropped batch
-        for name, counts in loader.stats()["sources"].items():
-            source = sources[name]
-            rows = round(counts["passes"] * source["stored_rows"])
-            tokens = source["tokens"] and round(source["tokens"] * rows / max(1, source["rows"]))
-            source |= {"rows": rows, "documents": rows, "tokens": tokens, "passes": counts["passes"]}
-            source["estimated"] = [] if tokens is None else ["tokens"]
+def _reads_groups(step: Step) -> bool:
+    return isinstance(step, BufferedShuffle | GroupByLength) or (isinstance(step, Pack) and step.method != "concat")
 
 
 def _add_shares(sources: dict[str, dict[str, Any]]) -> None:
@@ -140,6 +187,8 @@ def _needs(first: Step, lanes: int, held: int, world_size: int, overhead: float)
     if not isinstance(first, Read):
         return 0, world_size
     rows, block = first.stop - first.start, float(first.source.block_rows.mean())
+    if first.index:  # a block is decoded whole, however few of its rows are kept
+        rows = rows * first.index.stored_rows // max(1, first.index.rows)
     window = (first.window or rows) if first.shuffle else 0
     if window >= rows:
         return rows, world_size
@@ -148,13 +197,23 @@ def _needs(first: Step, lanes: int, held: int, world_size: int, overhead: float)
     return min(rows, kept), min(world_size, overhead + (world_size - 1) * block / rows)
 
 
-def _warnings(summary: dict[str, Any]) -> list[str]:
+def _has_drifted(source: dict[str, Any]) -> bool:
+    return bool(source["passes"] and source[_FASTEST] > _DRIFT * source["passes"])
+
+
+def _warnings(summary: dict[str, Any], spent_by_tokens: set[str]) -> list[str]:
     found = []
     for name, source in summary["sources"].items():
-        if (source["passes"] or 0) > MANY_PASSES:
+        if round(source["passes"] or 0, 2) > MANY_PASSES:
             found.append(f"{name!r} is repeated heavily: {source['passes']:,.1f} passes over it in this run.")
         elif not source["rows"]:
             found.append(f"{name!r} gives no rows in this run.")
+        if name in spent_by_tokens and _has_drifted(source) and source[_FASTEST] > 1:
+            found.append(
+                f"The fastest lane goes over {name!r} {source[_FASTEST]:,.2f} times, and the mean lane "
+                f"{source['passes']:,.2f}, so some documents are repeated before others have been seen. To give each "
+                'lane equal tokens, index() the source before shuffle, repeat and pack(method="concat"), and mix last.'
+            )
     if summary["memory_bytes"] > summary["memory_budget_bytes"]:
         found.append("Decoded blocks may spill to the cache. Use a smaller shuffle window, or raise `memory`.")
     return found

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from plait.core import Columns, Context, RowWise, SourcePath, Step, Transform
+from plait.order.hashing import Ints
 from plait.rows import Rows
-from plait.sources.base import Source
+from plait.sources.base import Place, Source
+from plait.sources.memory import TableSource
 from plait.steps.group_by_length import GroupByLength
+from plait.steps.index import Index
 from plait.steps.mix import Mix
 from plait.steps.mix.mixing import MixOptions
 from plait.steps.read import Read
@@ -43,15 +48,34 @@ def lineages(step: Step) -> dict[SourcePath, list[Step]]:
     return {(name, *path): steps + chain for name, source in sources for path, steps in lineages(source).items()}
 
 
+class Excerpt(TableSource):
+    """Some rows of another source, with their numbers there."""
+
+    def __init__(self, table: pa.Table, whole: Source, numbers: Ints) -> None:
+        super().__init__(table)
+        self._whole, self._numbers = whole, numbers
+
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        return self._whole.places(rows)
+
+    def renumber(self, _: Context, rows: Rows) -> Rows:
+        """Errors, `split` and the index all go by a row's number in the whole source."""
+        origins = rows.origins.copy()
+        origins.row[:] = self._numbers[origins.row]
+        return Rows(rows.columns, origins)
+
+
 def isolated(rows: Source, path: SourcePath, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
     """A pipeline that sends `rows` through `steps` once and in order. Each mix has this one source only."""
-    step: Step = Read.whole(rows)
+    step: Step = Tap(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
     names = list(path)
     for each in steps:
         step = watch(step, each)
         if isinstance(each, Mix):
             name = names.pop()
             step = Mix({name: step}, [(0, {name: 1.0})], MixOptions(), each.label)
+        elif isinstance(each, Index):  # it still checks the rows, but a pack cannot find an excerpt's lengths in it
+            step = Tap(replace(each, upstream=step), lambda *_: None)
         elif isinstance(each, Transform) and not isinstance(each, Repeat | BufferedShuffle | GroupByLength):
             step = replace(each, upstream=step)
     return step

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from plait.analysis.probes import Tap, isolated
+from plait.analysis.lengths import tokens_in_a_pass
+from plait.analysis.probes import Excerpt, Tap, isolated
 from plait.core import Context, SourcePath, Step
 from plait.core.iterate import read_whole
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of, permutation
 from plait.rows import Rows
-from plait.sources.base import Place, Source
+from plait.rows.buffers import to_numpy
+from plait.sources.base import Source
 from plait.sources.memory import TableSource
 from plait.steps.mix import Mix
 from plait.steps.pack import Pack
 from plait.steps.read import Read
 
 _SPOTS, _ROWS_A_SPOT = 32, 256
+SAMPLE_ROWS = _SPOTS * _ROWS_A_SPOT
 _MOST_DECODED, _MOST_SAMPLED = 256 * 2**20, 16 * 2**20  # bytes
 
 
@@ -30,7 +32,7 @@ class Flow:
 
     rows: float = 0  # a pack's last row counts as far as it is filled
     documents: int = 0
-    tokens: int | None = None
+    tokens: float | None = None
     lengths: list[Ints] = field(default_factory=list)  # of each row: in tokens, or else in characters
 
     def see(self, _: Context, rows: Rows) -> None:
@@ -84,28 +86,21 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
     for flow, full in flows:
         if full and flow.lengths:
             flow.rows -= 1 - int(flow.lengths[-1][-1]) / full
+    if (known := tokens_in_a_pass(lineage)) and (sampled := flows[0][0].tokens):  # a sample may miss giant documents
+        scale = known / (first.traits.size or 1) * len(table) / sampled
+        for flow, full in flows:
+            flow.tokens, flow.rows = flow.tokens and flow.tokens * scale, flow.rows * (scale if full else 1)
     return Sample(len(table), table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
-
-
-class _Excerpt(TableSource):
-    """Rows of another source, so that an error in one names its real file and line."""
-
-    def __init__(self, table: pa.Table, whole: Source, numbers: Ints) -> None:
-        super().__init__(table)
-        self._whole, self._numbers = whole, numbers
-
-    def places(self, rows: Sequence[int]) -> list[Place]:
-        return self._whole.places(self._numbers[list(rows)].tolist())
 
 
 def _drawn(first: Step) -> tuple[Source, pa.Table]:
     """Draws all of a small source. From a large one, draws rows at evenly spaced spots, within the byte limits."""
     if not isinstance(first, Read):
-        table = Rows.concat(list(read_whole(first, _SPOTS * _ROWS_A_SPOT))).arrow()
+        table = Rows.concat(list(read_whole(first, SAMPLE_ROWS))).arrow()
         return TableSource(table, "from_iterable"), table
-    source, starts = first.source, offsets_of(first.source.block_rows)
+    source, index, starts = first.source, first.index, first.extent.kept_starts
     edges = first.start + np.arange(_SPOTS + 1) * (first.stop - first.start) // _SPOTS
-    parts, numbers, decoded = [], [edges[:0]], {}
+    parts, numbers, decoded = [], [edges[:0]], dict[int, pa.RecordBatch]()
     for spot in permutation(key_of("spots"), _SPOTS).tolist():
         low, high = edges[spot : spot + 2].tolist()
         if high - low > _ROWS_A_SPOT:  # then only the blocks around the middle of this range are decoded
@@ -115,13 +110,15 @@ def _drawn(first: Step) -> tuple[Source, pa.Table]:
         blocks = starts.searchsorted(rows, "right") - 1
         for block in np.unique(blocks).tolist():
             if block not in decoded:
+                if sum(each.nbytes for each in decoded.values()) > _MOST_DECODED:
+                    break
                 decoded[block] = source.decode(block)
-            numbers.append(rows[blocks == block])
-            parts.append(decoded[block].take(numbers[-1] - starts[block]))
-        if sum(each.nbytes for each in decoded.values()) > _MOST_DECODED:
-            break
+            within = rows[blocks == block] - starts[block]
+            within = to_numpy(index.load(block).column("row"))[within] if index else within
+            numbers.append(first.extent.starts[block] + within)
+            parts.append(decoded[block].take(within))
     table = pa.Table.from_batches(parts, source.schema)
     most = max(64, len(table) * _MOST_SAMPLED // max(1, table.nbytes))
     chosen = permutation(key_of("order"), len(table))[:most]
     table = table.take(chosen)
-    return _Excerpt(table, source, np.concatenate(numbers)[chosen]), table
+    return Excerpt(table, source, np.concatenate(numbers)[chosen]), table

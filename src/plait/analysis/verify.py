@@ -5,24 +5,28 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from plait.analysis.audit import Audit, audited
 from plait.analysis.batches import batches, simulate
-from plait.analysis.probes import isolated, lineages
+from plait.analysis.probes import Excerpt, isolated, lineages
 from plait.core import SourcePath, Step, name_of
 from plait.core.iterate import read_whole
+from plait.dataset import Dataset
 from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning, first_bad_row, reason_of
 from plait.io.progress import progress
-from plait.order.grouping import offsets_of
+from plait.order.hashing import Ints
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.sources import listing
 from plait.sources.base import Place
 from plait.sources.files import FileSource
-from plait.sources.memory import TableSource
+from plait.sources.opening import open_files
 from plait.sources.tokens_opening import faults_by_file
 from plait.steps.read import Read
 
@@ -35,6 +39,7 @@ class Fault(NamedTuple):
     cause: str
     place: Place | None = None  # None where the cause names a whole file
     skipped: bool = False  # by the recipe's on_error: skip
+    stale: bool = False  # the row is sound, but an index says otherwise of it
 
     def as_json(self) -> dict[str, Any]:
         place = self.place._asdict() if self.place else dict.fromkeys(Place._fields)
@@ -56,24 +61,62 @@ def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str
 
 
 def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
-    lenient = replace(recipe, root=_lenient(recipe.root))
-    faults = [fault for pair in zip(recipe.sources, lenient.sources, strict=True) for fault in _scan(*pair)]
-    # Building the lenient pipeline would write its caches without the bad records, which the recipe did not ask for.
+    found = {source.path: _scan(source, _lenient(source)) for source in recipe.sources}
+    faults = [fault for each in found.values() for fault in each]
     caches = any(call.built_in == "cache" for node in recipe.nodes() for call in node.steps)
     if any(not fault.place or (not fault.skipped and caches) for fault in faults):
         warnings.warn("No row has gone through the steps yet. Verify again once these faults are fixed.", stacklevel=1)
         return faults, 0
-    sources = lineages(lenient.dataset._step)
+    unsound = {path for path, each in found.items() if not all(fault.skipped for fault in each)}
+    readable, failure = replace(recipe, root=_readable(recipe.root, unsound)) if unsound else recipe, None
+    try:
+        sources = lineages(readable.dataset._step)
+    except ConfigError:
+        raise
+    except PlaitError as error:  # an index or a cache cannot be built, and names only the first row at fault
+        sources, failure = dict(each for source in readable.sources for each in _buildable(source)), error
+    sources = {path: audited(lineage) for path, lineage in sources.items()}
     rows = sum(first.traits.size or 0 for first, *_ in sources.values())
     with progress("Reading every row", rows) as advance:
         faults += [fault for path, lineage in sources.items() for fault in _read(path, lineage, advance)]
+    if failure:
+        if all(fault.skipped for fault in faults):
+            raise failure
+        warnings.warn("The steps after an index or a cache are checked once these faults are fixed.", stacklevel=1)
     return faults, rows
 
 
-def _lenient(node: SourceRecipe | MixRecipe) -> SourceRecipe | MixRecipe:
-    """The same recipe, with sources that skip and list their bad records instead of raising at the first."""
+class _Unsound(Read):
+    """A source without its bad records, which the recipe did not ask to skip."""
+
+    def data(self) -> str:
+        """`index()` and `cache()` ask for this before they write anything, even inside a user's step."""
+        raise DataError(f"{self.source.name} has bad records, so nothing may be stored from it.")
+
+
+def _readable(node: SourceRecipe | MixRecipe, unsound: set[SourcePath]) -> SourceRecipe | MixRecipe:
     if isinstance(node, MixRecipe):
-        return replace(node, members={name: _lenient(member) for name, member in node.members.items()})
+        return replace(node, members={name: _readable(member, unsound) for name, member in node.members.items()})
+    if node.path not in unsound:
+        return node
+
+    def read(**arguments: Any) -> Dataset:
+        return Dataset(_Unsound(source := open_files(**arguments), 0, int(source.block_rows.sum())))
+
+    return replace(node, opener=replace(_lenient(node).opener, function=read))
+
+
+def _buildable(source: SourceRecipe) -> list[tuple[SourcePath, list[Step]]]:
+    """The lineages of a source alone, up to the first step that fails."""
+    dataset = source.dataset([])
+    with suppress(PlaitError):
+        for call in source.steps:
+            dataset = call(dataset)
+    return [((*source.path, *path), lineage) for path, lineage in lineages(dataset._step).items()]
+
+
+def _lenient(node: SourceRecipe) -> SourceRecipe:
+    """The same source, which skips and lists its bad records instead of raising at the first."""
     if node.opener.built_in != "read" or node.opener.arguments.get("on_error", "raise") != "raise":
         return node
     arguments = {**node.opener.arguments, "on_error": "skip", "catalog": None}
@@ -119,27 +162,29 @@ def _read(path: SourcePath, lineage: list[Step], advance: Callable[[float], None
         message = f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked."
         warnings.warn(message, stacklevel=1)
         return
-    starts = offsets_of(first.source.block_rows).tolist()
-    for block in range(len(starts) - 1):
-        start, stop = max(first.start, starts[block]), min(first.stop, starts[block + 1])
-        if start >= stop:
-            continue
+    source, starts = first.source, first.extent.starts.tolist()
+    audits = [step.test for step in steps if isinstance(step, Audit)]
+    for block in first.extent.blocks:
+        numbers = np.arange(max(first.start, starts[block]), min(first.stop, starts[block + 1]))
         try:
-            rows = pa.table(first.source.decode(block))[start - starts[block] : stop - starts[block]]
+            rows = pa.table(source.decode(block)).slice(max(0, first.start - starts[block]), len(numbers))
+            for audit in audits:
+                audit.start(block)
         except DataError as error:
             yield Fault(name_of(path), str(error))
         else:
-            causes = _failures(rows, lambda some: isolated(TableSource(some), path, steps))
-            places = first.source.places([start + row for row in causes])
-            yield from map(partial(Fault, name_of(path)), causes.values(), places)
-        advance(stop - start)
+            failed = _failures(rows, numbers, lambda some, at: isolated(Excerpt(some, source, at), path, steps))
+            causes = {row: cause for audit in reversed(audits) for row, cause in audit.differences()} | failed
+            for row, place in zip(order := sorted(causes), source.places(order), strict=True):
+                yield Fault(name_of(path), causes[row], place, stale=row not in failed)
+        advance(len(numbers))
 
 
-def _failures(rows: pa.Table, pipeline: Callable[[pa.Table], Step]) -> dict[int, str]:
-    """The rows that a step fails on, with the reasons."""
+def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints], Step]) -> dict[int, str]:
+    """The numbers of the rows that a step fails on, with the reasons."""
 
     def attempt(start: int, count: int) -> None:
-        deque(read_whole(pipeline(rows.slice(start, count))), 0)
+        deque(read_whole(pipeline(rows.slice(start, count), numbers[start:])), 0)
 
     try:
         attempt(0, len(rows))
@@ -158,7 +203,8 @@ def _failures(rows: pa.Table, pipeline: Callable[[pa.Table], Step]) -> dict[int,
             else:
                 causes[done] = _TOGETHER.format(index + 1, error)
             done += index + 1
-        return causes or {0: _TOGETHER.format(len(rows), whole_error)}
+        causes = causes or {0: _TOGETHER.format(len(rows), whole_error)}
+        return {int(numbers[row]): cause for row, cause in causes.items()}
     return {}
 
 

@@ -10,11 +10,11 @@ import typer
 
 from plait.analysis.bench import benchmark
 from plait.analysis.demo import BATCH, FILES, LENGTH, STEPS, STOP, TIMED_STEPS, demonstrate
-from plait.analysis.plan import COLUMNS, heading, plan_of, source_rows
+from plait.analysis.plan import heading, plan_of, source_table
 from plait.analysis.report import report_of
 from plait.analysis.verify import check_recipe
 from plait.analysis.wording import byte_size, counted
-from plait.cli.options import Imports, Json, RecipePath, Steps, WorldSize, open_recipe, run_length
+from plait.cli.options import Imports, Json, RecipePath, Steps, Tokens, WorldSize, open_recipe, run_length
 from plait.cli.terminal import emit, save, say, table, warn
 from plait.errors import EarlyRepeatWarning
 
@@ -54,19 +54,20 @@ def demo(as_json: Json = False) -> None:
 def plan(
     recipe: RecipePath,
     steps: Steps = None,
+    tokens: Tokens = None,
     world_size: WorldSize = 1,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Say how much of each source a run uses, how often it repeats, and what each rank needs."""
     parsed = open_recipe(recipe, imports)
-    summary = plan_of(parsed, run_length(parsed, steps), world_size).summary
+    summary = plan_of(parsed, run_length(parsed, steps, tokens), world_size).summary
     for warning in summary["warnings"]:
         warn(warning)
     if as_json:
         return emit(summary)
     say(heading(summary), "bold")
-    table(COLUMNS, source_rows(summary))
+    table(*source_table(summary))
     if any(source["estimated"] for source in summary["sources"].values()):
         say("~ marks what is estimated from a sample of the source.")
     table(
@@ -103,6 +104,8 @@ def verify(
             say(f"{steps} batches, {name}: {'the same' if agrees else 'DIFFERENT'}", "" if agrees else "red")
     if not ok:
         advice = "A step gives other rows each time it runs." if sound else "Fix or leave out the bad records."
+        if any(fault.stale for fault in faults):
+            advice = "An index is stale. Delete it or give it another `version`, and run `plait index`."
         say(f"The recipe is not sound. {advice}", "red", stderr=True)
         raise typer.Exit(1)
 
@@ -129,13 +132,14 @@ def bench(
 def report(
     recipe: RecipePath,
     steps: Steps = None,
+    tokens: Tokens = None,
     out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("report.html"),
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Write one self-contained page of charts on what a run will train on."""
     parsed = open_recipe(recipe, imports)
-    html, figures = report_of(parsed, run_length(parsed, steps))
+    html, figures = report_of(parsed, run_length(parsed, steps, tokens))
     save(out, html)
     if as_json:
         return emit({"out": str(out), **figures})

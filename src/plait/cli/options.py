@@ -5,21 +5,30 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 import sys
+from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated
 
 import typer
 
+from plait.analysis.plan import MOST_STEPS, steps_for
 from plait.errors import ConfigError, whole_number
-from plait.recipe.parse import Recipe, read_recipe
+from plait.recipe.parse import MixRecipe, Recipe, read_recipe
 
 
 def _reachable(step: int | None) -> int | None:
-    if step is not None and step > 10**12:
-        raise typer.BadParameter("no run has more than 1,000,000,000,000 steps.")
+    if step is not None and step > MOST_STEPS:
+        raise typer.BadParameter(f"no run has more than {MOST_STEPS:,} steps.")
     return step
+
+
+def _count(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d[\d_]*\.?\d*(?:E\+?\d\d?)?)([KMBT]?)", text.upper())):
+        raise typer.BadParameter(f"{text!r} is not a number such as 2e12, 300B or 1.5T.")
+    return int(Decimal(found[1]) * 1000 ** ["", *"KMBT"].index(found[2]))
 
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
@@ -32,7 +41,11 @@ Imports = Annotated[
 ]
 StepNumber = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
 Steps = Annotated[
-    int | None, typer.Option(min=1, callback=_reachable, help="The run's length. Left out: the recipe's max_steps.")
+    int | None,
+    typer.Option(min=1, callback=_reachable, help="The run's length. Left out: max_steps, or else budget."),
+]
+Tokens = Annotated[
+    float | None, typer.Option(parser=_count, metavar="N", help="The run's length in tokens, such as 2e12, 300B or 1T.")
 ]
 WorldSize = Annotated[int, typer.Option(min=1, help="The number of data-parallel ranks.")]
 States = Annotated[
@@ -48,10 +61,16 @@ WorkerCount = Annotated[
 ]
 
 
-def run_length(recipe: Recipe, steps: int | None) -> int:
-    if steps is None and recipe.options.get("steps") is None:
-        raise ConfigError("Say how long the run is: pass --steps, or give the recipe a max_steps.")
-    return steps or whole_number("max_steps", recipe.options["steps"])
+def run_length(recipe: Recipe, steps: int | None, tokens: float | None) -> int:
+    if steps is not None and tokens is not None:
+        raise ConfigError("--steps and --tokens each say how long the run is. Leave one out.")
+    if tokens is None and (steps or recipe.options.get("steps") is not None):
+        return steps or whole_number("max_steps", recipe.options["steps"])
+    if tokens is None and isinstance(recipe.root, MixRecipe):
+        tokens = recipe.root.options.get("budget")
+    if tokens is None:
+        raise ConfigError("Say how long the run is: pass --steps, or give the recipe a max_steps. Or pass --tokens.")
+    return steps_for(recipe, tokens)
 
 
 def open_recipe(path: Path, imports: list[str] | None) -> Recipe:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from plait.analysis.inspect import summary_of
+from plait.analysis.inspect import index_summary, summary_of
 from plait.analysis.wording import byte_size, clipped, counted
 from plait.cli.options import EngineName, Imports, Json, RecipePath, WorkerCount, import_code
-from plait.cli.terminal import emit, say, table
-from plait.errors import DroppedRowsWarning, one_of
+from plait.cli.terminal import emit, say, table, warn
+from plait.errors import ConfigError, DroppedRowsWarning, one_of
 from plait.io import disk_cache
-from plait.recipe.parse import read_recipe
+from plait.order.hashing import Ints
+from plait.recipe.parse import Recipe, read_recipe
 
 if TYPE_CHECKING:
     from plait.prepare.build import Engine
@@ -37,6 +38,9 @@ def inspect(
 ) -> None:
     """Show the format, files, schema, blocks and first rows of some data, and what will make it slow."""
     import_code(imports)
+    as_data = any(each is not None for each in (format, dtype, eos, bos, length))
+    if not as_data and (summary := index_summary(paths)):
+        return emit(summary) if as_json else _show_index(summary)
     summary = summary_of(paths, format, rows, dtype=dtype, eos=eos, bos=bos, length=length)
     if as_json:
         return emit(summary)
@@ -60,6 +64,13 @@ def inspect(
         say(f"\n{advice}", "yellow")
 
 
+def _show_index(summary: dict[str, Any]) -> None:
+    tokens = "no input_ids" if summary["tokens"] is None else counted(summary["tokens"], "token")
+    rows = f"{summary['kept_rows']:,} of {counted(summary['rows'], 'row')} kept"
+    say(f"index: {byte_size(summary['bytes'])}, {counted(summary['blocks'], 'block')}, {rows}, {tokens}", "bold")
+    table(["made from", ""], summary["made_from"].items())
+
+
 def index(
     paths: Annotated[
         list[str],
@@ -74,20 +85,22 @@ def index(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Scan files into catalogs, so that no rank has to.
+    """Scan files into catalogs and build a recipe's indexes, so that no rank has to.
 
-    They go into this machine's cache, and are saved at --out, or where a recipe's source names its `catalog`.
+    Catalogs go into this machine's cache, and are saved at --out, or where a recipe's source names its `catalog`.
+    An `index` step is built at its `path`, or else in this machine's cache.
     """
-    from plait.prepare.scans import indexed
-    from plait.recipe.prepare import sources_to_index
+    from plait.prepare.scans import indexed, scanned_tokens
+    from plait.recipe.index import built_indexes
 
     modules = import_code(imports)
     is_recipe = len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml"))
-    wanted = sources_to_index(Path(paths[0]), out) if is_recipe else {"data": {"paths": paths, "catalog": out}}
+    recipe = read_recipe(Path(paths[0])) if is_recipe else None
+    wanted = _to_scan(recipe, out, engine) if recipe else {"data": ("read", {"paths": paths, "catalog": out})}
     sources: dict[str, dict[str, Any]] = {}
     with _engine(engine, workers, modules) as opened:
-        for name, arguments in wanted.items():
-            source = indexed(arguments, opened)
+        for name, (opener, arguments) in wanted.items():
+            source = indexed(arguments, opened) if opener == "read" else scanned_tokens(arguments, opened)
             sources[name] = {
                 "files": source.file_count,
                 "rows": int(source.block_rows.sum()),
@@ -95,13 +108,56 @@ def index(
                 "bytes": sum(file.size for file in source.files()),
                 "fingerprint": source.fingerprint,
                 "catalog": arguments.get("catalog"),
+                "tokens": _total(source.block_tokens),
             }
+        indexes = [
+            {
+                "source": name,
+                "rows": step.index.rows + step.index.filtered_rows,
+                "kept_rows": step.index.rows,
+                "tokens": _total(step.index.block_tokens),
+                "path": step.index.name,
+            }
+            for name, step in (built_indexes(recipe.root, opened) if recipe else ())
+        ]
     if as_json:
-        return emit({"sources": sources})
-    table(
-        ["source", ">files", ">rows", ">blocks", ">size", "fingerprint", "catalog"],
-        ([name, *{**each, "bytes": byte_size(each["bytes"])}.values()] for name, each in sources.items()),
-    )
+        return emit({"sources": sources, "indexes": indexes})
+    if sources:
+        headings = ["source", ">files", ">rows", ">blocks", ">size", "fingerprint", "catalog"]
+        headings += [">tokens"] * any(each["tokens"] is not None for each in sources.values())
+        rows = ([name, *{**each, "bytes": byte_size(each["bytes"])}.values()] for name, each in sources.items())
+        table(headings, (row[: len(headings)] for row in rows))
+    if indexes:
+        table(["source", ">rows", ">kept", ">tokens", "index"], (list(each.values()) for each in indexes))
+
+
+def _total(tokens: Ints | None) -> int | None:
+    return None if tokens is None else int(tokens.sum())
+
+
+def _to_scan(recipe: Recipe, out: str | None, engine: str) -> dict[str, tuple[str, dict[str, Any]]]:
+    """The name of each source's opener, and its arguments. It says first what will not go as the user may expect."""
+    from plait.recipe.index import index_steps
+    from plait.recipe.prepare import catalog_in
+
+    wanted, steps = {}, index_steps(recipe)
+    for source in recipe.sources:
+        if (opener := source.opener.built_in) in ("read", "read_tokens"):
+            saved = {"catalog": catalog_in(out, source)} if out and opener == "read" else {}
+            wanted[source.name] = opener, source.opener.arguments | saved
+    if not (wanted or steps):
+        file = recipe.where.file
+        raise ConfigError(f"No source of {file} has a `path`, token files or an `index`, so there is nothing to index.")
+    if out and all(opener != "read" for opener, _ in wanted.values()):
+        raise ConfigError("--out takes the catalogs of sources with a `path`, and there is none. Leave it out.")
+    if (engine == "ray" or out) and (lines := {call.where.line for call in steps if not call.arguments.get("path")}):
+        reach = "Ray's other nodes must be able to write there, and a job" if engine == "ray" else "A job"
+        warn(
+            f"{recipe.where.file}, line {min(lines)}: this index has no path, so it goes into this machine's cache, "
+            f"{disk_cache.folder()}. {reach} on another machine builds it again. To share it, give it a folder or URL "
+            "that all machines reach, as in {index: s3://corpus/web.index}."
+        )
+    return wanted
 
 
 def prepare(

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -37,7 +38,7 @@ def _digest(value: Any, module: str | None, seen: dict[int, tuple[Any, str]]) ->
     if isinstance(value, bytes):
         return xxhash.xxh3_128_hexdigest(value)
     if isinstance(value, _PLAIN):
-        return ascii(value)
+        return ascii(value.resolve() if isinstance(value, Path) else value)
     if id(value) not in seen:
         seen[id(value)] = value, "itself"
         inner = module or (None if isinstance(value, partial) else getattr(value, "__module__", None))
@@ -61,8 +62,9 @@ def _parts(value: Any, module: str | None) -> Iterator[Any]:
     elif isinstance(value, CodeType):
         yield from (value.co_code, value.co_consts, value.co_names)
     elif isinstance(value, FunctionType):
-        yield from (value.__module__, value.__qualname__)
-        if module in (None, value.__module__):
+        # One file has several names: it may be run as __main__, given to --import, or imported from a package.
+        yield from (None if (own := module in (None, value.__module__)) else value.__module__, value.__qualname__)
+        if own:
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
             yield [value.__globals__.get(name) for name in _names(value.__code__)]
             for cell in value.__closure__ or ():

@@ -20,6 +20,8 @@ from plait.sources import catalog, listing
 from plait.sources.catalog import Catalog, Scan
 from plait.sources.files import FileSource
 from plait.sources.opening import open_files
+from plait.sources.tokens import TokenSource
+from plait.sources.tokens_opening import open_tokens
 
 _TASK_BYTES, _TASK_FILES = 32 * MIB, 64
 
@@ -30,6 +32,12 @@ def scanned(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
     """The source that `read(**arguments)` opens. Its catalog is in this machine's cache afterwards."""
     options = [arguments.get(name) for name in ("format", "format_options", "on_error", "max_line_bytes", "max_depth")]
     return open_files(**arguments, runner=partial(_scans, engine, options))
+
+
+def scanned_tokens(arguments: Mapping[str, Any], engine: Engine) -> TokenSource:
+    """The same for `read_tokens(**arguments)`."""
+    options = ["tokens", *(arguments.get(name) for name in ("dtype", "eos", "bos", "length"))]
+    return open_tokens(**arguments, runner=partial(_scans, engine, options))
 
 
 def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource:

@@ -12,53 +12,110 @@ from typing import Any
 import yaml
 
 from plait.core import SourcePath, name_of
+from plait.dataset import Dataset
 from plait.errors import ConfigError
 from plait.prepare.build import Engine
 from plait.prepare.cache import cached
 from plait.prepare.folder import WORK, Folder
-from plait.prepare.scans import scanned
+from plait.prepare.index import indexed
+from plait.prepare.scans import scanned, scanned_tokens
 from plait.prepare.source import CacheSource
 from plait.recipe import registry
 from plait.recipe.calls import Call
-from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe, read_recipe
+from plait.recipe.index import on_engine
+from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 
 RECIPE = "recipe.yaml"
 _HEADER = b"# Written by plait prepare, which writes it again on every run. To change it, edit a copy.\n"
 _ARGUMENTS = "_arguments.json"
 _FOR_TRAINING = ("shuffle", "repeat", "shuffle_buffer", "group_by_length")  # they differ with the seed or the run
+_KEEP_LENGTHS = ("shuffle", "repeat", "take", "skip", "select_columns")  # a pack is indexed behind these
+_INDEX = "_index"  # a folder in a cache's own, so that deleting the cache deletes its index too
 
 
 def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, CacheSource]:
     """Gives each source's cache."""
     if not (out.read(RECIPE) or _HEADER).startswith(_HEADER):
         raise ConfigError(f"{out.path}/{RECIPE} is not plait's own, and would be overwritten. Choose another --out.")
-    caches = {}
+    _refuse_other_splits(recipe)
+    caches, training = {}, {}
     for source in recipe.sources:
-        name = _file_name(source.path)
-        steps = [step for step in source.steps if step.built_in not in _FOR_TRAINING]
-        if source.opener.built_in == "read":  # scan on the engine first, so that `read` finds its catalog ready
-            with source.opener.where.locate_errors(source.opener.parts), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # `read` gives the same warnings below
-                scanned(source.opener.arguments, engine)
-        step = source.dataset(steps)._step
-        _check_arguments(out, name, [source.opener, *steps])
-        with source.opener.where.locate_errors():
-            caches[source.name] = cached(step, (out / name).path, engine=engine).source
-    out.write(RECIPE, _HEADER + yaml.safe_dump(_training_recipe(recipe, out), sort_keys=False).encode())
+        caches[source.name], training[source.path] = _prepare(source, _is_sized(recipe, source), out, engine)
+    out.write(RECIPE, _HEADER + yaml.safe_dump(_training_recipe(recipe, out, training), sort_keys=False).encode())
     return caches
 
 
-def sources_to_index(path: Path, out: str | None) -> dict[str, dict[str, Any]]:
-    """The arguments of each source's `read`. With `out`, their catalogs go into that folder."""
-    wanted = {
-        source.name: source.opener.arguments
-        | ({"catalog": f"{out.rstrip('/')}/{_file_name(source.path)}.catalog"} if out else {})
-        for source in read_recipe(path).sources
-        if source.opener.built_in == "read"
-    }
-    if not wanted:
-        raise ConfigError(f"No source of {path} has a `path`, so there is nothing to index.")
-    return wanted
+def catalog_in(out: str, source: SourceRecipe) -> str:
+    return f"{out.rstrip('/')}/{_file_name(source.path)}.catalog"
+
+
+def _prepare(source: SourceRecipe, sized: bool, out: Folder, engine: Engine) -> tuple[CacheSource, list[Any]]:
+    """Gives the cache, and the steps that training applies to it. `sized` says that a mix counts its tokens."""
+    name, may_index = _file_name(source.path), registry.find("index", registry.STEPS) is registry.STEPS["index"]
+    cut = _first_for_training(source, sized, may_index)
+    before, after = source.steps[:cut], source.steps[cut:]
+    steps = [step for step in before if step.built_in not in _FOR_TRAINING]
+    if scan := {"read": scanned, "read_tokens": scanned_tokens}.get(source.opener.built_in or ""):
+        # Scanning on the engine comes first, so that the source finds its catalog ready.
+        with source.opener.where.locate_errors(source.opener.parts), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # opening it gives the same warnings below
+            scan(source.opener.arguments, engine)
+    dataset = source.dataset([])
+    for at, call in enumerate(steps):
+        if call.built_in != "index" or _needs_index(dataset, steps[at + 1 :]):
+            dataset = on_engine(call, engine)(dataset)
+    if after:
+        after[0](dataset)  # so that a mistake in the pack shows before the work is done
+        dataset = dataset.select_columns(after[0].arguments.get("columns", "input_ids"))
+    _check_arguments(out, name, [source.opener, *steps])
+    training = [*_training_steps(before), *map(_written, after)]
+    with source.opener.where.locate_errors():
+        cache = cached(dataset._step, (out / name).path, engine=engine)
+        if may_index and (after or (sized and not cache.traits.packed)):
+            indexed(cache, (out / name / _INDEX).path, engine=engine)
+            training.insert(0, {"index": {"path": f"{_place(out, name)}/{_INDEX}"}})
+    return cache.source, training
+
+
+def _first_for_training(source: SourceRecipe, sized: bool, may_index: bool) -> int:
+    """Where the steps that are not cached begin: at a pack that is indexed, or whose padding would change a weight."""
+    measured, cut = source.opener.built_in == "read_tokens", len(source.steps)
+    for at, call in enumerate(source.steps):
+        is_indexed = measured and may_index and call.arguments.get("method", "concat") == "concat"
+        if call.built_in == "pack" and (sized or is_indexed):
+            cut = min(cut, at)
+        elif call.built_in == "cache":  # it stores the packed rows anyway
+            cut = len(source.steps)
+        measured = call.built_in == "index" or (measured and call.built_in in _KEEP_LENGTHS)
+    return cut
+
+
+def _needs_index(dataset: Dataset, later: Sequence[Call]) -> bool:
+    """Whether later steps may depend on an index: a range counts its rows, and a cache or a user's step can see it."""
+    names = {call.built_in for call in later}
+    return bool(names & {"cache", None} or (names & {"take", "skip"} and not dataset._step.traits.indexed))
+
+
+def _is_sized(recipe: Recipe, source: SourceRecipe) -> bool:
+    node, sized = recipe.root, False
+    for name in source.path:
+        assert isinstance(node, MixRecipe)
+        sized = sized or node.options.get("weights") == "tokens" or node.options.get("budget") is not None
+        node = node.members[name]
+    return sized
+
+
+def _refuse_other_splits(recipe: Recipe) -> None:
+    """A split goes by the rows' numbers unless it has a key, and by the splits before it. A cache hides both."""
+    earlier = any(call.built_in == "split" for source in recipe.sources for call in source.steps)
+    for call in (call for node in recipe.nodes() if isinstance(node, MixRecipe) for call in node.steps):
+        if call.built_in == "split" and (earlier or call.arguments.get("key") is None):
+            raise call.where.error("This split would choose other rows of the caches. Move it to the sources' steps.")
+
+
+def _place(out: Folder, name: str) -> str:
+    """A remote folder's recipe is downloaded before it is used, so it cannot point beside itself."""
+    return (out / name).path if out.is_remote else name
 
 
 def _file_name(path: SourcePath) -> str:
@@ -90,15 +147,12 @@ def _check_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
         out.write(_ARGUMENTS, json.dumps({**known, name: now}).encode())
 
 
-def _training_recipe(recipe: Recipe, out: Folder) -> dict[str, Any]:
+def _training_recipe(recipe: Recipe, out: Folder, steps: dict[SourcePath, list[Any]]) -> dict[str, Any]:
     def rewritten(member: SourceRecipe | MixRecipe, given: Any) -> dict[str, Any]:
         given = given if isinstance(given, dict) else {}
         if isinstance(member, SourceRecipe):
-            # A remote folder's recipe is downloaded before it is used, so it cannot point beside itself.
-            name = _file_name(member.path)
-            where = (out / name).path if out.is_remote else name
             kept = {"weight": given["weight"]} if "weight" in given else {}
-            return {"path": where, **kept, "steps": _training_steps(member.steps)}
+            return {"path": _place(out, _file_name(member.path)), **kept, "steps": steps[member.path]}
         sources = {
             name: rewritten(each, plain)
             for (name, each), plain in zip(member.members.items(), given["sources"].values(), strict=True)

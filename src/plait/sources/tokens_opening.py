@@ -36,11 +36,12 @@ def open_tokens(
     bos: Any = None,
     length: Any = None,
     storage_options: Mapping[str, Any] | None = None,
+    runner: catalog.Runner | None = None,
 ) -> TokenSource:
     names, options = listing.path_list("paths", paths), _checked(dtype, eos, bos, length)
     files = list_token_files(names, listing.checked_options(storage_options))
     key = "tokens", _SCANNER_VERSION, [listing.absolute(name) for name in names], tuple(options)
-    scans = catalog.build(files, key, ScanOptions(), registered={}, scanner=partial(_scan, options=options))
+    scans = catalog.build(files, key, ScanOptions(), {}, runner, partial(_scan, options=options))
     parts = []
     for file, scan in zip(files, scans, strict=True):
         header, blocks = Header(*scan.layout.details["header"]), Blocks(*scan.layout.details["blocks"])

@@ -23,14 +23,14 @@ def with_index(step: Step, index: RowIndex) -> Index:
     """Takes a source with its row-wise steps and filters, and the index that was made from them."""
     read, *rest = step.chain()
     assert isinstance(read, Read)
-    step = replace(read, index=index, start=0, stop=index.rows)
+    made_from, step = step, replace(read, index=index, start=0, stop=index.rows)
     for each in rest:
         assert isinstance(each, Transform)
         if isinstance(each, Filter):
             step = Filtered(step, each)
         elif not isinstance(each, Index):  # this index takes the place of an earlier one
             step = replace(each, upstream=step)
-    return Index(step, index)
+    return Index(step, index, made_from)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,7 @@ class Index(RowWise):
     """Where `index()` was called. It checks that the rows are as long as the index says."""
 
     index: RowIndex
+    made_from: Step  # the pipeline that index() was called on, for `plait verify` to run again
 
     def columns(self) -> Columns | None:
         return self.upstream.traits.columns

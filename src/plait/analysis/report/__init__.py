@@ -12,7 +12,7 @@ from plait.analysis.peek import decoded_rows
 from plait.analysis.plan import plan_of
 from plait.analysis.probes import Tap, lineages
 from plait.analysis.report.page import Trial, page
-from plait.core import Context, name_of
+from plait.core import Context, Step, name_of
 from plait.dataset import Dataset
 from plait.io.progress import progress
 from plait.loader.loader import Loader
@@ -68,7 +68,19 @@ def _trial(recipe: Recipe, steps: int) -> Trial:
     for path, (first, *_) in lineages(root).items():
         if isinstance(first, Read) and (points := seen[name_of(path)]):
             chosen = [points[index] for index in np.sort(permutation(key_of("dots"), len(points))[:_DOTS])]
-            positions[name_of(path)] = [
-                (step, (row - first.start) / (first.stop - first.start)) for step, row in chosen
-            ]
-    return Trial(steps, stats, positions)
+            low, high = first.start, first.stop
+            if first.index:  # then those count the kept rows, and origins count all
+                low, high = first.extent.starts[[first.extent.blocks.start, first.extent.blocks.stop]].tolist()
+            positions[name_of(path)] = [(step, (row - low) / (high - low)) for step, row in chosen]
+    wasted = {name: _wasted(root, stats, kind) for name, kind in (("padding", "padded"), ("dropped", "dropped"))}
+    return Trial(steps, stats, positions, wasted)
+
+
+def _wasted(root: Step, stats: dict[str, Any], kind: str) -> int:
+    """What is known in advance stands in `stats()` for all the data. Only the share of the steps read is wanted."""
+    tokens: float = stats[kind]["tokens"]
+    for path, chain in root.walk():
+        for step in chain:
+            if known := step.losses().get(f"{kind}_tokens"):
+                tokens += known * (stats["sources"][name_of(path)]["passes"] / step.passes(path, 1)[path] - 1)
+    return round(tokens)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.analysis.plan import COLUMNS, MANY_PASSES, Plan, heading, source_rows
+from plait.analysis.plan import MANY_PASSES, Plan, heading, source_table
 from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
@@ -29,6 +29,7 @@ class Trial(NamedTuple):
     steps: int
     stats: dict[str, Any]
     positions: dict[str, list[tuple[float, float]]]  # by source: a step, and a place from 0 to 1
+    wasted: dict[str, int]  # the tokens of "padding", and those "dropped"
 
 
 def page(title: str, root: Step, plan: Plan, trial: Trial, samples: list[dict[str, Any]]) -> str:
@@ -60,7 +61,7 @@ def page(title: str, root: Step, plan: Plan, trial: Trial, samples: list[dict[st
         ),
         _section("Passes", "How often the run goes over each source. The line is one pass.", _passes(sources, paint)),
         _lengths(plan, list(colours), paint),
-        _waste(trial.stats, read),
+        _waste(trial, read),
         _section(
             "Shuffle",
             f"Where each document lies in its source's files, over {read}. "
@@ -109,7 +110,7 @@ def _mixture(plan: Plan, unit: str, shown: list[str], paint: Paint) -> Markup:
 
 def _passes(sources: dict[str, Any], paint: Paint) -> Markup:
     rows = [
-        (name, passes, f"{passes:,.2f}{' (heavy)' * (passes > MANY_PASSES)}", paint(name))
+        (name, passes, f"{passes:,.2f}{' (heavy)' * (round(passes, 2) > MANY_PASSES)}", paint(name))
         for name, source in sources.items()
         if (passes := source["passes"]) is not None
     ]
@@ -126,9 +127,8 @@ def _lengths(plan: Plan, shown: list[str], paint: Paint) -> Markup:
     return _section("Document lengths", note, charts.lengths(found, unit, paint))
 
 
-def _waste(stats: dict[str, Any], read: str) -> Markup:
-    dropped = stats["dropped"]
-    counts = {"real tokens": stats["tokens"], "padding": stats["padded"]["tokens"], "dropped": dropped["tokens"]}
+def _waste(trial: Trial, read: str) -> Markup:
+    dropped, counts = trial.stats["dropped"], {"real tokens": trial.stats["tokens"], **trial.wasted}
     lost = (
         f"Left out: {counted(dropped['filtered_rows'], 'filtered row')}, "
         f"{counted(dropped['documents'], 'overlong document')}, {counted(dropped['bad_records'], 'bad record')}."
@@ -143,9 +143,9 @@ def _waste(stats: dict[str, Any], read: str) -> Markup:
 
 
 def _table(plan: Plan) -> Markup:
-    head = tag("tr", *(tag("th", column.lstrip(">")) for column in COLUMNS))
-    rows = (tag("tr", *(tag("td", value or "-") for value in row)) for row in source_rows(plan.summary))
-    return tag("table", head, *rows)
+    headings, rows = source_table(plan.summary)
+    head = tag("tr", *(tag("th", each.lstrip(">")) for each in headings))
+    return tag("table", head, *(tag("tr", *(tag("td", value or "-") for value in row)) for row in rows))
 
 
 def _samples(rows: list[dict[str, Any]], paint: Paint) -> list[Markup]:

@@ -1,0 +1,56 @@
+"""What an indexed pipeline has served by a step. It follows from the step alone, so nothing is read."""
+
+from __future__ import annotations
+
+from plait.analysis.batches import WHOLE
+from plait.analysis.lengths import pack_in, row_length, tokens_in_a_pass
+from plait.analysis.probes import lineages
+from plait.core import SourcePath, Step
+from plait.recipe.parse import Recipe
+from plait.steps.mix import Mix
+from plait.steps.repeat import Repeat
+
+Figures = dict[str, float]  # by their keys in a plan
+
+
+def exact_figures(recipe: Recipe, steps: int) -> dict[SourcePath, Figures]:
+    """Each source's figures, without those that cannot be known."""
+    root = recipe.dataset._step
+    with recipe.loader(**WHOLE) as loader:
+        loader.seek(steps)
+        epoch, passes = loader._position.epoch, loader._position.passes()
+    mixes = [(first.options, rest) for _, (first, *rest) in root.walk() if isinstance(first, Mix)]
+    dropped = epoch.number > 0 and epoch.last == "drop" and epoch.short_rows > 0
+    # The loader takes each epoch, and each pass of a repeated mix, to be like the one that it has at hand.
+    by_chance = [rest for options, rest in mixes if options.method == "random" or options.per == "batch"]
+    repeated = any(isinstance(step, Repeat) for rest in by_chance for step in rest)
+    if repeated or (by_chance and dropped) or (epoch.number and root.traits.scheduled):
+        return {}
+    # In the middle of a mix, one lane may be a row or two further into a source than another.
+    at_end = steps == epoch.start and all(options.until == "all" for options, _ in mixes)
+    in_order = not dropped and (at_end or not mixes)
+    lanes = epoch.context.lanes
+    return {path: _figures(lineage, passes[path], lanes, in_order) for path, lineage in lineages(root).items()}
+
+
+def _figures(lineage: list[Step], passes: float, lanes: int, in_order: bool) -> Figures:
+    """`in_order` says that the rows served are the source's first ones, without a gap."""
+    figures = dict.fromkeys(("passes", "fastest_lane_passes"), round(passes, 9))
+    if not passes:
+        return figures | dict.fromkeys(("rows", "documents", "tokens"), 0)
+    pack, length = pack_in(lineage), row_length(lineage)
+    if pack is None or (totals := pack.totals) is None:
+        size, tokens = lineage[0].traits.size or 0, tokens_in_a_pass(lineage)
+        rows = round(passes * size)
+        if length is not None:
+            figures["tokens"] = rows * length
+        elif tokens is not None and in_order and rows % size == 0:
+            figures["tokens"] = rows // size * tokens
+        return figures | {"rows": rows, "documents": rows}
+
+    length, padding = pack.packer.length, totals.losses["padded_tokens"]
+    rows = round(passes * (totals.rows / totals.times if totals.rows and totals.times else totals.tokens / length))
+    whole, rest = divmod(rows, totals.rows or 1)
+    if not padding or (in_order and rest <= max(0, (totals.rows or 0) - lanes)):  # the padded row ends the last lane
+        figures["tokens"] = rows * length - whole * padding
+    return figures | {"rows": rows}

@@ -1,0 +1,49 @@
+"""Indexing a recipe: scanning its sources' files, and building its `index` steps, on an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from plait.core import SourcePath, name_of
+from plait.dataset import Dataset
+from plait.errors import ConfigError
+from plait.prepare.build import Engine
+from plait.prepare.index import indexed
+from plait.recipe.calls import Call
+from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.steps.from_rows import is_map_style
+from plait.steps.index import Index
+
+
+def index_steps(recipe: Recipe) -> list[Call]:
+    return [call for node in recipe.nodes() for call in node.steps if call.built_in == "index"]
+
+
+def built_indexes(node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePath = ()) -> Iterator[tuple[str, Index]]:
+    """Builds or opens the indexes of a source, or of a mix and all in it. Steps after the last one are not run."""
+    if isinstance(node, MixRecipe):
+        for name, member in node.members.items():
+            yield from built_indexes(member, engine, (*path, name))
+    if ends := [at + 1 for at, call in enumerate(node.steps) if call.built_in == "index"]:
+        dataset = replace(node, steps=[]).dataset()
+        for call in node.steps[: ends[-1]]:
+            before, dataset = dataset, on_engine(call, engine)(dataset)
+            if isinstance(dataset._step, Index) and dataset._step is not before._step:
+                yield name_of(path), dataset._step
+
+
+def on_engine(call: Call, engine: Engine) -> Call:
+    """The same step. If it is plait's `index`, the engine does its work."""
+
+    def index(dataset: Dataset, **arguments: Any) -> Dataset:
+        step = dataset._step
+        if all(each is None for each in arguments.values()):
+            if step.traits.indexed and step.traits.measured:
+                return dataset
+            if is_map_style(step):
+                raise ConfigError("No run could find this index of a map-style dataset. Give it a path or a version.")
+        return Dataset(indexed(step, **arguments, engine=engine))
+
+    return replace(call, function=index) if call.built_in == "index" else call
