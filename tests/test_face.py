@@ -19,7 +19,7 @@ RECIPE = """
 global_batch_size: 2
 max_steps: 2
 sources: {NAME: {path: a.jsonl, on_error: skip}}
-steps: [repeat, {tokenize: bytes}, {pack: 4}]
+steps: [{tokenize: bytes}, index, repeat, {pack: 4}]
 """
 COMMAND_LINES = {
     "demo": "",

@@ -222,7 +222,7 @@ class Dataset:
     def __len__(self) -> int:
         size = size_of(self._step)
         if size is None:
-            why = "is endless" if self._step.traits.endless else "has no length until it is read; cache() it"
+            why = "is endless" if self._step.traits.endless else "has no length until it is read; index() or cache() it"
             raise TypeError(f"This dataset {why}.")
         return size
 

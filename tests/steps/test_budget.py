@@ -109,3 +109,13 @@ def test_a_source_of_unknown_size_is_refused():
     for unknown in documents([5]), documents([5]).index().filter(bool), documents([5]).index().map(dict):
         with pytest.raises(plait.ConfigError, match=r"that of 'a' is not known. Call index\(\)"):
             plait.mix({"a": unknown}, "tokens")
+
+
+def test_a_part_of_a_split_is_told_to_take_an_index():
+    part = documents([5] * 9).index().split({"a": 1, "b": 0})["a"]
+    with pytest.raises(plait.ConfigError, match=r"Call index\(\) after its last split"):
+        plait.mix({"a": part}, "tokens")
+    for unsized in part, plait.Loader(part, 1):
+        with pytest.raises(TypeError, match=r"index\(\) or cache"):
+            len(unsized)
+    assert len(plait.mix({"a": part.index()}, "tokens")) == 9

@@ -167,7 +167,7 @@ class Loader:
         """The batches in this epoch, from its start."""
         epoch = self._position.epoch
         if epoch.end is None and not epoch.pipeline.traits.endless:
-            raise TypeError("This loader's length is not known until its data is read. cache() the dataset.")
+            raise TypeError("This loader's length is not known until its data is read. index() or cache() the data.")
         ends = [end for end in (epoch.end, self._until(epoch)) if end is not None]
         if not ends:
             raise TypeError("This loader is endless. Pass steps= to give it a length.")

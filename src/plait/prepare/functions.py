@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,8 @@ def _parts(value: Any, module: str | None) -> Iterator[Any]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
+    elif isinstance(value, ModuleType):
+        yield value.__name__
     elif isinstance(value, CodeType):
         yield from (value.co_code, value.co_consts, value.co_names)
     elif isinstance(value, FunctionType):

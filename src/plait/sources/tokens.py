@@ -14,6 +14,7 @@ from plait.errors import ConfigError, suggest
 from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Boundaries
 from plait.order.grouping import offsets_of
+from plait.order.hashing import Ints
 from plait.sources.base import Place, Source
 from plait.sources.files import FileInfo
 
@@ -66,12 +67,21 @@ class TokenSource(Source):
     def is_mapped(self, block: int) -> bool:
         return self._locate(block)[0].boundaries.file.mappable
 
-    def decode(self, block: int) -> pa.RecordBatch:
+    def _span(self, block: int) -> tuple[Boundaries, int, int, int, int]:
+        """A block's file, its first row there, its row count, and the tokens at which it starts and stops."""
         (boundaries, blocks, _), number = self._locate(block)
-        file, header, rows = boundaries.file, boundaries.header, int(self.block_rows[block])
         start, stop = np.frombuffer(blocks.edges, "<i8", 2, 8 * number).tolist()
-        tokens = file.map(header.offset + start * header.itemsize, (stop - start) * header.itemsize)
-        offsets = boundaries.offsets(number * blocks.block_rows, rows, start, tokens)
+        return boundaries, number * blocks.block_rows, int(self.block_rows[block]), start, stop
+
+    def lengths(self, block: int) -> Ints:
+        boundaries, first, rows, start, stop = self._span(block)
+        offsets = boundaries.offsets(first, rows, start, stop, None)
+        return np.full(rows, (stop - start) // rows) if offsets is None else np.diff(offsets)
+
+    def decode(self, block: int) -> pa.RecordBatch:
+        boundaries, first, rows, start, stop = self._span(block)
+        file, tokens = boundaries.file, boundaries.tokens(start, stop)
+        offsets = boundaries.offsets(first, rows, start, stop, tokens)
         buffers = [None] if offsets is None else [None, pa.py_buffer(offsets)]
         columns = []
         for field in self.schema:

@@ -43,11 +43,15 @@ class Boundaries(ABC):
     def scan(self) -> Blocks: ...
 
     @abstractmethod
-    def offsets(self, first: int, rows: int, start: int, tokens: pa.Buffer) -> Ints | None:
-        """Where a block's rows start among its `tokens`, and last where they end. None if they have one length.
+    def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints | None:
+        """Where a block's rows start among its tokens, and last where they end. None if they have one length.
 
-        The block begins at the file's row `first` and token `start`.
+        The block begins at the file's row `first`, and has its tokens from `start` to `stop`. A caller that has
+        fetched those passes them as `tokens`.
         """
+
+    def tokens(self, start: int, stop: int) -> pa.Buffer:
+        return self.file.map(self.header.offset + start * self.header.itemsize, (stop - start) * self.header.itemsize)
 
     def _in_order(self, index: File, values: Ints, low: int, high: int) -> Ints:
         if values[0] != low or values[-1] != high or (values[1:] < values[:-1]).any():
@@ -79,7 +83,7 @@ class Runs(Boundaries):
         step = rows_per_block(rows, self.size)
         return Blocks(rows, step, (first_rows(rows, step) * width).tobytes())
 
-    def offsets(self, first: int, rows: int, start: int, tokens: pa.Buffer) -> None:
+    def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> None:
         return None
 
 
@@ -117,8 +121,8 @@ class Marks(Boundaries):
             )
         return blocks._replace(unmarked=not marks)
 
-    def offsets(self, first: int, rows: int, start: int, tokens: pa.Buffer) -> Ints:
-        cuts, count = self._cuts(tokens), len(tokens) // self.header.itemsize
+    def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
+        cuts, count = self._cuts(self.tokens(start, stop) if tokens is None else tokens), stop - start
         offsets = np.concatenate([[0], cuts[(cuts > 0) & (cuts < count)], [count]])
         if len(offsets) != rows + 1:
             raise FileChanged(self.file.name)
@@ -146,7 +150,7 @@ class MegatronIndex(Boundaries):
         edges = self._in_order(index, edges, 0, self.size) // header.itemsize
         return Blocks(header.documents, step, edges.tobytes(), sampled_digest(index, b""))
 
-    def offsets(self, first: int, rows: int, start: int, tokens: pa.Buffer) -> Ints:
+    def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
         index, itemsize = self.index, self.header.itemsize
         firsts = np.frombuffer(index.read(self._firsts + 8 * first, 8 * rows + 8), "<i8")
         low, high = int(firsts[0]), int(firsts[-1])  # the scan has checked these two
@@ -154,7 +158,7 @@ class MegatronIndex(Boundaries):
         ranges = [(self._lengths + 4 * low, 4 * (high - low)), (self._offsets + 8 * low, 8 * (high - low))]
         lengths, stored = map(np.frombuffer, read_ranges(index, ranges), ("<i4", "<i8"))
         offsets = offsets_of(lengths.astype(np.int64))
-        ends = np.append(stored, start * itemsize + len(tokens))
+        ends = np.append(stored, stop * itemsize)
         if len(bad := np.flatnonzero((ends != (start + offsets) * itemsize) | np.append(False, lengths < 0))):
             raise mismatch(index, self.file, f"its sequences do not lie end to end, at number {low + bad[0]:,}")
         starts: Ints = offsets[firsts - low]
@@ -171,10 +175,10 @@ class DatatroveIndex(Boundaries):
         self._in_order(index, edges, 0, self.header.tokens)
         return Blocks(rows, step, edges.tobytes(), sampled_digest(index, b""))
 
-    def offsets(self, first: int, rows: int, start: int, tokens: pa.Buffer) -> Ints:
+    def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
         index = self.file.sidecars["index"]
         ends = np.append(start, np.frombuffer(index.read(8 * first, 8 * rows), "<i8"))
-        return self._in_order(index, ends, start, start + len(tokens) // self.header.itemsize) - start
+        return self._in_order(index, ends, start, stop) - start
 
 
 class OlmoTable(Boundaries):
@@ -199,12 +203,12 @@ class OlmoTable(Boundaries):
             raise mismatch(table, self.file, f"it covers {total:,} tokens, and {holds}")
         return blocks._replace(digest=digest.hexdigest())
 
-    def offsets(self, first: int, rows: int, start: int, tokens: pa.Buffer) -> Ints:
+    def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
         lengths = DocumentLengths(self.file.sidecars["csv"])
         for _ in range(2):
             stored = lengths.read(4 * first, 4 * rows)
             offsets = offsets_of(np.frombuffer(stored, "<u4", len(stored) // 4).astype(np.int64))
-            if len(offsets) == rows + 1 and offsets[-1] * self.header.itemsize == len(tokens):
+            if len(offsets) == rows + 1 and offsets[-1] == stop - start:
                 return offsets
             discard(lengths.path)  # it may be the cache's copy that is damaged
         raise FileChanged(lengths.name)

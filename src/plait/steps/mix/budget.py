@@ -35,8 +35,9 @@ def token_sizes(sources: Mapping[str, Step], needed_by: str) -> dict[str, TokenS
         if (size := _size_of(source)) is None:
             raise wrong(
                 name,
-                f"{needed_by} needs each source's size in tokens, and that of {name!r} is not known. Call index() or "
-                "cache() after its last filter, map and tokenize, or read it with read_tokens.",
+                f"{needed_by} needs each source's size in tokens, and that of {name!r} is not known. Call index() "
+                "after its last split, filter, map and tokenize. Token files and a cache() need that only after such a "
+                "step.",
             )
         sizes[name] = size
     return sizes
