@@ -138,8 +138,8 @@ def test_the_budget_is_the_length_unless_another_is_given(cli, recipe):
 @pytest.mark.parametrize(
     ("keys", "arguments", "message"),
     [
-        ({"steps": INDEXED}, "--tokens 1M", "the rows of 'code' have no fixed number"),
-        ({"sources": {"a": {**TOKENS, "steps": [{"pack": 8}]}, "b": WINDOWS}, "steps": []}, "--tokens 1M", "of 8 and"),
+        ({"steps": INDEXED}, "--tokens 1M", "the rows may differ in length"),
+        ({"sources": {"a": TOKENS, "b": WINDOWS}, "steps": []}, "--tokens 1M", "may differ in length"),
         (PACKED, "--tokens 1M --steps 3", "Leave one out"),
         (PACKED, "--tokens 100", "make 0 steps of 512 tokens"),
         (PACKED, "--tokens 1e30", "a run has from 1 to"),
@@ -209,5 +209,5 @@ def test_the_report_places_kept_rows_and_shows_the_waste_of_the_steps_read(cli, 
     dropped = round(stats["dropped"]["tokens"] * stats["sources"]["data"]["passes"])
     assert f"{dropped / (dropped + stats['tokens']):.1%}" in Path("report.html").read_text("utf-8")
     cli(f"report r.yaml --steps {len(plait.load('r.yaml'))}")
-    heights = [float(each) for each in re.findall(r'cy="([-\d.]+)"', Path("report.html").read_text("utf-8"))]
-    assert heights and min(heights) >= 0
+    heights = [int(each) for each in re.findall(r"M\d+ (-?\d+)h0", Path("report.html").read_text("utf-8"))]
+    assert 10 <= min(heights) < 20 and max(heights) < 140  # the chart spans 10 to 162, and the first rows are filtered

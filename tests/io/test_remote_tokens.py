@@ -49,6 +49,16 @@ def test_tokens_are_fetched_by_range_and_never_cached(layout, server, plait_cach
     assert cached == ({"unpacked": 4 * len(documents) + 8} if layout == "olmo" else {})
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lengths_come_from_the_sidecar_where_there_is_one(layout, server):
+    documents = documents_for(layout, [1000, 3000] * 64)
+    proxy = upload(server, f"lengths-{layout}", encoded(layout, documents))
+    dataset = plait.read_tokens(f"s3://lengths-{layout}/data", storage_options=proxy.options, **LAYOUTS[layout])
+    proxy.reset()
+    assert len(dataset.pack(2000, overflow="truncate")) == sum(min(2000, len(each)) for each in documents) // 2000
+    assert (proxy.sent < 16_384) == {"eos", "bos"}.isdisjoint(LAYOUTS[layout])
+
+
 @pytest.mark.parametrize("name", ["a", "a.idx", "a.bin", "*.idx", "*", ""])
 def test_remote_megatron_files_have_the_same_names_as_local_ones(name, server):
     proxy = upload(server, "names", encoded("megatron", [[1, 2], [3]]))

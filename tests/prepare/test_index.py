@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 from collections import UserList
@@ -130,6 +131,13 @@ def test_the_cache_tells_functions_apart(monkeypatch):
         monkeypatch.setitem(globals(), "LIMIT", limit)
         functions = [lambda row: row["id"] in allowed, partial(below, limit=limit), Below(limit), Below(limit).__call__]  # noqa: B023
         assert list(map(count, [*functions, lambda row: helper(row)])) == [limit] * 5
+
+
+def test_the_cache_tells_apart_the_modules_that_a_function_uses():
+    def count(module):
+        return len(numbered(50).filter(lambda row: module.__name__ == "os").index())
+
+    assert [count(os), count(plait)] == [50, 0]
 
 
 def test_a_map_style_dataset_is_not_taken_for_another_of_its_length():

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 import yaml
 from support.caches import command, contents, corpus
-from support.files import output
+from support.files import output, start
 from support.tokens import documents_for, encoded, put
 
 import plait
@@ -79,7 +79,7 @@ def test_training_finds_an_index_without_a_path(run):
     Path("train.py").write_text(OWN)
     (told,) = run("index", recipe([{"noted": "log"}, "index"]), "--import", "train.py")["indexes"]
     assert Path(told["path"]).parent == disk_cache.folder() and told["tokens"] is None
-    assert output("import runpy; runpy.run_path('train.py', run_name='__main__')").strip() == "375"
+    assert output(start("import runpy; runpy.run_path('train.py', run_name='__main__')")) == "375"
     assert len(Path("log").read_text()) == 3000
 
 

@@ -64,13 +64,10 @@ def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | No
 def steps_for(recipe: Recipe, tokens: float) -> int:
     """The most steps that hold no more than so many tokens, padding included."""
     root = recipe.dataset._step
-    lengths = {name_of(path): row_length(lineage) for path, lineage in lineages(root).items()}
-    (name, length), *others = sorted(lengths.items(), key=lambda item: item[1] or 0)
-    if not length or (others and others[-1][1] != length):
-        why = f"{name!r} has rows of {length:,} and {others[-1][0]!r} of {others[-1][1]:,}" if length else None
+    if not (length := _common_length(root)):
         raise ConfigError(
-            f"The tokens in a step are not known, since {why or f'the rows of {name!r} have no fixed number of them'}. "
-            "Pass --steps, or pack every source to one length."
+            "The tokens in a step are not known, since the rows may differ in length. Pass --steps, or pack every "
+            "source to one length."
         )
     with recipe.loader(**WHOLE) as loader:  # it checks the batch size
         batch_size, rows = recipe.options["global_batch_size"], int(tokens) // length
@@ -83,6 +80,11 @@ def steps_for(recipe: Recipe, tokens: float) -> int:
             f"1 to {MOST_STEPS:,}."
         )
     return steps
+
+
+def _common_length(root: Step) -> int | None:
+    lengths = set(map(row_length, lineages(root).values()))
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
@@ -120,11 +122,10 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
         if isinstance(first, Read) and isinstance(first.source, TokenSource) and not first.source.remote:
             rows = 0  # they are mapped
         sources[name_of(path)] |= {"memory_bytes": round(rows * samples[path].row_bytes), "read_overhead": reads}
-    lengths = set(map(row_length, chains.values()))
     summary = {
         "steps": steps,
         "global_batch_size": batch_size,
-        "tokens_per_step": batch_size * length if len(lengths) == 1 and (length := lengths.pop()) else None,
+        "tokens_per_step": batch_size * length if (length := _common_length(root)) else None,
         "world_size": world_size,
         "lanes": lanes,
         "sources": sources,

@@ -110,6 +110,8 @@ def index(
                 "catalog": arguments.get("catalog"),
                 "tokens": _total(source.block_tokens),
             }
+        # A worker may run in another folder, so a path that is given to a step must not be relative.
+        built = built_indexes(read_recipe(Path(paths[0]).absolute()).root, opened) if recipe else ()
         indexes = [
             {
                 "source": name,
@@ -118,7 +120,7 @@ def index(
                 "tokens": _total(step.index.block_tokens),
                 "path": step.index.name,
             }
-            for name, step in (built_indexes(recipe.root, opened) if recipe else ())
+            for name, step in built
         ]
     if as_json:
         return emit({"sources": sources, "indexes": indexes})
