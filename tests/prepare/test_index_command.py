@@ -75,6 +75,19 @@ def test_a_killed_build_goes_on(run):
     assert contents("web.index") == contents("python")
 
 
+def test_an_index_and_a_prepared_folder_on_s3_give_the_batches_of_local_ones(bucket):
+    def first_batch(path):
+        return command("peek", path, "--step", 1000, env=bucket.env)["columns"]
+
+    for place in bucket.url, ".":
+        path = recipe([*KEPT, {"index": f"{place}/web.index"}, *ENDLESS, {"pack": 64}], global_batch_size=1)
+        command("index", path, "--workers", 1, env=bucket.env)
+        command("prepare", path, "--out", f"{place}/out", "--workers", 1, env=bucket.env)
+    assert bucket.contents("web.index/") == contents("web.index")
+    Path("fetched.yaml").write_bytes(bucket.contents("out/")["recipe.yaml"])
+    assert first_batch("fetched.yaml") == first_batch("out/recipe.yaml")
+
+
 def test_training_finds_an_index_without_a_path(run):
     Path("train.py").write_text(OWN)
     (told,) = run("index", recipe([{"noted": "log"}, "index"]), "--import", "train.py")["indexes"]
