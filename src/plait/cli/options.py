@@ -69,7 +69,7 @@ def run_length(recipe: Recipe, steps: int | None, tokens: float | None) -> int:
     if tokens is None and isinstance(recipe.root, MixRecipe):
         tokens = recipe.root.options.get("budget")
     if tokens is None:
-        raise ConfigError("Say how long the run is: pass --tokens or --steps, or give the recipe a max_steps.")
+        raise ConfigError("Say how long the run is: pass --steps or --tokens, or give the recipe a max_steps.")
     return steps_for(recipe, tokens)
 
 
