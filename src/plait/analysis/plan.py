@@ -16,6 +16,7 @@ from plait.analysis.probes import lineages
 from plait.analysis.sampling import SAMPLE_ROWS, Sample, sample_of
 from plait.analysis.wording import counted
 from plait.core import SourcePath, Step, name_of
+from plait.core.schedule import Schedule
 from plait.errors import ConfigError, EarlyRepeatWarning
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
@@ -63,7 +64,7 @@ def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | No
 
 def steps_for(recipe: Recipe, tokens: float) -> int:
     """The most steps that hold no more than so many tokens, padding included."""
-    root = recipe.dataset._step
+    root = _steady(recipe)
     if not (length := _common_length(root)):
         raise ConfigError(
             "The tokens in a step are not known, since the rows may differ in length. Pass --steps, or pack every "
@@ -87,7 +88,20 @@ def _common_length(root: Step) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
+def _steady(recipe: Recipe) -> Step:
+    """The pipeline, if all its batches have one size."""
+    root = recipe.dataset._step
+    grows = any(isinstance(step, Pack) and step.lengths for _, chain in root.walk() for step in chain)
+    if grows or isinstance(recipe.options.get("global_batch_size"), Schedule):
+        raise ConfigError(
+            "A plan cannot follow a schedule of batch sizes or of row lengths. Plan a copy of the recipe that has one "
+            "of each, with the run's --tokens."
+        )
+    return root
+
+
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
+    _steady(recipe)
     root = recipe.dataset._step
     with recipe.loader(**{**WHOLE, "world_size": world_size, "steps": steps}) as loader:
         lanes = loader.state_dict()["setup"]["lanes"]
