@@ -143,10 +143,6 @@ def test_the_budget_is_the_length_unless_another_is_given(cli, recipe):
         (PACKED, "--tokens 1M --steps 3", "Leave one out"),
         (PACKED, "--tokens 100", "make 0 steps of 512 tokens"),
         (PACKED, "--tokens 1e30", "a run has from 1 to"),
-        ({**PACKED, "global_batch_size": {0: 8, 5: 16}}, "--steps 9", "cannot follow a schedule"),
-        ({"steps": [*INDEXED, *ENDLESS, {"pack": {"length": {0: 8, 5: 16}}}]}, "--tokens 1M", "cannot follow a"),
-        (PACKED, "--tokens 3G", "such as 2e12"),
-        ({**PACKED, "global_batch_size": None}, "--tokens 1M", "needs a global_batch_size"),
     ],
 )
 def test_tokens_that_give_no_length_are_explained(cli, recipe, keys, arguments, message):

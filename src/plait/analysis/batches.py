@@ -24,9 +24,9 @@ def batches(loader: Loader, count: int) -> Iterator[Any]:
     """The next batches, going on from epoch to epoch."""
     stop, empty_epochs = loader.step + count, 0
     while loader.step < stop:
-        before = loader.step
-        yield from islice(loader, stop - before)
-        empty_epochs = empty_epochs + 1 if loader.step == before else 0
+        before = loader._position.tick  # a skip may pass over whole epochs
+        yield from islice(loader, stop - loader.step)
+        empty_epochs = empty_epochs + 1 if loader._position.tick == before else 0
         if empty_epochs > 1:
             raise ConfigError("The recipe gives no batches: it has no rows, or too few to fill one.")
 

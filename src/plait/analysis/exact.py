@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from itertools import pairwise
+
 from plait.analysis.batches import WHOLE
 from plait.analysis.lengths import pack_in, row_length, tokens_in_a_pass
 from plait.analysis.probes import lineages
 from plait.core import SourcePath, Step
+from plait.loader.loader import Loader
 from plait.recipe.parse import Recipe
 from plait.steps.mix import Mix
 from plait.steps.repeat import Repeat
@@ -17,6 +21,11 @@ def exact_figures(recipe: Recipe, steps: int) -> dict[SourcePath, Figures]:
     """Each source's figures, without those that cannot be known."""
     root = recipe.dataset._step
     with recipe.loader(**WHOLE) as loader:
+        history = loader._position.epoch.history
+        if any(tick for chain in history.chains for tick, _ in chain.excluded):
+            return {}
+        if history.skips or history.lengths:
+            return _leg_by_leg(loader, steps) if root.traits.endless and not history.jumps else {}
         loader.seek(steps)
         epoch, passes = loader._position.epoch, loader._position.passes()
     mixes = [(first.options, rest) for _, (first, *rest) in root.walk() if isinstance(first, Mix)]
@@ -24,13 +33,32 @@ def exact_figures(recipe: Recipe, steps: int) -> dict[SourcePath, Figures]:
     # The loader takes each epoch, and each pass of a repeated mix, to be like the one that it has at hand.
     by_chance = [rest for options, rest in mixes if options.method == "random" or options.per == "batch"]
     repeated = any(isinstance(step, Repeat) for rest in by_chance for step in rest)
-    if repeated or (by_chance and dropped) or (epoch.number and root.traits.scheduled):
+    if repeated or (by_chance and dropped) or (epoch.number and any(len(each.weights) > 1 for each in history.chains)):
         return {}
     # In the middle of a mix, one lane may be a row or two further into a source than another.
     at_end = steps == epoch.start and all(options.until == "all" for options, _ in mixes)
     in_order = not dropped and (at_end or not mixes)
     lanes = epoch.context.lanes
     return {path: _figures(lineage, passes[path], lanes, in_order) for path, lineage in lineages(root).items()}
+
+
+def _leg_by_leg(loader: Loader, steps: int) -> dict[SourcePath, Figures]:
+    """Adds up the steps between one skip or change of length and the next."""
+    history = loader._position.epoch.history
+    changes = {*(step for step, _ in history.skips), *(history.step_at(tick) for tick, _ in history.lengths)}
+    sums: dict[SourcePath, Figures] = defaultdict(dict)
+    for start, stop in pairwise(sorted({0, steps, *(step for step in changes if step < steps)})):
+        loader.seek(start)
+        first = loader._position.onward()[0]
+        loader.seek(stop)
+        before, after = first.passes(), loader._position.passes()
+        for path, lineage in lineages(first.epoch.pipeline).items():
+            figures = _figures(lineage, after[path] - before[path], history.lanes, in_order=False)
+            summed = {
+                key: value + sums[path].get(key, 0) for key, value in figures.items() if not start or key in sums[path]
+            }
+            sums[path] = summed | dict.fromkeys(("passes", "fastest_lane_passes"), round(after[path], 9))
+    return sums
 
 
 def _figures(lineage: list[Step], passes: float, lanes: int, in_order: bool) -> Figures:

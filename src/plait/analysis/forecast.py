@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from itertools import pairwise
 from typing import NamedTuple
 
+from plait.analysis.legs import Leg
 from plait.analysis.sampling import Sample
-from plait.core import SourcePath, Step, from_step
+from plait.core import SourcePath, Step
 from plait.errors import ConfigError
 from plait.steps.mix import Mix
+from plait.steps.read import Read
 from plait.steps.repeat import Repeat
 
 Amounts = dict[SourcePath, float]  # in rows as the sources hold them
@@ -30,25 +31,29 @@ class Interval(NamedTuple):
     used: Amounts
 
 
-def forecast(root: Step, samples: dict[SourcePath, Sample], batch_size: int, steps: int) -> list[Interval]:
+def forecast(root: Step, samples: dict[SourcePath, Sample], legs: list[Leg]) -> tuple[list[Interval], Amounts]:
+    """What is served, and all the rows that are gone over: the skipped and the excluded ones too."""
     model = _Model(root, samples)
-    changes = {at for _, (first, *_) in root.walk() if isinstance(first, Mix) for at, _ in first.phases}
     intervals: list[Interval] = []
-    for start, stop in pairwise(sorted({0, steps, *(at for at in changes if at < steps)})):
+    passed: Amounts = defaultdict(float)
+    for leg in legs:
         phase: list[Interval] = []
-        at = float(start)
+        at, stop = float(leg.start), leg.start + leg.batches
         while at < stop and len(phase) < _MOST_INTERVALS:
-            rates = model.rates(start, batch_size)
-            end = min(stop, *(at + model.left[path] / rate for path, rate in rates.items()))
+            rates = model.rates(leg)
+            spent = {path: rate * model.stretch(path, leg) for path, rate in rates.items()}
+            end = min(stop, *(at + model.left[path] / rate for path, rate in spent.items()))
             phase.append(Interval(at, end, {path: rate * (end - at) for path, rate in rates.items()}))
-            for path, used in phase[-1].used.items():
-                model.left[path] -= used
+            for path, rate in spent.items():
+                model.left[path] -= rate * (end - at)
             at = end
         if at < stop:
-            scale = (stop - start) / (at - start)
-            phase = [Interval(start, stop, {path: used * scale for path, used in total(phase).items()})]
-        intervals += phase
-    return intervals
+            scale = leg.batches / (at - leg.start)
+            phase = [Interval(leg.start, stop, {path: used * scale for path, used in total(phase).items()})]
+        for path, used in total(phase).items():
+            passed[path] += used * model.stretch(path, leg)
+        intervals += [] if leg.skipped else phase
+    return intervals, passed
 
 
 def total(intervals: list[Interval]) -> Amounts:
@@ -65,31 +70,37 @@ class _Model:
         self.left: Amounts = {}  # for a source, the rows that remain; for a mix, the repeats that remain
         self._refill((), inclusive=True)
 
-    def rates(self, step: int, batch_size: int) -> Amounts:
+    def stretch(self, path: SourcePath, leg: Leg) -> float:
+        """The rows that are gone over for each one that is not excluded."""
+        first = self._chains[path][0]
+        stored = int(first.source.block_rows.sum()) if isinstance(first, Read) and leg.excluded[path] else 1
+        return stored / max(1, stored - leg.excluded[path])
+
+    def rates(self, leg: Leg) -> Amounts:
         """The rows that each step takes of each source."""
-        if not (shares := self._proportions((), step)):
+        if not (shares := self._proportions((), leg)):
             self._refill((), inclusive=True)  # the next epoch
-            shares = self._proportions((), step)
-        if not (rates := self._scaled(shares, 0, "rows", batch_size)):
+            shares = self._proportions((), leg)
+        if not (rates := self._scaled(shares, 0, "rows", leg.size * leg.growth)):
             raise ConfigError("The recipe gives no rows, or too few to show in a sample. Check its filters.")
         return rates
 
-    def _proportions(self, path: SourcePath, step: int) -> Amounts:
+    def _proportions(self, path: SourcePath, leg: Leg) -> Amounts:
         """The proportions in which the source or mix at `path` now uses its sources. Empty once it has ended."""
         mix = self._chains[path][0]
         if not isinstance(mix, Mix):
             return {path: 1.0} if self.left[path] > 1e-3 else {}
-        shares = self._mixed(mix, path, step)
+        shares = self._mixed(mix, path, leg)
         if not shares and self.left[path] >= 1:
             self.left[path] -= 1
             self._refill(path, inclusive=False)
-            shares = self._mixed(mix, path, step)
+            shares = self._mixed(mix, path, leg)
         return shares
 
-    def _mixed(self, mix: Mix, path: SourcePath, step: int) -> Amounts:
+    def _mixed(self, mix: Mix, path: SourcePath, leg: Leg) -> Amounts:
         parts = [
-            self._scaled(self._proportions((*path, name), step), len(path) + 1, mix.options.by, weight)
-            for name, weight in from_step(mix.phases, step)[0][1].items()
+            self._scaled(self._proportions((*path, name), leg), len(path) + 1, mix.options.by, weight)
+            for name, weight in leg.weights[path].items()
             if weight
         ]
         ended = mix.options.until == "first" and not all(parts)

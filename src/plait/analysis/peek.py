@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,14 +16,14 @@ from plait.recipe.parse import Recipe
 from plait.tokenizers.tokenizer import load_tokenizer
 
 
-def batch_at(recipe: Recipe, step: int, states: Sequence[Any] = ()) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """A step's batch, and its trace."""
-    if (end := recipe.options.get("steps")) is not None and step >= end:
+def batches_from(recipe: Recipe, step: int, count: int = 1) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
+    """Each step's batch, and its trace."""
+    if (end := recipe.options.get("steps")) is not None and step + count > end:
         warnings.warn(f"The recipe ends the run before this step (max_steps: {end}).", stacklevel=1)
-    with recipe.loader(**WHOLE, prefetch=0) as loader:
-        if states:
-            loader.load_state_dict(list(states))
-        if not recipe.dataset._step.traits.indexed:  # it must read up to the step, so seek in strides to show progress
+    with recipe.resumed(**WHOLE, prefetch=0) as loader:
+        if (
+            not loader._position.epoch.last_stage.indexed
+        ):  # it must read up to the step, so seek in strides to show that
             start = loader.step if loader.step <= step else 0
             stride = max(1000, (step - start) // 50)
             with progress(f"Reading up to step {step:,}", step - start) as advance:
@@ -31,11 +31,12 @@ def batch_at(recipe: Recipe, step: int, states: Sequence[Any] = ()) -> tuple[dic
                     loader.seek(stop)
                     advance(stride)
         loader.seek(step)
-        return next(batches(loader, 1)), loader.trace()
+        for batch in batches(loader, count):
+            yield batch, loader.trace()
 
 
-def decoded_rows(recipe: Recipe, step: int, states: Sequence[Any] = (), tokenizer: str | None = None) -> list[Any]:
-    batch, pieces = batch_at(recipe, step, states)
+def decoded_rows(recipe: Recipe, step: int, tokenizer: str | None = None) -> list[Any]:
+    [(batch, pieces)] = batches_from(recipe, step)
     sources: dict[int, dict[str, None]] = defaultdict(dict)
     for piece in pieces:
         sources[piece["slot"]][piece["source"]] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,13 @@ from plait.analysis.batches import WHOLE, batches
 from plait.analysis.drift import leads, spends_tokens
 from plait.analysis.exact import exact_figures
 from plait.analysis.forecast import Interval, forecast, total
+from plait.analysis.legs import Leg, legs_of
 from plait.analysis.lengths import row_length, tokens_in_a_pass
 from plait.analysis.probes import lineages
 from plait.analysis.sampling import SAMPLE_ROWS, Sample, sample_of
 from plait.analysis.wording import counted
 from plait.core import SourcePath, Step, name_of
-from plait.core.schedule import Schedule
+from plait.core.iterate import size_of
 from plait.errors import ConfigError, EarlyRepeatWarning
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
@@ -38,16 +40,10 @@ _CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_STEPS = 200_000, 10_000_000, 20_000  # a run 
 @dataclass(frozen=True)
 class Plan:
     summary: dict[str, Any]
+    heading: str
     samples: dict[SourcePath, Sample]
     intervals: list[Interval]
     cheap_steps: int  # how many of the run's steps take only seconds to read
-
-
-def heading(summary: dict[str, Any]) -> str:
-    return (
-        f"{counted(summary['steps'], 'step')} of {counted(summary['global_batch_size'], 'row')} "
-        f"in {counted(summary['lanes'], 'lane')}"
-    )
 
 
 def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | None]]]:
@@ -64,20 +60,27 @@ def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | No
 
 def steps_for(recipe: Recipe, tokens: float) -> int:
     """The most steps that hold no more than so many tokens, padding included."""
-    root = _steady(recipe)
+    root = recipe.dataset._step
     if not (length := _common_length(root)):
         raise ConfigError(
             "The tokens in a step are not known, since the rows may differ in length. Pass --steps, or pack every "
             "source to one length."
         )
-    with recipe.loader(**WHOLE) as loader:  # it checks the batch size
-        batch_size, rows = recipe.options["global_batch_size"], int(tokens) // length
-        # An epoch may end in a short batch.
-        size = root.traits.size if recipe.options.get("last") != "drop" else None
-        steps: int = rows // size * len(loader) + rows % size // batch_size if size else rows // batch_size
+    steps, left = 0, int(tokens)
+    for leg in (leg for leg in legs_of(recipe, MOST_STEPS + 1) if not leg.skipped):
+        batch_size, each = leg.size, leg.size * round(length * leg.growth)
+        taken = min(leg.batches, left // each)
+        steps, left = steps + taken, left - taken * each
+        if taken < leg.batches:
+            break
+    if recipe.options.get("last") != "drop" and (size := size_of(root)):  # an epoch may end in a short batch
+        epochs, rest = divmod(steps * batch_size + left // length, size)
+        with recipe.loader(**WHOLE) as loader:
+            steady = len(loader._position.epoch.history.batch_sizes) == 1
+            steps = epochs * len(loader) + rest // batch_size if steady else steps
     if not 0 < steps <= MOST_STEPS:
         raise ConfigError(
-            f"{tokens:,.0f} tokens make {counted(steps, 'step')} of {batch_size * length:,} tokens, and a run has from "
+            f"{tokens:,.0f} tokens make {counted(steps, 'step')} of {each:,} tokens, and a run has from "
             f"1 to {MOST_STEPS:,}."
         )
     return steps
@@ -88,40 +91,36 @@ def _common_length(root: Step) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _steady(recipe: Recipe) -> Step:
-    """The pipeline, if all its batches have one size."""
-    root = recipe.dataset._step
-    grows = any(isinstance(step, Pack) and step.lengths for _, chain in root.walk() for step in chain)
-    if grows or isinstance(recipe.options.get("global_batch_size"), Schedule):
-        raise ConfigError(
-            "A plan cannot follow a schedule of batch sizes or of row lengths. Plan a copy of the recipe that has one "
-            "of each, with the run's --tokens."
-        )
-    return root
-
-
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
-    _steady(recipe)
     root = recipe.dataset._step
-    with recipe.loader(**{**WHOLE, "world_size": world_size, "steps": steps}) as loader:
+    with recipe.resumed(**{**WHOLE, "world_size": world_size, "steps": steps}) as loader:
         lanes = loader.state_dict()["setup"]["lanes"]
-    chains, samples, batch_size = lineages(root), {}, recipe.options["global_batch_size"]
+    chains, samples, legs = lineages(root), {}, legs_of(recipe, steps)
+    served = [leg for leg in legs if not leg.skipped]
     with progress("Sampling the sources", len(chains)) as advance:
         for path, lineage in chains.items():
             samples[path] = sample_of(path, lineage)
             advance(1)
-    intervals = forecast(root, samples, batch_size, steps)
+    intervals, passed = forecast(root, samples, legs)
     used = total(intervals)
-    exact = exact_figures(recipe, steps) if root.traits.indexed else {}
-    used |= {path: figures["passes"] * (chains[path][0].traits.size or 0) for path, figures in exact.items()}
+    exact = exact_figures(recipe, steps) if root.traits.indexed and not root.traits.gaps else {}
+    for path, figures in exact.items():
+        rows = figures["passes"] * (chains[path][0].traits.size or 0)
+        used[path], passed[path] = rows * used[path] / passed[path] if passed[path] else rows, rows
     ahead = leads(chains, samples, used, 1 if root.traits.indexed else lanes)
+    growth = _growth(intervals, served)
     sources = {
-        name_of(path): _estimate(first, samples[path], used[path], ahead[path], exact.get(path, {}))
+        name_of(path): _estimate(first, samples[path], used[path], passed[path], growth.get(path, 1.0), ahead[path])
         for path, (first, *_) in chains.items()
     }
+    for path, figures in exact.items():
+        source = sources[name_of(path)]
+        source |= {key: value for key, value in figures.items() if source[key] is not None}
+        source["estimated"] = [key for key in source["estimated"] if key not in figures]
 
     tokens = sum(source["tokens"] or 0 for source in sources.values())
-    cost = max(max(sum(used.values()), steps * batch_size) / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, steps / _CHEAP_STEPS)
+    batch_rows = sum(leg.size * leg.batches for leg in legs)
+    cost = max(max(sum(passed.values()), batch_rows) / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, steps / _CHEAP_STEPS)
     # Where the lengths are known, reading adds only the count of documents, which is worth no more than a sample.
     known = None not in map(tokens_in_a_pass, chains.values())
     is_exact = known and all(set(source["estimated"]) <= {"documents"} for source in sources.values())
@@ -136,10 +135,11 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
         if isinstance(first, Read) and isinstance(first.source, TokenSource) and not first.source.remote:
             rows = 0  # they are mapped
         sources[name_of(path)] |= {"memory_bytes": round(rows * samples[path].row_bytes), "read_overhead": reads}
+    length = _common_length(root)
     summary = {
         "steps": steps,
-        "global_batch_size": batch_size,
-        "tokens_per_step": batch_size * length if (length := _common_length(root)) else None,
+        "global_batch_size": served[-1].size,
+        "tokens_per_step": served[-1].size * round(length * served[-1].growth) if length else None,
         "world_size": world_size,
         "lanes": lanes,
         "sources": sources,
@@ -148,19 +148,34 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
         "lane_overhead": overhead,
     }
     summary["warnings"] = _warnings(summary, {name_of(path) for path in chains if spends_tokens(chains[path])})
-    return Plan(summary, samples, intervals, max(1, int(steps / max(1, cost))))
+    sizes = sorted({leg.size for leg in served})
+    in_a_step = f"{sizes[0]:,} to " * (len(sizes) > 1) + counted(sizes[-1], "row")
+    heading = f"{counted(steps, 'step')} of {in_a_step} in {counted(lanes, 'lane')}"
+    return Plan(summary, heading, samples, intervals, max(1, int(steps / max(1, cost))))
 
 
-def _estimate(first: Step, sample: Sample, used: float, lead: float, exact: dict[str, float]) -> dict[str, Any]:
-    counts: dict[str, Any] = {unit: round(used * sample.per_row(0, unit)) for unit in ("rows", "documents", "tokens")}
+def _growth(intervals: list[Interval], legs: list[Leg]) -> dict[SourcePath, float]:
+    """How much longer each source's rows are than the first ones, on average."""
+    starts = [leg.start for leg in legs]
+    growths = [legs[bisect_right(starts, interval.start) - 1].growth for interval in intervals]
+    return {
+        path: used / sum(each.used.get(path, 0) / growth for each, growth in zip(intervals, growths, strict=True))
+        for path, used in total(intervals).items()
+        if used
+    }
+
+
+def _estimate(first: Step, sample: Sample, used: float, passed: float, growth: float, lead: float) -> dict[str, Any]:
+    counts: dict[str, Any] = {
+        unit: round(used * sample.per_row(0, unit) / (growth if unit == "rows" else 1))
+        for unit in ("rows", "documents", "tokens")
+    }
     if sample.flows[0].tokens is None:
         counts["tokens"] = None
     rows = first.traits.size
-    counts["passes"] = None if rows is None else used / max(1, rows)
+    counts["passes"] = None if rows is None else passed / max(1, rows)
     counts[_FASTEST] = counts["passes"] and counts["passes"] * lead
-    counts |= {key: value for key, value in exact.items() if counts[key] is not None}
-    estimated = [key for key, value in counts.items() if value is not None and key not in exact]
-    return {"stored_rows": rows, **counts, "estimated": estimated}
+    return {"stored_rows": rows, **counts, "estimated": [key for key, value in counts.items() if value is not None]}
 
 
 def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:

@@ -16,6 +16,7 @@ from plait.steps.group_by_length import GroupByLength
 from plait.steps.index import Index
 from plait.steps.mix import Mix
 from plait.steps.mix.mixing import MixOptions
+from plait.steps.pack import Pack
 from plait.steps.read import Read
 from plait.steps.repeat import Repeat
 from plait.steps.shuffle_buffer import BufferedShuffle
@@ -76,6 +77,8 @@ def isolated(rows: Source, path: SourcePath, steps: Sequence[Step], watch: Watch
             step = Mix({name: step}, [(0, {name: 1.0})], MixOptions(), each.label)
         elif isinstance(each, Index):  # it still checks the rows, but a pack cannot find an excerpt's lengths in it
             step = Tap(replace(each, upstream=step), lambda *_: None)
+        elif isinstance(each, Pack):  # at its first length
+            step = replace(each, upstream=step, lengths=None)
         elif isinstance(each, Transform) and not isinstance(each, Repeat | BufferedShuffle | GroupByLength):
             step = replace(each, upstream=step)
     return step

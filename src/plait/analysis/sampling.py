@@ -115,6 +115,7 @@ def _drawn(first: Step) -> tuple[Source, pa.Table]:
                 decoded[block] = source.decode(block)
             within = rows[blocks == block] - starts[block]
             within = to_numpy(index.load(block).column("row"))[within] if index else within
+            within = within[~first.excluded.holds(first.extent.starts[block] + within)]
             numbers.append(first.extent.starts[block] + within)
             parts.append(decoded[block].take(within))
     table = pa.Table.from_batches(parts, source.schema)

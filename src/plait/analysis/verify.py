@@ -166,8 +166,12 @@ def _read(path: SourcePath, lineage: list[Step], advance: Callable[[float], None
     audits = [step.test for step in steps if isinstance(step, Audit)]
     for block in first.extent.blocks:
         numbers = np.arange(max(first.start, starts[block]), min(first.stop, starts[block + 1]))
+        advance(len(numbers))
+        if not len(numbers := numbers[~first.excluded.holds(numbers)]):
+            continue
         try:
-            rows = pa.table(source.decode(block)).slice(max(0, first.start - starts[block]), len(numbers))
+            rows = pa.table(source.decode(block))
+            rows = rows if len(numbers) == len(rows) else rows.take(numbers - starts[block])
             for audit in audits:
                 audit.start(block)
         except DataError as error:
@@ -175,9 +179,9 @@ def _read(path: SourcePath, lineage: list[Step], advance: Callable[[float], None
         else:
             failed = _failures(rows, numbers, lambda some, at: isolated(Excerpt(some, source, at), path, steps))
             causes = {row: cause for audit in reversed(audits) for row, cause in audit.differences()} | failed
-            for row, place in zip(order := sorted(causes), source.places(order), strict=True):
+            order = np.intersect1d(list(causes), numbers).astype(np.int64).tolist()
+            for row, place in zip(order, source.places(order), strict=True):
                 yield Fault(name_of(path), causes[row], place, stale=row not in failed)
-        advance(len(numbers))
 
 
 def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints], Step]) -> dict[int, str]:

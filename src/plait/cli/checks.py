@@ -10,11 +10,22 @@ import typer
 
 from plait.analysis.bench import benchmark
 from plait.analysis.demo import BATCH, FILES, LENGTH, STEPS, STOP, TIMED_STEPS, demonstrate
-from plait.analysis.plan import heading, plan_of, source_table
+from plait.analysis.plan import plan_of, source_table
 from plait.analysis.report import report_of
 from plait.analysis.verify import check_recipe
 from plait.analysis.wording import byte_size, counted
-from plait.cli.options import Imports, Json, RecipePath, Steps, Tokens, WorldSize, open_recipe, run_length
+from plait.cli.options import (
+    Imports,
+    Json,
+    MoreStates,
+    RecipePath,
+    States,
+    Steps,
+    Tokens,
+    WorldSize,
+    open_recipe,
+    run_length,
+)
 from plait.cli.terminal import emit, save, say, table, warn
 from plait.errors import EarlyRepeatWarning
 
@@ -55,18 +66,21 @@ def plan(
     recipe: RecipePath,
     steps: Steps = None,
     tokens: Tokens = None,
+    more: MoreStates = None,
+    states: States = None,
     world_size: WorldSize = 1,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Say how much of each source a run uses, how often it repeats, and what each rank needs."""
-    parsed = open_recipe(recipe, imports)
-    summary = plan_of(parsed, run_length(parsed, steps, tokens), world_size).summary
+    parsed = open_recipe(recipe, imports, states, more)
+    planned = plan_of(parsed, run_length(parsed, steps, tokens), world_size)
+    summary = planned.summary
     for warning in summary["warnings"]:
         warn(warning)
     if as_json:
         return emit(summary)
-    say(heading(summary), "bold")
+    say(planned.heading, "bold")
     table(*source_table(summary))
     if any(source["estimated"] for source in summary["sources"].values()):
         say("~ marks what is estimated from a sample of the source.")
@@ -133,12 +147,14 @@ def report(
     recipe: RecipePath,
     steps: Steps = None,
     tokens: Tokens = None,
+    more: MoreStates = None,
+    states: States = None,
     out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("report.html"),
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Write one self-contained page of charts on what a run will train on."""
-    parsed = open_recipe(recipe, imports)
+    parsed = open_recipe(recipe, imports, states, more)
     html, figures = report_of(parsed, run_length(parsed, steps, tokens))
     save(out, html)
     if as_json:

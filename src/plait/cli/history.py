@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from plait.analysis.peek import batch_at, decoded_rows
+from plait.analysis.peek import batches_from, decoded_rows
 from plait.analysis.wording import clipped
-from plait.cli.options import Imports, Json, MoreStates, RecipePath, States, StepNumber, open_recipe
+from plait.cli.options import (
+    Imports,
+    Json,
+    MoreStates,
+    RecipePath,
+    States,
+    StepNumber,
+    StepRange,
+    open_recipe,
+    states_in,
+)
 from plait.cli.terminal import emit, save, say, table
 from plait.core import name_of
-from plait.errors import ConfigError, StateError
+from plait.errors import StateError
+from plait.loader.history import History
 from plait.loader.state import State, merge_states, read_state
 
 _CHARACTERS_SHOWN = 400  # of each value
+_WORDS = {
+    "length": "Length from step {step:,}: {value:,}",
+    "skip": "Skipped before step {step:,}: {value:,} batches",
+    "exclude": "Excluded from step {step:,}: these rows of {source}, counted through its files: {value}",
+    "epoch": "Epoch from step {step:,}: {value:,}",
+}
 
 
 def peek(
@@ -29,7 +47,7 @@ def peek(
     as_json: Json = False,
 ) -> None:
     """Show a step's global batch, with its tokens decoded to text. With --json, long values stay whole."""
-    for row in decoded_rows(open_recipe(recipe, imports), step, _given_states(states, more), tokenizer):
+    for row in decoded_rows(open_recipe(recipe, imports, states, more), step, tokenizer):
         if as_json:
             emit(row)
             continue
@@ -40,24 +58,26 @@ def peek(
 
 def trace(
     recipe: RecipePath,
-    step: StepNumber,
+    step: StepRange,
     more: MoreStates = None,
     states: States = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """List the documents behind each row of a step's global batch."""
-    _, pieces = batch_at(open_recipe(recipe, imports), step, _given_states(states, more))
+    """List the documents behind each row of the global batch, at a step or in a range of steps."""
+    traces = zip(step, batches_from(open_recipe(recipe, imports, states, more), step.start, len(step)), strict=True)
+    pieces = ({"step": at, **piece} if len(step) > 1 else piece for at, (_, trace) in traces for piece in trace)
     if as_json:
         for piece in pieces:
             emit(piece)
         return
     rows = [
-        [piece["slot"], piece["source"], piece["file"], str(piece["row"]), piece["line"] and str(piece["line"]), span]
+        [*([piece["step"]] if len(step) > 1 else []), piece["slot"], piece["source"], piece["file"], *place]
         for piece in pieces
         for span in [None if piece["start"] is None else f"{piece['start']}:{piece['stop']}"]
+        for place in [(str(piece["row"]), piece["line"] and str(piece["line"]), span)]
     ]
-    table([">slot", "source", "file", ">row", ">line", ">tokens"], rows)
+    table([">step"] * (len(step) > 1) + [">slot", "source", "file", ">row", ">line", ">tokens"], rows)
 
 
 def state(
@@ -66,7 +86,7 @@ def state(
     as_json: Json = False,
 ) -> None:
     """Show what saved states hold, and merge the ranks' parts into one."""
-    given = [(file, each) for file in files for each in _states_in(file)]
+    given = [(file, each) for file in files for each in states_in(file)]
     try:
         merged, problem = merge_states([each for _, each in given]), None
     except StateError as error:
@@ -91,6 +111,9 @@ def state(
         for step, weights in phases:
             shares = ", ".join(f"{key} {weight / sum(weights.values()):.1%}" for key, weight in weights.items())
             say(f"Weights{f' in {name}' * bool(name)} from step {step:,}: {shares}")
+    for change in last["changes"]:
+        if change["change"] not in ("weights", "batch_size"):  # which are shown above
+            say(clipped(_WORDS[change["change"]].format(**change), _CHARACTERS_SHOWN))
     if problem:
         say(f"This is not one whole state. {problem}", "yellow")
     else:
@@ -107,30 +130,27 @@ def _described(file: Path, state: State) -> dict[str, Any]:
         "seed": history.seed,
         "lanes": history.lanes,
         "lanes_held": [state.first_lane, state.first_lane + held - 1],
-        "batch_sizes": history.batch_sizes,
+        "batch_sizes": _in_steps(history, history.batch_sizes),
         "sources": {name_of(c.path): {"data": c.data, "steps": c.steps} for c in history.chains if not c.weights},
-        "weights": {"/".join(chain.path): chain.weights for chain in history.chains if chain.weights},
+        "weights": {"/".join(each.path): _in_steps(history, each.phases()) for each in history.chains if each.weights},
+        "changes": _changes(history),
     }
 
 
-def _given_states(files: list[Path] | None, more: list[Path] | None) -> list[Any]:
-    """A shell expands `--state rank-*.json` to one option followed by plain arguments, which arrive as `more`."""
-    if more and not files:
-        raise ConfigError(f"There is one argument too many: {more[0]}. If it is a state, put --state before it.")
-    return [each for file in (*(files or ()), *(more or ())) for each in _states_in(file)]
+def _in_steps(history: History, phases: Sequence[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    return list({history.step_at(tick): value for tick, value in phases}.items())
 
 
-def _states_in(file: Path) -> list[Any]:
-    """A file holds one state as JSON, or a list of them."""
-    try:
-        found = json.loads(file.read_bytes())
-        states = found if isinstance(found, list) and found else [found]
-        for state in states:
-            read_state(state)
-    except OSError as error:
-        raise StateError(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, RecursionError):
-        raise StateError(f"{file} is not JSON. Save a state with json.dump(loader.state_dict(), file).") from None
-    except StateError as error:
-        raise StateError(f"{file}: {error}") from None
-    return states
+def _changes(history: History) -> list[dict[str, Any]]:
+    """Those made and those planned, in the order in which they take effect."""
+    found: list[tuple[int, str, str | None, Any]] = [(tick, "epoch", None, epoch) for tick, epoch in history.jumps]
+    found += [(tick, "batch_size", None, size) for tick, size in history.batch_sizes[1:]]
+    found += [(tick, "length", None, length) for tick, length in history.lengths[1:]]
+    for chain in history.chains:
+        found += [(tick, "weights", "/".join(chain.path) or None, weights) for tick, weights in chain.phases()[1:]]
+        found += [(tick, "exclude", name_of(chain.path), rows) for tick, rows in chain.excluded]
+    found += [(history.tick_at(step), "skip", None, count) for step, count in history.skips]
+    return [
+        {"step": history.step_at(tick), "change": change, "source": source, "value": value}
+        for tick, change, source, value in sorted(found, key=lambda each: each[0])
+    ]

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
 import re
 import sys
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from plait.analysis.plan import MOST_STEPS, steps_for
-from plait.errors import ConfigError, whole_number
+from plait.errors import ConfigError, StateError, whole_number
+from plait.loader.state import read_state
 from plait.recipe.parse import MixRecipe, Recipe, read_recipe
 
 
@@ -31,6 +34,13 @@ def _count(text: str) -> float:
     return int(Decimal(found[1]) * 1000 ** ["", *"KMBT"].index(found[2]))
 
 
+def _steps(text: str) -> range:
+    if not (found := re.fullmatch(r"\+?(\d[\d_]*)(?:-(\d[\d_]*))?", text)) or int(found[1]) > int(found[2] or found[1]):
+        raise typer.BadParameter(f"{text!r} is neither a step from 0, nor a range such as 100-120.")
+    _reachable(last := int(found[2] or found[1]))
+    return range(int(found[1]), last + 1)
+
+
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Imports = Annotated[
@@ -40,6 +50,12 @@ Imports = Annotated[
     ),
 ]
 StepNumber = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
+StepRange = Annotated[
+    range,
+    typer.Option(
+        parser=_steps, metavar="N[-M]", help="A step, from 0, or the steps from one to another, as in 100-120."
+    ),
+]
 Steps = Annotated[
     int | None,
     typer.Option(min=1, callback=_reachable, help="The run's length. Left out: max_steps, or else budget."),
@@ -73,9 +89,31 @@ def run_length(recipe: Recipe, steps: int | None, tokens: float | None) -> int:
     return steps_for(recipe, tokens)
 
 
-def open_recipe(path: Path, imports: list[str] | None) -> Recipe:
+def open_recipe(
+    path: Path, imports: list[str] | None, states: list[Path] | None = None, more: list[Path] | None = None
+) -> Recipe:
+    """A shell expands `--state rank-*.json` to one option followed by plain arguments, which arrive as `more`."""
+    if more and not states:
+        raise ConfigError(f"There is one argument too many: {more[0]}. If it is a state, put --state before it.")
     import_code(imports)
-    return read_recipe(path)
+    recipe = read_recipe(path)
+    return replace(recipe, states=[each for file in (*(states or ()), *(more or ())) for each in states_in(file)])
+
+
+def states_in(file: Path) -> list[Any]:
+    """A file holds one state as JSON, or a list of them."""
+    try:
+        found = json.loads(file.read_bytes())
+        states = found if isinstance(found, list) and found else [found]
+        for state in states:
+            read_state(state)
+    except OSError as error:
+        raise StateError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise StateError(f"{file} is not JSON. Save a state with json.dump(loader.state_dict(), file).") from None
+    except StateError as error:
+        raise StateError(f"{file}: {error}") from None
+    return states
 
 
 def import_code(imports: list[str] | None) -> list[ModuleType]:

@@ -143,7 +143,7 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
 
 def schedule_of(value: Value) -> Schedule:
     """From `count: value` pairs, and perhaps `unit: rows` or `unit: tokens` among them."""
-    entries = {}
+    entries: dict[Any, Any] = {}
     for count, each in zip(value.plain(), value.entries("A schedule").values(), strict=False):
         # A source's name is text, even if it looks like a number.
         entries[count] = {name: one.plain() for name, one in each.entries("").items()} if each.is_dict else each.plain()

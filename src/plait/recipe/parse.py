@@ -63,6 +63,7 @@ class Recipe:
     root: SourceRecipe | MixRecipe
     options: dict[str, Any]  # of `Loader`
     parts: dict[str, Value]  # where those options stand in the recipe
+    states: Sequence[Any] = ()  # of a run, whose changes its loaders follow
 
     def nodes(self) -> Iterator[SourceRecipe | MixRecipe]:
         """Every source and mix, in the order in which they are written."""
@@ -81,6 +82,14 @@ class Recipe:
         return self.root.dataset()
 
     def loader(self, **options: Any) -> Loader:
+        """It stands at step 0."""
+        loader = self.resumed(**options)
+        if self.states:
+            loader.seek(0)
+        return loader
+
+    def resumed(self, **options: Any) -> Loader:
+        """It stands where the states were saved."""
         for name in options:
             if name not in _LOADER_KEYS.values():
                 raise ConfigError(f"A Loader has no option {name!r}. {suggest(name, _LOADER_KEYS.values())}")
@@ -90,7 +99,10 @@ class Recipe:
         dataset = self.dataset
         written = {name: part for name, part in self.parts.items() if name not in options}
         with self.where.locate_errors(written, only_parts=True):
-            return Loader(dataset, **merged)
+            loader = Loader(dataset, **merged)
+        if self.states:
+            loader.load_state_dict(list(self.states))
+        return loader
 
 
 def read_recipe(path: PathLike) -> Recipe:

@@ -10,20 +10,15 @@ import numpy as np
 from plait.analysis.batches import WHOLE, batches
 from plait.analysis.peek import decoded_rows
 from plait.analysis.plan import plan_of
-from plait.analysis.probes import Tap, lineages
+from plait.analysis.probes import lineages
 from plait.analysis.report.page import Trial, page
-from plait.core import Context, Step, name_of
-from plait.dataset import Dataset
+from plait.core import Step, name_of
 from plait.io.progress import progress
-from plait.loader.loader import Loader
 from plait.order.hashing import key_of, permutation
 from plait.recipe.parse import Recipe
-from plait.rows import ArrowColumn, Rows
-from plait.rows.buffers import to_arrow
 from plait.steps.read import Read
 from plait.tools.pad import Pad
 
-_ORIGIN = ("\0source", "\0row")  # column names that no file has
 _DOTS = 1500  # for each source
 
 
@@ -38,29 +33,17 @@ def report_of(recipe: Recipe, steps: int) -> tuple[str, dict[str, Any]]:
 def _trial(recipe: Recipe, steps: int) -> Trial:
     """Reads the run's first steps, noting the last document that starts in each row."""
     root = recipe.dataset._step
-    names: dict[int, str] = {}
-
-    def with_origins(context: Context, rows: Rows) -> Rows:
-        names.update(enumerate(name_of(path) for path, _ in context.sources))
-        pieces, last = rows.origins, np.cumsum(rows.origins.counts()) - 1
-        origins = pieces.source[last], np.where(pieces.start[last] <= 0, pieces.row[last], -1)
-        return rows.with_columns(
-            {name: ArrowColumn(to_arrow(each)) for name, each in zip(_ORIGIN, origins, strict=True)}
-        )
-
-    pad = recipe.options.get("collate")
-    options: dict[str, Any] = {
-        **recipe.options,
-        **WHOLE,
-        "format": "numpy",
-        "collate": pad if isinstance(pad, Pad) else None,
-    }
-    seen = defaultdict(list)
-    with Loader(Dataset(Tap(root, with_origins)), **options) as loader, progress("Reading", steps) as advance:
-        for step, batch in enumerate(batches(loader, steps)):
-            for source, row in zip(*(batch[name].tolist() for name in _ORIGIN), strict=True):
-                if row >= 0:
-                    seen[names[source]].append((step, row))
+    pad, seen = recipe.options.get("collate"), defaultdict(list)
+    options = {**WHOLE, "format": "numpy", "collate": pad if isinstance(pad, Pad) else None}
+    with recipe.loader(**options) as loader, progress("Reading", steps) as advance:
+        for step, _ in enumerate(batches(loader, steps)):
+            chunk, done = loader._position.served.chunk, loader._position.served.steps
+            assert chunk is not None
+            pieces = chunk.origins.slice(*chunk.bounds[done - 1 : done + 1])
+            last = np.cumsum(pieces.counts()) - 1
+            last = last[pieces.start[last] <= 0]
+            for source, row in zip(pieces.source[last].tolist(), pieces.row[last].tolist(), strict=True):
+                seen[name_of(chunk.epoch.context.sources[source][0])].append((step, row))
             advance(1)
         stats = loader.stats()
 

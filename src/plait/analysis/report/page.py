@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.analysis.plan import MANY_PASSES, Plan, heading, source_table
+from plait.analysis.plan import MANY_PASSES, Plan, source_table
 from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
@@ -76,7 +76,7 @@ def page(title: str, root: Step, plan: Plan, trial: Trial, samples: list[dict[st
     body = tag(
         "body",
         tag("h1", title),
-        tag("p", heading(plan.summary), f": {about}{short(tokens)} tokens" if tokens else ""),
+        tag("p", plan.heading, f": {about}{short(tokens)} tokens" if tokens else ""),
         tag("p", *(_key(name, paint) for name in colours), _key(f"{others:,} others", paint) if others else ""),
         *(tag("p", warning, class_="warning") for warning in plan.summary["warnings"][:10]),
         tag("main", *sections),

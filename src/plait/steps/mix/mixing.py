@@ -101,8 +101,8 @@ class Mixing:
             return total
         counted = range(0, lanes, 1 if lanes <= _MOST_LANES or not self.endless else lanes // _SAMPLED_LANES)
         total = np.sum([self.mixer(lane, 0).given(lane_size(positions, lane, lanes)) for lane in counted], axis=0)
-        total = total if len(counted) == lanes else np.rint(total * (lanes / len(counted))).astype(np.int64)
-        return total
+        scaled: Ints = total if len(counted) == lanes else np.rint(total * (lanes / len(counted))).astype(np.int64)
+        return scaled
 
     def source_context(self, source: int, timed: bool) -> Context:
         share, clock = partial(self.share, source), self.context.clock if timed else None
