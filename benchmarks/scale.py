@@ -96,7 +96,7 @@ def build(folder):
 
     packed = plait.from_rows(block).tokenize("bytes").pack(LENGTH)
     (tokens,) = next(iter(plait.Loader(packed, BLOCK_BYTES // (4 * LENGTH), format="arrow"))).to_batches()
-    shard = write_shard(str(folder / "prepared.data"), "", [tokens] * BLOCKS)
+    shard = write_shard(str(folder / "prepared.data"), "", [tokens] * BLOCKS, tokens.schema)
     shards = [msgspec.structs.replace(shard, name=name_of("prepared", each)) for each in range(FILES)]
     manifests.Manifest(manifests.FORMAT, {}, {}, shards, packed=True).save(Folder.at(folder, None))
 

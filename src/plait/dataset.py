@@ -238,6 +238,7 @@ def read(
     *,
     columns: Sequence[str] | None = None,
     format: str | None = None,
+    format_options: Mapping[str, Any] | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
     catalog: PathLike | None = None,
@@ -248,13 +249,15 @@ def read(
     from plait.prepare.cache import read_cache
     from plait.sources.opening import open_files
 
-    as_it_is = on_error == "raise" and all(each is None for each in (format, catalog, max_line_bytes, max_depth))
+    options = format, format_options, catalog, max_line_bytes, max_depth
+    as_it_is = on_error == "raise" and all(each is None for each in options)
     if as_it_is and (stored := read_cache(paths, columns, storage_options)):
         return Dataset(stored)
     source = open_files(
         paths,
         columns=columns,
         format=format,
+        format_options=format_options,
         on_error=on_error,
         storage_options=storage_options,
         catalog=catalog,

@@ -314,7 +314,7 @@ def test_a_flipped_bit_is_noticed(tmp_path):
         list(texts().cache(tmp_path))
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 2}', "format 2.*Upgrade")])
+@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 3}', "format 3.*Upgrade")])
 def test_a_manifest_that_cannot_be_used_says_why(text, message, tmp_path):
     (tmp_path / "_cache.json").write_text(text)
     with pytest.raises(plait.DataError, match=message):

@@ -120,7 +120,7 @@ def _drawn(first: Step) -> tuple[Source, pa.Table]:
             parts.append(decoded[block].take(numbers[-1] - starts[block]))
         if sum(each.nbytes for each in decoded.values()) > _MOST_DECODED:
             break
-    table = pa.Table.from_batches(parts, source.schema)
+    table = pa.Table.from_batches(parts, parts[0].schema if parts else source.schema)
     most = max(64, len(table) * _MOST_SAMPLED // max(1, table.nbytes))
     chosen = permutation(key_of("order"), len(table))[:most]
     table = table.take(chosen)

@@ -88,7 +88,8 @@ class Csv(TextFormat):
         from pyarrow import csv
 
         names = details["names"]
-        types = {f.name: f.type for f in schema if f.name in names and not pa.types.is_nested(f.type)}
+        flat = (f for f in schema if not (pa.types.is_nested(f.type) or isinstance(f.type, pa.JsonType)))
+        types = {f.name: f.type for f in flat if f.name in names}
         data = b"\n" + data if data[: len(BOM)] == BOM else data  # or Arrow would drop it from the cell
         quote = '"' if details["quotes"] else False
         return csv.read_csv(

@@ -25,7 +25,8 @@ class InferredType(msgspec.Struct, omit_defaults=True):
     """A type, and where it was first seen.
 
     Kinds: those of JSON; "arrow", a type that a file declares; "clash", two children that cannot be joined;
-    "crowd", an object with too many keys. A clash is an error only when its column is read.
+    "crowd", an object with too many keys; "json", a column that the user has declared JSON-valued. A column's own
+    clash is an error, but only when the column is read. One within its values makes it JSON-valued.
     """
 
     kind: str = "null"

@@ -11,18 +11,19 @@ import pyarrow as pa
 
 from plait.errors import DataError
 from plait.formats.inference import InferredType
-from plait.formats.json_decoder import from_python, read_with_arrow
-from plait.formats.jsonl import SPACE, JsonLines
-from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
+from plait.formats.json_decoder import from_python, raw_fields, read_with_arrow, with_texts
+from plait.formats.jsonl import SPACE, JsonFormat, JsonLines
+from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, positions
 from plait.io.file import MIB, File
 from plait.order.hashing import Ints
+from plait.rows.json_values import JSON
 
 COMMA = ord(",")
 LEADING_SPACE = re.compile(rb"[ \t\r\n]*")
 NOTHING = re.compile(rb"[ \t\r\n]*[,\]][ \t\r\n]*\Z")
 
 
-class JsonArray(TextFormat):
+class JsonArray(JsonFormat):
     name = "json"
     suffixes = (".json",)
 
@@ -72,7 +73,10 @@ class JsonArray(TextFormat):
         return JsonLines().check(Records(codes.data, records.ends, records.line), lines, seen, details, max_depth)
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
-        document = b"".join([b'{"rows":[', bytes(data).rstrip(SPACE)[:-1], b"]}"])
+        elements = bytes(data).rstrip(SPACE)[:-1]
+        if JSON in schema.types:
+            return with_texts(raw_fields(b"[%b]" % elements), schema, lambda rest: self.parse(data, details, rest))
+        document = b'{"rows":[%b]}' % elements
         try:
             table = read_with_arrow(document, pa.schema([("rows", pa.list_(pa.struct(schema)))]))
             return pa.Table.from_batches([pa.RecordBatch.from_struct_array(table.column(0).chunk(0).values)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,9 +17,14 @@ import pyarrow as pa
 from plait.formats.records import BOM
 from plait.io.file import MIB
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
+from plait.rows.encoded import EncodedColumn
+from plait.rows.json_values import JSON, holds, text_array
 from plait.rows.spans import Copier
 from plait.rows.table import concat
+from plait.rows.written import TEXT_OF, WrittenColumn
 from plait.runtime.executor import parallel_map
+
+_RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[dict[str, msgspec.Raw]])
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,13 @@ class JsonDecoder:
             return parse_lines(lines.flat(*piece)[0].data, schema, signed_zeros=True)
 
         tables = list(parallel_map(parse, list(pairwise(lines.cuts(MIB))), self.threads))
-        return [concat([column_of(table.column(index).chunk(0)) for table in tables]) for index in range(len(schema))]
+        columns = [concat([column_of(table.column(i).chunk(0)) for table in tables]) for i in range(len(schema))]
+        return [
+            WrittenColumn.of(column, EncodedColumn(records, self, name, JSON))
+            if holds(column.dtype, pa.StructType)
+            else column
+            for name, column in zip(schema.names, columns, strict=True)
+        ]
 
 
 def trimmed(data: bytes, names: list[str]) -> bytes:
@@ -61,6 +73,9 @@ def _raw_parser(*names: str) -> msgspec.json.Decoder[Any]:
 def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool = False) -> pa.Table:
     """Arrow reads -0 as a float with a sign. With `signed_zeros` the fallback does too, so that the value does not
     depend on the lines around it. Whole units go without, since the bytes of caches are fixed."""
+    if JSON in schema.types:
+        rows = (raw_fields(line.removeprefix(BOM)) for line in bytes(data).split(b"\n") if line)
+        return with_texts(rows, schema, lambda rest: parse_lines(data, rest, signed_zeros))
     try:
         return read_with_arrow(data, schema)
     except pa.ArrowException:  # it refuses NaN, repeated keys and a byte-order mark
@@ -68,6 +83,31 @@ def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool 
         integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if signed_zeros and b"-0" in text else None
         lines = (line.removeprefix(BOM) for line in text.split(b"\n") if line)
         return from_python([json.loads(line, parse_int=integer) for line in lines], schema)
+
+
+def raw_fields(document: bytes) -> Any:
+    """An object, or a list of objects, with the text of each field in place of its value."""
+
+    def dumped(row: dict[str, Any]) -> dict[str, bytes]:
+        return {key: json.dumps(value, ensure_ascii=False).encode() for key, value in row.items()}
+
+    try:
+        return _RAW_FIELDS.decode(document)
+    except msgspec.DecodeError:  # it refuses NaN
+        parsed = json.loads(document)
+        return dumped(parsed) if isinstance(parsed, dict) else list(map(dumped, parsed))
+
+
+def with_texts(rows: Iterable[dict[str, Any]], schema: pa.Schema, parse: Callable[[pa.Schema], pa.Table]) -> pa.Table:
+    """A table whose JSON columns are cut out of `raw_fields`. The other columns come from `parse`."""
+    rows, rest = list(rows), pa.schema([field for field in schema if field.type != JSON])
+    parsed = parse(rest) if rest.names else {}
+
+    def texts(key: str) -> pa.Array:
+        return text_array([None if (text := bytes(row.get(key, b"null"))) == b"null" else text for row in rows])
+
+    columns = [texts(each.name.removeprefix(TEXT_OF)) if each.type == JSON else parsed[each.name] for each in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def read_with_arrow(data: bytes | memoryview, schema: pa.Schema | None = None) -> pa.Table:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.formats.base import FileLayout, Unit
+from plait.errors import column_names
+from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
 from plait.formats.json_decoder import JsonDecoder, parse_lines, read_with_arrow, trimmed
 from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
@@ -29,7 +30,26 @@ class _Unreliable(Exception):
     """Arrow's reading of a unit cannot be trusted."""
 
 
-class JsonLines(TextFormat):
+class JsonFormat(TextFormat):
+    """What JSON lines and JSON arrays share."""
+
+    option_names = ("json",)
+
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
+        names, layout = json_columns(options), super().scan(file, options)
+        assert layout.inferred
+        for name in layout.inferred.children.keys() & names:
+            layout.inferred.children[name] = InferredType("json")
+        return layout
+
+
+def json_columns(options: ScanOptions) -> list[str]:
+    """The columns that the user has declared JSON-valued."""
+    names = options.format_options.get("json", [])
+    return [] if names == [] else list(column_names('format_options["json"]', names))
+
+
+class JsonLines(JsonFormat):
     name = "jsonl"
     suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import pyarrow as pa
 
-from plait.errors import ConfigError, DataError, suggest
+from plait.errors import ConfigError, DataError, RowError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
+from plait.rows.json_values import JSON, fits_json, holds, json_array
+from plait.rows.written import column_in
 
-_CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
+CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
 
 
 @lru_cache(maxsize=256)
@@ -19,7 +22,7 @@ def read_schema(serialized: bytes) -> pa.Schema:
 
 
 def unite(
-    files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None, message: str = _CLASH
+    files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None, message: str = CLASH
 ) -> pa.Schema:
     """The schema that holds these columns of every file, each given by a serialized schema or an inferred type.
 
@@ -48,13 +51,28 @@ def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]], 
     dtypes = [dtype for _, dtype in seen if isinstance(dtype, InferredType) or dtype != pa.null()]
     if dtypes and all(not isinstance(dtype, InferredType) and dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
+    may_be_json = all(map(_may_be_json, dtypes))
+    if may_be_json and any(map(_has_json, dtypes)):
+        return JSON
     inferred = InferredType()
     for file, dtype in seen:
         inferred = join(inferred, in_file(dtype, file) if isinstance(dtype, InferredType) else declared(dtype, file))
     try:
         return arrow_type(inferred, name)
     except TypeError as error:
-        raise DataError(message.format(cause=error, column=name)) from None
+        if may_be_json and inferred.kind in ("struct", "list", "crowd"):
+            return JSON
+        raise DataError(message.format(cause=error, column=name, quoted=json.dumps(name, ensure_ascii=False))) from None
+
+
+def _may_be_json(dtype: pa.DataType | InferredType) -> bool:
+    if isinstance(dtype, InferredType):
+        return dtype.kind == "null" or not dtype.cell  # a table's cell does not say whether it is text or a number
+    return fits_json(dtype)
+
+
+def _has_json(dtype: pa.DataType | InferredType) -> bool:
+    return dtype.kind == "json" if isinstance(dtype, InferredType) else holds(dtype, pa.JsonType)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBatch:
@@ -68,8 +86,10 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
         index = batch.schema.get_field_index(field.name)
         array = batch.column(index) if index >= 0 else pa.nulls(batch.num_rows, field.type)
         try:
+            if array.type != field.type == JSON:
+                array = json_array(column_in(batch, field.name).as_written())
             arrays.append(array if array.type == field.type else _cast(array, field.type))
-        except pa.ArrowException as error:
+        except (pa.ArrowException, RowError) as error:
             raise DataError(
                 f"{file}: column {field.name!r} is {array.type} here, and cannot become the other files' "
                 f"{field.type} without loss ({error}). Fix the files, or leave it out with columns=."

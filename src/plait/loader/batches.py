@@ -48,7 +48,7 @@ class Formatter:
         def batches(first: int, last: int) -> list[Any]:
             start, stop = bounds[first], bounds[last]
             edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
-            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow")
+            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow").bare()
             if self._format == "arrow":
                 return _tables(slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
@@ -72,7 +72,7 @@ class Formatter:
         if type(column.values[0]) is str:
             return column.to_list()
         with suppress(*UNTYPED):
-            array = column.arrow()
+            array = column.by_value().arrow()
             if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
                 return self._array(name, array, [(0, len(column))], fresh=False)[0]
         return column.to_list()

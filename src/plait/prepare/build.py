@@ -17,7 +17,7 @@ from plait.io.progress import progress
 from plait.io.remote import REQUESTS
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
-from plait.prepare.manifest import FORMAT, Manifest, Shard
+from plait.prepare.manifest import FORMAT, FORMAT_WITH_TEXTS, Manifest, Shard
 from plait.prepare.shards import plain_type
 from plait.prepare.source import ReadCache, StagedDocuments, broken, joint_schema
 from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
@@ -41,7 +41,8 @@ def finish(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | N
     shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(step, folder))]
     joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
     losses = sum((Counter(marker.losses) for marker in markers), step.all_losses())
-    return Manifest(FORMAT, facts, dict(sorted(losses.items())), shards, step.traits.packed)
+    format = FORMAT_WITH_TEXTS if any(shard.texts for shard in shards) else FORMAT
+    return Manifest(format, facts, dict(sorted(losses.items())), shards, step.traits.packed)
 
 
 def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:

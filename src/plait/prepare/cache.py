@@ -2,6 +2,7 @@
 
 _cache.json            what it was made from and, once finished, every shard and block
 00000-0.arrow, ...     the shards
+00000-0.written        for a shard with nested columns, their JSON text
 _places/00000-0.places for each shard, the documents behind its rows
 _work/00000.complete   a marker for each finished task, until all are
 """
@@ -103,7 +104,7 @@ def _complete(
     else:
         Manifest(FORMAT, facts).save(folder)
         manifest = finish(step, folder, facts, engine)
-        names = {shard.name for shard in manifest.shards}
+        names = {file.name for shard in manifest.shards for file in shard.files}
         for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)
         places.remove_others(folder, manifest.shards)

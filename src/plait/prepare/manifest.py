@@ -1,4 +1,4 @@
-"""What a cache folder says of itself. This is a stored format: tests/samples/cache-v1 pins it."""
+"""What a cache folder says of itself. This is a stored format: tests/samples/cache-v1 and cache-v2 pin it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from plait.steps.mix import Mix
 from plait.steps.read import Read
 
 FORMAT = 1
+FORMAT_WITH_TEXTS = 2  # that of a cache in which some shard has `texts`
 NAME = "_cache.json"
 BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("length", "<i8")])
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     """One Arrow file."""
 
     name: str  # <task>-<number within it>.arrow
@@ -30,6 +31,11 @@ class Shard(msgspec.Struct, frozen=True):
     schema: bytes
     start: int  # of its first record batch; the others follow without gaps
     blocks: bytes  # a BLOCK for each record batch. As JSON lists, those of 10 TB would take a gigabyte to load.
+    texts: Shard | None = None  # a file beside it with the same blocks, which hold its nested columns as written
+
+    @property
+    def files(self) -> list[Shard]:
+        return [self, self.texts] if self.texts else [self]
 
     @property
     def rows(self) -> int:
@@ -60,8 +66,8 @@ def load(folder: Folder) -> Manifest | None:
     if data is None:
         return None
     try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
-            raise DataError(f"{folder.path} is a cache of format {found}, and this plait reads {FORMAT}. Upgrade it.")
+        if (found := msgspec.json.decode(data, type=_Versioned).format) not in (FORMAT, FORMAT_WITH_TEXTS):
+            raise DataError(f"{folder.path} is a cache of format {found}, and this plait reads 1 and 2. Upgrade it.")
         return msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DataError(f"{folder.path}/{NAME} is damaged ({error}). Restore it, or delete the folder.") from None

@@ -17,8 +17,10 @@ from plait.io.file import MIB
 from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema
-from plait.rows import Origins, Rows
+from plait.rows import ArrowColumn, Origins, Rows
 from plait.rows.buffers import is_list, offsets_in
+from plait.rows.json_values import holds
+from plait.rows.written import TEXT_OF, texts_of
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
 _SAMPLE_ROWS = 32  # that size the first block; each later one is sized by the one before
@@ -29,7 +31,7 @@ _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[list[pa.RecordBatch], Origins]]:
     """A reader's next `limit` rows, as the blocks of one file after another, with their origins."""
     sample = reader.peek(min(_SAMPLE_ROWS, limit))
-    rows_each, bytes_each = len(sample), sum(map(_weight, _block_of(context, sample).columns))
+    rows_each, bytes_each = len(sample), _bytes_in(_block_of(context, sample))
     blocks, origins, size = [], [], 0
     while limit:
         count = min(limit, _BLOCK_ROWS, max(1, _BLOCK_BYTES * rows_each // max(1, bytes_each)))
@@ -37,7 +39,7 @@ def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[lis
         limit = limit - count if len(rows) == count else 0
         if len(rows):
             blocks.append(_block_of(context, rows))
-            rows_each, bytes_each = len(rows), sum(map(_weight, blocks[-1].columns))
+            rows_each, bytes_each = len(rows), _bytes_in(blocks[-1])
             origins.append(rows.origins)
             size += bytes_each
         if blocks and (size >= _FILE_BYTES or not limit):
@@ -45,8 +47,14 @@ def files_of(context: Context, reader: Reader, limit: int) -> Iterator[tuple[lis
             blocks, origins, size = [], [], 0
 
 
-def write_shard(path: str, name: str, blocks: Sequence[pa.RecordBatch]) -> Shard:
-    schema = joint_schema([block.schema.serialize().to_pybytes() for block in blocks])
+def schemas_of(blocks: Sequence[pa.RecordBatch]) -> tuple[pa.Schema, pa.Schema]:
+    """The columns of these blocks' shard, and those of its file of texts."""
+    fields = joint_schema([block.schema.serialize().to_pybytes() for block in blocks])
+    texts = [field for field in fields if field.name.startswith(TEXT_OF)]
+    return pa.schema([field for field in fields if not field.name.startswith(TEXT_OF)]), pa.schema(texts)
+
+
+def write_shard(path: str, name: str, blocks: Sequence[pa.RecordBatch], schema: pa.Schema) -> Shard:
     with pa.OSFile(path, "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
         for block in blocks:
             writer.write_batch(conform(block, schema, name))
@@ -81,7 +89,19 @@ def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:
             raise RowError(first, f"cannot be cached. {error}") from None
     arrays = [column.chunk(0) for column in table.columns]
     plain = [array if (dtype := plain_type(array.type)) == array.type else array.cast(dtype) for array in arrays]
-    return pa.RecordBatch.from_arrays(plain, names=table.column_names)
+    columns = dict(zip(table.column_names, plain, strict=True))
+    with context.locate_errors(rows):
+        written = {
+            name: column.as_written()
+            for name, column in rows.columns.items()
+            if holds(columns[name].type, pa.StructType | pa.JsonType) and not isinstance(column, ArrowColumn)
+        }
+    return pa.RecordBatch.from_pydict(columns | texts_of(written))
+
+
+def _bytes_in(block: pa.RecordBatch) -> int:
+    """Texts do not count, so that a shard is the same with or without them."""
+    return sum(_weight(block.column(name)) for name in block.schema.names if not name.startswith(TEXT_OF))
 
 
 def _weight(array: pa.Array) -> int:

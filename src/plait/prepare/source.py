@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from plait.core import Traits
 from plait.errors import DataError
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.schema import conform, read_schema, unite, validate
+from plait.io.file import File
 from plait.io.remote import REQUESTS
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
@@ -21,6 +22,7 @@ from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
 from plait.rows.buffers import is_list
+from plait.rows.written import TEXT_OF
 from plait.runtime.executor import parallel_map
 from plait.sources.catalog import Scan, reading
 from plait.sources.files import FileSource
@@ -33,7 +35,9 @@ _PLAIN = {"compressed": False, "dictionaries": False}
 
 class CacheSource(FileSource):
     def __init__(self, folder: Folder, manifest: Manifest, entries: Entries) -> None:
-        for shard in broken(manifest.shards, entries):
+        for shard in (file for each in broken(manifest.shards, entries) for file in each.files):
+            if _is_whole(shard, entries):
+                continue
             what = "has changed size" if shard.name in entries else "is missing"
             raise DataError(f"{folder.path}/{shard.name} {what}. {_REPAIR}")
         shards = manifest.shards
@@ -55,6 +59,9 @@ class CacheSource(FileSource):
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
         self._verified: set[int] = set()
         self._folder, self._shards, self._first_row = folder, shards, offsets_of(blocks["rows"])[bounds]
+        self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
+        texts = {shard.texts.schema for shard in shards if shard.texts}
+        self._written = {name.removeprefix(TEXT_OF) for each in texts for name in read_schema(each).names}
 
     def is_zero_copy(self, block: int) -> bool:
         return block in self._verified and super().is_zero_copy(block)  # the first read computes a checksum
@@ -63,14 +70,26 @@ class CacheSource(FileSource):
         index, unit, part, parts = self._locate(block)  # a record batch of huge rows may have been cut into parts
         file, schema = self._files[index], self._scans[index].layout.schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
-        if (self.remote or block not in self._verified) and checksum(data) != self._checksums[number]:
-            raise DataError(f"{file.name} is damaged. Delete it. {_REPAIR}")
+        rows = self._batch(block, file, data, self._checksums[number], schema)
+        texts, beside = self._shards[index].texts, self._texts[index]
+        if texts and beside and not self._written.isdisjoint(self.schema.names):
+            blocks = np.frombuffer(texts.blocks, BLOCK)[: number - self._first_unit[index] + 1]
+            data = beside.map(texts.start + int(blocks["length"][:-1].sum()), int(blocks["length"][-1]))
+            more = self._batch(block, beside, data, blocks["checksum"][-1], texts.schema)
+            rows = pa.RecordBatch.from_arrays(
+                rows.columns + more.columns, schema=pa.schema([*rows.schema, *more.schema])
+            )
         self._verified.add(block)
         with reading(file, "arrow"):
-            rows = pa.ipc.read_record_batch(data, read_schema(schema))
-            rows = conform(rows.slice(unit.rows * part // parts, self.block_rows[block]), self.schema, file.name)
-            validate(rows)
+            rows = rows.slice(unit.rows * part // parts, self.block_rows[block])
+            validate(rows := conform(rows, self._block_schema(), file.name))
         return rows
+
+    def _batch(self, block: int, file: File, data: Any, expected: int, schema: bytes | None) -> pa.RecordBatch:
+        if (self.remote or block not in self._verified) and checksum(data) != expected:
+            raise DataError(f"{file.name} is damaged. Delete it. {_REPAIR}")
+        with reading(file, "arrow"):
+            return pa.ipc.read_record_batch(data, read_schema(schema))
 
     def pieces(self, rows: Ints, absolute: bool) -> Pieces:
         def in_shard(part: tuple[int, Ints]) -> Pieces:
@@ -127,7 +146,11 @@ def describe_losses(losses: Mapping[str, int]) -> str:
 
 
 def broken(shards: list[Shard], entries: Entries) -> list[Shard]:
-    return [shard for shard in shards if getattr(entries.get(shard.name), "size", None) != shard.size]
+    return [shard for shard in shards if not all(_is_whole(file, entries) for file in shard.files)]
+
+
+def _is_whole(file: Shard, entries: Entries) -> bool:
+    return getattr(entries.get(file.name), "size", None) == file.size
 
 
 def joint_schema(serialized: list[bytes]) -> pa.Schema:
@@ -144,6 +167,6 @@ def joint_schema(serialized: list[bytes]) -> pa.Schema:
 def _fixed(joint: pa.DataType, dtypes: set[pa.DataType]) -> pa.DataType:
     dtypes -= {pa.null()}
     lengths = {getattr(dtype, "list_size", None) for dtype in dtypes}
-    if len(dtypes) < 2 or len(lengths) > 1 or None in lengths:
+    if len(dtypes) < 2 or len(lengths) > 1 or None in lengths or not is_list(joint):
         return dtypes.pop() if len(dtypes) == 1 else joint
     return pa.list_(_fixed(joint.value_type, {dtype.value_type for dtype in dtypes}), *lengths)

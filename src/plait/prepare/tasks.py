@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from plait.errors import DataError
 from plait.prepare import places
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
-from plait.prepare.shards import files_of, write_shard
+from plait.prepare.shards import files_of, schemas_of, write_shard
 from plait.rows import Origins
 from plait.rows.buffers import offsets_in
 from plait.runtime.runtime import Runtime
@@ -85,9 +86,14 @@ class Writer:
         if self.with_lengths:
             lengths = np.concatenate([np.diff(offsets_in(block.column(0))) for block in blocks])
             (self.folder / WORK).write(lengths_name(name), lengths.astype("<u4").tobytes())
-        with self.folder.writing(name) as draft:
-            shard = write_shard(draft, name, blocks)
-            if self.repairing and shard != self.repairing[name]:
+        (schema, texts), old = schemas_of(blocks), self.repairing.get(name)
+        with self.folder.writing(name) as draft, ExitStack() as stack:
+            shard = write_shard(draft, name, blocks, schema)
+            if texts.names and (old is None or old.texts):  # the shards of 0.1 have no texts, and get none
+                beside = name.removesuffix(".arrow") + ".written"
+                written = write_shard(stack.enter_context(self.folder.writing(beside)), beside, blocks, texts)
+                shard = msgspec.structs.replace(shard, texts=written)
+            if old and shard != old:
                 raise cannot_repair(self.folder, name)
             if origins is not None and self._open:  # before the shard appears, so that a kill leaves none without one
                 places.save(self.folder, shard, self._open[0], origins)

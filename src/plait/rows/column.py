@@ -1,4 +1,4 @@
-"""The protocol of a column, and its plainest kind. The other three are in spans.py, objects.py and encoded.py."""
+"""The protocol of a column, and its plainest kind. The others are in spans, objects, encoded and written."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from plait.errors import RowError, first_bad_row
 from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints
 from plait.rows.buffers import is_list, offsets_in, to_arrow
+from plait.rows.json_values import holds, parser_of
 
 
 class Column:
@@ -43,7 +44,11 @@ class Column:
     def as_written(self) -> list[Any]:
         """Each row's value as its author wrote it, as far as that is known. Typed values lose the nulls in their
         structs, since a schema adds those to give every struct the same keys."""
-        return [without_nulls(value) for value in self.to_list()]
+        return pylist(self.arrow(), keep_nulls=False)
+
+    def bare(self) -> Column:
+        """Without the originals that travel beside it."""
+        return self
 
     def lengths(self) -> Ints:
         """The length of each row's list, and -1 where it has none."""
@@ -86,7 +91,7 @@ class ArrowColumn(Column):
         return self.array
 
 
-def pylist(array: pa.Array, first_row: int = 0) -> list[Any]:
+def pylist(array: pa.Array, first_row: int = 0, keep_nulls: bool = True) -> list[Any]:
     """Bad values of Parquet and Arrow files show up here, since checking them when read would touch every byte."""
     try:
         values: list[Any] = array.to_pylist()
@@ -94,10 +99,11 @@ def pylist(array: pa.Array, first_row: int = 0) -> list[Any]:
         row, error = first_bad_row(len(array), lambda count: array[:count].to_pylist()) or (0, failure)
         what = "its text is not UTF-8" if isinstance(error, UnicodeError) else f"Python has no such {array.type}"
         raise RowError(first_row + row, f"{what} ({error}).") from None
+    if not keep_nulls or holds(array.type, pa.JsonType):
+        parse = parser_of(array.type, keep_nulls)
+        for row, value in enumerate(values):
+            try:
+                values[row] = parse(value)
+            except (ValueError, RecursionError) as error:
+                raise RowError(first_row + row, f"a value of Arrow's JSON type is not valid JSON ({error}).") from None
     return values
-
-
-def without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nulls(each) for key, each in value.items() if each is not None}
-    return [without_nulls(each) for each in value] if isinstance(value, list) else value

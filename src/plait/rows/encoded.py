@@ -4,7 +4,7 @@ and decoded only when a step or a batch needs their values."""
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -45,4 +45,13 @@ class EncodedColumn(Column):
         return self.over(self.records.slice(start, stop))
 
     def arrow(self) -> pa.Array:
-        return self.decoder.decode(self.records, pa.schema({self.field: self.dtype}), False)[0].arrow()
+        return self._decoded().arrow()
+
+    def as_written(self) -> list[Any]:
+        return self._decoded().as_written()
+
+    def compact(self) -> Column:
+        return self._decoded().compact()
+
+    def _decoded(self) -> Column:
+        return self.decoder.decode(self.records, pa.schema({self.field: self.dtype}), False)[0]

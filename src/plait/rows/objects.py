@@ -7,6 +7,7 @@ types depend on how far the loader happened to read ahead.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow as pa
 from plait.order.hashing import Ints
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
 from plait.rows.column import Column
+from plait.rows.json_values import holds, json_array, without_nulls
 
 UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
 
@@ -51,6 +53,14 @@ class ObjectColumn(Column):
         values: list[Any] = self.values.tolist()
         return values
 
+    def as_written(self) -> list[Any]:
+        """Unless the column was JSON-valued, a function has probably taken its nulls from a typed view."""
+        return self.to_list() if isinstance(self.dtype, pa.JsonType) else list(map(without_nulls, self.values))
+
+    def by_value(self) -> ObjectColumn:
+        """Free to take the type of its values, even if it was JSON-valued before."""
+        return ObjectColumn(self.values, None, self.stack) if holds(self.dtype, pa.JsonType) else self
+
     def lengths(self) -> Ints:
         sized = (list, tuple, range)
         lengths = [len(v) if isinstance(v, sized) or getattr(v, "ndim", 0) > 0 else -1 for v in self.values]
@@ -61,6 +71,9 @@ class ObjectColumn(Column):
         return [value.tolist() if hasattr(value, "tolist") else value for value in self.values]
 
     def arrow(self) -> pa.Array:
+        if holds(self.dtype, pa.JsonType):
+            with suppress(*UNTYPED):
+                return json_array(self.values)
         array = typed(self.values.tolist())
         if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
             lengths = np.diff(offsets_in(array))
@@ -70,7 +83,17 @@ class ObjectColumn(Column):
 
 
 def typed(values: Sequence[Any]) -> pa.Array:
-    """Python values, NumPy arrays or tensors as an Arrow array."""
+    """Python values, NumPy arrays or tensors as an Arrow array. Dicts, or lists, whose contents clash become JSON."""
+    try:
+        return _in_one_type(values)
+    except UNTYPED:
+        if any(all(isinstance(value, kind | None) for value in values) for kind in (dict, list)):
+            with suppress(*UNTYPED):
+                return json_array(values)
+        raise
+
+
+def _in_one_type(values: Sequence[Any]) -> pa.Array:
     if any(hasattr(each, "__array__") and not issubclass(each, np.generic) for each in set(map(type, values))):
         values = [np.asarray(value) if hasattr(value, "__array__") else value for value in values]
         shapes = {getattr(value, "shape", None) for value in values}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from plait.rows.objects import UNTYPED, ObjectColumn
 from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import SpanColumn
+from plait.rows.written import Derived, WrittenColumn, has_originals, originals_in
 
 
 class Rows:
@@ -63,6 +65,10 @@ class Rows:
         columns = first.decoder.decode(first.records, schema, for_python)
         return self.with_columns(dict(zip(encoded, columns, strict=True)))
 
+    def bare(self) -> Rows:
+        """Without the originals that travel beside nested columns."""
+        return Rows({name: column.bare() for name, column in self.columns.items()}, self.origins)
+
     def lists(self) -> dict[str, list[Any]]:
         return {name: column.to_list() for name, column in self.decoded(for_python=True).columns.items()}
 
@@ -74,7 +80,7 @@ class Rows:
 
     def plain_dicts(self) -> list[dict[str, Any]]:
         """Like `dicts`, with lists in place of the NumPy arrays and tensors that a function returned."""
-        objects = {name: column for name, column in self.columns.items() if isinstance(column, ObjectColumn)}
+        objects = {name: column for name, column in self.bare().columns.items() if isinstance(column, ObjectColumn)}
         return self.with_columns({name: ObjectColumn.of(each.plain()) for name, each in objects.items()}).dicts()
 
     def arrow(self) -> pa.Table:
@@ -129,6 +135,23 @@ NO_ROWS = Rows({}, Origins.of(0, 0, np.empty(0, np.int64)))
 
 def concat(parts: Sequence[Column]) -> Column:
     """Joins columns of any kinds. If their types differ, the result holds Python objects."""
+    joined = _concat([part.bare() for part in parts])
+    if isinstance(joined, SpanColumn):
+        return joined
+    if isinstance(joined, ObjectColumn) and any(map(has_originals, parts)):
+        stops = accumulate(map(len, parts))  # a function may change the new objects in place, so they are matched later
+        parts = [
+            part
+            if isinstance(part.bare(), ObjectColumn)
+            else Derived(ObjectColumn(joined.values[stop - len(part) : stop], part.dtype, False), [part])
+            for part, stop in zip(parts, stops, strict=True)
+        ]
+    elif not any(isinstance(part, WrittenColumn) for part in parts):
+        return joined
+    return WrittenColumn(joined, RaggedArray.concat(list(map(originals_in, parts))))
+
+
+def _concat(parts: Sequence[Column]) -> Column:
     known = [part.dtype for part in parts if part.dtype is not None]
     if known and known.count(known[0]) < len(known):  # lists that are all empty show no type
         known = [part.dtype for part in parts if part.dtype is not None and not _has_only_empty_lists(part)]

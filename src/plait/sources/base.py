@@ -51,7 +51,7 @@ class Source(ABC):
 
     @abstractmethod
     def decode(self, block: int) -> pa.RecordBatch:
-        """A block's rows, with exactly `schema`."""
+        """A block's rows, with exactly the columns of `schema`, and then the JSON text of any (see `TEXT_OF`)."""
 
     def decoder(self, threads: int) -> Decoder | None:
         """What decodes this source's records late, after the shuffle and the rank's slice, if anything does."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,14 +17,17 @@ import xxhash
 from plait.errors import ConfigError, DataError, SkippedRecordsWarning, suggest
 from plait.formats import unpack
 from plait.formats.base import FileFormat, ScanOptions, Unit, is_giant
+from plait.formats.jsonl import JsonFormat, json_columns
 from plait.formats.records import Mask
-from plait.formats.schema import conform, read_schema, unite, validate
+from plait.formats.schema import CLASH, conform, read_schema, unite, validate
 from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.file import File, FileChanged
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
+from plait.rows.json_values import JSON, holds
+from plait.rows.written import TEXT_OF
 from plait.sources import catalog as catalogs
 from plait.sources import listing, slices
 from plait.sources.base import Place, Source
@@ -72,7 +76,11 @@ class FileSource(Source):
                 if (types := scan.layout.schema or scan.layout.inferred) is not None
             ),
             columns,
+            self._check_json_option(),
         )
+        # The columns whose JSON text is decoded with them.
+        has_json = any(isinstance(format, JsonFormat) for format in self._formats)
+        self._written = {field.name for field in self.schema if has_json and holds(field.type, pa.StructType)}
         self._cut_blocks()
         # Rows are decoded late only if one format can do that for all of them.
         formats = [format for format, scan in zip(self._formats, scans, strict=True) if scan.layout.units]
@@ -83,6 +91,24 @@ class FileSource(Source):
             if scan.layout.units:
                 digest.update(f"{scan.format} {scan.layout.digest};".encode())
         self.fingerprint = digest.hexdigest()
+
+    def _check_json_option(self) -> str:
+        """Raises if the option names no column. Gives the message for a clash, which offers the option if it can."""
+        filled = [(format, scan.layout) for format, scan in zip(self._formats, self._scans, strict=True)]
+        filled = [(format, layout) for format, layout in filled if layout.digest]
+        if not filled or not all(isinstance(format, JsonFormat) for format, _ in filled):
+            return CLASH
+        given = json_columns(self._options)
+        known = {name for _, layout in filled if layout.inferred for name in layout.inferred.children}
+        for name in given:
+            if known and name not in known:
+                raise ConfigError(f'format_options["json"]: there is no column {name!r}. {suggest(name, known)}')
+        others = "".join(f"{json.dumps(name)}, " for name in given).replace("{", "{{").replace("}", "}}")
+        return CLASH + ' To get its values as they are, pass format_options={{"json": [' + others + "{quoted}]}}."
+
+    def _block_schema(self) -> pa.Schema:
+        texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]
+        return pa.schema([*self.schema, *texts]) if texts else self.schema
 
     def _report_bad_records(self) -> None:
         self.skipped = sum(len(scan.layout.bad_records) for scan in self._scans)
@@ -189,7 +215,7 @@ class FileSource(Source):
                 validate(sliced := whole.slice(unit.rows * part // parts, self.block_rows[block]))
                 return sliced
             reader = scan.format, self._formats[index].provider, scan.transforms, scan.layout.digest
-            key = file.url, file.stamp, reader, unit, parts, self.schema.serialize().to_pybytes()
+            key = file.url, file.stamp, reader, unit, parts, self._block_schema().serialize().to_pybytes()
             return slices.read(key, partial(self._batches, index, unit), unit.rows, part, parts, file.name)
 
         return self._read(index, rows)
@@ -219,8 +245,9 @@ class FileSource(Source):
 
     def _batches(self, index: int, unit: Unit, check: bool = True) -> Iterator[pa.RecordBatch]:
         data, format, rows = self._unpacked[index], self._formats[index], 0
-        for batch in format.decode(data, self._scans[index].layout, unit, self.schema):
-            batch = conform(batch, self.schema, data.name)
+        schema = self._block_schema()
+        for batch in format.decode(data, self._scans[index].layout, unit, schema):
+            batch = conform(batch, schema, data.name)
             if check and not format.is_text:
                 validate(batch)
             rows += batch.num_rows

@@ -20,11 +20,12 @@ from plait.runtime.executor import parallel_map
 
 T = TypeVar("T")
 
-CACHE_SHARD = re.compile(r"\d{5,}-\d+\.arrow")
+CACHE_SHARD = re.compile(r"\d{5,}-\d+\.(arrow|written)")
 _WILDCARD = re.compile(r"[*?[]")
 _PROSE = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
 _METADATA = re.compile(
-    r".*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json",
+    r".*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json"
+    r"|\d{5,}-\d+\.written",
     re.IGNORECASE,
 )
 # Hugging Face's `map` leaves its results beside the data, in a folder that has one of these files.

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from plait.rows.written import TEXT_OF
 from plait.sources.base import Place, Source
 
 _BLOCK_ROWS = 1000  # part of the order
@@ -20,7 +21,9 @@ class TableSource(Source):
     file_count = 0
 
     def __init__(self, table: pa.Table, name: str = "from_rows") -> None:
-        self._table, self.name, self.schema = table, name, table.schema
+        """The table's last columns may hold the JSON text of others."""
+        self._table, self.name = table, name
+        self.schema = table.select([each for each in table.column_names if not each.startswith(TEXT_OF)]).schema
         self.block_rows = np.diff(np.append(np.arange(0, table.num_rows, _BLOCK_ROWS), table.num_rows))
 
     @cached_property
@@ -34,13 +37,15 @@ class TableSource(Source):
         return digest.hexdigest()
 
     def decode(self, block: int) -> pa.RecordBatch:
-        return pa.RecordBatch.from_arrays([self._array(name, block) for name in self.schema.names], schema=self.schema)
+        schema = self._table.schema
+        return pa.RecordBatch.from_arrays([self._array(name, block) for name in schema.names], schema=schema)
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         return [Place(self.name, row) for row in rows]
 
     def select(self, columns: Sequence[str]) -> Source:
-        return TableSource(self._table.select(columns), self.name)
+        texts = [TEXT_OF + name for name in columns if TEXT_OF + name in self._table.column_names]
+        return TableSource(self._table.select([*columns, *texts]), self.name)
 
     def _array(self, name: str, block: int) -> pa.Array:
         column = self._table[name].slice(block * _BLOCK_ROWS, _BLOCK_ROWS)

@@ -15,6 +15,7 @@ from plait.rows import ArrowColumn, Column, Origins, Rows, SpanColumn
 from plait.rows.encoded import EncodedColumn
 from plait.rows.spans import Flat
 from plait.rows.table import concat
+from plait.rows.written import TEXT_OF, WrittenColumn
 from plait.runtime.blocks import Block
 from plait.sources.extent import Extent
 
@@ -54,6 +55,9 @@ class Fetcher:
         columns: dict[str, Column]
         if self._decoder is None:
             columns = {name: _gather(dtype, blocks, i, which, within) for i, (name, dtype) in enumerate(self._columns)}
+            for i in range(len(columns), blocks[0].rows().num_columns):
+                name = (text := blocks[0].rows().field(i)).name.removeprefix(TEXT_OF)
+                columns[name] = WrittenColumn.of(columns[name], _gather(text.type, blocks, i, which, within))
         else:
             records = _gather(blocks[0].rows().schema.types[0], blocks, 0, which, within)
             columns = {name: EncodedColumn(records, self._decoder, name, dtype) for name, dtype in self._columns}

@@ -37,8 +37,9 @@ class Expression:
         return None
 
     def kept(self, rows: Rows) -> Ints:
-        rows = Rows({name: column for name, column in rows.columns.items() if name in self.columns}, rows.origins)
-        untyped = [column.values for column in rows.columns.values() if isinstance(column, ObjectColumn)]
+        columns = {name: column.bare() for name, column in rows.columns.items() if name in self.columns}
+        objects = {name: column.by_value() for name, column in columns.items() if isinstance(column, ObjectColumn)}
+        rows, untyped = Rows(columns | objects, rows.origins), [column.values for column in objects.values()]
         numbers = [np.arange(len(rows))]
         if untyped:
             # Rows are tested with those of their own types, or 3 / 2 would depend on a float elsewhere in the read.

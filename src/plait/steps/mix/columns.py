@@ -11,7 +11,9 @@ from plait.core import Columns, Step
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
+from plait.rows.json_values import JSON, holds, json_array
 from plait.rows.objects import as_before
+from plait.rows.written import WrittenColumn
 
 
 def joint_columns(sources: Mapping[str, Step], label: str | None) -> Columns | None:
@@ -39,7 +41,7 @@ def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return a
     if isinstance(a, pa.FixedSizeListType) and isinstance(b, pa.FixedSizeListType):
         items = _widened(a.value_type, b.value_type) if a.list_size == b.list_size else None
-        return None if items is None else pa.list_(items, a.list_size)
+        return items if items in (None, JSON) else pa.list_(items, a.list_size)
     try:
         return unite([("", pa.schema({"column": dtype}).serialize().to_pybytes()) for dtype in (a, b)], None).types[0]
     except DataError:
@@ -92,12 +94,19 @@ def _conformed(source: str, rows: Rows, name: str, dtype: pa.DataType | None, hi
     column = rows.columns.get(name)
     if column is None:
         return ObjectColumn.of([None] * len(rows)) if dtype is None else ArrowColumn(pa.nulls(len(rows), dtype))
-    if isinstance(column, ObjectColumn):
-        return ObjectColumn(column.values, column.dtype if dtype is None else dtype, column.stack)
     if dtype is None or column.dtype == dtype:
         return column
-    if hint:
-        return column_of(as_before(column.arrow(), dtype))
+    if isinstance(bare := column.bare(), ObjectColumn):
+        widened: Column = ObjectColumn(bare.values, dtype, bare.stack)
+    elif dtype == JSON:
+        return ArrowColumn(json_array(column.as_written()))
+    else:
+        widened = column_of(as_before(column.arrow(), dtype)) if hint else _cast(source, name, bare, dtype)
+    has_objects = any(holds(each, pa.StructType | pa.JsonType) for each in (column.dtype, dtype))
+    return WrittenColumn.of(widened, column) if has_objects else widened
+
+
+def _cast(source: str, name: str, column: Column, dtype: pa.DataType) -> Column:
     if isinstance(column, SpanColumn) and _same_bytes(column.dtype, dtype):
         return SpanColumn(dtype, column.pieces)
     try:
