@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import pyarrow as pa
@@ -13,7 +13,8 @@ from plait.formats.inference import InferredType, arrow_type, declared, in_file,
 from plait.rows.json_values import JSON, fits_json, holds, json_array
 from plait.rows.written import column_in
 
-CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
+_CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
+_Seen = list[tuple[str, pa.DataType | InferredType]]  # each file that has a column, and its type there
 
 
 @lru_cache(maxsize=256)
@@ -22,13 +23,13 @@ def read_schema(serialized: bytes) -> pa.Schema:
 
 
 def unite(
-    files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None, message: str = CLASH
+    files: Iterable[tuple[str, bytes | InferredType]], columns: Sequence[str] | None, message: str = _CLASH
 ) -> pa.Schema:
     """The schema that holds these columns of every file, each given by a serialized schema or an inferred type.
 
     `message` is the template of the error for a column that no type can hold.
     """
-    seen: dict[str, list[tuple[str, pa.DataType | InferredType]]] = {}
+    seen: dict[str, _Seen] = {}
     schemas: set[bytes] = set()
     for file, types in files:
         if isinstance(types, InferredType):
@@ -44,10 +45,31 @@ def unite(
     for name in columns or ():
         if seen and name not in seen:  # files that are all empty may have any columns
             raise ConfigError(f"There is no column {name!r}. {suggest(name, seen)}")
-    return pa.schema([(name, _column_type(name, seen.get(name, []), message)) for name in columns or seen])
+    fields, clashes = [], {}
+    for name in columns or seen:
+        try:
+            fields.append((name, _column_type(name, seen.get(name, []))))
+        except TypeError as error:
+            clashes[name] = error
+    for name, cause in clashes.items():
+        raise DataError(message.format(cause=cause, column=name) + _offer_json(name, clashes, seen))
+    return pa.schema(fields)
 
 
-def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]], message: str) -> pa.DataType:
+def _offer_json(name: str, clashes: Container[str], seen: Mapping[str, _Seen]) -> str:
+    """If a column clashes within JSON files, the option that reads it and all others like it."""
+    names = [
+        key
+        for key, found in seen.items()
+        if all(isinstance(dtype, InferredType) and _may_be_json(dtype) for _, dtype in found)
+        and (key in clashes or any(_has_json(dtype) for _, dtype in found))
+    ]
+    option = json.dumps({"json": names}, ensure_ascii=False)
+    return f" To get its values as they are, pass format_options={option}." if name in names else ""
+
+
+def _column_type(name: str, seen: _Seen) -> pa.DataType:
+    """Raises TypeError if no type holds the column. A clash within its lists or objects makes it JSON-valued."""
     dtypes = [dtype for _, dtype in seen if isinstance(dtype, InferredType) or dtype != pa.null()]
     if dtypes and all(not isinstance(dtype, InferredType) and dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
@@ -59,10 +81,10 @@ def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]], 
         inferred = join(inferred, in_file(dtype, file) if isinstance(dtype, InferredType) else declared(dtype, file))
     try:
         return arrow_type(inferred, name)
-    except TypeError as error:
+    except TypeError:
         if may_be_json and inferred.kind in ("struct", "list", "crowd"):
             return JSON
-        raise DataError(message.format(cause=error, column=name, quoted=json.dumps(name, ensure_ascii=False))) from None
+        raise
 
 
 def _may_be_json(dtype: pa.DataType | InferredType) -> bool:

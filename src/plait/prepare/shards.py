@@ -17,10 +17,10 @@ from plait.io.file import MIB
 from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema
-from plait.rows import ArrowColumn, Origins, Rows
+from plait.rows import ArrowColumn, Column, Origins, Rows
 from plait.rows.buffers import is_list, offsets_in
-from plait.rows.json_values import holds
-from plait.rows.written import TEXT_OF, texts_of
+from plait.rows.json_values import JSON, fits_json, holds
+from plait.rows.written import TEXT_OF, has_originals, texts_of
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
 _SAMPLE_ROWS = 32  # that size the first block; each later one is sized by the one before
@@ -91,12 +91,15 @@ def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:
     plain = [array if (dtype := plain_type(array.type)) == array.type else array.cast(dtype) for array in arrays]
     columns = dict(zip(table.column_names, plain, strict=True))
     with context.locate_errors(rows):
-        written = {
-            name: column.as_written()
-            for name, column in rows.columns.items()
-            if holds(columns[name].type, pa.StructType | pa.JsonType) and not isinstance(column, ArrowColumn)
-        }
+        written = {name: each.as_written() for name, each in rows.columns.items() if _needs_text(each, columns[name])}
     return pa.RecordBatch.from_pydict(columns | texts_of(written))
+
+
+def _needs_text(column: Column, stored: pa.Array) -> bool:
+    """Whether a column as written may say more than the array that is stored for it."""
+    if isinstance(column, ArrowColumn) or not fits_json(stored.type):
+        return False
+    return holds(stored.type, pa.StructType) or (stored.type == JSON and has_originals(column))
 
 
 def _bytes_in(block: pa.RecordBatch) -> int:

@@ -35,9 +35,7 @@ _PLAIN = {"compressed": False, "dictionaries": False}
 
 class CacheSource(FileSource):
     def __init__(self, folder: Folder, manifest: Manifest, entries: Entries) -> None:
-        for shard in (file for each in broken(manifest.shards, entries) for file in each.files):
-            if _is_whole(shard, entries):
-                continue
+        for shard in (file for each in manifest.shards for file in each.files if not _is_whole(file, entries)):
             what = "has changed size" if shard.name in entries else "is missing"
             raise DataError(f"{folder.path}/{shard.name} {what}. {_REPAIR}")
         shards = manifest.shards

@@ -7,8 +7,8 @@ from typing import Any
 
 from plait.errors import RowError
 from plait.rows.column import Column
+from plait.rows.derived import with_originals
 from plait.rows.objects import ObjectColumn
-from plait.rows.written import traced
 
 
 class DictReader:
@@ -30,7 +30,7 @@ class DictReader:
     def from_lists(self, lists: Mapping[str, Any], before: Mapping[str, Column]) -> dict[str, Column]:
         hints = {name: column.dtype for name, column in before.items()}
         results = {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._firsts[0]}
-        return traced(results, before)
+        return {name: with_originals(name, result, before) for name, result in results.items()}
 
     def check(self, row: Any, index: int) -> None:
         if not isinstance(row, Mapping):

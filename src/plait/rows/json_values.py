@@ -34,7 +34,7 @@ def parser_of(dtype: pa.DataType, keep_nulls: bool) -> Callable[[Any], Any]:
     """A function that parses the JSON texts within a value of this type. Nulls inside those texts always stay."""
     parse: Callable[[Any], Any]
     if not holds(dtype, pa.JsonType):
-        return (lambda value: value) if keep_nulls else without_nulls
+        return (lambda value: value) if keep_nulls else _without_nulls
     if isinstance(dtype, pa.JsonType):
         parse = json.loads
     elif pa.types.is_struct(dtype):
@@ -52,11 +52,11 @@ def parser_of(dtype: pa.DataType, keep_nulls: bool) -> Callable[[Any], Any]:
     return lambda value: None if value is None else parse(value)
 
 
-def without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Drops keys whose value is None: a schema adds them to give all messages, or all tool calls, the same keys."""
     if isinstance(value, dict):
-        return {key: without_nulls(each) for key, each in value.items() if each is not None}
-    return [without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def json_array(values: Iterable[Any]) -> pa.Array:
@@ -71,7 +71,7 @@ def text_if_possible(value: Any) -> bytes | None:
 
 
 def text_array(texts: list[bytes | None]) -> pa.Array:
-    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.large_binary()).cast(pa.string()))
+    return JSON.wrap_array(pa.array(texts, pa.string()))
 
 
 def _dumped(value: Any) -> bytes:

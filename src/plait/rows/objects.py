@@ -17,7 +17,7 @@ import pyarrow as pa
 from plait.order.hashing import Ints
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
 from plait.rows.column import Column
-from plait.rows.json_values import holds, json_array, without_nulls
+from plait.rows.json_values import holds, json_array
 
 UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
 
@@ -54,8 +54,7 @@ class ObjectColumn(Column):
         return values
 
     def as_written(self) -> list[Any]:
-        """Unless the column was JSON-valued, a function has probably taken its nulls from a typed view."""
-        return self.to_list() if isinstance(self.dtype, pa.JsonType) else list(map(without_nulls, self.values))
+        return self.to_list()
 
     def by_value(self) -> ObjectColumn:
         """Free to take the type of its values, even if it was JSON-valued before."""

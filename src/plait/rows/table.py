@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ from plait.order.grouping import inverse
 from plait.order.hashing import Ints
 from plait.rows.buffers import is_list
 from plait.rows.column import ArrowColumn, Column
+from plait.rows.derived import Derived
 from plait.rows.encoded import EncodedColumn
 from plait.rows.objects import UNTYPED, ObjectColumn
 from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import SpanColumn
-from plait.rows.written import Derived, WrittenColumn, has_originals, originals_in
+from plait.rows.written import WrittenColumn, has_originals, originals_in
 
 
 class Rows:
@@ -136,15 +137,12 @@ NO_ROWS = Rows({}, Origins.of(0, 0, np.empty(0, np.int64)))
 def concat(parts: Sequence[Column]) -> Column:
     """Joins columns of any kinds. If their types differ, the result holds Python objects."""
     joined = _concat([part.bare() for part in parts])
-    if isinstance(joined, SpanColumn):
-        return joined
     if isinstance(joined, ObjectColumn) and any(map(has_originals, parts)):
-        stops = accumulate(map(len, parts))  # a function may change the new objects in place, so they are matched later
+        # Typed parts have just become Python objects, which a function may change in place.
+        objects = (joined.slice(*edge) for edge in pairwise(accumulate(map(len, parts), initial=0)))
         parts = [
-            part
-            if isinstance(part.bare(), ObjectColumn)
-            else Derived(ObjectColumn(joined.values[stop - len(part) : stop], part.dtype, False), [part])
-            for part, stop in zip(parts, stops, strict=True)
+            part if isinstance(part.bare(), ObjectColumn) else Derived(made, [part])
+            for part, made in zip(parts, objects, strict=True)
         ]
     elif not any(isinstance(part, WrittenColumn) for part in parts):
         return joined

@@ -8,8 +8,7 @@ refers to its original, which is not touched until `as_written` is called.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ import pyarrow as pa
 from plait.errors import RowError
 from plait.order.hashing import Ints
 from plait.rows.column import ArrowColumn, Column
-from plait.rows.encoded import EncodedColumn
 from plait.rows.json_values import holds, text_array, text_if_possible
 from plait.rows.objects import ObjectColumn
 from plait.rows.ragged import RaggedArray
@@ -115,82 +113,7 @@ def column_in(block: pa.RecordBatch, name: str) -> Column:
 
 
 def has_originals(column: Column) -> bool:
-    """Whether its values as written say more than its Python objects do."""
-    if isinstance(column, EncodedColumn) and holds(column.dtype, pa.StructType):
+    """Whether its values as written may differ from the Python objects that it gives."""
+    if isinstance(column, WrittenColumn):
         return True
-    return isinstance(column, WrittenColumn) or holds(column.dtype, pa.JsonType)
-
-
-def traced(results: Mapping[str, ObjectColumn], inputs: Mapping[str, Column]) -> dict[str, Column]:
-    """What a function made of `inputs`. Whatever it has passed on unchanged keeps its original."""
-    columns: dict[str, Column] = dict(results)
-    if sources := {name: column for name, column in inputs.items() if has_originals(column)}:
-        for name, result in results.items():
-            if any(map(_is_nested, result.values)):
-                own_first = [sources[each] for each in sorted(sources, key=name.__ne__)]
-                columns[name] = WrittenColumn.of(result, Derived(result, own_first))
-    return columns
-
-
-@dataclass(eq=False, slots=True)
-class Derived(Column):
-    """The originals of Python objects that were made from `inputs`.
-
-    Functions may change such objects in place, or run in another process. So they are matched by value, and late.
-    """
-
-    objects: ObjectColumn
-    inputs: Sequence[Column]
-
-    def __len__(self) -> int:
-        return len(self.objects)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.inputs)
-
-    def take(self, rows: Ints) -> Derived:
-        return Derived(self.objects.take(rows), [each.take(rows) for each in self.inputs])
-
-    def slice(self, start: int, stop: int) -> Derived:
-        return self.take(np.arange(start, stop))
-
-    def arrow(self) -> pa.Array:
-        return self.objects.arrow()
-
-    def compact(self) -> Derived:
-        return Derived(self.objects, [each.compact() for each in self.inputs])
-
-    def as_written(self) -> list[Any]:
-        keep_nulls = isinstance(self.objects.dtype, pa.JsonType)
-        pairs = zip(*(zip(each.to_list(), each.as_written(), strict=True) for each in self.inputs), strict=True)
-        values = []
-        for value, level in zip(self.objects.values, pairs, strict=True):
-            known: dict[str, Any] = {}  # by repr, which tells 3 from 3.0 and one order of keys from another
-            whole = repr(value)
-            while level and whole not in known:
-                nested = [(seen, written) for seen, written in level if isinstance(written, dict | list)]
-                known = {repr(seen): written for seen, written in reversed(nested)} | known
-                level = tuple(pair for seen, written in nested for pair in _children(seen, written))
-            values.append(_restored(value, known if _is_nested(value) else {}, keep_nulls))
-        return values
-
-
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and bool(value) and isinstance(value[0], dict))
-
-
-def _children(seen: Any, written: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(written, dict):
-        return ((seen[key], each) for key, each in written.items() if key in seen)
-    return zip(seen, written, strict=True)
-
-
-def _restored(value: Any, known: Mapping[str, Any], keep_nulls: bool) -> Any:
-    if not isinstance(value, dict | list):
-        return value
-    if (written := known.get(repr(value))) is not None:
-        return written
-    if isinstance(value, list):
-        return [_restored(each, known, keep_nulls) for each in value]
-    return {key: _restored(each, known, keep_nulls) for key, each in value.items() if keep_nulls or each is not None}
+    return not isinstance(column, ObjectColumn) and holds(column.dtype, pa.StructType)

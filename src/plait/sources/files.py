@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,9 +16,9 @@ import xxhash
 from plait.errors import ConfigError, DataError, SkippedRecordsWarning, suggest
 from plait.formats import unpack
 from plait.formats.base import FileFormat, ScanOptions, Unit, is_giant
-from plait.formats.jsonl import JsonFormat, json_columns
+from plait.formats.jsonl import JsonFormat
 from plait.formats.records import Mask
-from plait.formats.schema import CLASH, conform, read_schema, unite, validate
+from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.file import File, FileChanged
@@ -76,7 +75,6 @@ class FileSource(Source):
                 if (types := scan.layout.schema or scan.layout.inferred) is not None
             ),
             columns,
-            self._check_json_option(),
         )
         # The columns whose JSON text is decoded with them.
         has_json = any(isinstance(format, JsonFormat) for format in self._formats)
@@ -91,20 +89,6 @@ class FileSource(Source):
             if scan.layout.units:
                 digest.update(f"{scan.format} {scan.layout.digest};".encode())
         self.fingerprint = digest.hexdigest()
-
-    def _check_json_option(self) -> str:
-        """Raises if the option names no column. Gives the message for a clash, which offers the option if it can."""
-        filled = [(format, scan.layout) for format, scan in zip(self._formats, self._scans, strict=True)]
-        filled = [(format, layout) for format, layout in filled if layout.digest]
-        if not filled or not all(isinstance(format, JsonFormat) for format, _ in filled):
-            return CLASH
-        given = json_columns(self._options)
-        known = {name for _, layout in filled if layout.inferred for name in layout.inferred.children}
-        for name in given:
-            if known and name not in known:
-                raise ConfigError(f'format_options["json"]: there is no column {name!r}. {suggest(name, known)}')
-        others = "".join(f"{json.dumps(name)}, " for name in given).replace("{", "{{").replace("}", "}}")
-        return CLASH + ' To get its values as they are, pass format_options={{"json": [' + others + "{quoted}]}}."
 
     def _block_schema(self) -> pa.Schema:
         texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]

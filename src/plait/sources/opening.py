@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from plait.errors import ConfigError, DataError, column_names, one_of, whole_number
+from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number
 from plait.formats import unpack
 from plait.formats.base import ScanOptions
+from plait.formats.jsonl import JsonFormat, json_columns
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.formats.schema import read_schema
 from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
@@ -63,6 +64,8 @@ def open_files(
         listed = listing.list_files(names, storage_options, options.format)
         files = [file for file in listed if file.url != node.file.url]  # the catalog may lie among the data
         catalogs.check_files(node.file.name, scans, files)
+    if "json" in options.format_options:
+        _check_json_columns(options, scans)
     if len(files) > len(names):
         _refuse_stray_text(files, scans)
         _refuse_stray_json(files, scans)
@@ -98,6 +101,14 @@ def _plain_options(given: Any) -> dict[str, Any]:
         if given is None or isinstance(given, Mapping):
             return dict(json.loads(json.dumps(dict(given or {}), sort_keys=True)))
     raise ConfigError(f"format_options must be a dict of plain JSON values, not {given!r:.80}.")
+
+
+def _check_json_columns(options: ScanOptions, scans: Sequence[Scan]) -> None:
+    layouts = [scan.layout for scan in scans if isinstance(scan.file_format(), JsonFormat)]
+    known = dict.fromkeys(name for layout in layouts if layout.inferred for name in layout.inferred.children)
+    for name in json_columns(options) if known else ():
+        if name not in known:
+            raise ConfigError(f'format_options["json"]: there is no column {name!r}. {suggest(name, known)}')
 
 
 def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:

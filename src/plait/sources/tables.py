@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, first_bad_row
 from plait.rows.buffers import to_arrow
-from plait.rows.json_values import holds, json_array
+from plait.rows.json_values import fits_json, holds, json_array
 from plait.rows.objects import UNTYPED, typed
 from plait.rows.written import texts_of
 
@@ -51,7 +51,8 @@ def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
     if len(set(lengths.values())) > 1:
         raise ConfigError(f"from_rows: the columns differ in length: {lengths}.")
     arrays = {name: _array_of(name, values) for name, values in columns.items()}
-    nested = [name for name, array in arrays.items() if array is not columns[name] and holds(array.type, pa.StructType)]
+    made = {name: array.type for name, array in arrays.items() if array is not columns[name]}
+    nested = [name for name, dtype in made.items() if holds(dtype, pa.StructType) and fits_json(dtype)]
     return pa.table(arrays | texts_of({name: columns[name] for name in nested}))
 
 
