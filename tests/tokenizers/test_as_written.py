@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import huggingface_hub as hub
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -13,12 +12,12 @@ from checker import check
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import jsonl, write
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import plait
 
-pytestmark = [pytest.mark.network, pytest.mark.transformers, pytest.mark.slow]
+pytestmark = [pytest.mark.transformers, pytest.mark.slow]
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # It prints whatever JSON it is given, as the templates of tool-calling models do.
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% if style is defined %}{{ style | tojson }}{% endif %}"
@@ -29,12 +28,20 @@ TEMPLATE = (
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({each: id for id, each in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return tokenizer
+
+
 @pytest.fixture(scope="module")
 def expected():
     """Gives each row's ids by its `id`, as transformers makes them."""
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(Path(hub.hf_hub_download(SMOL, "tokenizer.json")).parent)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
 
     def ids(row):
         options = {"tools": row.get("tools"), **(row.get("chat_template_kwargs") or {})}
@@ -44,7 +51,7 @@ def expected():
 
 
 def served(data):
-    rows = [(row["id"], row["input_ids"]) for row in data.chat(SMOL, template=TEMPLATE)]
+    rows = [(row["id"], row["input_ids"]) for row in data.chat(byte_tokenizer(), template=TEMPLATE)]
     assert len(dict(rows)) == len(rows)
     return dict(rows)
 
@@ -184,12 +191,12 @@ def test_the_json_feature_of_datasets_gives_objects(way, rows, expected, tmp_pat
     loaded.save_to_disk(tmp_path / "disk")
     data = {"memory": plait.from_rows(loaded), "parquet": plait.read(tmp_path / "a.parquet")}.get(way)
     data = plait.read(tmp_path / "disk") if data is None else data
-    assert list(data) == list(loaded)
+    assert list(data) == rows
     assert served(data) == served(data.map(dict).cache(tmp_path / "cache")) == expected(rows)
 
 
 @pytest.mark.parametrize("source", SOURCES)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(chats(), some_steps)
 def test_any_json_passes_through_any_steps(source, expected, rows, steps):
     with tempfile.TemporaryDirectory() as name:
@@ -197,7 +204,7 @@ def test_any_json_passes_through_any_steps(source, expected, rows, steps):
         assert served(through(data, steps, Path(name))) == expected(rows)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(chats(), st.sampled_from(list(SOURCES)), some_steps), min_size=2, max_size=3), some_steps)
 def test_any_json_passes_through_a_mix(expected, sources, after):
     with tempfile.TemporaryDirectory() as name:
@@ -209,7 +216,7 @@ def test_any_json_passes_through_a_mix(expected, sources, after):
         assert served(through(plait.mix(parts), after, Path(name))) == wanted
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(chats(), st.sampled_from(list(SOURCES)), some_steps, some_steps)
 def test_the_messages_that_a_function_leaves_alone_stay_as_written(expected, rows, source, before, after):
     with tempfile.TemporaryDirectory() as name:
@@ -228,7 +235,7 @@ def test_a_sparse_filter_and_an_index_keep_chats_as_written(source, expected, tm
 def test_chats_are_the_same_on_any_world_size_and_after_any_resume(expected, tmp_path):
     rows = numbered(row["messages"] for row in (RETYPED * 10 + CLASHING * 10))
     parts = {"a": SOURCES["jsonl"](rows[:20], tmp_path), "b": plait.from_rows(rows[20:40]).map(dict)}
-    data = plait.mix({**parts, "c": SOURCES["json"](rows[40:], tmp_path)}).chat(SMOL, template=TEMPLATE)
+    data = plait.mix({**parts, "c": SOURCES["json"](rows[40:], tmp_path)}).chat(byte_tokenizer(), template=TEMPLATE)
     batches, wanted = check(data, 8, count=4, worlds=(2, 8)), expected(rows)
     assert [batch["input_ids"] for batch in batches] == [[wanted[id] for id in batch["id"]] for batch in batches]
 

@@ -16,25 +16,32 @@ import pyarrow as pa
 
 from plait.order.hashing import Ints
 from plait.rows.column import Column
-from plait.rows.json_values import fits_json, text_if_possible
+from plait.rows.json_values import fits_json, holds, text_if_possible
 from plait.rows.objects import ObjectColumn
 from plait.rows.written import WrittenColumn, has_originals
 
 
 def with_originals(name: str, result: ObjectColumn, inputs: Mapping[str, Column]) -> Column:
     """A column that a function made from `inputs`. Whatever it has passed on unchanged keeps its original."""
+    if not any(map(has_originals, inputs.values())) or not _has_dicts(result):
+        return result
     sources = [
         column
         for key, column in sorted(inputs.items(), key=lambda item: item[0] != name)
         # Another column that holds bytes, such as images, is too large to keep for this.
-        if has_originals(column) and (key == name or column.dtype is None or fits_json(column.dtype))
+        if _has_dicts(column.bare()) and (key == name or column.dtype is None or fits_json(column.dtype))
     ]
-    if sources and any(map(_is_nested, result.values)):
-        return WrittenColumn.of(result, Derived(result, sources))
-    return result
+    return WrittenColumn.of(result, Derived(result, sources)) if sources else result
+
+
+def _has_dicts(column: Column) -> bool:
+    if isinstance(column, ObjectColumn):
+        return any(map(_is_nested, column.values))
+    return holds(column.dtype, pa.StructType | pa.JsonType)
 
 
 def _is_nested(value: Any) -> bool:
+    """Goes by a list's first item, since it may be a long list of tokens."""
     while isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, dict)
