@@ -50,14 +50,11 @@ def test_declared_types_join_without_loss(tmp_path):
 
 
 @pytest.mark.parametrize("gap", [1, 2500])
-@pytest.mark.parametrize(
-    ("first", "second", "path"),
-    [("a", 1, "x"), (True, 1, "x"), ({"y": [1]}, {"y": [{}]}, r"x\.y\[\]"), (2**53 + 1, 0.5, "x"), ([1], "a", "x")],
-)
-def test_a_clash_names_the_column_and_both_places_only_if_it_is_read(tmp_path, first, second, path, gap):
+@pytest.mark.parametrize(("first", "second"), [("a", 1), (True, 1), ({"y": 1}, [1]), (2**53 + 1, 0.5), ([1], "a")])
+def test_a_clash_names_the_column_and_both_places_only_if_it_is_read(tmp_path, first, second, gap):
     values = [None, first, *[None] * gap, second]
     file = write(tmp_path / "a.jsonl", [{"id": i, "x": x} for i, x in enumerate(values)])
-    with pytest.raises(plait.DataError, match=rf"'{path}' is .*a\.jsonl, line 2 but .*a\.jsonl, line {gap + 3}\."):
+    with pytest.raises(plait.DataError, match=rf"'x' is .*a\.jsonl, line 2 but .*a\.jsonl, line {gap + 3}\."):
         plait.read(file, on_error="skip")
     assert rows(file, columns=["id"]) == [{"id": i} for i in range(len(values))]
 
@@ -77,12 +74,10 @@ def test_a_declared_integer_is_never_rounded_to_a_float(tmp_path):
         rows(tmp_path)
 
 
-def test_an_object_used_as_a_map_is_an_error_only_if_it_is_read(tmp_path):
+def test_an_object_used_as_a_map_is_json_valued(tmp_path):
     counts = [{"id": i, "counts": {f"{i} {j}": j for j in range(100)}} for i in range(300)]
-    path = write(tmp_path / "a.jsonl", counts)
-    with pytest.raises(plait.DataError, match="'counts' has over 10,000 different keys"):
-        plait.read(path)
-    assert len(rows(path, columns=["id"])) == 300
+    data = plait.read(write(tmp_path / "a.jsonl", counts))
+    assert data.schema.field("counts").type == pa.json_() and list(data) == counts
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "feather"])

@@ -70,7 +70,7 @@ class ObjectColumn(Column):
         return [value.tolist() if hasattr(value, "tolist") else value for value in self.values]
 
     def arrow(self) -> pa.Array:
-        if holds(self.dtype, pa.JsonType):
+        if holds(self.dtype, pa.JsonType) and not all(map(_is_tokens, self.values)):
             with suppress(*UNTYPED):
                 return json_array(self.values)
         array = typed(self.values.tolist())
@@ -79,6 +79,10 @@ class ObjectColumn(Column):
             if lengths.min() == lengths.max() > 0:
                 array = pa.FixedSizeListArray.from_arrays(array.flatten(), int(lengths[0]))
         return array if self.dtype is None else as_before(array, self.dtype)
+
+
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, list) and set(map(type, value)) == {int})
 
 
 def typed(values: Sequence[Any]) -> pa.Array:

@@ -15,8 +15,7 @@ from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
 from plait.rows import Column, Origins, Rows, SpanColumn, column_of
 from plait.rows.conventions import IGNORED
-from plait.rows.json_values import holds
-from plait.rows.objects import UNTYPED, typed
+from plait.rows.objects import UNTYPED
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import Copier
 
@@ -152,7 +151,7 @@ def _numbers(name: str, column: Column) -> SpanColumn:
     if isinstance(column, SpanColumn) and hasattr(column.dtype, "value_type"):
         return column
     try:
-        array = typed(column.to_list()) if holds(column.dtype, pa.JsonType) else column.arrow()
+        array = column.arrow()
         if getattr(array.type, "value_type", None) == pa.null():
             array = array.cast(pa.list_(pa.int64()))
         spans = column_of(array)
