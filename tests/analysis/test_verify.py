@@ -31,6 +31,13 @@ def test_every_bad_record_is_listed_by_file_and_line(cli, recipe):
     assert "web/1.jsonl, line 50: cannot tokenize: 'text' is missing" in cli("verify r.yaml").out
 
 
+def test_columns_of_objects_are_verified_and_planned(cli, recipe):
+    Path("calls.jsonl").write_text('{"text": "a", "call": {"n": 1}, "tools": [{"n": 1}, {"n": "x"}]}\n' * 50)
+    recipe(sources=None, source="calls.jsonl", steps=["repeat", {"tokenize": "bytes"}, {"pack": 4}])
+    assert cli("verify r.yaml --json").json["ok"]
+    assert cli("plan r.yaml --steps 2").code == 0
+
+
 def test_a_cause_is_kept_whole_and_without_a_place(cli, recipe):
     def check(row):
         if row["n"] == 7:

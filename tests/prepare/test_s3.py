@@ -31,6 +31,13 @@ def test_a_remote_cache_has_the_bytes_and_the_order_of_a_local_one(bucket, tmp_p
     assert bucket.contents("out/") == contents(tmp_path / "out")
 
 
+def test_a_remote_cache_keeps_objects_as_written(bucket):
+    rows = [{"call": {"b": 0.5, "a": "x"}}, {"call": {"a": None, "b": 3}}]
+    there = plait.from_rows(rows).cache(f"{bucket.url}/out", storage_options=bucket.options)
+    clashing = plait.from_rows([{"call": {"a": 1}}])  # makes the mix JSON-valued, so that its rows show the originals
+    assert sorted(map(repr, plait.mix({"a": there, "b": clashing}))) == sorted(map(repr, [*rows, *clashing]))
+
+
 def test_a_missing_bucket_and_foreign_objects_are_refused(bucket):
     with pytest.raises(plait.ConfigError, match="Cannot write to s3://no-such-bucket"):
         numbered(3).cache("s3://no-such-bucket/out", storage_options=bucket.options)

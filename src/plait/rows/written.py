@@ -22,7 +22,7 @@ from plait.rows.objects import ObjectColumn
 from plait.rows.ragged import RaggedArray
 
 # A block holds the JSON text of its column "x" in a further column, named TEXT_OF + "x". A row without one has a null.
-TEXT_OF = "\0text of "
+TEXT_OF = "\x1ftext of "
 
 
 class WrittenColumn(Column):
