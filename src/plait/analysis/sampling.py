@@ -118,7 +118,7 @@ def _drawn(first: Step) -> tuple[Source, pa.Table]:
             within = within[~first.excluded.holds(first.extent.starts[block] + within)]
             numbers.append(first.extent.starts[block] + within)
             parts.append(decoded[block].take(within))
-    table = pa.Table.from_batches(parts, source.schema)
+    table = pa.Table.from_batches(parts, parts[0].schema if parts else source.schema)
     most = max(64, len(table) * _MOST_SAMPLED // max(1, table.nbytes))
     chosen = permutation(key_of("order"), len(table))[:most]
     table = table.take(chosen)

@@ -7,6 +7,7 @@ from typing import Any
 
 from plait.errors import RowError
 from plait.rows.column import Column
+from plait.rows.derived import with_originals
 from plait.rows.objects import ObjectColumn
 
 
@@ -28,7 +29,8 @@ class DictReader:
 
     def from_lists(self, lists: Mapping[str, Any], before: Mapping[str, Column]) -> dict[str, Column]:
         hints = {name: column.dtype for name, column in before.items()}
-        return {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._firsts[0]}
+        results = {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._firsts[0]}
+        return {name: with_originals(name, result, before) for name, result in results.items()}
 
     def check(self, row: Any, index: int) -> None:
         if not isinstance(row, Mapping):
