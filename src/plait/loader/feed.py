@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain
 from typing import Any, TypeVar
 
-from plait.core import SourcePath
+from plait.core import SourcePath, Traits
 from plait.errors import DataError, PlaitError
 from plait.io.cancel import shielded
 from plait.loader.batches import Formatter, emptied
@@ -30,7 +30,14 @@ _new = tuple.__new__  # makes a NamedTuple in half the time that its class takes
 
 
 class PaddingCollate:
-    """A collate whose padding `stats()` counts."""
+    """A collate of plait's own, whose padding `stats()` counts."""
+
+    def check(self, traits: Traits) -> None:
+        """Refuses a pipeline whose batches it would get wrong."""
+
+    def emptied(self, collated: Any) -> Any:
+        """One of its own results, without the rows."""
+        return emptied(collated)
 
     def counts(self, batch: Any) -> tuple[int, int]:
         """How many tokens padding `batch` would add, and how many it would cut."""
@@ -118,7 +125,7 @@ def _collated(collate: Callable[[Any], Any], batch: Any, part: Part, step: int) 
         if not isinstance(inner, PaddingCollate):
             return collate(batch if part.size else emptied(batch)), (0, 0)
         # An empty list shows no type, so an empty part is padded while it still has its stand-in row.
-        return (collate(batch), inner.counts(batch)) if part.size else (emptied(collate(batch)), (0, 0))
+        return (collate(batch), inner.counts(batch)) if part.size else (inner.emptied(collate(batch)), (0, 0))
     except Exception as error:
         error_class = type(error) if isinstance(error, PlaitError) else PlaitError
         reason = error if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"

@@ -72,7 +72,11 @@ class Loader:
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function, not {collate!r}.")
         if isinstance(collate, type) and issubclass(collate, PaddingCollate):
-            raise ConfigError("collate needs a Pad, and not the class: collate=plait.Pad(pad_id).")
+            raise ConfigError(
+                "collate needs an object, and not the class: collate=plait.Pad(pad_id) or plait.Flatten()."
+            )
+        if isinstance(inner := getattr(collate, "__wrapped__", collate), PaddingCollate):
+            inner.check(dataset._step.traits)
         pipeline, self._batch_size = dataset._step, whole_number("global_batch_size", global_batch_size)
         seed = whole_number("seed", seed, 0)
         ours = Rank(*find_rank(rank, world_size), flag("uneven", uneven))
