@@ -13,6 +13,7 @@ from plait.loader.loader import Loader
 from plait.recipe import load
 from plait.recipe.registry import register
 from plait.steps.mix.weights import Schedule
+from plait.tools.flatten import Flatten
 from plait.tools.microbatches import microbatches
 from plait.tools.pad import Pad
 from plait.tools.rollouts import RolloutStore
@@ -22,6 +23,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Dataset",
+    "Flatten",
     "Format",
     "Loader",
     "Pad",

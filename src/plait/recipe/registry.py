@@ -12,6 +12,7 @@ from typing import Any, TypeVar, overload
 
 from plait.dataset import Dataset, from_rows, read, read_blt, read_tokens
 from plait.errors import ConfigError, one_of
+from plait.tools.flatten import Flatten
 from plait.tools.pad import Pad
 
 Function = Callable[..., Any]
@@ -32,7 +33,7 @@ STEPS: dict[str, Function] = {
     for name, method in vars(Dataset).items()
     if inspect.isfunction(method) and method.__annotations__.get("return") == "Dataset" and name != "map"
 } | {"split": split}
-COLLATES: dict[str, Function] = {"pad": Pad}
+COLLATES: dict[str, Function] = {"pad": Pad, "flatten": Flatten}
 BUILT_IN = {"read": read, **SOURCES, **STEPS}  # a recipe says `path` for read
 _RESERVED = ("path", "weight", "steps", "sources", "mix", "then")  # the keys that give a recipe its structure
 

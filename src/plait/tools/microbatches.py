@@ -217,7 +217,9 @@ def _row_count(columns: ColumnsByPath) -> int:
         raise ConfigError("The batch has no column to cut: no array, tensor or list.")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{path!r} has {length}" for path, length in lengths.items())
-        raise DataError(f"The batch's columns differ in rows: {listed}. Take out those that are not per row.")
+        flattened = "cu_seq_lens_q" in lengths
+        advice = "Cut it first, and then flatten each part." if flattened else "Take out those that are not per row."
+        raise DataError(f"The batch's columns differ in rows: {listed}. {advice}")
     return max(lengths.values())
 
 

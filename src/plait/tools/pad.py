@@ -79,7 +79,7 @@ class Pad(PaddingCollate):
 
     def __call__(self, batch: T) -> T:
         """The padded batch. Arrow columns come out as lists of a fixed size."""
-        columns = _columns(batch)
+        columns = columns_of(batch, "Pad")
         for name, rows in self._ragged(columns).items():
             width = self._width(name, rows)
             flat = rows.flat()
@@ -98,7 +98,7 @@ class Pad(PaddingCollate):
 
     def counts(self, batch: Any) -> tuple[int, int]:
         """How many tokens padding `batch` would add, and how many it would cut."""
-        ragged = self._ragged(_columns(batch))
+        ragged = self._ragged(columns_of(batch, "Pad"))
         tokens = {name: rows.lengths for name, rows in ragged.items() if _holds_tokens(name, rows)}
         added = cut = 0
         for name, rows in ragged.items():
@@ -113,7 +113,7 @@ class Pad(PaddingCollate):
         settings = (getattr(self, argument) for argument in _CHECKS)
         return [name for setting in settings if isinstance(setting, Mapping) for name in setting]
 
-    def _ragged(self, columns: dict[str, Any]) -> dict[str, _RaggedColumn]:
+    def _ragged(self, columns: dict[str, Any]) -> dict[str, RaggedColumn]:
         named = self._named()
         for name in named:
             if name not in columns:
@@ -124,7 +124,7 @@ class Pad(PaddingCollate):
                 continue
             leader = _leader(name, columns)
             expected = name in named or name.endswith("input_ids") or leader is not None
-            if rows := _as_ragged(name, column, expected, columns):
+            if rows := as_ragged(name, column, expected, columns):
                 rows.leader = leader
                 ragged[name] = rows
             elif name in named:
@@ -133,7 +133,7 @@ class Pad(PaddingCollate):
             raise ConfigError(f"Pad found no lists of numbers in {list(columns)}. Tokenize first.")
         return ragged
 
-    def _width(self, name: str, rows: _RaggedColumn) -> int:
+    def _width(self, name: str, rows: RaggedColumn) -> int:
         longest = int(rows.lengths.max(initial=0))
         length: int | None = _setting(self.length, name, rows.leader)
         if length is None:
@@ -146,7 +146,7 @@ class Pad(PaddingCollate):
             )
         return length
 
-    def _value(self, name: str, rows: _RaggedColumn) -> Any:
+    def _value(self, name: str, rows: RaggedColumn) -> Any:
         if self.values and name in self.values:
             return self.values[name]
         if not _holds_tokens(name, rows):
@@ -193,7 +193,7 @@ def _mask_of(name: str) -> str:
     return name.removesuffix("input_ids") + "attention_mask" if name.endswith("input_ids") else f"{name}_mask"
 
 
-def _holds_tokens(name: str, rows: _RaggedColumn) -> bool:
+def _holds_tokens(name: str, rows: RaggedColumn) -> bool:
     return rows.integers and not _companion(name)
 
 
@@ -216,16 +216,16 @@ def _filled(name: str, shape: tuple[int, ...], value: Any, dtype: np.dtype[Any])
     return np.full(shape, value, dtype)
 
 
-def _columns(batch: Any) -> dict[str, Any]:
+def columns_of(batch: Any, collate: str) -> dict[str, Any]:
     if isinstance(batch, pa.Table):
         return dict(zip(batch.column_names, batch.columns, strict=True))
     if not isinstance(batch, Mapping):
-        raise ConfigError(f"Pad takes a dict of columns or an Arrow table, not a {type(batch).__name__}.")
+        raise ConfigError(f"{collate} takes a dict of columns or an Arrow table, not a {type(batch).__name__}.")
     return dict(batch)
 
 
 @dataclass
-class _RaggedColumn:
+class RaggedColumn:
     """One ragged column, seen through NumPy whatever its format."""
 
     lengths: Array
@@ -235,7 +235,7 @@ class _RaggedColumn:
     leader: str | None = None  # the column whose settings it follows
 
 
-def _as_ragged(name: str, column: Any, expected: bool, columns: dict[str, Any]) -> _RaggedColumn | None:
+def as_ragged(name: str, column: Any, expected: bool, columns: Mapping[str, Any]) -> RaggedColumn | None:
     """None for a column to pass through. A rectangular or empty one is padded only if its name made that `expected`."""
     if isinstance(column, pa.ChunkedArray):
         return _arrow_as_ragged(name, column.combine_chunks(), expected)
@@ -245,7 +245,7 @@ def _as_ragged(name: str, column: Any, expected: bool, columns: dict[str, Any]) 
         # An empty list shows neither its dtype nor its format, so it is taken for integers in the others' format.
         like = next((each for each in columns.values() if hasattr(each, "ndim")), None)
         nothing = np.zeros(0, np.int64)
-        return _RaggedColumn(nothing, True, lambda: nothing, _restorer(like)) if expected else None
+        return RaggedColumn(nothing, True, lambda: nothing, _restorer(like)) if expected else None
     rows = [row for row in column if row is not None]
     if not rows or not all(isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1 for row in rows):
         return None
@@ -254,7 +254,7 @@ def _as_ragged(name: str, column: Any, expected: bool, columns: dict[str, Any]) 
     first: Any = next((row for row in filled if hasattr(row, "dtype")), [])
     if hasattr(first, "detach"):
         if any(getattr(row, "requires_grad", False) for row in filled):
-            raise ConfigError(f"Pad would cut {name!r} off from its gradient. Detach it, or use torch's pad_sequence.")
+            raise ConfigError(f"{name!r} would be cut off from its gradient. Detach it, or use torch's pad_sequence.")
         dtype_code = "f" if first.is_floating_point() else "b" if str(first.dtype) == "torch.bool" else "i"
     elif hasattr(first, "dtype"):
         dtype_code = first.dtype.kind
@@ -270,7 +270,7 @@ def _as_ragged(name: str, column: Any, expected: bool, columns: dict[str, Any]) 
     if len(rows) < len(column):
         raise _missing_value_error(name)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return _RaggedColumn(lengths, dtype_code in "iu", lambda: _joined(filled, first), _restorer(first))
+    return RaggedColumn(lengths, dtype_code in "iu", lambda: _joined(filled, first), _restorer(first))
 
 
 def _joined(rows: list[Any], like: Any) -> Array:
@@ -291,7 +291,7 @@ def _restorer(like: Any) -> Callable[[Array], Any]:
     )
 
 
-def _arrow_as_ragged(name: str, column: Any, expected: bool) -> _RaggedColumn | None:
+def _arrow_as_ragged(name: str, column: Any, expected: bool) -> RaggedColumn | None:
     if not is_list(column.type) or (isinstance(column.type, pa.FixedSizeListType) and not expected):
         return None
     if (dtype := numpy_dtype(column.type.value_type)) is None:
@@ -299,7 +299,7 @@ def _arrow_as_ragged(name: str, column: Any, expected: bool) -> _RaggedColumn | 
     values = column.flatten()
     if column.null_count or values.null_count:
         raise _missing_value_error(name)
-    return _RaggedColumn(np.diff(offsets_in(column)), dtype.kind in "iu", lambda: to_numpy(values), to_arrow)
+    return RaggedColumn(np.diff(offsets_in(column)), dtype.kind in "iu", lambda: to_numpy(values), to_arrow)
 
 
 def _missing_value_error(name: str) -> DataError:
