@@ -19,6 +19,8 @@ _PRELOADED = [
     "transformers.trainer",
     "transformers.models.llama.modeling_llama",
     "lightning",
+    "trl.trainer.dpo_trainer",
+    "trl.trainer.sft_trainer",
 ]
 
 

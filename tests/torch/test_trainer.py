@@ -209,3 +209,71 @@ def test_packed_rows_with_boundaries_give_the_loss_of_the_documents_one_by_one(m
     assert Trainer(model, arguments(tmp_path)).evaluate(loader)["eval_loss"] == pytest.approx(loss, 1e-5)
     del batch["position_ids"]
     assert model(**batch, use_cache=False).loss.item() != pytest.approx(loss, 1e-3)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_flattened_batch_gives_the_loss_of_the_documents_one_by_one(packed, attention):
+    model, data = tiny_llama(), documents(11)
+    model.set_attn_implementation(attention)
+    rows = data.pack(32, method="best_fit", boundaries=True) if packed else data
+    [batch] = plait.Loader(rows, 16, format="torch", last="pad", collate=plait.Flatten())
+    loss = loss_one_by_one(model, data)
+    assert model(**batch, use_cache=False).loss.item() == pytest.approx(loss, 1e-5)
+    del batch["position_ids"]
+    assert model(**batch, use_cache=False).loss.item() != pytest.approx(loss, 1e-3)
+
+
+def flattened_evaluation(folder):
+    model, keys = tiny_llama(), set()
+    model.register_forward_pre_hook(lambda _, args, kwargs: keys.update(kwargs), with_kwargs=True)
+    loader = plait.Loader(documents(7), 6, format="torch", last="pad", collate=plait.Flatten())
+    count = {"compute_metrics": lambda output: {"targets": int((output.label_ids != -100).sum())}}
+    return Trainer(model, arguments(folder), **count).evaluate(loader), keys
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_evaluation_of_flattened_batches_is_exact(ranks, tmp_path):
+    results = on_ranks(ranks, flattened_evaluation, tmp_path) if ranks > 1 else [flattened_evaluation(tmp_path)]
+    for metrics, keys in results:
+        assert metrics["eval_loss"] == pytest.approx(loss_one_by_one(tiny_llama(), documents(7)), 1e-5)
+        assert metrics["eval_targets"] == sum(len(row["labels"]) - 1 for row in documents(7))
+        assert {"cu_seq_lens_q", "max_length_k"} <= keys
+
+
+def test_flattening_that_would_give_another_loss_is_refused(tmp_path):
+    def evaluate(model, collate, format="torch", **options):
+        loader = plait.Loader(documents(7), 6, format=format, last="pad", collate=collate)
+        Trainer(model, arguments(tmp_path, **options)).evaluate(loader)
+
+    def theirs(batch):
+        rows = [{"input_ids": ids} for ids in batch["input_ids"]]
+        return {**transformers.DataCollatorWithFlattening()(rows), "_valid": batch["_valid"]}
+
+    with pytest.raises(plait.ConfigError, match="use_cache"):
+        evaluate(tiny_llama(), plait.Flatten(), use_cache=True)
+    with pytest.raises(plait.ConfigError, match="takes no position_ids"):
+        evaluate(Recorder(), plait.Flatten())
+    with pytest.raises(plait.ConfigError, match='labels to the rows that last="pad" adds'):
+        evaluate(tiny_llama(), theirs, "python")
+
+
+def test_arguments_may_come_by_position(tmp_path):
+    class Distiller(transformers.Trainer):
+        def __init__(self, teacher, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    class Both(Trainer, Distiller):
+        pass
+
+    given = Recorder(), arguments(tmp_path), None, loader_of("sized"), loader_of("sized")
+    for each in Trainer(*given), Both("teacher", *given):
+        assert (each.model, each.args, None, each.train_dataset, each.eval_dataset) == given
+    with pytest.raises(TypeError, match="train_dataset"):
+        Trainer(*given, train_dataset=given[3])
+
+
+def test_a_transformers_without_a_method_that_is_overridden_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_optimizer_and_scheduler")
+    with pytest.raises(plait.ConfigError, match=r"no _load_optimizer_and_scheduler\. It is tested with transformers 5"):
+        Trainer(Recorder(), arguments(tmp_path))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,10 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED, VALID
+from plait.tools.flatten import BOUNDARIES
 from plait.tools.microbatches import microbatches
+from plait.torch import trl
+from plait.torch.compatibility import by_name, require
 from plait.torch.distributed import gather_state
 from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch, settings_of
 
@@ -28,6 +34,19 @@ _REFUSED = {
     "train_sampling_strategy": ("random", "The dataset decides the order; see shuffle and group_by_length."),
 }
 
+# What this class overrides or calls, beyond the Trainer's documented methods.
+_HOOKS = (
+    "_get_num_items_in_batch",
+    "_load_optimizer_and_scheduler",
+    "_save_optimizer_and_scheduler",
+    "_set_signature_columns_if_needed",
+    "get_cp_size",
+    "get_resumed_dataloader",
+    "get_sp_size",
+    "get_tp_size",
+)
+_TRL_HOOKS = {"SFTTrainer": ("_prepare_dataset",), "DPOTrainer": ("_prepare_dataset", "_compute_loss")}
+
 _Base: Any = transformers.Trainer  # its methods are only partly typed
 
 
@@ -35,17 +54,52 @@ class Trainer(_Base):  # type: ignore[misc]
     """transformers' Trainer, which also takes a `plait.Loader` wherever it takes a dataset.
 
     Each of the loader's batches is one forward pass. Its state is saved in each checkpoint, as plait.json.
+    It combines with TRL's SFTTrainer and DPOTrainer: `class Mine(plait.torch.Trainer, trl.SFTTrainer)`.
     """
 
     gather_function: Callable[[Any], Any]
+    train_dataset: Any
+    _signature_columns: list[str] | None
 
     def __init__(self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **more: Any) -> None:
-        if not hasattr(_Base, "get_resumed_dataloader"):
-            raise ConfigError(f"transformers {transformers.__version__} is too old for this. Upgrade to 5.27.")
-        super().__init__(model, args, data_collator, *rest, **more)
+        require("transformers", _Base, _HOOKS)
+        self._trl = trl.trl_base(self)
+        self._on_pairs = self._trl is not None and self._trl.__name__ == "DPOTrainer"
+        self._stand_in = None
+        given = model, args, data_collator, *rest
+        if (named := by_name(self._trl.__init__ if self._trl else super().__init__, given)) is not None:
+            named = {name: value for name, value in named.items() if value is not None or name not in more}
+            given, more = (), dict(**named, **more)  # type: ignore[assignment]
+            data_collator = more.get("data_collator")
+        if self._trl and isinstance(loader := more.get("train_dataset"), Loader):
+            settings = vars(more["args"]) if more.get("args") else {}
+            self._check_trl({**settings, **more})
+            if settings.get("pad_to_multiple_of"):
+                settings["pad_to_multiple_of"] = None  # TRL would turn "auto" into a number, which nothing uses
+            self._stand_in = more["train_dataset"] = trl.stand_in()
+        super().__init__(*given, **more)
+        if self._stand_in is not None:
+            self.train_dataset = loader
+        require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
         self._has_collator = data_collator is not None
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
         self._evaluation: _EvaluationBatches | None = None
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL calls this to tokenize each dataset, which a Loader's pipeline has done."""
+        if isinstance(dataset, Loader) or dataset is self._stand_in:
+            return dataset
+        return super()._prepare_dataset(dataset, *args, **kwargs)
+
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, Loader):
+            self._check_trl({"precompute_ref_log_probs": True})
+        return super()._precompute_ref_logps(dataset, *args, **kwargs)
+
+    def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *args: Any) -> None:
+        """SFTTrainer reads each dataset's columns here. A Loader's are checked in each batch."""
+        others = {name: each for name, each in datasets.items() if not isinstance(each, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *args)
 
     def get_train_dataloader(self) -> Any:
         loader, args = self.train_dataset, self.args
@@ -113,7 +167,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if settings_of(test_dataset).endless:
             raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
         self._check(test_dataset, "eval", self.args.eval_batch_size, "pad")
-        return _EvaluationBatches(test_dataset, self._inputs, self.accelerator)
+        return _EvaluationBatches(test_dataset, self._inputs, self.accelerator, 2 if self._on_pairs else 1)
 
     def evaluation_loop(
         self,
@@ -133,8 +187,11 @@ class Trainer(_Base):  # type: ignore[misc]
             output = super().evaluation_loop(dataloader, *options)
         finally:
             self._evaluation, self.gather_function = None, usual
-        if f"{metric_key_prefix}_loss" in output.metrics:
-            output.metrics[f"{metric_key_prefix}_loss"] = dataloader.mean_loss()
+        means = dataloader.means()
+        if "loss" in means:
+            output.metrics[f"{metric_key_prefix}_loss"] = means.pop("loss")
+        if self._trl:  # its log() reports these
+            self._metrics["eval"].update({name: [mean] for name, mean in means.items()})
         return output._replace(num_samples=dataloader.rows)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,15 +199,31 @@ class Trainer(_Base):  # type: ignore[misc]
         if evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
         # A rank that has only padding runs one row of it, since sharded models need every rank in each pass.
-        real, size = int(evaluation.valid.sum()), len(evaluation.valid)
-        rows = inputs if real == size else microbatches(inputs, max(real, 1))[0]
-        loss, *outputs = super().prediction_step(model, rows, *args, **kwargs)
-        if loss is not None and real:
-            evaluation.add_loss(float(loss), self._targets(rows) if "labels" in rows else real)
-        if real < size:  # gathering needs as many rows on every rank
-            padded = torch.arange(size) * evaluation.valid.cpu()
-            outputs = recursively_apply(lambda tensor: tensor[padded], outputs)
-        return loss, *outputs
+        real, run = int(evaluation.valid.sum()), evaluation.valid.cpu().clone()
+        run.view(evaluation.sides, -1)[:, 0] = True
+        if run.all():
+            rows = inputs
+        elif self._on_pairs:
+            rows = {name: value[run] for name, value in inputs.items()}
+        else:
+            rows = microbatches(inputs, int(run.sum()))[0]
+        with trl.rank_by_rank(self.accelerator) if self._trl else nullcontext():
+            loss, *outputs = super().prediction_step(model, rows, *args, **kwargs)
+        means = {} if loss is None else {"loss": float(loss)}
+        if self._trl:  # it has noted this batch's metrics; num_tokens is a count of the training so far
+            noted = self._metrics["eval"]
+            means |= {name: noted.pop(name)[-1] for name in list(noted) if name != "num_tokens"}
+        for name, mean in means.items():
+            evaluation.add(name, mean, self._weight(name, rows, real) if real else 0)
+        if not run.all():  # gathering needs as many rows on every rank
+            outputs = recursively_apply(lambda tensor: tensor[run.cumsum(0) - 1], outputs)
+        # The loop repeats the loss for each row of the loader, and a pair has two rows in the outputs.
+        return loss.repeat(2) if self._on_pairs else loss, *outputs
+
+    def _weight(self, metric: str, batch: Mapping[str, Any], rows: int) -> int:
+        if self._on_pairs:
+            return trl.pair_weight(metric, batch)
+        return self._targets(batch) if "labels" in batch else rows
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._evaluation is None:
@@ -185,19 +258,63 @@ class Trainer(_Base):  # type: ignore[misc]
         for name, (default, instead) in _REFUSED.items():
             if getattr(args, name) != default:
                 raise ConfigError(f"{name}={getattr(args, name)!r} cannot work with a Loader. {instead}")
+        if self._trl:
+            require("trl", self, ("_metrics",))
+            self._check_trl({name: getattr(args, name, None) for name in trl.FOR_EVALUATION})
+
+    def _check_trl(self, settings: Mapping[str, Any]) -> None:
+        if self._trl.__name__ not in _TRL_HOOKS:
+            raise ConfigError(
+                f"Of TRL's trainers, only SFTTrainer and DPOTrainer take a Loader. Give {self._trl.__name__} a "
+                "dataset of the datasets library."
+            )
+        require("trl", self._trl, _TRL_HOOKS[self._trl.__name__])
+        trl.refuse_ignored(settings)
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise ConfigError(f"The Trainer needs each batch as a dict, not {type(batch).__name__}.")
-        self._set_signature_columns_if_needed()
-        wanted = self._signature_columns if self.args.remove_unused_columns else batch
+        batch = trl.stack_pairs(batch) if self._on_pairs else batch
+        wanted = self._model_columns(BOUNDARIES[0] in batch) if self.args.remove_unused_columns else batch
         inputs = {name: value for name, value in batch.items() if name in wanted and name != VALID}
         if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
             raise ConfigError(
                 f'None of {list(batch)} is a tensor that the model takes. Give the Loader format="torch" '
                 "and, unless the rows are packed, collate=plait.Pad(pad_id)."
             )
+        if self._trl:
+            self._check_trl_inputs(inputs)
         return inputs
+
+    def _model_columns(self, flattened: bool) -> list[str]:
+        if self._trl:  # its own list names what its collator takes, and not what the model does
+            theirs, self._signature_columns = self._signature_columns, None
+            _Base._set_signature_columns_if_needed(self)
+            names, self._signature_columns = self._signature_columns, theirs
+        else:
+            self._set_signature_columns_if_needed()
+            names = self._signature_columns
+        columns = [*(names or ()), *["completion_mask"] * self._on_pairs]
+        if flattened and "position_ids" not in columns and BOUNDARIES[0] not in columns:
+            raise ConfigError(
+                "This model takes no position_ids, so the documents of a flattened batch would see each other. "
+                "Use collate=plait.Pad(pad_id)."
+            )
+        if flattened and self.args.use_cache:
+            raise ConfigError("With use_cache=True, the documents of a flattened batch see each other. Leave it out.")
+        # Flash attention gets the documents' boundaries through the model's **kwargs.
+        return [*columns, *BOUNDARIES] if "kwargs" in columns else columns
+
+    def _check_trl_inputs(self, inputs: Mapping[str, Any]) -> None:
+        if not self._on_pairs and "labels" not in inputs:
+            raise ConfigError("SFTTrainer needs labels. Use chat() or collate=plait.Flatten(), or add them with map().")
+        longest = inputs.get("max_length_q", inputs["input_ids"].shape[-1])
+        if self.args.max_length is not None and longest > self.args.max_length:
+            warnings.warn(
+                f"TRL's max_length={self.args.max_length} does not cut a Loader's rows, and some are longer. Cut them "
+                "with chat(max_length=), or set max_length=None to keep them whole.",
+                stacklevel=1,
+            )
 
 
 class _TrainingBatches:
@@ -219,12 +336,14 @@ class _TrainingBatches:
 class _EvaluationBatches(FromStart):
     """One pass over a loader. `valid` tells which rows of the current batch are real, and which are padding."""
 
-    def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any) -> None:
+    def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any, sides: int) -> None:
         super().__init__(loader)
         self._inputs, self._accelerator = inputs, accelerator
+        self.sides = sides  # the model's rows for each of the loader's: 2 for preference pairs
         self.valid = self._all_valid = torch.ones(0, dtype=torch.bool)
         self.rows = 0
-        self._sums = torch.zeros(2, dtype=torch.float64)  # the loss summed over the targets, and their number
+        # For each metric, its sum over the targets, and their number.
+        self._sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         padded = settings_of(self.loader).last == "pad"
@@ -233,19 +352,30 @@ class _EvaluationBatches(FromStart):
             if padded and VALID not in batch:
                 raise ConfigError(f"collate must keep the column {VALID!r}, which marks the padding.")
             size = next(len(value) for value in inputs.values() if isinstance(value, torch.Tensor))
-            self.valid = torch.as_tensor(batch[VALID]) if padded else torch.ones(size, dtype=torch.bool)
+            flattened = "position_ids" in inputs and len(inputs.get("input_ids", ())) == 1
+            size = len(batch[BOUNDARIES[0]]) - 1 if flattened and BOUNDARIES[0] in batch else size // self.sides
+            valid = torch.as_tensor(batch[VALID]) if padded else torch.ones(size, dtype=torch.bool)
+            if flattened and valid.any() and not valid.all():
+                _check_padding_has_no_loss(inputs)
+            self.valid = valid.any()[None] if flattened else valid.repeat(self.sides)
             self._all_valid = self._accelerator.gather(self.valid.to(self._accelerator.device, torch.int32)).bool()
-            self.rows += int(self._all_valid.sum())
+            self.rows += int(self._accelerator.reduce(valid.sum().to(self._accelerator.device), "sum"))
             yield inputs
 
     def gather(self, tensors: Any) -> Any:
-        valid = self._all_valid
-        return recursively_apply(lambda tensor: tensor[: len(valid)][valid], self._accelerator.gather(tensors))
+        ours = recursively_apply(lambda tensor: tensor[: len(self.valid)], tensors)
+        return recursively_apply(lambda tensor: tensor[self._all_valid], self._accelerator.gather(ours))
 
-    def add_loss(self, mean: float, targets: int) -> None:
-        if targets:
-            self._sums += torch.tensor([mean * targets, targets], dtype=torch.float64)
+    def add(self, metric: str, mean: float, targets: int) -> None:
+        self._sums[metric] += torch.tensor([mean * targets if targets else 0, targets], dtype=torch.float64)
 
-    def mean_loss(self) -> float:
-        loss, targets = self._accelerator.reduce(self._sums.float().to(self._accelerator.device), "sum")
-        return float(loss / targets)
+    def means(self) -> dict[str, float]:
+        ours = {name: self._sums[name].float().to(self._accelerator.device) for name in sorted(self._sums)}
+        return {name: float(total / count) for name, (total, count) in self._accelerator.reduce(ours, "sum").items()}
+
+
+def _check_padding_has_no_loss(flattened: Mapping[str, Any]) -> None:
+    """The rows that last="pad" adds cannot be taken out of a joined row. They are its last documents."""
+    start = -1 - int(flattened["position_ids"].flatten()[-1])
+    if "labels" in flattened and flattened["labels"][0, start:].ne(IGNORED).any():
+        raise ConfigError('This collate gives labels to the rows that last="pad" adds. Use plait.Flatten().')
