@@ -32,10 +32,10 @@ _new = tuple.__new__  # makes a NamedTuple in half the time that its class takes
 class PaddingCollate:
     """A collate of plait's own, whose padding `stats()` counts."""
 
-    def check(self, traits: Traits) -> None:
+    def _check(self, traits: Traits) -> None:
         """Refuses a pipeline whose batches it would get wrong."""
 
-    def emptied(self, collated: Any) -> Any:
+    def _emptied(self, collated: Any) -> Any:
         """One of its own results, without the rows."""
         return emptied(collated)
 
@@ -125,7 +125,7 @@ def _collated(collate: Callable[[Any], Any], batch: Any, part: Part, step: int) 
         if not isinstance(inner, PaddingCollate):
             return collate(batch if part.size else emptied(batch)), (0, 0)
         # An empty list shows no type, so an empty part is padded while it still has its stand-in row.
-        return (collate(batch), inner.counts(batch)) if part.size else (inner.emptied(collate(batch)), (0, 0))
+        return (collate(batch), inner.counts(batch)) if part.size else (inner._emptied(collate(batch)), (0, 0))
     except Exception as error:
         error_class = type(error) if isinstance(error, PlaitError) else PlaitError
         reason = error if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"

@@ -76,7 +76,7 @@ class Loader:
                 "collate needs an object, and not the class: collate=plait.Pad(pad_id) or plait.Flatten()."
             )
         if isinstance(inner := getattr(collate, "__wrapped__", collate), PaddingCollate):
-            inner.check(dataset._step.traits)
+            inner._check(dataset._step.traits)
         pipeline, self._batch_size = dataset._step, whole_number("global_batch_size", global_batch_size)
         seed = whole_number("seed", seed, 0)
         ours = Rank(*find_rank(rank, world_size), flag("uneven", uneven))

@@ -70,11 +70,11 @@ class Flatten(PaddingCollate):
     def counts(self, batch: Any) -> tuple[int, int]:
         return 0, 0
 
-    def check(self, traits: Traits) -> None:
+    def _check(self, traits: Traits) -> None:
         if traits.packed and traits.columns is not None and "position_ids" not in traits.columns:
             raise ConfigError("Flatten cannot tell these packed rows' documents apart. Use pack(boundaries=True).")
 
-    def emptied(self, collated: Any) -> Any:
+    def _emptied(self, collated: Any) -> Any:
         """One row of no tokens, from the result for a single stand-in row."""
         if isinstance(collated, pa.Table):
             inputs = collated.drop_columns(list(BOUNDARIES))
