@@ -79,6 +79,7 @@ def python_face():
     for each in (
         data,
         loader,
+        plait.Flatten(),
         plait.Pad(),
         plait.microbatches([1], 1),
         plait.RolloutStore(),

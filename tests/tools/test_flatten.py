@@ -65,7 +65,7 @@ def test_packed_rows_keep_their_documents_and_labels_and_their_padding_has_no_lo
     [batch] = flattened(documents.pack(5, boundaries=True, pad_id=0), 2, format)
     assert batch["input_ids"] == [[1, 2, 3, 4, 5, 6, 7, 8, 0, 0]]
     assert batch["labels"] == [[-100, 2, 3, -100, 5, -100, 7, 8, -100, -100]]
-    assert (batch["cu_seq_lens_q"], batch["max_length_q"]) == ([0, 3, 5, 8, 9, 10], 3)
+    assert (batch["cu_seq_lens_q"], batch["max_length_q"]) == ([0, 3, 5, 8, 10], 3)
     assert batch["segment_ids"] == [[1, 1, 1, 2, 2, 1, 1, 1, 0, 0]]
     [batch] = flattened(documents.pack(5, boundaries=True, pad_id=0, labels="next"), 2, format)
     assert batch["labels"] == [[2, 3, -100, 5, -100, 7, 8, -100, -100, -100]]
@@ -83,9 +83,9 @@ def test_the_rows_that_pad_the_last_batch_have_no_loss(format, packed):
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_empty_part_and_empty_documents_give_a_row_of_no_tokens(format):
     nothing = {name: 0 if "max" in name else [0] if "cu" in name else [[]] for name in JOINED}
-    data = plait.from_rows({"input_ids": [[1, 2], [], [3]], "text": list("abc"), "score": [1, 2, 3]})
-    first, last = plait.Loader(data, 2, format=format, collate=plait.Flatten(), rank=1, world_size=2, last="keep")
-    assert plain(first) == {**nothing, "text": ["b"], "score": [2]}
+    data = plait.from_rows({"input_ids": [[], [1, 2], [3]], "text": list("abc"), "score": [1, 2, 3]})
+    first, last = plait.Loader(data, 2, format=format, collate=plait.Flatten(), rank=0, world_size=2, last="keep")
+    assert plain(first) == {**nothing, "text": ["a"], "score": [1]}
     assert plain(last) == {**nothing, "text": [], "score": []}
     assert type(first["input_ids"]) is type(last["input_ids"])
 
@@ -142,7 +142,7 @@ def test_micro_batches_are_cut_before_they_are_flattened():
 @pytest.mark.slow
 def test_it_goes_to_a_device_also_as_an_empty_part():
     collate = plait.torch.to_device("meta", collate=plait.Flatten())
-    data = plait.from_rows({"input_ids": [[1], [2, 3], [4]]})
-    batches = list(plait.Loader(data, 2, format="torch", collate=collate, rank=1, world_size=2, last="keep"))
+    data = plait.from_rows({"input_ids": [[2, 3], [1], [4]]})
+    batches = list(plait.Loader(data, 2, format="torch", collate=collate, rank=0, world_size=2, last="keep"))
     assert [(tuple(batch["labels"].shape), batch["max_length_q"]) for batch in batches] == [((1, 2), 2), ((1, 0), 0)]
     assert {batch[name].device.type for batch in batches for name in JOINED if "max" not in name} == {"meta"}

@@ -241,21 +241,34 @@ def test_an_evaluation_of_flattened_batches_is_exact(ranks, tmp_path):
         assert {"cu_seq_lens_q", "max_length_k"} <= keys
 
 
-def test_flattening_that_would_give_another_loss_is_refused(tmp_path):
-    def evaluate(model, collate, format="torch", **options):
-        loader = plait.Loader(documents(7), 6, format=format, last="pad", collate=collate)
-        Trainer(model, arguments(tmp_path, **options)).evaluate(loader)
+def test_a_model_that_lets_flattened_documents_see_each_other_gets_a_warning(tmp_path):
+    class WithoutPositions(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            return super().forward(input_ids, labels=labels)
 
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    convolution = transformers.Lfm2Config(vocab_size=32, initializer_range=0.5, layer_types=["conv"], **sizes)
+    for model, cache, reason in (
+        (tiny_llama(), True, "use_cache=True"),
+        (WithoutPositions(tiny_llama().config), False, "takes no position_ids"),
+        (transformers.Lfm2ForCausalLM(convolution), False, "has conv layers"),
+    ):
+        loader = plait.Loader(documents(7), 6, format="torch", last="pad", collate=plait.Flatten())
+        with pytest.warns(UserWarning, match=reason):
+            loss = Trainer(model, arguments(tmp_path, use_cache=cache)).evaluate(loader)["eval_loss"]
+        model.config.use_cache = False
+        assert loss != pytest.approx(loss_one_by_one(model, documents(7)), 1e-3)
+
+
+def test_a_flattening_collator_that_labels_the_padding_rows_is_refused(tmp_path):
     def theirs(batch):
         rows = [{"input_ids": ids} for ids in batch["input_ids"]]
         return {**transformers.DataCollatorWithFlattening()(rows), "_valid": batch["_valid"]}
 
-    with pytest.raises(plait.ConfigError, match="use_cache"):
-        evaluate(tiny_llama(), plait.Flatten(), use_cache=True)
-    with pytest.raises(plait.ConfigError, match="takes no position_ids"):
-        evaluate(Recorder(), plait.Flatten())
+    loader = plait.Loader(documents(7), 6, format="python", last="pad", collate=theirs)
     with pytest.raises(plait.ConfigError, match='labels to the rows that last="pad" adds'):
-        evaluate(tiny_llama(), theirs, "python")
+        Trainer(tiny_llama(), arguments(tmp_path)).evaluate(loader)
 
 
 def test_arguments_may_come_by_position(tmp_path):

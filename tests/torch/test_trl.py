@@ -1,5 +1,7 @@
 """TRL's own trainers, given the same rows as a dataset, are the reference."""
 
+import dataclasses
+
 import datasets
 import pytest
 import tokenizers
@@ -25,6 +27,7 @@ class DPO(Trainer, trl.DPOTrainer):
 
 
 KINDS = ("padded", "flattened", "pairs")
+PADDED = {"format": "torch", "collate": plait.Pad(0)}
 
 
 def llama(seed):
@@ -49,9 +52,12 @@ def chat(number, side="chosen", prefix=""):
     return {f"{prefix}input_ids": prompt + response, f"{prefix}labels": [-100] * len(prompt) + response}
 
 
+def pair(number):
+    return chat(number, "chosen", "chosen_") | chat(number, "rejected", "rejected_")
+
+
 def loader(kind, count, last):
-    pairs = [chat(n, "chosen", "chosen_") | chat(n, "rejected", "rejected_") for n in range(count)]
-    data = plait.from_rows(pairs if kind == "pairs" else list(map(chat, range(count))))
+    data = plait.from_rows(list(map(pair if kind == "pairs" else chat, range(count))))
     collate = plait.Flatten() if kind == "flattened" else plait.Pad(0)
     return plait.Loader(data, 6, format="torch", last=last, collate=collate)
 
@@ -59,13 +65,14 @@ def loader(kind, count, last):
 def config(kind, folder, **options):
     rows = 6 // (dist.get_world_size() if dist.is_initialized() else 1)
     usual = {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows, "save_strategy": "no"}
-    usual |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True, "report_to": []}
+    usual |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": []}
     usual |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_steps": 4}
     return (trl.DPOConfig if kind == "pairs" else trl.SFTConfig)(str(folder), **usual | options)
 
 
 def trainer(kind, folder, data=None, more=(), **options):
-    more = {"processing_class": tokenizer(), "train_dataset": data or loader(kind, 24, "drop"), **dict(more)}
+    data = loader(kind, 24, "drop") if data is None else data
+    more = {"processing_class": tokenizer(), "train_dataset": data, **dict(more)}
     args = config(kind, folder, **options)
     return DPO(llama(0), args, ref_model=llama(1), **more) if kind == "pairs" else SFT(llama(0), args, **more)
 
@@ -154,35 +161,61 @@ def test_trl_s_own_collator_makes_pairs_too(tmp_path):
 
 
 def test_arguments_reach_their_own_parameters(tmp_path):
+    class Custom(trl.DPOTrainer):
+        def __init__(self, *args, note=None, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    class Mine(Trainer, Custom):
+        pass
+
     model, frozen, args, data = llama(0), llama(1), config("pairs", tmp_path), loader("pairs", 6, "drop")
     more = {"processing_class": tokenizer()}
     for ours in (
         DPO(model=model, ref_model=frozen, args=args, train_dataset=data, **more),
         DPO(model, args, None, data, ref_model=frozen, **more),
         DPO(model, frozen, args, None, data, **more),
+        DPO(model, frozen, args=args, train_dataset=data, **more),
+        Mine(model, args, None, data, ref_model=frozen, note="", **more),
     ):
         assert (ours.model, ours.ref_model, ours.args, ours.train_dataset) == (model, frozen, args, data)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name", "value", "advice"),
-    [
-        ("padded", "packing", True, "best_fit"),
-        ("padded", "eval_packing", True, "best_fit"),
-        ("padded", "packing_strategy", "wrapped", "pack"),
-        ("padded", "padding_free", True, "Flatten"),
-        ("padded", "max_length", 512, "chat"),
-        ("padded", "assistant_only_loss", True, "labels"),
-        ("padded", "completion_only_loss", False, "labels"),
-        ("padded", "chat_template_path", "template.jinja", "chat_template"),
-        ("padded", "dataset_text_field", "body", "tokenize"),
-        ("padded", "shuffle_dataset", True, r"shuffle\("),
-        ("pairs", "dataset_num_proc", 2, "processes"),
-        ("pairs", "pad_to_multiple_of", 8, "Pad"),
-        ("pairs", "max_length", 512, "chat"),
-        ("pairs", "precompute_ref_log_probs", True, "reference model"),
-    ],
-)
+REFUSED = [
+    ("padded", "packing", True, "best_fit"),
+    ("padded", "eval_packing", True, "best_fit"),
+    ("padded", "packing_strategy", "wrapped", "pack"),
+    ("padded", "padding_free", True, "Flatten"),
+    ("padded", "max_length", 512, "chat"),
+    ("padded", "truncation_mode", "keep_end", "truncate="),
+    ("padded", "assistant_only_loss", True, "labels"),
+    ("padded", "completion_only_loss", False, "labels"),
+    ("padded", "chat_template_path", "template.jinja", "chat_template"),
+    ("padded", "dataset_text_field", "body", "tokenize"),
+    ("padded", "shuffle_dataset", True, r"shuffle\("),
+    ("padded", "eos_token", "w3", "eos_token"),
+    ("pairs", "pad_token", "w3", "Pad"),
+    ("pairs", "dataset_num_proc", 2, "processes"),
+    ("pairs", "pad_to_multiple_of", 8, "Pad"),
+    ("pairs", "max_length", 512, "chat"),
+    ("pairs", "precompute_ref_log_probs", True, "reference model"),
+    ("pairs", "precompute_ref_batch_size", 2, "reference model"),
+]
+# These act on the model or the loss. dataset_kwargs can only say to leave the rows as they are.
+HONOURED = """activation_offloading beta dataset_kwargs disable_dropout discopop_tau f_alpha_divergence_coef
+f_divergence_type label_smoothing ld_alpha loss_type loss_weights model_init_kwargs ref_model_mixup_alpha
+ref_model_sync_steps router_aux_loss_coef sync_ref_model trust_remote_code use_weighting"""
+
+
+def test_each_of_trl_s_settings_is_either_honoured_or_refused():
+    sft, dpo, usual = (
+        {field.name for field in dataclasses.fields(each)}
+        for each in (trl.SFTConfig, trl.DPOConfig, transformers.TrainingArguments)
+    )
+    assert (sft | dpo) - usual == {*HONOURED.split(), *(name for _, name, _, _ in REFUSED)}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
+@pytest.mark.parametrize(("kind", "name", "value", "advice"), REFUSED)
 def test_a_setting_that_would_be_ignored_is_refused_with_plait_s_way(kind, name, value, advice, tmp_path):
     with pytest.raises(plait.ConfigError, match=f"{name}={value!r} cannot work with a Loader.*{advice}"):
         trainer(kind, tmp_path, **{name: value})
@@ -196,18 +229,18 @@ def test_other_things_that_cannot_work_are_refused(tmp_path, monkeypatch):
         trainer("padded", tmp_path, more={"formatting_func": str})
     with pytest.raises(plait.ConfigError, match="collate="):
         trainer("padded", tmp_path, more={"data_collator": dict}).train()
-    with pytest.raises(plait.ConfigError, match="SFTTrainer needs labels"):
+    with pytest.raises(plait.ConfigError, match="SFTTrainer needs input_ids and labels"):
         trainer("padded", tmp_path, plait.Loader(plait.from_rows({"input_ids": [[3]] * 6}), 6, **PADDED)).train()
-    with pytest.raises(plait.ConfigError, match="DPOTrainer needs.*chosen_input_ids"):
+    with pytest.raises(plait.ConfigError, match=r"DPOTrainer needs.*chosen_input_ids"):
         trainer("pairs", tmp_path, loader("padded", 6, "drop")).train()
+    row = pair(0) | {"position_ids": [0]}
+    with pytest.raises(plait.ConfigError, match=r"model takes \['position_ids'\]"):
+        trainer("pairs", tmp_path, plait.Loader(plait.from_rows([row] * 6), 6, **PADDED)).train()
     with pytest.raises(plait.ConfigError, match="Give RewardTrainer a dataset"):
         Reward(llama(0), train_dataset=loader("pairs", 6, "drop"))
     monkeypatch.delattr(trl.SFTTrainer, "_prepare_dataset")
     with pytest.raises(plait.ConfigError, match=r"no _prepare_dataset\. It is tested with trl 1"):
         trainer("padded", tmp_path)
-
-
-PADDED = {"format": "torch", "collate": plait.Pad(0)}
 
 
 def test_rows_over_trl_s_default_length_are_not_cut_and_a_warning_says_so(tmp_path):
@@ -226,3 +259,61 @@ def test_trl_s_settings_keep_their_effect_on_other_datasets(tmp_path):
     skipping = trainer("padded", tmp_path, dataset_kwargs={"skip_prepare_dataset": True})
     wanted = reference("padded", tmp_path, 7).evaluate()["eval_loss"]
     assert skipping.evaluate(loader("padded", 7, "pad"))["eval_loss"] == pytest.approx(wanted, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["padded", "pairs"])
+def test_loaders_of_unknown_length_train_and_evaluate(kind, tmp_path):
+    def filtered(count, last):
+        rows = [chat(n) if kind == "padded" else pair(n) for n in range(count)]
+        return plait.Loader(plait.from_rows(rows).filter(bool), 6, last=last, **PADDED)
+
+    ours = trainer(kind, tmp_path, filtered(24, "drop"), {"eval_dataset": filtered(7, "pad")})
+    assert ours.evaluate()["eval_loss"] == pytest.approx(reference(kind, tmp_path, 7).evaluate()["eval_loss"], 1e-5)
+    assert ours.train().global_step == 4
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w5 {% endfor %}"
+    "{{ 'w4 ' if add_generation_prompt }}"
+)
+
+
+def chat_tokenizer():
+    chatting = tokenizer()
+    chatting.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    chatting.add_special_tokens({"additional_special_tokens": ["w5"]})
+    chatting.chat_template = TEMPLATE
+    return chatting
+
+
+def turns(role, *numbers):
+    return [{"role": role, "content": " ".join(f"w{10 + n}" for n in numbers)}]
+
+
+def test_chats_give_the_loss_and_the_stop_tokens_that_trl_gives_for_the_same_rows(tmp_path):
+    rows = [{"prompt": turns("user", n), "completion": turns("assistant", *range(n + 1))} for n in range(6)]
+    chats = plait.from_rows(rows).chat(chat_tokenizer(), prompt="prompt", response="completion")
+    data, dataset = plait.Loader(chats, 6, format="torch", collate=plait.Flatten()), datasets.Dataset.from_list(rows)
+    ours, theirs = (
+        kind(llama(0), config("padded", tmp_path, max_steps=1), None, each, processing_class=chat_tokenizer())
+        for kind, each in ((SFT, data), (trl.SFTTrainer, dataset))
+    )
+    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, 1e-5)
+    assert ours.model.generation_config.eos_token_id == theirs.model.generation_config.eos_token_id == [2, 5]
+
+
+def test_pairs_made_with_chat_give_the_numbers_that_trl_gives_for_the_same_rows(tmp_path):
+    history = turns("user", 1) + turns("assistant", 2) + turns("user", 3)
+    rows = [
+        {"prompt": history, "chosen": turns("assistant", n), "rejected": turns("assistant", *range(n + 2))}
+        for n in range(6)
+    ]
+    pairs, dataset = plait.from_rows(rows), datasets.Dataset.from_list(rows)
+    for side in "chosen", "rejected":
+        pairs = pairs.chat(chat_tokenizer(), prompt="prompt", response=side)
+        pairs = pairs.rename_columns({"input_ids": f"{side}_input_ids", "labels": f"{side}_labels"})
+    ours, theirs = (
+        kind(llama(0), llama(1), config("pairs", tmp_path), None, dataset, each, chat_tokenizer()).evaluate()
+        for kind, each in ((DPO, plait.Loader(pairs, 6, **PADDED)), (trl.DPOTrainer, dataset))
+    )
+    assert scores(ours) == pytest.approx(scores(theirs), rel=1e-4, abs=1e-6)

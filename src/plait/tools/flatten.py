@@ -49,9 +49,11 @@ class Flatten(PaddingCollate):
             first[1:] |= np.diff(flat["position_ids"]) != 1
         edges = np.append(np.flatnonzero(first), len(rows))
         lengths = np.diff(edges)
-        if not packed or "labels" not in flat:
+        if packed and "labels" not in flat:
+            padding = flat.get("segment_ids", 1) == 0
+            flat["labels"] = np.where(first | padding, IGNORED, flat["input_ids"])
+        elif not packed:
             flat["labels"] = np.where(first, IGNORED, flat.get("labels", flat["input_ids"]))
-        if not packed:
             flat["position_ids"] = np.arange(len(rows)) - np.repeat(edges[:-1], lengths)
         if VALID in columns:
             valid = columns[VALID]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import torch
-import transformers
 
 from plait.errors import ConfigError
 
@@ -25,13 +22,10 @@ def require(package: str, owner: object, names: Iterable[str]) -> None:
         )
 
 
-def by_name(init: Callable[..., None], given: Sequence[Any]) -> dict[str, Any] | None:
-    """Names `model, args, data_collator, *rest` for `init`, or gives None if its signature does not name them."""
-    parameters = inspect.signature(init).parameters.values()
-    order = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self"]
-    if not {"model", "args", "data_collator"} <= set(order):
-        return None
-    # DPOTrainer's own order is (model, ref_model, args). A call in that order is passed on in it.
-    if not (isinstance(given[1], torch.nn.Module) or isinstance(given[2], transformers.TrainingArguments)):
-        order = ["model", "args", *order[order.index("data_collator") :]]
-    return dict(zip(order, given, strict=False)) if len(given) <= len(order) else None
+def positional_names(bases: Sequence[type[Any]]) -> list[str]:
+    """The parameters of the first constructor that names any, since one that does not only passes them on."""
+    for base in bases:
+        parameters = list(inspect.signature(base.__init__).parameters.values())[1:]
+        if names := [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]:
+            return names
+    return []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,9 +19,10 @@ from plait.rows.conventions import IGNORED, VALID
 from plait.tools.flatten import BOUNDARIES
 from plait.tools.microbatches import microbatches
 from plait.torch import trl
-from plait.torch.compatibility import by_name, require
+from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import gather_state
-from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch, settings_of
+from plait.torch.evaluation import EvaluationBatches
+from plait.torch.hosting import check_ranks, rest_of_epoch, settings_of
 
 _STATE_FILE = "plait.json"
 
@@ -45,7 +45,9 @@ _HOOKS = (
     "get_sp_size",
     "get_tp_size",
 )
-_TRL_HOOKS = {"SFTTrainer": ("_prepare_dataset",), "DPOTrainer": ("_prepare_dataset", "_compute_loss")}
+
+# Other layers, such as convolutions and linear attention, reach past a document's start whatever the mask.
+_MASKED_LAYERS = {"full_attention", "sliding_attention"}
 
 _Base: Any = transformers.Trainer  # its methods are only partly typed
 
@@ -61,29 +63,25 @@ class Trainer(_Base):  # type: ignore[misc]
     train_dataset: Any
     _signature_columns: list[str] | None
 
-    def __init__(self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **more: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         require("transformers", _Base, _HOOKS)
         self._trl = trl.trl_base(self)
         self._on_pairs = self._trl is not None and self._trl.__name__ == "DPOTrainer"
-        self._stand_in = None
-        given = model, args, data_collator, *rest
-        if (named := by_name(self._trl.__init__ if self._trl else super().__init__, given)) is not None:
-            named = {name: value for name, value in named.items() if value is not None or name not in more}
-            given, more = (), dict(**named, **more)  # type: ignore[assignment]
-            data_collator = more.get("data_collator")
-        if self._trl and isinstance(loader := more.get("train_dataset"), Loader):
-            settings = vars(more["args"]) if more.get("args") else {}
-            self._check_trl({**settings, **more})
-            if settings.get("pad_to_multiple_of"):
-                settings["pad_to_multiple_of"] = None  # TRL would turn "auto" into a number, which nothing uses
-            self._stand_in = more["train_dataset"] = trl.stand_in()
-        super().__init__(*given, **more)
-        if self._stand_in is not None:
-            self.train_dataset = loader
-        require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
-        self._has_collator = data_collator is not None
+        bases = type(self).__mro__
+        names = positional_names(bases[bases.index(Trainer) + 1 :])
+        if names[1:2] == ["ref_model"] and args[1:] and isinstance(args[1], transformers.TrainingArguments):
+            del names[1]  # the call is in transformers' order, and not in DPOTrainer's
+        if self._trl and len(args) <= len(names):
+            args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
+        self._has_collator = (dict(zip(names, args, strict=False)) | kwargs).get("data_collator") is not None
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
-        self._evaluation: _EvaluationBatches | None = None
+        self._evaluation: EvaluationBatches | None = None
+
+        loaders = trl.loaders_among(self._trl, kwargs) if self._trl else {}
+        self._stand_in = trl.stand_in() if loaders else None
+        super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in))
+        vars(self).update(loaders)
+        require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL calls this to tokenize each dataset, which a Loader's pipeline has done."""
@@ -92,8 +90,8 @@ class Trainer(_Base):  # type: ignore[misc]
         return super()._prepare_dataset(dataset, *args, **kwargs)
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(dataset, Loader):
-            self._check_trl({"precompute_ref_log_probs": True})
+        if isinstance(dataset, Loader) or dataset is self._stand_in:
+            trl.check(self._trl, {"precompute_ref_log_probs": True})
         return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *args: Any) -> None:
@@ -167,7 +165,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if settings_of(test_dataset).endless:
             raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
         self._check(test_dataset, "eval", self.args.eval_batch_size, "pad")
-        return _EvaluationBatches(test_dataset, self._inputs, self.accelerator, 2 if self._on_pairs else 1)
+        return EvaluationBatches(test_dataset, self._inputs, self.accelerator, 2 if self._on_pairs else 1)
 
     def evaluation_loop(
         self,
@@ -179,7 +177,7 @@ class Trainer(_Base):  # type: ignore[misc]
     ) -> Any:
         """With a Loader, every row counts once and the loss is the mean over all target tokens."""
         options = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if not isinstance(dataloader, _EvaluationBatches):
+        if not isinstance(dataloader, EvaluationBatches):
             return super().evaluation_loop(dataloader, *options)
         usual = self.gather_function
         self._evaluation, self.gather_function = dataloader, dataloader.gather
@@ -260,22 +258,19 @@ class Trainer(_Base):  # type: ignore[misc]
                 raise ConfigError(f"{name}={getattr(args, name)!r} cannot work with a Loader. {instead}")
         if self._trl:
             require("trl", self, ("_metrics",))
-            self._check_trl({name: getattr(args, name, None) for name in trl.FOR_EVALUATION})
-
-    def _check_trl(self, settings: Mapping[str, Any]) -> None:
-        if self._trl.__name__ not in _TRL_HOOKS:
-            raise ConfigError(
-                f"Of TRL's trainers, only SFTTrainer and DPOTrainer take a Loader. Give {self._trl.__name__} a "
-                "dataset of the datasets library."
-            )
-        require("trl", self._trl, _TRL_HOOKS[self._trl.__name__])
-        trl.refuse_ignored(settings)
+            trl.check(self._trl, {"eval_packing": getattr(args, "eval_packing", None)})
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise ConfigError(f"The Trainer needs each batch as a dict, not {type(batch).__name__}.")
-        batch = trl.stack_pairs(batch) if self._on_pairs else batch
-        wanted = self._model_columns(BOUNDARIES[0] in batch) if self.args.remove_unused_columns else batch
+        columns = self._model_columns()
+        if self._on_pairs:
+            batch, columns = trl.stack_pairs(batch, columns), [*columns, "completion_mask"]
+        if BOUNDARIES[0] in batch:
+            self._check_flattened(columns)
+        if "kwargs" in columns:  # flash attention gets the documents' boundaries through these
+            columns = [*columns, *BOUNDARIES]
+        wanted = columns if self.args.remove_unused_columns else batch
         inputs = {name: value for name, value in batch.items() if name in wanted and name != VALID}
         if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
             raise ConfigError(
@@ -283,38 +278,36 @@ class Trainer(_Base):  # type: ignore[misc]
                 "and, unless the rows are packed, collate=plait.Pad(pad_id)."
             )
         if self._trl:
-            self._check_trl_inputs(inputs)
+            trl.check_inputs(inputs, self._on_pairs, self.args.max_length)
         return inputs
 
-    def _model_columns(self, flattened: bool) -> list[str]:
-        if self._trl:  # its own list names what its collator takes, and not what the model does
-            theirs, self._signature_columns = self._signature_columns, None
-            _Base._set_signature_columns_if_needed(self)
-            names, self._signature_columns = self._signature_columns, theirs
-        else:
+    def _model_columns(self) -> list[str]:
+        if not self._trl:
             self._set_signature_columns_if_needed()
-            names = self._signature_columns
-        columns = [*(names or ()), *["completion_mask"] * self._on_pairs]
-        if flattened and "position_ids" not in columns and BOUNDARIES[0] not in columns:
-            raise ConfigError(
-                "This model takes no position_ids, so the documents of a flattened batch would see each other. "
-                "Use collate=plait.Pad(pad_id)."
-            )
-        if flattened and self.args.use_cache:
-            raise ConfigError("With use_cache=True, the documents of a flattened batch see each other. Leave it out.")
-        # Flash attention gets the documents' boundaries through the model's **kwargs.
-        return [*columns, *BOUNDARIES] if "kwargs" in columns else columns
+            return self._signature_columns or []
+        # TRL's own list names what its collator takes, and not what the model does.
+        theirs, self._signature_columns = self._signature_columns, None
+        _Base._set_signature_columns_if_needed(self)
+        names, self._signature_columns = self._signature_columns, theirs
+        return names or []
 
-    def _check_trl_inputs(self, inputs: Mapping[str, Any]) -> None:
-        if not self._on_pairs and "labels" not in inputs:
-            raise ConfigError("SFTTrainer needs labels. Use chat() or collate=plait.Flatten(), or add them with map().")
-        longest = inputs.get("max_length_q", inputs["input_ids"].shape[-1])
-        if self.args.max_length is not None and longest > self.args.max_length:
-            warnings.warn(
-                f"TRL's max_length={self.args.max_length} does not cut a Loader's rows, and some are longer. Cut them "
-                "with chat(max_length=), or set max_length=None to keep them whole.",
-                stacklevel=1,
-            )
+    def _check_flattened(self, columns: list[str]) -> None:
+        """Warns where a model would let the documents of one row see each other."""
+        config = getattr(self.model, "config", None)
+        config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
+        if "position_ids" not in columns and BOUNDARIES[0] not in columns:
+            reason = "takes no position_ids"
+        elif layers := set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
+            reason = f"has {min(layers)} layers"
+        elif self.args.use_cache and not self._trl:  # TRL turns it off
+            reason = "runs with use_cache=True"
+        else:
+            return
+        warnings.warn(
+            f"This model {reason}, so the documents of a flattened batch may see each other. "
+            "Use collate=plait.Pad(pad_id).",
+            stacklevel=1,
+        )
 
 
 class _TrainingBatches:
@@ -331,51 +324,3 @@ class _TrainingBatches:
         while step != self._loader.step:
             step = self._loader.step
             yield from map(self._inputs, rest_of_epoch(self._loader))
-
-
-class _EvaluationBatches(FromStart):
-    """One pass over a loader. `valid` tells which rows of the current batch are real, and which are padding."""
-
-    def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any, sides: int) -> None:
-        super().__init__(loader)
-        self._inputs, self._accelerator = inputs, accelerator
-        self.sides = sides  # the model's rows for each of the loader's: 2 for preference pairs
-        self.valid = self._all_valid = torch.ones(0, dtype=torch.bool)
-        self.rows = 0
-        # For each metric, its sum over the targets, and their number.
-        self._sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        padded = settings_of(self.loader).last == "pad"
-        for batch in super().__iter__():
-            inputs = self._inputs(batch)
-            if padded and VALID not in batch:
-                raise ConfigError(f"collate must keep the column {VALID!r}, which marks the padding.")
-            size = next(len(value) for value in inputs.values() if isinstance(value, torch.Tensor))
-            flattened = "position_ids" in inputs and len(inputs.get("input_ids", ())) == 1
-            size = len(batch[BOUNDARIES[0]]) - 1 if flattened and BOUNDARIES[0] in batch else size // self.sides
-            valid = torch.as_tensor(batch[VALID]) if padded else torch.ones(size, dtype=torch.bool)
-            if flattened and valid.any() and not valid.all():
-                _check_padding_has_no_loss(inputs)
-            self.valid = valid.any()[None] if flattened else valid.repeat(self.sides)
-            self._all_valid = self._accelerator.gather(self.valid.to(self._accelerator.device, torch.int32)).bool()
-            self.rows += int(self._accelerator.reduce(valid.sum().to(self._accelerator.device), "sum"))
-            yield inputs
-
-    def gather(self, tensors: Any) -> Any:
-        ours = recursively_apply(lambda tensor: tensor[: len(self.valid)], tensors)
-        return recursively_apply(lambda tensor: tensor[self._all_valid], self._accelerator.gather(ours))
-
-    def add(self, metric: str, mean: float, targets: int) -> None:
-        self._sums[metric] += torch.tensor([mean * targets if targets else 0, targets], dtype=torch.float64)
-
-    def means(self) -> dict[str, float]:
-        ours = {name: self._sums[name].float().to(self._accelerator.device) for name in sorted(self._sums)}
-        return {name: float(total / count) for name, (total, count) in self._accelerator.reduce(ours, "sum").items()}
-
-
-def _check_padding_has_no_loss(flattened: Mapping[str, Any]) -> None:
-    """The rows that last="pad" adds cannot be taken out of a joined row. They are its last documents."""
-    start = -1 - int(flattened["position_ids"].flatten()[-1])
-    if "labels" in flattened and flattened["labels"][0, start:].ne(IGNORED).any():
-        raise ConfigError('This collate gives labels to the rows that last="pad" adds. Use plait.Flatten().')

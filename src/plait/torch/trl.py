@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from plait.errors import ConfigError
+from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED
+from plait.torch.compatibility import require
 
-DEFAULT_MAX_LENGTH = 1024
+# The trainers that take a Loader, and what plait needs of each. DPOTrainer got _compute_loss with its stacked batches.
+_HOOKS = {"SFTTrainer": ("_prepare_dataset",), "DPOTrainer": ("_prepare_dataset", "_compute_loss")}
 
 _PACK = 'Use pack(length, method="best_fit", columns=["input_ids", "labels"], boundaries=True).'
 _LABELS = "The batches' labels decide, and chat() labels only the responses."
@@ -24,20 +28,20 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "completion_only_loss": ((), _LABELS),
     "dataset_num_proc": ((), "A Loader has threads of its own; see also map(processes=)."),
     "dataset_text_field": (("text",), "Use tokenize(column=)."),
+    "eos_token": ((), "Set the tokenizer's eos_token, and give that tokenizer to chat() or tokenize()."),
     "eval_packing": ((False,), _PACK),
     "formatting_func": ((), "Format the rows with map(), before tokenize() or chat()."),
-    "max_length": ((DEFAULT_MAX_LENGTH,), "Use chat(max_length=), pack(length) or Pad(length=, truncate=)."),
+    "max_length": ((1024,), "Set it to None, and cut with chat(max_length=) or pack(length)."),
     "packing": ((False,), _PACK),
     "packing_strategy": (("bfd",), _PACK),
     "pad_to_multiple_of": (("auto",), "Use collate=plait.Pad(pad_id, multiple=)."),
+    "pad_token": ((), "Use collate=plait.Pad(pad_id)."),
     "padding_free": ((False,), "For SFTTrainer, use collate=plait.Flatten()."),
     "precompute_ref_batch_size": ((), "The reference model runs on each batch."),
     "precompute_ref_log_probs": ((False,), "The reference model, or a PEFT model's base, runs on each batch."),
     "shuffle_dataset": ((False,), "Use shuffle()."),
     "truncation_mode": (("keep_start",), 'Use chat(truncate="left").'),
 }
-# The other settings have their effect on a training dataset that is not a Loader.
-FOR_EVALUATION = ("eval_packing", "precompute_ref_log_probs")
 
 _SIDES = ("chosen", "rejected")
 _PAIRED = ("input_ids", "attention_mask", "completion_mask")
@@ -46,21 +50,59 @@ _PAIRED = ("input_ids", "attention_mask", "completion_mask")
 def trl_base(trainer: object) -> Any:
     """The class of TRL's that `trainer` inherits from, with SFTTrainer and DPOTrainer before their subclasses."""
     bases = [each for each in type(trainer).__mro__ if each.__module__.startswith("trl.")]
-    return next((each for each in bases if each.__name__ in ("SFTTrainer", "DPOTrainer")), bases[0] if bases else None)
+    return next((each for each in bases if each.__name__ in _HOOKS), bases[0] if bases else None)
 
 
-def refuse_ignored(settings: Mapping[str, Any]) -> None:
+def check(base: Any, settings: Mapping[str, Any]) -> None:
+    """Refuses a trainer that cannot take a Loader, and settings that could only be ignored."""
+    if base.__name__ not in _HOOKS:
+        raise ConfigError(
+            f"Of TRL's trainers, only SFTTrainer and DPOTrainer take a Loader. Give {base.__name__} a dataset of the "
+            "datasets library."
+        )
+    require("trl", base, _HOOKS[base.__name__])
     for name, (harmless, instead) in _REFUSED.items():
         if settings.get(name) not in (None, *harmless):
-            raise ConfigError(f"{name}={settings[name]!r} cannot work with a Loader. Leave it out. {instead}")
+            raise ConfigError(f"{name}={settings[name]!r} cannot work with a Loader. {instead}")
+
+
+def loaders_among(base: Any, arguments: Mapping[str, Any]) -> dict[str, Loader]:
+    """The constructor's arguments that are Loaders, once the others are checked.
+
+    The settings are not refused if only the evaluation has a Loader, since they have their effect on the training.
+    """
+    loaders = {name: value for name, value in arguments.items() if isinstance(value, Loader)}
+    if "train_dataset" in loaders:
+        config = arguments.get("args")
+        check(base, {**(vars(config) if config else {}), **arguments})
+        if config and hasattr(config, "pad_to_multiple_of"):
+            config.pad_to_multiple_of = None  # TRL would turn "auto" into a number, which the next trainer would refuse
+    elif loaders:
+        check(base, {})
+    return loaders
 
 
 def stand_in() -> Any:
-    """TRL's constructors accept only a training dataset of the datasets library, and look at its first row."""
-    return sys.modules["datasets"].Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+    """What TRL's constructors get in a Loader's place: they accept only their own datasets, and look at a row.
+
+    The row is a chat, so that SFTTrainer makes the template's end of a turn a stop token of the model that it saves.
+    """
+    row = {"messages": [{"role": "user", "content": ""}], "input_ids": [0], "labels": [0]}
+    return sys.modules["datasets"].Dataset.from_list([row])
 
 
-def stack_pairs(batch: Mapping[str, Any]) -> dict[str, Any]:
+def check_inputs(inputs: Mapping[str, Any], pairs: bool, max_length: int | None) -> None:
+    if not pairs and not {"input_ids", "labels"} <= set(inputs):
+        raise ConfigError("SFTTrainer needs input_ids and labels. Use chat(), or tokenize() with plait.Flatten().")
+    if max_length is not None and inputs.get("max_length_q", inputs["input_ids"].shape[-1]) > max_length:
+        warnings.warn(
+            f"TRL's max_length={max_length} does not cut a Loader's rows, and some are longer. Cut them with "
+            "chat(max_length=), or set max_length=None to keep them whole.",
+            stacklevel=1,
+        )
+
+
+def stack_pairs(batch: Mapping[str, Any], model_columns: Collection[str]) -> dict[str, Any]:
     """The batch as DPOTrainer takes it: all chosen rows, then all rejected rows, with a mask of the responses."""
     if all(name in batch for name in _PAIRED):  # TRL's own collator made it
         return dict(batch)
@@ -69,6 +111,11 @@ def stack_pairs(batch: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError(
             f"DPOTrainer needs {missing} as tensors. Call chat() for each side and rename its input_ids and labels, "
             'and give the Loader format="torch" and collate=plait.Pad(pad_id).'
+        )
+    if others := [name for name in batch if name in model_columns]:
+        raise ConfigError(
+            f"The model takes {others}, but DPOTrainer gets only the chosen and the rejected tokens. Leave those "
+            "columns out with select_columns, or stack the pairs yourself in collate."
         )
     width = max(batch[name].shape[1] for name in names)
 
