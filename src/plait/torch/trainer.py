@@ -80,7 +80,8 @@ class Trainer(_Base):  # type: ignore[misc]
         loaders = trl.loaders_among(self._trl, kwargs) if self._trl else {}
         self._stand_in = trl.stand_in() if loaders else None
         super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in))
-        vars(self).update(loaders)
+        for name, loader in loaders.items():
+            setattr(self, name, loader)
         require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
