@@ -252,5 +252,5 @@ def test_an_empty_row_or_a_plain_list_leaves_token_ids_whole_numbers(library):
 
 
 def test_no_gradient_is_lost_silently():
-    with pytest.raises(plait.ConfigError, match="'logprobs' off from its gradient"):
+    with pytest.raises(plait.ConfigError, match="'logprobs' would be cut off from its gradient"):
         Pad()({"logprobs": [torch.ones(1), torch.ones(2, requires_grad=True)]})
