@@ -77,7 +77,11 @@ class Loader:
         if collate is not None and not callable(collate):
             raise ConfigError(f"collate must be a function, not {collate!r}.")
         if isinstance(collate, type) and issubclass(collate, PaddingCollate):
-            raise ConfigError("collate needs a Pad, and not the class: collate=plait.Pad(pad_id).")
+            raise ConfigError(
+                "collate needs an object, and not the class: collate=plait.Pad(pad_id) or plait.Flatten()."
+            )
+        if isinstance(inner := getattr(collate, "__wrapped__", collate), PaddingCollate):
+            inner._check(dataset._step.traits)
         pipeline, sizes = dataset._step, scheduled_numbers("global_batch_size", global_batch_size)
         self._batch_sizes = [size for _, size in sizes.values]
         seed = whole_number("seed", seed, 0)
