@@ -11,6 +11,9 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    GCSFS_NO_TELEMETRY="1",  # or it asks the metadata server where it runs
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # it speaks gRPC, which the stand-in does not
+    NO_GCE_CHECK="true",
 )
 
 settings.register_profile(

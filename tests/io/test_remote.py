@@ -1,30 +1,17 @@
-"""S3, and whatever else fsspec knows."""
+"""S3, in more depth than the suite that all filesystems share."""
 
-import functools
 import gzip
-import http.server
 import itertools
 import json
-import random
-import threading
 import uuid
-import zipfile
 
-import fsspec
 import pytest
 from checker import check, column
-from support import s3
-from support.files import batches, encoded, jsonl, output, rows, sample, start, state_of, write
+from support.files import batches, encoded, jsonl, noise, output, sample, start, state_of, write
 
 import plait
-from plait.io import remote
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def server():
-    yield from s3.serve()
 
 
 class Bucket:
@@ -41,15 +28,9 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(server, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.0001)
+def bucket(server):
     server[0].reset()
     return Bucket(*server)
-
-
-def noise(count, start=0, size=500):
-    draw = random.Random(start)
-    return [{"id": i, "text": draw.randbytes(size // 2).hex()} for i in range(start, start + count)]
 
 
 def test_remote_data_gives_the_batches_and_state_of_its_local_copy(bucket, tmp_path):
@@ -197,32 +178,3 @@ def test_a_catalog_and_blt_shards_can_lie_on_s3(bucket):
     assert list(plait.read_blt(f"{bucket.url}/raw", **places, storage_options=bucket.proxy.options)) == sample(5)
     bucket.read("done").save_catalog(f"{bucket.url}/catalog")
     assert list(bucket.read("done", catalog=f"{bucket.url}/catalog")) == sample(5)
-
-
-def test_other_filesystems_work_and_notice_a_change(tmp_path):
-    folder, memory = f"memory://{uuid.uuid4().hex}", fsspec.filesystem("memory")
-    memory.pipe(f"{folder}/a.jsonl", jsonl(sample(3)))
-    memory.pipe(f"{folder}/b.parquet", encoded(sample(3, 3), "parquet"))
-    data = plait.read(folder)
-    assert list(data) == sample(6)
-    memory.pipe(f"{folder}/b.parquet", encoded(sample(3, 4), "parquet"))
-    with pytest.raises(plait.DataError, match=r"b\.parquet has changed"):
-        list(data)
-    memory.rm(folder, recursive=True)
-    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
-        archive.writestr("in/a.jsonl", jsonl(sample(3)))
-    assert rows(f"zip://in/*.jsonl::{tmp_path}/a.zip") == sample(3)
-
-
-def test_a_web_server_that_ignores_ranges_gives_the_right_rows(tmp_path):
-    write(tmp_path / "a.parquet", noise(300), 100)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
-        threading.Thread(target=web.serve_forever, args=(0.02,), daemon=True).start()
-        url = f"http://127.0.0.1:{web.server_port}"
-        try:
-            assert rows(f"{url}/a.parquet?download=1") == noise(300)
-            with pytest.raises(plait.ConfigError, match="Nothing matches"):
-                plait.read(f"{url}/b.parquet")
-        finally:
-            web.shutdown()

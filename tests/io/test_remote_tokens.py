@@ -1,17 +1,11 @@
 """Token files on S3."""
 
 import pytest
-from support import s3
 from support.tokens import LAYOUTS, documents_for, encoded, ids
 
 import plait
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def server():
-    yield from s3.serve()
 
 
 def upload(server, bucket, files):

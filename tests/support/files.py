@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,12 @@ import plait
 
 def sample(count, start=0, width=20):
     return [{"id": i, "text": f"row {i} é " + "x" * (i % width)} for i in range(start, start + count)]
+
+
+def noise(count, start=0, size=500):
+    """Rows that do not compress."""
+    draw = random.Random(start)
+    return [{"id": i, "text": draw.randbytes(size // 2).hex()} for i in range(start, start + count)]
 
 
 def jsonl(rows):

@@ -6,6 +6,7 @@ is always safe: whoever has it open or mapped keeps its bytes, and the next read
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -148,10 +149,10 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CacheError(
-            f"Cannot write to the cache in {folder()} ({error.strerror or error}). "
-            "Free some space there, or set PLAIT_CACHE to another folder."
-        ) from error
+        advice = "Free some space there, or set PLAIT_CACHE to another folder."
+        if error.errno == errno.ENOLCK:  # as on NFS without its lock service
+            advice = "Set PLAIT_CACHE to a folder on a local disk."
+        raise CacheError(f"Cannot write to the cache in {folder()} ({error.strerror or error}). {advice}") from error
 
 
 def _own_files() -> Iterator[CacheEntry]:

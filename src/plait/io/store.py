@@ -7,18 +7,22 @@ import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from plait.errors import DataError
+from plait.errors import ConfigError, DataError
 from plait.io import remote
 from plait.io.atomic import atomic_write, draft_in, write_whole
+from plait.io.buckets import Bucket
 from plait.io.file import File
+from plait.io.filesystems import Filesystem, Info
 from plait.io.local import LocalFile
+from plait.io.remote_file import RemoteFile
 
 T = TypeVar("T")
+Mapper = Callable[[Callable[[str], None], Sequence[str]], Iterable[None]]  # like `map`
 
 
 class Node(NamedTuple):
@@ -34,7 +38,7 @@ class Node(NamedTuple):
 
 def base_name(url: str) -> str:
     """A file's name, without its folder or a URL's query."""
-    return Node(url.partition("::")[0].partition("?")[0] if remote.is_url(url) else url).base
+    return Node(remote.VERSION.sub("", url.partition("::")[0].partition("?")[0]) if remote.is_url(url) else url).base
 
 
 def is_hidden(name: str) -> bool:
@@ -75,8 +79,8 @@ class Store(ABC):
         """Yields a local path to write at, which becomes `path` if the block ends well."""
 
     @abstractmethod
-    def remove(self, path: str) -> None:
-        """Removes a file, or a folder and all in it, if it is there."""
+    def remove(self, path: str, each: Mapper = map) -> None:
+        """Removes a file, or a folder and all in it, if it is there. `each` may make its calls side by side."""
 
     @abstractmethod
     def make(self, folder: str) -> None: ...
@@ -122,7 +126,7 @@ class LocalStore(Store):
     def writing(self, path: str) -> AbstractContextManager[Path]:
         return atomic_write(draft_in(os.path.dirname(path)), path)
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, each: Mapper = map) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
 
@@ -136,30 +140,59 @@ def _is_loop(folder: str) -> bool:
 
 
 class RemoteStore(Store):
+    """It lists afresh, and where the filesystem has commits it sees the one that was current when it was opened."""
+
     threads = remote.REQUESTS
 
     def __init__(self, url: str, options: remote.StorageOptions) -> None:
-        self._url, self._options = url, options
-        self._fs, self.root = remote.retrying(url, options, lambda _: remote.filesystem(url, options))
-        self._listings: dict[str, dict[str, Mapping[str, Any]]] = {}  # fsspec's entries, by folder and name
+        self._url, self._options = str(url), remote.options_of(url, options)
+        self._commit = remote.commit_of(url, self._options)  # this connects, and so checks the URL and the options
+        self._filesystem = remote.retrying(url, self._options, lambda filesystem: filesystem)
+        self.root = remote.path_of(url)
+        self._listings: dict[str, dict[str, Info]] = {}  # by folder and name
 
-    def call(self, path: str, action: Callable[[Any], T]) -> T:
-        """Calls `action` with the fsspec filesystem, with retries. Errors name `path`."""
+    def call(self, path: str, action: Callable[[Filesystem], T]) -> T:
+        """Calls `action` with retries. Errors name `path`."""
         return remote.retrying(self._url, self._options, action, self._url_of(path))
 
     def stat(self, path: str) -> Node | None:
         try:
-            return self._node(self.call(path, lambda fs: fs.info(path)))
+            info = self.call(path, lambda filesystem: filesystem.info(path, self._commit))
         except FileNotFoundError:
             return None
+        # An object may have a folder's name. Some tools mark folders with empty ones.
+        may_be_folder = info.get("size") == 0 or (path == self.root and self._url.endswith("/"))
+        if info["type"] == "file" and may_be_folder and isinstance(self._filesystem, Bucket):
+            with suppress(remote.Denied):  # credentials may allow reading alone
+                if self.list(path):
+                    return Node(path.rstrip("/"))
+        return self._node(info)
 
     def list(self, folder: str) -> Sequence[str]:
+        own = folder.rstrip("/")
+
+        def entries(filesystem: Filesystem) -> tuple[Sequence[Info], Sequence[str]]:
+            infos = filesystem.ls(folder, self._commit)
+            return infos, filesystem.behind_two_slashes(own, infos)
+
         try:
-            infos = self.call(folder, lambda fs: fs.ls(folder, detail=True))
+            infos, unlisted = self.call(folder, entries)
         except FileNotFoundError:
             return []
-        # S3 consoles mark a folder with an empty object of the folder's own name.
-        found = {Node(info["name"]).base: info for info in infos if info["name"].strip("/") != folder.strip("/")}
+        found: dict[str, Info] = {}
+        for info in sorted(infos, key=lambda info: info["type"] == "directory"):
+            if info["name"].strip("/") == folder.strip("/"):  # consoles mark a folder with an object of its name
+                continue
+            name = Node(info["name"]).base
+            if info["type"] == "directory" and found.get(name, {}).get("size") and found[name]["type"] == "file":
+                url = self._url_of(info["name"])
+                info = {"refusal": f"{url} is both a file and a folder. Name the file, or the folder as {url}/."}
+            found[name] = info
+        for key in unlisted:
+            found[key.removeprefix(own).lstrip("/").partition("/")[0]] = {
+                "refusal": f"{self._url_of(key)} has two slashes in a row, so its folder cannot be listed in full. "
+                "Copy such objects to keys with one slash and delete them, or name all the files one by one."
+            }
         self._listings[folder.strip("/")] = found
         return list(found)
 
@@ -170,32 +203,44 @@ class RemoteStore(Store):
         return self._node(listed[name]) if name in listed else None
 
     def read(self, path: str) -> bytes:
-        return bytes(self.call(path, lambda fs: fs.cat_file(path)))
+        return self.call(path, lambda filesystem: filesystem.read_whole(path, self._commit))
 
     def write(self, path: str, data: bytes) -> None:
-        self.call(path, lambda fs: fs.pipe_file(path, data))
+        self.call(path, lambda filesystem: filesystem.fs.pipe_file(path, data))
 
     def writing(self, path: str) -> AbstractContextManager[Path]:
         def upload(draft: str, target: str) -> None:
-            self.call(target, lambda fs: fs.put_file(draft, target))
+            self.call(target, lambda filesystem: filesystem.fs.put_file(draft, target))
 
         return atomic_write(draft_in(tempfile.gettempdir()), path, upload)
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, each: Mapper = map) -> None:
+        def remove_file(name: str) -> None:  # fsspec's `rm` takes names for globs, and on S3 hides a refusal
+            with suppress(FileNotFoundError):
+                self.call(name, lambda filesystem: filesystem.fs.rm_file(name))
+
         with suppress(FileNotFoundError):
-            self.call(path, lambda fs: (found := fs.find(path)) and fs.rm(found))
+            list(each(remove_file, self.call(path, lambda filesystem: filesystem.fs.find(path))))
 
     def make(self, folder: str) -> None:
         """An object store has no folders to make."""
 
-    def _node(self, info: Mapping[str, Any]) -> Node:
+    def _node(self, info: Info) -> Node:
+        if "refusal" in info:
+            raise ConfigError(info["refusal"])
         path = info["name"]
+        # A web server's index page gives no sizes, and a link's size is not that of its file.
+        if info["type"] != "directory" and (info["type"] != "file" or info.get("size") is None):
+            try:
+                info = self.call(path, lambda filesystem: filesystem.info(path, self._commit))
+            except FileNotFoundError as error:
+                raise DataError(f"{self._url_of(path)} is listed, but is not there. Restore it.") from error
         if info["type"] == "directory":
             return Node(path.rstrip("/"))
-        if info.get("size") is None:  # a web server's index page gives no sizes
-            info = self.call(path, lambda fs: fs.info(path))
-        return Node(info["name"], remote.RemoteFile(self._url_of(path), self._url, self._options, info))
+        if info["type"] != "file":
+            raise DataError(f"{self._url_of(path)} is a link or a device. Name the file that it stands for.")
+        return Node(path, RemoteFile(self._url_of(path), self._url, self._options, info))
 
     def _url_of(self, path: str) -> str:
         chain = self._url[self._url.index("::") :] if "::" in self._url else ""
-        return path if remote.is_url(path) else self._fs.unstrip_protocol(path) + chain
+        return path if remote.is_url(path) else self._filesystem.url_of(path) + chain

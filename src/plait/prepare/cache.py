@@ -39,14 +39,14 @@ def cached(
             if not _is_whole(manifest, entries):
                 manifest, entries = _complete(step, target, facts, manifest, engine), target.entries()
     elif engine and (target / WORK).exists():  # a writer was killed while clearing up, and left these files
-        target.remove(WORK)
+        target.clear_up(WORK)
     assert manifest is not None
     return ReadCache.over(CacheSource(target, manifest, entries))
 
 
 def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
-    """What `cached` gives, if `path` is a cache folder."""
-    if not isinstance(path, str | os.PathLike) or "*" in str(path):
+    """What `cached` gives, if `path` is a cache folder. In an archive, its shards are read as plain files."""
+    if not isinstance(path, str | os.PathLike) or "*" in str(path) or "::" in str(path).partition("://")[2]:
         return None
     folder = Folder.at(listing.one_path("paths", path), storage_options)
     if not folder.exists() or (manifest := manifests.load(folder)) is None:
@@ -114,7 +114,7 @@ def _complete(
                 DroppedRowsWarning,
                 stacklevel=4,
             )
-    folder.remove(WORK)
+    folder.clear_up(WORK)
     folder.remove_drafts()
     (folder / places.PLACES).remove_drafts()
     return manifest

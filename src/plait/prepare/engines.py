@@ -17,7 +17,7 @@ from plait.errors import ConfigError, PlaitError, RowError, import_extra, one_of
 from plait.prepare.build import Engine
 from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
-from plait.runtime.workers import Shipped, WorkerPool, dump_function
+from plait.runtime.workers import Shipped, WorkerPool, dump_function, need_posix
 
 Function = Callable[[Any], Any]
 
@@ -35,6 +35,7 @@ def open_engine(name: str, workers: int | None) -> Iterator[Engine]:
 
 @contextmanager
 def _local(workers: int | None) -> Iterator[Engine]:
+    need_posix("Call cache() or index() from Python")
     processes = workers or cores()
 
     def run(function: Shipped, item: Any) -> Any:

@@ -6,9 +6,11 @@ import os
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,14 @@ from plait.io import disk_cache, remote
 from plait.io.atomic import DRAFTS, discard
 from plait.io.file import File
 from plait.io.store import RemoteStore, Store, open_store
-from plait.runtime.executor import Executor
+from plait.runtime.executor import Executor, parallel_map
 from plait.sources import listing
 
 Entries = Mapping[str, File | None]  # by name; None for a folder
 
 WORK = "_work"  # holds all that only an unfinished cache needs
 LOCK = ".lock"
+_RELEASED = b"released\n"  # in a remote lock that could not be deleted
 LEASE_SECONDS = 60.0  # how long a remote lock outlives a holder on another machine
 
 
@@ -35,7 +38,7 @@ class Folder:
     @staticmethod
     def at(path: Any, storage_options: Any, argument: str = "folder") -> Folder:
         name = listing.absolute(listing.one_path(argument, path))
-        return Folder(name.rstrip("/") or name, listing.checked_options(storage_options))
+        return Folder(name.rstrip("/") or name, remote.options_of(name, listing.checked_options(storage_options)))
 
     def __truediv__(self, name: str) -> Folder:
         return Folder(f"{self.path}/{name}", self.options)
@@ -83,7 +86,20 @@ class Folder:
 
     def remove(self, name: str) -> None:
         with self._changing(name) as store:
-            store.remove(store.root)
+            store.remove(store.root, partial(parallel_map, threads=store.threads))
+
+    def clear_up(self, name: str) -> bool:
+        """Removes what is no longer needed, and says whether it could. Credentials may allow writing alone."""
+        try:
+            self.remove(name)
+        except remote.Denied:
+            warnings.warn(
+                f"{self.path}/{name} is no longer needed, but the credentials do not allow deleting it. "
+                "Delete it with others when no job is writing there.",
+                stacklevel=1,
+            )
+            return False
+        return True
 
     def remove_drafts(self) -> None:
         """Removes what killed writers have left. A remote folder's drafts are never inside it."""
@@ -120,33 +136,27 @@ class Folder:
         Should two machines ever hold it at once, they write the same bytes under the same names.
         """
 
-        def put(mode: str) -> bool:
-            def action(fs: Any) -> bool:
-                with suppress(FileExistsError):
-                    fs.pipe_file(store.root, machine + uuid.uuid4().hex.encode(), mode=mode)
-                    return True
-                return False
+        def lease() -> bytes:
+            return machine + uuid.uuid4().hex.encode()
 
-            return store.call(store.root, action)
-
-        store, seen, since = RemoteStore(f"{self.path}/{LOCK}", self.options), None, 0.0
+        store, seen, since = RemoteStore(f"{self.path}/{LOCK}", self.options), None, time.monotonic()
         with self._changing():
-            while not put("create"):
+            while not store.call(store.root, lambda filesystem: filesystem.create(store.root, lease())):
                 if is_done():
                     yield
                     return
-                if (lease := self.read(LOCK)) != seen:
-                    seen, since = lease, time.monotonic()
+                if (held := self.read(LOCK)) != seen:
+                    seen, since = held, time.monotonic()
                 # We hold this machine's lock, so a lease from here is a dead process's.
-                if lease and (lease.startswith(machine) or time.monotonic() - since > LEASE_SECONDS):
-                    self.remove(LOCK)
-                else:
-                    time.sleep(LEASE_SECONDS / 30)
+                if (held or b"").startswith((machine, _RELEASED)) or time.monotonic() - since > LEASE_SECONDS:
+                    store.write(store.root, lease())
+                    break
+                time.sleep(LEASE_SECONDS / 30)
 
         def renew() -> None:
             while not released.wait(LEASE_SECONDS / 6):
                 with suppress(PlaitError, OSError):  # the writer meets the same failure, and reports it
-                    put("overwrite")
+                    store.write(store.root, lease())
 
         released, renewer = threading.Event(), Executor(1)
         renewer.submit(renew)
@@ -155,7 +165,8 @@ class Folder:
         finally:
             released.set()
             renewer.close(LEASE_SECONDS)
-            self.remove(LOCK)
+            if not self.clear_up(LOCK):
+                store.write(store.root, _RELEASED)
 
     @contextmanager
     def _changing(self, name: str = "") -> Iterator[Store]:
@@ -166,5 +177,5 @@ class Folder:
             reason = os.strerror(error.errno) if error.errno else "no such place"
             raise ConfigError(
                 f"Cannot write to {self.path} ({reason}). It must be a folder with room in it that every worker "
-                "can write to. Finished shards are kept."
+                "can write to, on a filesystem with locks. Finished shards are kept."
             ) from error

@@ -173,7 +173,7 @@ def _build(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | N
     given = read.stop - read.start + step.all_losses()["filtered_rows"] - read.losses().get("filtered_rows", 0)
     with folder.writing(NAME) as draft, open(draft, "wb") as out:
         write_index(out, _blocks(read, work, tasks), footer, given)
-    folder.remove(WORK)
+    folder.clear_up(WORK)
     folder.remove_drafts()
 
 

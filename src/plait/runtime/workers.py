@@ -43,6 +43,12 @@ class Shipped(NamedTuple):
     pickled: bytes
 
 
+def need_posix(remedy: str) -> None:
+    """Workers rest on inherited descriptors, process groups and signals."""
+    if sys.platform == "win32":
+        raise ConfigError(f"Worker processes do not run on Windows. {remedy}, or run plait under WSL.")
+
+
 def ship(function: Callable[..., Any], slot: int = 0) -> Shipped:
     name = getattr(function, "__qualname__", type(function).__name__)
     try:

@@ -9,6 +9,7 @@ from typing import Any
 from plait.errors import ConfigError, DataError
 from plait.formats.base import ScanOptions
 from plait.io.file import File
+from plait.io.remote import options_of
 from plait.io.store import Node, open_store
 from plait.sources import catalog, listing
 from plait.sources.files import FileSource
@@ -21,7 +22,8 @@ def open_blt(
     chunks: Any, *, preprocess_dir: Any, entropy_model: str, storage_options: Mapping[str, Any] | None = None
 ) -> FileSource:
     paths = listing.path_list("chunks", chunks)
-    root = listing.one_path("preprocess_dir", preprocess_dir).rstrip("/")
+    given = listing.one_path("preprocess_dir", preprocess_dir)
+    root = given.rstrip("/")
     if not isinstance(entropy_model, str) or not entropy_model:
         raise ConfigError(f"entropy_model must be the name of a folder, not {entropy_model!r}.")
     options = listing.checked_options(storage_options)
@@ -31,7 +33,7 @@ def open_blt(
     for chunk in (match for path in paths for match in _chunks(path, options)):
         folder = f"{root}/{chunk['name']}/{entropy_model}"
         if folder not in folders:
-            store, folders[folder] = open_store(folder, options), {}
+            store, folders[folder] = open_store(folder, options_of(given, options)), {}
             for node in listing.children(store, store.root):
                 if shard := SHARD.fullmatch(node.base):
                     folders[folder].setdefault(shard["chunk"], []).append(node)

@@ -32,11 +32,14 @@ _MAPPED, _HUGGING_FACE = re.compile(r"cache-.*\.arrow"), ("state.json", "dataset
 
 
 def one_path(name: str, value: Any) -> str:
-    path = str(value) if hasattr(value, "storage_options") else value  # a UPath
+    is_upath = hasattr(value, "storage_options") and not isinstance(value, str)
+    path = str(value) if is_upath else value
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(path, str) or not path or "\0" in path:
         raise ConfigError(f"{name} must be a path or a URL, not {value!r}.")
-    return path if remote.is_url(path.removeprefix("file://")) else os.path.expanduser(path.removeprefix("file://"))
+    if not remote.is_url(path.removeprefix("file://")):
+        return os.path.expanduser(path.removeprefix("file://"))
+    return remote.Url(path).having(storage_options=dict(value.storage_options)) if is_upath else path
 
 
 def path_list(name: str, value: Any) -> list[str]:
@@ -56,7 +59,7 @@ def checked_options(options: Any) -> dict[str, Any]:
 
 
 def title(paths: Sequence[str]) -> str:
-    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
+    return str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
 
 
 def absolute(path: str) -> str:
@@ -73,7 +76,7 @@ def natural(path: str) -> list[Any]:
 
 def list_files(paths: Sequence[str], options: remote.StorageOptions, format: str | None = None) -> list[File]:
     """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
-    files = each_path(paths, lambda path: _list(path, options, format))
+    files = each_path(remote.pinned(paths, options), lambda path: _list(path, options, format))
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
     return [file for file in files if file.url not in sidecars]
 

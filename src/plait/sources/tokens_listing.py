@@ -11,7 +11,7 @@ from plait.formats import unpack
 from plait.formats.registry import BUILT_IN
 from plait.formats.tokens.headers import SUFFIXES, sidecars
 from plait.io.file import File
-from plait.io.remote import StorageOptions, is_url
+from plait.io.remote import StorageOptions, is_url, pinned
 from plait.io.store import Node, Store, base_name, open_store
 from plait.sources import listing
 
@@ -22,7 +22,7 @@ _NOT_TOKENS = (*_NOTES, *unpack.SUFFIXES, *(suffix for each in BUILT_IN.values()
 
 
 def list_token_files(paths: Sequence[str], options: StorageOptions) -> list[File]:
-    listed = listing.each_path(paths, lambda path: _list(path, options))
+    listed = listing.each_path(pinned(paths, options), lambda path: _list(path, options))
     named = {file.url for file, by_sidecar in listed if not by_sidecar}  # a shell's * names both X.bin and X.idx
     attached = {sidecar.url for file, _ in listed for sidecar in file.sidecars.values()}
     files = [file for file, by_sidecar in listed if file.url not in attached and not (by_sidecar and file.url in named)]

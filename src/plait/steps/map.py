@@ -30,8 +30,9 @@ class Map(RowWise):
 
     def __post_init__(self) -> None:
         if self.processes:
-            from plait.runtime.workers import ship
+            from plait.runtime.workers import need_posix, ship
 
+            need_posix("Pass processes=0")
             ship(self.fn)  # refuses a function that cannot be sent
 
     @cached_property

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from plait.errors import import_extra
+from plait.errors import ConfigError, import_extra
 from plait.rows.buffers import offsets_in
 from plait.tokenizers.fingerprint import PROBES, describe_json, digest
 
@@ -225,6 +225,8 @@ def from_json(json: bytes, split_specials: bool) -> HuggingFace:
 
 class Tiktoken(Backend):
     def __init__(self, encoding: Any) -> None:
+        if not hasattr(encoding, "encode_to_numpy"):
+            raise ConfigError('This tiktoken is too old. Upgrade it with: pip install "plait[tiktoken]"')
         self._encoding = encoding
         self.specials = {token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)}
 

@@ -1,0 +1,93 @@
+"""The object stores: S3, Google Cloud Storage and Azure. Their folders are only the beginnings of keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from plait.errors import import_extra
+from plait.io.failures import reply_of
+from plait.io.filesystems import Changed, Filesystem, Info, versions
+
+CONNECTIONS = 128
+
+
+class Bucket(Filesystem):
+    def behind_two_slashes(self, folder: str, listed: list[Info]) -> list[str]:
+        # They show as a folder of the folder's own name.
+        if not any(each["type"] == "directory" and each["name"].rstrip("/") == folder for each in listed):
+            return []
+        return [key for key in self._keys_after_a_slash(folder) if key.startswith(f"{folder}//")]
+
+    def _keys_after_a_slash(self, folder: str) -> list[str]:
+        return list(self.fs.find(folder, prefix="/"))
+
+
+class S3(Bucket):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import fsspec
+
+        import_extra("s3fs", "s3")
+        defaults = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        # botocore would otherwise compose its user agent and check its arguments for every request.
+        defaults |= {"user_agent": "plait", "parameter_validation": False}
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs") or {}
+        config = {**defaults, **configured, **(options.get("config_kwargs") or {})}
+        super().__init__(url, {**options, "config_kwargs": config})
+        self.fs.retries = 1
+        # Some releases of s3fs send requester_pays with only some requests.
+        self.fs.s3_additional_kwargs = {**self.fs.req_kw, **self.fs.s3_additional_kwargs}
+        self.fs.connect()
+
+    def read(self, file: Info, start: int, end: int) -> bytes:
+        """`cat_file` hides the reply's ETag, and asking for it apart would double the requests."""
+        from fsspec.asyn import sync
+
+        if not (etag := versions(file).get("ETag")):
+            return super().read(file, start, end)
+        bucket, key, version = self.fs.split_path(file["name"])
+        extra = {"VersionId": version} if version else {}
+        try:
+            reply = self.fs.call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}", **extra)
+        except OSError as error:
+            if reply_of(error).status == 416:  # it has shrunk
+                raise Changed from None
+            raise
+
+        async def body() -> bytes:
+            try:
+                if versions(reply).get("ETag", etag) != etag:
+                    raise Changed
+                return bytes(await reply["Body"].read())
+            finally:
+                reply["Body"].close()
+
+        return bytes(sync(self.fs.loop, body))
+
+
+class Azure(Bucket):
+    """adlfs leaves out what lies behind two slashes, or under the name of a blob, so this lists through its client."""
+
+    def ls(self, folder: str, commit: str | None = None) -> list[Info]:
+        return self._walk(f"{folder.rstrip('/')}/") if folder else super().ls(folder)
+
+    def _keys_after_a_slash(self, folder: str) -> list[str]:
+        return [each["name"] for each in self._walk(f"{folder}//")]
+
+    def _walk(self, prefix: str) -> list[Info]:
+        from fsspec.asyn import sync
+
+        container, _, start = prefix.partition("/")
+
+        def entry(blob: Any) -> Info:
+            marks = {key.lower(): value for key, value in (blob.get("metadata") or {}).items()}
+            if blob.get("size") is None:
+                return {"name": f"{container}/{blob.name[:-1]}", "type": "directory"}
+            kind = "directory" if "true" in (marks.get("hdi_isfolder"), marks.get("is_directory")) else "file"
+            return {"name": f"{container}/{blob.name}", "type": kind, "size": blob.size, "etag": blob.etag}
+
+        async def entries() -> list[Info]:
+            async with self.fs.service_client.get_container_client(container) as client:
+                return [entry(blob) async for blob in client.walk_blobs(start or None, include=["metadata"])]
+
+        return list(sync(self.fs.loop, entries))

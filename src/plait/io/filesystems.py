@@ -1,0 +1,210 @@
+"""fsspec's filesystems behind one interface. Each subclass makes up for what its library does otherwise."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+from plait.io.failures import reply_of
+from plait.io.file import MIB
+
+Info = Mapping[str, Any]  # fsspec's entry for a file or a folder
+
+# The keys under which filesystems give a file's version, the most reliable first: hashes, then times.
+_CONTENT_VERSIONS = ("archive", "generation", "ETag", "etag", "md5Hash", "blob_id", "xet_hash", "sha", "CRC")
+_VERSIONS = (*_CONTENT_VERSIONS, "mtime", "LastModified", "Last-Modified", "last_modified", "modify", "created")
+
+
+class Changed(LookupError):
+    """The stored file is no longer the one that was listed."""
+
+
+def versions(info: Info) -> dict[str, str]:
+    """A listing and `info` may give different keys, a time as a number or a datetime, and an ETag in quotes or not."""
+    values = {key: info[key] for key in _VERSIONS if info.get(key)}
+    values = {key: each.timestamp() if isinstance(each, datetime) else each for key, each in values.items()}
+    return {key: str(each).strip('"') for key, each in values.items()}
+
+
+class Filesystem:
+    """One connection. Paths have no protocol, and failures are the library's own exceptions."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import fsspec
+        from fsspec.asyn import AsyncFileSystem
+
+        if "::" not in url:
+            options = {"skip_instance_cache": True, "use_listings_cache": False, **options}
+        self.fs = fsspec.core.url_to_fs(url, **options)[0]
+        # A synchronous filesystem may share one socket or one file position among its calls, as ftp and tar do.
+        shared = isinstance(self.fs, AsyncFileSystem) or re.match(r"(memory|hf|hdfs|webhdfs|local)://(?!.*::)", url)
+        self._lock: AbstractContextManager[Any] = nullcontext() if shared else threading.Lock()
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Every call is made inside this."""
+        return self._lock
+
+    def _reconnect(self) -> None:
+        self.fs = type(self.fs)(**self.fs.storage_options)
+
+    def url_of(self, path: str) -> str:
+        return str(self.fs.unstrip_protocol(path))
+
+    def pin(self, path: str) -> str | None:
+        """The commit that a path means now, where a filesystem has commits. `info` and `ls` then take it."""
+        return None
+
+    def info(self, path: str, commit: str | None = None) -> Info:
+        info = self.fs.info(path)
+        # A URL may name a version of an object, which `info` leaves out of the name.
+        return {**info, "name": path} if getattr(self.fs, "version_aware", False) else dict(info)
+
+    def ls(self, folder: str, commit: str | None = None) -> list[Info]:
+        return list(self.fs.ls(folder, detail=True))
+
+    def behind_two_slashes(self, folder: str, listed: list[Info]) -> list[str]:
+        """The keys that begin with `folder//`, which no listing reaches. `listed` is the folder's own listing."""
+        return []
+
+    def read(self, file: Info, start: int, end: int) -> bytes:
+        """Bytes of a listed file, or all of them if the server ignores ranges. May raise `Changed`."""
+        try:
+            return self._range(file, start, end)
+        finally:  # a change is also the likeliest cause of a failure, such as a range past the new end
+            now = self.info(file["name"])
+            key, version = next(iter(versions(file).items()), ("", None))
+            if now["size"] != file["size"] or versions(now).get(key, version) != version:
+                raise Changed
+
+    def _range(self, file: Info, start: int, end: int) -> bytes:
+        return bytes(self.fs.cat_file(file["name"], start=start, end=end))
+
+    def read_whole(self, path: str, commit: str | None = None) -> bytes:
+        return bytes(self.fs.cat_file(path))
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Writes a file unless it exists, and says whether it did."""
+        try:
+            self.fs.pipe_file(path, data, mode="create")
+        except Exception as error:
+            status = reply_of(error).status
+            if isinstance(error, FileExistsError) or status in (409, 412):  # 409: another writer came at the same time
+                return False
+            if status != 501:
+                raise
+            if self.fs.exists(path):  # this server has no conditional writes
+                return False
+            self.fs.pipe_file(path, data)
+        return True
+
+
+class Http(Filesystem):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import fsspec
+
+        given = options.get("headers") or fsspec.config.conf.get("http", {}).get("headers") or {}
+        # A server that compresses a reply ignores its range.
+        super().__init__(url, {**options, "headers": {"Accept-Encoding": "identity", **given}})
+
+    def info(self, path: str, commit: str | None = None) -> Info:
+        """fsspec takes every URL for a file, and so a folder for its index page."""
+        try:
+            info = super().info(path)
+        except FileNotFoundError as error:  # fsspec says so of every failure, a refused connection too
+            raise error.__cause__ or error from None
+        if info.get("mimetype") == "text/html":
+            final = urlsplit(info.get("url", path))  # after redirects
+            name = final.path.rpartition("/")[2]
+            if not name or ("." not in name and not final.query and self.ls(path)):
+                return {"name": path, "type": "directory"}
+        return info
+
+    def ls(self, folder: str, commit: str | None = None) -> list[Info]:
+        """Leaves out the links of an index page that sort it, lead up, or lead elsewhere."""
+        inside = len(folder.rstrip("/")) + 1
+        return [each for each in super().ls(folder) if not re.match(r"[?#]|\.\./|\w+:", each["name"][inside:])]
+
+    def _range(self, file: Info, start: int, end: int) -> bytes:
+        data = super()._range(file, start, end)
+        if len(data) > end - start + MIB:
+            server = urlsplit(file["name"]).netloc.rpartition("@")[2]
+            warnings.warn(
+                f"The server {server} ignores ranges, so it sends a whole file for each block of it. "
+                "Download the files, and read the copies.",
+                stacklevel=1,
+            )
+        return data
+
+
+class Ftp(Filesystem):
+    def url_of(self, path: str) -> str:
+        return f"ftp://{self.fs.host}:{self.fs.port}{path}"
+
+    def info(self, path: str, commit: str | None = None) -> Info:
+        if path == "/":
+            return super().info(path)
+        for each in self.ls(os.path.dirname(path)):
+            if each["name"] == path:
+                return each
+        raise FileNotFoundError(path)
+
+    def ls(self, folder: str, commit: str | None = None) -> list[Info]:
+        if listed := super().ls(folder):
+            return listed
+        self.fs.ftp.dir(folder, lambda line: None)  # fsspec takes a refusal for an empty folder, and this raises it
+        return super().ls(folder)
+
+    def _range(self, file: Info, start: int, end: int) -> bytes:
+        try:
+            return super()._range(file, start, end)
+        except Exception:
+            self._reconnect()  # the replies that follow may answer this command
+            raise
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self._lock:
+            if self.fs.ftp.sock is None:
+                self._reconnect()
+            try:
+                yield
+            except BaseException as error:
+                if not isinstance(error, FileNotFoundError):  # the server may have closed an idle connection
+                    self.fs.ftp.close()
+                raise
+
+
+class Archive(Filesystem):
+    """tar and zip. fsspec opens an archive once, so plait opens it again when it has changed."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__(url, options)
+        self._opened = self._version()
+
+    def _version(self) -> str:
+        source = getattr(self.fs, "of", None)  # fsspec's OpenFile, unless the user gave an open file
+        if source is None or not hasattr(source, "full_name"):
+            return ""
+        source.fs.invalidate_cache()
+        info = source.fs.info(source.path)
+        return repr([info["size"], *list(versions(info).values())[:1]])
+
+    def _refresh(self) -> dict[str, str]:
+        if (now := self._version()) != self._opened:
+            self._reconnect()
+            self._opened = now
+        return {"archive": now}
+
+    def info(self, path: str, commit: str | None = None) -> Info:
+        return {**self._refresh(), **super().info(path)}
+
+    def ls(self, folder: str, commit: str | None = None) -> list[Info]:
+        version = self._refresh()
+        return [{**version, **each} for each in super().ls(folder)]

@@ -1,0 +1,57 @@
+"""A file behind fsspec, whose reads fail once the stored object is another."""
+
+from __future__ import annotations
+
+import uuid
+from functools import partial
+
+from plait.errors import DataError
+from plait.io.file import KIB, MIB, TAIL_BYTES, File
+from plait.io.filesystems import Filesystem, Info, versions
+from plait.io.remote import StorageOptions, retrying
+
+
+class RemoteFile(File):
+    remote = True
+    chunk_bytes = 8 * MIB
+
+    def __init__(self, name: str, root: str, options: StorageOptions, info: Info) -> None:
+        """`root` is any URL on the same filesystem, and `info` is the file's entry in a listing."""
+        if info.get("size") is None:
+            raise DataError(f"The server does not say how long {name} is. Download it, and read the copy.")
+        self.name = self.url = name
+        self.size, self._root, self._options = int(info["size"]), root, options
+        version = dict(list(versions(info).items())[:1], size=self.size)
+        self._info = {**version, **{key: info[key] for key in ("name", "download") if key in info}}
+        # With no version to go by, no cached catalog can be trusted.
+        self.stamp = repr(version) if len(version) > 1 else uuid.uuid4().hex
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.size)
+        if end <= offset:
+            return b""
+        if self._kept is None:
+            return self._fetch(offset, end)
+        for start, data in self._kept:
+            if start <= offset and end <= start + len(data):
+                return data[offset - start : end - start]
+        # The first two reads of a scan are the head and the tail; for a small file, both at once.
+        start, stop = (0, self.size) if self.size <= TAIL_BYTES + 16 * KIB else (offset, end)
+        data = self._fetch(start, stop)
+        if len(self._kept) < 3 and len(data) <= 2 * TAIL_BYTES:
+            self._kept.append((start, data))
+        return data[offset - start : end - start]
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        try:
+            return retrying(self._root, self._options, partial(self._request, start, end), self.name)
+        except FileNotFoundError as error:
+            raise DataError(f"{self.name} is no longer there. Restore it, or call read() again.") from error
+
+    def _request(self, start: int, end: int, filesystem: Filesystem) -> bytes:
+        data = filesystem.read(self._info, start, end)
+        if len(data) == self.size:  # a server that ignores ranges sends everything
+            return data[start:end]
+        if len(data) != end - start:
+            raise ConnectionError(f"{len(data):,} bytes came in place of {end - start:,}")
+        return data
