@@ -1,6 +1,8 @@
 PYTHON ?= python3
+PYTHON_OLDEST ?= python3.10
+PYTHON_NEWEST ?= python3.15
 
-.PHONY: demo quick test test-tokenizers lint test-install bench
+.PHONY: demo quick test test-tokenizers test-floors test-newest lint test-install bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/plait demo
@@ -15,6 +17,18 @@ quick: .venv/ready
 # transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own.
 test-tokenizers: .venv-tokenizers/ready
 	.venv-tokenizers/bin/pytest tests/tokenizers -m "not transformers"
+
+# The core: the quick tests that need no framework.
+CORE = tests/test_golden.py tests/core tests/formats tests/sources tests/steps tests/loader tests/runtime tests/prepare \
+	tests/recipe tests/tokenizers -m "not slow and not network and not transformers"
+STORAGE = tests/io/test_filesystems.py tests/io/test_hub.py tests/io/test_locks.py -m "not cloud"
+
+test-floors: .venv-floors/ready
+	.venv-floors/bin/pytest -n 2 --dist loadfile $(CORE)
+	.venv-floors/bin/pytest -n 2 $(STORAGE)
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/pytest -n 2 --dist loadfile $(CORE)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -35,6 +49,13 @@ endif
 .venv/ready: PACKAGES = -e ".[tokenizers,s3,ray]" -r requirements-dev.txt "tokenizers<1"
 .venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
 .venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" psutil
+
+CORE_TOOLS = hypothesis psutil pytest pytest-xdist
+.venv-floors/ready: override PYTHON = $(PYTHON_OLDEST)
+.venv-floors/ready: PACKAGES = -e ".[tokenizers]" $$($(PYTHON) .ci/floors.py s3 hf tiktoken) $(CORE_TOOLS) \
+	"aiobotocore[boto3]" "moto[s3]" flask flask-cors pyftpdlib universal-pathlib
+.venv-newest/ready: override PYTHON = $(PYTHON_NEWEST)
+.venv-newest/ready: PACKAGES = -e ".[tokenizers,tiktoken]" $(CORE_TOOLS)
 
 %/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $*

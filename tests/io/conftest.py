@@ -31,7 +31,7 @@ def quick_retries_on_loopback(monkeypatch):
 
 @pytest.fixture
 def place(request, tmp_path):
-    """Choose the filesystems with `pytest.mark.parametrize("place", [...], indirect=True)`."""
+    """Choose the filesystems with `places.on`."""
     kind = request.param
     opened = {
         "s3": lambda: nullcontext(places.s3_bucket(*request.getfixturevalue("server"))),

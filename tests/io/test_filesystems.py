@@ -10,6 +10,7 @@ import pytest
 from checker import column
 from support import places
 from support.files import batches, encoded, jsonl, noise, output, sample, start, state_of, write
+from support.places import on
 from upath import UPath
 
 import plait
@@ -19,10 +20,6 @@ pytestmark = pytest.mark.slow
 BUCKETS = ["s3", "gs", "az"]
 OVER_HTTP = [*BUCKETS, "hf", "http"]
 ALL = [*OVER_HTTP, "ftp", "tar", "zip", "memory"]
-
-
-def on(*kinds):
-    return pytest.mark.parametrize("place", kinds, indirect=True)
 
 
 @on(*ALL)
@@ -141,7 +138,7 @@ def test_a_upath_brings_its_storage_options(place):
 def test_caches_indexes_and_catalogs_are_written_there(place):
     place.put("d/a.jsonl", jsonl(sample(50)))
     data, root = place.read("d"), UPath(place.url(), **place.options)
-    assert list(data.cache(root / "out[1]")) == list(place.read("out[1]")) == sample(50)
+    assert list(data.cache(root / "runs/out[1]")) == list(place.read("runs/out[1]")) == sample(50)
     assert len(data.filter(lambda row: row["id"] < 7).index(root / "index")) == 7
     plait.read(root / "d").save_catalog(root / "catalog")
     assert list(plait.read(root / "d", catalog=root / "catalog")) == sample(50)

@@ -15,6 +15,7 @@ from checker import check, numbered
 
 import plait
 from plait.errors import RowError
+from plait.prepare.engines import open_engine
 from plait.runtime.workers import WorkerPool
 
 
@@ -354,3 +355,15 @@ def test_a_function_s_own_state_starts_afresh_after_a_seek():
         first = list(loader)
         loader.seek(0)
         assert list(loader) == first
+
+
+def test_on_windows_worker_processes_are_refused_with_the_way_out(monkeypatch):
+    data = numbers(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        with pytest.raises(plait.ConfigError, match=r"Windows\. Pass processes=0"):
+            data.map(dict, processes=2)
+        with pytest.raises(plait.ConfigError, match=r"Windows\. Call cache"), open_engine("local", 2):
+            pass
+        mapped = data.map(dict, processes=0)
+    assert list(mapped) == list(data)

@@ -11,6 +11,7 @@ import zipfile
 from contextlib import contextmanager
 
 import fsspec
+import pytest
 from support import clouds, hub, servers
 from support.files import write
 
@@ -123,3 +124,9 @@ def archive(kind, path):
         os.utime(write(path, archived(kind, files)), (0, next(seconds)))
 
     yield Place(f"{kind}://top", put, chain=f"::{path}")
+
+
+def on(*kinds):
+    """Runs a test with the fixture `place` on each of these filesystems."""
+    marked = [pytest.param(kind, marks=[pytest.mark.cloud] * (kind in ("gs", "az"))) for kind in kinds]
+    return pytest.mark.parametrize("place", marked, indirect=True)

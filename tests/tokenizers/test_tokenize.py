@@ -163,6 +163,12 @@ def test_a_transformers_tokenizer_keeps_its_own_rules():
     assert fingerprint(splitting) != fingerprint(GPT2)
 
 
+def test_a_tiktoken_that_is_too_old_is_refused_with_the_way_out(monkeypatch):
+    monkeypatch.delattr(tiktoken.Encoding, "encode_to_numpy")
+    with pytest.raises(plait.ConfigError, match=r"plait\[tiktoken\]"):
+        plait.from_rows({"text": ["a"]}).tokenize(tiny_tiktoken({"<|endoftext|>": 300}))
+
+
 def test_a_tiktoken_encoding_reads_special_tokens_in_documents_as_text():
     encoding = tiny_tiktoken({"<|endoftext|>": 300})
     texts = [*TEXTS, "abc"]
