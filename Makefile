@@ -51,9 +51,10 @@ endif
 .venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" psutil
 
 CORE_TOOLS = hypothesis psutil pytest pytest-xdist
+# boto3 is the release that fits aiobotocore's floor. Left to itself, pip searches for many minutes.
 .venv-floors/ready: override PYTHON = $(PYTHON_OLDEST)
 .venv-floors/ready: PACKAGES = -e ".[tokenizers]" $$($(PYTHON) .ci/floors.py s3 hf tiktoken) $(CORE_TOOLS) \
-	"aiobotocore[boto3]" "moto[s3]" flask flask-cors pyftpdlib universal-pathlib
+	boto3==1.35.16 "moto[s3]" flask flask-cors pyftpdlib universal-pathlib
 .venv-newest/ready: override PYTHON = $(PYTHON_NEWEST)
 .venv-newest/ready: PACKAGES = -e ".[tokenizers,tiktoken]" $(CORE_TOOLS)
 

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import pickle
+import tarfile
 import time
 import warnings
 
@@ -260,3 +262,15 @@ def test_a_damaged_or_missing_archive_is_an_error_at_once(kind, tmp_path):
         plait.read(f"{kind}://a.jsonl::{tmp_path / 'a'}")
     with pytest.raises(plait.DataError, match="cannot be reached"):
         plait.read(f"{kind}://a.jsonl::{write(tmp_path / 'a', 'Not an archive. ' * 100)}")
+
+
+def test_a_link_in_a_tar_is_read_or_refused_but_never_empty(tmp_path):
+    os.link(write(tmp_path / "d/1.jsonl", sample(2)), tmp_path / "d/2.jsonl")
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "d", ".")
+    url = f"tar://./{{}}::{tmp_path}/a.tar.gz".format
+    try:
+        assert list(plait.read(url("*.jsonl"))) == 2 * sample(2)
+    except plait.DataError as error:  # older releases of fsspec give no size for a link
+        assert "is a link or a device. Name the file that it stands for" in str(error)
+    assert list(plait.read(url("1.jsonl"))) == sample(2)

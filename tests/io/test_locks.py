@@ -39,14 +39,19 @@ def test_without_the_right_to_delete_another_machine_goes_on(place, step, monkey
     with pytest.warns(UserWarning, match="do not allow deleting"), pytest.raises(plait.PlaitError, match="division"):
         build(place, fail=True, step=step)
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path))
-    place.server.reset()
-    place.server.fault = lambda request: (403, "AccessDenied") if request.command == "DELETE" else None
+    place.server.requests.clear()
     with pytest.warns(UserWarning, match="do not allow deleting"):
         assert build(place, step=step) == sample(20)
     assert len([request for request in place.server.requests if ".lock" in request]) < 12  # it has not waited
     assert build(place, step=step) == sample(20)
     if step == "cache":
         assert list(place.read("out")) == sample(20)
+        with pytest.raises(plait.DataError, match="may not delete _work, delete it yourself"):
+            place.read("out", on_error="skip")
+        work = UPath(place.url("out/_work"), **place.options)
+        for name in work.fs.find(work.path):
+            place.put(name.partition("/")[2], None)
+        assert list(place.read("out", on_error="skip")) == sample(20)
 
 
 @on("s3", "gs", "az")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,16 @@ def versions(info: Info) -> dict[str, str]:
     values = {key: info[key] for key in _VERSIONS if info.get(key)}
     values = {key: each.timestamp() if isinstance(each, datetime) else each for key, each in values.items()}
     return {key: str(each).strip('"') for key, each in values.items()}
+
+
+def _forget_event_loop() -> None:
+    """A forked child lacks the thread of fsspec's event loop. From 2025.3.2 on, fsspec sees to that itself."""
+    if (asyn := sys.modules.get("fsspec.asyn")) and not hasattr(asyn, "reset_after_fork"):
+        asyn.reset_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 class Filesystem:
@@ -109,7 +120,8 @@ class Http(Filesystem):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         import fsspec
 
-        given = options.get("headers") or fsspec.config.conf.get("http", {}).get("headers") or {}
+        configured = {**fsspec.config.conf.get("http", {}), **fsspec.config.conf.get("https", {})}
+        given = {**configured, **options}.get("headers") or {}
         # A server that compresses a reply ignores its range.
         super().__init__(url, {**options, "headers": {"Accept-Encoding": "identity", **given}})
 
@@ -196,15 +208,19 @@ class Archive(Filesystem):
         info = source.fs.info(source.path)
         return repr([info["size"], *list(versions(info).values())[:1]])
 
-    def _refresh(self) -> dict[str, str]:
+    def _refresh(self) -> None:
         if (now := self._version()) != self._opened:
             self._reconnect()
             self._opened = now
-        return {"archive": now}
 
     def info(self, path: str, commit: str | None = None) -> Info:
-        return {**self._refresh(), **super().info(path)}
+        self._refresh()
+        return self._member(super().info(path))
 
     def ls(self, folder: str, commit: str | None = None) -> list[Info]:
-        version = self._refresh()
-        return [{**version, **each} for each in super().ls(folder)]
+        self._refresh()
+        return list(map(self._member, super().ls(folder)))
+
+    def _member(self, info: Info) -> Info:
+        is_unresolved = info.get("linkname") and not info["size"]  # fsspec may give a link as an empty file
+        return {**info, "archive": self._opened, "type": "link" if is_unresolved else info["type"]}

@@ -40,10 +40,10 @@ class Hub(Filesystem):
         return str(api.repo_info(place.repo_id, **asked).sha)
 
     def info(self, path: str, commit: str | None = None) -> Info:
-        return self._entries(path, commit, lambda at: [self.fs.info(at)])[0]
+        return self._entries(path, commit, lambda at: [self.fs.info(at, expand_info=False)])[0]
 
     def ls(self, folder: str, commit: str | None = None) -> list[Info]:
-        return self._entries(folder, commit, lambda at: self.fs.ls(at, detail=True))
+        return self._entries(folder, commit, lambda at: self.fs.ls(at, detail=True, expand_info=False))
 
     def _entries(self, path: str, commit: str | None, ask: Callable[[str], list[Info]]) -> list[Info]:
         with self._listing:
@@ -60,7 +60,7 @@ class Hub(Filesystem):
                     self.fs.invalidate_cache()
                 raise
         at = {"repo_type": place.repo_type, "revision": commit, "endpoint": self.fs.endpoint}
-        inside = [(each, each["name"].removeprefix(pinned)) for each in found]
+        inside = [(each, each["name"].partition(f"@{commit}")[2]) for each in found]
         return [
             {**each, "name": given + name, "download": self._hub.hf_hub_url(place.repo_id, name[1:], **at)}
             for each, name in inside

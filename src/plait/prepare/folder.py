@@ -95,7 +95,7 @@ class Folder:
         except remote.Denied:
             warnings.warn(
                 f"{self.path}/{name} is no longer needed, but the credentials do not allow deleting it. "
-                "Delete it with others when no job is writing there.",
+                "Delete it with other credentials when no job is writing there.",
                 stacklevel=1,
             )
             return False

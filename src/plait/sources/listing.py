@@ -153,7 +153,10 @@ def _check_caches(store: Store, path: str, files: Iterable[str]) -> None:
         )
     for folder in sorted(caches):
         if store.stat(os.path.join(folder, "_work")):
-            raise DataError(f"The cache {folder} is unfinished. Run the cache() or `plait prepare` that began it.")
+            raise DataError(
+                f"The cache {folder} is unfinished. Run the cache() or `plait prepare` that began it. "
+                "If that ends well but may not delete _work, delete it yourself."
+            )
 
 
 def _glob(store: Store, pattern: str) -> list[Node]:
