@@ -18,7 +18,7 @@ class Hub(Filesystem):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._hub = import_extra("huggingface_hub", "hf")
-        super().__init__(url, options)
+        super().__init__(url, {"use_listings_cache": True, **options})
         self._listing = threading.Lock()  # so that a folder is listed once, however many threads ask
 
     def pin(self, path: str) -> str | None:
@@ -40,10 +40,20 @@ class Hub(Filesystem):
         return str(api.repo_info(place.repo_id, **asked).sha)
 
     def info(self, path: str, commit: str | None = None) -> Info:
-        return self._entries(path, commit, lambda at: [self.fs.info(at, expand_info=False)])[0]
+        def in_parent(at: str) -> list[Info]:  # older releases' `info` makes a request for each file
+            if commit is None or at.endswith(f"@{commit}"):
+                return [self.fs.info(at, expand_info=False)]
+            return [each for each in self._list(at.rpartition("/")[0]) if each["name"] == at]
+
+        for entry in self._entries(path, commit, in_parent):
+            return entry
+        raise FileNotFoundError(path)
 
     def ls(self, folder: str, commit: str | None = None) -> list[Info]:
-        return self._entries(folder, commit, lambda at: self.fs.ls(at, detail=True, expand_info=False))
+        return self._entries(folder, commit, self._list)
+
+    def _list(self, folder: str) -> list[Info]:
+        return list(self.fs.ls(folder, detail=True, expand_info=False))
 
     def _entries(self, path: str, commit: str | None, ask: Callable[[str], list[Info]]) -> list[Info]:
         with self._listing:
@@ -52,9 +62,9 @@ class Hub(Filesystem):
                 return ask(path)
             place = self.fs.resolve_path(path)
             given = path.rstrip("/").removesuffix(place.path_in_repo).rstrip("/")
-            pinned = f"{given.partition('@')[0]}@{commit}"
+            pinned = f"{given.partition('@')[0].removeprefix('models/')}@{commit}"
             try:
-                found = ask(f"{pinned}/{place.path_in_repo}")
+                found = ask(f"{pinned}/{place.path_in_repo}".rstrip("/"))
             except Exception as error:
                 if not isinstance(error, FileNotFoundError):  # older releases keep the pages that came before it
                     self.fs.invalidate_cache()
