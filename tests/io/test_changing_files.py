@@ -4,9 +4,10 @@ import gc
 import os
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pytest
-from support.files import sample, write
+from support.files import encoded, sample, write
 
 import plait
 
@@ -45,3 +46,32 @@ def test_a_file_that_is_replaced_just_as_it_is_opened_is_not_read(tmp_path, monk
     monkeypatch.setattr(pa, "OSFile", replaced_first)
     with pytest.raises(plait.DataError, match=r"a\.parquet has changed"):
         list(dataset)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("count", [100, 40_000])
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_a_file_that_is_replaced_with_the_same_size_and_time_is_not_read(tmp_path, kind, count, in_place):
+    numbers = np.arange(count)
+    old, new = (encoded(pa.table({"n": each}), kind, count) for each in (numbers, numbers[::-1]))
+    new = new if kind == "arrow" else old.replace(b"parquet-cpp", b"PARQUET-CPP")  # compression would change the size
+    path = write(tmp_path / f"a.{kind}", old)
+    dataset, status = plait.read(path), path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # the filesystem's clock ticks slowly
+        written = write(path if in_place else tmp_path / "new", new)
+        os.utime(written, ns=(status.st_atime_ns, status.st_mtime_ns))
+        written.replace(path)
+    assert path.stat().st_size == status.st_size
+    for _ in range(2):
+        with pytest.raises(plait.DataError, match=rf"a\.{kind} has changed"):
+            dataset.head(1)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_a_change_of_permissions_or_links_is_no_change(tmp_path, kind):
+    dataset = plait.read(path := write(tmp_path / f"a.{kind}", sample(30), block=10))
+    listed = path.stat().st_ctime_ns
+    os.link(path, tmp_path / "backup")
+    while path.stat().st_ctime_ns == listed:
+        path.chmod(0o444)
+    assert list(dataset) == sample(30)

@@ -126,3 +126,18 @@ def test_a_rate_limit_that_stays_is_an_error(hub, monkeypatch):
     ):
         list(data)
     assert {int(wait) for wait in waits} == {300}
+
+
+def test_a_split_of_a_repository_is_chosen_and_no_other_is_fetched(hub):
+    shards = {"train-00000-of-00002": sample(2), "train-00001-of-00002": sample(2, 2), "test-00000-of-00001": sample(1)}
+    files = {f"data/{name}.parquet": encoded(rows, "parquet") for name, rows in shards.items()}
+    commit = hub.commit("me/pets", {**files, "README.md": b"Pets", ".gitattributes": b"*.parquet filter=lfs"})
+    for url in URL, f"{URL}/", f"{URL}@{commit}", f"{URL}/data":
+        with pytest.raises(plait.ConfigError, match="holds the splits test, train"):
+            hub.read(url)
+        assert list(plait.read(url, split="train", storage_options=hub.options)) == sample(4)
+    assert not [request for request in hub.requests if "test-00000" in request]
+    hub.commit("me/test-set", {"train.jsonl": jsonl(sample(3)), "dev.jsonl": jsonl(sample(1))}, "refs/pr/3")
+    for path in "", "/*.jsonl":
+        url = f"hf://datasets/me/test-set@refs/pr/3{path}"
+        assert list(plait.read(url, split="validation", storage_options=hub.options)) == sample(1)

@@ -26,12 +26,13 @@ from plait.sources.tokens_opening import open_tokens
 from plait.steps.read import Read
 
 
-def summary_of(paths: list[str], format: str | None, rows: int, **token_options: Any) -> dict[str, Any]:
-    """`token_options` are arguments of `read_tokens`, or None."""
+def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_options: Any) -> dict[str, Any]:
+    """`options` are arguments of `read`. `token_options` are those of `read_tokens`, or None."""
     given = [name for name, value in token_options.items() if value is not None]
-    if given and format:
-        raise ConfigError(f"--{given[0]} is for token files, which have no --format. Leave one out.")
-    source = open_tokens(paths, **token_options) if given else _open(paths, format)
+    if given and options:
+        other = next(iter(options)).replace("_", "-")
+        raise ConfigError(f"--{given[0]} is for token files, which have no --{other}. Leave one out.")
+    source = open_tokens(paths, **token_options) if given else _open(paths, options)
     tokens = {}
     if source.block_tokens is not None:
         tokens = {"tokens": int(source.block_tokens.sum()), "dropped_tokens": source.losses.get("dropped_tokens", 0)}
@@ -78,16 +79,16 @@ def index_summary(paths: list[str]) -> dict[str, Any] | None:
     }
 
 
-def _open(paths: list[str], format: str | None) -> FileSource | TokenSource:
+def _open(paths: list[str], options: dict[str, Any]) -> FileSource | TokenSource:
     """What `read` gives, unless it fails or skips records and the files are named like token files."""
     try:
         with warnings.catch_warnings(record=True) as warned:
-            source = open_files(paths, format=format, on_error="skip")
+            source = open_files(paths, **options, on_error="skip")
     except PlaitError:
-        if not _are_tokens(paths, format):
+        if options or not _are_tokens(paths):
             raise
         return open_tokens(paths)
-    if source.skipped and _are_tokens(paths, format):
+    if source.skipped and not options and _are_tokens(paths):
         return open_tokens(paths)
     for each in warned:
         if each.category is not SkippedRecordsWarning:  # the advice reports those
@@ -95,9 +96,9 @@ def _open(paths: list[str], format: str | None) -> FileSource | TokenSource:
     return source
 
 
-def _are_tokens(paths: list[str], format: str | None) -> bool:
+def _are_tokens(paths: list[str]) -> bool:
     with suppress(ConfigError):
-        return all(may_hold_tokens(file, format) for file in list_token_files(paths, None))
+        return all(may_hold_tokens(file, None) for file in list_token_files(paths, None))
     return False
 
 
@@ -121,7 +122,7 @@ def _advice(source: FileSource) -> list[str]:
     if bad := next(source.bad_records(), None):
         advice.append(
             f'{counted(source.skipped, "bad record")} will stop `read` unless on_error is "skip". The first is '
-            f"{bad.place}: {bad.cause}. `plait verify` lists them all."
+            f"{bad.place}: {bad.cause}. `plait verify` lists them all. {bad.advice}".rstrip()
         )
     if compressed:
         advice.append(

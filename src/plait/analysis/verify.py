@@ -145,9 +145,12 @@ def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
     if lenient.opener.built_in != "read":
         return []
     paths = listing.path_list("path", arguments["paths"])
-    for file in listing.list_files(paths, arguments.get("storage_options") or {}, arguments.get("format")):
+    storage_options = arguments.get("storage_options") or {}
+    for file in listing.list_files(paths, storage_options, arguments.get("format"), arguments.get("split")):
         try:
-            first = lenient.opener.function(**{**arguments, "paths": file.name, "columns": None, "catalog": None})
+            first = lenient.opener.function(
+                **{**arguments, "paths": file.name, "columns": None, "split": None, "catalog": None}
+            )
         except DataError as error:
             faults.append(Fault(asked.name, str(error)))
         else:

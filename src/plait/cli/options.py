@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -41,6 +42,27 @@ def _steps(text: str) -> range:
     return range(int(found[1]), last + 1)
 
 
+def _mapping(text: str) -> dict[str, Any]:
+    import yaml
+
+    with suppress(yaml.YAMLError):
+        if isinstance(value := yaml.safe_load(text), dict):
+            return value
+    raise typer.BadParameter(f"""{text!r} is not a JSON object such as '{{"encoding": "cp1252"}}'.""")
+
+
+def read_options(split: str | None, format: str | None, format_options: str | None) -> dict[str, Any]:
+    """The arguments of `read` that were given."""
+    options = None if format_options is None else _mapping(format_options)
+    arguments = {"split": split, "format": format, "format_options": options}
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+SplitName = Annotated[str | None, typer.Option(metavar="NAME", help="One split of a folder, such as train.")]
+FormatName = Annotated[str | None, typer.Option(help="The format, where it cannot be told.")]
+FormatOptions = Annotated[
+    str | None, typer.Option(metavar="JSON", help="""What a file cannot say, such as '{"encoding": "cp1252"}'.""")
+]
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Imports = Annotated[

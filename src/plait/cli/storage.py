@@ -12,7 +12,18 @@ import typer
 
 from plait.analysis.inspect import index_summary, summary_of
 from plait.analysis.wording import byte_size, clipped, counted
-from plait.cli.options import EngineName, Imports, Json, RecipePath, WorkerCount, import_code
+from plait.cli.options import (
+    EngineName,
+    FormatName,
+    FormatOptions,
+    Imports,
+    Json,
+    RecipePath,
+    SplitName,
+    WorkerCount,
+    import_code,
+    read_options,
+)
 from plait.cli.terminal import emit, say, table, warn
 from plait.errors import ConfigError, DroppedRowsWarning, one_of
 from plait.io import disk_cache
@@ -27,7 +38,9 @@ _FILES_SHOWN = 10
 
 def inspect(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, globs or URLs.")],
-    format: Annotated[str | None, typer.Option(help="The format, where it cannot be told.")] = None,
+    split: SplitName = None,
+    format: FormatName = None,
+    format_options: FormatOptions = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
     dtype: Annotated[str | None, typer.Option(help="For token files that do not state it, such as uint16.")] = None,
     eos: Annotated[int | None, typer.Option(help="For token files: the token after each document.")] = None,
@@ -38,10 +51,11 @@ def inspect(
 ) -> None:
     """Show the format, files, schema, blocks and first rows of some data, and what will make it slow."""
     import_code(imports)
-    as_data = any(each is not None for each in (format, dtype, eos, bos, length))
+    options = read_options(split, format, format_options)
+    as_data = options or any(each is not None for each in (dtype, eos, bos, length))
     if not as_data and (summary := index_summary(paths)):
         return emit(summary) if as_json else _show_index(summary)
-    summary = summary_of(paths, format, rows, dtype=dtype, eos=eos, bos=bos, length=length)
+    summary = summary_of(paths, options, rows, dtype=dtype, eos=eos, bos=bos, length=length)
     if as_json:
         return emit(summary)
     files = summary["files"]
@@ -80,6 +94,9 @@ def index(
         str | None,
         typer.Option("--out", metavar="PATH", help="The file to save the catalog as; for a recipe, a folder."),
     ] = None,
+    split: SplitName = None,
+    format: FormatName = None,
+    format_options: FormatOptions = None,
     engine: EngineName = "local",
     workers: WorkerCount = None,
     imports: Imports = None,
@@ -96,7 +113,11 @@ def index(
     modules = import_code(imports)
     is_recipe = len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml"))
     recipe = read_recipe(Path(paths[0])) if is_recipe else None
-    wanted = _to_scan(recipe, out, engine) if recipe else {"data": ("read", {"paths": paths, "catalog": out})}
+    options = read_options(split, format, format_options)
+    for key in options if recipe else ():
+        raise ConfigError(f"--{key.replace('_', '-')} is for files. In a recipe, give the source a `{key}`.")
+    files = {"paths": paths, "catalog": out, **options}
+    wanted = _to_scan(recipe, out, engine) if recipe else {"data": ("read", files)}
     sources: dict[str, dict[str, Any]] = {}
     with _engine(engine, workers, modules) as opened:
         for name, (opener, arguments) in wanted.items():

@@ -34,11 +34,20 @@ class Arrow(FileFormat):
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
         details: dict[str, Any] = {}
         try:
-            if file.read(0, len(MAGIC)) == MAGIC:
-                schema, messages, details["dictionaries"] = _file_messages(file)
-                details["batches"] = [each.offset for each in messages] if details["dictionaries"] else []
+            if (start := file.read(0, len(MAGIC))) == MAGIC:
+                schema, messages, footer = _file_messages(file)
+                details["dictionaries"] = bool(_blocks(footer, 2))
+                details["big_endian"] = _is_big_endian(footer.follow(footer.field(1)))
+                needs_reader = details["dictionaries"] or details["big_endian"]
+                details["batches"] = [each.offset for each in messages] if needs_reader else []
+            elif start.startswith(b"FEA1"):
+                raise DataError(
+                    f"{file.name} is in version 1 of Feather, which is not Arrow. Save it again with "
+                    "pyarrow.feather.write_feather(pyarrow.feather.read_table(old), new)."
+                )
             else:
                 schema, messages = _stream_messages(file)
+                details["big_endian"] = _is_big_endian(messages[0].header)
                 details["schema"] = messages[0].length
                 details["dictionaries"] = [
                     [each.offset, each.length, each.header.number(0, "q"), each.header.number(2, "b")]
@@ -57,7 +66,7 @@ class Arrow(FileFormat):
         return FileLayout(sampled_digest(file, headers), FileLayout.pack(units), serialized, details=details)
 
     def is_zero_copy(self, layout: FileLayout) -> bool:
-        return not (layout.details["compressed"] or layout.details["dictionaries"])
+        return not any(map(layout.details.get, ("compressed", "dictionaries", "big_endian")))
 
     def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         stored, details = read_schema(layout.schema), layout.details
@@ -96,6 +105,11 @@ def _rows(batch: FlatTable) -> int:
     return rows
 
 
+def _is_big_endian(schema: FlatTable) -> bool:
+    """Only pyarrow's readers of whole files and streams swap the bytes of such batches."""
+    return schema.number(0, "h") == 1
+
+
 def _framing(data: bytes) -> tuple[int, int]:
     """Where a message's flatbuffer starts and ends. Files from before Arrow 0.15 lack the continuation."""
     start = 8 if data.startswith(CONTINUATION) else 4
@@ -119,7 +133,7 @@ def _blocks(footer: FlatTable, number: int) -> list[tuple[int, int, int]]:
     return list(struct.iter_unpack("<qi4xq", footer.data[start : start + 24 * footer.unpack("I", start - 4)]))
 
 
-def _file_messages(file: File) -> tuple[pa.Schema, list[_Message], bool]:
+def _file_messages(file: File) -> tuple[pa.Schema, list[_Message], FlatTable]:
     tail = file.tail()
     length = int.from_bytes(tail[-10:-6], "little") + 10
     if not tail.endswith(MAGIC) or length > file.size - 8:
@@ -132,7 +146,7 @@ def _file_messages(file: File) -> tuple[pa.Schema, list[_Message], bool]:
         raise EOFError
     headers = read_ranges(file, [(offset, header) for offset, header, _ in blocks])
     messages = [_message(block[0], data, file.size) for block, data in zip(blocks, headers, strict=True)]
-    return schema, messages, bool(_blocks(footer, 2))
+    return schema, messages, footer
 
 
 def _stream_messages(file: File) -> tuple[pa.Schema, list[_Message]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
+from plait.formats import options as advised
 from plait.formats.inference import InferredType
 from plait.io.file import MIB, File
 from plait.order.hashing import Ints
@@ -23,6 +25,7 @@ class Format(ABC):
     name: str  # what `format=` calls it
     suffixes: tuple[str, ...] = ()  # with the dot
     magic: tuple[bytes, ...] = ()  # how its files begin, if they have a signature
+    option_names: tuple[str, ...] = ()  # the keys that `format_options` may have; `read` gets those given as keywords
 
     @abstractmethod
     def read(self, file: BinaryIO) -> Iterable[pa.RecordBatch | pa.Table]:
@@ -59,8 +62,30 @@ class BadRecord(msgspec.Struct, array_like=True):
     line: int
     cause: str
 
+    def advice(self) -> str:
+        """What to do if the record is sound and the file is misread, in which case skipping would lose good rows."""
+        causes = _ADVICE if self.row else {**_ADVICE, **_ADVICE_AT_START}
+        return next((advice for pattern, advice in causes.items() if re.match(pattern, self.cause)), "")
+
     def error(self, file: str) -> DataError:
-        return DataError(f'{file}, line {self.line}: {self.cause}. Fix it, or pass on_error="skip".')
+        fix = f"{advice} If only this record is wrong, fix" if (advice := self.advice()) else "Fix"
+        return DataError(f'{file}, line {self.line}: {self.cause}. {fix} it, or pass on_error="skip".')
+
+
+# By how a cause begins. Catalogs store causes alone.
+_ADVICE = {
+    r"byte .* is not valid UTF-8": advised.OTHER_ENCODING,
+    r"(a|the line ends inside a|the table has .*, with a) quoted cell": advised.PLAIN_QUOTES,
+    r"the cell ": 'If the column has other such cells, give it the type "string".',
+}
+_ADVICE_AT_START = {
+    r"the table has ": advised.OTHER_SEPARATOR,
+    r"the row repeats the names": 'If the file has a header, leave "names" out.',
+    r"a row must be a JSON object": 'If all rows are like it, save each as an object, such as {"text": ...}.',
+    r"the line ends inside an object": (
+        f"If the file is one object, name the key that holds the rows, as in {advised.written(field='data')}."
+    ),
+}
 
 
 class FileLayout(msgspec.Struct, omit_defaults=True):
@@ -73,6 +98,7 @@ class FileLayout(msgspec.Struct, omit_defaults=True):
     bad_records: list[BadRecord] = msgspec.field(default_factory=list, name="flaws")
     details: dict[str, Any] = {}  # whatever else the format needs in order to decode
     format_options: dict[str, Any] = {}  # those of the scan, which plait fills in
+    warning: str = ""  # how the file may have been misread; each `read` repeats it after the file's name
 
     @staticmethod
     def pack(units: Iterable[Unit]) -> bytes:

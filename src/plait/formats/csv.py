@@ -1,17 +1,20 @@
-"""CSV and TSV. A column is a number only if writing the number gives back the cell."""
+"""CSV and TSV. Unless it is given a type, a column is a number only if writing the number gives back the cell."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
+from plait.formats import options as given
 from plait.formats.base import FileLayout, ScanOptions
-from plait.formats.dialect import sniff
-from plait.formats.inference import InferredType, integers
+from plait.formats.dialect import Given, sniff
+from plait.formats.inference import CELL_TYPES, InferredType, integers
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
 from plait.io.file import File
 from plait.order.hashing import Ints
@@ -31,23 +34,32 @@ def _quoted(separator: str) -> re.Pattern[bytes]:
 
 
 class Csv(TextFormat):
+    option_names = ("names", "separator", "quoting", "types", "encoding")
+
     def __init__(self, name: str, separator: str, suffixes: tuple[str, ...]) -> None:
         self.name, self.separator, self.suffixes = name, separator, suffixes
 
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
+        chosen = options.format_options
+        quoting, types = given.quoting(chosen), given.types(chosen)
+        said = Given(options.format is not None, given.separator(chosen), given.names(chosen), quoting is not False)
         try:
-            dialect = sniff(file.head(), self.separator, insist=options.format is not None)
+            dialect = sniff(file.head(), self.separator, said)
         except ValueError as error:
             raise DataError(f"{file.name}: {error}") from None
         names = [name or f"column_{number}" for number, name in enumerate(dialect.names, 1)]
-        details = {**dialect._asdict(), "names": names, "quotes": True}
+        details = {**dialect._asdict(), "names": names, "quotes": said.quotes, "types": types}
+        # Tables with tabs or bars often have quotes as plain characters. Those with commas or semicolons seldom do.
+        details |= {"has_header": not said.names, "quotes_in_doubt": quoting is None and dialect.separator not in ",;"}
         try:
             layout = self.scan_from(file, details, options)
         except _Unquoted:
-            layout = self.scan_from(file, {**details, "quotes": False}, options)
+            layout = self.scan_from(file, {**details, "quotes": False, "warning": dialect.warning}, options)
+        layout.warning = layout.details.pop("warning")
         found = layout.inferred.children if layout.inferred else {}
         # A file with no rows still has its columns; a separator at the end of each line makes none.
         children = {name: found.get(name, InferredType(cell=True)) for name in names}
+        children |= {name: InferredType(types[name], dialect.line, cell=True) for name in names if name in types}
         kept = {name: child for name, child in children.items() if name in dialect.names or child.kind != "null"}
         layout.inferred = InferredType("struct", dialect.line, kept)
         return layout
@@ -61,10 +73,10 @@ class Csv(TextFormat):
 
     def finish(self, rest: bytes, details: Details) -> None:
         if details["quotes"] and any(not cell[1] for cell in _quoted(details["separator"]).finditer(rest)):
-            if details["separator"] == "\t":
+            if details["separator"] == "\t" and details["quotes_in_doubt"]:
                 raise _Unquoted
             if b"\n" in rest.rstrip():  # skipping it would lose an unknown number of rows
-                raise ValueError("a quote opens here and never closes. Fix it.")
+                raise ValueError(f"a quote opens here and never closes. {given.PLAIN_QUOTES} If not, fix it.")
 
     def record_lines(self, records: Records) -> tuple[Ints, int]:
         breaks = positions(records.data, LF)
@@ -75,6 +87,10 @@ class Csv(TextFormat):
 
     def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
         faults = _faults(records, details) | records.encoding_faults()
+        if details["quotes"] and details["quotes_in_doubt"] and not details["warning"]:
+            details["warning"] = _warning_of_joined_lines(records, lines, details)
+        if details["types"]:
+            faults |= self._type_faults(records, details, faults)
         good = np.ones(len(lines), bool)
         good[list(faults)] = False
         if not good.any():
@@ -83,6 +99,24 @@ class Csv(TextFormat):
         table = self.parse(records.only(good).data if faults else records.data, details, texts)
         line = int(lines[good][0])
         return InferredType("struct", line, {name: _infer(table[name], line) for name in texts.names}), faults
+
+    def _type_faults(self, records: Records, details: Details, known: Container[int]) -> dict[int, str]:
+        """The records, other than those `known` to be bad, with a cell that cannot have its column's given type."""
+        types = {name: dtype for name, dtype in details["types"].items() if name in details["names"]}
+
+        def fits(data: bytes | memoryview, names: Iterable[str]) -> bool:
+            with suppress(pa.ArrowInvalid):
+                self.parse(data, details, pa.schema({name: CELL_TYPES[types[name]] for name in names}))
+                return True
+            return False
+
+        faults = {}
+        for index in () if fits(records.data, types) else range(len(records.ends)):
+            if index not in known and not fits(record := records.record(index), types):
+                name = next(name for name in types if not fits(record, [name]))
+                cell = self.parse(record, details, pa.schema({name: pa.string()}))[name][0].as_py()
+                faults[index] = f"the cell {cell!r:.40} in column {name!r} is not of type {types[name]}"
+        return faults
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         from pyarrow import csv
@@ -113,24 +147,41 @@ def _faults(records: Records, details: Details) -> dict[int, str]:
 
     counts = np.bincount(outside(ord(separator))[1], minlength=len(records.ends)) + 1
     for index in np.flatnonzero(counts != width).tolist():
-        faults[index] = f"the header has {width} cells but this row has {counts[index]}"
+        spans = ", with a quoted cell that spans lines" * (b"\n" in records.record(index).rstrip())
+        faults[index] = f"the table has {width} columns but this row has {counts[index]}{spans}"
     header, lengths = details["header"].encode(), records.ends - records.starts
     for index in np.flatnonzero((lengths >= len(header)) & (lengths <= len(header) + 5) & (width > 1)).tolist():
         if records.record(index).removeprefix(BOM).rstrip(b"\r\n") == header:
-            faults[index] = "the row repeats the header, as if several files had been joined"
+            what = "header, as if several files had been joined" if details["has_header"] else "names that were given"
+            faults[index] = f"the row repeats the {what}"
     after = np.append(records.codes, LF)
     where, owners = outside(ord("\r"))
     for index in owners[~np.isin(after[where + 1], list(b"\r\n"))].tolist():
         faults[index] = "a cell holds a carriage return but is not quoted"
     closes = edges[1::2]
     broken = closes[~np.isin(after[closes], list(b"\r\n" + separator.encode()))]
-    if len(broken) and separator == "\t":
+    if len(broken) and separator == "\t" and details["quotes_in_doubt"]:
         raise _Unquoted
     for index in records.ends.searchsorted(broken, "right").tolist():
         faults[index] = 'a quoted cell goes on after its closing quote (write a quote inside one as "")'
     if cells and not cells[-1][1]:
         faults[len(records.ends) - 1] = "the line ends inside a quoted cell"
     return faults
+
+
+def _warning_of_joined_lines(records: Records, lines: Ints, details: Details) -> str:
+    """Two stray quotes make one cell of all the rows between them."""
+    if b'"' not in bytes(records.data):
+        return ""
+    breaks = np.bincount(records.ends.searchsorted(positions(records.data, LF), "right"), minlength=len(lines))
+    for index in np.flatnonzero(breaks + (records.codes[records.ends - 1] != LF) > 1).tolist():
+        parts = [part for part in records.record(index).split(b"\n") if part.strip()]
+        if all(part.count(details["separator"].encode()) == len(details["names"]) - 1 for part in parts):
+            return (
+                f"has quotes that join {len(parts):,} lines into one row at line {lines[index]}, though each is as "
+                f"wide as a row. {given.PLAIN_QUOTES} If not, pass {given.written(quoting=True)}."
+            )
+    return ""
 
 
 def _infer(column: pa.ChunkedArray, line: int) -> InferredType:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+
+import pyarrow as pa
 
 from plait.errors import DataError
+from plait.formats import options as given
 from plait.formats import unpack
-from plait.formats.base import FileFormat
+from plait.formats.base import FileFormat, ScanOptions
 from plait.formats.dialect import looks_like_table
 from plait.formats.jsonl import SPACE, load
 from plait.formats.records import BOM
@@ -20,12 +24,13 @@ _FOREIGN = re.compile(
 )
 
 
-def detect(file: File, named: FileFormat | None, forced: bool, registered: Formats) -> tuple[FileFormat, File]:
+def detect(file: File, named: FileFormat | None, options: ScanOptions, registered: Formats) -> tuple[FileFormat, File]:
     """A file's format, and the file as that format is to see it.
 
-    `named` is the format that `format=` gives if `forced`, and else the one that the suffix gives. Signatures and
-    clear JSON outweigh a built-in suffix, and any suffix outweighs guesses.
+    `named` is the format that `format=` gives, and else the one that the suffix gives. Signatures and clear JSON
+    outweigh a built-in suffix, and any suffix outweighs guesses.
     """
+    forced = options.format is not None
     binary = named if named and not named.is_text and (forced or not named.may_be_text) else None
     has_suffix = binary and base_name(file.url).lower().endswith(binary.suffixes)
     if binary and binary.end_magic and has_suffix and file.tail().endswith(binary.end_magic):
@@ -41,13 +46,16 @@ def detect(file: File, named: FileFormat | None, forced: bool, registered: Forma
     if binary and not signed and (forced or binary.provider != "built-in" or not binary.magic):
         return binary, data
 
-    text = unpack.as_plain_text(data)
+    is_plugin = any(each and each.may_be_text for each in (named, signed))  # its options are its own
+    text = unpack.as_plain_text(data, None if is_plugin else given.encoding(options.format_options))
     if not forced and text is not data:
         signed = _by_signature(text.head(), named, registered)
     if signed:
         return signed, text
     if named and (named.provider != "built-in" or (forced and named.name not in ("json", "jsonl"))):
         return named, text
+    if "field" in options.format_options and (not named or named.name in ("json", "jsonl")):
+        return BUILT_IN["json"], text
     format = _by_text(text, named, forced, registered)
     return format, text if format.is_text else data
 
@@ -73,9 +81,12 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
     if _FOREIGN.match(head) or (head.count(b"\0") * 10 > len(head) * (1 if named else 0) and head[:1] != b"{"):
         if named and not named.is_text:
             return named
+        if not named and _is_arrow(head):
+            return BUILT_IN["arrow"]
         raise DataError(
-            f"{file.name} is not in a format that plait knows ({', '.join({**BUILT_IN, **registered})}; text in UTF-8, "
-            "or in UTF-16 with a byte-order mark). Convert it, leave it out with a glob, or use register_format()."
+            f"{file.name} is not in a format that plait knows ({', '.join({**BUILT_IN, **registered})}). Convert it, "
+            "leave it out with a glob, or use register_format(). If it is UTF-16 text without a byte-order mark, "
+            f"pass {given.written(encoding='utf-16-le')}."
         )
     text = head.removeprefix(BOM).lstrip(SPACE)
     json_named = named is not None and named.name in ("json", "jsonl")
@@ -84,10 +95,7 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
     if _has_objects(text, cut=len(head) >= HEAD_BYTES):
         return BUILT_IN["jsonl"]
     if json_named and re.match(rb'\{[ \t]*\r?\n\s*"', text):
-        raise DataError(
-            f"{file.name} is a JSON object that spans several lines. Save the rows as an array of objects, "
-            "or as one object a line."
-        )
+        return BUILT_IN["json"]  # which says what to do with an object
     if named and named.is_text and not json_named:
         return named
     if not forced and not text.startswith((b"{", b"[")) and looks_like_table(head):
@@ -95,6 +103,13 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
     if json_named:
         return BUILT_IN["json" if text.startswith(b"[") and named is BUILT_IN["json"] else "jsonl"]
     return named or BUILT_IN["text"]
+
+
+def _is_arrow(head: bytes) -> bool:
+    """Streams from before Arrow 0.15 have no signature."""
+    with suppress(pa.ArrowException, OSError, EOFError):
+        return pa.ipc.read_schema(pa.py_buffer(head)) is not None
+    return False
 
 
 def _has_objects(text: bytes, cut: bool) -> bool:

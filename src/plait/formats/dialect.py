@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from plait.formats.options import OTHER_ENCODING, written
 from plait.formats.records import BOM
 from plait.io.file import HEAD_BYTES
 
@@ -23,6 +24,16 @@ class Dialect(NamedTuple):
     header: str  # as written; of one with quoted line breaks, the last line
     offset: int  # of the first record
     line: int
+    warning: str = ""
+
+
+class Given(NamedTuple):
+    """What the user has said of a table."""
+
+    format: bool  # whether `format=` names it
+    separator: str | None
+    names: list[str] | None
+    quotes: bool
 
 
 class _Row(NamedTuple):
@@ -57,6 +68,18 @@ class _Reading(NamedTuple):
         """Whether the title could as well be a column's name."""
         return bool(self.titles and len(cells := self.titles[0].cells) == 1 and re.fullmatch("[a-z_]+", cells[0]))
 
+    def has_doubtful_title(self, usual: str) -> bool:
+        """Whether the file is as good a table of one column under the usual separator, with the title as its header."""
+        if self.separator == usual or len(self.titles) != 1 or len(self.titles[0].cells) > 1:
+            return False
+        rows = [*self.titles, self.header, *self.rows]
+        columns = zip(*(row.cells for row in self.rows), strict=False)
+        return (
+            self.header.last_line == self.titles[0].last_line + 1
+            and not any(usual in cell for row in rows for cell in row.cells)
+            and not any(any(cells) and all(map(_NUMBER.fullmatch, filter(None, cells))) for cells in columns)
+        )
+
     @property
     def is_table(self) -> bool:
         """Several columns. A title is believed only above a header that looks like one and fits the rows."""
@@ -69,32 +92,48 @@ class _Reading(NamedTuple):
 
 def looks_like_table(head: bytes) -> bool:
     """It asks for strong evidence, since prose has commas too."""
-    readings = (_read(_lines(head), separator, 0) for separator in SEPARATORS)
+    readings = (_read(_lines(head), separator, 0, True) for separator in SEPARATORS)
     tables = (each for each in readings if each and each.is_table and each.rows and not each.titles)
     return any(each.fit >= 0.9 and each.header.has_names for each in tables)
 
 
-def sniff(head: bytes, usual: str, insist: bool) -> Dialect:
-    """Raises ValueError on an ambiguity. With `insist` it takes the plainest reading where there is one."""
+def sniff(head: bytes, usual: str, given: Given) -> Dialect:
+    """Raises ValueError on an ambiguity. With `format=` it takes the plainest reading where there is one."""
     lines = _lines(head)
     declared = _SEP_LINE.fullmatch(lines[0].removeprefix(BOM)) if lines else None
-    separators = declared[1].decode() if declared else usual + SEPARATORS.replace(usual, "")
-    readings = [each for separator in separators if (each := _read(lines, separator, bool(declared)))]
+    separators = given.separator or (declared[1].decode() if declared else usual + SEPARATORS.replace(usual, ""))
+    if given.names:
+        return _without_header(head, separators, bool(declared), given.names, given.quotes)
+    readings = [each for separator in separators if (each := _read(lines, separator, bool(declared), given.quotes))]
     if not readings:
         if len(head) >= HEAD_BYTES:
             raise ValueError(f"it has no header row in its first {HEAD_BYTES:,} bytes.")
         return Dialect(usual, [], "", len(head), len(lines) + 1)
-    chosen = _choose(readings, insist)
+    chosen = _choose(readings, given)
     line = chosen.header.last_line
     if _STRAY.search(lines[line - 1]):
         raise ValueError(f"its header on line {line} holds a NUL or a carriage return. Remove it.")
     _check_header(chosen)
-    if not insist and (doubt := _doubt(chosen)):
-        format = "tsv" if chosen.separator == "\t" else "csv"
-        raise ValueError(f'{doubt}, or pass format="{format}" to read the file as it stands.')
+    if not given.format and (doubt := _doubt(chosen, usual, given)):
+        raise ValueError(doubt)
+    warning = ""
+    if chosen.has_doubtful_title(separators[0]):
+        warning = f"is read without line {line - 1}, which {_title_or_header(chosen, usual)}"
+    elif _has_no_header(chosen):
+        warning = f"is read with line {line} as its header, but that looks like data. {_naming(chosen)}"
     names = [cell.strip() for cell in chosen.header.cells]
     header = lines[line - 1].removeprefix(BOM).rstrip(b"\r\n").decode()
-    return Dialect(chosen.separator, names, header, sum(map(len, lines[:line])), line + 1)
+    return Dialect(chosen.separator, names, header, sum(map(len, lines[:line])), line + 1, warning)
+
+
+def _without_header(head: bytes, separators: str, skip: int, names: list[str], quotes: bool) -> Dialect:
+    """Every line is a row, and the separator is the one that gives most rows a cell for each name."""
+    lines = _lines(head)
+    separators = separators if len(names) > 1 else separators[0]
+    readings = [_Reading(each, [], _Row(names, 0), _rows(lines, each, skip, quotes)) for each in separators]
+    separator = max(readings, key=lambda each: each.fit).separator
+    offset = len(lines[0]) if skip else len(BOM) * head.startswith(BOM)
+    return Dialect(separator, names, separator.join(names), offset, 1 + skip)
 
 
 def _lines(head: bytes) -> list[bytes]:
@@ -102,11 +141,14 @@ def _lines(head: bytes) -> list[bytes]:
     return lines[:-1] if len(head) >= HEAD_BYTES and not head.endswith(b"\n") else lines
 
 
-def _read(lines: list[bytes], separator: str, skip: int) -> _Reading | None:
+def _rows(lines: list[bytes], separator: str, skip: int, quotes: bool) -> list[_Row]:
     texts = (_STRAY.sub(b" ", line.removeprefix(BOM)).decode(errors="surrogateescape") for line in lines[skip:500])
-    reader = csv.reader(texts, delimiter=separator)
-    rows = [_Row(cells, reader.line_num + skip) for cells in reader if any(cell.strip() for cell in cells)]
-    if not rows:
+    reader = csv.reader(texts, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
+    return [_Row(cells, reader.line_num + skip) for cells in reader if any(cell.strip() for cell in cells)]
+
+
+def _read(lines: list[bytes], separator: str, skip: int, quotes: bool) -> _Reading | None:
+    if not (rows := _rows(lines, separator, skip, quotes)):
         return None
     # Above the header may stand lines of one cell, and a few of any other width if an empty line follows.
     first = next((index for index, row in enumerate(rows[:20]) if not row.is_title), 0)
@@ -117,9 +159,14 @@ def _read(lines: list[bytes], separator: str, skip: int) -> _Reading | None:
     return _Reading(separator, rows[:first], rows[first], rows[first + 1 :])
 
 
-def _choose(readings: list[_Reading], insist: bool) -> _Reading:
+def _choose(readings: list[_Reading], given: Given) -> _Reading:
     """The first reading has the separator that the suffix suggests."""
-    tables = [each for each in readings if each.is_table and not (insist and each.may_be_one_column)]
+
+    def is_one_column(reading: _Reading) -> bool:
+        is_word = reading.has_doubtful_title(readings[0].separator) and re.fullmatch(r"\w+", reading.titles[0].cells[0])
+        return given.format and not given.separator and (reading.may_be_one_column or bool(is_word))
+
+    tables = [each for each in readings if each.is_table and not is_one_column(each)]
     if not tables:  # one column
         rows = [*readings[0].titles, readings[0].header, *readings[0].rows]
         return _Reading(readings[0].separator, [], rows[0], rows[1:])
@@ -128,40 +175,73 @@ def _choose(readings: list[_Reading], insist: bool) -> _Reading:
     best = [each for each in tables if each.fit == fit]
     best = [each for each in best if each.separator == "\t"] or best
     best = [each for each in best if each.header.has_names] or best
-    if len(best) > 1 and not insist:
+    if len(best) > 1 and not given.format:
         both = " and ".join(repr(each.separator) for each in best)
-        raise ValueError(
-            f"{both} both fit as its separator. Put a line such as sep={best[-1].separator} above the "
-            'header, or pass format="csv" for commas.'
-        )
+        ways = " or ".join(written(separator=each.separator) for each in best)
+        raise ValueError(f"{both} both fit as its separator. Pass {ways}.")
     return best[0]
 
 
 def _check_header(reading: _Reading) -> None:
     names, line = [cell.strip() for cell in reading.header.cells], reading.header.last_line
     if any("\udc80" <= letter <= "\udcff" for name in names for letter in name):
-        raise ValueError(f"its header on line {line} is not valid UTF-8. Save the file as UTF-8.")
+        raise ValueError(f"its header on line {line} is not valid UTF-8. {OTHER_ENCODING}")
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
-            raise ValueError(f"its header on line {line} has {count} columns named {name!r}. Rename them.")
+            raise ValueError(
+                f"its header on line {line} has {count} columns named {name!r}. Rename them. {_naming(reading)}"
+            )
 
 
-def _doubt(reading: _Reading) -> str | None:
-    """Why this may not be the table that its writer meant, and what would settle it."""
+def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
+    """Why this may not be the table that its writer meant, and what settles it each way."""
     cells, line = reading.header.cells, reading.header.last_line
-    if reading.may_be_one_column:
-        return f"line {reading.titles[0].last_line} could be a title or the header of one column. Remove a title"
+    insist = 'pass format="tsv"' if reading.separator == "\t" else 'pass format="csv"'
+    if reading.may_be_one_column and not given.separator:
+        return f"line {reading.titles[0].last_line} {_title_or_header(reading, usual)}"
+    if _has_no_header(reading):
+        return f"line {line} looks like data, not like a header. {_naming(reading)} If it is one, {insist}."
     if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
-        return f"a space follows each separator on line {line}, and may or may not belong to the values. Remove it"
+        return (
+            f"a space follows each separator on line {line}, and may or may not belong to the values. "
+            f"Remove it, or {insist} to keep it."
+        )
     if reading.fit < 0.2 and len(reading.rows) > 1:
         return (
             f"line {line} is not as wide as the rows below, so it could be a title or the header. "
-            "Remove a title, complete the header, quote cells that hold the separator"
+            "Remove a title, complete the header, or quote cells that hold the separator."
+            + f" If the file has one column, pass {written(separator=_other(reading.separator))}."
+            * (len(cells) == 1)
         )
     rows = [row for row in reading.rows if len(row.cells) == len(cells)]
     if rows and "" in cells[1:-1] and all(rows[0].cells) and rows[0].has_names:
-        return f"lines {line} and {rows[0].last_line} both look like headers. Keep one"
-    numbers = [all(_NUMBER.fullmatch(row.cells[index]) for row in rows) for index in range(len(cells))]
-    if rows and any(numbers) and numbers == [bool(_NUMBER.fullmatch(cell)) for cell in cells]:
-        return f"line {line} looks like data, not like a header. Add a header"
+        return (
+            f"lines {line} and {rows[0].last_line} both look like headers. "
+            f"Keep one, or {insist} to read the second as a row."
+        )
     return None
+
+
+def _has_no_header(reading: _Reading) -> bool:
+    """Whether the first line has numbers in just the columns in which all other rows have them."""
+    cells = reading.header.cells
+    rows = [row for row in reading.rows if len(row.cells) == len(cells)]
+    numbers = [all(_NUMBER.fullmatch(row.cells[index]) for row in rows) for index in range(len(cells))]
+    return bool(rows) and any(numbers) and numbers == [bool(_NUMBER.fullmatch(cell)) for cell in cells]
+
+
+def _naming(reading: _Reading) -> str:
+    names = [f"column_{number + 1}" for number in range(len(reading.header.cells))]
+    return f"If the file has no header, name its columns, as in {written(names=names)}."
+
+
+def _title_or_header(reading: _Reading, usual: str) -> str:
+    return (
+        f"could be a title or the header of one column. If it is a title, pass {written(separator=reading.separator)}. "
+        f"If it is the header, pass {written(separator=_other(reading.separator, usual))}."
+    )
+
+
+def _other(separator: str, usual: str = ",") -> str:
+    """A separator under which cells that hold this one stay whole."""
+    return next(each for each in (usual, *SEPARATORS) if each != separator)

@@ -10,7 +10,9 @@ import pyarrow as pa
 EXACT = 2**53  # a float holds every integer up to here
 MAX_KEYS = 10_000
 
-_PLAIN = {"null": pa.null(), "bool": pa.bool_(), "float": pa.float64(), "string": pa.string()}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+CELL_TYPES = {name: pa.type_for_alias(name) for name in ("string", "bool", "float32", "float64", *_INTEGERS)}
+_PLAIN = {"null": pa.null(), "float": pa.float64(), **CELL_TYPES}
 _NOUNS = {
     "bool": "true or false",
     "int": "an integer",
@@ -25,8 +27,9 @@ class InferredType(msgspec.Struct, omit_defaults=True):
     """A type, and where it was first seen.
 
     Kinds: those of JSON; "arrow", a type that a file declares; "clash", two children that cannot be joined;
-    "crowd", an object with too many keys; "json", a column that the user has declared JSON-valued. A column's own
-    clash is an error, but only when the column is read. One within its values makes it JSON-valued.
+    "crowd", an object with too many keys; "json", a column that the user has declared JSON-valued; a key of
+    `CELL_TYPES`, a table's column that the user has given that type. A column's own clash is an error, but only when
+    the column is read. One within its values makes it JSON-valued.
     """
 
     kind: str = "null"

@@ -1,33 +1,51 @@
-"""One JSON array of objects, of any size. A record is an element with the comma or bracket after it."""
+"""One JSON array of objects or strings, of any size. A record is an element with the comma or bracket after it."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import DataError
+from plait.errors import ConfigError, DataError, suggest
+from plait.formats import options as given
+from plait.formats.base import FileLayout, ScanOptions
 from plait.formats.inference import InferredType
 from plait.formats.json_decoder import from_python, raw_fields, read_with_arrow, with_texts
-from plait.formats.jsonl import SPACE, JsonFormat, JsonLines
+from plait.formats.json_structure import COMMA, arrays_in, structure
+from plait.formats.jsonl import SPACE, JsonFormat, JsonLines, field_advice
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, positions
-from plait.io.file import MIB, File
+from plait.io.file import KIB, File
 from plait.order.hashing import Ints
 from plait.rows.json_values import JSON
 
-COMMA = ord(",")
 LEADING_SPACE = re.compile(rb"[ \t\r\n]*")
 NOTHING = re.compile(rb"[ \t\r\n]*[,\]][ \t\r\n]*\Z")
+
+
+class _HasObjects(Exception):
+    """An array that begins with a string holds objects too, and those are its rows."""
 
 
 class JsonArray(JsonFormat):
     name = "json"
     suffixes = (".json",)
+    option_names = ("field", *JsonFormat.option_names)
+
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
+        key = given.field(options.format_options)
+        details = self.begin(file) if key is None else _field(file, key)
+        start = file.head()[details["offset"] :] if key is None else file.read(details["offset"], 4 * KIB)
+        if re.match(rb'(\s*null\s*,)*\s*"', start):
+            with suppress(_HasObjects):
+                return self.scan_from(file, {**details, "strings": True}, options)
+        return self.scan_from(file, details, options)
 
     def begin(self, file: File) -> Details:
+        if file.head().removeprefix(BOM).lstrip(SPACE).startswith(b"{"):
+            raise _object_error(file)
         before, bracket, _ = file.head().partition(b"[")
         if not bracket or before.removeprefix(BOM).strip(SPACE):
             raise DataError(f"{file.name} is not a JSON array.")
@@ -35,7 +53,7 @@ class JsonArray(JsonFormat):
 
     def ends(self, data: bytes, details: Details) -> Ints:
         found = []
-        for where, codes, depths in _structure(data):
+        for where, codes, depths in structure(data):
             inside = np.minimum.accumulate(depths) >= 0
             found.append(where[(codes == COMMA) & (depths == 0) & inside] + 1)
             if not inside.all():
@@ -43,7 +61,7 @@ class JsonArray(JsonFormat):
         return np.concatenate([np.empty(0, np.int64), *found])
 
     def finish(self, rest: bytes, details: Details) -> None:
-        for where, codes, depths in _structure(rest):
+        for where, codes, depths in structure(rest):
             for index in np.flatnonzero(depths < 0)[:1]:
                 if codes[index] != ord("]"):
                     raise ValueError("the brackets of this element do not match. Fix it.")
@@ -66,6 +84,10 @@ class JsonArray(JsonFormat):
         return np.array([bool(NOTHING.match(records.data, start, end)) for start, end in spans], bool)
 
     def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
+        if details.get("strings"):
+            objects, others = _as_objects(records)
+            inferred, faults = JsonLines().check(objects, lines, seen, details, max_depth)
+            return inferred, faults | others
         # One element a line. A tab, like a line break, is space between values and an error within a string.
         codes = np.where(records.codes == LF, np.uint8(ord("\t")), records.codes)
         codes[records.starts[-1] + len(records.record(-1).rstrip(SPACE)) - 1] = ord(" ")
@@ -74,6 +96,9 @@ class JsonArray(JsonFormat):
 
     def parse(self, data: bytes | memoryview, details: Details, schema: pa.Schema) -> pa.Table:
         elements = bytes(data).rstrip(SPACE)[:-1]
+        if details.get("strings"):
+            rows = [{"text": text} for text in json.loads(b"[%b]" % elements)]
+            return self.parse(json.dumps(rows).encode()[1:], {}, schema)
         if JSON in schema.types:
             return with_texts(raw_fields(b"[%b]" % elements), schema, lambda rest: self.parse(data, details, rest))
         document = b'{"rows":[%b]}' % elements
@@ -84,20 +109,31 @@ class JsonArray(JsonFormat):
             return from_python(json.loads(document)["rows"], schema)
 
 
-def _structure(data: bytes) -> Iterator[tuple[Ints, Ints, Ints]]:
-    """The brackets and commas outside strings, a window at a time: where, which, and the depth after each."""
-    codes = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
-    quotes = depth = 0
-    for start in range(0, len(codes), MIB):
-        window = codes[start : start + MIB]
-        folded = window | 0x20  # "[" becomes "{", and "]" becomes "}"
-        where = np.flatnonzero((folded == ord("{")) | (folded == ord("}")) | (window == COMMA) | (window == ord('"')))
-        is_quote = window[where] == ord('"')
-        seen = quotes + np.cumsum(is_quote)
-        quotes += int(is_quote.sum())
-        where = where[(seen % 2 == 0) & ~is_quote]
-        if len(where):
-            kinds = folded[where]
-            depths = depth + np.cumsum((kinds == ord("{")).astype(np.int64) - (kinds == ord("}")))
-            depth = int(depths[-1])
-            yield where + start, window[where].astype(np.int64), depths
+def _field(file: File, key: str) -> Details:
+    try:
+        arrays = arrays_in(file)
+    except ValueError as error:
+        raise DataError(f'{file.name} has no field {key!r}: {error}. Fix it, or leave "field" out.') from None
+    if key not in arrays:
+        raise ConfigError(f"{file.name} has no array under the key {key!r}. {suggest(key, arrays)}")
+    return arrays[key]._asdict()
+
+
+def _object_error(file: File) -> DataError:
+    advice = "Save the rows as an array of objects, or as one object a line."
+    with suppress(ValueError):
+        advice = f"{field_advice(arrays_in(file))} Or save the rows as an array of objects, or as one object a line."
+    return DataError(f"{file.name} is a JSON object that spans several lines. {advice}")
+
+
+def _as_objects(records: Records) -> tuple[Records, dict[int, str]]:
+    """Each string as a line of JSONL, and the fault of each element that is no string."""
+    lines, faults = [], {}
+    for index in range(len(records.ends)):
+        element = records.record(index).strip(SPACE)[:-1].rstrip(SPACE)
+        if element.startswith(b"{"):
+            raise _HasObjects
+        if not element.startswith(b'"') and element != b"null":
+            faults[index] = f"an array of strings cannot hold {element[:40].decode(errors='ignore')!r}"
+        lines.append(b'{"text":%b}\n' % (b"null" if index in faults else element.replace(b"\n", b"\t")))
+    return Records(memoryview(b"".join(lines)), np.cumsum(list(map(len, lines))), records.line), faults

@@ -5,19 +5,22 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import column_names
+from plait.formats import options as given
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
 from plait.formats.json_decoder import JsonDecoder, parse_lines, read_with_arrow, trimmed
 from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
+from plait.formats.unpack import suffix_of
 from plait.io.file import File
+from plait.io.store import base_name
 from plait.order.hashing import Ints
 
 SPACE = b" \t\r\n"
@@ -33,25 +36,41 @@ class _Unreliable(Exception):
 class JsonFormat(TextFormat):
     """What JSON lines and JSON arrays share."""
 
-    option_names = ("json",)
+    option_names: tuple[str, ...] = ("json", "encoding")
 
-    def scan(self, file: File, options: ScanOptions) -> FileLayout:
-        names, layout = json_columns(options), super().scan(file, options)
+    def scan_from(self, file: File, details: Details, options: ScanOptions) -> FileLayout:
+        names, layout = given.json_columns(options.format_options), super().scan_from(file, details, options)
         assert layout.inferred
         for name in layout.inferred.children.keys() & names:
             layout.inferred.children[name] = InferredType("json")
         return layout
 
 
-def json_columns(options: ScanOptions) -> list[str]:
-    """The columns that the user has declared JSON-valued."""
-    names = options.format_options.get("json", [])
-    return [] if names == [] else list(column_names('format_options["json"]', names))
+def field_advice(keys: Iterable[str]) -> str:
+    """How to read a file that is one object, whose rows may be in the arrays under these keys."""
+    ways = [f"If the rows are in {key!r}, pass {given.written(field=key)}." for key in islice(keys, 5)]
+    return " ".join(ways) or given.AS_RECORDS
+
+
+def _warning_of_one_row(row: InferredType) -> str:
+    """A file's only object may be a wrapper around the rows, or a whole table by column or by index."""
+    items = {name: child.children["item"].kind for name, child in row.children.items() if child.kind == "list"}
+    keys = [name for name, kind in items.items() if kind == "struct" or (kind == "string" and len(items) == 1)]
+    if not keys and not all(child.kind in ("list", "struct", "crowd") for child in row.children.values()):
+        return ""
+    return f'is one JSON object, and so gives one row. {field_advice(keys)} If one row is right, pass format="jsonl".'
 
 
 class JsonLines(JsonFormat):
     name = "jsonl"
     suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+
+    def scan(self, file: File, options: ScanOptions) -> FileLayout:
+        layout = super().scan(file, options)
+        says_lines = options.format == self.name or suffix_of(base_name(file.url)) in self.suffixes
+        if not says_lines and layout.inferred and layout.table()[:, 0].sum() == 1:
+            layout.warning = _warning_of_one_row(layout.inferred)
+        return layout
 
     def blanks(self, records: Records, details: Details) -> Mask:
         return records.made_of(SPACE)

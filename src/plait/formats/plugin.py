@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -21,10 +22,11 @@ class PluginFormat(FileFormat):
 
     def __init__(self, format: Format) -> None:
         self.format, self.name, self.suffixes, self.magic = format, format.name, format.suffixes, format.magic
+        self.option_names = format.option_names
 
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
         digest, rows, schemas = full_digest(file), 0, dict[bytes, str]()
-        for batch in self._batches(file):
+        for batch in self._batches(file, options.format_options):
             rows += batch.num_rows
             schemas.setdefault(batch.schema.remove_metadata().serialize().to_pybytes(), file.name)
         schema = unite([(name, each) for each, name in schemas.items()], None)
@@ -32,12 +34,12 @@ class PluginFormat(FileFormat):
         return FileLayout(digest, units, schema.serialize().to_pybytes())
 
     def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        return self._batches(file)
+        return self._batches(file, layout.format_options)
 
-    def _batches(self, file: File) -> Iterator[pa.RecordBatch]:
+    def _batches(self, file: File, options: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
         try:
             with io.BufferedReader(FileStream(file), MIB) as stream:
-                for piece in self.format.read(stream):
+                for piece in self.format.read(stream, **options):
                     if not isinstance(piece, pa.Table | pa.RecordBatch):
                         raise TypeError(f"read() must yield Arrow tables or batches, not {type(piece).__name__}")
                     yield from piece.to_batches() if isinstance(piece, pa.Table) else [piece]

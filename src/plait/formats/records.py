@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -109,9 +110,13 @@ class TextFormat(FileFormat):
     """A text format. By default a record is a line."""
 
     is_text = True
+    option_names: tuple[str, ...] = ("encoding",)
 
     def begin(self, file: File) -> Details:
-        """What the head of the file shows: the `offset` and `line` of its first record, and any dialect."""
+        """What the head of the file shows: the `offset` and `line` of its first record, and any dialect.
+
+        With an `end`, the records stop at that offset.
+        """
         return {"offset": len(BOM) if file.head().startswith(BOM) else 0, "line": 1}
 
     def ends(self, data: bytes, details: Details) -> Ints:
@@ -170,8 +175,8 @@ class TextFormat(FileFormat):
     ) -> Iterator[tuple[int, Records, Ints]]:
         """Each unit with its offset and its records' lines, however the bytes arrive."""
         offset, line = details["offset"], details["line"]
-        data, over = _extend(b"", chunks, offset + 1)
-        data = data[offset:]
+        chunks = _between(chunks, offset, details.get("end", sys.maxsize))
+        data, over = _extend(b"", chunks, 1)
         while True:
             ends = self.ends(data, details)
             rest = int(ends[-1]) if len(ends) else 0
@@ -239,6 +244,12 @@ class TextFormat(FileFormat):
         )
         good[[bad.record for bad in layout.bad_records[first:last]]] = False
         return records, good
+
+
+def _between(chunks: Iterator[bytes], start: int, end: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield chunk[max(start, 0) : max(end, 0)]
+        start, end = start - len(chunk), end - len(chunk)
 
 
 def _extend(data: bytes | memoryview, chunks: Iterator[bytes], least: int) -> tuple[bytes, bool]:

@@ -36,6 +36,8 @@ def register(cls: type[Format | FileFormat]) -> None:
         raise ConfigError(f'{cls.__name__}.suffixes must be a tuple such as (".orc",), not {cls.suffixes!r}.')
     if not isinstance(cls.magic, tuple | list) or not all(isinstance(m, bytes) and m for m in cls.magic):
         raise ConfigError(f'{cls.__name__}.magic must be a tuple such as (b"ORC",), not {cls.magic!r}.')
+    if not isinstance(cls.option_names, tuple | list) or not all(isinstance(n, str) for n in cls.option_names):
+        raise ConfigError(f'{cls.__name__}.option_names must be a tuple such as ("sheet",), not {cls.option_names!r}.')
     format = cls()
     if isinstance(format, Format):
         format = PluginFormat(format)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, RowError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
+from plait.rows.buffers import without_view_dictionaries
 from plait.rows.json_values import JSON, fits_json, holds, json_array
 from plait.rows.written import column_in
 
@@ -41,7 +42,7 @@ def unite(
             for field in schema:
                 if field.name in (columns or schema.names) and schema.get_field_index(field.name) < 0:
                     raise DataError(f"{file} has two columns named {field.name!r}. Leave it out with columns=.")
-                seen.setdefault(field.name, []).append((file, field.type))
+                seen.setdefault(field.name, []).append((file, without_view_dictionaries(field.type)))
     for name in columns or ():
         if seen and name not in seen:  # files that are all empty may have any columns
             raise ConfigError(f"There is no column {name!r}. {suggest(name, seen)}")
@@ -122,7 +123,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
 def _cast(array: pa.Array, dtype: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), dtype)
-    return array.cast(dtype)
+    return array.cast(without_view_dictionaries(array.type)).cast(dtype)
 
 
 def validate(batch: pa.RecordBatch) -> None:

@@ -1,4 +1,4 @@
-"""Files that cannot be read in place: compressed ones, UTF-16 and UTF-32, and lines that end in a bare CR.
+"""Files that cannot be read in place: compressed ones, other encodings than UTF-8, and lines that end in a bare CR.
 
 Each is unpacked once into the cache, and from there on is a plain local file.
 """
@@ -67,11 +67,12 @@ def decompressed(file: File, binary: FileFormat | None) -> File:
     return file
 
 
-def as_plain_text(file: File) -> File:
-    """Converts UTF-16 and UTF-32 to UTF-8, and lines that end in a bare CR to LF."""
+def as_plain_text(file: File, encoding: str | None) -> File:
+    """Converts text to UTF-8, and lines that end in a bare CR to LF. Without `encoding`, a byte-order mark names it."""
     head = file.head()
-    if encodings := [name for name, boms in _BOMS.items() if head.startswith(boms)]:
-        file = Unpacked(file, encodings[:1])
+    encoding = encoding or next((name for name, boms in _BOMS.items() if head.startswith(boms)), "utf-8")
+    if (codec := codecs.lookup(encoding).name) not in ("utf-8", "utf-8-sig"):
+        file = Unpacked(file, [codec])
         head = file.head()
     if b"\r" in head and head.count(b"\r") > head.count(b"\n") and _BARE_CR.match(head) and not _BINARY.search(head):
         return Unpacked(file, ["cr"])
@@ -171,10 +172,10 @@ class Unpacked(File):
         for step in self.transforms:
             if step == "cr":
                 chunks = _translate_breaks(chunks)
-            elif step in _BOMS:
-                chunks = _transcode(chunks, step, self.name)
-            else:
+            elif step in _COMPRESSIONS:
                 chunks = _decompress(chunks, step, self.name, size)
+            else:
+                chunks = _transcode(chunks, step, self.name)
         return chunks
 
 
@@ -196,9 +197,12 @@ def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> I
     # The readers of zstd, bz2 and xz can end in silence on a cut or damaged file. So one more member is
     # put after the file's own: if its text comes out, all before it was whole.
     module = importlib.import_module({"zstd": "zstandard", "xz": "lzma"}.get(method, method))
-    feed = _ChunkFile(itertools.chain(chunks, [_last_member(module)]))
+    chunks = itertools.chain(chunks, [_last_member(module)])
+    feed = _ChunkFile(chunks)
     if method == "zstd":
         reader = module.ZstdDecompressor(max_window_size=2**31).stream_reader(feed, read_across_frames=True)
+    elif method == "xz":
+        reader = _ChunkFile(_xz_streams(chunks, module, size))
     else:
         reader = module.open(feed, "rb")
     try:
@@ -214,10 +218,25 @@ def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> I
     except (PlaitError, MemoryError):
         raise
     except Exception as error:  # each library has its own
+        if "Dictionary mismatch" in str(error):
+            raise UnpackError(
+                f"{name} was compressed with a zstd dictionary, which plait does not have. Decompress it with "
+                "`zstd -d -D DICTIONARY`."
+            ) from error
         raise UnpackError(
             f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again."
         ) from error
     yield held[: -len(_END)]
+
+
+def _xz_streams(chunks: Iterator[bytes], lzma: Any, size: int) -> Iterator[bytes]:
+    """`lzma.open` stops at the zeros that may pad a stream."""
+    stream = None
+    for data in chunks:
+        while (data or not stream.needs_input) if stream else (data := data.lstrip(b"\0")):
+            stream = stream or lzma.LZMADecompressor()
+            yield stream.decompress(data, size)
+            data, stream = (stream.unused_data, None) if stream.eof else (b"", stream)
 
 
 @functools.cache
@@ -227,11 +246,18 @@ def _last_member(module: Any) -> bytes:
 
 def _transcode(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
     # A lone surrogate passes through as invalid UTF-8, which the scan then reports with its line.
+    line = 1
     try:
         for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
+            line += text.count("\n")
             yield text.encode(errors="surrogatepass")
-    except UnicodeDecodeError as error:
-        raise UnpackError(f"{name} is not valid {encoding.upper()} ({error.reason}). Copy it again.") from None
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise UnpackError(
+            f"{name} is not valid {encoding.upper()} at line {line} ({getattr(error, 'reason', error)}). "
+            'Give its true encoding as format_options["encoding"], or if it is damaged, copy it again.'
+        ) from None
 
 
 def _translate_breaks(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -60,6 +60,14 @@ class File(ABC):
         """A seekable file for pyarrow."""
         return FileStream(self)
 
+    def touched(self) -> int:
+        """0, or the time of a change that the last read saw, but that may have been to permissions or links alone."""
+        return 0
+
+    def was_replaced(self) -> bool:
+        """Whether the last read found another file under the name, of the same size and modification time."""
+        return False
+
     def head(self) -> bytes:
         head = self._head or self.read(0, HEAD_BYTES)
         if self._kept is not None:

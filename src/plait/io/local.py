@@ -79,7 +79,8 @@ class LocalFile(File):
 
     def __init__(self, name: str, status: os.stat_result) -> None:
         self.name, self.url, self.size = name, os.path.abspath(name), status.st_size
-        self._modified = status.st_mtime_ns
+        self._modified, self._process = status.st_mtime_ns, os.getpid()
+        self._listed = self._seen = status.st_ctime_ns, status.st_ino
         self.stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
     def read(self, offset: int, length: int) -> bytes:
@@ -93,6 +94,13 @@ class LocalFile(File):
             self._use(lambda fd, start, size: os.posix_fadvise(fd, start, size, os.POSIX_FADV_WILLNEED), offset, length)
             return True
         return False
+
+    def touched(self) -> int:
+        return 0 if self._seen[0] == self._listed[0] else self._seen[0]
+
+    def was_replaced(self) -> bool:
+        # Some mounts renumber their files, and a worker on another machine may have a copy of its own.
+        return bool(self.touched()) and self._seen[1] != self._listed[1] and os.getpid() == self._process
 
     def open(self) -> Any:
         def by_name(*_: int) -> Any:
@@ -120,6 +128,7 @@ class LocalFile(File):
     def _check(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             raise FileChanged(self.name)
+        self._seen = status.st_ctime_ns, status.st_ino
 
 
 class MappedFile(File):

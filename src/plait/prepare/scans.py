@@ -42,17 +42,19 @@ def scanned_tokens(arguments: Mapping[str, Any], engine: Engine) -> TokenSource:
 
 def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
     """Like `scanned`, but it writes the `catalog` that `read` would load."""
-    target, paths = arguments.get("catalog"), arguments["paths"]
+    target, paths, split = arguments.get("catalog"), arguments["paths"], arguments.get("split")
     storage_options = listing.checked_options(arguments.get("storage_options"))
     if target is not None:
         store = open_store(listing.one_path("catalog", target), storage_options)
         if old := store.stat(store.root):
             if not (old.file and catalog.is_catalog(old.file)):
                 raise ConfigError(f"{target} exists, and is not a catalog. Give the catalog a name of its own.")
-            files = listing.list_files(listing.path_list("paths", paths), storage_options, arguments.get("format"))
+            files = listing.list_files(
+                listing.path_list("paths", paths), storage_options, arguments.get("format"), split
+            )
             if len(data := [file.name for file in files if file.url != old.file.url]) < len(files):
-                paths = data
-    source = scanned({**arguments, "paths": paths, "catalog": None}, engine)
+                paths, split = data, None
+    source = scanned({**arguments, "paths": paths, "split": split, "catalog": None}, engine)
     if target is not None:
         source.save_catalog(target)
     return source

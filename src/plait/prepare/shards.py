@@ -18,7 +18,7 @@ from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
 from plait.prepare.source import joint_schema
 from plait.rows import ArrowColumn, Column, Origins, Rows
-from plait.rows.buffers import is_list, offsets_in
+from plait.rows.buffers import is_list, offsets_in, with_leaves
 from plait.rows.json_values import JSON, fits_json, holds
 from plait.rows.written import TEXT_OF, has_originals, texts_of
 
@@ -67,17 +67,10 @@ def write_shard(path: str, name: str, blocks: Sequence[pa.RecordBatch], schema: 
 
 def plain_type(dtype: pa.DataType) -> pa.DataType:
     """Without dictionaries and views, whose bytes depend on the rows around them."""
-    if pa.types.is_dictionary(dtype):
-        return plain_type(dtype.value_type)
-    if pa.types.is_struct(dtype):
-        return pa.struct([field.with_type(plain_type(field.type)) for field in dtype])
-    if pa.types.is_map(dtype):
-        key, item = (field.with_type(plain_type(field.type)) for field in (dtype.key_field, dtype.item_field))
-        return pa.map_(key, item, dtype.keys_sorted)
-    if is_list(dtype):
-        item = dtype.value_field.with_type(plain_type(dtype.value_type))
-        return pa.large_list(item) if pa.types.is_large_list(dtype) else pa.list_(item, getattr(dtype, "list_size", -1))
-    return {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}.get(dtype.id, dtype)
+    views = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+    return with_leaves(
+        dtype, lambda leaf: plain_type(leaf.value_type) if pa.types.is_dictionary(leaf) else views.get(leaf.id, leaf)
+    )
 
 
 def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:

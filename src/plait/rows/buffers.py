@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,32 @@ def numpy_dtype(dtype: pa.DataType) -> np.dtype[Any] | None:
         code = "f" if pa.types.is_floating(dtype) else "i" if pa.types.is_signed_integer(dtype) else "u"
         return np.dtype(f"{code}{dtype.byte_width}")
     return None
+
+
+def with_leaves(dtype: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same structs, maps and lists, with every other type in them changed."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        return field.with_type(with_leaves(field.type, change))
+
+    if pa.types.is_struct(dtype):
+        return pa.struct(list(map(changed, dtype)))
+    if pa.types.is_map(dtype):
+        return pa.map_(changed(dtype.key_field), changed(dtype.item_field), dtype.keys_sorted)
+    if is_list(dtype):
+        item = changed(dtype.value_field)
+        return pa.large_list(item) if pa.types.is_large_list(dtype) else pa.list_(item, getattr(dtype, "list_size", -1))
+    return change(dtype)
+
+
+def without_view_dictionaries(dtype: pa.DataType) -> pa.DataType:
+    """Arrow can do little with a dictionary of string views, which is polars' Categorical, but cast it to this."""
+
+    def plain(leaf: pa.DataType) -> pa.DataType:
+        has_views = pa.types.is_dictionary(leaf) and pa.types.is_string_view(leaf.value_type)
+        return pa.dictionary(leaf.index_type, pa.string(), leaf.ordered) if has_views else leaf
+
+    return dtype if (changed := with_leaves(dtype, plain)) == dtype else changed
 
 
 def is_list(dtype: pa.DataType) -> bool:

@@ -33,7 +33,7 @@ from plait.runtime.machine import cores
 
 _SIGNATURE = b"plait catalog "
 MAGIC = _SIGNATURE + b"1\n"
-_SCANNER_VERSION = 2  # raise it when a file may be scanned differently, so that cached scans are made again
+_SCANNER_VERSION = 3  # raise it when a file may be scanned differently, so that cached scans are made again
 
 Runner = Callable[[Callable[[File], "Scan"], Sequence[File]], Iterable["Scan"]]  # like `map`
 
@@ -83,7 +83,7 @@ def scan_file(file: File, options: ScanOptions, registered: Formats) -> Scan:
     name = base_name(file.url)
     named = format_for(name, options.format, registered)
     try:
-        format, data = detect(file.for_scan(), named, options.format is not None, registered)
+        format, data = detect(file.for_scan(), named, options, registered)
         _check_needs(file, format, format is named, options)
         is_empty = not (file.sidecars or (data.head() if isinstance(data, unpack.Unpacked) else data.size))
         layout = FileLayout("", b"") if is_empty else layout_of(data, format, options)
@@ -103,6 +103,8 @@ def _check_needs(file: File, format: FileFormat, was_named: bool, options: ScanO
     for option in options.format_options:
         if option not in format.option_names:
             choices = suggest(option, format.option_names)
+            if owner := next((each for each in BUILT_IN.values() if option in each.option_names), None):
+                choices += f' If the file is {owner.name}, pass format="{owner.name}".' * format.is_text
             raise ConfigError(f"{file.name} is read as {format.name}, which has no option {option!r}. {choices}")
     for key, sidecar in format.sidecars(base_name(file.url)).items():
         if not was_named:  # the listing goes by names, so it has not looked for sidecars

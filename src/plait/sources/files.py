@@ -48,6 +48,7 @@ class FileInfo(NamedTuple):
 class SkippedRecord(NamedTuple):
     place: Place  # its row is that of the next good record
     cause: str
+    advice: str  # in case the file is misread; often empty
 
 
 class FileSource(Source):
@@ -66,6 +67,8 @@ class FileSource(Source):
         self._formats = [cast(FileFormat, scan.file_format()) for scan in scans]
         # Text is checked block by block. Other files are checked once, when first read.
         self._unchecked = {i for i, format in enumerate(self._formats) if not format.is_text}
+        self._touched: dict[int, int] = {}  # the `touched()` at which a file was last found unchanged
+        self._report_warnings()
         self._report_bad_records()
         self._report_conversions()
         self.schema = unite(
@@ -94,6 +97,12 @@ class FileSource(Source):
         texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]
         return pa.schema([*self.schema, *texts]) if texts else self.schema
 
+    def _report_warnings(self) -> None:
+        found = [(file, scan) for file, scan in zip(self._files, self._scans, strict=True) if scan.layout.warning]
+        for file, scan in found[:1]:
+            others = f" {len(found) - 1:,} more of the files may be misread." * (len(found) > 1)
+            warnings.warn(f"{file.name} {scan.layout.warning}{others}", stacklevel=5)
+
     def _report_bad_records(self) -> None:
         self.skipped = sum(len(scan.layout.bad_records) for scan in self._scans)
         for file, scan in zip(self._files, self._scans, strict=True):
@@ -103,8 +112,9 @@ class FileSource(Source):
             first = [f"\n  {bad.place}: {bad.cause}" for bad, _ in zip(self.bad_records(), range(5), strict=False)]
             count = f"{self.skipped:,} bad record{'s' * (self.skipped > 1)}"
             more = "\n  ..." * (self.skipped > len(first))
+            advice = f"\n{advice}" if (advice := next(self.bad_records()).advice) else ""
             warnings.warn(
-                f"Skipping {count} in {self.name}:{''.join(first)}{more}", SkippedRecordsWarning, stacklevel=5
+                f"Skipping {count} in {self.name}:{''.join(first)}{more}{advice}", SkippedRecordsWarning, stacklevel=5
             )
 
     def _report_conversions(self) -> None:
@@ -218,24 +228,39 @@ class FileSource(Source):
                 return action()
 
     def _check(self, index: int) -> None:
-        file, scan, format = self._files[index], self._scans[index], self._formats[index]
-        if scan.stamp != file.stamp:  # a saved catalog, made from another copy of the data
-            data = unpack.unpacked(file.for_scan(), scan.transforms)
-            if catalogs.layout_of(data, format, self._options).digest != scan.layout.digest:
-                raise FileChanged(" or ".join(each.name for each in (file, *file.sidecars.values())))
+        if self._scans[index].stamp != self._files[index].stamp:  # a saved catalog, made from another copy of the data
+            self._scan_again(index)
         elif isinstance(cached := self._unpacked[index], unpack.Unpacked):
             cached.discard_if_damaged()
         self._unchecked.discard(index)
 
+    def _scan_again(self, index: int) -> None:
+        file, scan = self._files[index], self._scans[index]
+        data = unpack.unpacked(file.for_scan(), scan.transforms)
+        if catalogs.layout_of(data, self._formats[index], self._options).digest != scan.layout.digest:
+            raise FileChanged(" or ".join(each.name for each in (file, *file.sidecars.values())))
+
+    def _check_untouched(self, index: int) -> None:
+        """Binary blocks have no checksums, and tools that copy files can keep both the size and the time."""
+        file = self._files[index]
+        if file.was_replaced():
+            raise FileChanged(file.name)
+        if (touched := file.touched()) != self._touched.get(index, 0):
+            self._scan_again(index)
+            self._touched[index] = touched
+
     def _batches(self, index: int, unit: Unit, check: bool = True) -> Iterator[pa.RecordBatch]:
         data, format, rows = self._unpacked[index], self._formats[index], 0
         schema = self._block_schema()
-        for batch in format.decode(data, self._scans[index].layout, unit, schema):
-            batch = conform(batch, schema, data.name)
-            if check and not format.is_text:
-                validate(batch)
-            rows += batch.num_rows
-            yield batch
+        with catalogs.reading(data, format.name):  # or the cache that a giant is decoded into would take the blame
+            for batch in format.decode(data, self._scans[index].layout, unit, schema):
+                batch = conform(batch, schema, data.name)
+                if check and not format.is_text:
+                    validate(batch)
+                rows += batch.num_rows
+                yield batch
+        if not format.is_text:
+            self._check_untouched(index)
         if rows != unit.rows:
             raise DataError(f"{data.name} gave {rows:,} rows where its scan found {unit.rows:,}.")
 
@@ -279,7 +304,7 @@ class FileSource(Source):
         """Every record that on_error="skip" left out."""
         for file, scan in zip(self._files, self._scans, strict=True):
             for bad in scan.layout.bad_records:
-                yield SkippedRecord(Place(file.name, bad.row, bad.line), bad.cause)
+                yield SkippedRecord(Place(file.name, bad.row, bad.line), bad.cause, bad.advice())
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
         catalogs.save(listing.one_path("path", path), Catalog(self._options, list(self._scans)), self._storage_options)

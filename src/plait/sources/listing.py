@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from plait.errors import ConfigError, DataError, suggest
+from plait.errors import ConfigError, DataError, suggest, wrong
 from plait.formats.base import Sidecar
 from plait.formats.registry import format_for
 from plait.io import remote
@@ -17,6 +17,8 @@ from plait.io.file import File
 from plait.io.remote import REQUESTS
 from plait.io.store import Node, Store, base_name, is_hidden, open_store
 from plait.runtime.executor import parallel_map
+from plait.sources import manifests, splits
+from plait.sources.manifests import Listing
 
 T = TypeVar("T")
 
@@ -75,9 +77,13 @@ def natural(path: str) -> list[Any]:
     ]
 
 
-def list_files(paths: Sequence[str], options: remote.StorageOptions, format: str | None = None) -> list[File]:
+def list_files(
+    paths: Sequence[str], options: remote.StorageOptions, format: str | None = None, split: str | None = None
+) -> list[File]:
     """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
-    files = each_path(remote.pinned(paths, options), lambda path: _list(path, options, format))
+    files = each_path(remote.pinned(paths, options), lambda path: _list(path, options, format, split))
+    if not files:
+        raise wrong("split", f"No file of {title(paths)} is in the split {split!r}. Name other files, or leave it out.")
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
     return [file for file in files if file.url not in sidecars]
 
@@ -100,15 +106,16 @@ def matches(store: Store) -> list[Node]:
     return _glob(store, store.root) if _WILDCARD.search(store.root) else []
 
 
-def _list(path: str, options: remote.StorageOptions, format: str | None) -> list[File]:
+def _list(path: str, options: remote.StorageOptions, format: str | None, split: str | None) -> list[File]:
     def sidecars(name: str) -> Mapping[str, Sidecar]:
         named = format_for(name, format)
         return named.sidecars(name) if named else {}
 
     store = open_store(path, options)
-    files = data_files(store, path, matches(store))
+    files = data_files(store, path, found := matches(store))
     for sidecar in attach_sidecars(store, files, sidecars):
         files.pop(sidecar, None)
+    files = splits.chosen(manifests.applied(Listing.of(store, path, found, files)), split)
     return [files[name] for name in sorted(files, key=natural)]
 
 
@@ -191,10 +198,6 @@ def _below(store: Store, folders: list[Node], files: bool) -> list[Node]:
 def _data_files(nodes: list[Node]) -> list[Node]:
     bases = {node.base: node for node in nodes}
     if "dataset_dict.json" in bases:
-        folder = os.path.dirname(bases["dataset_dict.json"].path)
-        splits = sorted(node.base for node in nodes if not node.file)
-        if len(splits) > 1:
-            raise ConfigError(f"{folder} holds the splits {', '.join(splits)}. Read the folder of one of them.")
         return []
     saved = any(name in bases for name in _HUGGING_FACE)
     return [n for n in nodes if n.file and is_data(n) and not (saved and _MAPPED.fullmatch(n.base))]

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from plait.rows.buffers import without_view_dictionaries
 from plait.rows.written import TEXT_OF
 from plait.sources.base import Place, Source
 
@@ -22,6 +23,9 @@ class TableSource(Source):
 
     def __init__(self, table: pa.Table, name: str = "from_rows") -> None:
         """The table's last columns may hold the JSON text of others."""
+        for index, field in enumerate(table.schema):
+            if (dtype := without_view_dictionaries(field.type)) != field.type:
+                table = table.set_column(index, field.with_type(dtype), table.column(index).cast(dtype))
         self._table, self.name = table, name
         self.schema = table.select([each for each in table.column_names if not each.startswith(TEXT_OF)]).schema
         self.block_rows = np.diff(np.append(np.arange(0, table.num_rows, _BLOCK_ROWS), table.num_rows))

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number
+from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number, wrong
+from plait.formats import options as given
 from plait.formats import unpack
 from plait.formats.base import ScanOptions
-from plait.formats.jsonl import JsonFormat, json_columns
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.formats.schema import read_schema
 from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
@@ -27,6 +27,7 @@ def open_files(
     paths: Any,
     *,
     columns: Any = None,
+    split: str | None = None,
     format: str | None = None,
     format_options: Mapping[str, Any] | None = None,
     on_error: str = "raise",
@@ -40,6 +41,8 @@ def open_files(
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
     storage_options = listing.checked_options(storage_options)
+    if split is not None and not (isinstance(split, str) and split):
+        raise wrong("split", f'split must be a name such as "train", not {split!r}.')
     limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 256)}
     for name, (value, most) in limits.items():
         if value is not None and whole_number(name, value) > most:
@@ -51,9 +54,11 @@ def open_files(
         **{name: int(value) for name, (value, _) in limits.items() if value is not None},
     )
     if catalog is None:
-        files = listing.list_files(names, storage_options, options.format)
+        files = listing.list_files(names, storage_options, options.format, split)
         with _suggesting_tokens(files, options):
-            scans = catalogs.build(files, [listing.absolute(name) for name in names], options, REGISTERED, runner)
+            scans = catalogs.build(
+                files, ([listing.absolute(name) for name in names], split), options, REGISTERED, runner
+            )
     else:
         store = open_store(listing.one_path("catalog", catalog), storage_options)
         node = store.stat(store.root)
@@ -61,11 +66,11 @@ def open_files(
             raise ConfigError(f"There is no catalog file at {catalog}. Make one with Dataset.save_catalog().")
         saved = catalogs.load(node.file, options)
         options, scans = saved.options, saved.scans
-        listed = listing.list_files(names, storage_options, options.format)
+        listed = listing.list_files(names, storage_options, options.format, split)
         files = [file for file in listed if file.url != node.file.url]  # the catalog may lie among the data
         catalogs.check_files(node.file.name, scans, files)
-    if "json" in options.format_options:
-        _check_json_columns(options, scans)
+    if options.format_options:
+        _check_named_columns(options, scans)
     if len(files) > len(names):
         _refuse_stray_text(files, scans)
         _refuse_stray_json(files, scans)
@@ -95,20 +100,21 @@ def _suggesting_tokens(files: Sequence[File], options: ScanOptions) -> Iterator[
         raise
 
 
-def _plain_options(given: Any) -> dict[str, Any]:
+def _plain_options(value: Any) -> dict[str, Any]:
     """The options as a catalog gives them back, and in one order, since they are hashed."""
     with suppress(TypeError, ValueError):
-        if given is None or isinstance(given, Mapping):
-            return dict(json.loads(json.dumps(dict(given or {}), sort_keys=True)))
-    raise ConfigError(f"format_options must be a dict of plain JSON values, not {given!r:.80}.")
+        if value is None or isinstance(value, Mapping):
+            return dict(json.loads(json.dumps(dict(value or {}), sort_keys=True)))
+    raise ConfigError(f"format_options must be a dict of plain JSON values, not {value!r:.80}.")
 
 
-def _check_json_columns(options: ScanOptions, scans: Sequence[Scan]) -> None:
-    layouts = [scan.layout for scan in scans if isinstance(scan.file_format(), JsonFormat)]
+def _check_named_columns(options: ScanOptions, scans: Sequence[Scan]) -> None:
+    layouts = [scan.layout for scan in scans if scan.file_format() in BUILT_IN.values()]
     known = dict.fromkeys(name for layout in layouts if layout.inferred for name in layout.inferred.children)
-    for name in json_columns(options) if known else ():
-        if name not in known:
-            raise ConfigError(f'format_options["json"]: there is no column {name!r}. {suggest(name, known)}')
+    for option, columns in ("json", given.json_columns), ("types", given.types):
+        for name in columns(options.format_options) if known else ():
+            if name not in known:
+                raise ConfigError(f'format_options["{option}"]: there is no column {name!r}. {suggest(name, known)}')
 
 
 def _refuse_stray_text(files: Sequence[File], scans: Sequence[Scan]) -> None:

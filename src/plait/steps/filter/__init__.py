@@ -51,7 +51,8 @@ class Filter(Transform):
         self.need_columns(self._expression.columns)
         known = self.upstream.traits.columns
         if known and self.upstream.traits.typed and (misfit := self._expression.misfit(pa.schema(known))):
-            raise ConfigError(f"{self.explain()} does not fit the columns {list(known)}: {misfit}")
+            advice = self._expression.advice(pa.schema(known))
+            raise ConfigError(f"{self.explain()} does not fit the columns {list(known)}: {misfit}{advice}")
 
     @cached_property
     def _expression(self) -> Expression:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from plait.errors import RowError, first_bad_row
+from plait.formats.options import written
 from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, ObjectColumn, Rows
 from plait.rows.buffers import to_arrow, to_numpy
@@ -35,6 +37,15 @@ class Expression:
         except pa.ArrowException as error:
             return str(error).partition("\n")[0]
         return None
+
+    def advice(self, schema: pa.Schema) -> str:
+        """How to make it fit, if it takes text for numbers. A table's `3.800` or `0.00001` is read as text."""
+        texts = [field.name for field in schema if field.name in self.columns and field.type == pa.string()]
+        for names in (each for count in range(len(texts[:8])) for each in combinations(texts[:8], count + 1)):
+            if not self.misfit(pa.schema({f.name: pa.float64() if f.name in names else f.type for f in schema})):
+                option = written(types=dict.fromkeys(names, "float64"))
+                return f". If the text comes from a CSV or TSV file, read it as numbers with {option}."
+        return ""
 
     def kept(self, rows: Rows) -> Ints:
         columns = {name: column.bare() for name, column in rows.columns.items() if name in self.columns}

@@ -1,0 +1,82 @@
+"""Which split each file belongs to, by the conventions of Hugging Face's repositories."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Iterable
+
+import msgspec
+
+from plait.errors import suggest, wrong
+from plait.io.file import File
+from plait.sources.manifests import Listing
+
+_SHARD = re.compile(r"(?<![^/\\])data[/\\](\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/\\]*\Z")
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+_KEYWORD = re.compile(rf"(?<![^-._ 0-9/])({'|'.join(_SPLITS)})(?![^-._ 0-9/])")
+
+
+class _SavedDatasetDict(msgspec.Struct):
+    splits: list[str]
+
+
+def chosen(listing: Listing, split: str | None) -> dict[str, File]:
+    """The files of a split. Without one it gives all, unless a folder beyond doubt holds several."""
+    if listing.kind == "file" and split is None:
+        return listing.files
+    saved = _saved(listing)
+    files = {path: file for path, file in listing.files.items() if saved.get(path) != ""}
+    declared = {path: name for path, name in saved.items() if name}
+    declared = declared or {path: match[1] for path in files if (match := _SHARD.search(path))}
+    parts = {path: listing.parts(path) for path in files}
+    in_folders = {path: words for path in files if (words := _KEYWORD.findall("/".join(parts[path][:-1])))}
+    in_names = {path: words for path in files if (words := _KEYWORD.findall(parts[path][-1]))}
+    if split is None:
+        if len(names := set(declared.values())) > 1 and listing.kind == "folder":
+            raise wrong("path", f"{_choice(listing, names)} To read them all, give a list of their files.")
+        if len(names := names or _splits((in_names | in_folders).values())) > 1:
+            warnings.warn(f"{_choice(listing, names)} All are read now, as one.", stacklevel=1)
+        return files
+    if declared:
+        names, picked = set(declared.values()), [path for path, name in declared.items() if name == split]
+    else:
+        found = in_folders or in_names
+        names, picked = (
+            _splits(found.values()),
+            [p for p, words in found.items() if split in {*words, *_splits([words])}],
+        )
+        for path in picked:
+            if len(both := sorted(_splits([found[path]]))) > 1:
+                raise wrong("split", f"{files[path].name} could be in {' or '.join(both)}. Choose files with a glob.")
+    if not names:
+        raise wrong("split", f"The names in {listing.path} show no splits. Leave split= out to read all of it.")
+    if not picked and listing.kind != "file":  # a shell's * names the files of all splits
+        raise wrong("split", f"{listing.path} has no split {split!r}. {suggest(split, sorted(names))}")
+    return {path: files[path] for path in picked}
+
+
+def _splits(keywords: Iterable[list[str]]) -> set[str]:
+    return {_SPLITS[word] for words in keywords for word in words}
+
+
+def _choice(listing: Listing, names: set[str]) -> str:
+    example = "train" if "train" in names else min(names)
+    return f'{listing.path} holds the splits {", ".join(sorted(names))}. Choose one, as in split="{example}".'
+
+
+def _saved(listing: Listing) -> dict[str, str]:
+    """The split of each file in a saved `DatasetDict`; "" if the last save had no split of its folder's name."""
+    manifest = functools.cache(lambda folder: listing.manifest(folder, "dataset_dict.json", _SavedDatasetDict))
+    found = {}
+    for path in listing.files:
+        folder, name = os.path.split(os.path.dirname(path))
+        if path.endswith(".arrow") and len(listing.parts(path)) > 1 and (saved := manifest(folder)):
+            found[path] = name if name in saved.splits else ""
+    return found
