@@ -100,7 +100,8 @@ def test_following_the_advice_gives_the_right_rows_without_a_warning(tmp_path, c
     name, content, options, kind, results = ADVICE[case]
     path = write(tmp_path / name, content)
     for _ in "scanned", "cached":
-        assert isinstance(message := complaint(path, **options), kind)
+        message = complaint(path, **options)
+        assert isinstance(message, kind)
         assert str(path) in str(message)
     for offer, expected in zip(offers(message)[: len(results)], results, strict=True):
         assert rows(path, **{**options, **offer}) == expected

@@ -97,7 +97,7 @@ def test_feather_1_is_told_how_to_convert(tmp_path):
     from pyarrow import feather
 
     feather.write_feather(pa.Table.from_pylist(sample(3)), old := tmp_path / "old.feather", version=1)
-    with pytest.raises(plait.DataError, match="version 1 of Feather.*write_feather"):
+    with pytest.raises(plait.DataError, match=r"version 1 of Feather.*write_feather"):
         plait.read(old)
     feather.write_feather(feather.read_table(old), new := tmp_path / "new.feather")
     assert rows(new) == sample(3)

@@ -85,7 +85,7 @@ class Arrow(FileFormat):
             if offset < unit.offset:
                 current[key] = [*(current.get(key, []) if is_delta else []), (offset, length)]
         ranges = sorted(each for parts in current.values() for each in parts)
-        lead = file.read(0, details["schema"]) if ranges else layout.schema or b""
+        lead = file.read(0, details["schema"]) if ranges or details.get("big_endian") else layout.schema or b""
         data = b"".join([lead, *read_ranges(file, [*ranges, (unit.offset, unit.length)])])
         yield pa.ipc.open_stream(data, options=options).read_next_batch()
 

@@ -49,7 +49,7 @@ class JsonFormat(TextFormat):
 def field_advice(keys: Iterable[str]) -> str:
     """How to read a file that is one object, whose rows may be in the arrays under these keys."""
     ways = [f"If the rows are in {key!r}, pass {given.written(field=key)}." for key in islice(keys, 5)]
-    return " ".join(ways) or given.AS_RECORDS
+    return " ".join([*ways, given.AS_RECORDS])
 
 
 def _warning_of_one_row(row: InferredType) -> str:

@@ -102,7 +102,8 @@ def _check_needs(file: File, format: FileFormat, was_named: bool, options: ScanO
     """Raises unless the format knows all the options and has all its sidecars."""
     for option in options.format_options:
         if option not in format.option_names:
-            choices = suggest(option, format.option_names)
+            # A JSON object on one line is taken for JSONL, until an option says that it holds the rows.
+            choices = suggest(option, (BUILT_IN["json"] if format is BUILT_IN["jsonl"] else format).option_names)
             if owner := next((each for each in BUILT_IN.values() if option in each.option_names), None):
                 choices += f' If the file is {owner.name}, pass format="{owner.name}".' * format.is_text
             raise ConfigError(f"{file.name} is read as {format.name}, which has no option {option!r}. {choices}")
