@@ -12,7 +12,7 @@ from benchmarks.job import LENGTH, SHARES, WINDOW, Job
 from plait.sources.files import FileSource
 
 SOURCES = 20
-JOB = Job("packed", "tenfold")
+JOB = Job("packed")
 
 
 def mixture():

@@ -187,7 +187,7 @@ BENCHMARKS = [
             ],
             "tokens",
         )
-        for rows in (64, 512)
+        for rows in (64, 1024)
     ),
     Benchmark(
         "changes",

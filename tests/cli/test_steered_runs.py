@@ -31,8 +31,10 @@ def steered(request, recipe):
         later.load_state_dict(loader.state_dict())
         list(islice(later, 4))
         Path("s.json").write_text(json.dumps(later.state_dict()))
-        later.seek(0)
-        yield later
+    with plait.load("r.yaml", format="python") as replay:
+        replay.load_state_dict(later.state_dict())
+        replay.seek(0)
+        yield replay
 
 
 def test_state_lists_the_changes(cli, steered):

@@ -55,6 +55,7 @@ def test_edited_weights_in_the_pipeline_take_over_from_those_that_were_set():
     assert set(column(run(resumed(saved([loader]), mixed(weights={"a": 1, "b": 0}), 8, 1), 3), "from")) == {"a"}
 
 
+@pytest.mark.slow
 def test_a_thousand_changes_of_twenty_weights_fit_in_250_kb_and_resume():
     data = plait.mix({f"source-{number}": numbered(50, 100 * number).shuffle().repeat() for number in range(20)})
     loader, random = one(data, 16), np.random.default_rng(0)
@@ -143,6 +144,7 @@ def test_a_skip_before_set_epoch_stays_in_the_old_epoch():
     assert run([loader], 2, epochs=2) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"index": True}, {"index": True, "labels": "next", "boundaries": True}, {"overflow": "truncate"}]
@@ -232,7 +234,7 @@ def test_a_schedule_that_cannot_hold_is_refused_at_once(make, message):
 
 def test_a_schedule_in_rows_counts_only_the_batches_that_are_served():
     loader = one(numbered(20), Schedule({0: 8, 30: 4}, unit="rows"), last="drop")
-    assert [len(batch["id"]) for batch in run([loader], 9, epochs=3) if batch] == [8, 8, 8, 8, 4, 4, 4, 4]
+    assert [len(batch["id"]) for batch in run([loader], 10, epochs=3) if batch] == [8, 8, 8, 8, 4, 4, 4, 4]
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])

@@ -81,9 +81,9 @@ def test_new_weights_every_ten_steps_decode_no_block_twice(tmp_path, monkeypatch
     data = plait.mix({name: source(name) for name in "abc"}, dict.fromkeys("abc", 1))
     decodes = calls(monkeypatch, FileSource, "decode")
     with plait.Loader(data, 16, lanes=2, steps=400, prefetch=prefetch, memory=2**21) as loader:
-        for _ in loader:
-            if loader.step % 10 == 0:
-                loader.set_weights({"a": 1, "b": loader.step % 70 / 20 + 0.1, "c": 2})
+        while loader.step < 400:
+            loader.set_weights({"a": 1, "b": loader.step % 70 / 20 + 0.1, "c": 2})
+            list(islice(loader, 10))
     assert len(set(decodes)) == len(decodes) > 60
 
 

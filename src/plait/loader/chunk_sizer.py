@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from plait.core import Context
+from plait.loader.epoch import Epoch
 
 # A chunk grows until it reaches one of these. Each reader of a source adds a fixed cost, and so raises the limits.
 _MOST_STEPS = 4096
@@ -16,13 +16,16 @@ _LEAD = 32  # it also stops growing once the caller takes this many times as lon
 
 
 class ChunkSizer:
-    def __init__(self, context: Context, readers: int, handed: Callable[[], int] | None) -> None:
-        """`handed` tells how many batches the caller has taken, if there is a caller."""
-        self._handed = handed
+    def __init__(self, epoch: Epoch, handed: Callable[[], int] | None = None, first: int = 1) -> None:
+        """`handed` tells how many batches the caller has taken, if there is a caller. It starts with `first` steps."""
+        context, self._handed = epoch.context, handed
+        by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
+        readers = len(context.sources) * (len(epoch.lanes) if by_lane else 1)
         self._most_rows = _MOST_ROWS * max(1, len(context.sources) // 25)
         affordable = max(context.runtime.blocks.memory / 8, _BYTES_PER_READER)
         self._most_bytes = min(_MOST_BYTES + _BYTES_PER_READER * readers, affordable)
-        self._steps = self._wanted = 1  # of the last chunk, and of the next
+        self._steps = self._wanted = self._first = first  # of the last chunk, and of the next
+        self.most = first  # the steps that fit in a chunk, as far as is known
         self._began, self._taken = time.perf_counter(), 0
         self._seconds, self._quickest = 0.0, float("inf")
 
@@ -33,7 +36,7 @@ class ChunkSizer:
             taken = self._handed()
             enough = _LEAD * self._seconds * (taken - self._taken) / max(now - self._began, 1e-9)
             # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
-            steps, self._taken = min(steps, max(self._steps, int(enough)), 8 * taken + 1), taken
+            steps, self._taken = min(steps, max(self._steps, int(enough)), 8 * taken + self._first), taken
         self._began = now
         return steps
 
@@ -43,5 +46,5 @@ class ChunkSizer:
         # The quickest chunk so far is nearly all fixed cost. Chunks grow until that is a small part of their time.
         seconds, quickest = self._seconds, min(self._quickest, self._seconds)
         growth = 4 if seconds < 2 * quickest else 2 if seconds < _MOST_SECONDS + 8 * quickest else 1
-        limits = _MOST_STEPS / steps, self._most_rows / rows, self._most_bytes / (size + 1)
-        self._wanted, self._quickest = max(1, int(steps * min(growth, *limits))), quickest
+        self.most = max(1, int(min(_MOST_STEPS, steps * self._most_rows / rows, steps * self._most_bytes / (size + 1))))
+        self._wanted, self._quickest = min(self.most, steps * growth), quickest

@@ -46,17 +46,15 @@ _Result = tuple[Chunk | None, EpochEnd | None]
 
 
 def read_chunks(
-    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, handed: Callable[[], int] | None, threaded: bool
+    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, sizer: ChunkSizer, threaded: bool
 ) -> Iterator[Chunk | EpochEnd]:
-    """From a tick until `stop` or the epoch's end. `handed` counts the batches that the caller has taken.
+    """From a tick until `stop` or the epoch's end.
 
     When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
     handed over, and the error comes at about the same step however far ahead the loader reads.
     """
     context = epoch.context
     read = _reader(epoch, cursors, threaded)
-    by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
-    sizer = ChunkSizer(context, len(context.sources) * (len(epoch.lanes) if by_lane else 1), handed)
     failure, failed_until = None, 0
     while stop is None or tick < stop:
         limits = [at for at, _ in context.batches.phases if at > tick] + ([] if stop is None else [stop])

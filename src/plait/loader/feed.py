@@ -10,6 +10,7 @@ from plait.core import SourcePath, Traits
 from plait.errors import DataError, PlaitError
 from plait.io.cancel import shielded
 from plait.loader.batches import Formatter, emptied
+from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.chunks import Chunk, EpochEnd, read_chunks
 from plait.loader.drift import DriftWatch, EarlyRepeat
 from plait.loader.position import Position
@@ -55,12 +56,14 @@ class Feed:
         collate: Callable[[Any], Any] | None,
         depth: int,
         warned: Set[SourcePath],
+        first_steps: int,
     ) -> None:
         self.latest, self._formatter, self._collate = start, formatter, collate
         self.stop, self.handed, self._drift = stop, 0, DriftWatch(start.epoch, warned)
         start.epoch.runtime.restart()
         self._executor = Executor(0, start.epoch.runtime.executor)
-        chunks = read_chunks(start.epoch, start.tick, start.cursors, stop, lambda: self.handed, threaded=depth > 0)
+        self.sizer = ChunkSizer(start.epoch, lambda: self.handed, first_steps)
+        chunks = read_chunks(start.epoch, start.tick, start.cursors, stop, self.sizer, threaded=depth > 0)
         self.items = self._prefetched(self._slabs(self._prefetched(map(_alone, chunks), min(depth, 1))), depth)
 
     def close(self) -> None:

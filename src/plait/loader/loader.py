@@ -19,6 +19,7 @@ from plait.dataset import Dataset
 from plait.errors import ConfigError, EarlyRepeatWarning, PlaitError, StateError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
 from plait.loader.batches import FORMATS, Formatter
+from plait.loader.cadence import Cadence
 from plait.loader.changes import Moment, new_history, resumed_history, with_skip, with_weights
 from plait.loader.checkpoints import guard_checkpoints
 from plait.loader.chunks import EpochEnd
@@ -98,7 +99,7 @@ class Loader:
         self._feed: Feed | None = None
         self._warned: set[SourcePath] = set()  # of early repeats
         self._finalizer: Callable[[], object] = lambda: None
-        self._steered = self._expected = 0  # the ticks of the last call of `set_weights`, and likely of the next
+        self._cadence = Cadence()
 
         lanes, runtime = choose_lanes(pipeline, self._batch_sizes, lanes), self._new_runtime(ours)
         # What the arguments ask for. After a load, the position's history also has what came before.
@@ -139,11 +140,11 @@ class Loader:
         """Gives the outermost mix new weights, from the next batch on. Every rank must call it at the same step."""
         here, epoch = self._position, self._position.epoch
         moment = Moment(here.tick, epoch.start, epoch.number)
-        self._go_on_with(with_weights(epoch.stages.pipeline, epoch.history, weights, moment))
-        # What is read ahead is lost with new weights. So reading will pause where the next call is to be expected.
-        if here.tick != self._steered:
-            self._steered, self._expected = here.tick, 2 * here.tick - self._steered
-        self._position.epoch.runtime.blocks.rewinds = True
+        history = with_weights(epoch.stages.pipeline, epoch.history, weights, moment)
+        epoch.runtime.blocks.linger()
+        most_steps = self._feed.sizer.most if self._feed else 1
+        self._go_on_with(history)
+        self._cadence.called(here.tick, self._waited, most_steps)
 
     def skip(self, n: int) -> None:
         """Passes over the data of the next `n` batches, which `step` does not count. Every rank must call it."""
@@ -238,8 +239,8 @@ class Loader:
             if ended:
                 self._move(start)
                 return _END
-            until = self._until(start)
-            feed = self._feed = Feed(start, until, self._formatter, self._collate, self._prefetch, self._warned)
+            until, first = self._until(start), self._cadence.first_steps(start.tick)
+            feed = self._feed = Feed(start, until, self._formatter, self._collate, self._prefetch, self._warned, first)
         began = time.perf_counter()
         while isinstance(item := next(feed.items), EarlyRepeat):
             self._warned.add(item.path)
@@ -255,7 +256,7 @@ class Loader:
     def _until(self, start: Position) -> int | None:
         """The tick at which one feed stops, if the epoch's data goes that far."""
         epoch, history = start.epoch, start.epoch.history
-        stops = [epoch.jump and epoch.jump[0], epoch.next_stage, history.next_skip(start.tick), self._expected]
+        stops = [epoch.jump and epoch.jump[0], epoch.next_stage, history.next_skip(start.tick), self._cadence.expected]
         stops += [self._stop and history.tick_at(self._stop)]
         return min((tick for tick in stops if tick is not None and tick > start.tick), default=None)
 
@@ -263,6 +264,7 @@ class Loader:
         here = self._position
         if history != here.epoch.history:
             check_epoch(epoch := replace(here.epoch, runtime=self._runtime(), history=history), self._stop)
+            _ = epoch.writer  # made now, so that `state_dict` stays quick however long the history grows
             self._move(here._replace(epoch=epoch))
 
     def _move(self, position: Position) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from plait.core import Cursors, RowWise, SourcePath, losses_between
 from plait.errors import ConfigError, StateError
+from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.chunks import EpochEnd, read_chunks
 from plait.loader.epoch import Epoch
 from plait.loader.state import State
@@ -157,7 +158,7 @@ def _go_to(epoch: Epoch, tick: int, cursors: Cursors, target: int, needs_batch: 
     if stop == tick:
         return tick, cursors, False
     epoch.runtime.restart()
-    for chunk in read_chunks(epoch, tick, cursors, stop, handed=None, threaded=True):
+    for chunk in read_chunks(epoch, tick, cursors, stop, ChunkSizer(epoch), threaded=True):
         if isinstance(chunk, EpochEnd):
             return tick, cursors, True
         first, steps = chunk.metadata.first_tick, len(chunk.metadata.parts)

@@ -21,6 +21,7 @@ from plait.order.hashing import Ints
 from plait.runtime.executor import Executor
 
 _SMALL_SOURCES = 64 * 2**20  # bytes in all, of sources that are kept whole so that the next epoch finds them
+_MOST_LINGERING = 8192  # blocks, since mapped ones are outside the budget
 _LARGE_BLOCK = 16 * 2**20  # a smaller block is never warned of
 
 
@@ -113,7 +114,7 @@ class BlockStore:
         self.memory = memory
         self.holds: dict[Hashable, Holds] = defaultdict(Holds)  # by the source's place in the pipeline
         self.kept: set[Block] = set()  # until the end
-        self.rewinds = False  # whether what was read ahead may be read again, so that lanes should hold its blocks
+        self._previous, self._lingering, self._restarts_left = set[Block](), set[Block](), 0  # see `linger`
         self._blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
         self._local, self._remote = Executor(threads, parent, low_priority=True), Executor(REQUESTS // 2, parent)
         self._lock = threading.RLock()
@@ -125,22 +126,37 @@ class BlockStore:
         """Returns at once. A block keeps its source alive, so the source's id cannot be reused meanwhile."""
         with self._lock:
             block = self._blocks.get((id(source), index))
-            if block is not None:
-                return block
-            block = self._blocks[id(source), index] = Block(self, source, int(index))
-        if not source.prepare_load(index):
+            if new := block is None:
+                block = self._blocks[id(source), index] = Block(self, source, int(index))
+            assert block is not None
+            if self._restarts_left and len(self._lingering) < _MOST_LINGERING and self.held < self.memory // 2:
+                self._lingering.add(block)
+        if new and not source.prepare_load(index):
             with suppress(Cancelled):  # in a forked child, whoever asks for the rows loads them
                 (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
         return block
 
+    def linger(self) -> None:
+        """Says that what was read ahead will be read again, and that this may well happen again soon.
+
+        The blocks in use, and those opened from now on, stay through the coming restart and until the one after it.
+        """
+        with self._lock:
+            self._previous = set()
+            self._previous, self._lingering, self._restarts_left = set(self._blocks.values()), set(), 2
+
     def restart(self) -> None:
         for holds in list(self.holds.values()):
             holds.restart()
+        self._restarts_left = max(0, self._restarts_left - 1)
+        if not self._restarts_left:
+            self._previous, self._lingering = set(), set()
 
     def clear(self) -> None:
         for holds in list(self.holds.values()):
             holds.clear()
         self.kept.clear()
+        self._previous, self._lingering = set(), set()
 
     @property
     def held(self) -> int:

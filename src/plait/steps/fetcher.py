@@ -131,8 +131,7 @@ class RowFetcher:
         old = self._holds.pop(pass_, lane) or _NO_HOLD
         if pass_ >= newest_pass - 1 and offset + 1 < order.lane_size(lane):
             ahead = max(rows, order.window_rows) if self._extent.source.remote else order.window_rows // 2
-            behind = min(offset, old.rows_read + rows - 1, rows + order.window_rows // 2) * self._store.rewinds
-            start, stop = order.stretch(lane, offset - behind, offset + min(ahead, old.rows_read))
+            start, stop = order.stretch(lane, offset, offset + min(ahead, old.rows_read))
             stretch, blocks = (self._key, start, stop), old.blocks
             if stretch != old.stretch:
                 numbers = [self._extent.blocks.start + number for number in order.blocks(pass_, start, stop)]

@@ -17,7 +17,7 @@ from plait.order.tokens import LaneCuts, Stretches, TokenOrder, Window
 from plait.rows import Rows
 from plait.sources.row_set import RowSet
 from plait.steps.fetcher import Fetcher
-from plait.steps.index import Index
+from plait.steps.index import Filtered, Index
 from plait.steps.pack.packer import Following, Packer
 from plait.steps.pack.totals import Totals
 from plait.steps.read import Read
@@ -68,6 +68,7 @@ class _OpenWindow:
 class _Hold(NamedTuple):
     tokens_read: int
     windows: list[_OpenWindow]
+    enough_for: tuple[object, int, int] = (None, 0, 0)  # an order, and a range of the lane's offsets in it
 
 
 class Requests(NamedTuple):
@@ -100,21 +101,23 @@ class IndexedPacking:
         self.left_out, self.skipped = read.excluded, RowSet.union(rows for _, rows in read.excluded_later)
         self._index = next((step for step in steps if isinstance(step, Index)), None)
         self._changes = [
-            step.change(context) for step in steps if isinstance(step, RowWise) and step is not self._index
+            step.change(context)
+            for step in steps
+            if isinstance(step, RowWise) and not isinstance(step, Index | Filtered)
         ]
         first_length = context.lengths[0][1] if context.lengths else packer.length
         self._cuts = LaneCuts(totals.tokens, totals.times, context.lanes, first_length, totals.rows)
         self._shift = cache(partial(_shift, context))
         made_from = read.stop - read.start, context.lanes, read.pool_rows(), context.key("tokens")
-        # `_in_hand` has each lane's last document, by its pass and end. Without it, a long one would be tokenized for
-        # every read.
+        # `_in_hand` has the last documents of the lanes that were read together with each lane, by their pass and
+        # ends. Without it, a long one would be tokenized for every read.
         self.order, self._windows, self._in_hand = context.runtime.remembered(
             (context.path, "tokens"),
             (pack, made_from),
             lambda: (
                 TokenOrder(totals.blocks, *made_from),
                 weakref.WeakValueDictionary[Window, _OpenWindow](),
-                dict[int, tuple[int, int, Rows]](),
+                dict[int, tuple[int, Ints, Rows]](),
             ),
         )
         self._holds = context.runtime.blocks.holds[context.path]
@@ -193,30 +196,37 @@ class IndexedPacking:
 
     def _hold(self, pass_: int, lanes: Ints, offsets: Ints, tokens: int) -> None:
         """Holds each lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""
-        order, old = self.order, [self._holds.pop(0, lane) or _Hold(0, []) for lane in lanes.tolist()]
+        order, key = self.order, (self.order, pass_)
         most = max(tokens, order.window_tokens) if self.fetcher.extent.source.remote else order.window_tokens // 2
-        ahead = np.minimum([hold.tokens_read for hold in old], 0 if order.pooled else most)
-        starts = (offsets - 1 - (ahead + tokens) * self._context.runtime.blocks.rewinds).clip(0)
-        stops = np.clip(self._cuts.sizes(lanes), offsets, offsets + ahead)
-        holds = [_Hold(hold.tokens_read + tokens, []) for hold in old]
-        for which, *run in np.column_stack(self._cuts.stretches(lanes, starts, stops)).tolist():
-            holds[which].windows.extend(self._open(pass_, *run))
-        self._holds.current.update(zip([(0, lane) for lane in lanes.tolist()], holds, strict=True))
+        renewed = []
+        for lane, offset in zip(lanes.tolist(), offsets.tolist(), strict=True):
+            read, windows, (held, low, high) = old = self._holds.pop(0, lane) or _Hold(0, [])
+            if held != key or not low <= offset <= high:
+                ahead, windows = min(read, most), []
+                renewed.append((lane, offset, offset + ahead, windows, old))  # the old windows stay open meanwhile
+                low, high = offset, offset + ahead // 4
+            self._holds.current[0, lane] = _Hold(read + tokens, windows, (key, low, high))
+        if renewed:
+            lanes, offsets, stops = np.array([each[:3] for each in renewed]).T
+            stretches = self._cuts.stretches(lanes, offsets - 1, np.clip(self._cuts.sizes(lanes), offsets, stops))
+            for which, *run in np.column_stack(stretches).tolist():
+                renewed[which][3].extend(self._open(pass_, *run))
 
     def _fetched(self, outer: int, documents: _Documents, lanes: list[int], last: Ints) -> tuple[Rows, Ints]:
         """The documents' rows in some order, and where each is among them. `last` has each lane's last document."""
+        if not self._changes:  # they cost nothing to fetch again
+            return self._made(*documents[:3]), np.arange(len(documents.ends))
         at, parts = np.full(len(documents.ends), -1), list[Rows]()
-        for pass_, end, row in filter(None, map(self._in_hand.get, lanes)):
-            number = documents.ends.searchsorted(end)
-            if pass_ == outer and number < len(at) and documents.ends[number] == end:
-                at[number] = len(parts)
-                parts.append(row)
+        for pass_, ends, rows in {id(each): each for each in map(self._in_hand.get, lanes) if each}.values():
+            numbers = documents.ends.searchsorted(ends).clip(0, len(at) - 1)
+            if pass_ == outer and len(found := np.flatnonzero(documents.ends[numbers] == ends)):
+                at[numbers[found]] = sum(map(len, parts)) + np.arange(len(found))
+                parts.append(rows.take(found))
         if len(new := np.flatnonzero(at < 0)):
-            at[new] = len(parts) + np.arange(len(new))
+            at[new] = sum(map(len, parts)) + np.arange(len(new))
             parts.append(self._made(*(each[new] for each in documents[:3])))
         rows = Rows.concat(parts)
-        for lane, number in zip(lanes, last[:, None], strict=True):
-            self._in_hand[lane] = outer, documents.ends[number[0]], rows.take(at[number])
+        self._in_hand.update(dict.fromkeys(lanes, (outer, documents.ends[last], rows.take(at[last]))))
         return rows, at
 
     def _made(self, passes: Ints, numbers: Ints, lengths: Ints) -> Rows:
