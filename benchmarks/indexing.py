@@ -7,9 +7,11 @@ import uuid
 from itertools import islice
 
 import numpy as np
+import psutil
 
 import plait
 from benchmarks.job import CORPUS, LENGTH, SHARES, TOKENIZER, WINDOW, Job
+from benchmarks.speed import memory
 
 FILES, DOCUMENTS = 1000, 10_000_000  # in each file
 
@@ -20,11 +22,11 @@ def building(workload):
     plait.read(Job(workload, "warm-up").folder("code")).tokenize(str(TOKENIZER)).head()
     rows = [plait.read(job.folder(name)).tokenize(str(TOKENIZER)) for name in SHARES]
     job.warm_page_cache()
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     indexed = [each.index(version=str(uuid.uuid4())) for each in rows]
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     tokens = sum(len(each.pack(1)) for each in indexed)
-    return {"speed": tokens / seconds, "seconds": seconds}
+    return {"speed": tokens / seconds, "cpu": cpu / tokens, "memory": memory(psutil.Process()), "first_batch": seconds}
 
 
 def synthetic_files():

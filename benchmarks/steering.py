@@ -6,9 +6,11 @@ import time
 from collections import Counter
 
 import numpy as np
+import psutil
 
 import plait
 from benchmarks.job import LENGTH, SHARES, WINDOW, Job
+from benchmarks.speed import memory
 from plait.sources.files import FileSource
 
 SOURCES = 20
@@ -27,7 +29,10 @@ def varied(weights, random):
 
 
 def every(steps, rows):
-    """Half a pass, from after the first batch. Both runs take a state at every step."""
+    """Half a pass, from after the first batch. Both runs take a state at every step.
+
+    Either decodes some blocks twice: one that lies between two lanes is the first of one, and the last of the other.
+    """
     (data, tokens), random, loads, load = mixture(), np.random.default_rng(0), Counter(), FileSource.load
 
     def counted(source, block):
@@ -36,16 +41,17 @@ def every(steps, rows):
 
     FileSource.load = counted
     JOB.warm_page_cache()
-    count = sum(tokens.values()) // (2 * rows * LENGTH)
+    count, began = sum(tokens.values()) // (2 * rows * LENGTH), time.perf_counter()
     with plait.Loader(data, rows, steps=1 + count) as loader:
         next(iter(loader))
-        start = time.perf_counter()
+        first, start, cpu = time.perf_counter() - began, time.perf_counter(), time.process_time()
         for _ in loader:
             if steps and loader.step % steps == 0:
                 loader.set_weights(varied(tokens, random))
             loader.state_dict()
-        seconds = time.perf_counter() - start
-    return {"speed": count * rows * LENGTH / seconds, "blocks": sum(times > 1 for times in loads.values())}
+        seconds, cpu = time.perf_counter() - start, (time.process_time() - cpu) / (count * rows * LENGTH)
+        usage = {"cpu": cpu, "memory": memory(psutil.Process()), "first_batch": first}
+    return {"speed": count * rows * LENGTH / seconds, "blocks": loads.total(), **usage}
 
 
 def after_many(changes=1000, rows=64):

@@ -145,15 +145,18 @@ RACES = [
 BENCHMARKS = [
     *RACES,
     Benchmark("jsonl-online", "Online, from JSONL", having([OURS], workload="jsonl-online", seconds=5), [], "tokens"),
-    Benchmark(
-        "windows",
-        "Windows of a token file",
-        having([speed(PLAIT, "plait:windows"), FANCY, STACKED], workload="windows"),
-        [
-            Target("speed against one index a batch", "speed", against=FANCY.label, at_least=1),
-            Target("speed against a slice a row", "speed", against=STACKED.label, at_least=1),
-        ],
-        "tokens",
+    *(
+        Benchmark(
+            f"windows-{rows}",
+            f"Token windows, {rows} a batch",
+            having([speed(PLAIT, "plait:windows"), FANCY, STACKED], workload="windows", batch_size=rows),
+            [
+                Target("speed against one index a batch", "speed", against=FANCY.label, at_least=1),
+                Target("speed against a slice a row", "speed", against=STACKED.label, at_least=1),
+            ],
+            "tokens",
+        )
+        for rows in (8, 256)
     ),
     Benchmark(
         "indexing",
@@ -183,7 +186,7 @@ BENCHMARKS = [
             [Run(label, "steering:every", {"steps": steps, "rows": rows}) for label, steps in STEERING.items()],
             [
                 Target("speed against none", "speed", *STEERING, at_least=0.8),
-                Target("blocks decoded twice", "blocks", "every ten steps", at_most=0),
+                Target("blocks decoded, against none", "blocks", *STEERING, at_most=1),
             ],
             "tokens",
         )
@@ -332,5 +335,4 @@ BENCHMARKS = [
 
 # What --against measures: all that has a speed or a time, and one workload that no peer is given.
 WIDE = Benchmark("jsonl-wide", "Rows, wide JSONL", having([OURS], workload="jsonl-wide", seconds=2.5), [], "rows")
-NOT_COMPARED = ("leaks", "share", "changes")
-COMPARED = [*(benchmark for benchmark in BENCHMARKS if benchmark.name not in NOT_COMPARED), WIDE]
+COMPARED = [*(benchmark for benchmark in BENCHMARKS if benchmark.name not in ("leaks", "share")), WIDE]

@@ -15,8 +15,6 @@ from plait.loader.history import History
 FORMAT = 1  # the keys and their meaning
 ORDER = 1  # everything that decides which row comes when
 
-_RARE = {"plan", "excluded"}
-
 Cursor = list[int | str]
 
 
@@ -41,6 +39,13 @@ class StateWriter:
     def __init__(self, history: History) -> None:
         text = json.dumps(msgspec.to_builtins(history), sort_keys=True, separators=(",", ":")).encode()
         self._history, self._digest = json.loads(text), xxhash.xxh3_64_intdigest(text)
+        self._mixes = [index for index, chain in enumerate(history.chains) if chain.weights]
+        self._other_lists = [  # by the index of their chain, if they are in one
+            (index, name)
+            for index, owner in [(None, self._history), *enumerate(self._history["chains"])]
+            for name, value in owner.items()
+            if type(value) is list and name not in ("batch_sizes", "chains", "path", "weights")
+        ]
 
     def write(self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]) -> dict[str, Any]:
         moving = msgspec.json.encode((step, epoch, epoch_start, first_lane, cursors))
@@ -59,15 +64,14 @@ class StateWriter:
     def _copy_of_history(self) -> dict[str, Any]:
         """A deep copy that shares the strings. With hundreds of sources, any general one would slow each step."""
         history: dict[str, Any] = self._history.copy()
-        for name in "batch_sizes", "jumps", "lengths", "skips", "size_plan":
-            if name in history:
-                history[name] = _copied(history[name])
+        history["batch_sizes"] = [[*pair] for pair in history["batch_sizes"]]
         history["chains"] = chains = [{**chain, "path": [*chain["path"]]} for chain in history["chains"]]
-        for chain in chains:
-            if "weights" in chain:
-                chain["weights"] = [[at, each if type(each) is str else each.copy()] for at, each in chain["weights"]]
-            for name in chain.keys() & _RARE:
-                chain[name] = _copied(chain[name])
+        for index in self._mixes:
+            phases = chains[index]["weights"]
+            chains[index]["weights"] = [[at, each if type(each) is str else each.copy()] for at, each in phases]
+        for index, name in self._other_lists:
+            owner = history if index is None else chains[index]
+            owner[name] = _copied(owner[name])
         return history
 
     def rewrite(self, state: State) -> dict[str, Any]:
