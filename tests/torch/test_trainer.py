@@ -55,6 +55,14 @@ def test_a_resume_within_or_between_epochs_trains_on_the_rest(kind, accumulation
         assert train(loader_of(kind), tmp_path, step, **options) == whole[step * accumulation :]
 
 
+def test_a_batch_size_on_a_schedule_is_followed_through_a_resume(tmp_path):
+    def loader():
+        return plait.Loader(PIPELINES["endless"](), plait.Schedule({0: 6, 2: 12}), format="torch")
+
+    seen = train(loader(), tmp_path, max_steps=4, **EVERY_STEP)
+    assert list(map(len, seen)) == [6, 6, 12, 12] and train(loader(), tmp_path, 3, max_steps=4) == seen[3:]
+
+
 def test_epochs_end_with_the_data_even_within_an_accumulation(tmp_path):
     options = {"num_train_epochs": 3, "gradient_accumulation_steps": 3}
     assert train(loader_of("sized"), tmp_path, **options, **EVERY_STEP) == expected("sized", 12)
