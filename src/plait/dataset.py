@@ -136,6 +136,8 @@ class Dataset:
         max_length: int | None = None,
         truncate: str = "right",
         template: str | None = None,
+        tools: str | None = "tools",
+        variables: str | None = "chat_template_kwargs",
     ) -> Dataset:
         """Applies a chat template. Adds `input_ids`, and `labels` that are -100 outside the responses."""
         from plait.tokenizers.chat import Chat
@@ -148,6 +150,8 @@ class Dataset:
             max_length=max_length,
             truncate=truncate,
             template=template,
+            tools=tools,
+            variables=variables,
         )
         return Dataset(ApplyChat(self._step, chat))
 
@@ -243,7 +247,7 @@ class Dataset:
     def __len__(self) -> int:
         size = size_of(self._step)
         if size is None:
-            why = "is endless" if self._step.traits.endless else "has no length until it is read; cache() it"
+            why = "is endless" if self._step.traits.endless else "has no length until it is read; index() or cache() it"
             raise TypeError(f"This dataset {why}.")
         return size
 
@@ -259,6 +263,7 @@ def read(
     *,
     columns: Sequence[str] | None = None,
     format: str | None = None,
+    format_options: Mapping[str, Any] | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
     catalog: PathLike | None = None,
@@ -269,13 +274,15 @@ def read(
     from plait.prepare.cache import read_cache
     from plait.sources.opening import open_files
 
-    as_it_is = on_error == "raise" and all(each is None for each in (format, catalog, max_line_bytes, max_depth))
+    options = format, format_options, catalog, max_line_bytes, max_depth
+    as_it_is = on_error == "raise" and all(each is None for each in options)
     if as_it_is and (stored := read_cache(paths, columns, storage_options)):
         return Dataset(stored)
     source = open_files(
         paths,
         columns=columns,
         format=format,
+        format_options=format_options,
         on_error=on_error,
         storage_options=storage_options,
         catalog=catalog,

@@ -187,6 +187,7 @@ def test_a_parquet_column_with_a_dot_is_not_a_nested_one(tmp_path):
     assert rows(path, columns=["a"]) == [{"a": {"b": 1, "c": 2}}]
 
 
+@pytest.mark.slow
 def test_a_saved_hugging_face_dataset_is_read_without_its_caches(tmp_path):
     import datasets
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import plait
 from plait.tokenizers.chat import Chat
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.filterwarnings("ignore:.*teach the model to stop")]
 
 SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -153,6 +153,13 @@ def test_responses_are_found_when_the_template_rewrites_earlier_turns():
     assert responses(chat, template=MOVING) == [" One<|im_end|>", " Two<|im_end|>"]
 
 
+def test_a_blank_line_lies_wholly_on_its_own_side_of_a_responses_edge():
+    # GPT-2 has one token for a blank line at the end of a text, and two for one before a word.
+    template = "{% for m in messages %}{{ m.role }}:\n\n{{ m.content }}\n\n{% endfor %}"
+    template += "{{ 'assistant:\n\n' if add_generation_prompt }}"
+    assert responses(CHAT, GPT2, template=template) == ["Hello there.\n\n", "Four 😀\n\n"]
+
+
 def test_a_template_works_with_any_kind_of_tokenizer():
     chat = talk("Hi", "One", "Well", "Two", system="Be brief.")
     assert responses(chat, GPT2, template=MOVING) == [" One<|endoftext|>", " Two<|endoftext|>"]
@@ -256,7 +263,7 @@ def test_chat_batches_are_the_same_on_any_world_size_and_after_any_resume():
     [
         (None, "must be a list of messages"),
         ([], "must be a list of messages"),
-        ([{"from": "human", "value": "Hi"}], "message 1 of 'messages' needs a 'role'"),
+        ([{"speaker": "human", "value": "Hi"}], "message 1 of 'messages' needs a 'role'"),
         (talk("Hi", None), "message 2 of 'messages' needs"),
         (
             [{"role": "user", "content": "Hi"}, {"role": "gpt", "content": "Yo"}],
@@ -273,9 +280,11 @@ def test_a_bad_chat_is_named_by_file_and_line(tmp_path, bad, message):
         list(plait.read(path).chat(SMOL, template=template))
 
 
-def test_a_template_cannot_change_the_messages():
-    with pytest.raises(plait.DataError, match="SecurityError"):
-        encode(CHAT, template="{{ messages.pop() }}" + PLAIN)
+@pytest.mark.parametrize("call", ["messages.pop()", "messages[0].clear()", "messages[0].__class__()"])
+def test_a_template_cannot_change_the_messages(call):
+    for _ in range(2):  # the sandbox remembers its answers
+        with pytest.raises(plait.DataError, match="SecurityError"):
+            encode(CHAT, template="{{ " + call + " }}" + PLAIN)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs on tokenizers 0.23 and on 1.0, and pins the same ids and fingerprints on both."""
+"""Runs on tokenizers 0.22, 0.23 and 1.0, and pins the same ids and fingerprints on all."""
 
 import json
 import os
@@ -163,10 +163,10 @@ def test_a_transformers_tokenizer_keeps_its_own_rules():
     assert fingerprint(splitting) != fingerprint(GPT2)
 
 
-def test_a_tiktoken_that_is_too_old_is_refused_with_the_way_out(monkeypatch):
+def test_an_old_tiktoken_gives_the_same_ids(monkeypatch):
+    expected = ids(tiny_tiktoken({"<|endoftext|>": 300}), TEXTS)
     monkeypatch.delattr(tiktoken.Encoding, "encode_to_numpy")
-    with pytest.raises(plait.ConfigError, match=r"plait\[tiktoken\]"):
-        plait.from_rows({"text": ["a"]}).tokenize(tiny_tiktoken({"<|endoftext|>": 300}))
+    assert ids(tiny_tiktoken({"<|endoftext|>": 300}), TEXTS) == expected
 
 
 def test_a_tiktoken_encoding_reads_special_tokens_in_documents_as_text():

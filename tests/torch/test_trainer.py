@@ -55,6 +55,14 @@ def test_a_resume_within_or_between_epochs_trains_on_the_rest(kind, accumulation
         assert train(loader_of(kind), tmp_path, step, **options) == whole[step * accumulation :]
 
 
+def test_a_batch_size_on_a_schedule_is_followed_through_a_resume(tmp_path):
+    def loader():
+        return plait.Loader(PIPELINES["endless"](), plait.Schedule({0: 6, 2: 12}), format="torch")
+
+    seen = train(loader(), tmp_path, max_steps=4, **EVERY_STEP)
+    assert list(map(len, seen)) == [6, 6, 12, 12] and train(loader(), tmp_path, 3, max_steps=4) == seen[3:]
+
+
 def test_epochs_end_with_the_data_even_within_an_accumulation(tmp_path):
     options = {"num_train_epochs": 3, "gradient_accumulation_steps": 3}
     assert train(loader_of("sized"), tmp_path, **options, **EVERY_STEP) == expected("sized", 12)
@@ -209,3 +217,84 @@ def test_packed_rows_with_boundaries_give_the_loss_of_the_documents_one_by_one(m
     assert Trainer(model, arguments(tmp_path)).evaluate(loader)["eval_loss"] == pytest.approx(loss, 1e-5)
     del batch["position_ids"]
     assert model(**batch, use_cache=False).loss.item() != pytest.approx(loss, 1e-3)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_flattened_batch_gives_the_loss_of_the_documents_one_by_one(packed, attention):
+    model, data = tiny_llama(), documents(11)
+    model.set_attn_implementation(attention)
+    rows = data.pack(32, method="best_fit", boundaries=True) if packed else data
+    [batch] = plait.Loader(rows, 16, format="torch", last="pad", collate=plait.Flatten())
+    loss = loss_one_by_one(model, data)
+    assert model(**batch, use_cache=False).loss.item() == pytest.approx(loss, 1e-5)
+    del batch["position_ids"]
+    assert model(**batch, use_cache=False).loss.item() != pytest.approx(loss, 1e-3)
+
+
+def flattened_evaluation(folder):
+    model, keys = tiny_llama(), set()
+    model.register_forward_pre_hook(lambda _, args, kwargs: keys.update(kwargs), with_kwargs=True)
+    loader = plait.Loader(documents(7), 6, format="torch", last="pad", collate=plait.Flatten())
+    count = {"compute_metrics": lambda output: {"targets": int((output.label_ids != -100).sum())}}
+    return Trainer(model, arguments(folder), **count).evaluate(loader), keys
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_evaluation_of_flattened_batches_is_exact(ranks, tmp_path):
+    results = on_ranks(ranks, flattened_evaluation, tmp_path) if ranks > 1 else [flattened_evaluation(tmp_path)]
+    for metrics, keys in results:
+        assert metrics["eval_loss"] == pytest.approx(loss_one_by_one(tiny_llama(), documents(7)), 1e-5)
+        assert metrics["eval_targets"] == sum(len(row["labels"]) - 1 for row in documents(7))
+        assert {"cu_seq_lens_q", "max_length_k"} <= keys
+
+
+def test_a_model_that_lets_flattened_documents_see_each_other_gets_a_warning(tmp_path):
+    class WithoutPositions(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            return super().forward(input_ids, labels=labels)
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    convolution = transformers.Lfm2Config(vocab_size=32, initializer_range=0.5, layer_types=["conv"], **sizes)
+    for model, cache, reason in (
+        (tiny_llama(), True, "use_cache=True"),
+        (WithoutPositions(tiny_llama().config), False, "takes no position_ids"),
+        (transformers.Lfm2ForCausalLM(convolution), False, "has conv layers"),
+    ):
+        loader = plait.Loader(documents(7), 6, format="torch", last="pad", collate=plait.Flatten())
+        with pytest.warns(UserWarning, match=reason):
+            loss = Trainer(model, arguments(tmp_path, use_cache=cache)).evaluate(loader)["eval_loss"]
+        model.config.use_cache = False
+        assert loss != pytest.approx(loss_one_by_one(model, documents(7)), 1e-3)
+
+
+def test_a_flattening_collator_that_labels_the_padding_rows_is_refused(tmp_path):
+    def theirs(batch):
+        rows = [{"input_ids": ids} for ids in batch["input_ids"]]
+        return {**transformers.DataCollatorWithFlattening()(rows), "_valid": batch["_valid"]}
+
+    loader = plait.Loader(documents(7), 6, format="python", last="pad", collate=theirs)
+    with pytest.raises(plait.ConfigError, match='labels to the rows that last="pad" adds'):
+        Trainer(tiny_llama(), arguments(tmp_path)).evaluate(loader)
+
+
+def test_arguments_may_come_by_position(tmp_path):
+    class Distiller(transformers.Trainer):
+        def __init__(self, teacher, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    class Both(Trainer, Distiller):
+        pass
+
+    given = Recorder(), arguments(tmp_path), None, loader_of("sized"), loader_of("sized")
+    for each in Trainer(*given), Both("teacher", *given):
+        assert (each.model, each.args, None, each.train_dataset, each.eval_dataset) == given
+    with pytest.raises(TypeError, match="train_dataset"):
+        Trainer(*given, train_dataset=given[3])
+
+
+def test_a_transformers_without_a_method_that_is_overridden_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_optimizer_and_scheduler")
+    with pytest.raises(plait.ConfigError, match=r"no _load_optimizer_and_scheduler\. It is tested with transformers 5"):
+        Trainer(Recorder(), arguments(tmp_path))

@@ -4,22 +4,41 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
+import re
 import sys
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from plait.errors import ConfigError, whole_number
-from plait.recipe.parse import Recipe, read_recipe
+from plait.analysis.plan import MOST_STEPS, steps_for
+from plait.errors import ConfigError, StateError, whole_number
+from plait.loader.state import read_state
+from plait.recipe.parse import MixRecipe, Recipe, read_recipe
 
 
 def _reachable(step: int | None) -> int | None:
-    if step is not None and step > 10**12:
-        raise typer.BadParameter("no run has more than 1,000,000,000,000 steps.")
+    if step is not None and step > MOST_STEPS:
+        raise typer.BadParameter(f"no run has more than {MOST_STEPS:,} steps.")
     return step
+
+
+def _count(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d[\d_]*\.?\d*(?:E\+?\d\d?)?)([KMBT]?)", text.upper())):
+        raise typer.BadParameter(f"{text!r} is not a number such as 2e12, 300B or 1.5T.")
+    return int(Decimal(found[1]) * 1000 ** ["", *"KMBT"].index(found[2]))
+
+
+def _steps(text: str) -> range:
+    if not (found := re.fullmatch(r"\+?(\d[\d_]*)(?:-(\d[\d_]*))?", text)) or int(found[1]) > int(found[2] or found[1]):
+        raise typer.BadParameter(f"{text!r} is neither a step from 0, nor a range such as 100-120.")
+    _reachable(last := int(found[2] or found[1]))
+    return range(int(found[1]), last + 1)
 
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
@@ -31,8 +50,18 @@ Imports = Annotated[
     ),
 ]
 StepNumber = Annotated[int, typer.Option(min=0, callback=_reachable, help="The step, from 0, counted over all epochs.")]
+StepRange = Annotated[
+    range,
+    typer.Option(
+        parser=_steps, metavar="N[-M]", help="A step, from 0, or the steps from one to another, as in 100-120."
+    ),
+]
 Steps = Annotated[
-    int | None, typer.Option(min=1, callback=_reachable, help="The run's length. Left out: the recipe's max_steps.")
+    int | None,
+    typer.Option(min=1, callback=_reachable, help="The run's length. Left out: max_steps, or else budget."),
+]
+Tokens = Annotated[
+    float | None, typer.Option(parser=_count, metavar="N", help="The run's length in tokens, such as 2e12, 300B or 1T.")
 ]
 WorldSize = Annotated[int, typer.Option(min=1, help="The number of data-parallel ranks.")]
 States = Annotated[
@@ -48,15 +77,43 @@ WorkerCount = Annotated[
 ]
 
 
-def run_length(recipe: Recipe, steps: int | None) -> int:
-    if steps is None and recipe.options.get("steps") is None:
-        raise ConfigError("Say how long the run is: pass --steps, or give the recipe a max_steps.")
-    return steps or whole_number("max_steps", recipe.options["steps"])
+def run_length(recipe: Recipe, steps: int | None, tokens: float | None) -> int:
+    if steps is not None and tokens is not None:
+        raise ConfigError("--steps and --tokens each say how long the run is. Leave one out.")
+    if tokens is None and (steps or recipe.options.get("steps") is not None):
+        return steps or whole_number("max_steps", recipe.options["steps"])
+    if tokens is None and isinstance(recipe.root, MixRecipe):
+        tokens = recipe.root.options.get("budget")
+    if tokens is None:
+        raise ConfigError("Say how long the run is: pass --steps or --tokens, or give the recipe a max_steps.")
+    return steps_for(recipe, tokens)
 
 
-def open_recipe(path: Path, imports: list[str] | None) -> Recipe:
+def open_recipe(
+    path: Path, imports: list[str] | None, states: list[Path] | None = None, more: list[Path] | None = None
+) -> Recipe:
+    """A shell expands `--state rank-*.json` to one option followed by plain arguments, which arrive as `more`."""
+    if more and not states:
+        raise ConfigError(f"There is one argument too many: {more[0]}. If it is a state, put --state before it.")
     import_code(imports)
-    return read_recipe(path)
+    recipe = read_recipe(path)
+    return replace(recipe, states=[each for file in (*(states or ()), *(more or ())) for each in states_in(file)])
+
+
+def states_in(file: Path) -> list[Any]:
+    """A file holds one state as JSON, or a list of them."""
+    try:
+        found = json.loads(file.read_bytes())
+        states = found if isinstance(found, list) and found else [found]
+        for state in states:
+            read_state(state)
+    except OSError as error:
+        raise StateError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise StateError(f"{file} is not JSON. Save a state with json.dump(loader.state_dict(), file).") from None
+    except StateError as error:
+        raise StateError(f"{file}: {error}") from None
+    return states
 
 
 def import_code(imports: list[str] | None) -> list[ModuleType]:

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from plait.errors import ConfigError, import_extra
+from plait.errors import import_extra
 from plait.rows.buffers import offsets_in
 from plait.tokenizers.fingerprint import PROBES, describe_json, digest
 
@@ -147,7 +147,7 @@ class _Outline(msgspec.Struct):
 
 
 class HuggingFace(Backend):
-    """A tokenizer.json on tokenizers 0.23 or 1.0. It is built from the JSON, so a user's edits cannot reach it."""
+    """A tokenizer.json on tokenizers 0.22 to 1.0. It is built from the JSON, so a user's edits cannot reach it."""
 
     def __init__(self, json: bytes, split_specials: bool) -> None:
         self._json, self._split_specials = json, split_specials
@@ -225,12 +225,15 @@ def from_json(json: bytes, split_specials: bool) -> HuggingFace:
 
 class Tiktoken(Backend):
     def __init__(self, encoding: Any) -> None:
-        if not hasattr(encoding, "encode_to_numpy"):
-            raise ConfigError('This tiktoken is too old. Upgrade it with: pip install "plait[tiktoken]"')
         self._encoding = encoding
         self.specials = {token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)}
+        # Before 0.11, encode_to_numpy is missing, or makes special tokens of a document's text.
+        probe, to_numpy = " ".join(self.specials), getattr(encoding, "encode_to_numpy", None)
+        self._has_arrays = to_numpy and list(to_numpy(probe, disallowed_special=())) == encoding.encode_ordinary(probe)
 
     def encode(self, texts: list[str]) -> Encoded:
+        if not self._has_arrays:
+            return _from_lists(map(self._encoding.encode_ordinary, texts))
         arrays = [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
         return _from_arrays(arrays, np.uint32)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,13 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED, VALID
+from plait.tools.flatten import BOUNDARIES
 from plait.tools.microbatches import microbatches
+from plait.torch import trl
+from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import gather_state
-from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch, settings_of
+from plait.torch.evaluation import EvaluationBatches
+from plait.torch.hosting import check_ranks, rest_of_epoch, settings_of
 
 _STATE_FILE = "plait.json"
 
@@ -28,6 +34,21 @@ _REFUSED = {
     "train_sampling_strategy": ("random", "The dataset decides the order; see shuffle and group_by_length."),
 }
 
+# What this class overrides or calls, beyond the Trainer's documented methods.
+_HOOKS = (
+    "_get_num_items_in_batch",
+    "_load_optimizer_and_scheduler",
+    "_save_optimizer_and_scheduler",
+    "_set_signature_columns_if_needed",
+    "get_cp_size",
+    "get_resumed_dataloader",
+    "get_sp_size",
+    "get_tp_size",
+)
+
+# Other layers, such as convolutions and linear attention, reach past a document's start whatever the mask.
+_MASKED_LAYERS = {"full_attention", "sliding_attention"}
+
 _Base: Any = transformers.Trainer  # its methods are only partly typed
 
 
@@ -35,17 +56,49 @@ class Trainer(_Base):  # type: ignore[misc]
     """transformers' Trainer, which also takes a `plait.Loader` wherever it takes a dataset.
 
     Each of the loader's batches is one forward pass. Its state is saved in each checkpoint, as plait.json.
+    It combines with TRL's SFTTrainer and DPOTrainer: `class Mine(plait.torch.Trainer, trl.SFTTrainer)`.
     """
 
     gather_function: Callable[[Any], Any]
+    train_dataset: Any
+    _signature_columns: list[str] | None
 
-    def __init__(self, model: Any = None, args: Any = None, data_collator: Any = None, *rest: Any, **more: Any) -> None:
-        if not hasattr(_Base, "get_resumed_dataloader"):
-            raise ConfigError(f"transformers {transformers.__version__} is too old for this. Upgrade to 5.27.")
-        super().__init__(model, args, data_collator, *rest, **more)
-        self._has_collator = data_collator is not None
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require("transformers", _Base, _HOOKS)
+        self._trl = trl.trl_base(self)
+        self._on_pairs = self._trl is not None and self._trl.__name__ == "DPOTrainer"
+        bases = type(self).__mro__
+        names = positional_names(bases[bases.index(Trainer) + 1 :])
+        if names[1:2] == ["ref_model"] and args[1:] and isinstance(args[1], transformers.TrainingArguments):
+            del names[1]  # the call is in transformers' order, and not in DPOTrainer's
+        if self._trl and len(args) <= len(names):
+            args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
+        self._has_collator = (dict(zip(names, args, strict=False)) | kwargs).get("data_collator") is not None
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
-        self._evaluation: _EvaluationBatches | None = None
+        self._evaluation: EvaluationBatches | None = None
+
+        loaders = trl.loaders_among(self._trl, kwargs) if self._trl else {}
+        self._stand_in = trl.stand_in() if loaders else None
+        super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in))
+        for name, loader in loaders.items():
+            setattr(self, name, loader)
+        require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL calls this to tokenize each dataset, which a Loader's pipeline has done."""
+        if isinstance(dataset, Loader) or dataset is self._stand_in:
+            return dataset
+        return super()._prepare_dataset(dataset, *args, **kwargs)
+
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, Loader) or dataset is self._stand_in:
+            trl.check(self._trl, {"precompute_ref_log_probs": True})
+        return super()._precompute_ref_logps(dataset, *args, **kwargs)
+
+    def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *args: Any) -> None:
+        """SFTTrainer reads each dataset's columns here. A Loader's are checked in each batch."""
+        others = {name: each for name, each in datasets.items() if not isinstance(each, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *args)
 
     def get_train_dataloader(self) -> Any:
         loader, args = self.train_dataset, self.args
@@ -113,7 +166,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if settings_of(test_dataset).endless:
             raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
         self._check(test_dataset, "eval", self.args.eval_batch_size, "pad")
-        return _EvaluationBatches(test_dataset, self._inputs, self.accelerator)
+        return EvaluationBatches(test_dataset, self._inputs, self.accelerator, 2 if self._on_pairs else 1)
 
     def evaluation_loop(
         self,
@@ -125,7 +178,7 @@ class Trainer(_Base):  # type: ignore[misc]
     ) -> Any:
         """With a Loader, every row counts once and the loss is the mean over all target tokens."""
         options = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if not isinstance(dataloader, _EvaluationBatches):
+        if not isinstance(dataloader, EvaluationBatches):
             return super().evaluation_loop(dataloader, *options)
         usual = self.gather_function
         self._evaluation, self.gather_function = dataloader, dataloader.gather
@@ -133,8 +186,11 @@ class Trainer(_Base):  # type: ignore[misc]
             output = super().evaluation_loop(dataloader, *options)
         finally:
             self._evaluation, self.gather_function = None, usual
-        if f"{metric_key_prefix}_loss" in output.metrics:
-            output.metrics[f"{metric_key_prefix}_loss"] = dataloader.mean_loss()
+        means = dataloader.means()
+        if "loss" in means:
+            output.metrics[f"{metric_key_prefix}_loss"] = means.pop("loss")
+        if self._trl:  # its log() reports these
+            self._metrics["eval"].update({name: [mean] for name, mean in means.items()})
         return output._replace(num_samples=dataloader.rows)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,15 +198,31 @@ class Trainer(_Base):  # type: ignore[misc]
         if evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
         # A rank that has only padding runs one row of it, since sharded models need every rank in each pass.
-        real, size = int(evaluation.valid.sum()), len(evaluation.valid)
-        rows = inputs if real == size else microbatches(inputs, max(real, 1))[0]
-        loss, *outputs = super().prediction_step(model, rows, *args, **kwargs)
-        if loss is not None and real:
-            evaluation.add_loss(float(loss), self._targets(rows) if "labels" in rows else real)
-        if real < size:  # gathering needs as many rows on every rank
-            padded = torch.arange(size) * evaluation.valid.cpu()
-            outputs = recursively_apply(lambda tensor: tensor[padded], outputs)
-        return loss, *outputs
+        real, run = int(evaluation.valid.sum()), evaluation.valid.cpu().clone()
+        run.view(evaluation.sides, -1)[:, 0] = True
+        if run.all():
+            rows = inputs
+        elif self._on_pairs:
+            rows = {name: value[run] for name, value in inputs.items()}
+        else:
+            rows = microbatches(inputs, int(run.sum()))[0]
+        with trl.rank_by_rank(self.accelerator) if self._trl else nullcontext():
+            loss, *outputs = super().prediction_step(model, rows, *args, **kwargs)
+        means = {} if loss is None else {"loss": float(loss)}
+        if self._trl:  # it has noted this batch's metrics; num_tokens is a count of the training so far
+            noted = self._metrics["eval"]
+            means |= {name: noted.pop(name)[-1] for name in list(noted) if name != "num_tokens"}
+        for name, mean in means.items():
+            evaluation.add(name, mean, self._weight(name, rows, real) if real else 0)
+        if not run.all():  # gathering needs as many rows on every rank
+            outputs = recursively_apply(lambda tensor: tensor[run.cumsum(0) - 1], outputs)
+        # The loop repeats the loss for each row of the loader, and a pair has two rows in the outputs.
+        return loss.repeat(2) if self._on_pairs else loss, *outputs
+
+    def _weight(self, metric: str, batch: Mapping[str, Any], rows: int) -> int:
+        if self._on_pairs:
+            return trl.pair_weight(metric, batch)
+        return self._targets(batch) if "labels" in batch else rows
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         if self._evaluation is None:
@@ -185,19 +257,58 @@ class Trainer(_Base):  # type: ignore[misc]
         for name, (default, instead) in _REFUSED.items():
             if getattr(args, name) != default:
                 raise ConfigError(f"{name}={getattr(args, name)!r} cannot work with a Loader. {instead}")
+        if self._trl:
+            require("trl", self, ("_metrics",))
+            trl.check(self._trl, {"eval_packing": getattr(args, "eval_packing", None)})
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise ConfigError(f"The Trainer needs each batch as a dict, not {type(batch).__name__}.")
-        self._set_signature_columns_if_needed()
-        wanted = self._signature_columns if self.args.remove_unused_columns else batch
+        columns = self._model_columns()
+        if self._on_pairs:
+            batch, columns = trl.stack_pairs(batch, columns), [*columns, "completion_mask"]
+        if BOUNDARIES[0] in batch:
+            self._check_flattened(columns)
+        if "kwargs" in columns:  # flash attention gets the documents' boundaries through these
+            columns = [*columns, *BOUNDARIES]
+        wanted = columns if self.args.remove_unused_columns else batch
         inputs = {name: value for name, value in batch.items() if name in wanted and name != VALID}
         if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
             raise ConfigError(
                 f'None of {list(batch)} is a tensor that the model takes. Give the Loader format="torch" '
                 "and, unless the rows are packed, collate=plait.Pad(pad_id)."
             )
+        if self._trl:
+            trl.check_inputs(inputs, self._on_pairs, self.args.max_length)
         return inputs
+
+    def _model_columns(self) -> list[str]:
+        if not self._trl:
+            self._set_signature_columns_if_needed()
+            return self._signature_columns or []
+        # TRL's own list names what its collator takes, and not what the model does.
+        theirs, self._signature_columns = self._signature_columns, None
+        _Base._set_signature_columns_if_needed(self)
+        names, self._signature_columns = self._signature_columns, theirs
+        return names or []
+
+    def _check_flattened(self, columns: list[str]) -> None:
+        """Warns where a model would let the documents of one row see each other."""
+        config = getattr(self.model, "config", None)
+        config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
+        if "position_ids" not in columns and BOUNDARIES[0] not in columns:
+            reason = "takes no position_ids"
+        elif layers := set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
+            reason = f"has {min(layers)} layers"
+        elif self.args.use_cache and not self._trl:  # TRL turns it off
+            reason = "runs with use_cache=True"
+        else:
+            return
+        warnings.warn(
+            f"This model {reason}, so the documents of a flattened batch may see each other. "
+            "Use collate=plait.Pad(pad_id).",
+            stacklevel=1,
+        )
 
 
 class _TrainingBatches:
@@ -214,38 +325,3 @@ class _TrainingBatches:
         while step != self._loader.step:
             step = self._loader.step
             yield from map(self._inputs, rest_of_epoch(self._loader))
-
-
-class _EvaluationBatches(FromStart):
-    """One pass over a loader. `valid` tells which rows of the current batch are real, and which are padding."""
-
-    def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any) -> None:
-        super().__init__(loader)
-        self._inputs, self._accelerator = inputs, accelerator
-        self.valid = self._all_valid = torch.ones(0, dtype=torch.bool)
-        self.rows = 0
-        self._sums = torch.zeros(2, dtype=torch.float64)  # the loss summed over the targets, and their number
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        padded = settings_of(self.loader).last == "pad"
-        for batch in super().__iter__():
-            inputs = self._inputs(batch)
-            if padded and VALID not in batch:
-                raise ConfigError(f"collate must keep the column {VALID!r}, which marks the padding.")
-            size = next(len(value) for value in inputs.values() if isinstance(value, torch.Tensor))
-            self.valid = torch.as_tensor(batch[VALID]) if padded else torch.ones(size, dtype=torch.bool)
-            self._all_valid = self._accelerator.gather(self.valid.to(self._accelerator.device, torch.int32)).bool()
-            self.rows += int(self._all_valid.sum())
-            yield inputs
-
-    def gather(self, tensors: Any) -> Any:
-        valid = self._all_valid
-        return recursively_apply(lambda tensor: tensor[: len(valid)][valid], self._accelerator.gather(tensors))
-
-    def add_loss(self, mean: float, targets: int) -> None:
-        if targets:
-            self._sums += torch.tensor([mean * targets, targets], dtype=torch.float64)
-
-    def mean_loss(self) -> float:
-        loss, targets = self._accelerator.reduce(self._sums.float().to(self._accelerator.device), "sum")
-        return float(loss / targets)

@@ -1,0 +1,319 @@
+"""TRL's own trainers, given the same rows as a dataset, are the reference."""
+
+import dataclasses
+
+import datasets
+import pytest
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from support.ranks import on_ranks, side_by_side
+from trl.trainer.dpo_trainer import DataCollatorForPreference
+
+import plait
+from plait.torch import Trainer
+
+pytestmark = pytest.mark.slow
+
+
+class SFT(Trainer, trl.SFTTrainer):
+    pass
+
+
+class DPO(Trainer, trl.DPOTrainer):
+    pass
+
+
+KINDS = ("padded", "flattened", "pairs")
+PADDED = {"format": "torch", "collate": plait.Pad(0)}
+
+
+def llama(seed):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, initializer_range=0.5, **sizes))
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(64)}, "w0"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+
+
+def example(number):
+    """Its first token tells which it is."""
+    chosen, rejected = ([3 + (number * step + n) % 7 for n in range(1 + number * step % 8)] for step in (3, 5))
+    return {"prompt_ids": [10 + number] * (1 + number % 3), "chosen_ids": chosen, "rejected_ids": [1, *rejected]}
+
+
+def chat(number, side="chosen", prefix=""):
+    prompt, response = example(number)["prompt_ids"], example(number)[f"{side}_ids"]
+    return {f"{prefix}input_ids": prompt + response, f"{prefix}labels": [-100] * len(prompt) + response}
+
+
+def pair(number):
+    return chat(number, "chosen", "chosen_") | chat(number, "rejected", "rejected_")
+
+
+def loader(kind, count, last):
+    data = plait.from_rows(list(map(pair if kind == "pairs" else chat, range(count))))
+    collate = plait.Flatten() if kind == "flattened" else plait.Pad(0)
+    return plait.Loader(data, 6, format="torch", last=last, collate=collate)
+
+
+def config(kind, folder, **options):
+    rows = 6 // (dist.get_world_size() if dist.is_initialized() else 1)
+    usual = {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows, "save_strategy": "no"}
+    usual |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": []}
+    usual |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_steps": 4}
+    return (trl.DPOConfig if kind == "pairs" else trl.SFTConfig)(str(folder), **usual | options)
+
+
+def trainer(kind, folder, data=None, more=(), **options):
+    data = loader(kind, 24, "drop") if data is None else data
+    more = {"processing_class": tokenizer(), "train_dataset": data, **dict(more)}
+    args = config(kind, folder, **options)
+    return DPO(llama(0), args, ref_model=llama(1), **more) if kind == "pairs" else SFT(llama(0), args, **more)
+
+
+class TokenizedDPO(trl.DPOTrainer):
+    def _prepare_dataset(self, dataset, *_):
+        return dataset
+
+
+def reference(kind, folder, count, **options):
+    """TRL alone, which evaluates all rows in one batch, so that its means are exact."""
+    data = datasets.Dataset.from_list(list(map(example if kind == "pairs" else chat, range(count))))
+    args = config(kind, folder, per_device_eval_batch_size=count, train_sampling_strategy="sequential", **options)
+    more = {"args": args, "train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
+    return TokenizedDPO(llama(0), llama(1), **more) if kind == "pairs" else trl.SFTTrainer(llama(0), **more)
+
+
+def weights(trainer):
+    return torch.cat([each.detach().flatten() for each in trainer.model.parameters()])
+
+
+def scores(metrics):
+    return {name: value for name, value in metrics.items() if not name.endswith(("time", "second"))}
+
+
+def run(folder, resume):
+    """For each kind: the evaluation before training, the examples of each step, and the weights at the end."""
+    results = {}
+    for kind in KINDS:
+        evaluation = trainer(kind, folder).evaluate(loader(kind, 7, "pad"))
+        options = {} if resume else {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+        ours, seen = trainer(kind, folder / kind, **options), []
+        ours.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, ids, seen=seen: seen.append(sorted({id - 10 for id in ids[0].flatten().tolist() if id >= 10}))
+        )
+        ours.train(resume)
+        results[kind] = scores(evaluation), seen, weights(ours)
+    return results
+
+
+def test_they_evaluate_exactly_and_train_as_trl_does_on_2_ranks_and_then_on_3(tmp_path):
+    first, second = on_ranks(2, run, tmp_path, None), on_ranks(3, run, tmp_path, True)
+    for kind in KINDS:
+        wanted = scores(reference(kind, tmp_path, 7).evaluate())
+        assert {"eval_loss", "eval_entropy", "eval_mean_token_accuracy"} <= set(wanted)
+        for rank in first + second:
+            assert rank[kind][0] == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+        steps = [step for ranks in (first, second) for step in side_by_side(rank[kind][1] for rank in ranks)]
+        assert steps == [list(range(start, start + 6)) for start in (0, 6, 12, 18)]
+        whole = reference(kind, tmp_path, 24)
+        before = weights(whole)
+        whole.train()
+        assert not torch.allclose(weights(whole), before, atol=1e-3)
+        torch.testing.assert_close(second[0][kind][2], weights(whole), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradient_accumulation_and_evaluations_within_training_give_trl_s_numbers(kind, tmp_path):
+    options = {"gradient_accumulation_steps": 2, "max_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
+    ours = trainer(kind, tmp_path, more={"eval_dataset": loader(kind, 24, None)}, **options)
+    theirs = reference(kind, tmp_path, 24, **options)
+    ours.train(), theirs.train()
+    for mine, wanted in zip(ours.state.log_history[:2], theirs.state.log_history[:2], strict=True):
+        assert scores(mine) == pytest.approx(scores(wanted), rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:`return_outputs=True`")
+@pytest.mark.parametrize(("kind", "rows"), [("padded", range(7)), ("pairs", [*range(6), *range(6), 6, 6])])
+def test_compute_metrics_sees_no_padding(kind, rows, tmp_path):
+    def firsts(output):
+        return {"firsts": output.inputs[:, 0].tolist(), "rows": [len(output.predictions), len(output.losses)]}
+
+    ours = trainer(kind, tmp_path, more={"compute_metrics": firsts}, include_for_metrics=["inputs", "loss"])
+    metrics = ours.evaluate(loader(kind, 7, "pad"))
+    assert (metrics["eval_firsts"], metrics["eval_rows"]) == ([10 + row for row in rows], [len(rows)] * 2)
+
+
+def test_trl_s_own_collator_makes_pairs_too(tmp_path):
+    def collate(batch):
+        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        return {**DataCollatorForPreference(0)(rows), "_valid": batch["_valid"]}
+
+    pairs = plait.Loader(plait.from_rows(list(map(example, range(7)))), 6, format="python", last="pad", collate=collate)
+    wanted = scores(reference("pairs", tmp_path, 7).evaluate())
+    assert scores(trainer("pairs", tmp_path).evaluate(pairs)) == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+
+
+def test_arguments_reach_their_own_parameters(tmp_path):
+    class Custom(trl.DPOTrainer):
+        def __init__(self, *args, note=None, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    class Mine(Trainer, Custom):
+        pass
+
+    model, frozen, args, data = llama(0), llama(1), config("pairs", tmp_path), loader("pairs", 6, "drop")
+    more = {"processing_class": tokenizer()}
+    for ours in (
+        DPO(model=model, ref_model=frozen, args=args, train_dataset=data, **more),
+        DPO(model, args, None, data, ref_model=frozen, **more),
+        DPO(model, frozen, args, None, data, **more),
+        DPO(model, frozen, args=args, train_dataset=data, **more),
+        Mine(model, args, None, data, ref_model=frozen, note="", **more),
+    ):
+        assert (ours.model, ours.ref_model, ours.args, ours.train_dataset) == (model, frozen, args, data)
+
+
+REFUSED = [
+    ("padded", "packing", True, "best_fit"),
+    ("padded", "eval_packing", True, "best_fit"),
+    ("padded", "packing_strategy", "wrapped", "pack"),
+    ("padded", "padding_free", True, "Flatten"),
+    ("padded", "max_length", 512, "chat"),
+    ("padded", "truncation_mode", "keep_end", "truncate="),
+    ("padded", "assistant_only_loss", True, "labels"),
+    ("padded", "completion_only_loss", False, "labels"),
+    ("padded", "chat_template_path", "template.jinja", "chat_template"),
+    ("padded", "dataset_text_field", "body", "tokenize"),
+    ("padded", "shuffle_dataset", True, r"shuffle\("),
+    ("padded", "eos_token", "w3", "eos_token"),
+    ("pairs", "pad_token", "w3", "Pad"),
+    ("pairs", "dataset_num_proc", 2, "processes"),
+    ("pairs", "pad_to_multiple_of", 8, "Pad"),
+    ("pairs", "max_length", 512, "chat"),
+    ("pairs", "precompute_ref_log_probs", True, "reference model"),
+    ("pairs", "precompute_ref_batch_size", 2, "reference model"),
+]
+# These act on the model or the loss. dataset_kwargs can only say to leave the rows as they are.
+HONOURED = """activation_offloading beta dataset_kwargs disable_dropout discopop_tau f_alpha_divergence_coef
+f_divergence_type label_smoothing ld_alpha loss_type loss_weights model_init_kwargs ref_model_mixup_alpha
+ref_model_sync_steps router_aux_loss_coef sync_ref_model trust_remote_code use_weighting"""
+
+
+def test_each_of_trl_s_settings_is_either_honoured_or_refused():
+    sft, dpo, usual = (
+        {field.name for field in dataclasses.fields(each)}
+        for each in (trl.SFTConfig, trl.DPOConfig, transformers.TrainingArguments)
+    )
+    assert (sft | dpo) - usual == {*HONOURED.split(), *(name for _, name, _, _ in REFUSED)}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
+@pytest.mark.parametrize(("kind", "name", "value", "advice"), REFUSED)
+def test_a_setting_that_would_be_ignored_is_refused_with_plait_s_way(kind, name, value, advice, tmp_path):
+    with pytest.raises(plait.ConfigError, match=f"{name}={value!r} cannot work with a Loader.*{advice}"):
+        trainer(kind, tmp_path, **{name: value})
+
+
+def test_other_things_that_cannot_work_are_refused(tmp_path, monkeypatch):
+    class Reward(Trainer, trl.RewardTrainer):
+        pass
+
+    with pytest.raises(plait.ConfigError, match=r"formatting_func.*map\("):
+        trainer("padded", tmp_path, more={"formatting_func": str})
+    with pytest.raises(plait.ConfigError, match="collate="):
+        trainer("padded", tmp_path, more={"data_collator": dict}).train()
+    with pytest.raises(plait.ConfigError, match="SFTTrainer needs input_ids and labels"):
+        trainer("padded", tmp_path, plait.Loader(plait.from_rows({"input_ids": [[3]] * 6}), 6, **PADDED)).train()
+    with pytest.raises(plait.ConfigError, match=r"DPOTrainer needs.*chosen_input_ids"):
+        trainer("pairs", tmp_path, loader("padded", 6, "drop")).train()
+    row = pair(0) | {"position_ids": [0]}
+    with pytest.raises(plait.ConfigError, match=r"model takes \['position_ids'\]"):
+        trainer("pairs", tmp_path, plait.Loader(plait.from_rows([row] * 6), 6, **PADDED)).train()
+    with pytest.raises(plait.ConfigError, match="Give RewardTrainer a dataset"):
+        Reward(llama(0), train_dataset=loader("pairs", 6, "drop"))
+    monkeypatch.delattr(trl.SFTTrainer, "_prepare_dataset")
+    with pytest.raises(plait.ConfigError, match=r"no _prepare_dataset\. It is tested with trl 1"):
+        trainer("padded", tmp_path)
+
+
+def test_rows_over_trl_s_default_length_are_not_cut_and_a_warning_says_so(tmp_path):
+    data = plait.Loader(plait.from_rows({"input_ids": [[3] * 1025], "labels": [[3] * 1025]}), 6, **PADDED)
+    ours = trainer("padded", tmp_path, data, max_steps=1)
+    with pytest.warns(UserWarning, match="max_length=1024 does not cut"):
+        ours.train()
+    assert ours.state.log_history[-1]["num_tokens"] == 1025
+
+
+def test_trl_s_settings_keep_their_effect_on_other_datasets(tmp_path):
+    data = datasets.Dataset.from_list(list(map(chat, range(7))))
+    ours = trainer("padded", tmp_path, data, max_length=4)
+    assert max(map(len, ours.train_dataset["input_ids"])) == 4
+    ours.train()
+    skipping = trainer("padded", tmp_path, dataset_kwargs={"skip_prepare_dataset": True})
+    wanted = reference("padded", tmp_path, 7).evaluate()["eval_loss"]
+    assert skipping.evaluate(loader("padded", 7, "pad"))["eval_loss"] == pytest.approx(wanted, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["padded", "pairs"])
+def test_loaders_of_unknown_length_train_and_evaluate(kind, tmp_path):
+    def filtered(count, last):
+        rows = [chat(n) if kind == "padded" else pair(n) for n in range(count)]
+        return plait.Loader(plait.from_rows(rows).filter(bool), 6, last=last, **PADDED)
+
+    ours = trainer(kind, tmp_path, filtered(24, "drop"), {"eval_dataset": filtered(7, "pad")})
+    assert ours.evaluate()["eval_loss"] == pytest.approx(reference(kind, tmp_path, 7).evaluate()["eval_loss"], 1e-5)
+    assert ours.train().global_step == 4
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w5 {% endfor %}"
+    "{{ 'w4 ' if add_generation_prompt }}"
+)
+
+
+def chat_tokenizer():
+    chatting = tokenizer()
+    chatting.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    chatting.add_special_tokens({"additional_special_tokens": ["w5"]})
+    chatting.chat_template = TEMPLATE
+    return chatting
+
+
+def turns(role, *numbers):
+    return [{"role": role, "content": " ".join(f"w{10 + n}" for n in numbers)}]
+
+
+def test_chats_give_the_loss_and_the_stop_tokens_that_trl_gives_for_the_same_rows(tmp_path):
+    rows = [{"prompt": turns("user", n), "completion": turns("assistant", *range(n + 1))} for n in range(6)]
+    chats = plait.from_rows(rows).chat(chat_tokenizer(), prompt="prompt", response="completion")
+    data, dataset = plait.Loader(chats, 6, format="torch", collate=plait.Flatten()), datasets.Dataset.from_list(rows)
+    ours, theirs = (
+        kind(llama(0), config("padded", tmp_path, max_steps=1), None, each, processing_class=chat_tokenizer())
+        for kind, each in ((SFT, data), (trl.SFTTrainer, dataset))
+    )
+    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, 1e-5)
+    assert ours.model.generation_config.eos_token_id == theirs.model.generation_config.eos_token_id == [2, 5]
+
+
+def test_pairs_made_with_chat_give_the_numbers_that_trl_gives_for_the_same_rows(tmp_path):
+    history = turns("user", 1) + turns("assistant", 2) + turns("user", 3)
+    rows = [
+        {"prompt": history, "chosen": turns("assistant", n), "rejected": turns("assistant", *range(n + 2))}
+        for n in range(6)
+    ]
+    pairs, dataset = plait.from_rows(rows), datasets.Dataset.from_list(rows)
+    for side in "chosen", "rejected":
+        pairs = pairs.chat(chat_tokenizer(), prompt="prompt", response=side)
+        pairs = pairs.rename_columns({"input_ids": f"{side}_input_ids", "labels": f"{side}_labels"})
+    ours, theirs = (
+        kind(llama(0), llama(1), config("pairs", tmp_path), None, dataset, each, chat_tokenizer()).evaluate()
+        for kind, each in ((DPO, plait.Loader(pairs, 6, **PADDED)), (trl.DPOTrainer, dataset))
+    )
+    assert scores(ours) == pytest.approx(scores(theirs), rel=1e-4, abs=1e-6)
