@@ -171,6 +171,15 @@ def test_names_that_do_not_fit_the_file_are_refused(tmp_path):
     assert rows(path, format_options={"separator": ":"}) == [{"a": "x", "b": "y"}]
 
 
+def test_a_comma_in_one_row_does_not_become_the_separator(tmp_path):
+    path = write(tmp_path / "a.tsv", SST_TSV.replace("\n", "\t\n"))
+    assert re.search("this row has 3.*one for each column", str(complaint(path, format_options={"names": ["a", "b"]})))
+
+
+def test_a_line_above_an_array_is_to_be_removed_and_not_skipped(tmp_path):
+    assert "remove this line" in str(complaint(write(tmp_path / "a.json", b"// notes\n" + encoded(sample(2), "json"))))
+
+
 def test_quoting_is_obeyed_either_way(tmp_path):
     path = write(tmp_path / "a.tsv", '"a"\tb\n"Great"\t"x" y\n')
     assert rows(path, format_options={"quoting": False}) == [{'"a"': '"Great"', "b": '"x" y'}]

@@ -64,6 +64,7 @@ def test_a_masked_value_is_missing():
     assert list(plait.from_rows({"x": np.ma.array([1, 2], mask=[0, 1])})) == [{"x": 1}, {"x": None}]
 
 
+@pytest.mark.slow
 def test_from_rows_takes_a_hugging_face_dataset_with_its_selection():
     import datasets
 
@@ -143,6 +144,7 @@ def test_an_iterable_s_own_state_saves_the_replay(shared):
     assert sorted(column(expected[5:])) == list(range(500))
 
 
+@pytest.mark.slow
 def test_a_hugging_face_stream_resumes_exactly():
     import datasets
 

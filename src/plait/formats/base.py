@@ -79,7 +79,8 @@ _ADVICE = {
     r"the cell ": 'If the column has other such cells, give it the type "string".',
 }
 _ADVICE_AT_START = {
-    r"the table has ": advised.OTHER_SEPARATOR,
+    r"the table has ": f'{advised.OTHER_SEPARATOR} If you give "names", give one for each column.',
+    r"not valid JSON at character 1 ": "If an array follows, remove this line, since skipping would lose its rows.",
     r"the row repeats the names": 'If the file has a header, leave "names" out.',
     r"a row must be a JSON object": 'If all rows are like it, save each as an object, such as {"text": ...}.',
     r"the line ends inside an object": (

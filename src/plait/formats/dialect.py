@@ -127,11 +127,12 @@ def sniff(head: bytes, usual: str, given: Given) -> Dialect:
 
 
 def _without_header(head: bytes, separators: str, skip: int, names: list[str], quotes: bool) -> Dialect:
-    """Every line is a row, and the separator is the one that gives most rows a cell for each name."""
+    """Every line is a row, and the separator is the usual one unless another gives nearly all a cell for each name."""
     lines = _lines(head)
     separators = separators if len(names) > 1 else separators[0]
     readings = [_Reading(each, [], _Row(names, 0), _rows(lines, each, skip, quotes)) for each in separators]
-    separator = max(readings, key=lambda each: each.fit).separator
+    best = max(readings, key=lambda each: each.fit)
+    separator = best.separator if best.fit >= 0.8 else separators[0]
     offset = len(lines[0]) if skip else len(BOM) * head.startswith(BOM)
     return Dialect(separator, names, separator.join(names), offset, 1 + skip)
 
