@@ -78,4 +78,4 @@ def types(options: Mapping[str, Any]) -> dict[str, str]:
         raise _wrong("types", 'a dict such as {"score": "float64"}', given)
     for name, dtype in given.items():
         one_of(f'format_options["types"][{name!r}]', dtype, [*CELL_TYPES, *_PYTHON_TYPES])
-    return {name: _PYTHON_TYPES.get(dtype, dtype) for name, dtype in given.items()}
+    return {name: _PYTHON_TYPES.get(dtype) or dtype for name, dtype in given.items()}
