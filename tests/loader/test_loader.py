@@ -46,6 +46,7 @@ def test_python_and_arrow_batches_hold_the_table_s_values():
     assert pa.concat_tables(plait.Loader(dataset, 2, format="arrow")) == TABLE
 
 
+@pytest.mark.slow
 def test_torch_batches_have_token_ids_as_int64():
     import torch
 

@@ -163,6 +163,12 @@ def test_a_transformers_tokenizer_keeps_its_own_rules():
     assert fingerprint(splitting) != fingerprint(GPT2)
 
 
+def test_an_old_tiktoken_gives_the_same_ids(monkeypatch):
+    expected = ids(tiny_tiktoken({"<|endoftext|>": 300}), TEXTS)
+    monkeypatch.delattr(tiktoken.Encoding, "encode_to_numpy")
+    assert ids(tiny_tiktoken({"<|endoftext|>": 300}), TEXTS) == expected
+
+
 def test_a_tiktoken_encoding_reads_special_tokens_in_documents_as_text():
     encoding = tiny_tiktoken({"<|endoftext|>": 300})
     texts = [*TEXTS, "abc"]

@@ -227,8 +227,13 @@ class Tiktoken(Backend):
     def __init__(self, encoding: Any) -> None:
         self._encoding = encoding
         self.specials = {token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)}
+        # Before 0.11, encode_to_numpy is missing, or makes special tokens of a document's text.
+        probe, to_numpy = " ".join(self.specials), getattr(encoding, "encode_to_numpy", None)
+        self._has_arrays = to_numpy and list(to_numpy(probe, disallowed_special=())) == encoding.encode_ordinary(probe)
 
     def encode(self, texts: list[str]) -> Encoded:
+        if not self._has_arrays:
+            return _from_lists(map(self._encoding.encode_ordinary, texts))
         arrays = [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
         return _from_arrays(arrays, np.uint32)
 
