@@ -32,7 +32,7 @@ ifndef ARGS
 endif
 
 .venv-demo/ready: PACKAGES = -e .
-.venv/ready: PACKAGES = -e ".[tokenizers,s3,ray]" -r requirements-dev.txt "tokenizers<1"
+.venv/ready: PACKAGES = -e ".[tokenizers,s3,ray,images,audio]" -r requirements-dev.txt "tokenizers<1"
 .venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
 .venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" psutil
 

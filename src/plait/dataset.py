@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from plait.core import Step
 from plait.core.iterate import read_dicts, read_whole, size_of
-from plait.errors import ConfigError, column_names, flag, one_of, whole_number, wrong
+from plait.errors import ConfigError, column_names, flag, is_number, one_of, whole_number, wrong
 from plait.rows import Rows
 from plait.steps.chat import ApplyChat
+from plait.steps.decode import DecodeAudio, DecodeImages
 from plait.steps.filter import Filter
 from plait.steps.from_iterable import FromIterable
 from plait.steps.from_rows import step_over
@@ -80,18 +81,62 @@ class Dataset:
         return Dataset(Rename(self._step, dict(old_to_new)))
 
     def map(
-        self, fn: Callable[..., Any], *, batched: bool = False, with_rng: bool = False, processes: int = 0
+        self,
+        fn: Callable[..., Any],
+        *,
+        batched: bool = False,
+        with_rng: bool = False,
+        processes: int = 0,
+        threads: int = 0,
+        on_error: str = "raise",
     ) -> Dataset:
         """Replaces each row with the dict `fn(row)`.
 
         `batched` calls `fn` with a dict of lists, of any length. `with_rng` adds a second argument: a NumPy
         generator keyed by seed, epoch and row, or a list of them if batched. `processes` runs `fn` in so
-        many worker processes.
+        many worker processes, and `threads` on so many threads. With `on_error="replace"`, another row of the same
+        source takes the place of one for which `fn` raises.
         """
         if not callable(fn):
             raise ConfigError(f"map takes a function, not {fn!r}.")
         options = (flag("batched", batched), flag("with_rng", with_rng), whole_number("processes", processes, 0))
-        return Dataset(Map(self._step, fn, *options))
+        count = whole_number("threads", threads, 0)
+        return Dataset(Map(self._step, fn, *options, threads=count, replaces=_replaces(on_error)))
+
+    def decode_images(
+        self,
+        column: str,
+        *,
+        size: int | Sequence[int] | None = None,
+        crop: str | None = "center",
+        flip: bool = False,
+        on_error: str = "raise",
+        max_pixels: int = 8192 * 8192,
+    ) -> Dataset:
+        """Turns the bytes, `{bytes, path}` or lists of them in `column` into upright RGB arrays, [height, width, 3].
+
+        With `size`, one number or (height, width), each picture is cropped ("center", "random" or None) and resized,
+        and a batch is one array. `flip` mirrors half of them. A picture of more than `max_pixels` is an error.
+        """
+        crop = None if crop is None else one_of("crop", crop, ("center", "random"))
+        if size is None and crop == "random":
+            raise wrong("crop", 'crop="random" needs a size to resize each crop to.')
+        options = (_sides(size), crop, flag("flip", flip), whole_number("max_pixels", max_pixels))
+        return Dataset(DecodeImages(self._step, _one_column(column), *options, replaces=_replaces(on_error)))
+
+    def decode_audio(
+        self, column: str, *, sample_rate: int | None = None, on_error: str = "raise", max_seconds: float = 600
+    ) -> Dataset:
+        """Turns the bytes, `{bytes, path}` or lists of them in `column` into mono float32 samples.
+
+        Without `sample_rate`, each keeps its own rate, which is added as `<column>_sample_rate`. A recording longer
+        than `max_seconds` is an error.
+        """
+        rate = None if sample_rate is None else whole_number("sample_rate", sample_rate)
+        if not is_number(max_seconds) or max_seconds <= 0:
+            raise wrong("max_seconds", f"max_seconds must be a number above 0, not {max_seconds!r}.")
+        name = _one_column(column)
+        return Dataset(DecodeAudio(self._step, name, rate, float(max_seconds), replaces=_replaces(on_error)))
 
     def filter(self, fn_or_arrow_expression: Any) -> Dataset:
         """Keeps the rows for which a function's result is truthy, or an Arrow expression is true."""
@@ -296,9 +341,12 @@ def read_blt(
     return Dataset(Read.whole(source))
 
 
-def from_rows(rows: Any) -> Dataset:
-    """Dicts, a dict of columns, an Arrow table, or a Hugging Face or map-style torch dataset."""
-    return Dataset(step_over(rows))
+def from_rows(rows: Any, *, threads: int = 0, processes: int = 0) -> Dataset:
+    """Dicts, a dict of columns, an Arrow table, or a Hugging Face or map-style torch dataset.
+
+    A map-style dataset's `__getitem__` runs on so many `threads`, or in so many worker `processes`.
+    """
+    return Dataset(step_over(rows, whole_number("threads", threads, 0), whole_number("processes", processes, 0)))
 
 
 def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:
@@ -344,6 +392,17 @@ def mix(
     name_column = None if label is None else _one_column(label, "label")
     mixed = Mix(steps, phases_of(weights, steps, by, temperature, budget, max_passes), rules, name_column)
     return Dataset(advised(mixed, weights, temperature))
+
+
+def _replaces(on_error: Any) -> bool:
+    return one_of("on_error", on_error, ("raise", "replace")) == "replace"
+
+
+def _sides(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    height, width = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
+    return whole_number("size", height), whole_number("size", width)
 
 
 def _one_column(name: Any, argument: str = "column") -> str:

@@ -45,11 +45,15 @@ class RowError(Exception):
 
 
 class SkippedRecordsWarning(UserWarning):
-    """`on_error="skip"` left records out. Like the next three, it has a class so that a command can silence it."""
+    """`on_error="skip"` left records out. Like the next four, it has a class so that a command can silence it."""
 
 
 class DroppedRowsWarning(UserWarning):
     """A cache was made with fewer rows or tokens than went into it."""
+
+
+class ReplacedRowsWarning(UserWarning):
+    """`on_error="replace"` served one row in place of another."""
 
 
 class SharedLanesWarning(UserWarning):

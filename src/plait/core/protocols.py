@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from plait.core.changes import Change, Changes
 from plait.core.context import Context, Share, SourcePath
 from plait.io.cancel import check_cancelled
 from plait.order.hashing import Ints
@@ -155,7 +156,17 @@ class Streaming:
 
     def then(self, change: Callable[[Rows], Rows]) -> Streaming:
         """With `change` applied to all rows. It must give one row for each."""
-        return replace(self, open=lambda *where: _Changed(self.open(*where), change))
+        return replace(self, open=_ChangedLanes(*_chained(self.open, change)))
+
+    def without_threaded_tail(self) -> tuple[Streaming, Change]:
+        """Takes off its last changes if they run on threads of their own, and so gain nothing from running by lane.
+
+        The loader applies them to a rank's rows, all at once. Ranks that share a lane then do not repeat that work.
+        """
+        last = self.open
+        if isinstance(last, _ChangedLanes) and isinstance(last.change, Changes) and last.change.threads:
+            return replace(self, open=last.inner), last.change
+        return self, lambda rows: rows
 
     def stream(self, context: Context) -> Streaming:
         return self
@@ -186,7 +197,7 @@ class Indexed:
     short_rows: int = 0  # the rows of all its short batches together
 
     def then(self, change: Callable[[Rows], Rows]) -> Indexed:
-        return replace(self, fetch=lambda slots: change(self.fetch(slots)))
+        return replace(self, fetch=_ChangedFetch(*_chained(self.fetch, change)))
 
     def stream(self, context: Context) -> Streaming:
         """The same rows, for a streaming step to read."""
@@ -195,6 +206,31 @@ class Indexed:
 
 
 Bound = Indexed | Streaming
+
+
+@dataclass(frozen=True)
+class _ChangedFetch:
+    inner: Callable[[Slots], Rows]
+    change: Change
+
+    def __call__(self, slots: Slots) -> Rows:
+        return self.change(self.inner(slots))
+
+
+@dataclass(frozen=True)
+class _ChangedLanes:
+    inner: Callable[[int, int, Cursors], Reader]
+    change: Change
+
+    def __call__(self, lane: int, pass_: int, cursor: Cursors) -> Reader:
+        return _Changed(self.inner(lane, pass_, cursor), self.change)
+
+
+def _chained(inner: Any, change: Change) -> tuple[Any, Change]:
+    """A change that directly follows `Changes` joins them."""
+    if isinstance(inner, _ChangedFetch | _ChangedLanes) and isinstance(inner.change, Changes):
+        return inner.inner, inner.change.then(change)
+    return inner, change
 
 
 class _InOrder(Reader):

@@ -13,10 +13,11 @@ import pyarrow as pa
 from plait.errors import ConfigError, import_extra
 from plait.loader.ranks import Part
 from plait.rows import ArrowColumn, ObjectColumn, Rows, SpanColumn
+from plait.rows.arrays import each_array, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
 from plait.rows.column import pylist
 from plait.rows.conventions import VALID
-from plait.rows.objects import UNTYPED
+from plait.rows.objects import UNTYPED, StackedColumn
 from plait.rows.spans import Copier
 
 FORMATS = ("numpy", "torch", "python", "arrow")
@@ -53,6 +54,8 @@ class Formatter:
                 return _tables(slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
             for name, column in slab.columns.items():
+                if varies(column.dtype):
+                    column = ObjectColumn.of(column.to_list(), column.dtype)
                 if isinstance(column, ObjectColumn):
                     each = [self._objects(name, column.slice(*edge)) for edge in edges]
                 elif name in copiers:
@@ -71,11 +74,20 @@ class Formatter:
             return column.plain()
         if type(column.values[0]) is str:
             return column.to_list()
+        if isinstance(column, StackedColumn):
+            return self._wrap(column.array) if self._wrap else column.array
+        if column.is_varying():
+            return [each_array(self._tensor, value) for value in column.values]
         with suppress(*UNTYPED):
             array = column.arrow()
             if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
-                return self._array(name, array, [(0, len(column))], fresh=False)[0]
+                return self._array(name, array, [(0, len(column))], fresh=True)[0]
         return column.to_list()
+
+    def _tensor(self, array: Any) -> Any:
+        if self._wrap is None or not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+            return array
+        return self._wrap(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
     def _array(self, name: str, array: pa.Array, edges: Edges, fresh: bool) -> list[Any]:
         """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""

@@ -18,7 +18,7 @@ _LEAD = 32  # it also stops growing once the caller takes this many times as lon
 class ChunkSizer:
     def __init__(self, context: Context, readers: int, handed: Callable[[], int] | None) -> None:
         """`handed` tells how many batches the caller has taken, if there is a caller."""
-        self._handed = handed
+        self._handed, self._runtime, self._made = handed, context.runtime, context.runtime.made_bytes
         self._most_rows = _MOST_ROWS * max(1, len(context.sources) // 25)
         affordable = max(context.runtime.blocks.memory / 8, _BYTES_PER_READER)
         self._most_bytes = min(_MOST_BYTES + _BYTES_PER_READER * readers, affordable)
@@ -39,6 +39,8 @@ class ChunkSizer:
 
     def end(self, steps: int, rows: int, size: float) -> None:
         """The chunk had so many steps, which kept so many rows and bytes alive."""
+        # Rows may have been far larger on their way, as when pictures are decoded, mixed and then made small.
+        size, self._made = max(size, self._runtime.made_bytes - self._made), self._runtime.made_bytes
         self._steps, self._seconds = steps, time.perf_counter() - self._began
         # The quickest chunk so far is nearly all fixed cost. Chunks grow until that is a small part of their time.
         seconds, quickest = self._seconds, min(self._quickest, self._seconds)

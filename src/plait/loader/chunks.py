@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.core import Cursors, Indexed, Reader, Slots
+from plait.core.changes import Change
 from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.epoch import Epoch
 from plait.loader.ranks import Part
@@ -54,7 +55,7 @@ def read_chunks(
     handed over, and the error comes at about the same step however far ahead the loader reads.
     """
     context = epoch.context
-    read = _reader(epoch, cursors, threaded)
+    read = _reader(epoch, cursors, threaded, serving := handed is not None)
     by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
     sizer = ChunkSizer(context, len(context.sources) * (len(epoch.lanes) if by_lane else 1), handed)
     failure, failed_until = None, 0
@@ -66,7 +67,7 @@ def read_chunks(
         except Exception as error:
             if count == 1:
                 raise
-            read, failure, failed_until = _reader(epoch, cursors, threaded=False), error, step + count
+            read, failure, failed_until = _reader(epoch, cursors, False, serving), error, step + count
             continue
         if chunk is not None:
             count = len(chunk.metadata.parts)
@@ -85,15 +86,17 @@ def read_chunks(
             return
 
 
-def _reader(epoch: Epoch, cursors: Cursors, threaded: bool) -> Callable[[int, int], _Result]:
+def _reader(epoch: Epoch, cursors: Cursors, threaded: bool, serving: bool) -> Callable[[int, int], _Result]:
     """A function that takes a first step and a number of steps."""
     bound, traits = epoch.bound, epoch.pipeline.traits
     if isinstance(bound, Indexed):
         return partial(_fetch, epoch, bound)
     # One thread more than the cores keeps them all busy while a lane runs its Python.
     threads = max(traits.releases_gil * epoch.runtime.cores + 1, traits.remote * _REMOTE_LANES)
+    bound, tail = bound.without_threaded_tail()
+    tail = tail if serving else lambda rows: rows  # a seek needs only the cursors
     readers = [bound.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
-    return partial(_read_lanes, epoch, readers, threads if threaded and not traits.one_thread else 1)
+    return partial(_read_lanes, epoch, readers, tail, threads if threaded and not traits.one_thread else 1)
 
 
 def _fetch(epoch: Epoch, bound: Indexed, step: int, count: int) -> _Result:
@@ -111,7 +114,7 @@ def _fetch(epoch: Epoch, bound: Indexed, step: int, count: int) -> _Result:
     return _chunk(epoch, rows, step, parts, np.zeros((count + 1, len(epoch.lanes), 0), np.int64)), None
 
 
-def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, step: int, count: int) -> _Result:
+def _read_lanes(epoch: Epoch, readers: list[Reader], tail: Change, threads: int, step: int, count: int) -> _Result:
     """Only a pipeline of one lane ever ends."""
     lanes, size = epoch.context.lanes, epoch.context.batches.size(step)
     width = size // lanes
@@ -126,7 +129,7 @@ def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, step: int, co
     starts = size * np.arange(count)
     parts, positions = epoch.parts(size, starts, np.minimum(got * lanes - starts, size))
     offsets, lane = np.divmod(positions, lanes)
-    rows = Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets)
+    rows = tail(Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets))
     edges = np.minimum(np.arange(count + 1) * width, got)
     return _chunk(epoch, rows, step, parts, np.stack([marks(edges) for _, marks in reads], axis=1)), end
 

@@ -17,7 +17,7 @@ from plait.loader.ranks import Part
 from plait.loader.stats import Served
 from plait.runtime.executor import Executor
 from plait.runtime.prefetch import Prefetcher
-from plait.steps.map import function_name
+from plait.steps.calls import function_name
 
 T = TypeVar("T")
 Item = tuple[Any, Position]  # a batch, and where the loader stands once it has handed it over

@@ -65,6 +65,7 @@ def _counts_of(chunk: ChunkMetadata, steps: int) -> Counters:
     for unit, each in zip(_UNITS, counts, strict=True):
         counters.update({(unit, sources[i][0]): int(each[i]) for i in np.flatnonzero(each).tolist()})
     counters["dropped_tokens"] += int(origins.cut.sum())
+    counters["replaced_rows"] += int(origins.replaced.sum())
     return counters
 
 
@@ -135,7 +136,7 @@ def report(epoch: Epoch, step: int, counters: Counters, passes: Passes, fastest:
     }
 
 
-def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, dict[str, int]]:
+def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, Any]:
     """The counters of cursors and cache folders, under the names that users see."""
     counters = Counter(given)
     return {
@@ -147,6 +148,7 @@ def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, dict[str, int]]:
             "last_batch_rows": counters["last_batch_rows"],
         },
         "padded": {"tokens": counters["padded_tokens"], "rows": counters["padded_rows"]},
+        "replaced_rows": counters["replaced_rows"],
     }
 
 

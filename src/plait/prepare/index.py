@@ -38,11 +38,13 @@ from plait.prepare.splitting import is_divisible
 from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
 from plait.sources.index import FORMAT, Footer, RowIndex, read_footer, write_index
+from plait.steps.decode import DecodeImages
 from plait.steps.filter import Filter
 from plait.steps.from_rows import is_map_style
 from plait.steps.index import Index, with_index
 from plait.steps.map import Map
 from plait.steps.read import Read
+from plait.steps.replace import Fallible
 
 NAME = "_index"
 _FACTS = "made_from.json"
@@ -73,10 +75,16 @@ def _refuse_other_steps(step: Step) -> None:
     for before, each in zip([first, *rest], rest, strict=False):
         if not is_divisible(each):
             raise ConfigError(f"index cannot come after {each.explain()}. Put it before that step.")
-        if isinstance(each, Filter) and any(isinstance(one, Map) and one.with_rng for one in before.chain()):
+        if isinstance(each, Fallible) and each.replaces:
             raise ConfigError(
-                f"{each.explain()} follows a map with_rng, so it may keep other rows in each pass, and an index "
-                "holds one verdict. Filter before that map."
+                f'index cannot come after {each.explain()} with on_error="replace". Put it before that step.'
+            )
+        if isinstance(each, Filter) and any(
+            isinstance(one, Map | DecodeImages) and one.with_rng for one in before.chain()
+        ):
+            raise ConfigError(
+                f"{each.explain()} follows a map with_rng or a random crop or flip, so it may keep other rows in each "
+                "pass, and an index holds one verdict. Filter before that step."
             )
 
 

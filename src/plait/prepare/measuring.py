@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.core import Context, RowWise, Step
+from plait.core.changes import Changes
 from plait.errors import RowError
 from plait.prepare.folder import Folder
 from plait.prepare.splitting import task_rows
@@ -47,7 +46,7 @@ class Measurer:
 
     def __init__(self, step: Step, work: Folder) -> None:
         self._step, self._work, self._lock = step, work, threading.Lock()
-        self._open: tuple[Context, Fetcher, list[Callable[[Rows], Rows]]] | None = None
+        self._open: tuple[Context, Fetcher, Changes] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Measurer, (self._step, self._work)
@@ -62,33 +61,28 @@ class Measurer:
         for first in range(0, len(blocks), count):
             held = fetcher.open(blocks[first : first + 2 * count])  # the next ones load meanwhile
             numbers = np.concatenate([extent.rows(each, fetcher.listing(each)) for each in blocks[first:][:count]])
-            rows = fetcher.rows(0 * numbers, numbers)
-            for change in changes:
-                rows = change(rows) if len(rows) else rows
+            rows = changes(fetcher.rows(0 * numbers, numbers))
             if len(rows):
                 lengths[rows.origins.row - extent.starts[task.blocks.start]] = _lengths(rows, context)
         del held
         self._work.write(lengths_name(task), lengths.tobytes())
         return task.rows
 
-    def _bind(self) -> tuple[Context, Fetcher, list[Callable[[Rows], Rows]]]:
+    def _bind(self) -> tuple[Context, Fetcher, Changes]:
         context = Context(Runtime())
         has_tokens = "input_ids" in (self._step.traits.columns or {})
         read, *steps = (self._step.project({"input_ids"}) if has_tokens else self._step).chain()
         assert isinstance(read, Read)
-        changes = [
-            each.change(context) if isinstance(each, RowWise) else partial(_kept, each, context) for each in steps
-        ]
-        return context, Fetcher(read.extent, context), changes
+        changes = [each.change(context) for each in steps if isinstance(each, RowWise | Filter)]
+        return context, Fetcher(read.extent, context), Changes([*changes, _only_tokens], context.runtime)
 
     def close(self) -> None:
         if self._open is not None:
             self._open[0].runtime.close()
 
 
-def _kept(step: Step, context: Context, rows: Rows) -> Rows:
-    assert isinstance(step, Filter)
-    return (rows := rows.decoded()).take(step.kept(rows, context))
+def _only_tokens(rows: Rows) -> Rows:
+    return Rows({name: column for name, column in rows.columns.items() if name == "input_ids"}, rows.origins)
 
 
 def _lengths(rows: Rows, context: Context) -> Any:

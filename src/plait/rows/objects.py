@@ -7,6 +7,7 @@ types depend on how far the loader happened to read ahead.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.order.hashing import Ints
+from plait.rows.arrays import are_arrays, each_array, shapes_differ, to_varying, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
 from plait.rows.column import Column
 
@@ -58,9 +60,22 @@ class ObjectColumn(Column):
 
     def plain(self) -> list[Any]:
         """The values, with lists in place of NumPy arrays and tensors."""
+        if varies(self.dtype):
+            return [each_array(methodcaller("tolist"), value) for value in self.values]
         return [value.tolist() if hasattr(value, "tolist") else value for value in self.values]
 
+    def is_varying(self) -> bool:
+        """Whether it holds arrays that are not to be stacked: their shapes differ, or its type says that they may."""
+        return (varies(self.dtype) or shapes_differ(self.values)) and are_arrays(self.values)
+
     def arrow(self) -> pa.Array:
+        if varies(self.dtype):
+            if are_arrays(self.values):
+                return to_varying(self.values)
+            if all(
+                value is None or (type(value) is list and not value and is_list(self.dtype)) for value in self.values
+            ):
+                return pa.array(self.to_list(), self.dtype)
         array = typed(self.values.tolist())
         if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
             lengths = np.diff(offsets_in(array))
@@ -69,8 +84,29 @@ class ObjectColumn(Column):
         return array if self.dtype is None else as_before(array, self.dtype)
 
 
+class StackedColumn(ObjectColumn):
+    """The rows of one array that nothing else refers to, so that a batch can be a view of it."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: npt.NDArray[Any], dtype: pa.DataType) -> None:
+        super().__init__(np.fromiter(array, object, len(array)), dtype, False)
+        self.array = array
+
+    def take(self, rows: Ints) -> StackedColumn:
+        return StackedColumn(self.array[rows], self.dtype)
+
+    def slice(self, start: int, stop: int) -> StackedColumn:
+        return StackedColumn(self.array[start:stop], self.dtype)
+
+    def arrow(self) -> pa.Array:
+        return to_arrow(self.array)
+
+
 def typed(values: Sequence[Any]) -> pa.Array:
     """Python values, NumPy arrays or tensors as an Arrow array."""
+    if shapes_differ(values) and are_arrays(values):
+        return to_varying(values)
     if any(hasattr(each, "__array__") and not issubclass(each, np.generic) for each in set(map(type, values))):
         values = [np.asarray(value) if hasattr(value, "__array__") else value for value in values]
         shapes = {getattr(value, "shape", None) for value in values}
@@ -124,8 +160,12 @@ def _size_of(value: Any) -> int:
     if isinstance(value, dict):
         return 200 + sum(map(_size_of, value.values()))
     if isinstance(value, list | tuple):
-        return 50 + (len(value) * _size_of(value[0]) if value else 0)
+        if len(value) <= 8:  # such as a small id and a large picture
+            return 50 + sum(map(_size_of, value))
+        return 50 + len(value) * _size_of(value[0])
     if hasattr(value, "nbytes"):
         return 100 + int(value.nbytes)
-    # An image or another object of unknown size counts as large, so that few are read ahead.
+    if hasattr(value, "getbands"):  # a Pillow image, which keeps most pixels in four bytes
+        return 100 + 4 * int(value.width * value.height)
+    # An object of unknown size counts as large, so that few are read ahead.
     return 40 if value is None or isinstance(value, int | float) else 20_000

@@ -7,7 +7,7 @@ import numpy as np
 from plait.order.hashing import Ints
 from plait.rows.ragged import RaggedArray
 
-_NAMES = ("source", "pass_", "row", "start", "stop", "cut")
+_NAMES = ("source", "pass_", "row", "start", "stop", "cut", "replaced")
 
 
 class _Field:
@@ -29,11 +29,13 @@ class Origins(RaggedArray):
     start = _Field()  # with `stop`, a packed piece's tokens in its document; both are -1 in a plain row
     stop = _Field()
     cut = _Field()  # the tokens that the document lost to a chat's max_length
+    replaced = _Field()  # 1 for a row that stands in for one that failed
 
     @staticmethod
     def of(source: int, passes: Ints | int, rows: Ints) -> Origins:
         origins = Origins([np.full((len(rows), len(_NAMES)), -1)])
         origins.source[:], origins.pass_[:], origins.row[:], origins.cut[:] = source, passes, rows, 0
+        origins.replaced[:] = 0
         return origins
 
     def copy(self) -> Origins:

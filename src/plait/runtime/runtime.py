@@ -12,6 +12,7 @@ import numpy as np
 from plait.runtime.blocks import BlockStore
 from plait.runtime.executor import Executor
 from plait.runtime.machine import rank_share
+from plait.runtime.threads import ThreadPool
 
 if TYPE_CHECKING:
     from plait.runtime.workers import WorkerPool
@@ -27,6 +28,8 @@ class Runtime:
         self.executor = Executor(0)  # the parent of every executor that works for this runtime
         self.blocks = BlockStore(share.memory // 4 if memory is None else memory, share.cores, self.executor)
         self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call
+        self._pools: dict[int, ThreadPool] = {}
+        self.made_bytes = 0  # by functions and decoders, so far. It only sizes chunks, so it needs no lock.
         # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
         # which halves the speed of parsing JSON.
         np.empty(16 * 2**20, np.uint8)
@@ -37,6 +40,10 @@ class Runtime:
 
         return WorkerPool()
 
+    def threads(self, count: int) -> ThreadPool:
+        """All the steps and lanes that ask for so many threads share them."""
+        return self._pools.get(count) or self._pools.setdefault(count, ThreadPool(count, self.executor))
+
     @property
     def closed(self) -> bool:
         return self.executor.cancelled
@@ -44,6 +51,7 @@ class Runtime:
     def restart(self) -> None:
         """Says that reading is about to start at another place. Blocks and workers are kept."""
         self.user_code = threading.Lock()  # a thread that was left behind in a user's function holds the old one
+        self._pools = {}  # or is one of these
         self.blocks.restart()
         if "workers" in vars(self):
             self.workers.restart()

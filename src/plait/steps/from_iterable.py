@@ -15,7 +15,7 @@ from plait.io.cancel import Cancelled, shielded
 from plait.rows import Origins, Rows
 from plait.rows.dicts import DictReader
 from plait.sources.base import Place
-from plait.steps.map import function_name
+from plait.steps.calls import function_name
 
 _SAVE_EVERY = 256  # items between two calls of an iterable's own state_dict
 _END = object()

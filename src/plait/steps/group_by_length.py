@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from plait.core import Context, Step, Streaming, Traits, Transform
-from plait.errors import RowError, StateError
+from plait.errors import RowError, StateError, is_number
 from plait.order.hashing import Ints, permutation
-from plait.rows import Rows
+from plait.rows import Column, ObjectColumn, Rows
 from plait.steps.shuffle_buffer import in_buffers
 
 
@@ -38,10 +40,8 @@ class GroupByLength(Transform):
         size = self.batches * width
 
         def arrange(rows: Rows, first: int, lane: int, pass_: int) -> Ints:
-            lengths = self.column(rows, self.name).lengths()
-            if lengths.min() < 0:
-                with context.locate_errors(rows):
-                    raise RowError(int(lengths.argmin()), f"cannot group by length: {self.name!r} is not a list.")
+            with context.locate_errors(rows):
+                lengths = self._lengths(self.column(rows, self.name))
             arranged = []
             for number, start in enumerate(range(0, len(rows), size), first):
                 order = start + np.argsort(-lengths[start : start + size], kind="stable")
@@ -52,3 +52,19 @@ class GroupByLength(Transform):
             return np.concatenate(arranged)
 
         return in_buffers(lambda inner: self.upstream.bind(inner).then(Rows.decoded), context, size, arrange)
+
+    def _lengths(self, column: Column) -> npt.NDArray[Any]:
+        """A list's length, or a number such as a duration."""
+        lengths = column.lengths()
+        if lengths.min() >= 0:
+            return lengths
+        values = column.to_list()
+        sizes = ObjectColumn.of(values).lengths().astype(float)
+        for row in np.flatnonzero(sizes < 0).tolist():
+            value = values[row].item() if hasattr(values[row], "item") else values[row]
+            if not is_number(value):
+                raise RowError(
+                    row, f"cannot group by length: {self.name!r} is not a list or a number, but {value!r:.80}."
+                )
+            sizes[row] = value
+        return sizes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -10,25 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from plait.core import Context, RowWise
-from plait.errors import RowError, first_bad_row
-from plait.io.cancel import Cancelled, shielded
-from plait.order.hashing import key_of
+from plait.core import Context
+from plait.errors import RowError, first_bad_row, wrong
 from plait.rows import Rows
 from plait.rows.dicts import DictReader
+from plait.steps.calls import call_each, call_on_threads, function_name, row_keys
+from plait.steps.global_random import RandomWatch
+from plait.steps.replace import Attempt, Failed, Fallible, without_failures
 
 _BATCH_ROWS = 1024  # the most rows that a batched function gets in one call
 
 
 @dataclass(frozen=True, eq=False)
-class Map(RowWise):
+class Map(Fallible):
     fn: Callable[..., Any]
     batched: bool = False
     with_rng: bool = False
     processes: int = 0
     stack: bool = False  # whether its arrays of one length form a matrix, as after packing
+    threads: int = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.threads and self.processes:
+            raise wrong("threads", "Pass threads or processes, not both. Threads suit work that releases the GIL.")
         if self.processes:
             from plait.runtime.workers import ship
 
@@ -37,7 +42,7 @@ class Map(RowWise):
     @cached_property
     def call(self) -> _Call:
         """One object for all epochs, since workers know a function by its identity."""
-        return _Call(self.fn, self.with_rng)
+        return _Call(self.fn, self.with_rng, self.explain() if self.replaces else None, RandomWatch(self.explain()))
 
     def describe(self) -> str:
         return "map(with_rng)" if self.with_rng else "map"
@@ -45,7 +50,10 @@ class Map(RowWise):
     def explain(self) -> str:
         return f"map({function_name(self.fn)})"
 
-    def change(self, context: Context) -> Callable[[Rows], Rows]:
+    def thread_count(self, context: Context) -> int:
+        return self.threads
+
+    def attempt(self, context: Context) -> Attempt:
         return _Mapper(self, context).apply
 
 
@@ -59,19 +67,23 @@ class _Mapper:
         self._call_each: Callable[[list[Any]], list[Any]] = partial(call_each, step.call, context=context)
         if step.processes:
             self._call_each = partial(context.runtime.workers.map, step.call, processes=step.processes)
+        elif step.threads:
+            self._call_each = partial(call_on_threads, step.call, context=context, threads=step.threads)
 
-    def apply(self, rows: Rows) -> Rows:
+    def apply(self, rows: Rows) -> tuple[Rows, dict[int, str]]:
         if self._step.batched:
-            size = min(_BATCH_ROWS, -(-len(rows) // max(1, self._step.processes)))
+            size = min(_BATCH_ROWS, -(-len(rows) // max(1, self._step.processes, self._step.threads)))
             edges = [*range(0, len(rows), size), len(rows)]
-            return Rows.concat(self._apply_batches([rows.slice(*edge) for edge in pairwise(edges)]))
+            return self._apply_batches([rows.slice(*edge) for edge in pairwise(edges)])
         with self._context.locate_errors(rows):
             items: list[Any] = rows.dicts()
             if self._step.with_rng:
                 items = list(zip(items, self._keys(rows), strict=True))
-            return Rows(self._reader.columns(self._call(items), rows.columns), rows.origins)
+            rows, results, failures = without_failures(rows, self._call(items))
+        with self._context.locate_errors(rows):  # those that are left
+            return Rows(self._reader.columns(results, rows.columns), rows.origins) if results else rows, failures
 
-    def _apply_batches(self, batches: list[Rows]) -> list[Rows]:
+    def _apply_batches(self, batches: list[Rows]) -> tuple[Rows, dict[int, str]]:
         items = [self._item(rows) for rows in batches]
         try:
             results = self._call(items)
@@ -86,7 +98,20 @@ class _Mapper:
                     (error, "") if alone else (failure, f" (in the call on {len(rows)} rows that starts here)")
                 )
                 raise RowError(row if alone else 0, error.reason + among) from error.__cause__
-        return [self._from_batch(result, rows) for result, rows in zip(results, batches, strict=True)]
+        parts, failures, first = [], {}, 0
+        for result, rows in zip(results, batches, strict=True):
+            if type(result) is not Failed:
+                parts.append(self._from_batch(result, rows))
+            elif len(rows) == 1:
+                failures[first] = result.reason
+            else:  # its halves show which rows are at fault
+                done, failed = self._apply_batches(
+                    [rows.slice(0, len(rows) // 2), rows.slice(len(rows) // 2, len(rows))]
+                )
+                parts.append(done)
+                failures |= {first + index: reason for index, reason in failed.items()}
+            first += len(rows)
+        return Rows.concat(parts), failures
 
     def _item(self, rows: Rows) -> Any:
         with self._context.locate_errors(rows):
@@ -118,9 +143,7 @@ class _Mapper:
             raise RowError(error.index, f"{self._step.explain()} failed: {error.reason}") from error.__cause__
 
     def _keys(self, rows: Rows) -> list[int]:
-        sources, origins = self._context.sources, rows.origins.firsts()
-        fields = (each.tolist() for each in (origins.source, origins.pass_, origins.row, origins.start))
-        return [key_of(self._key, *sources[source][0], *rest) for source, *rest in zip(*fields, strict=True)]
+        return row_keys(self._key, rows, self._context)
 
 
 @dataclass(frozen=True)
@@ -129,33 +152,23 @@ class _Call:
 
     fn: Callable[..., Any]
     with_rng: bool
+    replacing: str | None  # the step's name, if a failure is a result like any other
+    watch: RandomWatch
 
     def __call__(self, item: Any) -> Any:
-        if self.with_rng:
-            data, keys = item
-            result = self.fn(data, list(map(_generator, keys)) if isinstance(keys, list) else _generator(keys))
-        else:
-            result = self.fn(item)
+        fn = partial(self.watch.call, self.fn) if self.watch.watching else self.fn
+        try:
+            if self.with_rng:
+                data, keys = item
+                result = fn(data, list(map(_generator, keys)) if isinstance(keys, list) else _generator(keys))
+            else:
+                result = fn(item)
+        except Exception as error:
+            if self.replacing is None or isinstance(error, MemoryError):  # which says nothing about the row
+                raise
+            return Failed(f"{self.replacing} failed: {type(error).__name__}: {str(error).rstrip('.')}.")
         return dict(result) if isinstance(result, dict) else result  # it may reuse its dict
 
 
 def _generator(key: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(key))
-
-
-def call_each(fn: Callable[[Any], Any], items: Sequence[Any], context: Context) -> list[Any]:
-    """Calls a user's function on each item, while no other lane calls any."""
-    results: list[Any] = []
-    with context.runtime.user_code, shielded() as scope:
-        for item in items:
-            if scope is not None and scope.cancelled:
-                raise Cancelled
-            try:
-                results.append(fn(item))
-            except Exception as error:
-                raise RowError(len(results), f"{type(error).__name__}: {error}") from error
-    return results
-
-
-def function_name(fn: object) -> str:
-    return getattr(fn, "__name__", type(fn).__name__)

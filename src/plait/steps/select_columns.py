@@ -27,14 +27,14 @@ class Select(RowWise):
         return f"select_columns({', '.join(self.names)})"
 
     @cached_property
-    def _input(self) -> Step:
+    def input(self) -> Step:
         return self.upstream.project(set(self.names))
 
     def project(self, names: Set[str]) -> Step:
-        return replace(self, upstream=self._input)
+        return replace(self, upstream=self.input)
 
     def bind(self, context: Context) -> Bound:
-        return self._input.bind(context).then(self.change(context))
+        return self.input.bind(context).then(self.change(context))
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         return lambda rows: Rows({name: self.column(rows, name) for name in self.names}, rows.origins)

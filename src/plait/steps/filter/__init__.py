@@ -21,13 +21,15 @@ from plait.core import (
     Transform,
     marks_with,
 )
+from plait.core.changes import Change
 from plait.errors import ConfigError, RowError
 from plait.order.hashing import Ints
 from plait.rows import Rows
+from plait.steps.calls import call_each, function_name
 from plait.steps.filter.expression import Expression
-from plait.steps.map import call_each, function_name
+from plait.steps.global_random import RandomWatch
 
-_MOST_ROWS = 16_384  # tested in one go
+_MOST_ROWS, _MOST_BYTES = 16_384, 64 * 2**20  # tested in one go
 _COMPACT_BELOW = 2 / 3  # the share of rows kept
 
 
@@ -57,6 +59,13 @@ class Filter(Transform):
     def _expression(self) -> Expression:
         return Expression(self.test)
 
+    @cached_property
+    def _watch(self) -> RandomWatch:
+        return RandomWatch(self.explain())
+
+    def _passes(self, row: dict[str, Any]) -> bool:
+        return bool(self._watch.call(self.test, row) if self._watch.watching else self.test(row))
+
     def derive(self) -> Traits:
         return replace(self.upstream.traits, size=None, indexed=False)
 
@@ -74,11 +83,15 @@ class Filter(Transform):
         upstream = self.upstream.bind(inner).then(Rows.decoded).stream(inner)
         return upstream.behind(context, _Cursor, lambda reader, own, lane, _: _Kept(reader, own, self, context, lane))
 
+    def change(self, context: Context) -> Change:
+        """For rows that need no cursor."""
+        return lambda rows: (rows := rows.decoded()).take(self.kept(rows, context))
+
     def kept(self, rows: Rows, context: Context) -> Ints:
         with context.locate_errors(rows):
             try:
                 if callable(self.test):
-                    return np.flatnonzero(call_each(lambda row: bool(self.test(row)), rows.dicts(), context))
+                    return np.flatnonzero(call_each(self._passes, rows.dicts(), context))
                 return self._expression.kept(rows)
             except RowError as error:
                 raise RowError(error.index, f"{self.explain()} failed: {error.reason}") from error.__cause__
@@ -89,11 +102,13 @@ class _Kept(StepReader):
         super().__init__(upstream, own)
         self._step, self._context, self._guard = step, context, StarvationGuard(step, context, lane)
         self._seen = self._kept = self._wasted = 0
+        self._most = _MOST_ROWS
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        rows, upstream = self.upstream.read(min(_MOST_ROWS, wanted * (self._seen + 1) // (self._kept + 1)))
+        rows, upstream = self.upstream.read(min(self._most, wanted * (self._seen + 1) // (self._kept + 1)))
         if not len(rows):
             return None
+        self._most = min(_MOST_ROWS, 1 + len(rows) * _MOST_BYTES // max(1, rows.nbytes))
         kept = self._step.kept(rows, self._context)
         marks = marks_with([self.own.filtered_rows + kept - np.arange(len(kept))], upstream(kept))
         self.own = _Cursor(self.own.filtered_rows + len(rows) - len(kept))

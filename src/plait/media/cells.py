@@ -1,0 +1,41 @@
+"""A cell holds a media file: its bytes, or `{bytes, path}` as Hugging Face datasets stores it."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+
+class Undecodable(Exception):
+    """Says what is wrong with a cell, in words that follow "cannot decode 'image': "."""
+
+
+@contextmanager
+def opened(cell: Any) -> Iterator[BinaryIO]:
+    """The cell's file. Whatever a decoder raises while it is open becomes `Undecodable`."""
+    data, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, Mapping) else (cell, None)
+    try:
+        with _open(data, path) as file:
+            yield file
+    except MemoryError:  # it says nothing about the file, so the row must not be replaced for it
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, Undecodable) else f"{str(error).rstrip('.')} ({type(error).__name__})."
+        raise Undecodable(f"{path!r}: {reason}" if path else reason) from None
+
+
+def _open(data: Any, path: Any) -> BinaryIO:
+    if isinstance(data, bytes | bytearray | memoryview):
+        if not len(data):
+            raise Undecodable("it is empty.")
+        return io.BytesIO(data)
+    if data is not None:
+        raise Undecodable(f'it is {type(data).__name__}, and not bytes or {{"bytes": ..., "path": ...}}.')
+    if path is None:
+        raise Undecodable("it is missing.")
+    if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):  # a pipe or a device might never end
+        raise Undecodable("the cell has no bytes, and its path is not a local file.")
+    return open(path, "rb")

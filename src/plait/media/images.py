@@ -1,0 +1,124 @@
+"""Pictures to RGB arrays. Pillow reads every header, simplejpeg decodes JPEG, and Pillow all else."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+import simplejpeg
+from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from plait.media.cells import Undecodable, opened
+from plait.media.crops import Box, center_box, random_box
+
+Pixels = npt.NDArray[np.uint8]  # [height, width, 3]
+
+Image.init()
+# Not all that Pillow knows: it decodes some formats as it opens them, and hands others to outside programs.
+_FORMATS: list[str] = [
+    name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF") if name in Image.OPEN
+]
+# By EXIF orientation: whether the axes swap, and then the steps along the rows and the columns.
+_TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+_BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))  # a convolution antialiases
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.resizer = Resizer()  # it keeps its buffers, and making those costs more than a resize
+
+
+_thread = _OfThread()
+
+
+def decode(cell: Any, max_pixels: int, flip: bool) -> Pixels:
+    with opened(cell) as file:
+        pixels = _Picture(file, max_pixels).pixels()
+    return np.require(pixels[:, ::-1] if flip else pixels, requirements=["C", "W"])
+
+
+def decode_into(cell: Any, max_pixels: int, flip: bool, crop: str | None, draws: Sequence[float], out: Pixels) -> None:
+    """Crops the picture and resizes it to fill `out`."""
+    rows, columns, _ = out.shape
+    with opened(cell) as file:
+        picture = _Picture(file, max_pixels)
+        height, width = picture.height, picture.width
+        if crop == "random":
+            box = random_box(height, width, draws)
+        else:
+            box = center_box(height, width, columns / rows) if crop else Box(0, 0, height, width)
+        pixels = picture.pixels(spare=min(box.height // rows, box.width // columns))
+    scale = max(pixels.shape[:2]) / max(height, width)
+    top, left, height, width = (round(each * scale) for each in box)
+    part = pixels[top : top + height, left : left + width]
+    resized = ImageData(columns, rows, PixelType.U8x3)
+    _thread.resizer.resize(ImageData(part.shape[1], part.shape[0], PixelType.U8x3, part.tobytes()), resized, _BILINEAR)
+    result = np.frombuffer(resized.get_buffer(), np.uint8).reshape(out.shape)
+    if flip:
+        for channel in range(3):  # six times as fast as all three at once
+            out[:, :, channel] = result[:, ::-1, channel]
+    else:
+        out[:] = result
+
+
+class _Picture:
+    """A picture whose header has been read. Its sides and pixels are those after turning it upright."""
+
+    def __init__(self, file: BinaryIO, max_pixels: int) -> None:
+        try:
+            self._file, self._image = file, Image.open(file, formats=_FORMATS)
+        except UnidentifiedImageError:
+            raise Undecodable(f"it does not start as a picture in {', '.join(_FORMATS)} does.") from None
+        except Image.DecompressionBombError as error:
+            limits = f"max_pixels={max_pixels:,} and PIL.Image.MAX_IMAGE_PIXELS"
+            raise Undecodable(f"{error} If it is sound, it needs room under both {limits}.") from None
+        width, height = self._image.size
+        if height * width > max_pixels:
+            raise Undecodable(f"it has {width:,} x {height:,} pixels, more than max_pixels={max_pixels:,}.")
+        self._swap, self._down, self._across = _TURNS.get(self._orientation(), (0, 1, 1))
+        self.height, self.width = (width, height) if self._swap else (height, width)
+
+    def _orientation(self) -> Any:
+        if self._image.format == "TIFF":  # Pillow turns these itself
+            return None
+        if self._image.format == "PNG":  # its EXIF may follow the pixels, and damage to those must not be hidden below
+            self._image.load()
+        try:
+            return self._image.getexif().get(ExifTags.Base.Orientation)
+        except Exception:  # damaged EXIF is common beside sound pixels
+            return None
+
+    def pixels(self, spare: int = 1) -> Pixels:
+        """They may come with sides up to `spare` times shorter, where that is faster."""
+        pixels = self._by_simplejpeg(spare)
+        if pixels is None:
+            pixels = np.asarray(_as_rgb(self._image))
+        return (pixels.swapaxes(0, 1) if self._swap else pixels)[:: self._down, :: self._across]
+
+    def _by_simplejpeg(self, spare: int) -> Pixels | None:
+        if self._image.format not in ("JPEG", "MPO") or self._image.mode == "CMYK":
+            return None
+        factor = next(each for each in (8, 4, 2, 1) if each <= max(1, spare))
+        width, height = (-(-side // factor) if factor > 1 else 0 for side in self._image.size)
+        self._file.seek(0)
+        try:
+            pixels: Pixels = simplejpeg.decode_jpeg(self._file.read(), min_height=height, min_width=width)
+        except ValueError as error:
+            if "premature end" in str(error).lower():
+                raise Undecodable(f"it is cut short or damaged ({error}).") from None
+            return None  # simplejpeg also refuses harmless flaws, such as stray bytes between segments
+        return pixels
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):  # Pillow would clip them at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise Undecodable("its pixels are signed or of 32 bits, so nothing says which is white. Decode it in a map.")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,111 @@
+"""The Arrow type of arrays whose shapes differ from row to row, such as pictures.
+
+Arrays of one axis are plain lists, and arrays of one shape are nested lists of fixed size. Caches store this type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from plait.order.grouping import offsets_of
+from plait.rows.buffers import is_list, to_arrow, to_numpy
+
+
+class ArrayType(pa.ExtensionType):  # type: ignore[misc]
+    """Arrow has a like type, which not all versions of pyarrow know. A row reaches Python as a NumPy array."""
+
+    def __init__(self, items: pa.DataType) -> None:
+        super().__init__(pa.struct({"data": pa.large_list(items), "shape": pa.large_list(pa.int64())}), "plait.array")
+
+    def __hash__(self) -> int:
+        return hash(self.storage_type)
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage: pa.DataType, serialized: bytes) -> ArrayType:
+        return cls(storage[0].type.value_type)
+
+    def __arrow_ext_scalar_class__(self) -> type:
+        return _ArrayScalar
+
+
+class _ArrayScalar(pa.ExtensionScalar):  # type: ignore[misc]
+    def as_py(self, **_: Any) -> Any:
+        if self.value is None:
+            return None
+        return to_numpy(self.value["data"].values).reshape(self.value["shape"].as_py()).copy()
+
+
+pa.register_extension_type(ArrayType(pa.uint8()))
+
+
+def varies(dtype: pa.DataType | None) -> bool:
+    """Whether a row of this type is an array of any shape, or a list of them."""
+    return isinstance(dtype.value_type if dtype is not None and is_list(dtype) else dtype, ArrayType)
+
+
+def shape_of(dtype: pa.DataType) -> tuple[int, ...]:
+    """The sizes of nested lists of fixed size."""
+    return (dtype.list_size, *shape_of(dtype.value_type)) if isinstance(dtype, pa.FixedSizeListType) else ()
+
+
+def rows_of(array: pa.Array) -> list[npt.NDArray[Any] | None]:
+    """Each row of nested lists of fixed size, as a NumPy array."""
+    shape, items = shape_of(array.type), array
+    for _ in shape:
+        items = items.flatten()  # which leaves out the null rows
+    rows = iter(to_numpy(items).reshape(len(array) - array.null_count, *shape).copy())
+    return [next(rows) if valid else None for valid in array.is_valid().to_pylist()]
+
+
+def shapes_differ(values: Collection[Any]) -> bool:
+    """Whether these are arrays or tensors of several axes that cannot be stacked, or lists of any such arrays."""
+    first = next((value for value in values if value is not None and (type(value) is not list or value)), None)
+    if type(first) is list:
+        return getattr(first[0], "ndim", 0) > 1
+    return getattr(first, "ndim", 0) > 1 and len({getattr(value, "shape", None) for value in values}) > 1
+
+
+def are_arrays(values: Iterable[Any]) -> bool:
+    """Whether there are any, and all are arrays, tensors or lists of them. Missing values do not count."""
+    items = (item for value in values for item in (value if type(value) is list else [value]) if item is not None)
+    return all(getattr(item, "ndim", 0) > 0 for item in chain([next(items, None)], items))
+
+
+def to_varying(values: Collection[Any]) -> pa.Array:
+    """Arrays, or lists of arrays, as an Arrow array. At least one must be there to show the type."""
+    missing = to_arrow(np.array([value is None for value in values], bool))
+    if all(type(value) is list for value in values if value is not None):
+        items = to_varying([item for value in values for item in value or ()])
+        return pa.LargeListArray.from_arrays(_offsets(len(value or ()) for value in values), items, mask=missing)
+    arrays = [np.asarray(value) for value in values if value is not None]
+    if any(array.dtype.kind not in "biuf" for array in arrays):
+        raise TypeError("only arrays of numbers may differ in shape")
+    data = to_arrow(np.concatenate([array.ravel() for array in arrays]))
+    sides = to_arrow(np.array([side for array in arrays for side in array.shape], np.int64))
+    each = iter(arrays)
+    rows = [None if value is None else next(each) for value in values]
+    fields = {
+        "data": pa.LargeListArray.from_arrays(_offsets(getattr(row, "size", 0) for row in rows), data),
+        "shape": pa.LargeListArray.from_arrays(_offsets(getattr(row, "ndim", 0) for row in rows), sides),
+    }
+    return ArrayType(data.type).wrap_array(pa.StructArray.from_arrays(fields.values(), list(fields), mask=missing))
+
+
+def each_array(function: Callable[[Any], Any], value: Any) -> Any:
+    """A row of a column of arrays, with `function` applied to its array or to each in its list."""
+    if type(value) is list:
+        return [each_array(function, item) for item in value]
+    return function(value) if hasattr(value, "ndim") else value
+
+
+def _offsets(sizes: Iterable[int]) -> pa.Array:
+    return to_arrow(offsets_of(np.fromiter(sizes, np.int64)))
