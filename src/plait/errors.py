@@ -144,4 +144,6 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(f'This needs {module}. Install it with: pip install "plait[{extra}]"') from error
+        raise ConfigError(
+            f'This needs {error.name or module}. Install it with: pip install "plait[{extra}]"'
+        ) from error

@@ -1,0 +1,342 @@
+"""decode_images."""
+
+import io
+import os
+import struct
+import sys
+import threading
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from checker import check, column, loaders, run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from support.media import encoded, flat, number_in, pixels, run_with_room
+
+import plait
+from plait.media import images
+
+
+def decoded(*cells, **options):
+    (batch,) = plait.Loader(plait.from_rows({"image": cells}).decode_images("image", **options), len(cells))
+    return batch["image"]
+
+
+def distance(a, b):
+    assert np.shape(a) == np.shape(b)
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+def photos(count=60):
+    files = [encoded(pixels(20 + n % 7, 30 - n % 5, n), "JPEG" if n % 2 else "PNG") for n in range(count)]
+    return plait.from_rows({"id": range(count), "image": files})
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The thread of each decoding."""
+    threads, decode_into = [], images.decode_into
+    monkeypatch.setattr(images, "decode_into", lambda *a: threads.append(threading.current_thread()) or decode_into(*a))
+    return threads
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF"])
+def test_a_picture_is_what_pillow_reads(format):
+    file = encoded(pixels(), format)
+    (picture,) = decoded(file)
+    assert picture.dtype == np.uint8 and picture.flags.writeable
+    assert distance(picture, Image.open(io.BytesIO(file)).convert("RGB")) < 0.5
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_picture_is_turned_as_exif_says(format, orientation):
+    exif, stored = Image.Exif(), Image.fromarray(pixels(64, 96))
+    exif[274] = stored.getexif()[274] = orientation
+    file, upright = (
+        encoded(pixels(64, 96), format, exif=exif, quality=95 if format != "TIFF" else None),
+        ImageOps.exif_transpose(stored),
+    )
+    assert distance(decoded(file)[0], upright) < 3
+    assert distance(decoded(file, size=(8, 16))[0], ImageOps.fit(upright, (16, 8), Image.Resampling.BILINEAR)) < 4
+
+
+def test_damaged_exif_does_not_cost_the_picture():
+    assert distance(decoded(encoded(pixels(), "JPEG", exif=b"Exif\0\0nonsense", quality=95))[0], pixels()) < 3
+
+
+def with_palette():
+    image = Image.fromarray(np.array([[0, 1]], np.uint8))
+    image.putpalette([10, 20, 30, 40, 50, 60])
+    return image
+
+
+GREYS, WHITE = [[0, 0, 0], [128, 128, 128]], [255, 255, 255]
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        (encoded(np.uint8([[0, 128]])), GREYS),
+        (encoded(np.uint8([[128, 128]]), "JPEG"), GREYS[1:] * 2),
+        (encoded(np.array([[False, True]])), [GREYS[0], WHITE]),
+        (encoded(np.uint16([[0, 0x8080]])), GREYS),
+        (encoded(np.uint16([[0, 0x8080]]), "TIFF"), GREYS),
+        (b"P5 2 1 65535 \0\0\x80\x80", GREYS),
+        (encoded(Image.new("CMYK", (2, 1), (0, 255, 255, 0)), "JPEG", quality=100), [[255, 0, 0]] * 2),
+        (encoded(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 127]]])), [WHITE, GREYS[1]]),
+        (encoded(np.uint8([[[9, 0], [128, 255]]])), [WHITE, GREYS[1]]),
+        (encoded(with_palette()), [[10, 20, 30], [40, 50, 60]]),
+        (encoded(with_palette(), transparency=1), [[10, 20, 30], WHITE]),
+        (
+            encoded(with_palette(), "GIF", save_all=True, append_images=[Image.new("P", (2, 1))]),
+            [[10, 20, 30], [40, 50, 60]],
+        ),
+    ],
+    ids="grey grey-jpeg 1-bit 16-bit 16-bit-tiff 16-bit-pgm cmyk alpha grey-alpha palette clear-palette animated".split(),
+)
+def test_every_kind_of_pixel_becomes_rgb_on_white(file, expected):
+    assert distance(decoded(file)[0], [expected]) < 1
+    assert distance(decoded(file, size=(1, 2))[0], [expected]) < 1
+
+
+@pytest.mark.parametrize(("format", "height", "width"), [("PNG", 90, 61), ("JPEG", 9, 14), ("JPEG", 333, 501)])
+def test_a_crop_and_resize_agree_with_pillow(format, height, width):
+    file = encoded(pixels(height, width), format)
+    image = Image.open(io.BytesIO(file))
+    assert distance(decoded(file, size=(24, 32))[0], ImageOps.fit(image, (32, 24), Image.Resampling.BILINEAR)) < 3
+    assert distance(decoded(file, size=20, crop=None)[0], image.resize((20, 20), Image.Resampling.BILINEAR)) < 2
+
+
+def test_a_resize_antialiases():
+    stripes = np.tile(np.uint8([255, 0, 0, 0, 0]), (100, 20))
+    assert np.abs(decoded(encoded(stripes), size=10)[0, :, 1:-1] - 51.0).max() <= 2
+
+
+def test_random_crops_have_the_areas_and_shapes_of_random_resized_crop():
+    y, x = np.mgrid[:256, :256]
+    file = encoded(np.dstack([y, x, 0 * x]).astype(np.uint8))
+    crops = decoded(*[file] * 400, size=64, crop="random", flip=True).astype(int)
+    heights, widths = (
+        (crops[:, -1, 0, 0] - crops[:, 0, 0, 0]) * 64 / 63,
+        (crops[:, 0, -1, 1] - crops[:, 0, 0, 1]) * 64 / 63,
+    )
+    areas, ratios = heights * abs(widths) / 256**2, abs(widths) / heights
+    assert 0.07 < areas.min() < 0.1 and 0.9 < areas.max() < 1.01 and 0.44 < areas.mean() < 0.52
+    assert 0.72 < ratios.min() < 0.78 and 1.28 < ratios.max() < 1.38
+    assert 160 < (widths < 0).sum() < 240
+    assert np.abs(crops[..., :2].mean(axis=(0, 1, 2)) - 127.5).max() < 6
+
+
+def test_a_flip_without_a_size_mirrors_half_of_the_pictures():
+    pictures = decoded(*[encoded(pixels())] * 100, flip=True)
+    mirrored = sum(np.array_equal(each, pixels()[:, ::-1]) for each in pictures)
+    assert 30 < mirrored < 70 and mirrored + sum(np.array_equal(each, pixels()) for each in pictures) == 100
+
+
+@settings(max_examples=40)
+@given(*[st.integers(1, 300)] * 2, *[st.integers(1, 20)] * 2, st.sampled_from(["center", "random", None]))
+def test_a_picture_of_any_shape_fills_any_size(height, width, rows, columns, crop):
+    file = encoded(np.full((height, width, 3), 200, np.uint8), "JPEG")
+    assert distance(decoded(file, file, size=(rows, columns), crop=crop), np.full((2, rows, columns, 3), 200)) < 1
+
+
+def test_draws_are_keyed_by_seed_epoch_pass_row_and_place():
+    def crops(dataset, epoch=0, **options):
+        loader = plait.Loader(dataset.decode_images("image", size=8, crop="random"), 4, **options)
+        loader.set_epoch(epoch)
+        return sorted(picture.tobytes() for cell in column(loader, "image") for picture in cell)
+
+    rows = plait.from_rows({"image": [[encoded(pixels(90, 90))] * 2] * 8})
+    assert crops(rows) == crops(rows.shuffle())
+    assert len({*crops(rows.repeat(2)), *crops(rows, seed=1), *crops(rows, epoch=1)}) == 64
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda rows: rows.shuffle().repeat().decode_images("image", size=4, crop="random", flip=True),
+        lambda rows: rows.decode_images("image").shuffle(),
+        lambda rows: rows.filter(lambda row: row["id"] % 3).decode_images("image", size=4).select_columns("image"),
+        lambda rows: rows.repeat().decode_images("image", size=4, crop="random").shuffle_buffer(48),
+        lambda rows: plait.mix(
+            {"a": rows.decode_images("image", size=4), "b": rows.decode_images("image", size=4, flip=True)}
+        ),
+    ],
+    ids=["random", "whole", "filtered", "buffered", "mixed"],
+)
+@pytest.mark.slow
+def test_batches_are_the_same_on_any_ranks_and_after_any_resume(build):
+    assert check(build(photos()), 24, count=3, worlds=(2, 24))
+
+
+def test_cells_may_be_bytes_hugging_face_cells_or_lists(tmp_path):
+    (tmp_path / "é 2.png").write_bytes(flat(2))
+    cells = [{"bytes": flat(1), "path": "gone.png"}, {"bytes": None, "path": str(tmp_path / "é 2.png")}]
+    pq.write_table(pa.table({"one": cells, "many": [cells, []], "raw": [[], [flat(3)]]}), tmp_path / "a.parquet")
+    for rows in (source := plait.read(tmp_path / "a.parquet")), source.map(dict):
+        (batch,) = plait.Loader(rows.decode_images("one", size=2).decode_images("raw", size=2).decode_images("many"), 2)
+        assert list(map(number_in, batch["one"])) == list(map(number_in, batch["many"][0])) == [1, 2]
+        assert (batch["many"][1], batch["raw"][0], batch["raw"][1][0].shape) == ([], [], (2, 2, 3))
+
+
+@pytest.mark.slow
+def test_an_image_column_of_datasets_is_decoded_from_memory_and_from_parquet(tmp_path):
+    import datasets
+
+    theirs = datasets.Dataset.from_dict({"image": [Image.fromarray(pixels(seed=n)) for n in range(3)]})
+    theirs.to_parquet(tmp_path / "a.parquet")
+    for rows in plait.from_rows(theirs), plait.read(tmp_path):
+        assert column([*plait.Loader(rows.decode_images("image"), 3, format="python")], "image") == [
+            np.asarray(row["image"]).tolist() for row in theirs
+        ]
+
+
+def test_with_a_size_a_batch_is_the_array_that_was_decoded_into(monkeypatch):
+    outs, decode_into = [], images.decode_into
+    monkeypatch.setattr(images, "decode_into", lambda *a: outs.append(a[-1]) or decode_into(*a))
+    for rows in photos().repeat(), photos().repeat().filter(bool):
+        batch = next(iter(plait.Loader(rows.decode_images("image", size=(4, 6)), 16)))["image"]
+        assert batch.shape == (16, 4, 6, 3) and batch.flags.c_contiguous and batch.flags.writeable
+        assert sum(np.shares_memory(batch, out) for out in outs) == 16
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_rank_decodes_only_its_own_rows_and_a_seek_none(decodes, streaming):
+    rows = photos(64).shuffle().filter(bool) if streaming else photos(64).shuffle()
+    rank = loaders(rows.decode_images("image", size=4), 16, 4)[1]
+    rank.seek(1)
+    assert len(run([rank], 3)) == 3 and len(decodes) == 12
+
+
+@pytest.mark.parametrize("ranks", [1, 64])
+def test_all_sources_and_chunks_share_the_rank_s_cores(decodes, monkeypatch, ranks):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    rows = plait.mix({name: photos().decode_images("image", size=4) for name in "abc"})
+    list(plait.Loader(rows, 4))
+    assert len(decodes) == 180 and len(set(decodes)) <= max(1, os.cpu_count() // ranks)
+    assert threading.current_thread() not in decodes
+
+
+JPEG, PNG = encoded(pixels(64, 64), "JPEG", quality=100), encoded(pixels(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        (JPEG[:-400], "cut short"),
+        (JPEG[:-400] + b"\xff\xd9", "cut short or damaged"),
+        (JPEG[:100], "Truncated"),
+        (PNG[:-400], "truncated"),
+        (encoded(pixels(64, 64), "WEBP")[:-40], "OSError"),
+        (b"<html>404</html>", "does not start as a picture"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "does not start as a picture"),
+        (encoded(np.float32([[0.5]]), "TIFF"), "32 bits"),
+        (b"", "empty"),
+        (None, "missing"),
+        ("a.png", "it is str"),
+        ({"bytes": None, "path": "gone.png"}, "'gone.png': .*not a local file"),
+        ({"bytes": None, "path": "."}, "not a local file"),
+        ([PNG, b"?"], r"\[1\]: it does not start"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_picture_is_named_and_loses_no_earlier_batch(tmp_path, cell, message):
+    pq.write_table(pa.table({"id": range(40)}), tmp_path / "a.parquet")
+    rows = plait.read(tmp_path).map(lambda row: {"image": cell if row["id"] in (33, 35) else PNG})
+    loader = plait.Loader(rows.decode_images("image", size=4), 4)
+    with pytest.raises(plait.DataError, match=rf"a\.parquet, row 34: cannot decode 'image'.*{message}.*\"replace\""):
+        list(loader)
+    assert loader.step == 8
+
+
+def test_stray_bytes_in_a_jpeg_are_harmless():
+    at = JPEG.index(b"\xff\xdb")
+    assert distance(decoded(JPEG[:at] + b"\0\0" + JPEG[at:] + b"trailer")[0], pixels(64, 64)) < 2
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([JPEG, PNG, *(encoded(pixels(), each) for each in ("GIF", "BMP", "WEBP", "TIFF"))]), st.data())
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_file_gives_a_picture_or_a_data_error(file, data):
+    at = data.draw(st.integers(0, min(len(file), 700)))
+    file = file[:at] + data.draw(st.binary(max_size=4)) + file[at + data.draw(st.integers(0, 4)) :]
+    try:
+        assert decoded(file, size=4, max_pixels=10**6).shape == (1, 4, 4, 3)
+    except plait.DataError as error:
+        assert "row 1: cannot decode 'image'" in str(error)
+
+
+def test_the_pixel_limit_is_exact_and_adjustable():
+    assert decoded(flat(1, 6, 8), max_pixels=48)[0].shape == (6, 8, 3)
+    with pytest.raises(plait.DataError, match="8 x 6 pixels, more than max_pixels=47"):
+        decoded(flat(1, 6, 8), max_pixels=47)
+
+
+@pytest.mark.slow
+def test_a_huge_picture_is_refused_from_its_header_under_a_cap_on_memory(tmp_path):
+    (tmp_path / "0.png").write_bytes(encoded(Image.new("1", (9000, 9000))))
+    header = b"IHDR" + struct.pack(">2I", 60_000, 60_000) + PNG[24:29]
+    (tmp_path / "1.png").write_bytes(PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:])
+    at = JPEG.index(b"\xff\xc0") + 5
+    (tmp_path / "2.jpg").write_bytes(JPEG[:at] + struct.pack(">2H", 9000, 9000) + JPEG[at + 4 :])
+    (tmp_path / "good").write_bytes(JPEG)
+    setup = """import plait
+def first(path, **options):
+    try:
+        return plait.from_rows([{"image": {"path": path}}]).decode_images("image", **options).schema
+    except (plait.DataError, MemoryError) as error:
+        return repr(error)
+first("good")"""
+    code = "for path in '0.png', '1.png', '2.jpg': print(first(path))\nprint(first('0.png', max_pixels=10**8))"
+    *refused, allowed = run_with_room(setup, code, 150, tmp_path).splitlines()
+    assert len(refused) == 3 and all("max_pixels=67,108,864" in line for line in refused)
+    assert "MemoryError" in allowed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"column": "imag"}, "Did you mean 'image'"),
+        ({"column": "id"}, "holds int64"),
+        ({"size": 0}, "size must"),
+        ({"size": (1, 2, 3)}, "size must"),
+        ({"size": 4, "crop": "centre"}, "Did you mean 'center'"),
+        ({"crop": "random"}, "needs a size"),
+        ({"flip": 0.5}, "True or False"),
+        ({"on_error": "skip"}, "'replace'"),
+        ({"max_pixels": None}, "max_pixels must"),
+    ],
+)
+def test_wrong_arguments_are_refused(options, message):
+    with pytest.raises(plait.ConfigError, match=message):
+        photos(1).decode_images(**{"column": "image", **options})
+
+
+def test_an_index_refuses_a_filter_that_sees_random_crops():
+    def bright(row):
+        return row["image"].mean() > 127
+
+    with pytest.raises(plait.ConfigError, match="random crop"):
+        photos().decode_images("image", size=4, crop="random").filter(bright).index()
+    kept = photos().decode_images("image", size=4).filter(bright)
+    assert list(kept.index()) == list(kept) != []
+
+
+def test_a_recipe_decodes(tmp_path):
+    pq.write_table(pa.table({"image": [PNG] * 4}), tmp_path / "a.parquet")
+    steps = "[shuffle, {decode_images: {column: image, size: [4, 6], crop: null, on_error: replace}}]"
+    (tmp_path / "r.yaml").write_text(f"global_batch_size: 4\nsource: {{path: a.parquet, steps: {steps}}}")
+    (batch,) = plait.load(tmp_path / "r.yaml")
+    assert np.array_equal(batch["image"], decoded(*[PNG] * 4, size=(4, 6), crop=None))
+
+
+def test_a_missing_library_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "plait.media.images")
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    with pytest.raises(plait.ConfigError, match=r"needs simplejpeg.*plait\[images\]"):
+        photos(1).decode_images("image")
