@@ -7,9 +7,11 @@ import json
 from collections import UserList
 from pathlib import Path
 
+import numpy as np
 import pyarrow.compute as pc
 import pytest
 from checker import documents, loaders, numbered, resumed, run, saved
+from support.media import encoded, recorded
 
 import plait
 
@@ -17,7 +19,7 @@ FOLDER = Path(__file__).parent / "samples"
 SAMPLES = FOLDER / "loader-v1.json"
 LENGTHS = [3, 0, 9, 1, 20, 5, 7, 2] * 40
 
-pytestmark = pytest.mark.filterwarnings("ignore:Skipping 1 bad record")
+pytestmark = pytest.mark.filterwarnings("ignore:Skipping 1 bad record", "ignore:.*Another row takes its place")
 
 
 def rows(start=0):
@@ -67,6 +69,20 @@ def tokens(name, **options):
 def files(**options):
     paths = sorted((FOLDER / "reading" / "more").iterdir())
     return plait.read(paths, columns=["text"], on_error="skip", **options).shuffle(window=8)
+
+
+def crops():
+    """Each pixel says where it lies. An enlarged crop keeps its corner pixels exactly, whatever a resizer rounds."""
+    y, x = np.mgrid[:60, :80].astype(np.uint8)
+    pictures = plait.from_rows({"image": [encoded(np.dstack([y, x, x]))] * 20}).repeat()
+    enlarged = pictures.decode_images("image", size=160, crop="random", flip=True)
+    return enlarged.map(lambda row: {"corners": row["image"][[0, -1], [0, -1], :2].ravel()})
+
+
+def recordings():
+    files = [recorded(np.full(2 * number, number, np.int16)) for number in range(1, 30)]
+    samples = plait.from_rows({"audio": files}).shuffle().repeat().decode_audio("audio")
+    return samples.map(lambda row: {"sum": int(row["audio"].sum() * 2**15)})
 
 
 class Counting:
@@ -151,6 +167,12 @@ PIPELINES = {
     "tokens, bos": lambda: tokens("llmc.bin", bos=9),
     "tokens, length": lambda: tokens("raw.bin", dtype="uint8", length=2),
     "tokens, 2-D": lambda: tokens("rows.npy"),
+    "replace": lambda: plait.mix({"a": rows(), "b": numbered(9, 5000).repeat()}, {"a": 1, "b": 1}).map(
+        lambda row: {"id": row["id"] + 0 // (row["id"] - 5004)}, on_error="replace"
+    ),
+    "random crops": crops,
+    "audio": recordings,
+    "by number": lambda: numbered(200).shuffle().group_by_length(column="id", batches=2),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
 OPTIONS = {"second epoch": {"last": "drop"}}

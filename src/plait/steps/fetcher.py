@@ -18,6 +18,8 @@ from plait.rows.table import concat
 from plait.runtime.blocks import Block
 from plait.sources.extent import Extent
 
+_LARGE_ROW = 16 * 2**10  # bytes. Such rows are joined one by one, which copies them once and not three times.
+
 
 class Fetcher:
     """Gives any rows of a source, by their numbers."""
@@ -115,6 +117,10 @@ def _gather(dtype: pa.DataType, blocks: list[Block], index: int, which: Ints, ro
     flats = [block.flats[index] for block in blocks]
     if all(flats):
         return SpanColumn.gather(dtype, flats, blocks, which, rows)
+    first = blocks[0].rows().column(index)
+    if len(blocks) > 1 and pa.types.is_struct(dtype) and first.nbytes > _LARGE_ROW * len(first):
+        arrays = [block.rows().column(index) for block in blocks]  # such as pictures, as {bytes, path}
+        return concat([ArrowColumn(arrays[part][row : row + 1]) for part, row in np.c_[which, rows].tolist()])
     parts = groups(which)
     taken = concat([ArrowColumn(blocks[part].rows().column(index)).take(rows[places]) for part, places in parts])
     return taken if len(parts) == 1 else taken.take(inverse(np.concatenate([places for _, places in parts])))
