@@ -97,7 +97,20 @@ GREYS, WHITE = [[0, 0, 0], [128, 128, 128]], [255, 255, 255]
             [[10, 20, 30], [40, 50, 60]],
         ),
     ],
-    ids="grey grey-jpeg 1-bit 16-bit 16-bit-tiff 16-bit-pgm cmyk alpha grey-alpha palette clear-palette animated".split(),
+    ids=[
+        "grey",
+        "grey-jpeg",
+        "1-bit",
+        "16-bit",
+        "16-bit-tiff",
+        "16-bit-pgm",
+        "cmyk",
+        "alpha",
+        "grey-alpha",
+        "palette",
+        "clear-palette",
+        "animated",
+    ],
 )
 def test_every_kind_of_pixel_becomes_rgb_on_white(file, expected):
     assert distance(decoded(file)[0], [expected]) < 1

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from plait.runtime.threads import ThreadPool
 
 if TYPE_CHECKING:
     from plait.runtime.workers import WorkerPool
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -30,6 +33,7 @@ class Runtime:
         self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call
         self._pools: dict[int, ThreadPool] = {}
         self.made_bytes = 0  # by functions and decoders, so far. It only sizes chunks, so it needs no lock.
+        self._remembered: dict[Hashable, tuple[object, object]] = {}
         # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
         # which halves the speed of parsing JSON.
         np.empty(16 * 2**20, np.uint8)
@@ -43,6 +47,13 @@ class Runtime:
     def threads(self, count: int) -> ThreadPool:
         """All the steps and lanes that ask for so many threads share them."""
         return self._pools.get(count) or self._pools.setdefault(count, ThreadPool(count, self.executor))
+
+    def remembered(self, name: Hashable, identity: object, make: Callable[[], T]) -> T:
+        """What an earlier binding made under this name, if it was made from the same things."""
+        found = self._remembered.get(name)
+        if found is None or found[0] != identity:
+            found = self._remembered[name] = identity, make()
+        return cast(T, found[1])
 
     @property
     def closed(self) -> bool:
@@ -62,3 +73,4 @@ class Runtime:
             if "workers" in vars(self):
                 self.workers.close()
             self.blocks.clear()
+            self._remembered.clear()
