@@ -96,6 +96,16 @@ def test_a_stand_in_comes_from_the_same_source_range_split_and_filter():
     assert {row["id"] for row in rows if row["from"] == "part"} == allowed - bad
 
 
+@pytest.mark.parametrize("buffer", [1, 8])
+def test_a_stand_in_is_never_an_excluded_row(buffer):
+    def build(excluded):
+        return replacing(numbered(6).exclude(rows={"from_rows": excluded}).repeat(), {3}).shuffle_buffer(buffer)
+
+    ranks = loaders(build([0]), 5, 1)
+    assert set(column(run(ranks, 21))) == {1, 2, 4, 5}
+    assert set(column(check(build([0, 1, 2]), 5, count=6, worlds=(2,), state=saved(ranks)))) == {4, 5}
+
+
 def test_a_stand_in_comes_from_the_same_block_unless_that_has_none(tmp_path):
     with pq.ParquetWriter(tmp_path / "a.parquet", pa.schema({"id": pa.int64()})) as writer:
         for ids in range(2), range(2, 2000), range(2000, 4000):

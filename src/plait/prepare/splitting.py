@@ -21,7 +21,6 @@ from plait.rows import Rows
 from plait.rows.buffers import to_arrow
 from plait.runtime.runtime import Runtime
 from plait.sources.base import Place, Source
-from plait.sources.extent import Extent
 from plait.steps.filter import Filter
 from plait.steps.pack import Pack
 from plait.steps.read import Read
@@ -70,10 +69,6 @@ def divided(step: Step) -> tuple[Step, list[Task]]:
 class _Ranges(Step):
     read: Read
     stops: dict[int, int]  # by start
-
-    @property
-    def extent(self) -> Extent:
-        return self.read.extent
 
     def derive(self) -> Traits:
         return replace(self.read.traits, indexed=False)

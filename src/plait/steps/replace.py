@@ -13,29 +13,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from plait.core import Bound, Context, RowWise, SourcePath, Step
+from plait.core import Bound, Context, RowWise, SourcePath, Step, Transform
 from plait.core.changes import Change, Changes
 from plait.errors import ReplacedRowsWarning, RowError, wrong
 from plait.io.cancel import check_cancelled
 from plait.order.hashing import hashes, key_of, permutation
 from plait.rows import Rows
-from plait.sources.extent import Extent
+from plait.sources.row_set import RowSet
 from plait.steps.fetcher import Fetcher
 from plait.steps.filter import Filter
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.mix import Mix
 from plait.steps.mix.columns import Conformer
+from plait.steps.read import Read
 from plait.steps.repeat import Repeat
 from plait.steps.select_columns import Select
 from plait.steps.shuffle_buffer import BufferedShuffle
 
 _MOST_SHARE, _MOST_ROWS = 0.01, 10  # failures may pass one of these, but not both
 _BLOCKS, _TRIES = 16, 4  # a stand-in is sought in so many blocks, and so many rows of each may fail
-_KEEP_ROWS = (RowWise, Filter, Mix, Repeat, BufferedShuffle, GroupByLength)  # each of their rows is one of a source
+_KEEP_ROWS = (Read, RowWise, Filter, Mix, Repeat, BufferedShuffle, GroupByLength)  # they give only rows of sources
 
 
 class Failed(NamedTuple):
@@ -59,7 +60,7 @@ class Fallible(RowWise):
     def __post_init__(self) -> None:
         steps = (step for _, chain in self.upstream.walk() for step in chain) if self.replaces else ()
         for step in steps:
-            if not (isinstance(step, _KEEP_ROWS) or hasattr(step, "extent")):
+            if not (isinstance(getattr(step, "read", step), _KEEP_ROWS)):
                 raise wrong(
                     "on_error",
                     f'on_error="replace" takes another row from the source, so it cannot come after {step.explain()}. '
@@ -149,7 +150,9 @@ class _Source:
 
     def __init__(self, step: Step, context: Context, number: int) -> None:
         self._number, self.path = number, context.sources[number][0]
-        self._extent, self._changes = _way_from(self.path, step, context)
+        read, self._changes = _way_from(self.path, step, context)
+        self._extent = read.extent
+        self._excluded = RowSet.union(rows for _, rows in read.exclusions(replace(context, path=self.path)))
         self._fetcher = Fetcher(self._extent, replace(context, sources=[]))  # the pipeline has this source already
 
     def blocks(self, key: int, row: int) -> list[int]:
@@ -164,7 +167,7 @@ class _Source:
         held = self._fetcher.open([block])
         numbers = self._extent.rows(block, self._fetcher.listing(block))
         numbers = numbers[permutation(key, len(numbers))]
-        for number in numbers[numbers != failed, None]:
+        for number in numbers[(numbers != failed) & ~self._excluded.holds(numbers), None]:
             check_cancelled()
             rows = self._fetcher.rows(np.array([pass_]), number)
             rows.origins.source[:] = self._number
@@ -175,13 +178,13 @@ class _Source:
         del held
 
 
-def _way_from(path: SourcePath, step: Any, context: Context) -> tuple[Extent, list[Change]]:
-    """The rows of the source at `path`, and what is done to each of them until it comes out of `step`."""
-    if hasattr(step, "extent"):
-        return step.extent, []
+def _way_from(path: SourcePath, step: Step, context: Context) -> tuple[Read, list[Change]]:
+    """The source at `path`, and what is done to each of its rows until it comes out of `step`."""
     if isinstance(step, Mix):
         name = path[len(context.path)]
-        extent, changes = _way_from(path, step.sources[name], replace(context, path=(*context.path, name)))
-        return extent, [*changes, Conformer(step.sources, step.traits.columns, step.label).of(name)]
-    extent, changes = _way_from(path, step.input if isinstance(step, Select) else step.upstream, context)
-    return extent, [*changes, step.change(context)] if isinstance(step, RowWise | Filter) else changes
+        read, changes = _way_from(path, step.sources[name], replace(context, path=(*context.path, name)))
+        return read, [*changes, Conformer(step.sources, step.traits.columns, step.label).of(name)]
+    if not isinstance(step, Transform):
+        return cast(Read, getattr(step, "read", step)), []  # `cache` wraps it, to read it in ranges
+    read, changes = _way_from(path, step.input if isinstance(step, Select) else step.upstream, context)
+    return read, [*changes, step.change(context)] if isinstance(step, RowWise | Filter) else changes
