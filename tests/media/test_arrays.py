@@ -88,6 +88,14 @@ def test_cached_and_fresh_pictures_of_one_size_mix_into_one_array(tmp_path):
 
 
 @pytest.mark.parametrize("size", [None, 2])
+def test_a_function_gets_arrays_from_a_cache_as_it_does_from_the_decoder(tmp_path, size):
+    for name, fresh in {"a": (rows := pictures().decode_images("image", size=size)), "b": rows.map(dict)}.items():
+        cached = fresh.cache(tmp_path / name)
+        assert list(cached) == list(fresh)
+        assert {row["type"] for row in cached.shuffle().map(lambda row: {"type": str(row["image"].dtype)})} == {"uint8"}
+
+
+@pytest.mark.parametrize("size", [None, 2])
 def test_pictures_mix_with_a_source_that_has_none(size):
     (batch,) = plait.Loader(plait.mix({"a": pictures().decode_images("image", size=size), "b": numbered(4, 4)}), 8)
     found = {

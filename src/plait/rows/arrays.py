@@ -16,12 +16,14 @@ import pyarrow as pa
 from plait.order.grouping import offsets_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
 
+_NAME = "plait.array"
+
 
 class ArrayType(pa.ExtensionType):  # type: ignore[misc]
     """Arrow has a like type, which not all versions of pyarrow know. A row reaches Python as a NumPy array."""
 
     def __init__(self, items: pa.DataType) -> None:
-        super().__init__(pa.struct({"data": pa.large_list(items), "shape": pa.large_list(pa.int64())}), "plait.array")
+        super().__init__(pa.struct({"data": pa.large_list(items), "shape": pa.large_list(pa.int64())}), _NAME)
 
     def __hash__(self) -> int:
         return hash(self.storage_type)
@@ -50,6 +52,15 @@ pa.register_extension_type(ArrayType(pa.uint8()))
 def varies(dtype: pa.DataType | None) -> bool:
     """Whether a row of this type is an array of any shape, or a list of them."""
     return isinstance(dtype.value_type if dtype is not None and is_list(dtype) else dtype, ArrayType)
+
+
+def stacked_type(items: pa.DataType, shape: tuple[int, ...]) -> pa.DataType:
+    """Nested lists of fixed size. The name of their field makes a row reach Python as an array, even from a cache."""
+    return pa.list_(pa.field(_NAME, stacked_type(items, shape[1:])), shape[0]) if shape else items
+
+
+def is_stacked(dtype: pa.DataType | None) -> bool:
+    return isinstance(dtype, pa.FixedSizeListType) and dtype.value_field.name == _NAME
 
 
 def shape_of(dtype: pa.DataType) -> tuple[int, ...]:

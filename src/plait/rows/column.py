@@ -11,6 +11,7 @@ import pyarrow as pa
 from plait.errors import RowError, first_bad_row
 from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints
+from plait.rows.arrays import is_stacked, rows_of
 from plait.rows.buffers import is_list, offsets_in, to_arrow
 
 
@@ -38,7 +39,7 @@ class Column:
     def arrow(self) -> pa.Array: ...
 
     def to_list(self) -> list[Any]:
-        return pylist(self.arrow())
+        return rows_of(self.arrow()) if is_stacked(self.dtype) else pylist(self.arrow())
 
     def lengths(self) -> Ints:
         """The length of each row's list, and -1 where it has none."""

@@ -15,7 +15,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.order.hashing import Ints
-from plait.rows.arrays import are_arrays, each_array, shapes_differ, to_varying, varies
+from plait.rows.arrays import are_arrays, each_array, is_stacked, shapes_differ, to_varying, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
 from plait.rows.column import Column
 
@@ -100,7 +100,7 @@ class StackedColumn(ObjectColumn):
         return StackedColumn(self.array[start:stop], self.dtype)
 
     def arrow(self) -> pa.Array:
-        return to_arrow(self.array)
+        return to_arrow(self.array).view(self.dtype)
 
 
 def typed(values: Sequence[Any]) -> pa.Array:
@@ -128,6 +128,8 @@ def typed(values: Sequence[Any]) -> pa.Array:
 
 def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
     """Python has one float and one int. Gives the array its former type if that changes no value."""
+    if is_stacked(hint) and array.type == hint:  # equal types may differ in their fields' names
+        return array.view(hint)
     if array.type == hint or not _alike(array.type, hint):
         return array
     try:

@@ -12,11 +12,11 @@ import pyarrow as pa
 from plait.errors import DataError
 from plait.order.grouping import inverse
 from plait.order.hashing import Ints
-from plait.rows.arrays import rows_of, varies
+from plait.rows.arrays import is_stacked, varies
 from plait.rows.buffers import is_list
 from plait.rows.column import ArrowColumn, Column
 from plait.rows.encoded import EncodedColumn
-from plait.rows.objects import UNTYPED, ObjectColumn, StackedColumn
+from plait.rows.objects import UNTYPED, ObjectColumn
 from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import SpanColumn
@@ -78,7 +78,7 @@ class Rows:
         objects = {
             name: _as_objects(column)
             for name, column in self.columns.items()
-            if isinstance(column, ObjectColumn) or varies(column.dtype)
+            if isinstance(column, ObjectColumn) or varies(column.dtype) or is_stacked(column.dtype)
         }
         return self.with_columns({name: ObjectColumn.of(each.plain()) for name, each in objects.items()}).dicts()
 
@@ -144,8 +144,6 @@ def concat(parts: Sequence[Column]) -> Column:
             return SpanColumn(dtype, RaggedArray.concat(spans))
         with suppress(pa.ArrowInvalid):  # dictionaries whose joint size their index type cannot count
             return ArrowColumn(pa.concat_arrays([part.arrow() for part in parts]))
-    if dtype is not None and any(isinstance(part, StackedColumn) for part in parts):  # as Python lists they are huge
-        parts = [ObjectColumn.of(rows_of(each.array)) if isinstance(each, ArrowColumn) else each for each in parts]
     objects = list(map(_as_objects, parts))
     return ObjectColumn(np.concatenate([part.values for part in objects]), dtype, all(part.stack for part in objects))
 

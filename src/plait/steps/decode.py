@@ -17,7 +17,7 @@ from plait.media import crops
 from plait.media.cells import Undecodable
 from plait.order.hashing import hashes
 from plait.rows import Column, ObjectColumn, Rows
-from plait.rows.arrays import ArrayType
+from plait.rows.arrays import ArrayType, stacked_type
 from plait.rows.buffers import is_list
 from plait.rows.objects import StackedColumn
 from plait.steps.calls import row_keys
@@ -120,7 +120,7 @@ class DecodeImages(Decode):
     def added(self, lists: bool) -> dict[str, pa.DataType]:
         if self.size is None or lists:
             return {self.name: pa.large_list(ArrayType(pa.uint8())) if lists else ArrayType(pa.uint8())}
-        return {self.name: pa.list_(pa.list_(pa.list_(pa.uint8(), 3), self.size[1]), self.size[0])}
+        return {self.name: stacked_type(pa.uint8(), (*self.size, 3))}
 
     def decode(self, context: Context, rows: Rows, cells: list[Any], lists: bool) -> tuple[Rows, dict[int, str]]:
         from plait.media import images
