@@ -301,7 +301,7 @@ def test_a_huge_picture_is_refused_from_its_header_under_a_cap_on_memory(tmp_pat
     setup = """import plait
 def first(path, **options):
     try:
-        return plait.from_rows([{"image": {"path": path}}]).decode_images("image", **options).schema
+        return plait.from_rows([{"image": {"path": path}}]).decode_images("image", **options).head(1)
     except (plait.DataError, MemoryError) as error:
         return repr(error)
 first("good")"""

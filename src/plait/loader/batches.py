@@ -87,7 +87,8 @@ class Formatter:
     def _tensor(self, array: Any) -> Any:
         if self._wrap is None or not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
             return array
-        return self._wrap(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        shareable = array.flags.writeable and array.dtype.isnative and min(array.strides) >= 0
+        return self._wrap(array if shareable else array.astype(array.dtype.newbyteorder("="), order="C"))
 
     def _array(self, name: str, array: pa.Array, edges: Edges, fresh: bool) -> list[Any]:
         """`fresh` says that nothing else refers to the array's memory, so that the caller may write to it."""

@@ -6,7 +6,6 @@ Arrays of one axis are plain lists, and arrays of one shape are nested lists of 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -86,29 +85,35 @@ def shapes_differ(values: Collection[Any]) -> bool:
 
 
 def are_arrays(values: Iterable[Any]) -> bool:
-    """Whether there are any, and all are arrays, tensors or lists of them. Missing values do not count."""
+    """Whether all are arrays, tensors, lists of them, or missing."""
     items = (item for value in values for item in (value if type(value) is list else [value]) if item is not None)
-    return all(getattr(item, "ndim", 0) > 0 for item in chain([next(items, None)], items))
+    return all(getattr(item, "ndim", 0) > 0 for item in items)
 
 
-def to_varying(values: Collection[Any]) -> pa.Array:
-    """Arrays, or lists of arrays, as an Arrow array. At least one must be there to show the type."""
-    missing = to_arrow(np.array([value is None for value in values], bool))
-    if all(type(value) is list for value in values if value is not None):
-        items = to_varying([item for value in values for item in value or ()])
-        return pa.LargeListArray.from_arrays(_offsets(len(value or ()) for value in values), items, mask=missing)
-    arrays = [np.asarray(value) for value in values if value is not None]
+def to_varying(values: Collection[Any], hint: pa.DataType | None = None) -> pa.Array:
+    """Arrays, or lists of arrays, as an Arrow array. `hint` is its type if there is no array to show that."""
+    missing = np.array([value is None for value in values], bool)
+    present = [value for value in values if value is not None]
+
+    def lists(sizes: list[int], items: pa.Array) -> pa.Array:
+        lengths = np.zeros(len(values), np.int64)
+        lengths[~missing] = sizes
+        return pa.LargeListArray.from_arrays(to_arrow(offsets_of(lengths)), items, mask=to_arrow(missing))
+
+    if not present:
+        return pa.nulls(len(values), hint)
+    if all(type(value) is list for value in present):
+        items = [item for value in present for item in value]
+        return lists(list(map(len, present)), to_varying(items, getattr(hint, "value_type", hint)))
+    arrays = list(map(np.asarray, present))
     if any(array.dtype.kind not in "biuf" for array in arrays):
         raise TypeError("only arrays of numbers may differ in shape")
     data = to_arrow(np.concatenate([array.ravel() for array in arrays]))
     sides = to_arrow(np.array([side for array in arrays for side in array.shape], np.int64))
-    each = iter(arrays)
-    rows = [None if value is None else next(each) for value in values]
-    fields = {
-        "data": pa.LargeListArray.from_arrays(_offsets(getattr(row, "size", 0) for row in rows), data),
-        "shape": pa.LargeListArray.from_arrays(_offsets(getattr(row, "ndim", 0) for row in rows), sides),
-    }
-    return ArrayType(data.type).wrap_array(pa.StructArray.from_arrays(fields.values(), list(fields), mask=missing))
+    fields = [lists([array.size for array in arrays], data), lists([array.ndim for array in arrays], sides)]
+    return ArrayType(data.type).wrap_array(
+        pa.StructArray.from_arrays(fields, ["data", "shape"], mask=to_arrow(missing))
+    )
 
 
 def each_array(function: Callable[[Any], Any], value: Any) -> Any:
@@ -116,7 +121,3 @@ def each_array(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is list:
         return [each_array(function, item) for item in value]
     return function(value) if hasattr(value, "ndim") else value
-
-
-def _offsets(sizes: Iterable[int]) -> pa.Array:
-    return to_arrow(offsets_of(np.fromiter(sizes, np.int64)))

@@ -69,13 +69,8 @@ class ObjectColumn(Column):
         return (varies(self.dtype) or shapes_differ(self.values)) and are_arrays(self.values)
 
     def arrow(self) -> pa.Array:
-        if varies(self.dtype):
-            if are_arrays(self.values):
-                return to_varying(self.values)
-            if all(
-                value is None or (type(value) is list and not value and is_list(self.dtype)) for value in self.values
-            ):
-                return pa.array(self.to_list(), self.dtype)
+        if varies(self.dtype) and are_arrays(self.values):
+            return to_varying(self.values, self.dtype)
         array = typed(self.values.tolist())
         if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
             lengths = np.diff(offsets_in(array))
