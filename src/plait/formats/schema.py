@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
+from plait.rows.arrays import ArrayType, rows_of, to_varying
 
 _CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
 
@@ -80,7 +81,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
 def _cast(array: pa.Array, dtype: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), dtype)
-    return array.cast(dtype)
+    return to_varying(rows_of(array)) if isinstance(dtype, ArrayType) else array.cast(dtype)
 
 
 def validate(batch: pa.RecordBatch) -> None:

@@ -13,7 +13,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.order.grouping import offsets_of
-from plait.rows.buffers import is_list, to_arrow, to_numpy
+from plait.rows.buffers import is_list, numpy_dtype, to_arrow, to_numpy
 
 _NAME = "plait.array"
 
@@ -65,6 +65,20 @@ def is_stacked(dtype: pa.DataType | None) -> bool:
 def shape_of(dtype: pa.DataType) -> tuple[int, ...]:
     """The sizes of nested lists of fixed size."""
     return (dtype.list_size, *shape_of(dtype.value_type)) if isinstance(dtype, pa.FixedSizeListType) else ()
+
+
+def joint_array_type(dtypes: Collection[pa.DataType]) -> ArrayType | None:
+    """The type for arrays of several axes that were stored in these differing types; None for any other types."""
+    items = set(map(_item_type, dtypes))
+    return ArrayType(*items) if len(dtypes) > 1 and len(items) == 1 and None not in items else None
+
+
+def _item_type(dtype: pa.DataType) -> pa.DataType | None:
+    if isinstance(dtype, ArrayType):
+        return dtype.storage_type[0].type.value_type
+    for _ in (shape := shape_of(dtype)):
+        dtype = dtype.value_type
+    return dtype if len(shape) > 1 and numpy_dtype(dtype) else None
 
 
 def rows_of(array: pa.Array) -> list[npt.NDArray[Any] | None]:
