@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
-from plait.rows.arrays import ArrayType, rows_of, to_varying
+from plait.rows.arrays import ArrayType, joint_array_type, rows_of, to_varying
 
 _CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
 
@@ -49,6 +49,8 @@ def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]], 
     dtypes = [dtype for _, dtype in seen if isinstance(dtype, InferredType) or dtype != pa.null()]
     if dtypes and all(not isinstance(dtype, InferredType) and dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
+    if ArrayType in map(type, dtypes) and (arrays := joint_array_type(dtypes)) is not None:
+        return arrays
     inferred = InferredType()
     for file, dtype in seen:
         inferred = join(inferred, in_file(dtype, file) if isinstance(dtype, InferredType) else declared(dtype, file))

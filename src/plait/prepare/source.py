@@ -146,18 +146,17 @@ def joint_schema(serialized: list[bytes]) -> pa.Schema:
     """The types that hold the rows of all these schemas. Lists of one fixed length keep it."""
     distinct = list(dict.fromkeys(serialized))
     message = "These rows cannot be cached. {cause} Give each column one type."
-    dtypes: dict[str, set[pa.DataType]] = {}
-    for field in (field for each in distinct for field in read_schema(each)):
-        dtypes.setdefault(field.name, set()).update({field.type} - {pa.null()})
-    joint = {name: joint_array_type(each) for name, each in dtypes.items()}  # a block's shapes may agree by chance
-    if others := [name for name, dtype in joint.items() if dtype is None]:
-        united = unite([("some rows", each) for each in distinct], others, message)
-        joint |= {field.name: _fixed(field.type, dtypes[field.name]) for field in united}
-    return pa.schema(joint)
+    joint = unite([("some rows", each) for each in distinct], None, message)
+    fields = [field for each in distinct for field in read_schema(each)]
+    return pa.schema(
+        (new.name, _fixed(new.type, {old.type for old in fields if old.name == new.name})) for new in joint
+    )
 
 
 def _fixed(joint: pa.DataType, dtypes: set[pa.DataType]) -> pa.DataType:
     dtypes -= {pa.null()}
+    if (arrays := joint_array_type(dtypes)) is not None:  # the shapes within a block may agree by chance
+        return arrays
     lengths = {getattr(dtype, "list_size", None) for dtype in dtypes}
     if len(dtypes) < 2 or len(lengths) > 1 or None in lengths:
         return dtypes.pop() if len(dtypes) == 1 else joint

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, flag, one_of, suggest, whole_number
 from plait.loader.feed import PaddingCollate
+from plait.rows.arrays import rows_of, shape_of
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
 from plait.rows.conventions import IGNORED
 
@@ -32,7 +34,8 @@ class Pad(PaddingCollate):
     """A `collate` that pads every column whose rows are lists of numbers, and passes the others through.
 
     `values`, `side`, `length`, `multiple` and `truncate` take a dict by column; all but `values` also take
-    one setting for every column. Labels and masks follow their `input_ids` unless they are named.
+    one setting for every column. Labels and masks follow their `input_ids` unless they are named. Arrays with
+    further axes are padded only if they are named.
 
     Args:
         pad_id: Pads token ids. Labels get -100; floats, masks and position ids get 0.
@@ -88,10 +91,10 @@ class Pad(PaddingCollate):
             real = np.arange(width) < rows.lengths[:, None]  # [rows, width]
             if _setting(self.side, name, rows.leader) == "left":
                 real = real[:, ::-1]
-            padded = _filled(name, real.shape, self._value(name, rows), flat.dtype)
+            padded = _filled(name, (*real.shape, *flat.shape[1:]), self._value(name, rows), flat.dtype)
             padded[real] = flat
             columns[name] = rows.restore(padded)
-            if self.mask and _holds_tokens(name, rows) and _mask_of(name) not in columns:
+            if self.mask and (_holds_tokens(name, rows) or flat.ndim > 1) and _mask_of(name) not in columns:
                 columns[_mask_of(name)] = rows.restore(real.astype(np.int64))
         result: T = pa.table(columns) if isinstance(batch, pa.Table) else columns  # type: ignore[assignment]
         return result
@@ -128,10 +131,39 @@ class Pad(PaddingCollate):
                 rows.leader = leader
                 ragged[name] = rows
             elif name in named:
-                raise ConfigError(f"Pad names {name!r}, but its rows are not flat lists of numbers.")
+                ragged[name] = self._with_further_axes(name, column)
         if not ragged and all(len(each) for each in columns.values() if isinstance(each, list)):
-            raise ConfigError(f"Pad found no lists of numbers in {list(columns)}. Tokenize first.")
+            raise ConfigError(
+                f"Pad found no lists of numbers in {list(columns)}. Tokenize first. "
+                "To pad arrays with further axes, name their column, as in values={name: 0}."
+            )
         return ragged
+
+    def _with_further_axes(self, name: str, column: Any) -> _RaggedColumn:
+        """Its first axis is padded like a list. Each further one is filled up to the largest in the batch."""
+        arrow = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else None
+        cells = column if isinstance(column, list | tuple) or getattr(column, "ndim", 0) else []
+        if arrow is not None:
+            cells = rows_of(arrow) if shape_of(arrow.type) else arrow.to_pylist()
+        if any(cell is None for cell in cells):
+            raise _missing_value_error(name)
+        if any(getattr(cell, "requires_grad", False) for cell in cells):
+            raise ConfigError(f"{name!r} would be cut off from its gradient. Detach it, or use torch's pad_sequence.")
+        arrays = []
+        with suppress(TypeError, ValueError, RuntimeError):
+            arrays = [_joined([cell], cell) for cell in cells]
+        if len({each.ndim for each in arrays}) != 1 or any(each.dtype.kind not in "biuf" for each in arrays):
+            raise ConfigError(f"Pad names {name!r}, but its rows are not flat lists of numbers, or arrays of one rank.")
+        shapes, dtype = np.array([each.shape for each in arrays]), np.result_type(*{each.dtype for each in arrays})
+
+        def flat() -> Array:
+            joined = _filled(name, (shapes[:, 0].sum(), *shapes[:, 1:].max(0)), self._value(name, rows), dtype)
+            for array, part in zip(arrays, np.split(joined, shapes[:, 0].cumsum()), strict=False):
+                part[tuple(map(slice, array.shape))] = array
+            return joined
+
+        rows = _RaggedColumn(shapes[:, 0], dtype.kind in "iu", flat, _restorer(cells[0]) if arrow is None else to_arrow)
+        return rows
 
     def _width(self, name: str, rows: _RaggedColumn) -> int:
         longest = int(rows.lengths.max(initial=0))
