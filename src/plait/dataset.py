@@ -181,6 +181,8 @@ class Dataset:
         max_length: int | None = None,
         truncate: str = "right",
         template: str | None = None,
+        tools: str | None = "tools",
+        variables: str | None = "chat_template_kwargs",
     ) -> Dataset:
         """Applies a chat template. Adds `input_ids`, and `labels` that are -100 outside the responses."""
         from plait.tokenizers.chat import Chat
@@ -193,6 +195,8 @@ class Dataset:
             max_length=max_length,
             truncate=truncate,
             template=template,
+            tools=tools,
+            variables=variables,
         )
         return Dataset(ApplyChat(self._step, chat))
 
@@ -288,7 +292,7 @@ class Dataset:
     def __len__(self) -> int:
         size = size_of(self._step)
         if size is None:
-            why = "is endless" if self._step.traits.endless else "has no length until it is read; cache() it"
+            why = "is endless" if self._step.traits.endless else "has no length until it is read; index() or cache() it"
             raise TypeError(f"This dataset {why}.")
         return size
 
