@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import pyarrow as pa
 
-from plait.errors import ConfigError, DataError, suggest
+from plait.errors import ConfigError, DataError, RowError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
 from plait.rows.arrays import ArrayType, joint_array_type, rows_of, to_varying
+from plait.rows.json_values import JSON, fits_json, holds, json_array
+from plait.rows.written import column_in
 
 _CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
+_Seen = list[tuple[str, pa.DataType | InferredType]]  # each file that has a column, and its type there
 
 
 @lru_cache(maxsize=256)
@@ -26,7 +30,7 @@ def unite(
 
     `message` is the template of the error for a column that no type can hold.
     """
-    seen: dict[str, list[tuple[str, pa.DataType | InferredType]]] = {}
+    seen: dict[str, _Seen] = {}
     schemas: set[bytes] = set()
     for file, types in files:
         if isinstance(types, InferredType):
@@ -42,22 +46,58 @@ def unite(
     for name in columns or ():
         if seen and name not in seen:  # files that are all empty may have any columns
             raise ConfigError(f"There is no column {name!r}. {suggest(name, seen)}")
-    return pa.schema([(name, _column_type(name, seen.get(name, []), message)) for name in columns or seen])
+    fields, clashes = [], {}
+    for name in columns or seen:
+        try:
+            fields.append((name, _column_type(name, seen.get(name, []))))
+        except TypeError as error:
+            clashes[name] = error
+    for name, cause in clashes.items():
+        raise DataError(message.format(cause=cause, column=name) + _offer_json(name, clashes, seen))
+    return pa.schema(fields)
 
 
-def _column_type(name: str, seen: list[tuple[str, pa.DataType | InferredType]], message: str) -> pa.DataType:
+def _offer_json(name: str, clashes: Container[str], seen: Mapping[str, _Seen]) -> str:
+    """If a column clashes within JSON files, the option that reads it and all others like it."""
+    names = [
+        key
+        for key, found in seen.items()
+        if all(isinstance(dtype, InferredType) and _may_be_json(dtype) for _, dtype in found)
+        and (key in clashes or any(_has_json(dtype) for _, dtype in found))
+    ]
+    option = json.dumps({"json": names}, ensure_ascii=False)
+    return f" To get its values as they are, pass format_options={option}." if name in names else ""
+
+
+def _column_type(name: str, seen: _Seen) -> pa.DataType:
+    """Raises TypeError if no type holds the column. A clash within its lists or objects makes it JSON-valued."""
     dtypes = [dtype for _, dtype in seen if isinstance(dtype, InferredType) or dtype != pa.null()]
     if dtypes and all(not isinstance(dtype, InferredType) and dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
     if ArrayType in map(type, dtypes) and (arrays := joint_array_type(dtypes)) is not None:
         return arrays
+    may_be_json = all(map(_may_be_json, dtypes))
+    if may_be_json and any(map(_has_json, dtypes)):
+        return JSON
     inferred = InferredType()
     for file, dtype in seen:
         inferred = join(inferred, in_file(dtype, file) if isinstance(dtype, InferredType) else declared(dtype, file))
     try:
         return arrow_type(inferred, name)
-    except TypeError as error:
-        raise DataError(message.format(cause=error, column=name)) from None
+    except TypeError:
+        if may_be_json and inferred.kind in ("struct", "list", "crowd"):
+            return JSON
+        raise
+
+
+def _may_be_json(dtype: pa.DataType | InferredType) -> bool:
+    if isinstance(dtype, InferredType):
+        return dtype.kind == "null" or not dtype.cell  # a table's cell does not say whether it is text or a number
+    return fits_json(dtype)
+
+
+def _has_json(dtype: pa.DataType | InferredType) -> bool:
+    return dtype.kind == "json" if isinstance(dtype, InferredType) else holds(dtype, pa.JsonType)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBatch:
@@ -71,8 +111,10 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
         index = batch.schema.get_field_index(field.name)
         array = batch.column(index) if index >= 0 else pa.nulls(batch.num_rows, field.type)
         try:
+            if array.type != field.type == JSON:
+                array = json_array(column_in(batch, field.name).as_written())
             arrays.append(array if array.type == field.type else _cast(array, field.type))
-        except pa.ArrowException as error:
+        except (pa.ArrowException, RowError) as error:
             raise DataError(
                 f"{file}: column {field.name!r} is {array.type} here, and cannot become the other files' "
                 f"{field.type} without loss ({error}). Fix the files, or leave it out with columns=."

@@ -49,7 +49,7 @@ class Formatter:
         def batches(first: int, last: int) -> list[Any]:
             start, stop = bounds[first], bounds[last]
             edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
-            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow")
+            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow").bare()
             if self._format == "arrow":
                 return _tables(slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
@@ -79,7 +79,7 @@ class Formatter:
         if column.is_varying():
             return [each_array(self._tensor, value) for value in column.values]
         with suppress(*UNTYPED):
-            array = column.arrow()
+            array = column.by_value().arrow()
             if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
                 return self._array(name, array, [(0, len(column))], fresh=True)[0]
         return column.to_list()

@@ -47,17 +47,15 @@ _Result = tuple[Chunk | None, EpochEnd | None]
 
 
 def read_chunks(
-    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, handed: Callable[[], int] | None, threaded: bool
+    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, sizer: ChunkSizer, threaded: bool, serving: bool = True
 ) -> Iterator[Chunk | EpochEnd]:
-    """From a tick until `stop` or the epoch's end. `handed` counts the batches that the caller has taken.
+    """From a tick until `stop` or the epoch's end. Unless it is `serving`, only the cursors are of use.
 
     When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
     handed over, and the error comes at about the same step however far ahead the loader reads.
     """
     context = epoch.context
-    read = _reader(epoch, cursors, threaded, serving := handed is not None)
-    by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
-    sizer = ChunkSizer(context, len(context.sources) * (len(epoch.lanes) if by_lane else 1), handed)
+    read = _reader(epoch, cursors, threaded, serving)
     failure, failed_until = None, 0
     while stop is None or tick < stop:
         limits = [at for at, _ in context.batches.phases if at > tick] + ([] if stop is None else [stop])
@@ -94,7 +92,7 @@ def _reader(epoch: Epoch, cursors: Cursors, threaded: bool, serving: bool) -> Ca
     # One thread more than the cores keeps them all busy while a lane runs its Python.
     threads = max(traits.releases_gil * epoch.runtime.cores + 1, traits.remote * _REMOTE_LANES)
     bound, tail = bound.without_threaded_tail()
-    tail = tail if serving else lambda rows: rows  # a seek needs only the cursors
+    tail = tail if serving else lambda rows: rows
     readers = [bound.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
     return partial(_read_lanes, epoch, readers, tail, threads if threaded and not traits.one_thread else 1)
 

@@ -7,6 +7,7 @@ types depend on how far the loader happened to read ahead.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import methodcaller
 from typing import Any
 
@@ -18,6 +19,7 @@ from plait.order.hashing import Ints
 from plait.rows.arrays import are_arrays, each_array, is_stacked, shapes_differ, to_varying, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
 from plait.rows.column import Column
+from plait.rows.json_values import holds, json_array
 
 UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
 
@@ -53,6 +55,13 @@ class ObjectColumn(Column):
         values: list[Any] = self.values.tolist()
         return values
 
+    def as_written(self) -> list[Any]:
+        return self.to_list()
+
+    def by_value(self) -> ObjectColumn:
+        """Free to take the type of its values, even if it was JSON-valued before."""
+        return ObjectColumn(self.values, None, self.stack) if holds(self.dtype, pa.JsonType) else self
+
     def lengths(self) -> Ints:
         sized = (list, tuple, range)
         lengths = [len(v) if isinstance(v, sized) or getattr(v, "ndim", 0) > 0 else -1 for v in self.values]
@@ -71,6 +80,9 @@ class ObjectColumn(Column):
     def arrow(self) -> pa.Array:
         if varies(self.dtype) and are_arrays(self.values):
             return to_varying(self.values, self.dtype)
+        if holds(self.dtype, pa.JsonType) and not all(map(_is_tokens, self.values)):
+            with suppress(*UNTYPED):
+                return json_array(self.values)
         array = typed(self.values.tolist())
         if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
             lengths = np.diff(offsets_in(array))
@@ -98,8 +110,22 @@ class StackedColumn(ObjectColumn):
         return to_arrow(self.array).view(self.dtype)
 
 
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, list) and set(map(type, value)) == {int})
+
+
 def typed(values: Sequence[Any]) -> pa.Array:
-    """Python values, NumPy arrays or tensors as an Arrow array."""
+    """Python values, NumPy arrays or tensors as an Arrow array. Dicts, or lists, whose contents clash become JSON."""
+    try:
+        return _in_one_type(values)
+    except UNTYPED:
+        if any(all(isinstance(value, kind | None) for value in values) for kind in (dict, list)):
+            with suppress(*UNTYPED):
+                return json_array(values)
+        raise
+
+
+def _in_one_type(values: Sequence[Any]) -> pa.Array:
     if shapes_differ(values) and are_arrays(values):
         return to_varying(values)
     if any(hasattr(each, "__array__") and not issubclass(each, np.generic) for each in set(map(type, values))):

@@ -17,6 +17,7 @@ from plait.rows import ArrowColumn, Column, Origins, Rows, SpanColumn
 from plait.rows.encoded import EncodedColumn
 from plait.rows.spans import Flat
 from plait.rows.table import concat
+from plait.rows.written import TEXT_OF, WrittenColumn
 from plait.runtime.blocks import Block
 from plait.sources.extent import Extent
 from plait.sources.row_set import RowSet
@@ -59,6 +60,9 @@ class Fetcher:
         columns: dict[str, Column]
         if self._decoder is None:
             columns = {name: _gather(dtype, blocks, i, which, within) for i, (name, dtype) in enumerate(self._columns)}
+            for i in range(len(columns), blocks[0].rows().num_columns):
+                name = (text := blocks[0].rows().field(i)).name.removeprefix(TEXT_OF)
+                columns[name] = WrittenColumn.of(columns[name], _gather(text.type, blocks, i, which, within))
         else:
             records = _gather(blocks[0].rows().schema.types[0], blocks, 0, which, within)
             columns = {name: EncodedColumn(records, self._decoder, name, dtype) for name, dtype in self._columns}
@@ -129,8 +133,7 @@ class RowFetcher:
         old = self._holds.pop(pass_, lane) or _NO_HOLD
         if pass_ >= newest_pass - 1 and offset + 1 < order.lane_size(lane):
             ahead = max(rows, order.window_rows) if self._extent.source.remote else order.window_rows // 2
-            behind = min(offset, old.rows_read + rows - 1, rows + order.window_rows // 2) * self._store.rewinds
-            start, stop = order.stretch(lane, offset - behind, offset + min(ahead, old.rows_read))
+            start, stop = order.stretch(lane, offset, offset + min(ahead, old.rows_read))
             stretch, blocks = (self._key, start, stop), old.blocks
             if stretch != old.stretch:
                 numbers = [self._extent.blocks.start + number for number in order.blocks(pass_, start, stop)]
