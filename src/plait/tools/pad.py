@@ -142,7 +142,7 @@ class Pad(PaddingCollate):
     def _with_further_axes(self, name: str, column: Any) -> RaggedColumn:
         """Its first axis is padded like a list. Each further one is filled up to the largest in the batch."""
         arrow = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else None
-        cells = column if isinstance(column, list | tuple) or getattr(column, "ndim", 0) else []
+        cells = column if isinstance(column, list | tuple) or np.ndim(column) else []
         if arrow is not None:
             cells = rows_of(arrow) if shape_of(arrow.type) else arrow.to_pylist()
         if any(cell is None for cell in cells):
