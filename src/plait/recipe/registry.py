@@ -27,7 +27,12 @@ def split(dataset: Dataset, fractions: Mapping[str, float], part: str, *, key: s
     return parts[one_of("part", part, list(parts))]
 
 
-SOURCES: dict[str, Function] = {"read_blt": read_blt, "read_tokens": read_tokens, "from_rows": from_rows}
+def written_rows(rows: Any) -> Dataset:
+    """A recipe's rows are a table, so they need no threads, and their columns may have any names."""
+    return from_rows(rows)
+
+
+SOURCES: dict[str, Function] = {"read_blt": read_blt, "read_tokens": read_tokens, "from_rows": written_rows}
 STEPS: dict[str, Function] = {
     name: method
     for name, method in vars(Dataset).items()
