@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, RowError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
+from plait.rows.arrays import ArrayType, joint_array_type, rows_of, to_varying
 from plait.rows.buffers import without_view_dictionaries
 from plait.rows.json_values import JSON, fits_json, holds, json_array
 from plait.rows.written import column_in
@@ -74,6 +75,8 @@ def _column_type(name: str, seen: _Seen) -> pa.DataType:
     dtypes = [dtype for _, dtype in seen if isinstance(dtype, InferredType) or dtype != pa.null()]
     if dtypes and all(not isinstance(dtype, InferredType) and dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
+    if ArrayType in map(type, dtypes) and (arrays := joint_array_type(dtypes)) is not None:
+        return arrays
     may_be_json = all(map(_may_be_json, dtypes))
     if may_be_json and any(map(_has_json, dtypes)):
         return JSON
@@ -123,6 +126,8 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
 def _cast(array: pa.Array, dtype: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), dtype)
+    if isinstance(dtype, ArrayType):
+        return to_varying(rows_of(array))
     return array.cast(without_view_dictionaries(array.type)).cast(dtype)
 
 

@@ -21,6 +21,7 @@ class ChunkSizer:
         context, self._handed = epoch.context, handed
         by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
         readers = len(context.sources) * (len(epoch.lanes) if by_lane else 1)
+        self._runtime, self._made = context.runtime, context.runtime.made_bytes
         self._most_rows = _MOST_ROWS * max(1, len(context.sources) // 25)
         affordable = max(context.runtime.blocks.memory / 8, _BYTES_PER_READER)
         self._most_bytes = min(_MOST_BYTES + _BYTES_PER_READER * readers, affordable)
@@ -42,6 +43,8 @@ class ChunkSizer:
 
     def end(self, steps: int, rows: int, size: float) -> None:
         """The chunk had so many steps, which kept so many rows and bytes alive."""
+        # Rows may have been far larger on their way, as when pictures are decoded, mixed and then made small.
+        size, self._made = max(size, self._runtime.made_bytes - self._made), self._runtime.made_bytes
         self._steps, self._seconds = steps, time.perf_counter() - self._began
         # The quickest chunk so far is nearly all fixed cost. Chunks grow until that is a small part of their time.
         seconds, quickest = self._seconds, min(self._quickest, self._seconds)

@@ -158,7 +158,7 @@ def _go_to(epoch: Epoch, tick: int, cursors: Cursors, target: int, needs_batch: 
     if stop == tick:
         return tick, cursors, False
     epoch.runtime.restart()
-    for chunk in read_chunks(epoch, tick, cursors, stop, ChunkSizer(epoch), threaded=True):
+    for chunk in read_chunks(epoch, tick, cursors, stop, ChunkSizer(epoch), threaded=True, serving=False):
         if isinstance(chunk, EpochEnd):
             return tick, cursors, True
         first, steps = chunk.metadata.first_tick, len(chunk.metadata.parts)

@@ -148,6 +148,7 @@ def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, Any]:
         },
         "padded": {"tokens": counters["padded_tokens"], "rows": counters["padded_rows"]},
         "unlabeled_chats": counters["unlabeled_chats"],
+        "replaced_rows": counters["replaced_rows"],
     }
 
 

@@ -22,6 +22,7 @@ from plait.order.hashing import Ints
 from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.rows.arrays import joint_array_type
 from plait.rows.buffers import is_list
 from plait.rows.written import TEXT_OF
 from plait.runtime.executor import parallel_map
@@ -175,6 +176,8 @@ def joint_schema(serialized: list[bytes]) -> pa.Schema:
 
 def _fixed(joint: pa.DataType, dtypes: set[pa.DataType]) -> pa.DataType:
     dtypes -= {pa.null()}
+    if (arrays := joint_array_type(dtypes)) is not None:  # the shapes within a block may agree by chance
+        return arrays
     lengths = {getattr(dtype, "list_size", None) for dtype in dtypes}
     if len(dtypes) < 2 or len(lengths) > 1 or None in lengths or not is_list(joint):
         return dtypes.pop() if len(dtypes) == 1 else joint

@@ -11,6 +11,7 @@ import pyarrow as pa
 from plait.errors import RowError, first_bad_row
 from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints
+from plait.rows.arrays import is_stacked, rows_of
 from plait.rows.buffers import is_list, offsets_in, to_arrow
 from plait.rows.json_values import holds, parser_of
 
@@ -39,7 +40,7 @@ class Column:
     def arrow(self) -> pa.Array: ...
 
     def to_list(self) -> list[Any]:
-        return pylist(self.arrow())
+        return rows_of(self.arrow()) if is_stacked(self.dtype) else pylist(self.arrow())
 
     def as_written(self) -> list[Any]:
         """Each row's value as its author wrote it, as far as that is known. Typed values lose the nulls in their

@@ -7,7 +7,7 @@ import numpy as np
 from plait.order.hashing import Ints
 from plait.rows.ragged import RaggedArray
 
-_NAMES = ("source", "pass_", "row", "start", "stop", "cut", "unlabeled")
+_NAMES = ("source", "pass_", "row", "start", "stop", "cut", "unlabeled", "replaced")
 
 
 class _Field:
@@ -30,20 +30,25 @@ class Origins(RaggedArray):
     stop = _Field()
     cut = _Field()  # the tokens that the document lost to a chat's max_length
     unlabeled = _Field()  # 1 for a chat that has no label to train on
+    replaced = _Field()  # 1 for a row that stands in for one that failed
 
     @staticmethod
     def of(source: int, passes: Ints | int, rows: Ints) -> Origins:
         origins = Origins([np.full((len(rows), len(_NAMES)), -1)])
         origins.source[:], origins.pass_[:], origins.row[:] = source, passes, rows
-        origins.cut[:] = origins.unlabeled[:] = 0
+        origins.cut[:] = origins.unlabeled[:] = origins.replaced[:] = 0
         return origins
 
     def copy(self) -> Origins:
         return Origins([self.fields[0].copy()], self.bounds)
 
     def losses(self) -> dict[str, int]:
-        """By counter: what `chat` took from these rows."""
-        return {"dropped_tokens": int(self.cut.sum()), "unlabeled_chats": int(self.unlabeled.sum())}
+        """By counter: what `chat` took from these rows, and how many are stand-ins."""
+        return {
+            "dropped_tokens": int(self.cut.sum()),
+            "unlabeled_chats": int(self.unlabeled.sum()),
+            "replaced_rows": int(self.replaced.sum()),
+        }
 
     def firsts(self) -> Origins:
         """Each row's first piece."""

@@ -13,6 +13,7 @@ import pyarrow as pa
 from plait.errors import DataError
 from plait.order.grouping import inverse
 from plait.order.hashing import Ints
+from plait.rows.arrays import is_stacked, varies
 from plait.rows.buffers import is_list
 from plait.rows.column import ArrowColumn, Column
 from plait.rows.derived import Derived
@@ -81,7 +82,11 @@ class Rows:
 
     def plain_dicts(self) -> list[dict[str, Any]]:
         """Like `dicts`, with lists in place of the NumPy arrays and tensors that a function returned."""
-        objects = {name: column for name, column in self.bare().columns.items() if isinstance(column, ObjectColumn)}
+        objects = {
+            name: _as_objects(column)
+            for name, column in self.bare().columns.items()
+            if isinstance(column, ObjectColumn) or varies(column.dtype) or is_stacked(column.dtype)
+        }
         return self.with_columns({name: ObjectColumn.of(each.plain()) for name, each in objects.items()}).dicts()
 
     def arrow(self) -> pa.Table:
@@ -171,4 +176,4 @@ def _has_only_empty_lists(column: Column) -> bool:
 def _as_objects(column: Column) -> ObjectColumn:
     if isinstance(column, ObjectColumn):
         return column
-    return ObjectColumn.of(column.to_list(), stack=isinstance(column.dtype, pa.FixedSizeListType))
+    return ObjectColumn.of(column.to_list(), column.dtype, stack=isinstance(column.dtype, pa.FixedSizeListType))

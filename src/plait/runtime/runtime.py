@@ -13,6 +13,7 @@ import numpy as np
 from plait.runtime.blocks import BlockStore
 from plait.runtime.executor import Executor
 from plait.runtime.machine import rank_share
+from plait.runtime.threads import ThreadPool
 
 if TYPE_CHECKING:
     from plait.runtime.workers import WorkerPool
@@ -30,6 +31,8 @@ class Runtime:
         self.executor = Executor(0)  # the parent of every executor that works for this runtime
         self.blocks = BlockStore(share.memory // 4 if memory is None else memory, share.cores, self.executor)
         self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call
+        self._pools: dict[int, ThreadPool] = {}
+        self.made_bytes = 0  # by functions and decoders, so far. It only sizes chunks, so it needs no lock.
         self._remembered: dict[Hashable, tuple[object, object]] = {}
         # Until glibc has freed a piece this large, it returns freed memory to the system only to fault it in again,
         # which halves the speed of parsing JSON.
@@ -40,6 +43,10 @@ class Runtime:
         from plait.runtime.workers import WorkerPool  # which would slow `import plait`
 
         return WorkerPool()
+
+    def threads(self, count: int) -> ThreadPool:
+        """All the steps and lanes that ask for so many threads share them."""
+        return self._pools.get(count) or self._pools.setdefault(count, ThreadPool(count, self.executor))
 
     def remembered(self, name: Hashable, identity: object, make: Callable[[], T]) -> T:
         """What an earlier binding made under this name, if it was made from the same things."""
@@ -55,6 +62,7 @@ class Runtime:
     def restart(self) -> None:
         """Says that reading is about to start at another place. Blocks and workers are kept."""
         self.user_code = threading.Lock()  # a thread that was left behind in a user's function holds the old one
+        self._pools = {}  # or is one of these
         self.blocks.restart()
         if "workers" in vars(self):
             self.workers.restart()
