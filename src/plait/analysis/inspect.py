@@ -18,6 +18,8 @@ from plait.prepare.folder import WORK
 from plait.prepare.index import NAME
 from plait.sources import listing
 from plait.sources.files import FileInfo, FileSource
+from plait.sources.folders import FolderSource
+from plait.sources.folders_opening import KINDS
 from plait.sources.index import BLOCK, read_footer
 from plait.sources.opening import may_hold_tokens, open_files
 from plait.sources.tokens import TokenSource
@@ -49,7 +51,7 @@ def summary_of(paths: list[str], format: str | None, rows: int, **token_options:
         "schema": {field.name: str(field.type) for field in source.schema},
         "files": list(map(_described, files)),
         "sample": Dataset(Read.whole(source)).head(rows),
-        "advice": _advice(source) if isinstance(source, FileSource) else [],
+        "advice": _advice(source) if isinstance(source, FileSource | FolderSource) else [],
     }
 
 
@@ -78,7 +80,7 @@ def index_summary(paths: list[str]) -> dict[str, Any] | None:
     }
 
 
-def _open(paths: list[str], format: str | None) -> FileSource | TokenSource:
+def _open(paths: list[str], format: str | None) -> FileSource | FolderSource | TokenSource:
     """What `read` gives, unless it fails or skips records and the files are named like token files."""
     try:
         with warnings.catch_warnings(record=True) as warned:
@@ -112,17 +114,23 @@ def _described(file: FileInfo) -> dict[str, Any]:
     }
 
 
-def _advice(source: FileSource) -> list[str]:
+def _advice(source: FileSource | FolderSource) -> list[str]:
     files, blocks = source.files(), len(source.block_rows)
     stored = sum(file.size for file in files)
     compressed = sum(file.compression is not None for file in files)
-    text = sum(file.size for file in files if file.format not in ("parquet", "arrow"))
+    text = sum(file.size for file in files if file.format not in ("parquet", "arrow", "tar", *KINDS))
     advice = []
     if bad := next(source.bad_records(), None):
         advice.append(
             f'{counted(source.skipped, "bad record")} will stop `read` unless on_error is "skip". The first is '
             f"{bad.place}: {bad.cause}. `plait verify` lists them all."
         )
+    if isinstance(source, FolderSource):
+        if len(files) >= (10_000 if source.remote else 100_000):
+            advice.append(f"Every rank lists these {len(files):,} files as it starts. Tar shards start sooner.")
+        return advice
+    if source.remote and any(file.format == "tar" for file in files):
+        advice.append("Each machine fetches a remote tar once to find its members. Save it that work with a catalog.")
     if compressed:
         advice.append(
             f"{counted(compressed, 'file')} compressed as a whole will be unpacked into the cache on each machine "

@@ -26,6 +26,7 @@ from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.sources import listing
 from plait.sources.base import Place
 from plait.sources.files import FileSource
+from plait.sources.folders import FolderSource
 from plait.sources.opening import open_files
 from plait.sources.tokens_opening import faults_by_file
 from plait.steps.read import Read
@@ -132,7 +133,7 @@ def _scan(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
 
 
 def _bad_records(first: Step, asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
-    if not (isinstance(first, Read) and isinstance(first.source, FileSource)):
+    if not (isinstance(first, Read) and isinstance(first.source, FileSource | FolderSource)):
         return []
     return [Fault(asked.name, bad.cause, bad.place, asked is lenient) for bad in first.source.bad_records()]
 

@@ -51,16 +51,17 @@ class Unit(NamedTuple):
 
 
 class BadRecord(msgspec.Struct, array_like=True):
-    """A record of a text file that cannot be a row."""
+    """A record of a text file, or a sample of a tar, that cannot be a row."""
 
     offset: int  # of the unit that it lies in
     record: int  # within that unit
     row: int  # good rows before it in the file
-    line: int
+    line: int  # 0 in a file without lines
     cause: str
 
     def error(self, file: str) -> DataError:
-        return DataError(f'{file}, line {self.line}: {self.cause}. Fix it, or pass on_error="skip".')
+        where = f"line {self.line}" if self.line else f"row {self.row + 1}"
+        return DataError(f'{file}, {where}: {self.cause}. Fix it, or pass on_error="skip".')
 
 
 class FileLayout(msgspec.Struct, omit_defaults=True):
@@ -106,6 +107,9 @@ class FileFormat(ABC):
     # Which units are decoded once into the disk cache and cut into blocks. Any other is a block, read in place.
     sliced_units: Literal["none", "giant", "all"] = "none"
     provider = "built-in"  # `register_format` sets it to "Format" or "FileFormat"
+
+    def has_signature(self, head: bytes) -> bool:
+        return head.startswith(self.magic)
 
     def sidecars(self, name: str) -> Mapping[str, Sidecar]:
         """The files that belong to the data file of this name. They arrive as `file.sidecars`, under these keys."""

@@ -63,7 +63,7 @@ def _by_signature(head: bytes, named: FileFormat | None, registered: Formats) ->
     else:
         candidates = [*{**BUILT_IN, **registered}.values(), *BUILT_IN.values()]
     # Text can begin with "PAR1" too, so a built-in signature counts only in a head that is binary.
-    matching = (each for each in candidates if head.startswith(each.magic))
+    matching = (each for each in candidates if each.has_signature(head))
     return next((each for each in matching if each.provider != "built-in" or b"\0" in head), None)
 
 

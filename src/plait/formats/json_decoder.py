@@ -31,6 +31,9 @@ _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[dict[str, msgsp
 class JsonDecoder:
     threads: int
 
+    def nbytes(self, records: Column) -> int:
+        return records.nbytes
+
     def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
         assert isinstance(records, SpanColumn)
         if for_python and set(schema.types) == {pa.string()}:

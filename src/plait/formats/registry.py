@@ -13,13 +13,16 @@ from plait.formats.json_array import JsonArray
 from plait.formats.jsonl import JsonLines
 from plait.formats.parquet import Parquet
 from plait.formats.plugin import PluginFormat
+from plait.formats.tar import Tar
 from plait.formats.text import Text
 from plait.formats.unpack import suffix_of
 
 Formats = Mapping[str, FileFormat]  # by name
 
 _TABLES = Csv("csv", ",", (".csv",)), Csv("tsv", "\t", (".tsv", ".tab"))
-BUILT_IN: Formats = {each.name: each for each in (JsonLines(), JsonArray(), Parquet(), Arrow(), *_TABLES, Text())}
+BUILT_IN: Formats = {
+    each.name: each for each in (JsonLines(), JsonArray(), Parquet(), Arrow(), *_TABLES, Text(), Tar())
+}
 REGISTERED: dict[str, FileFormat] = {}
 
 

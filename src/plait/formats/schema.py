@@ -119,6 +119,15 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
+def batch_of(arrays: Sequence[pa.Array], schema: pa.Schema, rows: int) -> pa.RecordBatch:
+    """Unlike `from_arrays`, it keeps its row count when there is no column."""
+    return (
+        pa.RecordBatch.from_arrays(arrays, schema=schema)
+        if arrays
+        else pa.record_batch({"": pa.nulls(rows)}).select([])
+    )
+
+
 def _cast(array: pa.Array, dtype: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), dtype)

@@ -59,7 +59,7 @@ def decompressed(file: File, binary: FileFormat | None) -> File:
     stem = base_name(file.url).lower()
     for _ in range(2):
         head, (stem, suffix) = file.head(), os.path.splitext(stem)
-        if binary and suffix not in SUFFIXES and (not binary.magic or head.startswith(binary.magic)):
+        if binary and suffix not in SUFFIXES and (not binary.magic or binary.has_signature(head)):
             break
         if not (methods := [name for name, magic in _COMPRESSIONS.items() if magic.match(head)]):
             break

@@ -19,6 +19,7 @@ from plait.runtime.executor import parallel_map
 from plait.sources import catalog, listing
 from plait.sources.catalog import Catalog, Scan
 from plait.sources.files import FileSource
+from plait.sources.folders import FolderSource
 from plait.sources.opening import open_files
 from plait.sources.tokens import TokenSource
 from plait.sources.tokens_opening import open_tokens
@@ -28,7 +29,7 @@ _TASK_BYTES, _TASK_FILES = 32 * MIB, 64
 Scanner = Callable[[File], Scan]
 
 
-def scanned(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
+def scanned(arguments: Mapping[str, Any], engine: Engine) -> FileSource | FolderSource:
     """The source that `read(**arguments)` opens. Its catalog is in this machine's cache afterwards."""
     options = [arguments.get(name) for name in ("format", "format_options", "on_error", "max_line_bytes", "max_depth")]
     return open_files(**arguments, runner=partial(_scans, engine, options))
@@ -40,7 +41,7 @@ def scanned_tokens(arguments: Mapping[str, Any], engine: Engine) -> TokenSource:
     return open_tokens(**arguments, runner=partial(_scans, engine, options))
 
 
-def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource:
+def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource | FolderSource:
     """Like `scanned`, but it writes the `catalog` that `read` would load."""
     target, paths = arguments.get("catalog"), arguments["paths"]
     storage_options = listing.checked_options(arguments.get("storage_options"))

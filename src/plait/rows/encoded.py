@@ -18,6 +18,9 @@ class Decoder(Protocol):
     def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
         """A column for each field. `for_python` says that the values are about to become Python objects."""
 
+    def nbytes(self, records: Column) -> int:
+        """About how many bytes the records stand for. Reading ahead goes by this."""
+
 
 @dataclass(eq=False, slots=True)
 class EncodedColumn(Column):
@@ -33,7 +36,7 @@ class EncodedColumn(Column):
 
     @property
     def nbytes(self) -> int:
-        return self.records.nbytes
+        return self.decoder.nbytes(self.records)
 
     def over(self, records: Column) -> EncodedColumn:
         return EncodedColumn(records, self.decoder, self.field, self.dtype)

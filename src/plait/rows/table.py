@@ -38,8 +38,8 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        distinct = {each.records if isinstance(each, EncodedColumn) else each for each in self.columns.values()}
-        return sum(column.nbytes for column in distinct)
+        distinct = {each.records if isinstance(each, EncodedColumn) else each: each for each in self.columns.values()}
+        return sum(column.nbytes for column in distinct.values())
 
     def with_columns(self, added: Mapping[str, Column]) -> Rows:
         return Rows({**self.columns, **added}, self.origins)

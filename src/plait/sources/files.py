@@ -279,7 +279,7 @@ class FileSource(Source):
         """Every record that on_error="skip" left out."""
         for file, scan in zip(self._files, self._scans, strict=True):
             for bad in scan.layout.bad_records:
-                yield SkippedRecord(Place(file.name, bad.row, bad.line), bad.cause)
+                yield SkippedRecord(Place(file.name, bad.row, bad.line or None), bad.cause)
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
         catalogs.save(listing.one_path("path", path), Catalog(self._options, list(self._scans)), self._storage_options)

@@ -17,6 +17,7 @@ from plait.io.file import File
 from plait.io.remote import REQUESTS
 from plait.io.store import Node, Store, base_name, is_hidden, open_store
 from plait.runtime.executor import parallel_map
+from plait.sources.shard_names import beside_shards, expanded
 
 T = TypeVar("T")
 
@@ -76,6 +77,7 @@ def list_files(paths: Sequence[str], options: remote.StorageOptions, format: str
     """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
     files = each_path(paths, lambda path: _list(path, options, format))
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
+    sidecars |= beside_shards(files, format)
     return [file for file in files if file.url not in sidecars]
 
 
@@ -103,7 +105,9 @@ def _list(path: str, options: remote.StorageOptions, format: str | None) -> list
         return named.sidecars(name) if named else {}
 
     store = open_store(path, options)
-    files = data_files(store, path, matches(store))
+    if not (found := matches(store)) and (paths := expanded(path)) != [path]:
+        return each_path(paths, lambda each: _list(each, options, format))
+    files = data_files(store, path, found)
     for sidecar in attach_sidecars(store, files, sidecars):
         files.pop(sidecar, None)
     return [files[name] for name in sorted(files, key=natural)]

@@ -21,6 +21,9 @@ from plait.sources import catalog as catalogs
 from plait.sources import listing
 from plait.sources.catalog import Runner, Scan
 from plait.sources.files import FileSource
+from plait.sources.folders import FolderSource
+from plait.sources.folders_opening import KINDS, kind_of, open_folder
+from plait.sources.shards import source_class
 
 
 def open_files(
@@ -35,7 +38,7 @@ def open_files(
     max_line_bytes: int | None = None,
     max_depth: int | None = None,
     runner: Runner | None = None,
-) -> FileSource:
+) -> FileSource | FolderSource:
     """Lists and scans. `runner` works like `map`, and may run the scans anywhere."""
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
@@ -45,13 +48,15 @@ def open_files(
         if value is not None and whole_number(name, value) > most:
             raise ConfigError(f"{name} can be {most:,} at most, not {value:,}.")
     options = ScanOptions(
-        format=None if format is None else one_of("format", format, list({**BUILT_IN, **REGISTERED})),
+        format=None if format is None else one_of("format", format, list({**BUILT_IN, **KINDS, **REGISTERED})),
         skip=one_of("on_error", on_error, ["raise", "skip"]) == "skip",
         format_options=_plain_options(format_options),
         **{name: int(value) for name, (value, _) in limits.items() if value is not None},
     )
     if catalog is None:
         files = listing.list_files(names, storage_options, options.format)
+        if kind := kind_of(files, options.format):
+            return open_folder(kind, names, files, options, columns, storage_options)
         with _suggesting_tokens(files, options):
             scans = catalogs.build(files, [listing.absolute(name) for name in names], options, REGISTERED, runner)
     else:
@@ -63,6 +68,8 @@ def open_files(
         options, scans = saved.options, saved.scans
         listed = listing.list_files(names, storage_options, options.format)
         files = [file for file in listed if file.url != node.file.url]  # the catalog may lie among the data
+        if options.format and (kind := kind_of(files, options.format)):
+            return open_folder(kind, names, files, options, columns, storage_options, (node.file.name, scans))
         catalogs.check_files(node.file.name, scans, files)
     if "json" in options.format_options:
         _check_json_columns(options, scans)
@@ -70,7 +77,7 @@ def open_files(
         _refuse_stray_text(files, scans)
         _refuse_stray_json(files, scans)
     with _suggesting_tokens(files, options):
-        source = FileSource(listing.title(names), files, scans, options, columns, storage_options)
+        source = source_class(scans)(listing.title(names), files, scans, options, columns, storage_options)
     for file, scan in zip(files, scans, strict=True):
         is_garbled = scan.layout.bad_records or unpack.converts_text(scan.transforms)
         if is_garbled and may_hold_tokens(file, options.format):

@@ -1,0 +1,179 @@
+"""A source of pictures or recordings, each in a file of its own. A rank reads only the files of the rows it serves."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from plait.errors import ConfigError, suggest
+from plait.formats.base import ScanOptions
+from plait.formats.schema import batch_of
+from plait.io.file import KIB, File
+from plait.io.remote import REQUESTS
+from plait.order.hashing import Ints
+from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
+from plait.rows.buffers import is_list, to_arrow, to_numpy
+from plait.rows.written import TEXT_OF, WrittenColumn
+from plait.runtime.executor import parallel_map
+from plait.sources import catalog as catalogs
+from plait.sources import listing
+from plait.sources.base import FileRows, Place, Source, end_to_end
+from plait.sources.files import FileInfo, FileSource, SkippedRecord
+from plait.sources.pieces import Pieces
+
+CELL = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+# Part of the order. Folders are sorted by class, so a shuffle window of large blocks would hold few classes.
+_BLOCK_ROWS = 16
+_SAMPLED_FILES = 16  # part of the state format
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a folder holds. The columns of `table` that are named in `media` hold numbers of files, or lists of them."""
+
+    files: Sequence[File]
+    paths: Sequence[str]  # of the files, within the folder, so that rows do not depend on where that lies
+    table: pa.RecordBatch
+    media: Sequence[str]
+    metadata: FileSource | None = None  # row for row. Without it, row i is file i.
+
+
+class FolderSource(Source):
+    def __init__(self, name: str, contents: Contents, options: ScanOptions, storage_options: Mapping[str, Any]) -> None:
+        self.name, self._options, self._storage_options = name, options, storage_options
+        self._contents, self._metadata, self._late = contents, contents.metadata, True
+        files, table = contents.files, contents.table
+        self.schema = pa.schema(
+            (each.name, (pa.list_(CELL) if is_list(each.type) else CELL) if each.name in contents.media else each.type)
+            for each in table.schema
+            if not each.name.startswith(TEXT_OF)
+        )
+        self.block_rows = np.diff(np.append(np.arange(0, len(table), _BLOCK_ROWS), len(table)))
+        self.file_count, self.remote = len(files), any(file.remote for file in files)
+        self.skipped = self._metadata.skipped if self._metadata else 0
+        self.row_bytes = (sum(file.size for file in files) + table.nbytes) // max(1, len(table))
+
+        digest = xxhash.xxh3_64(f"{options.format} {self._metadata.fingerprint if self._metadata else ''};".encode())
+        for path, file in zip(contents.paths, files, strict=True):
+            digest.update(f"{path} {file.size};".encode())
+        sampled = files[:: len(files) // _SAMPLED_FILES + 1]
+        for data in parallel_map(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self._threads(1)):
+            digest.update(data)
+        self.fingerprint = digest.hexdigest()
+
+    def _threads(self, cores: int) -> int:
+        return REQUESTS if self.remote else cores
+
+    def _rows_of(self, block: int) -> Ints:
+        return np.arange(self.block_rows[block]) + block * _BLOCK_ROWS
+
+    def decoder(self, threads: int) -> _FileDecoder | None:
+        return _FileDecoder(self, self._threads(threads)) if self._late else None
+
+    def eager(self) -> FolderSource:
+        twin = copy.copy(self)
+        twin._late = False
+        return twin
+
+    def prepare_load(self, block: int) -> bool:
+        return self._late
+
+    def load(self, block: int) -> pa.RecordBatch:
+        """A record is a row's number. It is put in a list, since lists are gathered from many blocks in one go."""
+        return (
+            pa.record_batch({"record": to_arrow(self._rows_of(block)[:, None])}) if self._late else self.decode(block)
+        )
+
+    def decode(self, block: int) -> pa.RecordBatch:
+        columns = self.columns(rows := self._rows_of(block), self.schema, self._threads(1))
+        arrays = [
+            pa.array(column.to_list(), column.dtype) if isinstance(column, ObjectColumn) else column.arrow()
+            for column in columns
+        ]
+        texts = self._texts(rows, self.schema)
+        schema = pa.schema([*self.schema, *((TEXT_OF + name, text.type) for name, text in texts.items())])
+        return batch_of([*arrays, *texts.values()], schema, len(rows))
+
+    def _texts(self, rows: Ints, schema: pa.Schema) -> dict[str, pa.Array]:
+        """The JSON text of those columns that have it."""
+        table = self._contents.table
+        names = [name for name in schema.names if TEXT_OF + name in table.schema.names]
+        return {name: table[TEXT_OF + name].take(to_arrow(rows)) for name in names}
+
+    def columns(self, rows: Ints, schema: pa.Schema, threads: int) -> list[Column]:
+        contents = self._contents
+        arrays = {name: ArrowColumn(contents.table[name]).take(rows).array for name in schema.names}
+        media = [array for name, array in arrays.items() if name in contents.media]
+        wanted = {number for each in media for number in (each.flatten() if is_list(each.type) else each).to_pylist()}
+        numbers = sorted(wanted - {None})
+        read = parallel_map(lambda file: file.read(0, file.size), [contents.files[each] for each in numbers], threads)
+        data = dict(zip(numbers, read, strict=True))
+
+        def cell(number: Any) -> Any:
+            if isinstance(number, list):
+                return list(map(cell, number))
+            return None if number is None else {"bytes": data[number], "path": contents.paths[number]}
+
+        columns = {
+            name: ObjectColumn.of(cell(array.to_pylist()), dtype) if name in contents.media else column_of(array)
+            for (name, array), dtype in zip(arrays.items(), schema.types, strict=True)
+        }
+        for name, text in self._texts(rows, schema).items():
+            columns[name] = WrittenColumn.of(columns[name], column_of(text))
+        return list(columns.values())
+
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        if self._metadata:
+            return self._metadata.places(rows)
+        return [Place(self._contents.files[row].name, 0) for row in rows]
+
+    def pieces(self, rows: Ints, absolute: bool) -> Pieces:
+        if self._metadata:
+            return self._metadata.pieces(rows, absolute)
+        files = [self._contents.files[row] for row in rows.tolist()]
+        return Pieces.at([Place(file.url if absolute else file.name, 0) for file in files])
+
+    def file_rows(self) -> Iterator[FileRows]:
+        if self._metadata:
+            return self._metadata.file_rows()
+        return end_to_end((file.name, 1) for file in self._contents.files)
+
+    def select(self, columns: Sequence[str]) -> FolderSource:
+        for name in columns:
+            if name not in self.schema.names:
+                raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
+        projected = copy.copy(self)
+        projected.schema = pa.schema([self.schema.field(name) for name in columns])
+        return projected
+
+    def files(self) -> list[FileInfo]:
+        kind, rows = str(self._options.format), 0 if self._metadata else 1
+        media = [FileInfo(file.name, kind, None, file.size, rows, 0) for file in self._contents.files]
+        return [*(self._metadata.files() if self._metadata else ()), *media]
+
+    def bad_records(self) -> Iterator[SkippedRecord]:
+        return self._metadata.bad_records() if self._metadata else iter(())
+
+    def save_catalog(self, path: str | os.PathLike[str]) -> None:
+        """Only the metadata files are ever scanned."""
+        saved = catalogs.Catalog(self._options, list(self._metadata._scans) if self._metadata else [])
+        catalogs.save(listing.one_path("path", path), saved, self._storage_options)
+
+
+@dataclass(frozen=True)
+class _FileDecoder:
+    source: FolderSource
+    threads: int
+
+    def nbytes(self, records: Column) -> int:
+        return len(records) * self.source.row_bytes
+
+    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
+        return self.source.columns(to_numpy(records.arrow().flatten()), schema, self.threads)

@@ -1,0 +1,206 @@
+"""From listed files to a folder of pictures or recordings, by the rules of Hugging Face datasets."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from plait.errors import ConfigError, DataError
+from plait.formats.base import ScanOptions
+from plait.formats.detection import detect, refuse_lfs_pointer
+from plait.formats.registry import BUILT_IN, REGISTERED, format_for
+from plait.io.file import KIB, File
+from plait.io.remote import is_url
+from plait.io.store import base_name, open_store
+from plait.rows.buffers import is_list
+from plait.sources import catalog as catalogs
+from plait.sources import listing
+from plait.sources.catalog import Scan
+from plait.sources.files import FileSource
+from plait.sources.folders import Contents, FolderSource
+
+
+class Kind(NamedTuple):
+    format: str
+    column: str
+    suffixes: str  # a regular expression
+
+    def has(self, file: File) -> bool:
+        return bool(re.fullmatch(self.suffixes, os.path.splitext(base_name(file.url))[1][1:].lower()))
+
+
+KINDS = {
+    "images": Kind("images", "image", "jpe?g|jpe|jfif|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|j2k|p[bgpn]m|tga"),
+    "audio": Kind("audio", "audio", "wav|flac|mp3|ogg|oga|opus|aiff?|au|caf|w64|rf64|sph|nist|m4a|aac|wma"),
+}
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_NAMES_FILES = re.compile(r"(?:(.+)_)?file_name(s?)")
+_OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|\Z)")
+
+
+def kind_of(files: Sequence[File], format: str | None) -> Kind | None:
+    """None for files that the formats can read, whatever their names say."""
+    if format is not None:
+        return None if format in REGISTERED else KINDS.get(format)
+    others = [file for file in files if format_for(base_name(file.url), None) is None]
+    examples = {kind: next((f for f in others if kind.has(f) and _is_foreign(f)), None) for kind in KINDS.values()}
+    found = [(kind, file.name) for kind, file in examples.items() if file]
+    if not found:
+        return None
+    (kind, example), *rivals = found
+    for _, rival in rivals:
+        raise ConfigError(f'{example} is a picture, and {rival} a recording. Pass format="images" or format="audio".')
+    if not any(base_name(file.url) in _METADATA for file in files):
+        _refuse_other_data(kind, example, files)
+    return kind
+
+
+def _is_foreign(file: File) -> bool:
+    refuse_lfs_pointer(file, file.read(0, KIB))
+    try:
+        detect(file.for_scan(), None, False, REGISTERED)
+    except DataError:
+        return True
+    return False
+
+
+def _refuse_other_data(kind: Kind, example: str, files: Sequence[File]) -> None:
+    """Captions and annotations often lie among pictures. Beside a table, it may be the pictures that are strays."""
+    data = {file.name: format for file in files if (format := format_for(base_name(file.url), None))}
+    choice = f'Pass format="{kind.format}" for the {kind.column} files, or choose the others with a glob.'
+    for name, format in data.items():
+        if format not in (BUILT_IN["text"], BUILT_IN["json"]):
+            raise DataError(f"{example} cannot be read together with {name}. {choice}")
+    if data:
+        warnings.warn(f"Left out beside {example}: {listing.title(list(data))}. {choice}", stacklevel=5)
+
+
+def open_folder(
+    kind: Kind,
+    names: Sequence[str],
+    files: Sequence[File],
+    options: ScanOptions,
+    columns: Sequence[str] | None,
+    storage_options: Mapping[str, Any],
+    catalog: tuple[str, Sequence[Scan]] | None = None,
+) -> FolderSource:
+    """`catalog` is the name of a saved one, and its scans."""
+    title, tables = listing.title(names), [file for file in files if base_name(file.url) in _METADATA]
+    if catalog:
+        catalogs.check_files(*catalog, tables)
+    if tables:
+        plain = msgspec.structs.replace(options, format=None)
+        scans = catalog[1] if catalog else catalogs.build(tables, [file.url for file in tables], plain, REGISTERED)
+        metadata = FileSource(title, tables, scans, plain, None, storage_options)
+        contents = _from_metadata(kind, metadata, _Finder(files, storage_options))
+    else:
+        for option in options.format_options:
+            raise ConfigError(f"{title} has no metadata file, so the option {option!r} has nothing to apply to.")
+        media = list(filter(kind.has, _with_underscores(names, files, storage_options)))
+        if not media:
+            raise ConfigError(f"{title} has no {kind.column} files. They are known by their suffixes.")
+        contents = _from_names(kind, media)
+    source = FolderSource(title, contents, msgspec.structs.replace(options, format=kind.format), storage_options)
+    return source if columns is None else source.select(columns)
+
+
+def _parts(name: str) -> list[str]:
+    return name.replace(os.sep, "/").split("/")
+
+
+def _folder(name: str) -> str:
+    """With its slash, if the name has a folder."""
+    return name[: -len(_parts(name)[-1])]
+
+
+def _with_underscores(names: Sequence[str], files: Sequence[File], options: Mapping[str, Any]) -> list[File]:
+    """Cameras write names like _DSC0001.JPG, which a listing leaves out. They come first in their folders."""
+    roots, seen, found = tuple(name.rstrip("/") + "/" for name in names), set(), []
+    for file in files:
+        if (folder := _folder(file.name)) not in seen and folder.startswith(roots):
+            seen.add(folder)
+            store = open_store(folder, options)
+            hidden = [node.file for node in listing.children(store, store.root, "_*") if node.file]
+            found += sorted(hidden, key=lambda each: listing.natural(each.name))
+        found.append(file)
+    return found
+
+
+def _from_names(kind: Kind, files: Sequence[File]) -> Contents:
+    folders = {folder: _parts(folder)[:-1] for folder in {_folder(file.url) for file in files}}
+    shared = len(os.path.commonprefix(list(folders.values())))
+    # A name that is not UTF-8 cannot be stored as text. The path only labels the bytes, so it is escaped.
+    paths = [os.fsencode("/".join(_parts(file.url)[shared:])).decode(errors="backslashreplace") for file in files]
+    columns = {kind.column: pa.array(range(len(files)), pa.int64())}
+    classes = {parts[-1] for parts in folders.values()}
+    if len(classes) > 1 and len(set(map(len, folders.values()))) == 1:
+        labels = {name: label for label, name in enumerate(sorted(classes))}
+        columns["label"] = pa.array([labels[folders[_folder(file.url)][-1]] for file in files], pa.int64())
+    return Contents(files, paths, pa.record_batch(columns), [kind.column])
+
+
+class _Finder:
+    """Numbers the files that metadata names."""
+
+    def __init__(self, listed: Sequence[File], storage_options: Mapping[str, Any]) -> None:
+        self._listed, self._storage_options = {file.name: file for file in listed}, storage_options
+        self._numbers: dict[str, int] = {}
+        self.files: list[File] = []
+        self.paths: list[str] = []
+
+    def number(self, folder: str, given: Any) -> Any:
+        """For a path, None or a list of them. Raises LookupError with the cause."""
+        if given is None or isinstance(given, list):
+            return given and [self.number(folder, each) for each in given]
+        if not isinstance(given, str) or "\0" in given:
+            raise LookupError(f"{given!r:.80} is not a path")
+        path = posixpath.normpath(given.replace("\\", "/"))
+        if _OUTSIDE.match(path) or is_url(given) or "::" in given:
+            raise LookupError(f"{given!r} leads out of the folder. Give a path from the metadata file's folder")
+        if (name := folder + path) not in self._numbers:
+            if not (file := self._listed.get(name) or self._unlisted(name)):
+                raise LookupError(f"the file {name} is missing. Restore it, or remove the row")
+            self._numbers[name] = len(self.files)
+            self.files.append(file)
+            self.paths.append(path)
+        return self._numbers[name]
+
+    def _unlisted(self, name: str) -> File | None:
+        store = open_store(name, self._storage_options)
+        return node.file if (node := store.stat(store.root)) else None
+
+
+def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder) -> Contents:
+    schema, infos = metadata.schema, metadata.files()
+    batches = [metadata.decode(block) for block in range(len(metadata.block_rows))]
+    table = pa.concat_batches(batches) if batches else pa.RecordBatch.from_pylist([], schema)
+    folders = [_folder(info.path) for info in infos for _ in range(info.rows)]
+    columns, media = {}, []
+    for given, array in zip(table.schema.names, table.columns, strict=True):
+        name = given
+        if given in schema.names and (match := _NAMES_FILES.fullmatch(given)):
+            name, numbers = match[1] or kind.column + match[2], []
+            if name in schema.names or name in media:
+                raise DataError(f"{infos[0].path}: {given!r} would become {name!r}, which is taken. Rename one.")
+            for row, (folder, paths) in enumerate(zip(folders, array.to_pylist(), strict=True)):
+                try:
+                    if paths not in (None, "") and isinstance(paths, list) != is_list(array.type):
+                        raise LookupError(f"{given!r} must hold paths in every row, or lists in every row")
+                    numbers.append(finder.number(folder, None if paths == "" else paths))  # a table's empty cell
+                except LookupError as error:
+                    raise DataError(f"{metadata.places([row])[0]}: {error}.") from None
+            array = pa.array(numbers, pa.list_(pa.int64()) if is_list(array.type) else pa.int64())
+            media.append(name)
+        columns[name] = array
+    if not media:
+        raise DataError(
+            f"{infos[0].path} has no column file_name, *_file_name or file_names. Add it, or rename the file."
+        )
+    return Contents(finder.files, finder.paths, pa.record_batch(columns), media, metadata)

@@ -1,0 +1,118 @@
+"""A source of tar shards. Its rows say where their members lie, and a rank reads only those of the rows it serves."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from plait.formats import tar
+from plait.formats.ranges import sampled_digest
+from plait.formats.registry import BUILT_IN
+from plait.io.file import FileChanged
+from plait.io.remote import REQUESTS
+from plait.order.grouping import offsets_of
+from plait.rows import Column, ObjectColumn, SpanColumn, column_of
+from plait.runtime.executor import parallel_map
+from plait.sources.base import Place
+from plait.sources.catalog import Scan
+from plait.sources.files import LENGTH, FileSource
+
+_RECORD = msgspec.msgpack.Decoder(tuple[int, tar.Sample])  # the shard's number, and the sample
+
+
+def source_class(scans: Sequence[Scan]) -> type[FileSource]:
+    """Tars among files of other formats are read a block at a time, like those."""
+    return (
+        ShardSource if {scan.file_format() for scan in scans if scan.layout.units} == {BUILT_IN["tar"]} else FileSource
+    )
+
+
+class SamplePlace(Place):
+    key = ""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} (key {self.key!r})"
+
+
+class ShardSource(FileSource):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._late_format = BUILT_IN["tar"]
+        stored = sum(int(scan.layout.table()[:, LENGTH].sum()) for scan in self._scans)
+        self.row_bytes = stored // int(self.block_rows.sum())
+        for file, scan in zip(self._files, self._scans, strict=True):
+            if key := scan.layout.details.get("scattered"):
+                warnings.warn(
+                    f"In {file.name}, the members of {key!r} do not lie together, so they make several rows. If they "
+                    "are one sample, write the tar with --sort=name.",
+                    stacklevel=4,
+                )
+                break
+
+    def decoder(self, threads: int) -> _MemberDecoder | None:
+        return _MemberDecoder(self, REQUESTS if self.remote else threads) if self._late_format else None
+
+    def prepare_load(self, block: int) -> bool:
+        return self._late_format is not None  # the records come from the catalog
+
+    def load(self, block: int) -> pa.RecordBatch:
+        if self._late_format is None:
+            return self.decode(block)
+        shard, samples = self._samples(block)
+        records = [msgspec.msgpack.encode((shard, sample)) for sample in samples]
+        return pa.record_batch({"record": pa.array(records, pa.binary())})
+
+    def _samples(self, block: int) -> tuple[int, list[tar.Sample]]:
+        shard, unit, _, _ = self._locate(block)
+        return shard, tar.samples_in(self._scans[shard].layout, unit)
+
+    def values(self, samples: Sequence[tuple[int, tar.Sample]], schema: pa.Schema, threads: int) -> list[list[Any]]:
+        def read_one(wanted: tar.Range) -> Any:
+            return self._read(wanted.shard, lambda: tar.read_range(self._unpacked[wanted.shard], wanted))
+
+        def read_all(ranges: list[tar.Range]) -> list[list[bytes]]:
+            # Checked first, or every thread that comes to a new shard would check it again.
+            list(parallel_map(self._check, sorted({each.shard for each in ranges} & self._unchecked), threads))
+            return list(parallel_map(read_one, ranges, threads))
+
+        return tar.values_of(samples, schema, read_all, self._files)
+
+    def _check(self, index: int) -> None:
+        """A catalog that was made from another copy would have every rank scan a remote shard, and so fetch it whole."""
+        file, scan = self._files[index], self._scans[index]
+        if not file.remote or scan.transforms or scan.stamp == file.stamp:
+            return super()._check(index)
+        if sampled_digest(file, scan.layout.details["headers"]) != scan.layout.digest:
+            raise FileChanged(file.name)
+        self._unchecked.discard(index)
+
+    def places(self, rows: Sequence[int]) -> list[Place]:
+        starts, samples = offsets_of(self.block_rows), lru_cache(1)(self._samples)
+        places = [SamplePlace(*place) for place in super().places(rows)]
+        for place, row, block in zip(places, rows, np.searchsorted(starts, rows, "right") - 1, strict=True):
+            place.key = samples(block)[1][row - starts[block]].key
+        return list(places)
+
+
+@dataclass(frozen=True)
+class _MemberDecoder:
+    source: ShardSource
+    threads: int
+
+    def nbytes(self, records: Column) -> int:
+        return len(records) * self.source.row_bytes
+
+    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
+        assert isinstance(records, SpanColumn)
+        samples = list(map(_RECORD.decode, records.views())) if len(records) else []
+        return [
+            ObjectColumn.of(values, dtype) if dtype == pa.binary() else column_of(tar.array_of(values, dtype))
+            for values, dtype in zip(self.source.values(samples, schema, self.threads), schema.types, strict=True)
+        ]
