@@ -69,6 +69,10 @@ def files(**options):
     return plait.read(paths, columns=["text"], on_error="skip", **options).shuffle(window=8)
 
 
+def media(name, column, window):
+    return plait.read(FOLDER / "media" / name, columns=[column]).shuffle(window=window)
+
+
 def without_some(size):
     return numbered(size).exclude(rows={"from_rows": [*range(0, size, 3), *range(10, 20)]})
 
@@ -168,6 +172,10 @@ PIPELINES = {
     "tokens, bos": lambda: tokens("llmc.bin", bos=9),
     "tokens, length": lambda: tokens("raw.bin", dtype="uint8", length=2),
     "tokens, 2-D": lambda: tokens("rows.npy"),
+    "tar shards": lambda: media("s-{0..1}.tar.xz", "__key__", 1500),
+    "tar shards, large members": lambda: media("large.tar.xz", "__key__", 2).repeat(),
+    "image folder": lambda: media("classes", "image", 16).map(lambda row: {"path": row["image"]["path"]}).repeat(),
+    "image folder, metadata": lambda: media("described", "n", 16).repeat(),
     "excluded": lambda: without_some(5000).shuffle(window=300).repeat(),
     "excluded, finite": lambda: without_some(60).shuffle(),
     "excluded, indexed pack": lambda: summed(tokens_without_some().index().shuffle().repeat().pack(6)),
@@ -237,6 +245,12 @@ def test_a_stored_state_goes_on_over_a_stored_catalog():
     sample = json.loads(SAMPLES.read_text())["other formats"]
     dataset = files(catalog=FOLDER / "reading" / "more-v1.catalog")
     assert run(resumed(sample["states"], dataset, 8, 4, seed=7), 6, epochs=2) == sample["after"]
+
+
+def test_a_stored_state_goes_on_over_a_stored_catalog_of_tar_shards():
+    sample, folder = json.loads(SAMPLES.read_text())["tar shards"], FOLDER / "media"
+    dataset = plait.read(folder / "s-{0..1}.tar.xz", columns=["__key__"], catalog=folder / "shards-v1.catalog")
+    assert run(resumed(sample["states"], dataset.shuffle(window=1500), 8, 4, seed=7), 6, epochs=2) == sample["after"]
 
 
 if __name__ == "__main__":

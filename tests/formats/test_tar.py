@@ -16,9 +16,10 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import batches, rows, write
-from support.shards import picture, shards, tar
+from support.shards import picture, tar
 
 import plait
+from plait.formats import registry
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 TWO = [("a.txt", b"one"), ("a.bin", b"x" * 600), ("é" * 70 + ".txt", b"two")]
@@ -104,13 +105,13 @@ def test_a_compressed_or_renamed_shard_gives_the_same_batches(name, compress):
 
 def test_what_was_read_under_the_name_of_a_tar_still_is():
     assert rows(write(Path("lines.tar"), b'{"n": 1}\n')) == [{"n": 1}]
+    with pytest.raises(plait.DataError, match="damaged at its start"):
+        plait.read(write(Path("page.tar"), "<html>Not found</html>"))
 
 
-def test_a_registered_format_keeps_its_suffix_and_its_neighbours(monkeypatch):
-    from plait.formats import registry
-
+def test_a_registered_format_keeps_its_tars_and_their_neighbours():
     class Mine(plait.Format):
-        name, suffixes = "mine", (".tar",)
+        name, suffixes, magic = "mine", (".tar",), (b"a.txt",)
 
         def read(self, file):
             yield pa.table({"n": [len(tarfile.open(fileobj=file).getnames())]})  # noqa: SIM115
@@ -119,6 +120,7 @@ def test_a_registered_format_keeps_its_suffix_and_its_neighbours(monkeypatch):
     plait.register_format(Mine)
     try:
         assert rows("d") == [{"n": 9}, {"n": 3}]
+        assert rows(shard(TWO, "no-suffix")) == [{"n": 3}]
     finally:
         del registry.REGISTERED["mine"]
 
@@ -150,7 +152,7 @@ def test_braces_list_files_unless_the_name_exists_as_written(pattern, names):
 
 
 def test_a_gap_in_a_list_is_named():
-    shards("d", 2, 1)
+    shard(TWO, "d/s-000.tar"), shard(TWO, "d/s-001.tar")
     with pytest.raises(plait.ConfigError, match=r"Nothing matches d/s-002\.tar"):
         plait.read("d/s-{000..002}.tar")
     with pytest.raises(plait.ConfigError, match="over 1,000,000 paths"):
@@ -277,6 +279,7 @@ def test_a_cut_or_a_changed_header_is_an_error_or_loses_nothing(samples, format,
             assert found == by_tarfile(data)
 
 
+@pytest.mark.filterwarnings("ignore:.*no special token")
 def test_json_reaches_a_chat_template_as_written():
     messages = [{"role": "user", "content": {"b": 3, "a": 1.0}}, {"role": "assistant", "content": "k"}]
     dataset = plait.read(shard([("a.json", json.dumps(messages).encode())])).rename_columns({"json": "messages"})

@@ -3,6 +3,7 @@
 import shutil
 import wave
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from support.files import batches, rows, state_of, write
@@ -33,10 +34,11 @@ def contents(value):
     return {name: contents(each) for name, each in value.items()} if isinstance(value, dict) else value
 
 
-def by_datasets(builder):
+def by_datasets():
     import datasets
 
-    loaded = datasets.load_dataset(builder, data_dir="d", split="train", cache_dir="hf")
+    with patch.multiple(datasets.config, HF_HUB_OFFLINE=True, HF_UPDATE_DOWNLOAD_COUNTS=False):
+        loaded = datasets.load_dataset("imagefolder", data_dir="d", split="train", cache_dir="hf")
     return contents(loaded.data.to_pylist())
 
 
@@ -55,7 +57,7 @@ def test_labels_are_those_of_datasets(names):
     write(Path("d/a/notes.xml"), "<a/>"), write(Path("d/a/._0.jpg"), picture(9))
     ours = contents(rows("d"))
     assert len(ours) == len(names)
-    assert sorted(ours, key=repr) == sorted(by_datasets("imagefolder"), key=repr)
+    assert sorted(ours, key=repr) == sorted(by_datasets(), key=repr)
 
 
 @pytest.mark.slow
@@ -65,7 +67,7 @@ def test_metadata_gives_the_rows_of_datasets(suffix):
     table = [{"file_name": name, "text": "é", "mask_file_name": "2.jpg"} for name in ("x/1.jpg", "./x/0.jpg")]
     table = table if suffix == "csv" else [row | {"file_names": ["2.jpg", "x/0.jpg"]} for row in table]
     write(Path(f"d/metadata.{suffix}"), table)
-    assert contents(rows("d")) == by_datasets("imagefolder")
+    assert contents(rows("d")) == by_datasets()
     assert rows("d")[1]["image"] == {"bytes": picture(0), "path": "x/0.jpg"}
 
 
@@ -193,6 +195,7 @@ def test_a_state_follows_the_files_and_not_their_place():
             plait.Loader(plait.read("d"), 8).load_state_dict(state)
 
 
+@pytest.mark.filterwarnings("ignore:.*no special token")
 def test_metadata_reaches_a_chat_template_as_written():
     values = [{"b": 3, "a": None}, {"a": 1, "b": 0.5}]
     chats = [[{"role": "user", "content": "", "x": x}, {"role": "assistant", "content": "k"}] for x in values]

@@ -15,6 +15,8 @@ import plait
 
 SIZE = 80_000
 
+pytestmark = pytest.mark.slow  # webdataset imports torch
+
 
 def described(folder, count=60, size=40):
     cells = pictures(folder, [f"x/{number}.jpg" for number in range(count)], size)[::-1]
@@ -112,7 +114,6 @@ def server():
     yield from s3.serve()
 
 
-@pytest.mark.slow
 def test_on_s3_a_rank_fetches_its_share_by_range_many_at_once(make, server, plait_cache):
     (proxy, client), bucket = server, make.__name__
     make("d", 96, SIZE)

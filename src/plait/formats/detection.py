@@ -62,6 +62,7 @@ def _by_signature(head: bytes, named: FileFormat | None, registered: Formats) ->
         candidates = [named, *registered.values()]
     else:
         candidates = [*{**BUILT_IN, **registered}.values(), *BUILT_IN.values()]
+        candidates.sort(key=lambda each: each is BUILT_IN["tar"])  # a registered format may be a kind of tar
     # Text can begin with "PAR1" too, so a built-in signature counts only in a head that is binary.
     matching = (each for each in candidates if each.has_signature(head))
     return next((each for each in matching if each.provider != "built-in" or b"\0" in head), None)

@@ -87,7 +87,7 @@ class Tar(FileFormat):
         units = list(map(_unit, runs))
         details["samples"] = {str(unit.offset): _packed(run) for unit, run in zip(units, runs, strict=True)}
         details["headers"] = headers.digest()
-        digest = sampled_digest(file, details["headers"])
+        digest = digest_of(file, details)
         schema = pa.schema(names).serialize().to_pybytes()
         return FileLayout(digest, FileLayout.pack(units), schema, bad_records=bad, details=details)
 
@@ -96,6 +96,11 @@ class Tar(FileFormat):
         samples = [(0, sample) for sample in samples_in(layout, unit)]
         columns = values_of(samples, schema, lambda ranges: [read_range(file, each) for each in ranges], [file])
         yield batch_of(list(map(array_of, columns, schema.types)), schema, unit.rows)
+
+
+def digest_of(file: File, details: dict[str, Any]) -> str:
+    """It takes the head, which a scan has read anyway, since the tail of a tar is mostly zeros."""
+    return sampled_digest(file, details["headers"], lambda file: file.head())
 
 
 def _fields(found: Iterator[Member]) -> Iterator[tuple[str, str, Member]]:

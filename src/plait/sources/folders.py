@@ -14,14 +14,13 @@ import xxhash
 
 from plait.errors import ConfigError, suggest
 from plait.formats.base import ScanOptions
+from plait.formats.ranges import read_each
 from plait.formats.schema import batch_of
 from plait.io.file import KIB, File
-from plait.io.remote import REQUESTS
 from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
 from plait.rows.written import TEXT_OF, WrittenColumn
-from plait.runtime.executor import parallel_map
 from plait.sources import catalog as catalogs
 from plait.sources import listing
 from plait.sources.base import FileRows, Place, Source, end_to_end
@@ -64,18 +63,15 @@ class FolderSource(Source):
         for path, file in zip(contents.paths, files, strict=True):
             digest.update(f"{path} {file.size};".encode())
         sampled = files[:: len(files) // _SAMPLED_FILES + 1]
-        for data in parallel_map(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self._threads(1)):
+        for data in read_each(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self.remote, 1):
             digest.update(data)
         self.fingerprint = digest.hexdigest()
-
-    def _threads(self, cores: int) -> int:
-        return REQUESTS if self.remote else cores
 
     def _rows_of(self, block: int) -> Ints:
         return np.arange(self.block_rows[block]) + block * _BLOCK_ROWS
 
     def decoder(self, threads: int) -> _FileDecoder | None:
-        return _FileDecoder(self, self._threads(threads)) if self._late else None
+        return _FileDecoder(self, threads) if self._late else None
 
     def eager(self) -> FolderSource:
         twin = copy.copy(self)
@@ -92,7 +88,7 @@ class FolderSource(Source):
         )
 
     def decode(self, block: int) -> pa.RecordBatch:
-        columns = self.columns(rows := self._rows_of(block), self.schema, self._threads(1))
+        columns = self.columns(rows := self._rows_of(block), self.schema, 1)
         arrays = [
             pa.array(column.to_list(), column.dtype) if isinstance(column, ObjectColumn) else column.arrow()
             for column in columns
@@ -113,7 +109,8 @@ class FolderSource(Source):
         media = [array for name, array in arrays.items() if name in contents.media]
         wanted = {number for each in media for number in (each.flatten() if is_list(each.type) else each).to_pylist()}
         numbers = sorted(wanted - {None})
-        read = parallel_map(lambda file: file.read(0, file.size), [contents.files[each] for each in numbers], threads)
+        files = [contents.files[number] for number in numbers]
+        read = read_each(lambda file: file.read(0, file.size), files, self.remote, threads)
         data = dict(zip(numbers, read, strict=True))
 
         def cell(number: Any) -> Any:

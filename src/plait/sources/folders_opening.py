@@ -135,7 +135,7 @@ def _with_underscores(names: Sequence[str], files: Sequence[File], options: Mapp
 
 def _from_names(kind: Kind, files: Sequence[File]) -> Contents:
     folders = {folder: _parts(folder)[:-1] for folder in {_folder(file.url) for file in files}}
-    shared = len(os.path.commonprefix(list(folders.values())))
+    shared = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (these are lists of parts)
     # A name that is not UTF-8 cannot be stored as text. The path only labels the bytes, so it is escaped.
     paths = [os.fsencode("/".join(_parts(file.url)[shared:])).decode(errors="backslashreplace") for file in files]
     columns = {kind.column: pa.array(range(len(files)), pa.int64())}

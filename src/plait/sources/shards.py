@@ -13,13 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from plait.formats import tar
-from plait.formats.ranges import sampled_digest
+from plait.formats.ranges import read_each
 from plait.formats.registry import BUILT_IN
 from plait.io.file import FileChanged
-from plait.io.remote import REQUESTS
 from plait.order.grouping import offsets_of
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
-from plait.runtime.executor import parallel_map
 from plait.sources.base import Place
 from plait.sources.catalog import Scan
 from plait.sources.files import LENGTH, FileSource
@@ -57,7 +55,7 @@ class ShardSource(FileSource):
                 break
 
     def decoder(self, threads: int) -> _MemberDecoder | None:
-        return _MemberDecoder(self, REQUESTS if self.remote else threads) if self._late_format else None
+        return _MemberDecoder(self, threads) if self._late_format else None
 
     def prepare_load(self, block: int) -> bool:
         return self._late_format is not None  # the records come from the catalog
@@ -78,18 +76,19 @@ class ShardSource(FileSource):
             return self._read(wanted.shard, lambda: tar.read_range(self._unpacked[wanted.shard], wanted))
 
         def read_all(ranges: list[tar.Range]) -> list[list[bytes]]:
+            shards = sorted({each.shard for each in ranges})
             # Checked first, or every thread that comes to a new shard would check it again.
-            list(parallel_map(self._check, sorted({each.shard for each in ranges} & self._unchecked), threads))
-            return list(parallel_map(read_one, ranges, threads))
+            read_each(self._check, [each for each in shards if each in self._unchecked], self.remote, threads)
+            return read_each(read_one, ranges, self.remote, threads)
 
         return tar.values_of(samples, schema, read_all, self._files)
 
     def _check(self, index: int) -> None:
-        """A catalog that was made from another copy would have every rank scan a remote shard, and so fetch it whole."""
+        """A remote shard is held to a saved catalog by samples, since scanning it again would fetch all of it."""
         file, scan = self._files[index], self._scans[index]
         if not file.remote or scan.transforms or scan.stamp == file.stamp:
             return super()._check(index)
-        if sampled_digest(file, scan.layout.details["headers"]) != scan.layout.digest:
+        if tar.digest_of(file, scan.layout.details) != scan.layout.digest:
             raise FileChanged(file.name)
         self._unchecked.discard(index)
 
