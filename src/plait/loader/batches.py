@@ -69,7 +69,7 @@ class Formatter:
         """Only numbers go through Arrow. It would change other values, such as dicts with different keys."""
         if self._format == "python":
             return column.plain()
-        if type(column.values[0]) is str:
+        if type(column.values[0]) in (str, bytes):
             return column.to_list()
         with suppress(*UNTYPED):
             array = column.by_value().arrow()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from plait.errors import ConfigError, suggest
 from plait.rows.buffers import offsets_in
 from plait.rows.encoded import Decoder
 from plait.sources.pieces import Pieces
+
+S = TypeVar("S", bound="Source")
 
 
 class Place(NamedTuple):
@@ -99,6 +103,11 @@ class Source(ABC):
         """The inverse of `pieces`, for `exclude`."""
         return end_to_end([(self.name, int(self.block_rows.sum()))])
 
-    @abstractmethod
-    def select(self, columns: Sequence[str]) -> Source:
+    def select(self: S, columns: Sequence[str]) -> S:
         """The same rows with only these columns of `schema`, in this order."""
+        for name in columns:
+            if name not in self.schema.names:
+                raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
+        projected = copy.copy(self)
+        projected.schema = pa.schema([self.schema.field(name) for name in columns])
+        return projected

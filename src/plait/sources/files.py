@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, DataError, SkippedRecordsWarning, suggest
+from plait.errors import DataError, SkippedRecordsWarning
 from plait.formats import unpack
 from plait.formats.base import FileFormat, ScanOptions, Unit, is_giant
 from plait.formats.jsonl import JsonFormat
@@ -259,14 +259,6 @@ class FileSource(Source):
 
     def file_rows(self) -> Iterator[FileRows]:
         return end_to_end((file.path, file.rows) for file in self.files())
-
-    def select(self, columns: Sequence[str]) -> FileSource:
-        for name in columns:
-            if name not in self.schema.names:
-                raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
-        projected = copy.copy(self)
-        projected.schema = pa.schema([self.schema.field(name) for name in columns])
-        return projected
 
     def files(self) -> list[FileInfo]:
         infos, blocks = [], np.diff(self._first_block[self._first_unit]).tolist()

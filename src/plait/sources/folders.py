@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, suggest
 from plait.formats.base import ScanOptions
 from plait.formats.ranges import read_each
 from plait.formats.schema import batch_of
@@ -57,7 +56,7 @@ class FolderSource(Source):
         self.block_rows = np.diff(np.append(np.arange(0, len(table), _BLOCK_ROWS), len(table)))
         self.file_count, self.remote = len(files), any(file.remote for file in files)
         self.skipped = self._metadata.skipped if self._metadata else 0
-        self.row_bytes = (sum(file.size for file in files) + table.nbytes) // max(1, len(table))
+        self.row_bytes: int = (sum(file.size for file in files) + table.nbytes) // max(1, len(table))
 
         digest = xxhash.xxh3_64(f"{options.format} {self._metadata.fingerprint if self._metadata else ''};".encode())
         for path, file in zip(contents.paths, files, strict=True):
@@ -141,14 +140,6 @@ class FolderSource(Source):
         if self._metadata:
             return self._metadata.file_rows()
         return end_to_end((file.name, 1) for file in self._contents.files)
-
-    def select(self, columns: Sequence[str]) -> FolderSource:
-        for name in columns:
-            if name not in self.schema.names:
-                raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
-        projected = copy.copy(self)
-        projected.schema = pa.schema([self.schema.field(name) for name in columns])
-        return projected
 
     def files(self) -> list[FileInfo]:
         kind, rows = str(self._options.format), 0 if self._metadata else 1

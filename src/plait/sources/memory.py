@@ -43,7 +43,7 @@ class TableSource(Source):
     def places(self, rows: Sequence[int]) -> list[Place]:
         return [Place(self.name, row) for row in rows]
 
-    def select(self, columns: Sequence[str]) -> Source:
+    def select(self, columns: Sequence[str]) -> TableSource:
         texts = [TEXT_OF + name for name in columns if TEXT_OF + name in self._table.column_names]
         return TableSource(self._table.select([*columns, *texts]), self.name)
 
