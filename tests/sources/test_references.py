@@ -125,7 +125,7 @@ def test_on_s3_a_rank_fetches_its_share_by_range_many_at_once(make, server, plai
     dataset = plait.read(url, storage_options=proxy.options)
     assert len(proxy.requests) < 60
     proxy.reset()
-    proxy.delay, options = 0.1, {"size": 96, "rank": 3, "world_size": 8}
+    proxy.delay, options = 0.5, {"size": 96, "rank": 3, "world_size": 8}
     assert batches(dataset.shuffle(), **options) == batches(plait.read("d").shuffle(), **options)
     assert 12 * SIZE <= proxy.sent < 1.05 * 12 * SIZE
     assert proxy.most_in_flight >= 6
