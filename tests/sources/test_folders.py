@@ -99,7 +99,7 @@ def test_image_and_audio_columns_give_their_cells(feature):
 def test_each_metadata_file_speaks_of_its_own_folder():
     cells = pictures("d", ["a/0.jpg", "b/0.jpg", "b/_more/1.jpg"])
     write(Path("d/a/metadata.csv"), "file_name,n\n0.jpg,1\n,2\n")
-    write(Path("d/b/metadata.csv"), "file_name,n\n0.jpg,3\n_more/../_more/1.jpg,4\n")
+    write(Path("d/b/Metadata.CSV"), "file_name,n\n0.jpg,3\n_more/../_more/1.jpg,4\n")
     assert [row["image"] for row in contents(rows("d"))] == [picture(0), None, *contents(cells[1:])]
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import Any, cast
+from typing import Any
 
 from plait.core import Step
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
@@ -59,9 +59,7 @@ def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | Non
     entries = folder.entries()
     _refuse_foreign(folder, manifest, entries)
     source = CacheSource(folder, manifest, entries)
-    return ReadCache.over(
-        source if columns is None else cast(CacheSource, source.select(column_names("columns", columns)))
-    )
+    return ReadCache.over(source if columns is None else source.select(column_names("columns", columns)))
 
 
 def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:

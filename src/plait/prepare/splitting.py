@@ -135,5 +135,5 @@ class _Blanks(Source):
     def places(self, rows: Sequence[int]) -> list[Place]:
         return [Place(self.name, row) for row in rows]
 
-    def select(self, columns: Sequence[str]) -> Source:
+    def select(self, columns: Sequence[str]) -> _Blanks:
         return self

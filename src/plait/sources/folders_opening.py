@@ -57,7 +57,7 @@ def kind_of(files: Sequence[File], format: str | None) -> Kind | None:
     (kind, example), *rivals = found
     for _, rival in rivals:
         raise ConfigError(f'{example} is a picture, and {rival} a recording. Pass format="images" or format="audio".')
-    if not any(base_name(file.url) in _METADATA for file in files):
+    if not any(base_name(file.url).lower() in _METADATA for file in files):
         _refuse_other_data(kind, example, files)
     return kind
 
@@ -92,7 +92,7 @@ def open_folder(
     catalog: tuple[str, Sequence[Scan]] | None = None,
 ) -> FolderSource:
     """`catalog` is the name of a saved one, and its scans."""
-    title, tables = listing.title(names), [file for file in files if base_name(file.url) in _METADATA]
+    title, tables = listing.title(names), [file for file in files if base_name(file.url).lower() in _METADATA]
     if catalog:
         catalogs.check_files(*catalog, tables)
     if tables:
