@@ -54,12 +54,12 @@ class Unit(NamedTuple):
 
 
 class BadRecord(msgspec.Struct, array_like=True):
-    """A record of a text file that cannot be a row."""
+    """A record of a text file, or a sample of a tar, that cannot be a row."""
 
     offset: int  # of the unit that it lies in
     record: int  # within that unit
     row: int  # good rows before it in the file
-    line: int
+    line: int  # 0 in a file without lines
     cause: str
 
     def advice(self) -> str:
@@ -68,8 +68,9 @@ class BadRecord(msgspec.Struct, array_like=True):
         return next((advice for pattern, advice in causes.items() if re.match(pattern, self.cause)), "")
 
     def error(self, file: str) -> DataError:
+        where = f"line {self.line}" if self.line else f"row {self.row + 1}"
         fix = f"{advice} If only this record is wrong, fix" if (advice := self.advice()) else "Fix"
-        return DataError(f'{file}, line {self.line}: {self.cause}. {fix} it, or pass on_error="skip".')
+        return DataError(f'{file}, {where}: {self.cause}. {fix} it, or pass on_error="skip".')
 
 
 # By how a cause begins. Catalogs store causes alone.
@@ -133,6 +134,9 @@ class FileFormat(ABC):
     # Which units are decoded once into the disk cache and cut into blocks. Any other is a block, read in place.
     sliced_units: Literal["none", "giant", "all"] = "none"
     provider = "built-in"  # `register_format` sets it to "Format" or "FileFormat"
+
+    def has_signature(self, head: bytes) -> bool:
+        return head.startswith(self.magic)
 
     def sidecars(self, name: str) -> Mapping[str, Sidecar]:
         """The files that belong to the data file of this name. They arrive as `file.sidecars`, under these keys."""

@@ -60,6 +60,11 @@ def is_url(path: str) -> bool:
     return bool(_URL.match(path))
 
 
+def sibling(url: str, text: str) -> str:
+    """Another path, with all that `url` says beyond its own text."""
+    return Url(text).having(**vars(url)) if isinstance(url, Url) else text
+
+
 def options_of(url: str, options: StorageOptions) -> dict[str, Any]:
     return {**(url.storage_options if isinstance(url, Url) else {}), **(options or {})}
 

@@ -72,7 +72,7 @@ class Formatter:
         """Only numbers go through Arrow. It would change other values, such as dicts with different keys."""
         if self._format == "python":
             return column.plain()
-        if type(column.values[0]) is str:
+        if type(column.values[0]) in (str, bytes):
             return column.to_list()
         if isinstance(column, StackedColumn):
             return self._wrap(column.array) if self._wrap else column.array

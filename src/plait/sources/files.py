@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, DataError, SkippedRecordsWarning, suggest
+from plait.errors import DataError, SkippedRecordsWarning
 from plait.formats import unpack
 from plait.formats.base import FileFormat, ScanOptions, Unit, is_giant
 from plait.formats.jsonl import JsonFormat
@@ -285,14 +285,6 @@ class FileSource(Source):
     def file_rows(self) -> Iterator[FileRows]:
         return end_to_end((file.path, file.rows) for file in self.files())
 
-    def select(self, columns: Sequence[str]) -> FileSource:
-        for name in columns:
-            if name not in self.schema.names:
-                raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
-        projected = copy.copy(self)
-        projected.schema = pa.schema([self.schema.field(name) for name in columns])
-        return projected
-
     def files(self) -> list[FileInfo]:
         infos, blocks = [], np.diff(self._first_block[self._first_unit]).tolist()
         for file, scan, count in zip(self._files, self._scans, blocks, strict=True):
@@ -304,7 +296,7 @@ class FileSource(Source):
         """Every record that on_error="skip" left out."""
         for file, scan in zip(self._files, self._scans, strict=True):
             for bad in scan.layout.bad_records:
-                yield SkippedRecord(Place(file.name, bad.row, bad.line), bad.cause, bad.advice())
+                yield SkippedRecord(Place(file.name, bad.row, bad.line or None), bad.cause, bad.advice())
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
         catalogs.save(listing.one_path("path", path), Catalog(self._options, list(self._scans)), self._storage_options)

@@ -19,6 +19,7 @@ from plait.io.store import Node, Store, base_name, is_hidden, open_store
 from plait.runtime.executor import parallel_map
 from plait.sources import manifests, splits
 from plait.sources.manifests import Listing
+from plait.sources.shard_names import beside_shards, expanded
 
 T = TypeVar("T")
 
@@ -85,6 +86,7 @@ def list_files(
     if not files:
         raise wrong("split", f"No file of {title(paths)} is in the split {split!r}. Name other files, or leave it out.")
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
+    sidecars |= beside_shards(files, format)
     return [file for file in files if file.url not in sidecars]
 
 
@@ -112,7 +114,9 @@ def _list(path: str, options: remote.StorageOptions, format: str | None, split: 
         return named.sidecars(name) if named else {}
 
     store = open_store(path, options)
-    files = data_files(store, path, found := matches(store))
+    if not (found := matches(store)) and (paths := expanded(path)) != [path]:
+        return each_path(paths, lambda each: _list(remote.sibling(path, each), options, format, split))
+    files = data_files(store, path, found)
     for sidecar in attach_sidecars(store, files, sidecars):
         files.pop(sidecar, None)
     files = splits.chosen(manifests.applied(Listing.of(store, path, found, files)), split)
