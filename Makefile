@@ -44,13 +44,13 @@ test-install: .venv/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 ifndef ARGS
-	for script in storage prepare scale; do .venv-bench/bin/python benchmarks/$$script.py || exit; done
+	for script in storage prepare scale; do .venv-bench/bin/python -m benchmarks.$$script || exit; done
 endif
 
 .venv-demo/ready: PACKAGES = -e .
 .venv/ready: PACKAGES = -e ".[tokenizers,s3,ray,images,audio]" -r requirements-dev.txt "tokenizers<1"
 .venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
-.venv-bench/ready: PACKAGES = -e ".[fastokens,s3]" psutil
+.venv-bench/ready: PACKAGES = -e ".[fastokens,s3,images]" psutil
 
 CORE_TOOLS = hypothesis psutil pytest pytest-xdist
 # boto3 is the release that fits aiobotocore's floor. Left to itself, pip searches for many minutes.

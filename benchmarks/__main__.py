@@ -15,7 +15,7 @@ from benchmarks.suite import BENCHMARKS, COMPARED, Run
 
 PACKAGES = {
     None: "pyarrow,numpy",
-    "peers": "datasets,grain,zephon,torchdata,litdata",
+    "peers": "datasets,grain,zephon,torchdata,litdata,webdataset,spdl-core,pillow,simplejpeg",
     "mosaic": "mosaicml-streaming",
 }
 

@@ -18,8 +18,9 @@ WINDOW = 16 * BLOCK  # plait pools at least a block for each of its 16 lanes, so
 ROWS = 256  # strings in a batch
 SEQUENCES, LENGTH = 8, 2048  # a packed batch
 EOS = 50_256
+PHOTOS, PICTURES, SIDE = 16_000, 64, 224  # in the corpus, in a batch, and their pixels each way
 
-# The files that each workload reads. The last five give packed tokens; the others, strings.
+# The files that each workload reads. The first five give strings, the next five packed tokens, and the rest pictures.
 FORMS = {
     "arrow": "arrow",
     "parquet": "parquet",
@@ -31,6 +32,7 @@ FORMS = {
     "windows": "bin",
     "online": "arrow",
     "jsonl-online": "jsonl",
+    **{name: name for name in ("images-tar", "images-folder", "images-parquet")},
 }
 
 
@@ -50,6 +52,10 @@ class Job:
     @property
     def tokenizes(self):
         return self.workload in ("online", "jsonl-online")
+
+    @property
+    def decodes(self):
+        return self.workload.startswith("images")
 
     @property
     def packs(self):
@@ -78,12 +84,16 @@ class Job:
         """Touch every page of the files, and of a peer's copy of them: some hosts evict within minutes."""
         job = replace(self, size="full")  # the tenfold files are links to these
         folders = [job.folder(name) for name in SHARES] + [job.scratch(peer, name) for name in SHARES if peer]
-        for path in (path for folder in folders for path in folder.glob("*") if path.stat().st_size):
+        if self.decodes:  # some peers read the folder, whatever the workload
+            folders = [job.folder("photos"), *job.folder("photos", "images-folder").iterdir()]
+        for path in (path for folder in folders for path in folder.glob("*") if path.is_file() and path.stat().st_size):
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 data[:: mmap.PAGESIZE]
 
     def first_pass(self):
         """The rows, or the tokens, that the mix serves before its first source runs out."""
+        if self.decodes:
+            return PHOTOS
         sources = json.loads(MANIFEST.read_text())[self.size]
         count = "small_rows" if self.form == "small" else "rows"
         rows = min(sources[name][count] / share for name, share in SHARES.items())

@@ -1,6 +1,6 @@
 """Times `plait prepare` with one local worker and with two, from the start of the command to its end.
 
-    python benchmarks/prepare.py [--tokenizer NAME] [--write]
+    python -m benchmarks.prepare [--tokenizer NAME] [--write]
 
 It filters, tokenizes and packs the standard library's code, repeated until one core needs about 14 seconds.
 The commands take turns, and each figure is the median of three runs.

@@ -13,7 +13,7 @@ def shown(figure, value, unit=None):
         return f"{chart.short(value)} {unit}/s"
     if figure in ("memory", "bytes"):
         return f"{value / 1e6:,.0f} MB"
-    if figure in ("waiting", "slowdown", "growth", "fill"):
+    if figure in ("waiting", "slowdown", "growth", "fill", "scanned"):
         return f"{value:.1%}"
     if figure == "state_bytes":
         return f"{value / 1e3:,.0f} kB"

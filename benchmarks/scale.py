@@ -1,6 +1,6 @@
 """Simulates 1,024 ranks on 10 TB, by running single ranks of that job over a synthetic catalog.
 
-    python benchmarks/scale.py [--write]
+    python -m benchmarks.scale [--write]
 
 The store is a stand-in for S3 that lists 78,125 objects and answers for each from one real file, after a delay.
 --write puts the table into docs/scale.md.
@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import plait
-from plait.io.remote import RemoteFile
+from plait.io.remote_file import RemoteFile
 from plait.prepare import manifest as manifests
 from plait.prepare.cache import read_cache
 from plait.prepare.folder import Folder

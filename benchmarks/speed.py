@@ -6,7 +6,7 @@ import time
 import numpy as np
 import psutil
 
-from benchmarks.job import LENGTH, ROWS, SEQUENCES, Job
+from benchmarks.job import LENGTH, PICTURES, ROWS, SEQUENCES, SIDE, Job
 
 PASS_SHARE = 0.95  # short of a whole pass, so that a random mix stays inside the first one too
 START_UP_SHARE = 0.2  # a run is drawn out until the wait for its first batch is no more of it than this
@@ -32,6 +32,8 @@ def amount(job, batch, sequences=SEQUENCES):
     """The rows or tokens in a batch, which must be the work that was asked for."""
     if isinstance(batch, int):
         return batch
+    if job.decodes and isinstance(batch, np.ndarray) and batch.shape == (PICTURES, SIDE, SIDE, 3):
+        return PICTURES
     if job.packs and isinstance(batch, np.ndarray) and batch.shape == (sequences, LENGTH):
         # Best-fit batches are segment ids, and padding (0) is not work done.
         return int(np.count_nonzero(batch)) if job.workload == "best-fit" else batch.size

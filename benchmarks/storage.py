@@ -1,4 +1,4 @@
-"""Memory, scanning and remote reading: `python benchmarks/storage.py`. Needs Linux, and s3fs for S3.
+"""Memory, scanning and remote reading: `python -m benchmarks.storage`. Needs Linux, and s3fs for S3.
 
 The text is the standard library's. Each figure comes from a fresh process with an empty cache. The S3 server
 is a small one on loopback, since moto's would be the bottleneck.
@@ -20,6 +20,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import plait
+from benchmarks import photos
+from benchmarks.job import Job
 
 ROW_CHARS, FILE_ROWS, BLOCK_ROWS = 3_000, 16_000, 1_000
 LATENCY = 0.05
@@ -67,7 +69,17 @@ def first_batch(options):
 def steady_speed(options):
     """Rows a second over the middle of a pass."""
     data = plait.read("s3://large/*.parquet", storage_options=options).shuffle()
-    times = [time.perf_counter() for _ in plait.Loader(data, 256)]
+    return rate(plait.Loader(data, 256))
+
+
+def picture_speed(options):
+    """The same for pictures from tar shards."""
+    data = plait.read("s3://pictures/*.tar", storage_options=options).shuffle()
+    return rate(plait.Loader(data.decode_images("jpg", size=224, crop="random"), 256))
+
+
+def rate(loader):
+    times = [time.perf_counter() for _ in loader]
     first, last = len(times) // 5, len(times) * 4 // 5
     return 256 * (last - first) / (times[last] - times[first])
 
@@ -85,8 +97,8 @@ def serve_s3(buckets, latency, ports):
             return "206 Partial Content", memoryview(data)[start : end + 1]
         first = int(parse_qs(url.query).get("continuation-token", [0])[0])
         last = min(first + 1000, count)
-        entry = '<Contents><Key>{}.parquet</Key><ETag>"1"</ETag><Size>{}</Size></Contents>'
-        page = "".join(entry.format(index, len(data)) for index in range(first, last))
+        entry = '<Contents><Key>{}{}</Key><ETag>"1"</ETag><Size>{}</Size></Contents>'
+        page = "".join(entry.format(index, buckets[bucket][1].suffix, len(data)) for index in range(first, last))
         if last < count:
             page += f"<IsTruncated>true</IsTruncated><NextContinuationToken>{last}</NextContinuationToken>"
         return "200 OK", f"<ListBucketResult>{page}</ListBucketResult>".encode()
@@ -120,6 +132,7 @@ def fresh(function, *arguments):
 def on_s3(function, folder, latency):
     ports = SPAWN.Queue()
     buckets = {"many": (4_000, folder / "small.parquet"), "large": (40, folder / "a.parquet")}
+    buckets["pictures"] = 16, Path(Job("images-tar").files("photos")[0])
     server = SPAWN.Process(target=serve_s3, args=(buckets, latency, ports), daemon=True)
     server.start()
     try:
@@ -138,6 +151,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_corpus(folder)
+        photos.ensure()
         show("measure", "result", "target")
         for kind in "arrow", "parquet", "jsonl":
             small, large = (fresh(peak_memory, folder / f"a.{kind}", copies) for copies in (8, 80))
@@ -152,12 +166,13 @@ def main():
             f"{on_s3(first_batch, folder, LATENCY):.1f} s",
             "15 s at most",
         )
-        near, far = (on_s3(steady_speed, folder, latency) for latency in (0, LATENCY))
-        show(
-            "steady reading at 50 ms, against no latency",
-            f"{far / near:.0%} ({far:,.0f} of {near:,.0f} rows/s)",
-            "70% or more",
-        )
+        for what, function, target in ("reading", steady_speed, 70), ("decoding from tar", picture_speed, 80):
+            near, far = (on_s3(function, folder, latency) for latency in (0, LATENCY))
+            show(
+                f"steady {what} at 50 ms, against none",
+                f"{far / near:.0%} ({far:,.0f} of {near:,.0f} rows/s)",
+                f"{target}% or more",
+            )
 
 
 if __name__ == "__main__":

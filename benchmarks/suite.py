@@ -73,6 +73,15 @@ MAP_SETTINGS = ({"workers": 2}, {"workers": 2, "batched": True}, {"batched": Tru
 CHAT_MAP = Run("datasets.map", "chats", {"loader": "with_datasets"}, PEER, "peers", MAP_SETTINGS)
 FANCY = speed("memmap, one index a batch", "memmap:indexed", BY_HAND)
 STACKED = speed("memmap, a slice a row", "memmap:stacked", BY_HAND)
+DECODING = speed(PLAIT, "pictures:plait_decoding"), speed(CEILING, "pictures:ceiling", CEILING)
+PILLOW = speed("DataLoader, Pillow", "pictures:data_loader", PEER, "peers", each("workers", 2, 3))
+PILLOW_MAP = speed("plait, Pillow in map", "pictures:plait_with_pillow")
+WEBDATASET = speed("webdataset", "pictures:webdataset", PEER, "peers", each("workers", 2, 3))
+IMAGE_COLUMN = speed("datasets, memory-mapped", "pictures:datasets", PEER, "peers", each("workers", 2, 3))
+SPDL = speed("SPDL, Pillow", "pictures:spdl", PEER, "peers", each("threads", 2, 3))
+SPDL_TUNED = speed(
+    "SPDL, simplejpeg by hand", "pictures:spdl", BY_HAND, "peers", SPDL.settings, decoder="with_simplejpeg"
+)
 STEERING = {"every ten steps": 10, "never": None}
 
 
@@ -92,6 +101,21 @@ def race(name, title, unit, others, times=None, share=None, **options):
     return Benchmark(name, title, having([OURS, LIMIT, *others], **{"workload": name, **options}), targets, unit)
 
 
+def pictures(form, title, others):
+    runs = [*DECODING, PILLOW, *others]
+    targets = [
+        Target("speed against a DataLoader", "speed", against=PILLOW.label, at_least=1.7),
+        Target("speed against the best peer", "speed", against=tuple(run.label for run in runs if run.role == PEER)),
+        Target("speed against decoding alone", "speed", against=CEILING, at_least=0.85),
+        Target("memory against a DataLoader", "memory", against=PILLOW.label, at_most=1.5),
+    ]
+    if PILLOW_MAP in others:
+        targets.append(Target("speed with the same function", "speed", PILLOW_MAP.label, PILLOW.label, at_least=1))
+    return Benchmark(
+        f"images-{form}", title, having(runs, workload=f"images-{form}", seconds=5), targets, "rows", PHOTOS
+    )
+
+
 def first_batch(label, **options):
     return Run(label, "first_batch", options)
 
@@ -102,6 +126,8 @@ def importing(label, modules, *role_and_environment):
 
 WORKLOADS = ("arrow", "parquet", "jsonl", "small", "packed", "online")
 BESIDE_TRAINING = ("parquet", "jsonl", "online")
+PHOTOS = [Run("writing photographs", "photos:ensure", {})]
+FORMS = ("tar", "folder", "parquet")
 STARTS = [first_batch(workload, workload=workload) for workload in WORKLOADS]
 IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyarrow", CEILING)]
 
@@ -140,6 +166,9 @@ RACES = [
         tokenizers="0.23",
         seconds=10,
     ),
+    pictures("tar", "Pictures, tar shards", [WEBDATASET]),
+    pictures("folder", "Pictures, a folder", [PILLOW_MAP, SPDL, SPDL_TUNED]),
+    pictures("parquet", "Pictures, Parquet", [IMAGE_COLUMN]),
 ]
 
 BENCHMARKS = [
@@ -177,6 +206,17 @@ BENCHMARKS = [
         "One rank of 8, indexed",
         [Run(name, "indexing:share", {"endless": name == "endless"}) for name in ("finite", "endless")],
         [Target("text tokenized, over its share", "ratio", ("finite", "endless"), at_most=1.3)],
+        once=True,
+    ),
+    Benchmark(
+        "images-share",
+        "Pictures, one rank of 8",
+        [Run(form, "photos:shares", {"workload": f"images-{form}"}) for form in FORMS],
+        [
+            Target("bytes read, over its share", "ratio", FORMS, at_most=1.3),
+            Target("bytes read by a scan", "scanned", "tar", at_most=0.05),
+        ],
+        before=PHOTOS,
         once=True,
     ),
     *(
@@ -333,6 +373,7 @@ BENCHMARKS = [
     ),
 ]
 
-# What --against measures: all that has a speed or a time, and one workload that no peer is given.
+# What --against measures: the workloads that every release can run, and one that no peer is given.
 WIDE = Benchmark("jsonl-wide", "Rows, wide JSONL", having([OURS], workload="jsonl-wide", seconds=2.5), [], "rows")
-COMPARED = [*(benchmark for benchmark in BENCHMARKS if benchmark.name not in ("leaks", "share")), WIDE]
+LEFT_OUT = ("indexed", "indexing", "windows", "billions", "share", "steering", "changes", "images", "leaks")
+COMPARED = [*(benchmark for benchmark in BENCHMARKS if not benchmark.name.startswith(LEFT_OUT)), WIDE]

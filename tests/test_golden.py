@@ -198,6 +198,14 @@ PIPELINES = {
     "tar shards, large members": lambda: media("large.tar.xz", "__key__", 2).repeat(),
     "image folder": lambda: media("classes", "image", 16).map(lambda row: {"path": row["image"]["path"]}).repeat(),
     "image folder, metadata": lambda: media("described", "n", 16).repeat(),
+    "carry": lambda: (
+        documents(LENGTHS)
+        .shuffle()
+        .repeat()
+        .pack(12, method="best_fit", overflow="drop", carry="id")
+        .select_columns("id")
+    ),
+    "window in bytes": lambda: media("s-{0..1}.tar.xz", "__key__", "2MB"),
     "excluded": lambda: without_some(5000).shuffle(window=300).repeat(),
     "excluded, finite": lambda: without_some(60).shuffle(),
     "excluded, indexed pack": lambda: summed(tokens_without_some().index().shuffle().repeat().pack(6)),

@@ -27,7 +27,7 @@ from plait.steps.mix.mixing import MixOptions
 from plait.steps.mix.weights import phases_of, unit_of
 from plait.steps.pack import Pack, mix_labels
 from plait.steps.pack.packer import Packer
-from plait.steps.read import Read
+from plait.steps.read import DEFAULT_WINDOW, Read
 from plait.steps.rename_columns import Rename
 from plait.steps.repeat import Repeat
 from plait.steps.select_columns import Select
@@ -54,9 +54,13 @@ class Dataset:
             )
         self._step, _ = step, step.traits  # worked out now, a step at a time
 
-    def shuffle(self, *, window: int | None = 65_536) -> Dataset:
-        """Shuffles each source anew on every pass, pooling `window` of its rows at a time (None: all)."""
-        return Dataset(self._step.shuffled(None if window is None else whole_number("window", window)))
+    def shuffle(self, *, window: int | str | None = DEFAULT_WINDOW) -> Dataset:
+        """Shuffles each source anew on every pass.
+
+        It pools `window` at a time, over the whole job: a number of rows, a size such as "2GB", or None for all.
+        """
+        is_size = isinstance(window, str) and window.strip().lower().endswith("b")
+        return Dataset(self._step.shuffled(window if window is None or is_size else whole_number("window", window)))
 
     def shuffle_buffer(self, size: int) -> Dataset:
         """Permutes `size` rows at a time, counted over all lanes. For packed rows and iterables."""
@@ -210,11 +214,13 @@ class Dataset:
         pad_id: int | None = None,
         overflow: str = "split",
         labels: str | None = None,
+        carry: Sequence[str] = (),
     ) -> Dataset:
         """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns.
 
         `labels="next"` adds `labels`: the token that follows each one. A mix's label among the `columns` gives each
-        token the number of its source.
+        token the number of its source. With `method="best_fit"`, each column in `carry` gives a row the joined lists of
+        its documents, such as their pictures.
         """
         lengths, names = scheduled_numbers("length", length), column_names("columns", columns)
         packer = Packer(
@@ -225,6 +231,7 @@ class Dataset:
             one_of("overflow", overflow, ("split", "truncate", "drop")),
             labels is not None and bool(one_of("labels", labels, ["next"])),
             mix_labels(self._step, names),
+            () if isinstance(carry, list | tuple) and not carry else column_names("carry", carry),
         )
         method = one_of("method", method, ("concat", "best_fit"))
         return Dataset(Pack(self._step, method, packer, lengths if len(lengths.values) > 1 else None))
@@ -420,9 +427,8 @@ def mix(
         raise wrong("by", 'by="tokens" needs weights: how many tokens a source has is not known in advance.')
     steps = {name: sources[name]._step for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
-    mixed = Mix(
-        steps, phases_of(weights, steps, by, temperature, budget, max_passes), rules, name_column, unit_of(weights)
-    )
+    phases = phases_of(weights, steps, by, temperature, budget, max_passes)
+    mixed = Mix(steps, phases, rules, name_column, unit_of(weights), (budget, max_passes))
     return Dataset(advised(mixed, weights, temperature))
 
 

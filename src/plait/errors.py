@@ -6,8 +6,10 @@ import difflib
 import importlib
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -103,6 +105,14 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
         if not isinstance(value, bool) and operator.index(value) >= minimum:
             return operator.index(value)
     raise wrong(name, f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+
+
+def byte_count(name: str, text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", text.strip().lower())
+    if not match:
+        raise wrong(name, f"{name} must be a size such as 500MB or 2TiB, not {text!r}.")
+    number, prefix, binary = match.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
 
 
 def is_number(value: Any) -> bool:

@@ -109,3 +109,15 @@ def test_a_warning_that_is_raised_as_an_error_loses_no_batch():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert served == list(plait.Loader(data, 4, steps=30, format="python"))
+
+
+def test_rows_excluded_from_an_indexed_pack_under_way_get_a_warning_whose_advice_works():
+    def loader(excluded):
+        return plait.Loader(lognormal(400).exclude(rows=excluded).index().shuffle().repeat().pack(64), 8, steps=200)
+
+    first, later = loader({}), loader({"from_rows": range(100)})
+    first.seek(2)
+    later.load_state_dict(first.state_dict())
+    with pytest.warns(EarlyRepeatWarning, match="the same exclude.. from the start"):
+        list(later)
+    assert len(list(loader({"from_rows": range(100)}))) == 200

@@ -243,3 +243,20 @@ def test_a_mix_s_label_gives_each_packed_token_its_source(method):
     batches = check(data.pack(7, method=method, columns=["from", "input_ids"], pad_id=0), 4, count=9, worlds=(3,))
     pairs = zip(*(np.ravel(column(batches, name)).tolist() for name in ("input_ids", "from")), strict=True)
     assert {("m" if token > 500_000 else "z", number) for token, number in pairs if token} == {("m", 0), ("z", 1)}
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [("tokens", "takes a dict"), ({"a": 1e308, "b": 1e308}, "scale them down"), ({"a": np.array(1), "b": 1}, "float")],
+)
+def test_weights_that_cannot_be_set_say_why(weights, message):
+    with pytest.raises(ConfigError, match=message):
+        one(mixed()).set_weights(weights)
+
+
+def test_no_schedule_is_advised_where_it_would_be_refused():
+    state = saved([one(packed(16, method="best_fit"), steps=2)])
+    with pytest.raises(StateError, match=r"must keep its length.*can shrink only"):
+        one(packed(8, method="best_fit")).load_state_dict(state)
+    with pytest.raises(ConfigError, match=r"2\*\*31"):
+        packed(2**70)

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from checker import check, documents
+from checker import check, documents, run
 
 import plait
 
@@ -119,3 +119,19 @@ def test_a_part_of_a_split_is_told_to_take_an_index():
         with pytest.raises(TypeError, match=r"index\(\) or cache"):
             len(unsized)
     assert len(plait.mix({"a": part.index()}, "tokens")) == 9
+
+
+def test_excluded_tokens_do_not_count_towards_a_pass():
+    web = documents(LENGTHS["web"]).exclude(rows={"from_rows": range(120)}).index().shuffle().repeat().pack(10)
+    data = plait.mix(sources() | {"web": web}, {"web": 9, "code": 1, "books": 0}, budget=10_000, max_passes=3)
+    assert used(data, 1, "asked_share")["web"] == pytest.approx(3 * 2000 / 10_000)
+
+
+def test_weights_that_are_set_later_keep_to_the_limit_as_on_a_resume():
+    limits, weights = {"budget": 10_000, "max_passes": 4}, {"web": 3, "code": 1, "books": 4}
+    live, again = (plait.Loader(plait.mix(sources(), each, **limits), 10, lanes=2) for each in ("tokens", weights))
+    live.seek(3)
+    again.load_state_dict(live.state_dict())
+    live.set_weights(weights)
+    assert run([live], 5) == run([again], 5)
+    assert live.stats()["sources"]["books"]["asked_share"] == pytest.approx(0.2)

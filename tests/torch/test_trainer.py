@@ -63,6 +63,18 @@ def test_a_batch_size_on_a_schedule_is_followed_through_a_resume(tmp_path):
     assert list(map(len, seen)) == [6, 6, 12, 12] and train(loader(), tmp_path, 3, max_steps=4) == seen[3:]
 
 
+def test_epochs_of_unequal_length_need_max_steps(tmp_path):
+    ramp = plait.Loader(numbered(60), plait.Schedule({0: 6, 2: 12}), format="torch")
+    skipping = plait.Loader(numbered(60), 6, format="torch")
+    skipping.skip(3)
+    for loader in ramp, skipping:
+        with pytest.raises(plait.ConfigError, match="Set max_steps"):
+            train(loader, tmp_path, num_train_epochs=2)
+        assert len(train(loader, tmp_path, max_steps=12)) == 12
+    with pytest.raises(plait.ConfigError, match="no batch in this epoch"):
+        train(plait.Loader(numbered(3), 6, last="drop", format="torch"), tmp_path, max_steps=1)
+
+
 def test_epochs_end_with_the_data_even_within_an_accumulation(tmp_path):
     options = {"num_train_epochs": 3, "gradient_accumulation_steps": 3}
     assert train(loader_of("sized"), tmp_path, **options, **EVERY_STEP) == expected("sized", 12)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 from plait.errors import ConfigError, is_number, one_of, whole_number, wrong
@@ -63,7 +65,10 @@ def checked_weights(weights: Any) -> dict[str, float]:
         if isinstance(name, int) and isinstance(weight, Mapping):
             raise ConfigError("Weights that change by step go in plait.Schedule({step: weights}).")
         if not is_number(weight) or weight < 0:
-            raise wrong(name, f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.")
+            hint = " Call float() on it." * (getattr(weight, "ndim", None) == 0 and not isinstance(weight, Real))
+            raise wrong(name, f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.{hint}")
+    if sum(map(float, weights.values())) == math.inf:
+        raise ConfigError("These weights are too large to add up. Only their ratios count, so scale them down.")
     if not any(weights.values()):
         raise ConfigError(f"At least one weight must be above 0, but they are {dict(weights)}.")
     return {name: float(weight) for name, weight in weights.items()}

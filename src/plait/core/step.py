@@ -78,7 +78,7 @@ class Step(ABC):
     def bind(self, context: Context) -> Bound:
         """Makes the step ready to give one epoch's rows. It reads nothing and starts nothing."""
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
         """The same pipeline with its sources shuffled. A step that allows this passes the call to its input."""
         raise ConfigError(f"shuffle cannot come after {self.explain()}. Use shuffle_buffer(size) here.")
 
@@ -201,7 +201,7 @@ class RowWise(Transform):
     def bind(self, context: Context) -> Bound:
         return self.upstream.bind(context).then(self.change(context))
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
     def sliced(self, start: int, stop: int | None) -> Step:

@@ -19,7 +19,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 import xxhash
 
-from plait.errors import ConfigError, PlaitError
+from plait.errors import PlaitError, byte_count
 from plait.io.atomic import atomic_write, discard
 
 T = TypeVar("T")
@@ -51,12 +51,7 @@ def folder() -> Path:
 def limit() -> int:
     """In bytes: PLAIT_CACHE_LIMIT, else half of what the disk would have free with an empty cache."""
     if chosen := os.environ.get("PLAIT_CACHE_LIMIT"):
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", chosen.strip().lower())
-        if not match:
-            raise ConfigError(f"PLAIT_CACHE_LIMIT must be a size such as 500MB or 2TiB, not {chosen!r}.")
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix) + 1 if prefix else 0
-        return int(float(number) * (1024 if binary else 1000) ** power)
+        return byte_count("PLAIT_CACHE_LIMIT", chosen)
     nearest = next(path for path in (folder().absolute(), *folder().absolute().parents) if path.exists())
     return (shutil.disk_usage(nearest).free + sum(entry.size for entry in contents())) // 2
 

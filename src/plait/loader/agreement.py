@@ -7,9 +7,12 @@ from typing import NoReturn
 
 from plait.core import Entries, SourcePath, Step, from_step, name_of
 from plait.core.schedule import written
-from plait.errors import StateError
+from plait.errors import ConfigError, StateError
 from plait.loader.history import Chain, History
+from plait.sources.tokens import TokenSource
 from plait.steps.group_by_length import GroupByLength
+from plait.steps.pack import Pack
+from plait.steps.read import Read
 from plait.steps.shuffle_buffer import BufferedShuffle
 
 Lengths = list[tuple[int, int]]
@@ -23,6 +26,7 @@ def check_agreement(pipeline: Step, saved: History, ours: History, step: int) ->
             raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
     old, new = ({chain.path: chain for chain in history.chains} for history in (saved, ours))
     _check_names(old, new)
+    firsts = {path: steps[0] for path, steps in pipeline.walk()}
     for path, chain in new.items():
         before = old.get(path, chain)
         if before.steps != chain.steps:
@@ -32,30 +36,39 @@ def check_agreement(pipeline: Step, saved: History, ours: History, step: int) ->
             )
             if step and pipeline.traits.lengths and _PACK.sub("", before.steps) == _PACK.sub("", chain.steps):
                 served = saved.lengths or [(0, int(_PACK.findall(before.steps)[0]))]
-                _refuse_lengths(message, _in_steps(saved, served), ours.lengths or pipeline.traits.lengths.values, step)
+                planned = ours.lengths or pipeline.traits.lengths.values
+                _refuse_lengths(pipeline, message, _in_steps(saved, served), planned, step)
             raise StateError(message)
-        if before.data != chain.data:
-            raise StateError(
-                f"The data of {_called(chain)} has changed since this state was saved ({before.data} then; "
-                f"{chain.data} now). Restore the files. To drop some, keep them in place and name them in "
-                "exclude(files=); to add some, make them a source of their own."
-            )
-        if back := before.all_excluded() - chain.all_excluded():
-            raise StateError(
-                f"This state has excluded rows of {_called(chain)} that this pipeline has not: {len(back):,}, from row "
-                f"{back.first():,} of the source on. A run cannot take rows back, so put that exclude() back. "
-                "`plait state` lists the rows."
-            )
+        if isinstance(read := firsts[path], Read):
+            _check_data(read, before, chain)
 
 
-def check_lengths(history: History, served: Lengths, planned: Lengths, step: int) -> None:
+def _check_data(read: Read, before: Chain, chain: Chain) -> None:
+    if before.data != chain.data:
+        windows = " The length of read_tokens is part of the data; only that of pack can follow a Schedule."
+        raise StateError(
+            f"The data of {_called(chain)} has changed since this state was saved ({before.data} then; "
+            f"{chain.data} now). Restore the files. To drop some, keep them in place and name them in "
+            "exclude(files=), after any cache(); to add some, make them a source of their own."
+            + windows
+            * (isinstance(read.source, TokenSource) and bool(read.traits.lengths))
+        )
+    if back := before.all_excluded() - chain.all_excluded():
+        (place,) = read.source.places([back.first()])
+        raise StateError(
+            f"This state has excluded rows of {_called(chain)} that this pipeline has not: {len(back):,}, of which the "
+            f"first is row {place.row} of {place.file}. A run cannot take rows back, so put that exclude() back."
+        )
+
+
+def check_lengths(pipeline: Step, history: History, served: Lengths, planned: Lengths, step: int) -> None:
     """`served` counts ticks, and `planned` steps."""
     served = _in_steps(history, served)
     for at in sorted({at for at, _ in served + planned if at < step}):
         then, now = (from_step(each, at)[0][1] for each in (served, planned))
         if then != now:
             message = f"At step {at:,} this run had rows of length {then:,}, where this pipeline has {now:,}."
-            _refuse_lengths(message, served, planned, step)
+            _refuse_lengths(pipeline, message, served, planned, step)
 
 
 def check_retired(pipeline: Step, saved: History, tick: int) -> None:
@@ -76,9 +89,15 @@ def _in_steps(history: History, lengths: Lengths) -> Lengths:
     return list({history.step_at(tick): length for tick, length in lengths}.items())
 
 
-def _refuse_lengths(message: str, served: Lengths, planned: Lengths, step: int) -> NoReturn:
+def _refuse_lengths(pipeline: Step, message: str, served: Lengths, planned: Lengths, step: int) -> NoReturn:
     past, future = [phase for phase in served if phase[0] < step], from_step(planned, step)
-    schedule = written(Entries("steps", past + future[past[-1][1] == future[0][1] :]))
+    lengths = past + future[past[-1][1] == future[0][1] :]
+    for pack in (each for _, steps in pipeline.walk() for each in steps if isinstance(each, Pack)):
+        try:
+            pack.check_schedule([length for _, length in lengths])
+        except ConfigError as error:
+            raise StateError(f"{message}\nThis run must keep its length. For a new run: {error}") from None
+    schedule = written(Entries("steps", lengths))
     raise StateError(f"{message}\nTo change the length from step {step:,} on, give pack the length plait.{schedule}.")
 
 

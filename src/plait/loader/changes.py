@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from plait.core import Entries, Field, SourcePath, Step, from_step
 from plait.core.iterate import positions_in
-from plait.core.schedule import NO_TOKEN_COUNT
+from plait.core.schedule import NO_TOKEN_COUNT, Schedule
 from plait.errors import ConfigError
 from plait.loader.agreement import check_agreement, check_lengths, check_retired
 from plait.loader.history import Chain, History, as_text
@@ -21,7 +21,7 @@ from plait.runtime.runtime import Runtime
 from plait.sources.row_set import RowSet
 from plait.steps.mix import Mix
 from plait.steps.mix.mixing import runs_forever
-from plait.steps.mix.weights import given_phases, unit_of
+from plait.steps.mix.weights import phases_of, unit_of
 from plait.steps.read import Read
 
 T = TypeVar("T")
@@ -73,7 +73,9 @@ def with_weights(pipeline: Step, history: History, weights: Any, moment: Moment)
     mix = pipeline.chain()[0]
     if not isinstance(mix, Mix):
         raise ConfigError("set_weights needs a mix, and this pipeline has one source.")
-    plan = Entries(unit_of(weights), given_phases(weights, mix.sources))
+    if not isinstance(weights, Mapping | Schedule):
+        raise ConfigError(f"set_weights takes a dict of name: weight, or a Schedule of them, not {weights!r}.")
+    plan = Entries(unit_of(weights), phases_of(weights, mix.sources, mix.options.by, None, *mix.limits))
     endless = [source.traits.endless for source in mix.sources.values()]
     if mix.traits.endless and not runs_forever([tuple(each.values()) for _, each in plan.values], endless, mix.options):
         raise ConfigError(
@@ -158,7 +160,7 @@ def _planned(
 
     if lengths and (history.lengths or pipeline.traits.resized):
         served = history.lengths or lengths.values[:1]
-        check_lengths(history, served, steps[LENGTHS], step)
+        check_lengths(pipeline, history, served, steps[LENGTHS], step)
         phases = joined(LENGTHS, served)
         history = replace(history, lengths=phases if len(phases) > 1 else [])
     chains = [

@@ -16,6 +16,15 @@ from plait.steps.read import Read
 
 # A rank cannot see other ranks' lanes. With this many documents in each, their tokens differ by about 1%.
 _ENOUGH_DOCUMENTS = 10_000
+_BY_DOCUMENTS = (
+    "Its {:,} documents are dealt evenly to {:,} lanes, which spend equal tokens, so some documents are repeated "
+    "early, before others have been seen. See fastest_lane_passes in stats(). In a new run, index() before shuffle, "
+    'repeat and pack(method="concat") removes this; mix after packing. So does a cache() of the packed rows.'
+)
+_AFTER_EXCLUDING = (
+    "Rows were excluded after its tokens had been dealt to the lanes, so the lanes that lose most of them end each "
+    "pass early. See fastest_lane_passes in stats(). In a new run, the same exclude() from the start removes this."
+)
 
 
 class EarlyRepeat(NamedTuple):
@@ -29,12 +38,12 @@ class DriftWatch:
     """Goes by the passes in the rows' origins. Cursors would not do: they can lead or lag the rows served."""
 
     def __init__(self, epoch: Epoch, warned: Set[SourcePath]) -> None:
-        self._lanes = lanes = epoch.context.lanes
-        sizes = dict(_spent_by_tokens(epoch.pipeline, (), False)) if lanes > 1 else {}
+        lanes = epoch.context.lanes
+        causes = dict(_spent_by_tokens(epoch.pipeline, (), False, lanes)) if lanes > 1 else {}
         self._watched = {
-            number: (path, sizes[path])
+            number: (path, causes[path])
             for number, (path, _) in enumerate(epoch.context.sources)
-            if path in sizes and path not in warned and sizes[path] < _ENOUGH_DOCUMENTS * lanes
+            if path in causes and path not in warned
         }
 
     def check(self, chunk: ChunkMetadata) -> dict[int, list[EarlyRepeat]]:
@@ -47,28 +56,25 @@ class DriftWatch:
         indices = edges.searchsorted(again[firsts], "right") - 1
         for number, index in zip(numbers.tolist(), indices.tolist(), strict=True):
             if number in self._watched:
-                path, size = self._watched.pop(number)
+                path, cause = self._watched.pop(number)
                 step = chunk.epoch.history.step_at(chunk.first_tick + index)
-                message = (
-                    f"By step {step:,}, a lane has begun another pass over {name_of(path)!r}. Its "
-                    f"{size:,} documents are dealt evenly to {self._lanes:,} lanes, which spend equal tokens, so some "
-                    "documents are repeated early, before others have been seen. See fastest_lane_passes in stats(). "
-                    'In a new run, index() before shuffle, repeat and pack(method="concat") removes this; mix after '
-                    "packing. So does a cache() of the packed rows."
-                )
+                message = f"By step {step:,}, a lane has begun another pass over {name_of(path)!r}. {cause}"
                 due.setdefault(index, []).append(EarlyRepeat(path, message))
         return due
 
 
-def _spent_by_tokens(step: Step, path: SourcePath, by_tokens: bool) -> Iterator[tuple[SourcePath, int]]:
-    """The sources whose lanes spend equal tokens, with their sizes. `by_tokens` says that a later step does so."""
+def _spent_by_tokens(step: Step, path: SourcePath, by_tokens: bool, lanes: int) -> Iterator[tuple[SourcePath, str]]:
+    """The sources whose lanes drift, each with the cause. `by_tokens` says that a later step spends equal tokens."""
     for each in reversed(step.chain()):
         if isinstance(each, Mix):
             for name, source in each.sources.items():
-                yield from _spent_by_tokens(source, (*path, name), by_tokens or each.options.by == "tokens")
-        elif (each.traits.packed and each.traits.indexed) or (isinstance(each, Pack) and each.by_index):
+                yield from _spent_by_tokens(source, (*path, name), by_tokens or each.options.by == "tokens", lanes)
+        elif each.traits.packed and each.traits.indexed:
             return  # its rows are equally long, and are dealt evenly
+        elif isinstance(each, Pack) and each.by_index:
+            yield path, _AFTER_EXCLUDING
+            return
         elif isinstance(each, Pack):
             by_tokens = True
-        elif isinstance(each, Read) and by_tokens:
-            yield path, each.stop - each.start
+        elif isinstance(each, Read) and by_tokens and each.stop - each.start < _ENOUGH_DOCUMENTS * lanes:
+            yield path, _BY_DOCUMENTS.format(each.stop - each.start, lanes)

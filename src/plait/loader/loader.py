@@ -34,6 +34,7 @@ from plait.loader.ranks import Rank, advise_lanes, check_saved_lanes, choose_lan
 from plait.loader.stages import Stages
 from plait.loader.state import read_state
 from plait.loader.stats import Served, report
+from plait.loader.windows import advise_windows
 from plait.runtime.runtime import Runtime
 
 _END = object()  # in place of a batch
@@ -109,6 +110,7 @@ class Loader:
         check_epoch(epoch, self._stop)
         self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
         advise_lanes(pipeline, math.gcd(*self._batch_sizes), lanes, ours.world_size)
+        advise_windows(epoch)
 
     @property
     def step(self) -> int:

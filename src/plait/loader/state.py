@@ -69,8 +69,8 @@ class StateWriter:
         for index in self._mixes:
             phases = chains[index]["weights"]
             chains[index]["weights"] = [[at, each if type(each) is str else each.copy()] for at, each in phases]
-        for index, name in self._other_lists:
-            owner = history if index is None else chains[index]
+        for chain, name in self._other_lists:
+            owner = history if chain is None else chains[chain]
             owner[name] = _copied(owner[name])
         return history
 

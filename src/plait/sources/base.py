@@ -59,6 +59,8 @@ class Source(ABC):
     block_tokens: npt.NDArray[np.int64] | None = None
     in_memory = False  # `decode` only points at rows that are in memory anyway
     remote = False  # `decode` mostly waits for a network
+    by_reference = False  # a block only says where its rows lie, and each is read when it is served
+    row_bytes = 0  # on average, in the files and with all columns. A window that is a size makes it part of the order.
 
     def prepare_load(self, block: int) -> bool:
         """Says that a block will be wanted soon. True if loading it will then be so quick that it needs no thread."""

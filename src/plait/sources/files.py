@@ -144,6 +144,7 @@ class FileSource(Source):
         self._first_block: Ints = np.concatenate([[0], np.cumsum(parts)])  # of each unit
         self._zero_copy, self._sliced = np.repeat(zero_copy, parts), np.repeat(parts > 1, parts)  # by block
         self.block_rows = slices.sizes(rows, parts)
+        self.row_bytes = -(-int(lengths.sum()) // max(1, int(rows.sum())))
 
         needed = int(lengths[unpacked | ((parts > 1) & ~zero_copy)].sum())
         if needed and needed > (limit := disk_cache.limit()):

@@ -44,6 +44,8 @@ class Contents:
 
 
 class FolderSource(Source):
+    by_reference = True
+
     def __init__(self, name: str, contents: Contents, options: ScanOptions, storage_options: Mapping[str, Any]) -> None:
         self.name, self._options, self._storage_options = name, options, storage_options
         self._contents, self._metadata, self._late = contents, contents.metadata, True
@@ -56,7 +58,7 @@ class FolderSource(Source):
         self.block_rows = np.diff(np.append(np.arange(0, len(table), _BLOCK_ROWS), len(table)))
         self.file_count, self.remote = len(files), any(file.remote for file in files)
         self.skipped = self._metadata.skipped if self._metadata else 0
-        self.row_bytes: int = (sum(file.size for file in files) + table.nbytes) // max(1, len(table))
+        self.row_bytes = -(-sum(file.size for file in files) // max(1, len(table)))
 
         digest = xxhash.xxh3_64(f"{options.format} {self._metadata.fingerprint if self._metadata else ''};".encode())
         for path, file in zip(contents.paths, files, strict=True):

@@ -20,7 +20,7 @@ from plait.order.grouping import offsets_of
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
 from plait.sources.base import Place
 from plait.sources.catalog import Scan
-from plait.sources.files import LENGTH, FileSource
+from plait.sources.files import FileSource
 
 _RECORD = msgspec.msgpack.Decoder(tuple[int, tar.Sample])  # the shard's number, and the sample
 
@@ -40,11 +40,11 @@ class SamplePlace(Place):
 
 
 class ShardSource(FileSource):
+    by_reference = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._late_format = BUILT_IN["tar"]
-        stored = sum(int(scan.layout.table()[:, LENGTH].sum()) for scan in self._scans)
-        self.row_bytes = stored // int(self.block_rows.sum())
         for file, scan in zip(self._files, self._scans, strict=True):
             if key := scan.layout.details.get("scattered"):
                 warnings.warn(

@@ -53,6 +53,8 @@ class TokenSource(Source):
                 self.block_rows[last] = blocks.rows - (last - first) * blocks.block_rows
                 digest.update(f"tokens {content};".encode())
         self.block_tokens, self.fingerprint = tokens, digest.hexdigest()
+        width = schema.field("input_ids").type.value_type.byte_width
+        self.row_bytes = -(-int(tokens.sum()) * width // max(1, int(self._first_row[-1])))
         self.losses = {"dropped_tokens": dropped} if dropped else {}
 
     def _locate(self, block: int) -> tuple[TokenFile, int]:

@@ -31,7 +31,7 @@ class GroupByLength(Transform):
     def describe(self) -> str:
         return f"group_by_length({self.name}, batches={self.batches})"
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
     def bind(self, context: Context) -> Streaming:

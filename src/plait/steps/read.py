@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from plait.core import Context, Entries, Gaps, Indexed, Step, Traits
+from plait.errors import byte_count
+from plait.order.hashing import Ints
 from plait.sources.base import Source
 from plait.sources.extent import Extent
 from plait.sources.index import RowIndex
 from plait.sources.row_set import NOTHING, RowSet
 from plait.steps.fetcher import Fetcher, RowFetcher
+
+DEFAULT_WINDOW = 65_536  # rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +59,20 @@ class Read(Step):
         """The tokens in a pass, where they are known. With an index, they are those of the rows at its step."""
         return None if self.extent.tokens is None else int(self.extent.tokens.sum())
 
+    def without_excluded(self, tokens: Ints, kept: Callable[[Ints], Ints] = np.asarray) -> Ints:
+        """Each block's `tokens`, less those of excluded rows. `kept` says how many of a row's tokens count."""
+        if not self.excluded:
+            return tokens
+        extent = self.extent
+        edges = extent.starts[extent.blocks.start : extent.blocks.stop + 1]
+        excluded = self.excluded.count_in(edges[:-1], edges[1:])
+        tokens = np.where(excluded < np.diff(edges), tokens, 0)
+        for index in np.flatnonzero((excluded > 0) & (tokens > 0)).tolist():
+            block = extent.blocks[index]
+            rows = extent.rows(block, extent.index and extent.index.load(block))
+            tokens[index] = kept(extent.lengths(block))[~self.excluded.holds(rows)].sum()
+        return tokens
+
     def data(self) -> str:
         """What a saved state knows of the rows."""
         return f"{self._size()}, {self.source.fingerprint}" + (
@@ -80,7 +100,10 @@ class Read(Step):
     def losses(self) -> Mapping[str, int]:
         return {**self.source.losses, "bad_records": self.source.skipped}
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
+        if isinstance(window, str):  # a size. Rows that are in memory anyway are all pooled.
+            size, row_bytes = byte_count("window", window), self.source.row_bytes
+            window = max(1, size // row_bytes) if row_bytes else None
         return self if self.shuffle else replace(self, shuffle=True, window=window)
 
     def sliced(self, start: int, stop: int | None) -> Step:

@@ -54,7 +54,7 @@ class Repeat(Transform):
     def describe(self) -> str:
         return f"repeat({'' if self.times is None else self.times})"
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:

@@ -16,12 +16,15 @@ class Settings(NamedTuple):
     last: str | None
     steps: int | None
     endless: bool
+    equal_epochs: bool  # whether `len` holds for later epochs too
 
 
 def settings_of(loader: Loader) -> Settings:
     epoch = loader._position.epoch
     endless = epoch.pipeline.traits.endless and loader._stop is None
-    return Settings(epoch.rank.rank, epoch.rank.world_size, loader._batch_sizes[0], epoch.last, loader._stop, endless)
+    ours, sizes = epoch.rank, loader._batch_sizes
+    equal = epoch.pipeline.traits.endless or not (len(sizes) > 1 or epoch.history.skips)
+    return Settings(ours.rank, ours.world_size, sizes[0], epoch.last, loader._stop, endless, equal)
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:

@@ -106,6 +106,11 @@ class Trainer(_Base):  # type: ignore[misc]
             return super().get_train_dataloader()
         self._check(loader, "train", args.train_batch_size, "drop")
         stop = settings_of(loader).steps
+        if args.max_steps <= 0 and not settings_of(loader).equal_epochs:
+            raise ConfigError(
+                "The Trainer takes every epoch to be as long as the first, which a Schedule of batch sizes or "
+                "skipped batches make untrue. Set max_steps in place of num_train_epochs."
+            )
         if stop is not None:
             by_steps = args.max_steps * args.gradient_accumulation_steps
             wanted = by_steps if args.max_steps > 0 else args.num_train_epochs * len(loader)
@@ -318,7 +323,9 @@ class _TrainingBatches:
         self._loader, self._inputs = loader, inputs
 
     def __len__(self) -> int:
-        return len(self._loader)
+        if not (batches := len(self._loader)):
+            raise ConfigError("The loader has no batch in this epoch. Check its data, its batch size and any skip().")
+        return batches
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         step = None

@@ -76,7 +76,7 @@ class Filter(Transform):
     def explain(self) -> str:
         return f"filter({function_name(self.test) if callable(self.test) else self.test})"
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
         return replace(self, upstream=self.upstream.shuffled(window))
 
     def bind(self, context: Context) -> Streaming:

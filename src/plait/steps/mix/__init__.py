@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class Mix(Step):
     options: MixOptions
     label: str | None
     unit: str = "steps"
+    limits: tuple[Any, Any] = (None, None)  # `budget` and `max_passes`, which hold for later weights too
 
     def __post_init__(self) -> None:
         options, traits = self.options, self.traits
@@ -69,8 +71,8 @@ class Mix(Step):
                 raise wrong(
                     "per",
                     f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix, after '
-                    'exclude, or with method="random" and until="first". Repeat every source, or cache() the '
-                    "streaming ones.",
+                    'exclude, or with method="random" and until="first". In a new run, repeat every source, or '
+                    "cache() the streaming ones. A run that has begun can pass over batches with Loader.skip.",
                 )
 
     def derive(self) -> Traits:
@@ -134,7 +136,7 @@ class Mix(Step):
         drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
         return {leaf: n for name in drawn for leaf, n in self.sources[name].passes((*path, name), times).items()}
 
-    def shuffled(self, window: int | None) -> Step:
+    def shuffled(self, window: int | str | None) -> Step:
         return replace(self, sources={name: source.shuffled(window) for name, source in self.sources.items()})
 
     def bind(self, context: Context) -> Bound:

@@ -25,7 +25,7 @@ Shares = dict[str, Fraction]
 class TokenSize(NamedTuple):
     tokens: int  # in all, or in one pass if it is endless
     per_row: Fraction
-    one_pass: Fraction  # what it gives until a source in it has been gone over once
+    one_pass: Fraction  # what it gives until a source in it has been gone over once, without excluded rows
     passes: float  # after which it ends
 
 
@@ -97,8 +97,9 @@ def _token_shares(weights: Mapping[str, float], sizes: Mapping[str, TokenSize], 
 def _size_of(step: Step) -> TokenSize | None:
     first, *rest = step.chain()
     size = _size_of_mix(first) if isinstance(first, Mix) else None
-    if isinstance(first, Read) and (tokens := first.tokens()) is not None:
-        size = TokenSize(tokens, Fraction(tokens, max(1, first.stop - first.start)), Fraction(tokens), 1)
+    if isinstance(first, Read) and (blocks := first.extent.tokens) is not None:
+        tokens, kept = int(blocks.sum()), int(first.without_excluded(blocks).sum())
+        size = TokenSize(tokens, Fraction(tokens, max(1, first.stop - first.start)), Fraction(kept), 1)
     # What the steps up to an index do is in its counts.
     for each in rest[max((at + 1 for at, each in enumerate(rest) if isinstance(each, Index)), default=0) :]:
         size = size and _after(each, size)
@@ -111,7 +112,8 @@ def _after(step: Step, size: TokenSize) -> TokenSize | None:
     if isinstance(step, Pack) and step.packer.overflow == "split":
         return size._replace(per_row=Fraction(step.packer.length))
     if isinstance(step, Pack) and (totals := step.totals):
-        tokens = totals.tokens * (size.tokens // (int(size.one_pass) or 1))
+        times = math.prod(each.times or 1 for each in step.chain() if isinstance(each, Repeat))
+        tokens = (totals.tokens + totals.excluded) * times
         return TokenSize(tokens, Fraction(step.packer.length), Fraction(totals.tokens), size.passes)
     keeps_tokens = isinstance(step, Select | Rename | BufferedShuffle | GroupByLength)
     return size if keeps_tokens or (isinstance(step, RowWise) and step.traits.packed) else None
@@ -126,5 +128,5 @@ def _size_of_mix(mix: Mix) -> TokenSize | None:
     shares, tokens = _token_shares(weights, sizes, mix.options.by), sum(size.tokens for size in sizes.values())
     per_row = Fraction(1) / sum(share / sizes[name].per_row for name, share in shares.items())
     if not mix.traits.endless:  # it goes over all of each source, whatever the weights
-        return TokenSize(tokens, per_row, Fraction(tokens), 1)
+        return TokenSize(tokens, per_row, sum((s.one_pass * int(s.passes) for s in sizes.values()), Fraction()), 1)
     return TokenSize(tokens, per_row, min(sizes[name].one_pass / share for name, share in shares.items()), math.inf)

@@ -20,7 +20,7 @@ def phases_of(
     elif weights is None:
         phases = [(0, _by_size({name: _rows_of(name, source) for name, source in sources.items()}, temperature))]
     else:
-        phases = given_phases(weights, sources, temperature)
+        phases = _given_phases(weights, sources, temperature)
     if budget is None and max_passes is None:
         return phases
     if len(phases) > 1:
@@ -32,7 +32,7 @@ def unit_of(weights: Any) -> str:
     return weights._entries.unit if isinstance(weights, Schedule) else "steps"
 
 
-def given_phases(weights: Any, sources: Mapping[str, Step], temperature: Any = None) -> WeightPhases:
+def _given_phases(weights: Any, sources: Mapping[str, Step], temperature: Any) -> WeightPhases:
     if temperature is not None:
         raise wrong("temperature", "temperature makes weights from the sources' sizes. Give it or weights, not both.")
     phases = weights._entries.values if isinstance(weights, Schedule) else [(0, weights)]

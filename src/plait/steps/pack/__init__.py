@@ -13,12 +13,13 @@ import pyarrow as pa
 
 from plait.core import Bound, Context, Entries, Reader, Sifted, StarvationGuard, Step, Traits, Transform, name_of
 from plait.core.schedule import written
-from plait.errors import ConfigError, StateError
+from plait.errors import ConfigError, StateError, wrong
 from plait.rows.buffers import is_list, numpy_dtype
 from plait.steps.chat import ApplyChat
 from plait.steps.index import Index
 from plait.steps.mix import Mix
 from plait.steps.pack.best_fit import BestFit, BestFitCursor, GrownCursor
+from plait.steps.pack.carry import carried_type
 from plait.steps.pack.concat import Concat, ConcatCursor
 from plait.steps.pack.indexed import IndexedPacking
 from plait.steps.pack.packer import BOUNDARIES, Packer, label_dtype
@@ -34,7 +35,7 @@ class Pack(Transform):
     lengths: Entries | None = None  # a Schedule's. The loader then binds a copy of this step for each length
 
     def __post_init__(self) -> None:
-        self.need_columns(self.packer.names)
+        self.need_columns(self.packer.names + self.packer.carry)
         self.refuse_after_schedule()
         self.refuse_after_batches()
         if any(isinstance(step, Pack) for _, chain in self.upstream.walk() for step in chain):
@@ -43,19 +44,34 @@ class Pack(Transform):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
         if self.packer.labels and "labels" in self.packer.names:
             raise ConfigError('labels="next" makes "labels" itself, so leave them out of `columns`.')
+        if self.packer.carry:
+            self._check_carry()
+        if (longest := max(each for _, each in self.lengths.values) if self.lengths else self.packer.length) >= 2**31:
+            raise wrong("length", f"A packed row can have fewer than 2**31 tokens, not {longest:,}.")
         for name in self.packer.names:
             dtype = self._item_dtype(name)
             if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
                 self.packer.padding(name, dtype)
         if self.lengths:
-            self._check_schedule([length for _, length in self.lengths.values])
+            self.check_schedule([length for _, length in self.lengths.values])
         steps = self.upstream.upstream if isinstance(self.upstream, Index) else self.upstream
         if isinstance(steps, ApplyChat) and "labels" not in self.packer.names:
             warnings.warn(
                 'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
             )
 
-    def _check_schedule(self, lengths: list[int]) -> None:
+    def _check_carry(self) -> None:
+        packer = self.packer
+        if self.method != "best_fit" or packer.overflow == "split":
+            raise wrong(
+                "carry",
+                'carry needs each document in one row. Pass method="best_fit", and overflow="drop" or "truncate".',
+            )
+        made = {*packer.names, *BOUNDARIES * packer.boundaries, *["labels"] * packer.labels}
+        if twice := made.intersection(packer.carry):
+            raise wrong("carry", f"The rows get {min(twice)!r} token by token, so leave it out of carry.")
+
+    def check_schedule(self, lengths: list[int]) -> None:
         splits = self.packer.overflow == "split"
         if lengths != sorted(lengths) and not (splits and self.method == "concat"):
             raise ConfigError(
@@ -89,6 +105,7 @@ class Pack(Transform):
         }
         if self.packer.boundaries:
             columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
+        columns |= {name: carried_type((self.upstream.traits.columns or {}).get(name)) for name in self.packer.carry}
         lengths = self.lengths or Entries("steps", [(0, length)])
         traits = replace(self.upstream.traits, columns=columns, lengths=lengths, packed=True, measured=None, gaps=False)
         if not (totals := self.by_index):
@@ -127,12 +144,13 @@ class Pack(Transform):
             "pad_id": packer.pad_id is not None and str(packer.pad_id),
             "overflow": packer.overflow != "split" and packer.overflow,
             "labels": packer.labels and "next",
+            "carry": "+".join(packer.carry),
         }
         return f"pack({length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
 
     @cached_property
     def _input(self) -> Step:
-        return self.upstream.project(set(self.packer.names))
+        return self.upstream.project({*self.packer.names, *self.packer.carry})
 
     def bind(self, context: Context) -> Bound:
         if totals := self.by_index:

@@ -19,6 +19,7 @@ from plait.rows.conventions import IGNORED
 from plait.rows.objects import UNTYPED
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import Copier
+from plait.steps.pack.carry import carried
 
 BOUNDARIES = ("position_ids", "segment_ids")
 
@@ -40,6 +41,7 @@ class Packer:
     overflow: str
     labels: bool = False  # labels="next"
     mix_labels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # columns that name a mix's source, with the sorted names
+    carry: tuple[str, ...] = ()
 
     @property
     def tokens(self) -> str:
@@ -64,6 +66,7 @@ class Packer:
                         f"{first!r} has {ours[row]} values and {name!r} has {theirs[row]}. "
                         "Columns that are packed side by side need one value for each token.",
                     )
+            columns |= {name: step.column(rows, name) for name in self.carry}
         return Rows(columns, rows.origins)
 
     def lengths(self, documents: Rows) -> tuple[Ints, Ints]:
@@ -123,6 +126,7 @@ class Packer:
             positions = _prefixes(dtype, np.arange(self.length, dtype=np.int32), sizes)
             columns["position_ids"] = SpanColumn(dtype, RaggedArray(positions, padded_bounds))
             columns["segment_ids"] = self._matrix(segments.astype(np.int32).repeat(sizes))
+        columns |= {name: carried(documents.columns[name], which, bounds) for name in self.carry}
         return Rows(columns, origins)
 
     def _next_tokens(self, packed: Column, documents: SpanColumn, following: Following) -> npt.NDArray[Any]:

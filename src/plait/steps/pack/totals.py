@@ -37,7 +37,7 @@ def totals_of(upstream: Step, packer: Packer) -> Totals:
     assert isinstance(read, Read) and read.extent.tokens is not None
     blocks, dropped = (read.extent.tokens, 0) if packer.overflow == "split" else _after_overflow(read, packer)
     before = int(blocks.sum())
-    blocks = _without_excluded(blocks, read, packer) if read.excluded else blocks
+    blocks = read.without_excluded(blocks, packer.kept)
     tokens = int(blocks.sum())
     times = math.prod(step.times or 0 for step in steps if isinstance(step, Repeat)) or None
     lost = (times or 1) * (int(read.extent.tokens.sum()) - before)
@@ -50,18 +50,6 @@ def totals_of(upstream: Step, packer: Packer) -> Totals:
     padded = rest > 0 and packer.pad_id is not None
     losses.update({"padded_tokens": packer.length - rest} if padded else {"dropped_tokens": rest})
     return Totals(blocks, tokens, times, rows + padded, losses, before - tokens)
-
-
-def _without_excluded(tokens: Ints, read: Read, packer: Packer) -> Ints:
-    extent = read.extent
-    edges = extent.starts[extent.blocks.start : extent.blocks.stop + 1]
-    excluded = read.excluded.count_in(edges[:-1], edges[1:])
-    tokens = np.where(excluded < np.diff(edges), tokens, 0)
-    for index in np.flatnonzero((excluded > 0) & (tokens > 0)).tolist():
-        block = extent.blocks[index]
-        rows = extent.rows(block, extent.index and extent.index.load(block))
-        tokens[index] = packer.kept(extent.lengths(block))[~read.excluded.holds(rows)].sum()
-    return tokens
 
 
 def _after_overflow(read: Read, packer: Packer) -> tuple[Ints, int]:
