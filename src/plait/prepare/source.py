@@ -30,6 +30,7 @@ from plait.sources.base import FileRows
 from plait.sources.catalog import Scan, reading
 from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
+from plait.sources.row_set import NOTHING, RowSet
 from plait.steps.read import Read
 
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
@@ -134,16 +135,16 @@ class ReadCache(Read):
     def derive(self) -> Traits:
         return replace(super().derive(), packed=self.source.packed)
 
-    def tokens(self) -> int | None:
+    def tokens(self, served: bool = False) -> int | None:
         """A manifest does not count tokens, so rows of several lengths are indexed once for that."""
         from plait.prepare.index import indexed
 
         dtype = (self.traits.columns or {}).get("input_ids")
         if self.index or not is_list(dtype):
-            return super().tokens()
+            return super().tokens(served)
         if isinstance(dtype, pa.FixedSizeListType):
-            return int(dtype.list_size) * (self.stop - self.start)
-        return cast(Read, indexed(self).upstream).tokens()
+            return int(dtype.list_size) * len(RowSet([(self.start, self.stop)]) - (self.excluded if served else NOTHING))
+        return cast(Read, indexed(self).upstream).tokens(served)
 
     def explain(self) -> str:
         return super().explain() + (

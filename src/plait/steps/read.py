@@ -55,9 +55,13 @@ class Read(Step):
             remote=self.source.remote,
         )
 
-    def tokens(self) -> int | None:
-        """The tokens in a pass, where they are known. With an index, they are those of the rows at its step."""
-        return None if self.extent.tokens is None else int(self.extent.tokens.sum())
+    def tokens(self, served: bool = False) -> int | None:
+        """The tokens in a pass, where they are known. With an index, they are those of the rows at its step.
+
+        Those of excluded rows count, unless only the `served` ones are asked for.
+        """
+        blocks = self.extent.tokens
+        return None if blocks is None else int((self.without_excluded(blocks) if served else blocks).sum())
 
     def without_excluded(self, tokens: Ints, kept: Callable[[Ints], Ints] = np.asarray) -> Ints:
         """Each block's `tokens`, less those of excluded rows. `kept` says how many of a row's tokens count."""

@@ -97,8 +97,8 @@ def _token_shares(weights: Mapping[str, float], sizes: Mapping[str, TokenSize], 
 def _size_of(step: Step) -> TokenSize | None:
     first, *rest = step.chain()
     size = _size_of_mix(first) if isinstance(first, Mix) else None
-    if isinstance(first, Read) and (blocks := first.extent.tokens) is not None:
-        tokens, kept = int(blocks.sum()), int(first.without_excluded(blocks).sum())
+    if isinstance(first, Read) and (tokens := first.tokens()) is not None:
+        kept = first.tokens(served=True) or 0
         size = TokenSize(tokens, Fraction(tokens, max(1, first.stop - first.start)), Fraction(kept), 1)
     # What the steps up to an index do is in its counts.
     for each in rest[max((at + 1 for at, each in enumerate(rest) if isinstance(each, Index)), default=0) :]:
