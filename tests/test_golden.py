@@ -205,6 +205,12 @@ PIPELINES = {
         .pack(12, method="best_fit", overflow="drop", carry="id")
         .select_columns("id")
     ),
+    "by file": lambda: plait.read(FOLDER / "media" / "s-{0..1}.tar.xz", columns=["__key__"]).shuffle(
+        window=9, unit="file"
+    ),
+    "by file, indexed pack": lambda: summed(
+        plait.read_tokens([FOLDER / "tokens" / "llmc.bin"] * 3, bos=9).shuffle(window=4, unit="file").repeat().pack(6)
+    ),
     "window in bytes": lambda: media("s-{0..1}.tar.xz", "__key__", "2MB"),
     "excluded": lambda: without_some(5000).shuffle(window=300).repeat(),
     "excluded, finite": lambda: without_some(60).shuffle(),

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from plait.core import Step
+from plait.core import Shuffling, Step
 from plait.core.iterate import read_dicts, read_whole, size_of
 from plait.core.schedule import Schedule, scheduled_numbers
 from plait.errors import ConfigError, column_names, flag, is_number, one_of, whole_number, wrong
@@ -54,13 +54,15 @@ class Dataset:
             )
         self._step, _ = step, step.traits  # worked out now, a step at a time
 
-    def shuffle(self, *, window: int | str | None = DEFAULT_WINDOW) -> Dataset:
+    def shuffle(self, *, window: int | str | None = DEFAULT_WINDOW, unit: str = "block") -> Dataset:
         """Shuffles each source anew on every pass.
 
         It pools `window` at a time, over the whole job: a number of rows, a size such as "2GB", or None for all.
+        `unit="file"` permutes whole files in place of blocks, so that compressed ones stream.
         """
         is_size = isinstance(window, str) and window.strip().lower().endswith("b")
-        return Dataset(self._step.shuffled(window if window is None or is_size else whole_number("window", window)))
+        window = window if window is None or is_size else whole_number("window", window)
+        return Dataset(self._step.shuffled(Shuffling(window, one_of("unit", unit, ("block", "file")) == "file")))
 
     def shuffle_buffer(self, size: int) -> Dataset:
         """Permutes `size` rows at a time, counted over all lanes. For packed rows and iterables."""

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow as pa
@@ -35,6 +36,10 @@ def test_a_terminal_gets_a_progress_bar_on_standard_error_only(cli, recipe, monk
 def test_the_list_of_commands_has_whole_sentences(cli):
     listed = " ".join(cli("--help").out.partition("Commands:")[2].split())
     assert "..." not in listed and "resume on 3, and compare." in listed
+
+
+def test_the_version_is_that_of_the_package(cli):
+    assert cli("--version").out == f"plait {version('plait')}\n"
 
 
 def test_inspect_describes_the_files(cli, texts):

@@ -135,12 +135,12 @@ def _advice(source: FileSource | FolderSource) -> list[str]:
     if compressed:
         advice.append(
             f"{counted(compressed, 'file')} compressed as a whole will be unpacked into the cache on each machine "
-            "before a row of it is read. Parquet is as small, and can be read in parts."
+            'before a row of it is read, unless shuffle has unit="file". Parquet is as small, and can be read in parts.'
         )
     if any(source.is_mapped(block) and not source.is_zero_copy(block) for block in range(blocks)):
         advice.append(
             "Some row groups are so large that each machine first decodes them into the cache. "
-            "Write row groups of 1 to 32 MB."
+            'Write row groups of 1 to 32 MB, or pass shuffle(unit="file").'
         )
     if len(files) >= 100 and stored / len(files) < 2**20:
         advice.append(

@@ -6,6 +6,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -18,6 +19,20 @@ from plait.errors import PlaitError
 COMMANDS = demo, inspect, plan, peek, trace, verify, bench, report, state, index, prepare, cache
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"plait {version('plait')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version, and exit.")] = False,
+) -> None:
+    pass
+
+
 def application() -> typer.Typer:
     app = typer.Typer(
         help="See what a run will train on, and what it did.",
@@ -25,7 +40,7 @@ def application() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        callback=lambda: None,
+        callback=_options,
     )
     for command in COMMANDS:
         # Without short_help, the list of commands cuts each line off at the edge.

@@ -19,4 +19,4 @@ from plait.core.protocols import (
     marks_with,
 )
 from plait.core.schedule import Entries
-from plait.core.step import Columns, RowWise, StarvationGuard, Step, Traits, Transform
+from plait.core.step import Columns, RowWise, Shuffling, StarvationGuard, Step, Traits, Transform

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -17,6 +18,13 @@ from plait.errors import ConfigError, DataError, suggest
 from plait.rows import Column, Rows
 
 Columns = Mapping[str, "pa.DataType | None"]  # None for a type that a user's function decides
+
+
+class Shuffling(NamedTuple):
+    """The arguments of `shuffle`."""
+
+    window: int | str | None
+    by_file: bool
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Step(ABC):
     def bind(self, context: Context) -> Bound:
         """Makes the step ready to give one epoch's rows. It reads nothing and starts nothing."""
 
-    def shuffled(self, window: int | str | None) -> Step:
+    def shuffled(self, how: Shuffling) -> Step:
         """The same pipeline with its sources shuffled. A step that allows this passes the call to its input."""
         raise ConfigError(f"shuffle cannot come after {self.explain()}. Use shuffle_buffer(size) here.")
 
@@ -201,8 +209,8 @@ class RowWise(Transform):
     def bind(self, context: Context) -> Bound:
         return self.upstream.bind(context).then(self.change(context))
 
-    def shuffled(self, window: int | str | None) -> Step:
-        return replace(self, upstream=self.upstream.shuffled(window))
+    def shuffled(self, how: Shuffling) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(how))
 
     def sliced(self, start: int, stop: int | None) -> Step:
         return replace(self, upstream=self.upstream.sliced(start, stop))

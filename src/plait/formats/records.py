@@ -109,7 +109,7 @@ def positions(data: bytes | memoryview, byte: int) -> Ints:
 class TextFormat(FileFormat):
     """A text format. By default a record is a line."""
 
-    is_text = True
+    is_text = is_sequential = True
     option_names: tuple[str, ...] = ("encoding",)
 
     def begin(self, file: File) -> Details:

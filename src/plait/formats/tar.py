@@ -54,6 +54,7 @@ class Tar(FileFormat):
     name = "tar"
     suffixes = (".tar", ".tgz")
     magic = (b"ustar",)
+    is_sequential = True
 
     def has_signature(self, head: bytes) -> bool:
         return head.startswith(self.magic, 257) and is_header(head[:BLOCK])

@@ -1,6 +1,6 @@
 """Files that cannot be read in place: compressed ones, other encodings than UTF-8, and lines that end in a bare CR.
 
-Each is unpacked once into the cache, and from there on is a plain local file.
+Each is unpacked once into the cache, and from there on is a plain local file. Or it is streamed, in `excerpts`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from plait.formats.base import FileFormat
 from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.cancel import check_cancelled
-from plait.io.file import HEAD_BYTES, File
+from plait.io.file import HEAD_BYTES, Excerpt, File
 from plait.io.store import base_name
 
 T = TypeVar("T")
@@ -147,9 +147,19 @@ class Unpacked(File):
         with ExitStack() as stack:
             copy = None
             with suppress(disk_cache.CacheError):  # somebody else is writing it, or nobody can
-                stack.enter_context(disk_cache.locked(self.path, wait=False))
-                copy = stack.enter_context(disk_cache.writing(self.path))
+                if self._file.may_cache:
+                    stack.enter_context(disk_cache.locked(self.path, wait=False))
+                    copy = stack.enter_context(disk_cache.writing(self.path))
             yield from self._copy(copy) if copy else self._unpack(self.chunk_bytes)
+
+    def excerpts(self, ranges: Iterable[Sequence[int]]) -> Iterator[File]:
+        """These (offset, length) ranges, which must ascend, straight from the stored file."""
+        stream, position = _ChunkFile(self._unpack(self.chunk_bytes)), 0
+        for offset, length in ranges:
+            for start in range(position, offset, self.chunk_bytes):
+                stream.read(min(self.chunk_bytes, offset - start))
+            yield Excerpt(self, offset, stream.read(length))
+            position = offset + length
 
     def _use(self, action: Callable[[Path], T]) -> T:
         return disk_cache.use(self.path, self._write, action)
@@ -186,11 +196,11 @@ class _ChunkFile(io.RawIOBase):
         self._chunks, self._current = iter(chunks), io.BytesIO()
 
     def read(self, size: int = -1) -> bytes:
-        data = self._current.read(size)
-        while len(data) < size and (chunk := next(self._chunks, None)) is not None:
+        pieces = [self._current.read(size)]
+        while (size := size - len(pieces[-1])) > 0 and (chunk := next(self._chunks, None)) is not None:
             self._current = io.BytesIO(chunk)
-            data += self._current.read(size - len(data))
-        return data
+            pieces.append(self._current.read(size))
+        return b"".join(pieces)
 
 
 def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> Iterator[bytes]:

@@ -39,6 +39,7 @@ class File(ABC):
     size: int
     sidecars: Mapping[str, File] = {}  # under the keys that `FileFormat.sidecars` gave; only those that exist
     remote = False
+    may_cache = True  # a scan may leave an unpacked copy of it in the cache
     mappable = False  # `map` copies nothing
     chunk_bytes = 256 * KIB  # for reading from end to end: small enough to stay in the processor's cache
     on_progress: Callable[[int], None] | None = None  # `chunks` calls it with each offset that it reaches
@@ -94,6 +95,18 @@ class File(ABC):
     def needs_requests(self) -> bool:
         """Whether reads wait for a network, so that it pays to make several at once."""
         return self.remote and not (self._kept and len(self._kept[0][1]) == self.size)
+
+
+class Excerpt(File):
+    """Some bytes of a file, held in memory at their place in it."""
+
+    def __init__(self, file: File, start: int, data: bytes) -> None:
+        self.name, self.url, self.stamp, self.sidecars = file.name, file.url, file.stamp, file.sidecars
+        self._start, self._data, self.size = start, data, start + len(data)
+
+    def read(self, offset: int, length: int) -> bytes:
+        assert offset >= self._start
+        return self._data[offset - self._start : offset - self._start + length]
 
 
 class FileStream(io.RawIOBase):

@@ -18,6 +18,7 @@ from plait.core.schedule import Schedule, scheduled_numbers
 from plait.dataset import Dataset
 from plait.errors import ConfigError, EarlyRepeatWarning, PlaitError, StateError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
+from plait.loader.advice import advise_shuffles
 from plait.loader.batches import FORMATS, Formatter
 from plait.loader.cadence import Cadence
 from plait.loader.changes import Moment, new_history, resumed_history, with_skip, with_weights
@@ -34,7 +35,6 @@ from plait.loader.ranks import Rank, advise_lanes, check_saved_lanes, choose_lan
 from plait.loader.stages import Stages
 from plait.loader.state import read_state
 from plait.loader.stats import Served, report
-from plait.loader.windows import advise_windows
 from plait.runtime.runtime import Runtime
 
 _END = object()  # in place of a batch
@@ -110,7 +110,7 @@ class Loader:
         check_epoch(epoch, self._stop)
         self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
         advise_lanes(pipeline, math.gcd(*self._batch_sizes), lanes, ours.world_size)
-        advise_windows(epoch)
+        advise_shuffles(epoch)
 
     @property
     def step(self) -> int:

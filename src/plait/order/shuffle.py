@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.order.grouping import groups, offsets_of, side_by_side
+from plait.order.grouping import groups, offsets_of, ranges, side_by_side
 from plait.order.hashing import Ints, hashes, key_of, permutation
 
 
@@ -45,10 +45,18 @@ def _part_at(total: int, parts: int, offset: int) -> int:
     return max(offset // (size + 1), (offset - odd) // size if size else 0)
 
 
+def block_order(key: int, pass_: int, count: int, files: Ints | None) -> Ints:
+    """A pass's order of so many blocks. With `files`, the edges of their runs, each file's blocks stay as they lie."""
+    if files is None:
+        return permutation(key_of(key, "blocks", pass_), count)
+    order = permutation(key_of(key, "files", pass_), len(files) - 1)
+    return ranges(files[order], np.diff(files)[order])
+
+
 class SourceOrder:
-    def __init__(self, bounds: Ints, lanes: int, window: int | None, key: int) -> None:
+    def __init__(self, bounds: Ints, files: Ints | None, lanes: int, window: int | None, key: int) -> None:
         """`bounds` are the row numbers at which blocks start and end. No `window` means file order."""
-        self._bounds, self._lanes, self._key = bounds, lanes, key
+        self._bounds, self._files, self._lanes, self._key = bounds, files, lanes, key
         self._shuffled = window is not None
         self._size = size = int(bounds[-1] - bounds[0])
         self.pooled = len(bounds) <= 2 if window is None else size <= window  # every lane needs every block
@@ -150,6 +158,6 @@ class SourceOrder:
     def _blocks_of(self, pass_: int) -> tuple[Ints, Ints, Ints]:
         """A pass's block order, the place at which each block starts in it, and from a place there to its row."""
         count = len(self._bounds) - 1
-        order = permutation(key_of(self._key, "blocks", pass_), count) if self._shuffled else np.arange(count)
+        order = block_order(self._key, pass_, count, self._files) if self._shuffled else np.arange(count)
         offsets = offsets_of(np.diff(self._bounds)[order])
         return order, offsets, self._bounds[order] - offsets[:-1]

@@ -25,6 +25,7 @@ import numpy as np
 from plait.order.grouping import offsets_of, ranges
 from plait.order.hashing import Ints, key_of, permutation
 from plait.order.mixer import NEVER
+from plait.order.shuffle import block_order
 
 
 class Stretches(NamedTuple):
@@ -87,9 +88,10 @@ class Window(NamedTuple):
 
 
 class TokenOrder:
-    def __init__(self, tokens: Ints, rows: int, lanes: int, window: int | None, key: int) -> None:
+    def __init__(self, tokens: Ints, files: Ints | None, rows: int, lanes: int, window: int | None, key: int) -> None:
         """The blocks have these `tokens`, and so many `rows` in all. No `window` means file order."""
         self._tokens, self._total, self._key, self._shuffled = tokens, int(tokens.sum()), key, window is not None
+        self._files = files
         count = max(1, int(np.count_nonzero(tokens)))
         self.pooled = count == 1 if window is None else rows <= window  # every lane needs every block
         self._width = count if self.pooled else max(1, -(-(window or 0) * count // (lanes * rows)))  # in blocks
@@ -117,7 +119,7 @@ class TokenOrder:
     def _blocks_of(self, pass_: int) -> tuple[Ints, Ints]:
         """A pass's order of the blocks that have tokens, and the place in the pass at which each window starts."""
         count = len(self._tokens)
-        order = permutation(key_of(self._key, "blocks", pass_), count) if self._shuffled else np.arange(count)
+        order = block_order(self._key, pass_, count, self._files) if self._shuffled else np.arange(count)
         tokens = self._tokens[order]
         if not tokens.all():
             order, tokens = order[tokens > 0], tokens[tokens > 0]

@@ -99,7 +99,7 @@ def _unshuffled(step: Step) -> Step:
     """It has the excluded rows too, so that excluding more needs no new index."""
     if isinstance(step, Transform):
         return replace(step, upstream=_unshuffled(step.upstream))
-    return replace(_read_of(step), shuffle=False, window=None, excluded=NOTHING)
+    return replace(_read_of(step), shuffle=False, window=None, by_file=False, excluded=NOTHING)
 
 
 def _in_folder(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> tuple[File, Footer]:

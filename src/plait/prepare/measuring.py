@@ -74,7 +74,7 @@ class Measurer:
         read, *steps = (self._step.project({"input_ids"}) if has_tokens else self._step).chain()
         assert isinstance(read, Read)
         changes = [each.change(context) for each in steps if isinstance(each, RowWise | Filter)]
-        return context, Fetcher(read.extent, context), Changes([*changes, _only_tokens], context.runtime)
+        return context, read.fetcher(context), Changes([*changes, _only_tokens], context.runtime)
 
     def close(self) -> None:
         if self._open is not None:

@@ -143,7 +143,9 @@ class ReadCache(Read):
         if self.index or not is_list(dtype):
             return super().tokens(served)
         if isinstance(dtype, pa.FixedSizeListType):
-            return int(dtype.list_size) * len(RowSet([(self.start, self.stop)]) - (self.excluded if served else NOTHING))
+            return int(dtype.list_size) * len(
+                RowSet([(self.start, self.stop)]) - (self.excluded if served else NOTHING)
+            )
         return cast(Read, indexed(self).upstream).tokens(served)
 
     def explain(self) -> str:

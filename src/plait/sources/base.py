@@ -60,6 +60,7 @@ class Source(ABC):
     in_memory = False  # `decode` only points at rows that are in memory anyway
     remote = False  # `decode` mostly waits for a network
     by_reference = False  # a block only says where its rows lie, and each is read when it is served
+    cached_bytes = 0  # of the unpacked copies that reading its blocks in any order needs
     row_bytes = 0  # on average, in the files and with all columns. A window that is a size makes it part of the order.
 
     def prepare_load(self, block: int) -> bool:
@@ -80,6 +81,14 @@ class Source(ABC):
 
     def eager(self) -> Source:
         """The same source without a `decoder`."""
+        return self
+
+    def file_blocks(self) -> npt.NDArray[np.int64] | None:
+        """Each file's first block, and last the count of blocks; None if its blocks are not parts of files."""
+        return None
+
+    def streamed(self, window_rows: int, lanes: int) -> Source:
+        """The same source for lanes that go through its files in order. It then needs no copies in the cache."""
         return self
 
     def load(self, block: int) -> pa.RecordBatch:

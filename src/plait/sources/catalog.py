@@ -34,6 +34,7 @@ from plait.runtime.machine import cores
 _SIGNATURE = b"plait catalog "
 MAGIC = _SIGNATURE + b"1\n"
 _SCANNER_VERSION = 3  # raise it when a file may be scanned differently, so that cached scans are made again
+_USUAL_RATIO = 5  # text unpacks to three to five times its size
 
 Runner = Callable[[Callable[[File], "Scan"], Sequence[File]], Iterable["Scan"]]  # like `map`
 
@@ -167,6 +168,7 @@ def build(
                 stack.enter_context(disk_cache.locked(path))
             known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}  # another rank may have scanned
             new = {key: file for key, file in zip(keys, files, strict=True) if key not in known}
+            _ration_copies(files)
             scanner = scanner or partial(scan_file, options=options, registered=registered)
             scans = _scan_all(list(new.values()), scanner, runner)
             try:
@@ -177,6 +179,14 @@ def build(
                     with _optional_cache(), disk_cache.writing(path) as file:
                         file.write(encode(Catalog(options, [known[each] for each in keys if each in known])))
     return [known[key] for key in keys]
+
+
+def _ration_copies(files: Sequence[File]) -> None:
+    """A scan's unpacked copies are of use only if all of them fit the cache. Their size is not known yet."""
+    packed = [file for file in files if base_name(file.url).lower().endswith(unpack.SUFFIXES)]
+    if packed and sum(file.size for file in packed) * _USUAL_RATIO > disk_cache.limit():
+        for file in packed:
+            file.may_cache = False
 
 
 @contextmanager

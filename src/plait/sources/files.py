@@ -19,7 +19,6 @@ from plait.formats.base import FileFormat, ScanOptions, Unit, is_giant
 from plait.formats.jsonl import JsonFormat
 from plait.formats.records import Mask
 from plait.formats.schema import conform, read_schema, unite, validate
-from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.file import File, FileChanged
 from plait.order.grouping import groups, offsets_of
@@ -32,8 +31,9 @@ from plait.sources import listing, slices
 from plait.sources.base import FileRows, Place, Source, end_to_end
 from plait.sources.catalog import Catalog, Scan
 from plait.sources.pieces import Pieces
+from plait.sources.streams import Streams
 
-ROWS, LENGTH = map(Unit._fields.index, ("rows", "length"))
+ROWS, OFFSET, LENGTH = map(Unit._fields.index, ("rows", "offset", "length"))
 
 
 class FileInfo(NamedTuple):
@@ -68,6 +68,7 @@ class FileSource(Source):
         # Text is checked block by block. Other files are checked once, when first read.
         self._unchecked = {i for i, format in enumerate(self._formats) if not format.is_text}
         self._touched: dict[int, int] = {}  # the `touched()` at which a file was last found unchanged
+        self._streams: Streams | None = None
         self._report_warnings()
         self._report_bad_records()
         self._report_conversions()
@@ -145,14 +146,7 @@ class FileSource(Source):
         self._zero_copy, self._sliced = np.repeat(zero_copy, parts), np.repeat(parts > 1, parts)  # by block
         self.block_rows = slices.sizes(rows, parts)
         self.row_bytes = -(-int(lengths.sum()) // max(1, int(rows.sum())))
-
-        needed = int(lengths[unpacked | ((parts > 1) & ~zero_copy)].sum())
-        if needed and needed > (limit := disk_cache.limit()):
-            warnings.warn(
-                f"{self.name} unpacks to about {needed:,} bytes, but the cache holds {limit:,}, so a shuffle will "
-                "unpack its files again and again. Raise PLAIT_CACHE_LIMIT, or convert it with Dataset.cache().",
-                stacklevel=5,
-            )
+        self.cached_bytes = int(lengths[unpacked | ((parts > 1) & ~zero_copy)].sum())
 
     def _maps_without_copy(self, index: int) -> bool:
         layout = self._scans[index].layout
@@ -169,7 +163,27 @@ class FileSource(Source):
         first, last = self._first_block[number : number + 2].tolist()
         return index, unit, int(block) - first, last - first
 
+    def file_blocks(self) -> Ints:
+        firsts: Ints = self._first_block[self._first_unit]
+        return firsts
+
+    def streamed(self, window_rows: int, lanes: int) -> FileSource:
+        twin = copy.copy(self)
+        if self.cached_bytes:
+            twin._streams = Streams(offsets_of(self.block_rows), window_rows, lanes)
+        return twin
+
+    def _holding(self, block: int, index: int) -> File:
+        """The block's file, or as much of it as the block needs."""
+        file, (first, last) = self._unpacked[index], self._first_block[self._first_unit[index : index + 2]].tolist()
+        if not (self._streams and isinstance(file, unpack.Unpacked) and self._formats[index].is_sequential):
+            return file
+        ranges = self._scans[index].layout.table()[:, [OFFSET, LENGTH]]
+        return self._streams.take(block, range(first, last), lambda: file.excerpts(ranges.tolist()))
+
     def prepare_load(self, block: int) -> bool:
+        if self._streams:
+            self._streams.expect(block)
         if self._late_format is None:
             return self.is_zero_copy(block)
         index, unit, _, _ = self._locate(block)
@@ -180,7 +194,7 @@ class FileSource(Source):
         return bool(self._zero_copy[block])
 
     def is_mapped(self, block: int) -> bool:
-        return bool(self._zero_copy[block] or self._sliced[block])
+        return bool(self._zero_copy[block] or (self._sliced[block] and not self._streams))
 
     def decoder(self, threads: int) -> Decoder | None:
         return self._late_format.decoder(threads) if self._late_format else None
@@ -194,24 +208,30 @@ class FileSource(Source):
         if (format := self._late_format) is None:
             return self.decode(block)
         index, unit, _, _ = self._locate(block)
-        file, layout = self._unpacked[index], self._scans[index].layout
-        records = self._read(index, lambda: format.records(file, layout, unit, self.schema))
+        layout = self._scans[index].layout
+        records = self._read(index, lambda: format.records(self._holding(block, index), layout, unit, self.schema))
         return pa.RecordBatch.from_arrays([records], ["record"])
 
     def decode(self, block: int) -> pa.RecordBatch:
         index, unit, part, parts = self._locate(block)
-        file, scan = self._files[index], self._scans[index]
+        file, data, scan = self._files[index], self._unpacked[index], self._scans[index]
+        batches = partial(self._batches, index, unit, data)
 
         def rows() -> pa.RecordBatch:
             if parts == 1:
-                return slices.joined(list(self._batches(index, unit)), file.name)
+                return slices.joined(list(self._batches(index, unit, self._holding(block, index))), file.name)
             if self._zero_copy[block]:  # a mapped giant, of which only this part need be touched
-                whole = slices.joined(list(self._batches(index, unit, check=False)), file.name)
+                whole = slices.joined(list(self._batches(index, unit, data, check=False)), file.name)
                 validate(sliced := whole.slice(unit.rows * part // parts, self.block_rows[block]))
+                return sliced
+            if self._streams:
+                run = range(block - part, block - part + parts)
+                sliced = self._streams.take(block, run, lambda: slices.cut(batches(), unit.rows, parts, file.name))
+                self._check_untouched(index)
                 return sliced
             reader = scan.format, self._formats[index].provider, scan.transforms, scan.layout.digest
             key = file.url, file.stamp, reader, unit, parts, self._block_schema().serialize().to_pybytes()
-            return slices.read(key, partial(self._batches, index, unit), unit.rows, part, parts, file.name)
+            return slices.read(key, batches, unit.rows, part, parts, file.name)
 
         return self._read(index, rows)
 
@@ -250,9 +270,8 @@ class FileSource(Source):
             self._scan_again(index)
             self._touched[index] = touched
 
-    def _batches(self, index: int, unit: Unit, check: bool = True) -> Iterator[pa.RecordBatch]:
-        data, format, rows = self._unpacked[index], self._formats[index], 0
-        schema = self._block_schema()
+    def _batches(self, index: int, unit: Unit, data: File, check: bool = True) -> Iterator[pa.RecordBatch]:
+        format, schema, rows = self._formats[index], self._block_schema(), 0
         with catalogs.reading(data, format.name):  # or the cache that a giant is decoded into would take the blame
             for batch in format.decode(data, self._scans[index].layout, unit, schema):
                 batch = conform(batch, schema, data.name)

@@ -54,11 +54,15 @@ class ShardSource(FileSource):
                 )
                 break
 
+    def streamed(self, window_rows: int, lanes: int) -> FileSource:
+        """A compressed shard cannot be read member by member, so its blocks hold their samples."""
+        return FileSource.streamed(self.eager(), window_rows, lanes) if self.cached_bytes else self
+
     def decoder(self, threads: int) -> _MemberDecoder | None:
         return _MemberDecoder(self, threads) if self._late_format else None
 
     def prepare_load(self, block: int) -> bool:
-        return self._late_format is not None  # the records come from the catalog
+        return self._late_format is not None or super().prepare_load(block)  # the records come from the catalog
 
     def load(self, block: int) -> pa.RecordBatch:
         if self._late_format is None:

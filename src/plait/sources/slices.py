@@ -58,8 +58,8 @@ def read(
 
     def write(out: BinaryIO) -> None:
         index = []
-        for pieces in _recut(batches(), sizes(np.array([rows]), np.array([parts])).tolist()):
-            batch, sink = joined(pieces, file), pa.BufferOutputStream()
+        for batch in cut(batches(), rows, parts, file):
+            sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, batch.schema) as writer:
                 writer.write_batch(batch)
             data = sink.getvalue()
@@ -86,8 +86,9 @@ def read(
     raise disk_cache.CacheError(f"{path} is damaged as soon as it is written. Set PLAIT_CACHE to another disk.")
 
 
-def _recut(batches: Iterable[pa.RecordBatch], counts: list[int]) -> Iterator[list[pa.RecordBatch]]:
-    wanted, pieces = iter(counts), []
+def cut(batches: Iterable[pa.RecordBatch], rows: int, parts: int, file: str) -> Iterator[pa.RecordBatch]:
+    """All the parts, in order."""
+    wanted, pieces = iter(sizes(np.array([rows]), np.array([parts])).tolist()), []
     need = next(wanted)
     for batch in batches:
         while need and batch.num_rows:
@@ -95,5 +96,5 @@ def _recut(batches: Iterable[pa.RecordBatch], counts: list[int]) -> Iterator[lis
             pieces.append(batch.slice(0, need))
             batch, need = batch.slice(pieces[-1].num_rows), need - pieces[-1].num_rows
             if not need:
-                yield pieces
+                yield joined(pieces, file)
                 pieces, need = [], next(wanted, 0)

@@ -62,6 +62,9 @@ class TokenSource(Source):
         index = int(self._first_block.searchsorted(block, "right")) - 1
         return self._parts[index], int(block - self._first_block[index])
 
+    def file_blocks(self) -> Ints:
+        return self._first_block
+
     def prepare_load(self, block: int) -> bool:
         boundaries = self._locate(block)[0].boundaries
         return boundaries.file.mappable and boundaries.is_quick

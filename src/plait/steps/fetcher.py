@@ -19,6 +19,7 @@ from plait.rows.spans import Flat
 from plait.rows.table import concat
 from plait.rows.written import TEXT_OF, WrittenColumn
 from plait.runtime.blocks import Block
+from plait.sources.base import Source
 from plait.sources.extent import Extent
 from plait.sources.row_set import RowSet
 
@@ -28,10 +29,10 @@ _LARGE_ROW = 16 * 2**10  # bytes. Such rows are joined one by one, which copies 
 class Fetcher:
     """Gives any rows of a source, by their numbers."""
 
-    def __init__(self, extent: Extent, context: Context) -> None:
-        source = extent.source
-        self.extent, self._store, self._id = extent, context.runtime.blocks, context.add_source(source)
-        self._source = source if context.decode_late else source.eager()
+    def __init__(self, extent: Extent, source: Source, context: Context) -> None:
+        """`source` is the extent's, or a twin of it that loads its blocks in another way."""
+        self.extent, self._store, self._id = extent, context.runtime.blocks, context.add_source(extent.source)
+        self._source = source
         self._columns = [(field.name, field.type) for field in source.schema]
         self._decoder = self._source.decoder(context.runtime.cores)
 
@@ -84,14 +85,19 @@ class RowFetcher:
     """Gives the rows at any positions of a source's order."""
 
     def __init__(
-        self, fetcher: Fetcher, window: int | None, exclusions: Sequence[tuple[int, RowSet]], context: Context
+        self,
+        fetcher: Fetcher,
+        window: int | None,
+        files: Ints | None,
+        exclusions: Sequence[tuple[int, RowSet]],
+        context: Context,
     ) -> None:
         self._fetcher, self._extent, self._store = fetcher, fetcher.extent, context.runtime.blocks
         self._key, self._bounds = context.key("shuffle"), self._extent.bounds()
         self._exclusions, self._excluded = exclusions, RowSet.union(rows for _, rows in exclusions)
         made_from = context.lanes, window, self._key
         self._order = context.runtime.remembered(
-            (context.path, "rows"), (self._extent, made_from), lambda: SourceOrder(self._bounds, *made_from)
+            (context.path, "rows"), (self._extent, made_from), lambda: SourceOrder(self._bounds, files, *made_from)
         )
         self._holds = self._store.holds[context.path]
 

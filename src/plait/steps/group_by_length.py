@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from plait.core import Context, Step, Streaming, Traits, Transform
+from plait.core import Context, Shuffling, Step, Streaming, Traits, Transform
 from plait.errors import RowError, StateError, is_number
 from plait.order.hashing import Ints, permutation
 from plait.rows import Column, ObjectColumn, Rows
@@ -31,8 +31,8 @@ class GroupByLength(Transform):
     def describe(self) -> str:
         return f"group_by_length({self.name}, batches={self.batches})"
 
-    def shuffled(self, window: int | str | None) -> Step:
-        return replace(self, upstream=self.upstream.shuffled(window))
+    def shuffled(self, how: Shuffling) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(how))
 
     def bind(self, context: Context) -> Streaming:
         if len(context.batches.phases) > 1:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from plait.core import Context, Entries, Gaps, Indexed, Step, Traits
+from plait.core import Context, Entries, Gaps, Indexed, Shuffling, Step, Traits
 from plait.errors import byte_count
 from plait.order.hashing import Ints
 from plait.sources.base import Source
@@ -30,6 +30,7 @@ class Read(Step):
     index: RowIndex | None = None  # with one, `start` and `stop` count the rows that it kept
     excluded: RowSet = NOTHING  # by their numbers in the source
     excluded_later: tuple[tuple[int, RowSet], ...] = ()  # more, each from a step within the epoch
+    by_file: bool = False  # the shuffle permutes files, and not blocks
 
     @staticmethod
     def whole(source: Source) -> Read:
@@ -99,16 +100,16 @@ class Read(Step):
         return f"{files}{part}{total:,} rows" + (f" kept of {stored:,}" if total < stored else "")
 
     def _shuffling(self) -> str:
-        return f" shuffle(window={self.window})" if self.shuffle else ""
+        return f" shuffle(window={self.window}{', unit=file' * self.by_file})" if self.shuffle else ""
 
     def losses(self) -> Mapping[str, int]:
         return {**self.source.losses, "bad_records": self.source.skipped}
 
-    def shuffled(self, window: int | str | None) -> Step:
-        if isinstance(window, str):  # a size. Rows that are in memory anyway are all pooled.
+    def shuffled(self, how: Shuffling) -> Step:
+        if isinstance(window := how.window, str):  # a size. Rows that are in memory anyway are all pooled.
             size, row_bytes = byte_count("window", window), self.source.row_bytes
             window = max(1, size // row_bytes) if row_bytes else None
-        return self if self.shuffle else replace(self, shuffle=True, window=window)
+        return self if self.shuffle else replace(self, shuffle=True, window=window, by_file=how.by_file)
 
     def sliced(self, start: int, stop: int | None) -> Step:
         if self.shuffle:
@@ -137,9 +138,28 @@ class Read(Step):
         context.withheld[context.path] = RowSet.union(rows for _, rows in self.excluded_later)
         return first
 
+    @cached_property
+    def file_runs(self) -> Ints | None:
+        """Where each file starts among the extent's blocks, and last their count, if files are shuffled whole."""
+        firsts, blocks = self.source.file_blocks(), self.extent.blocks
+        if not self.by_file or firsts is None:
+            return None
+        return np.unique(firsts.clip(blocks.start, blocks.stop)) - blocks.start
+
+    def fetcher(self, context: Context) -> Fetcher:
+        source = self.source if context.decode_late else self.source.eager()
+        if self.by_file:  # its streams outlast the binding, or every seek and change would begin its files anew
+            rows, lanes = int(source.block_rows.sum()), context.lanes
+            window = rows if self.window is None or rows <= self.window else self.window // lanes
+            made_from = self.source, window, lanes, context.decode_late
+            source = context.runtime.remembered(
+                (context.path, "streams"), made_from, partial(source.streamed, window, lanes)
+            )
+        return Fetcher(self.extent, source, context)
+
     def bind(self, context: Context) -> Indexed:
         size, exclusions = self.stop - self.start, self.exclusions(context)
-        fetcher = RowFetcher(Fetcher(self.extent, context), self.pool_rows(), exclusions, context)
+        fetcher = RowFetcher(self.fetcher(context), self.pool_rows(), self.file_runs, exclusions, context)
         gaps = Gaps(fetcher.excluded_since, [step for step, _ in exclusions], size) if exclusions else None
         return Indexed(size, fetcher.fetch, lambda rows: {context.path: rows / size if size else 0.0}, gaps=gaps)
 

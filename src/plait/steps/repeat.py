@@ -17,6 +17,7 @@ from plait.core import (
     Indexed,
     Marks,
     Reader,
+    Shuffling,
     Slots,
     SourcePath,
     Step,
@@ -54,8 +55,8 @@ class Repeat(Transform):
     def describe(self) -> str:
         return f"repeat({'' if self.times is None else self.times})"
 
-    def shuffled(self, window: int | str | None) -> Step:
-        return replace(self, upstream=self.upstream.shuffled(window))
+    def shuffled(self, how: Shuffling) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(how))
 
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
         return self.upstream.passes(path, times * (self.times or 1))

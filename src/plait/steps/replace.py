@@ -24,7 +24,6 @@ from plait.io.cancel import check_cancelled
 from plait.order.hashing import hashes, key_of, permutation
 from plait.rows import Rows
 from plait.sources.row_set import RowSet
-from plait.steps.fetcher import Fetcher
 from plait.steps.filter import Filter
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.mix import Mix
@@ -153,7 +152,9 @@ class _Source:
         read, self._changes = _way_from(self.path, step, context)
         self._extent = read.extent
         self._excluded = RowSet.union(rows for _, rows in read.exclusions(replace(context, path=self.path)))
-        self._fetcher = Fetcher(self._extent, replace(context, sources=[]))  # the pipeline has this source already
+        self._fetcher = read.fetcher(
+            replace(context, path=self.path, sources=[])
+        )  # the pipeline has the source already
 
     def blocks(self, key: int, row: int) -> list[int]:
         """The row's own block comes first, because it is in memory. The others are drawn by their number of rows."""

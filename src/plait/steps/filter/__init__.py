@@ -13,6 +13,7 @@ from plait.core import (
     Context,
     Marks,
     Reader,
+    Shuffling,
     StarvationGuard,
     Step,
     StepReader,
@@ -76,8 +77,8 @@ class Filter(Transform):
     def explain(self) -> str:
         return f"filter({function_name(self.test) if callable(self.test) else self.test})"
 
-    def shuffled(self, window: int | str | None) -> Step:
-        return replace(self, upstream=self.upstream.shuffled(window))
+    def shuffled(self, how: Shuffling) -> Step:
+        return replace(self, upstream=self.upstream.shuffled(how))
 
     def bind(self, context: Context) -> Streaming:
         inner = context.timed_by(None)

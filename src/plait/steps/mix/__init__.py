@@ -17,6 +17,7 @@ from plait.core import (
     Marks,
     Reader,
     Retired,
+    Shuffling,
     SourcePath,
     Step,
     Streaming,
@@ -136,8 +137,8 @@ class Mix(Step):
         drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
         return {leaf: n for name in drawn for leaf, n in self.sources[name].passes((*path, name), times).items()}
 
-    def shuffled(self, window: int | str | None) -> Step:
-        return replace(self, sources={name: source.shuffled(window) for name, source in self.sources.items()})
+    def shuffled(self, how: Shuffling) -> Step:
+        return replace(self, sources={name: source.shuffled(how) for name, source in self.sources.items()})
 
     def bind(self, context: Context) -> Bound:
         retired = {path[-1]: each for path, each in context.retired.items() if path[:-1] == context.path}

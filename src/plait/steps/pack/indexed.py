@@ -16,7 +16,6 @@ from plait.order.hashing import Ints
 from plait.order.tokens import LaneCuts, Stretches, TokenOrder, Window
 from plait.rows import Rows
 from plait.sources.row_set import RowSet
-from plait.steps.fetcher import Fetcher
 from plait.steps.index import Filtered, Index
 from plait.steps.pack.packer import Following, Packer
 from plait.steps.pack.totals import Totals
@@ -96,7 +95,7 @@ class IndexedPacking:
         read, *steps = upstream.chain()
         assert isinstance(read, Read)
         self._pack, self.packer, self.totals, self._context = pack, packer, totals, context
-        self.fetcher, self._measured = Fetcher(read.extent, context), upstream.traits.measured or ""
+        self.fetcher, self._measured = read.fetcher(context), upstream.traits.measured or ""
         # Rows that are excluded when an epoch begins are no part of its stream. Later ones keep their places in it.
         self.left_out, self.skipped = read.excluded, RowSet.union(rows for _, rows in read.excluded_later)
         self._index = next((step for step in steps if isinstance(step, Index)), None)
@@ -115,7 +114,7 @@ class IndexedPacking:
             (context.path, "tokens"),
             (pack, made_from),
             lambda: (
-                TokenOrder(totals.blocks, *made_from),
+                TokenOrder(totals.blocks, read.file_runs, *made_from),
                 weakref.WeakValueDictionary[Window, _OpenWindow](),
                 dict[int, tuple[int, Ints, Rows]](),
             ),

@@ -1,0 +1,52 @@
+"""Warning of a shuffle whose defaults do not suit the data."""
+
+from __future__ import annotations
+
+import warnings
+
+from plait.io import disk_cache
+from plait.loader.epoch import Epoch
+from plait.sources.base import Source
+from plait.steps.read import DEFAULT_WINDOW, Read
+
+_MUCH_TO_HOLD, _MUCH_TO_READ = 10**9, 250 * 10**6  # bytes, for one rank
+
+
+def advise_shuffles(epoch: Epoch) -> None:
+    firsts = {path: steps[0] for path, steps in epoch.pipeline.walk()}
+    for path, source in epoch.context.sources:  # these have only the columns that are used
+        if isinstance(read := firsts.get(path), Read) and isinstance(source, Source) and read.shuffle:
+            for advice in filter(None, [_on_unit(read), _on_window(read, source, epoch)]):
+                warnings.warn(advice, stacklevel=3)
+
+
+def _on_unit(read: Read) -> str | None:
+    needed = read.source.cached_bytes
+    if read.by_file or not needed or needed <= (limit := disk_cache.limit()):
+        return None
+    return (
+        f"{read.source.name} unpacks to about {needed:,} bytes, but the cache holds {limit:,}, so this shuffle will "
+        'unpack its files again and again. For a new run, pass shuffle(unit="file"). Or raise PLAIT_CACHE_LIMIT.'
+    )
+
+
+def _on_window(read: Read, source: Source, epoch: Epoch) -> str | None:
+    blocks, ranks = read.extent.blocks, epoch.rank.world_size
+    rows = int(source.block_rows[blocks.start : blocks.stop].sum())
+    whole = ranks > 1 and rows <= DEFAULT_WINDOW
+    held = rows if whole else min(rows, DEFAULT_WINDOW) // min(ranks, epoch.context.lanes)
+    limit = _MUCH_TO_READ if whole else _MUCH_TO_HOLD
+    if read.window != DEFAULT_WINDOW or held * source.row_bytes <= limit:
+        return None
+    source = source.streamed(0, 1) if read.by_file else source
+    if (source.by_reference and source.decoder(1)) or source.is_mapped(blocks.start):
+        return None
+    # The stored size counts unused columns too, so one block is decoded to make sure.
+    if (size := held * source.decode(blocks.start).nbytes // int(source.block_rows[blocks.start])) <= limit:
+        return None
+    effect = "every rank read all of it" if whole else "each rank hold a window"
+    better = min(_MUCH_TO_HOLD, rows * source.row_bytes // 4) // 10**6
+    return (
+        f"The default shuffle of {source.name} makes {effect}: about {size // 10**6:,} MB. For a new run, "
+        f'pass shuffle(window="{better}MB"); a run that has begun keeps its window.'
+    )
