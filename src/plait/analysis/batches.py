@@ -6,9 +6,11 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from plait.analysis.wording import counted
 from plait.errors import ConfigError, SharedLanesWarning
@@ -16,7 +18,7 @@ from plait.io.progress import progress
 from plait.loader.loader import Loader
 
 # Loader options that give the whole global batch as it is before `collate`, and do not stop at max_steps.
-WHOLE: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "python", "collate": None, "steps": None}
+WHOLE: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "numpy", "collate": None, "steps": None}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")  # in the repr of an image, or of most other objects
 
 
@@ -44,7 +46,23 @@ def simulate(make: Callable[..., Loader], world_size: int, *, steps: int, state:
         advance = stack.enter_context(progress(f"Running {counted(world_size, 'rank')}", steps))
         hashes = []
         for parts in zip(*(batches(rank, steps) for rank in ranks), strict=True):
-            batch = {name: [value for part in parts for value in part[name]] for name in parts[0]}
+            batch = {name: [_comparable(value) for part in parts for value in part[name]] for name in parts[0]}
             hashes.append(hash(_ADDRESS.sub("", repr(batch))))  # as text, NaN equals NaN
             advance(1)
         return hashes, json.dumps([rank.state_dict() for rank in ranks], separators=(",", ":"))
+
+
+def _comparable(value: Any) -> Any:
+    """A short stand-in that hides the types of numbers and their lists, since those depend on the rows beside them."""
+    if isinstance(value, bytes):
+        return hash(value)
+    if isinstance(value, dict):
+        return {key: _comparable(each) for key, each in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], str | bytes | dict):
+        return list(map(_comparable, value))
+    if isinstance(value, int | float | list) or hasattr(value, "__array__"):
+        with suppress(ValueError, TypeError):  # ragged lists, and tensors of a type that NumPy lacks
+            if (array := np.asarray(value)).dtype.kind in "biuf":
+                return array.shape, hash(array.astype(np.float64).tobytes())
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(_comparable, value)) if isinstance(value, list) else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -86,7 +86,9 @@ class _Stopwatch:
 
 
 @dataclass(frozen=True, eq=False)
-class _Timed(Transform):
+class _Timed(RowWise):
+    """It changes no row, so a step with on_error="replace" can fetch its stand-ins past it."""
+
     watch: _Stopwatch
     label: Label
 
@@ -95,6 +97,12 @@ class _Timed(Transform):
 
     def describe(self) -> str:
         return "timed"
+
+    def project(self, names: Set[str]) -> Step:
+        return replace(self, upstream=self.upstream.project(names))
+
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        return lambda rows: rows
 
     def bind(self, context: Context) -> Bound:
         bound = self.upstream.bind(context)

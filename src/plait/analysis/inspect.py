@@ -10,12 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from plait.analysis.probes import Tap
+from plait.analysis.values import shown_row
 from plait.analysis.wording import byte_size, counted
+from plait.core import Context
 from plait.dataset import Dataset
 from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning
 from plait.io.store import is_hidden, open_store
 from plait.prepare.folder import WORK
 from plait.prepare.index import NAME
+from plait.rows import ObjectColumn, Rows
 from plait.sources import listing
 from plait.sources.files import FileInfo, FileSource
 from plait.sources.folders import FolderSource
@@ -51,9 +55,15 @@ def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_opt
         "fingerprint": source.fingerprint,
         "schema": {field.name: str(field.type) for field in source.schema},
         "files": list(map(_described, files)),
-        "sample": Dataset(Read.whole(source)).head(rows),
+        "sample": Dataset(Tap(Read.whole(source), _shown)).head(rows),
         "advice": _advice(source) if isinstance(source, FileSource | FolderSource) else [],
     }
+
+
+def _shown(context: Context, rows: Rows) -> Rows:
+    with context.locate_errors(rows):
+        shown = [shown_row(row, {}) for row in rows.dicts()]
+    return rows.with_columns({name: ObjectColumn.of([row[name] for row in shown]) for name in rows.columns})
 
 
 def index_summary(paths: list[str]) -> dict[str, Any] | None:

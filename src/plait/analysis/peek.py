@@ -1,18 +1,22 @@
-"""The global batch at one step of a run, with its tokens decoded to text."""
+"""The global batch at one step of a run, with its tokens decoded to text and its media summed up."""
 
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from plait.analysis.batches import WHOLE, batches
 from plait.analysis.probes import lineages
+from plait.analysis.values import shown_row
 from plait.core import name_of
 from plait.io.progress import progress
 from plait.recipe.parse import Recipe
+from plait.sources.shards import SamplePlace, ShardSource
+from plait.steps.decode import DecodeAudio
+from plait.steps.read import Read
 from plait.tokenizers.tokenizer import load_tokenizer
 
 
@@ -41,13 +45,34 @@ def decoded_rows(recipe: Recipe, step: int, tokenizer: str | None = None) -> lis
     for piece in pieces:
         sources[piece["slot"]][piece["source"]] = None
     decoder = cache(lambda name: _loaded(tokenizer) if tokenizer else _decoder(recipe, name))
-    rows = []
+    rows, rates = [], _sample_rates(recipe)
     for slot, values in enumerate(zip(*batch.values(), strict=True)):
-        columns, names = dict(zip(batch, values, strict=True)), list(sources[slot])
+        columns, names = shown_row(dict(zip(batch, values, strict=True)), rates), list(sources[slot])
         decode = decoder(names[0]) if names else None
         decoded = {name: decode(ids) for name, ids in columns.items() if decode and _holds_tokens(name, ids)}
         rows.append({"slot": slot, "sources": names, "decoded": decoded, "columns": columns})
     return rows
+
+
+def _sample_rates(recipe: Recipe) -> dict[str, int | None]:
+    """By column of decoded audio. The recipe knows the steps before a cache, and the pipeline those that users add."""
+    calls = [call.arguments for node in recipe.nodes() for call in node.steps if call.built_in == "decode_audio"]
+    steps = [step for _, chain in recipe.dataset._step.walk() for step in chain if isinstance(step, DecodeAudio)]
+    found = {(call["column"], call.get("sample_rate")) for call in calls} | {(s.name, s.sample_rate) for s in steps}
+    names = Counter(name for name, _ in found)
+    return {name: rate if names[name] == 1 else None for name, rate in found}
+
+
+def sample_keys(recipe: Recipe, pieces: list[dict[str, Any]]) -> dict[tuple[str, int], str]:
+    """The keys of those pieces of a trace that lie in tar shards, by file and row."""
+    keys, wanted = {}, defaultdict(set)
+    for piece in pieces:
+        wanted[piece["file"]].add(piece["row"])
+    for first, *_ in lineages(recipe.dataset._step).values():
+        if isinstance(first, Read) and isinstance(source := first.source, ShardSource):
+            rows = [each.in_source[row] for each in source.file_rows() for row in sorted(wanted[each.file])]
+            keys |= {(place.file, place.row): cast(SamplePlace, place).key for place in source.places(rows)}
+    return keys
 
 
 def _holds_tokens(name: str, value: Any) -> bool:

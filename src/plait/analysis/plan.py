@@ -24,7 +24,10 @@ from plait.io.progress import progress
 from plait.loader.ranks import Rank
 from plait.recipe.parse import Recipe
 from plait.runtime.runtime import Runtime
+from plait.sources.folders import FolderSource
+from plait.sources.shards import ShardSource
 from plait.sources.tokens import TokenSource
+from plait.steps.decode import Decode
 from plait.steps.group_by_length import GroupByLength
 from plait.steps.pack import Pack
 from plait.steps.read import Read
@@ -35,6 +38,7 @@ _FORMATS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "to
 _FASTEST = "fastest_lane_passes"
 _DRIFT = 1.01  # the fastest lane's passes over the mean's, from which they are worth showing
 _CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_STEPS = 200_000, 10_000_000, 20_000  # a run within these is read, not estimated
+_CHEAP_DECODED, _CHEAP_BYTES = 2000, 10**9  # and these: rows of pictures or recordings, and bytes of any rows
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,9 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
     tokens = sum(source["tokens"] or 0 for source in sources.values())
     batch_rows = sum(leg.size * leg.batches for leg in legs)
     cost = max(max(sum(passed.values()), batch_rows) / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, steps / _CHEAP_STEPS)
+    decoded = sum(passed[path] for path, each in chains.items() if any(isinstance(step, Decode) for step in each))
+    stored = sum(passed[path] * sample.row_bytes for path, sample in samples.items())
+    cost = max(cost, decoded / _CHEAP_DECODED, stored / _CHEAP_BYTES)
     # Where the lengths are known, reading adds only the count of documents, which is worth no more than a sample.
     known = None not in map(tokens_in_a_pass, chains.values())
     is_exact = known and all(set(source["estimated"]) <= {"documents"} for source in sources.values())
@@ -132,9 +139,14 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
     held = max(len(Rank(rank, world_size, True).lanes(lanes)) for rank in range(world_size))
     for path, (first, *_) in chains.items():
         rows, reads = _needs(first, lanes, held, world_size, overhead) if used[path] else (0, 0)
-        if isinstance(first, Read) and isinstance(first.source, TokenSource) and not first.source.remote:
+        origin, row_bytes = first.source if isinstance(first, Read) else None, samples[path].row_bytes
+        if isinstance(origin, TokenSource) and not origin.remote:
             rows = 0  # they are mapped
-        sources[name_of(path)] |= {"memory_bytes": round(rows * samples[path].row_bytes), "read_overhead": reads}
+        elif isinstance(origin, ShardSource | FolderSource) and used[path]:
+            # A window holds references, and a rank reads the files of its own rows, or of its own lanes.
+            row_bytes = origin.load(0).nbytes / origin.block_rows[0]
+            reads = 1.0 if root.traits.indexed else overhead
+        sources[name_of(path)] |= {"memory_bytes": round(rows * row_bytes), "read_overhead": reads}
     length = _common_length(root)
     summary = {
         "steps": steps,
@@ -180,7 +192,7 @@ def _estimate(first: Step, sample: Sample, used: float, passed: float, growth: f
 
 def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
     root = recipe.dataset._step
-    with recipe.loader(**{**WHOLE, "format": "numpy"}) as loader, progress("Counting", steps) as advance:
+    with recipe.loader(**WHOLE) as loader, progress("Counting", steps) as advance:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", EarlyRepeatWarning)  # the plan has its own
             for _ in batches(loader, steps):

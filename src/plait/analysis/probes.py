@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from plait.analysis.sieve import Failures, sieved
 from plait.core import Columns, Context, RowWise, SourcePath, Step, Transform
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -66,8 +67,19 @@ class Excerpt(TableSource):
         return Rows(rows.columns, origins)
 
 
-def isolated(rows: Source, path: SourcePath, steps: Sequence[Step], watch: Watch = lambda step, _: step) -> Step:
-    """A pipeline that sends `rows` through `steps` once and in order. Each mix has this one source only."""
+def isolated(
+    rows: Source,
+    path: SourcePath,
+    steps: Sequence[Step],
+    failures: Failures,
+    *,
+    decoders: bool = False,
+    watch: Watch = lambda step, _: step,
+) -> Step:
+    """A pipeline that sends `rows` through `steps` once and in order. Each mix has this one source only.
+
+    Rows that a step would replace go to `failures` instead. With `decoders`, so do all that cannot be decoded.
+    """
     step: Step = Tap(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
     names = list(path)
     for each in steps:
@@ -80,5 +92,5 @@ def isolated(rows: Source, path: SourcePath, steps: Sequence[Step], watch: Watch
         elif isinstance(each, Pack):  # at its first length
             step = replace(each, upstream=step, lengths=None)
         elif isinstance(each, Transform) and not isinstance(each, Repeat | BufferedShuffle | GroupByLength):
-            step = replace(each, upstream=step)
+            step = sieved(each, step, failures, decoders)
     return step

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from plait.analysis.lengths import tokens_in_a_pass
 from plait.analysis.probes import Excerpt, Tap, isolated
+from plait.analysis.sieve import Failures
 from plait.core import Context, SourcePath, Step
 from plait.core.iterate import read_whole
 from plait.order.grouping import offsets_of
@@ -52,7 +53,7 @@ class Flow:
 
 @dataclass(frozen=True)
 class Sample:
-    rows: int  # drawn from the source
+    rows: int  # drawn from the source, and not replaced
     row_bytes: float  # decoded
     flows: list[Flow]  # by depth: flows[0] reaches the loader, flows[1] enters the outermost mix, and so on
     unpacked: Flow  # the documents, just before they are packed or batched
@@ -66,7 +67,7 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
     first, *steps = lineage
     drawn, table = _drawn(first)
     flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
-    unpacked = Flow()
+    unpacked, failures = Flow(), Failures()
     length: int | None = None
 
     def watch(so_far: Step, following: Step | None) -> Step:
@@ -81,7 +82,7 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
     steps = [replace(each, packer=replace(each.packer, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
-    for _ in read_whole(watch(isolated(drawn, path, steps, watch), None)):
+    for _ in read_whole(watch(isolated(drawn, path, steps, failures, watch=watch), None)):
         pass
     for flow, full in flows:
         if full and flow.lengths:
@@ -90,7 +91,8 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
         scale = known / (first.traits.size or 1) * len(table) / sampled
         for flow, full in flows:
             flow.tokens, flow.rows = flow.tokens and flow.tokens * scale, flow.rows * (scale if full else 1)
-    return Sample(len(table), table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
+    rows = len(table) - len(failures.causes)  # in a run, rows like these take the places of those that fail
+    return Sample(rows, table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
 
 
 def _drawn(first: Step) -> tuple[Source, pa.Table]:

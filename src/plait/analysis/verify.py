@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,43 +15,41 @@ import pyarrow as pa
 from plait.analysis.audit import Audit, audited
 from plait.analysis.batches import batches, simulate
 from plait.analysis.probes import Excerpt, isolated, lineages
+from plait.analysis.scan import Fault, Scanned, scan
+from plait.analysis.sieve import Failures
 from plait.core import SourcePath, Step, name_of
 from plait.core.iterate import read_whole
-from plait.dataset import Dataset
-from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning, first_bad_row, reason_of
+from plait.errors import (
+    ConfigError,
+    DataError,
+    PlaitError,
+    ReplacedRowsWarning,
+    SkippedRecordsWarning,
+    first_bad_row,
+    reason_of,
+)
 from plait.io.progress import progress
 from plait.order.hashing import Ints
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
-from plait.sources import listing
-from plait.sources.base import Place
-from plait.sources.files import FileSource
+from plait.rows import Rows
+from plait.sources.base import Source
 from plait.sources.folders import FolderSource
-from plait.sources.opening import open_files
-from plait.sources.tokens_opening import faults_by_file
+from plait.sources.shards import ShardSource
 from plait.steps.read import Read
+from plait.steps.replace import _MOST_ROWS, _MOST_SHARE, Fallible
 
 _WORLDS = (2, 3, 8)
 _TOGETHER = "these {:,} rows fail together, though not one by one: {}"
-
-
-class Fault(NamedTuple):
-    source: str
-    cause: str
-    place: Place | None = None  # None where the cause names a whole file
-    skipped: bool = False  # by the recipe's on_error: skip
-    stale: bool = False  # the row is sound, but an index says otherwise of it
-
-    def as_json(self) -> dict[str, Any]:
-        place = self.place._asdict() if self.place else dict.fromkeys(Place._fields)
-        return {"source": self.source, **place, "cause": self.cause, "skipped": self.skipped}
+_NOT_READ = "No row has gone through the steps yet. Verify again once these faults are fixed."
 
 
 def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str, bool]]:
     """Returns the faults, the number of rows read, and whether each comparison agreed. Bad data is not compared."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SkippedRecordsWarning)  # each one is among the faults
+        for category in SkippedRecordsWarning, ReplacedRowsWarning:  # each such row is among the faults
+            warnings.simplefilter("ignore", category)
         faults, rows = _faults(recipe)
-        if not all(fault.skipped for fault in faults):
+        if not all(fault.tolerated for fault in faults):
             return faults, rows, {}
         checks = _agreement(recipe, steps)
         if recipe.options.get("collate"):
@@ -62,49 +59,43 @@ def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str
 
 
 def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
-    found = {source.path: _scan(source, _lenient(source)) for source in recipe.sources}
-    faults = [fault for each in found.values() for fault in each]
+    found = {source.path: scan(source) for source in recipe.sources}
+    faults = [fault for each in found.values() for fault in each.faults]
+    sound = all(fault.tolerated for fault in faults)
     caches = any(call.built_in == "cache" for node in recipe.nodes() for call in node.steps)
-    if any(not fault.place or (not fault.skipped and caches) for fault in faults):
-        warnings.warn("No row has gone through the steps yet. Verify again once these faults are fixed.", stacklevel=1)
+    if (caches and not sound) or not all(each.readable for each in found.values()):
+        warnings.warn(_NOT_READ, stacklevel=1)
         return faults, 0
-    unsound = {path for path, each in found.items() if not all(fault.skipped for fault in each)}
-    readable, failure = replace(recipe, root=_readable(recipe.root, unsound)) if unsound else recipe, None
+    readable, failure = recipe if sound else replace(recipe, root=_readable(recipe.root, found)), None
     try:
         sources = lineages(readable.dataset._step)
     except ConfigError:
-        raise
+        if all(each.whole for each in found.values()):
+            raise
+        warnings.warn(_NOT_READ, stacklevel=1)  # a step may name a file that was left out, or one of its columns
+        return faults, 0
     except PlaitError as error:  # an index or a cache cannot be built, and names only the first row at fault
         sources, failure = dict(each for source in readable.sources for each in _buildable(source)), error
     sources = {path: audited(lineage) for path, lineage in sources.items()}
-    rows = sum(first.traits.size or 0 for first, *_ in sources.values())
+    rows, replaced = sum(first.traits.size or 0 for first, *_ in sources.values()), _Replaced()
     with progress("Reading every row", rows) as advance:
-        faults += [fault for path, lineage in sources.items() for fault in _read(path, lineage, advance)]
+        for path, lineage in sources.items():
+            # A folder's row whose file is missing has been listed, and would now fail to decode too.
+            is_folder = isinstance(lineage[0], Read) and isinstance(lineage[0].source, FolderSource)
+            listed = {fault.place for fault in found[path].faults} if is_folder and path in found else set()
+            faults += [fault for fault in _read(path, lineage, replaced, advance) if fault.place not in listed]
+    faults += replaced.past_the_limit()
     if failure:
-        if all(fault.skipped for fault in faults):
+        if all(fault.tolerated for fault in faults):
             raise failure
         warnings.warn("The steps after an index or a cache are checked once these faults are fixed.", stacklevel=1)
     return faults, rows
 
 
-class _Unsound(Read):
-    """A source without its bad records, which the recipe did not ask to skip."""
-
-    def data(self) -> str:
-        """`index()` and `cache()` ask for this before they write anything, even inside a user's step."""
-        raise DataError(f"{self.source.name} has bad records, so nothing may be stored from it.")
-
-
-def _readable(node: SourceRecipe | MixRecipe, unsound: set[SourcePath]) -> SourceRecipe | MixRecipe:
+def _readable(node: SourceRecipe | MixRecipe, found: dict[SourcePath, Scanned]) -> SourceRecipe | MixRecipe:
     if isinstance(node, MixRecipe):
-        return replace(node, members={name: _readable(member, unsound) for name, member in node.members.items()})
-    if node.path not in unsound:
-        return node
-
-    def read(**arguments: Any) -> Dataset:
-        return Dataset(_Unsound(source := open_files(**arguments), 0, int(source.block_rows.sum())))
-
-    return replace(node, opener=replace(_lenient(node).opener, function=read))
+        return replace(node, members={name: _readable(member, found) for name, member in node.members.items()})
+    return found[node.path].readable or node
 
 
 def _buildable(source: SourceRecipe) -> list[tuple[SourcePath, list[Step]]]:
@@ -116,50 +107,31 @@ def _buildable(source: SourceRecipe) -> list[tuple[SourcePath, list[Step]]]:
     return [((*source.path, *path), lineage) for path, lineage in lineages(dataset._step).items()]
 
 
-def _lenient(node: SourceRecipe) -> SourceRecipe:
-    """The same source, which skips and lists its bad records instead of raising at the first."""
-    if node.opener.built_in != "read" or node.opener.arguments.get("on_error", "raise") != "raise":
-        return node
-    arguments = {**node.opener.arguments, "on_error": "skip", "catalog": None}
-    return replace(node, opener=replace(node.opener, arguments=arguments))
+class _Replaced:
+    """For each step with on_error="replace", the rows that reached it and those that it failed on."""
+
+    def __init__(self) -> None:
+        self._reached, self._failed, self._sources = Counter[Fallible](), Counter[Fallible](), dict[Fallible, str]()
+
+    def add(self, source: str, failures: Failures) -> None:
+        self._reached.update({step: len(rows) for step, rows in failures.reached.items()})
+        for step in (step for step, _ in failures.causes.values() if step.replaces):
+            self._failed[step] += 1
+            self._sources.setdefault(step, source)
+
+    def past_the_limit(self) -> Iterator[Fault]:
+        for step, failed in self._failed.items():
+            if failed > max(_MOST_ROWS, _MOST_SHARE * self._reached[step]):
+                yield Fault(
+                    self._sources[step],
+                    f'{step.explain()} fails on {failed:,} of {self._reached[step]:,} rows, and on_error="replace" '
+                    f"stops a run once failures pass {_MOST_SHARE:.0%} and {_MOST_ROWS} rows.",
+                )
 
 
-def _scan(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
-    try:
-        first = lenient.dataset([])._step.chain()[0]
-    except DataError as error:
-        return _scan_each_file(asked, lenient) or [Fault(asked.name, str(error))]
-    return _bad_records(first, asked, lenient)
-
-
-def _bad_records(first: Step, asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
-    if not (isinstance(first, Read) and isinstance(first.source, FileSource | FolderSource)):
-        return []
-    return [Fault(asked.name, bad.cause, bad.place, asked is lenient) for bad in first.source.bad_records()]
-
-
-def _scan_each_file(asked: SourceRecipe, lenient: SourceRecipe) -> list[Fault]:
-    """One file that cannot be read must not hide the faults of the others."""
-    arguments, faults = lenient.opener.arguments, []
-    if lenient.opener.built_in == "read_tokens":
-        return [Fault(asked.name, cause) for cause in faults_by_file(**arguments)]
-    if lenient.opener.built_in != "read":
-        return []
-    paths = listing.path_list("path", arguments["paths"])
-    storage_options = arguments.get("storage_options") or {}
-    for file in listing.list_files(paths, storage_options, arguments.get("format"), arguments.get("split")):
-        try:
-            first = lenient.opener.function(
-                **{**arguments, "paths": file.name, "columns": None, "split": None, "catalog": None}
-            )
-        except DataError as error:
-            faults.append(Fault(asked.name, str(error)))
-        else:
-            faults += _bad_records(first._step, asked, lenient)
-    return faults if any(not fault.place for fault in faults) else []
-
-
-def _read(path: SourcePath, lineage: list[Step], advance: Callable[[float], None]) -> Iterator[Fault]:
+def _read(
+    path: SourcePath, lineage: list[Step], replaced: _Replaced, advance: Callable[[float], None]
+) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's steps."""
     first, *steps = lineage
     if not isinstance(first, Read):
@@ -168,24 +140,58 @@ def _read(path: SourcePath, lineage: list[Step], advance: Callable[[float], None
         return
     source, starts = first.source, first.extent.starts.tolist()
     audits = [step.test for step in steps if isinstance(step, Audit)]
+
+    def pipeline(failures: Failures, rows: pa.Table, numbers: Ints) -> Step:
+        return isolated(Excerpt(rows, source, numbers), path, steps, failures, decoders=True)
+
     for block in first.extent.blocks:
         numbers = np.arange(max(first.start, starts[block]), min(first.stop, starts[block + 1]))
         advance(len(numbers))
         if not len(numbers := numbers[~first.excluded.holds(numbers)]):
             continue
         try:
-            rows = pa.table(source.decode(block))
-            rows = rows if len(numbers) == len(rows) else rows.take(numbers - starts[block])
+            rows, unreadable = _stored(source, block, starts[block], numbers)
             for audit in audits:
                 audit.start(block)
         except DataError as error:
             yield Fault(name_of(path), str(error))
+            continue
+        sieved = Failures()
+        readable = np.setdiff1d(numbers, list(unreadable)) if unreadable else numbers
+        failed = unreadable | _failures(rows, readable, partial(pipeline, sieved)) if len(rows) else unreadable
+        replaced.add(name_of(path), sieved)
+        faults = {
+            row: Fault(name_of(path), cause, stale=True)
+            for audit in reversed(audits)
+            for row, cause in audit.differences()
+        }
+        faults |= {row: Fault(name_of(path), cause) for row, cause in failed.items()}
+        for row, (step, cause) in sieved.causes.items():
+            faults[row] = Fault(name_of(path), cause, tolerated="replaced" * step.replaces)
+        order = np.intersect1d(list(faults), numbers).astype(np.int64).tolist()
+        for row, place in zip(order, source.places(order), strict=True):
+            yield faults[row]._replace(place=place)
+
+
+def _stored(source: Source, block: int, start: int, numbers: Ints) -> tuple[pa.Table, dict[int, str]]:
+    """These rows of a block that begins at row `start`, apart from any that cannot be read, and the reasons why."""
+    try:
+        rows = pa.table(source.decode(block))
+        return rows if len(numbers) == len(rows) else rows.take(numbers - start), {}
+    except DataError:
+        if not isinstance(source, ShardSource | FolderSource):
+            raise
+    # Their rows are references, so each can be read alone.
+    references = Rows.concat(list(read_whole(Read(source, start, start + int(source.block_rows[block])))))
+    tables, causes = [source.schema.empty_table()], {}
+    for number in numbers.tolist():
+        try:
+            row = references.slice(number - start, number - start + 1).decoded()
+        except DataError as error:
+            causes[number] = reason_of(error)
         else:
-            failed = _failures(rows, numbers, lambda some, at: isolated(Excerpt(some, source, at), path, steps))
-            causes = {row: cause for audit in reversed(audits) for row, cause in audit.differences()} | failed
-            order = np.intersect1d(list(causes), numbers).astype(np.int64).tolist()
-            for row, place in zip(order, source.places(order), strict=True):
-                yield Fault(name_of(path), causes[row], place, stale=row not in failed)
+            tables.append(row.arrow().cast(source.schema))
+    return pa.concat_tables(tables), causes
 
 
 def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints], Step]) -> dict[int, str]:

@@ -106,13 +106,13 @@ def verify(
 ) -> None:
     """Read everything, list each bad record, and compare batches across world sizes and a resume."""
     faults, rows, checks = check_recipe(open_recipe(recipe, imports), steps)
-    sound = all(fault.skipped for fault in faults)
+    sound = all(fault.tolerated for fault in faults)
     ok = sound and all(checks.values())
     if as_json:
         emit({"ok": ok, "rows": rows, "bad_records": [fault.as_json() for fault in faults], "checks": checks})
     else:
         for fault in faults:
-            say(f"{fault.place or fault.source}: {fault.cause}{' (skipped)' * fault.skipped}")
+            say(f"{fault.place or fault.source}: {fault.cause}" + f" ({fault.tolerated})" * bool(fault.tolerated))
         say(f"Read {counted(rows, 'row')} and found {counted(len(faults), 'bad record')}.", "bold")
         for name, agrees in checks.items():
             say(f"{steps} batches, {name}: {'the same' if agrees else 'DIFFERENT'}", "" if agrees else "red")

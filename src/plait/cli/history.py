@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.analysis.peek import batches_from, decoded_rows
+from plait.analysis.peek import batches_from, decoded_rows, sample_keys
 from plait.analysis.wording import clipped
 from plait.cli.options import (
     Imports,
@@ -46,7 +46,7 @@ def peek(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Show a step's global batch, with its tokens decoded to text. With --json, long values stay whole."""
+    """Show a step's global batch, with its tokens decoded to text. With --json, long texts stay whole."""
     for row in decoded_rows(open_recipe(recipe, imports, states, more), step, tokenizer):
         if as_json:
             emit(row)
@@ -65,19 +65,23 @@ def trace(
     as_json: Json = False,
 ) -> None:
     """List the documents behind each row of the global batch, at a step or in a range of steps."""
-    traces = zip(step, batches_from(open_recipe(recipe, imports, states, more), step.start, len(step)), strict=True)
+    parsed = open_recipe(recipe, imports, states, more)
+    traces = zip(step, batches_from(parsed, step.start, len(step)), strict=True)
     pieces = ({"step": at, **piece} if len(step) > 1 else piece for at, (_, trace) in traces for piece in trace)
     if as_json:
         for piece in pieces:
             emit(piece)
         return
+    keys = sample_keys(parsed, listed := list(pieces))
     rows = [
-        [*([piece["step"]] if len(step) > 1 else []), piece["slot"], piece["source"], piece["file"], *place]
-        for piece in pieces
+        [*([piece["step"]] if len(step) > 1 else []), piece["slot"], piece["source"], piece["file"], *place, *key]
+        for piece in listed
         for span in [None if piece["start"] is None else f"{piece['start']}:{piece['stop']}"]
         for place in [(str(piece["row"]), piece["line"] and str(piece["line"]), span)]
+        for key in [[keys.get((piece["file"], piece["row"]))] * bool(keys)]
     ]
-    table([">step"] * (len(step) > 1) + [">slot", "source", "file", ">row", ">line", ">tokens"], rows)
+    headings = [">slot", "source", "file", ">row", ">line", ">tokens"]
+    table([">step"] * (len(step) > 1) + headings + ["key"] * bool(keys), rows)
 
 
 def state(

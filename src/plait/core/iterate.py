@@ -38,7 +38,9 @@ def _read(step: Step, limit: int | None) -> Iterator[tuple[Context, Rows]]:
         while len(rows := reader.read(min(count, stop - total))[0]):
             yield context, rows
             total += len(rows)
-            count = max(1, min(2 * count, _MOST_ROWS, count * _MOST_BYTES // max(1, rows.nbytes)))
+            # Rows may have been far larger on their way, as when pictures are decoded, mixed and then made small.
+            size, runtime.made_bytes = max(1, rows.nbytes, runtime.made_bytes), 0
+            count = max(1, min(2 * count, _MOST_ROWS, count * _MOST_BYTES // size))
         if total == stop != limit and len(reader.peek(1)):
             raise ConfigError(f"The length of these rows changes after {total:,}. Only a Loader follows its Schedule.")
 

@@ -13,7 +13,7 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from plait.errors import DataError
+from plait.errors import DataError, located
 from plait.formats.base import BadRecord, FileFormat, FileLayout, ScanOptions, Unit
 from plait.formats.ranges import sampled_digest
 from plait.formats.schema import batch_of, read_schema
@@ -165,9 +165,11 @@ def values_of(
             try:
                 columns[name][row] = _parsed(data, dtypes[name]) if name in dtypes else data
             except (ValueError, RecursionError) as error:
-                raise DataError(
-                    f"{shards[each.shard].name}, key {samples[row][1].key!r}: the field {name!r} cannot be read "
-                    f"({error}). Fix it, exclude the row, or leave the field out with columns=."
+                raise located(
+                    DataError,
+                    f"{shards[each.shard].name}, key {samples[row][1].key!r}",
+                    f"the field {name!r} cannot be read ({error}). Fix it, exclude the row, or leave the field out "
+                    "with columns=.",
                 ) from None
     if KEY in columns:
         columns[KEY] = [sample.key for _, sample in samples]

@@ -22,9 +22,12 @@ from plait.io.store import Store, base_name, open_store
 from plait.rows.buffers import is_list
 from plait.sources import catalog as catalogs
 from plait.sources import listing
+from plait.sources.base import Place
 from plait.sources.catalog import Scan
 from plait.sources.files import FileSource
 from plait.sources.folders import Contents, FolderSource
+
+BadPaths = list[tuple[Place, str]]  # rows of a metadata file, each with what is wrong with its path
 
 
 class Kind(NamedTuple):
@@ -90,6 +93,7 @@ def open_folder(
     columns: Sequence[str] | None,
     storage_options: Mapping[str, Any],
     catalog: tuple[str, Sequence[Scan]] | None = None,
+    bad_paths: BadPaths | None = None,
 ) -> FolderSource:
     """`catalog` is the name of a saved one, and its scans."""
     title, tables = listing.title(names), [file for file in files if base_name(file.url).lower() in _METADATA]
@@ -99,7 +103,7 @@ def open_folder(
         plain = msgspec.structs.replace(options, format=None)
         scans = catalog[1] if catalog else catalogs.build(tables, [file.url for file in tables], plain, REGISTERED)
         metadata = FileSource(title, tables, scans, plain, None, storage_options)
-        contents = _from_metadata(kind, metadata, _Finder(names, files, storage_options))
+        contents = _from_metadata(kind, metadata, _Finder(names, files, storage_options), bad_paths)
     else:
         for option in options.format_options:
             raise ConfigError(f"{title} has no metadata file, so the option {option!r} has nothing to apply to.")
@@ -184,12 +188,12 @@ class _Finder:
         return node.file if (node := store.stat(store.root)) else None
 
 
-def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder) -> Contents:
+def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder, bad_paths: BadPaths | None) -> Contents:
     schema, infos = metadata.schema, metadata.files()
     batches = [metadata.decode(block) for block in range(len(metadata.block_rows))]
     table = pa.concat_batches(batches) if batches else pa.RecordBatch.from_pylist([], schema)
     folders = [_folder(info.path) for info in infos for _ in range(info.rows)]
-    columns, media = {}, []
+    columns, media, causes = {}, [], dict[int, str]()
     for given, array in zip(table.schema.names, table.columns, strict=True):
         name = given
         if given in schema.names and (match := _NAMES_FILES.fullmatch(given)):
@@ -202,7 +206,10 @@ def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder) -> Content
                         raise LookupError(f"{given!r} must hold paths in every row, or lists in every row")
                     numbers.append(finder.number(folder, None if paths == "" else paths))  # a table's empty cell
                 except LookupError as error:
-                    raise DataError(f"{metadata.places([row])[0]}: {error}.") from None
+                    if bad_paths is None:
+                        raise DataError(f"{metadata.places([row])[0]}: {error}.") from None
+                    causes.setdefault(row, f"{error}.")
+                    numbers.append(None)
             array = pa.array(numbers, pa.list_(pa.int64()) if is_list(array.type) else pa.int64())
             media.append(name)
         columns[name] = array
@@ -210,4 +217,6 @@ def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder) -> Content
         raise DataError(
             f"{infos[0].path} has no column file_name, *_file_name or file_names. Add it, or rename the file."
         )
+    if bad_paths is not None:
+        bad_paths += zip(metadata.places(list(causes)), causes.values(), strict=True)
     return Contents(finder.files, finder.paths, pa.record_batch(columns), media, metadata)

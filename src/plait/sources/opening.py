@@ -22,7 +22,7 @@ from plait.sources import listing
 from plait.sources.catalog import Runner, Scan
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
-from plait.sources.folders_opening import KINDS, kind_of, open_folder
+from plait.sources.folders_opening import KINDS, BadPaths, kind_of, open_folder
 from plait.sources.shards import source_class
 
 
@@ -39,8 +39,12 @@ def open_files(
     max_line_bytes: int | None = None,
     max_depth: int | None = None,
     runner: Runner | None = None,
+    bad_paths: BadPaths | None = None,
 ) -> FileSource | FolderSource:
-    """Lists and scans. `runner` works like `map`, and may run the scans anywhere."""
+    """Lists and scans. `runner` works like `map`, and may run the scans anywhere.
+
+    Given `bad_paths`, a folder's metadata may name files that cannot be had. Each is noted there, and gives None.
+    """
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
     storage_options = listing.checked_options(storage_options)
@@ -59,7 +63,7 @@ def open_files(
     if catalog is None:
         files = listing.list_files(names, storage_options, options.format, split)
         if kind := kind_of(files, options.format):
-            return open_folder(kind, names, files, options, columns, storage_options)
+            return open_folder(kind, names, files, options, columns, storage_options, bad_paths=bad_paths)
         with _suggesting_tokens(files, options):
             scans = catalogs.build(
                 files, ([listing.absolute(name) for name in names], split), options, REGISTERED, runner

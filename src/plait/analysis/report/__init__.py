@@ -34,7 +34,7 @@ def _trial(recipe: Recipe, steps: int) -> Trial:
     """Reads the run's first steps, noting the last document that starts in each row."""
     root = recipe.dataset._step
     pad, seen = recipe.options.get("collate"), defaultdict(list)
-    options = {**WHOLE, "format": "numpy", "collate": pad if isinstance(pad, Pad) else None}
+    options = {**WHOLE, "collate": pad if isinstance(pad, Pad) else None}
     with recipe.loader(**options) as loader, progress("Reading", steps) as advance:
         for step, _ in enumerate(batches(loader, steps)):
             chunk, done = loader._position.served.chunk, loader._position.served.steps

@@ -17,7 +17,8 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
         f' {key.rstrip("_").replace("_", "-")}="{_text(round(value, 1) if isinstance(value, float) else value)}"'
         for key, value in attributes.items()
     )
-    return Markup(f"<{name}{pairs}>{''.join(map(_text, children))}</{name}>")
+    end = "" if name == "img" else f"</{name}>"  # that element has no end tag
+    return Markup(f"<{name}{pairs}>{''.join(map(_text, children))}{end}")
 
 
 def _text(value: object) -> str:

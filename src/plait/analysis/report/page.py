@@ -11,6 +11,8 @@ from plait.analysis.plan import MANY_PASSES, Plan, source_table
 from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
+from plait.analysis.report.thumbnails import thumbnails
+from plait.analysis.values import summaries_in
 from plait.analysis.wording import clipped, counted
 from plait.core import Step, name_of
 
@@ -19,7 +21,8 @@ _GREY = "#8b94a3"  # for the smaller sources, when no colour is left
 _SAMPLES_EACH = 2
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    '<meta http-equiv="Content-Security-Policy" '
+    """content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">"""
 )
 
 
@@ -155,7 +158,9 @@ def _samples(rows: list[dict[str, Any]], paint: Paint) -> list[Markup]:
             by_source.setdefault(row["sources"][0], []).append(row)
     parts = []
     for row in [row for each in by_source.values() for row in each[:_SAMPLES_EACH]][:16]:
-        shown = row["decoded"] or row["columns"]
+        media = {name: value for name, value in row["columns"].items() if summaries_in(value)}
+        shown = {**row["decoded"], **media} if row["decoded"] else row["columns"]
         parts.append(tag("div", *(_key(name, paint) for name in row["sources"]), f"slot {row['slot']}"))
+        parts += thumbnails(summaries_in(media))
         parts.append(tag("pre", "\n".join(f"{name}: {clipped(str(value), 600)}" for name, value in shown.items())))
     return parts
