@@ -16,7 +16,7 @@ from benchmarks import environments
 from benchmarks.job import CORPUS, PHOTOS, PICTURES, Job
 
 ORIGINALS = "astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"
-SIZE, QUALITY, DISTINCT = (500, 375), 97, 500  # ImageNet's commonest size
+SIZE, QUALITY, DISTINCT = (500, 375), 96, 500  # ImageNet's commonest size
 SHARD_ROWS, GROUP_ROWS = 1000, 100  # the latter is what datasets writes
 FORMS = "images-tar", "images-folder", "images-parquet"
 

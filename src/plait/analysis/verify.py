@@ -36,7 +36,7 @@ from plait.sources.base import Source
 from plait.sources.folders import FolderSource
 from plait.sources.shards import ShardSource
 from plait.steps.read import Read
-from plait.steps.replace import _MOST_ROWS, _MOST_SHARE, Fallible
+from plait.steps.replace import MOST_ROWS, MOST_SHARE, Fallible
 
 _WORLDS = (2, 3, 8)
 _TOGETHER = "these {:,} rows fail together, though not one by one: {}"
@@ -121,11 +121,11 @@ class _Replaced:
 
     def past_the_limit(self) -> Iterator[Fault]:
         for step, failed in self._failed.items():
-            if failed > max(_MOST_ROWS, _MOST_SHARE * self._reached[step]):
+            if failed > max(MOST_ROWS, MOST_SHARE * self._reached[step]):
                 yield Fault(
                     self._sources[step],
                     f'{step.explain()} fails on {failed:,} of {self._reached[step]:,} rows, and on_error="replace" '
-                    f"stops a run once failures pass {_MOST_SHARE:.0%} and {_MOST_ROWS} rows.",
+                    f"stops a run once failures pass {MOST_SHARE:.0%} and {MOST_ROWS} rows.",
                 )
 
 

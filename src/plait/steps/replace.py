@@ -33,7 +33,7 @@ from plait.steps.repeat import Repeat
 from plait.steps.select_columns import Select
 from plait.steps.shuffle_buffer import BufferedShuffle
 
-_MOST_SHARE, _MOST_ROWS = 0.01, 10  # failures may pass one of these, but not both
+MOST_SHARE, MOST_ROWS = 0.01, 10  # failures may pass one of these, but not both
 _BLOCKS, _TRIES = 16, 4  # a stand-in is sought in so many blocks, and so many rows of each may fail
 _KEEP_ROWS = (Read, RowWise, Filter, Mix, Repeat, BufferedShuffle, GroupByLength)  # they give only rows of sources
 
@@ -114,19 +114,19 @@ class _Replacer:
         origins = {index: (int(rows.origins.source[index]), int(rows.origins.row[index])) for index in failures}
         with self._lock:
             seen, failed, named = self._seen + len(rows), self._failed + len(failures), self._named
-            if failures and failed > _MOST_SHARE * seen and len(named | {*origins.values()}) > _MOST_ROWS:
+            if failures and failed > MOST_SHARE * seen and len(named | {*origins.values()}) > MOST_ROWS:
                 raise RowError(
                     max(failures),
                     f"{failures[max(failures)]} That makes {failed:,} failures in {seen:,} rows, and "
-                    f'on_error="replace" stops once they pass {_MOST_SHARE:.0%} and {_MOST_ROWS} rows. Fix the cause, '
+                    f'on_error="replace" stops once they pass {MOST_SHARE:.0%} and {MOST_ROWS} rows. Fix the cause, '
                     "or filter out such rows.",
                 )
             self._seen, self._failed = seen, failed
             for index, (source, row) in origins.items():
-                if len(named) <= _MOST_ROWS and (source, row) not in named:
+                if len(named) <= MOST_ROWS and (source, row) not in named:
                     named.add((source, row))
                     (place,) = self._context.sources[source][1].places([row])
-                    last = " Further such rows are only counted, in stats()." * (len(named) > _MOST_ROWS)
+                    last = " Further such rows are only counted, in stats()." * (len(named) > MOST_ROWS)
                     message = f"{place}: {failures[index]} Another row takes its place.{last}"
                     warnings.warn(message, ReplacedRowsWarning, stacklevel=1)
 
