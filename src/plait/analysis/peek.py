@@ -65,7 +65,7 @@ def _sample_rates(recipe: Recipe) -> dict[str, int | None]:
 
 def sample_keys(recipe: Recipe, pieces: list[dict[str, Any]]) -> dict[tuple[str, int], str]:
     """The keys of those pieces of a trace that lie in tar shards, by file and row."""
-    keys, wanted = {}, defaultdict(set)
+    keys, wanted = dict[tuple[str, int], str](), defaultdict(set)
     for piece in pieces:
         wanted[piece["file"]].add(piece["row"])
     for first, *_ in lineages(recipe.dataset._step).values():

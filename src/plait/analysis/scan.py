@@ -48,7 +48,7 @@ def scan(asked: SourceRecipe) -> Scanned:
         faults, source = _in_parts(lenient, tolerated)
         if all(fault.tolerated for fault in faults):
             return Scanned([Fault(asked.name, str(error))], None)
-        return Scanned(faults, source and _unsound(asked, source), whole=False)
+        return Scanned(faults, _unsound(asked, source) if source else None, whole=False)
     if not (isinstance(first, Read) and (faults := _bad_records(asked.name, first.source, tolerated))):
         return Scanned([], asked)
     return Scanned(faults, asked if tolerated else _unsound(asked, first.source))
@@ -110,8 +110,9 @@ def _file_by_file(
 ) -> tuple[list[Fault], Source | None]:
     faults, good = [], []
     for path in paths:
+        alone: dict[str, Any] = {**arguments, "paths": path, "columns": None}
         try:
-            faults += _bad_records(name, open_files(**{**arguments, "paths": path, "columns": None}), tolerated)
+            faults += _bad_records(name, open_files(**alone), tolerated)
             good.append(path)
         except DataError as error:
             faults.append(Fault(name, str(error)))
