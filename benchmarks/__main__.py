@@ -30,7 +30,7 @@ def arguments():
     add("--rounds", type=int, default=3, help="runs to take each median of (default: 3)")
     add("--thorough", action="store_true", help="give every setting and round to peers that are far behind")
     add("--show", type=Path, metavar="FILE", help="report a saved run and measure nothing")
-    add("--publish", action="store_true", help="write the tables and the chart into docs/")
+    add("--publish", action="store_true", help="rewrite the tables and the chart in the manual")
     options = parser.parse_args()
     offered = [benchmark.name for benchmark in (COMPARED if options.against else BENCHMARKS)]
     options.only = options.only or offered

@@ -2,9 +2,9 @@
 
 from benchmarks import chart
 from benchmarks.job import ROOT
-from benchmarks.suite import BENCHMARKS
+from benchmarks.suite import BENCHMARKS, BY_HAND, CEILING, PEER, PLAIT, RACES
 
-PAGE = ROOT / "docs" / "performance.md"
+USERS_PAGE, FULL_PAGE = ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "README.md"
 START, END = "<!-- results -->", "<!-- end of results -->"
 
 
@@ -103,10 +103,35 @@ def setting(results):
     )
 
 
-def publish(results):
-    page = PAGE.read_text(encoding="utf-8")
+def races(results):
+    """One row for each workload."""
+
+    def against(runs, role):
+        others = [(run["median"]["speed"], label) for label, run in runs.items() if run["role"] == role and run["runs"]]
+        if not others:
+            return ""
+        speed, label = max(others)
+        return times(runs[PLAIT]["median"]["speed"] / speed) + f" ({label.partition(',')[0]})" * (role != CEILING)
+
+    rows = [
+        [
+            race.title,
+            shown("speed", runs[PLAIT]["median"]["speed"], race.unit),
+            *(against(runs, role) for role in (PEER, BY_HAND, CEILING)),
+        ]
+        for race in RACES
+        for runs in [results["benchmarks"][race.name]]
+    ]
+    return table(["workload", "plait", "against the best peer", "against code by hand", "against the ceiling"], rows)
+
+
+def rewrite(path, *parts):
+    page = path.read_text(encoding="utf-8")
     before, after = page[: page.index(START) + len(START)], page[page.index(END) :]
-    picture = "![The speed of plait and of its peers on each workload](performance.svg)"
-    parts = [before, picture, setting(results), targets(results), "### Every loader", speeds(results), after]
-    PAGE.with_suffix(".svg").write_text(chart.draw(results["benchmarks"]), encoding="utf-8")
-    PAGE.write_text("\n\n".join(parts), encoding="utf-8")
+    path.write_text("\n\n".join([before, *parts, after]), encoding="utf-8")
+
+
+def publish(results):
+    USERS_PAGE.with_suffix(".svg").write_text(chart.draw(results["benchmarks"]), encoding="utf-8")
+    rewrite(USERS_PAGE, races(results))
+    rewrite(FULL_PAGE, setting(results), targets(results), "### Every loader", speeds(results))

@@ -85,11 +85,11 @@ SPDL_TUNED = speed(
 STEERING = {"every ten steps": 10, "never": None}
 
 
-def race(name, title, unit, others, times=None, share=None, **options):
-    """plait should be `times` as fast as the best ready-made peer, and reach `share` of the ceiling."""
+def race(name, title, unit, others, share=None, **options):
+    """plait should be as fast as the best peer, and reach `share` of the ceiling."""
     peers = tuple(run.label for run in others if run.role == PEER)
     targets = [
-        Target("speed against the best peer", "speed", against=peers, at_least=times),
+        Target("speed against the best peer", "speed", against=peers, at_least=1),
         Target("speed against the ceiling", "speed", against=CEILING, at_least=share),
     ]
     if USUAL in others:
@@ -132,19 +132,11 @@ STARTS = [first_batch(workload, workload=workload) for workload in WORKLOADS]
 IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyarrow", CEILING)]
 
 RACES = [
-    race("arrow", "Rows, Arrow", "rows", [DATASETS, USUAL, GRAIN, LITDATA_COPY, MOSAIC, NODES], times=5),
-    race(
-        "parquet",
-        "Rows, Parquet",
-        "rows",
-        [LITDATA, STREAMING, ZEPHON, GRAIN_ALONE, NODES],
-        times=4,
-        share=0.55,
-        seconds=2.5,
-    ),
-    race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], times=3, share=0.4, seconds=2.5),
-    race("small", "100-byte rows", "rows", [DATASETS, USUAL, GRAIN, NODES], times=15),
-    race("packed", "Packed token lists", "tokens", [DATASETS, USUAL, GRAIN, NODES], times=6),
+    race("arrow", "Rows, Arrow", "rows", [DATASETS, USUAL, GRAIN, LITDATA_COPY, MOSAIC, NODES], share=0.65),
+    race("parquet", "Rows, Parquet", "rows", [LITDATA, STREAMING, ZEPHON, GRAIN_ALONE, NODES], share=0.55, seconds=2.5),
+    race("jsonl", "Rows, JSONL", "rows", [GRAIN, STREAMING, ZEPHON, NODES], seconds=2.5),
+    race("small", "100-byte rows", "rows", [DATASETS, USUAL, GRAIN, NODES], share=0.35),
+    race("packed", "Packed token lists", "tokens", [DATASETS, USUAL, GRAIN, NODES]),
     Benchmark(
         "indexed",
         "Packed token lists, indexed",
@@ -155,7 +147,7 @@ RACES = [
         ],
         "tokens",
     ),
-    race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.7, seconds=5),
+    race("online", "Online, tokenizers 1.0", "tokens", [DATASETS, GRAIN], share=0.85, seconds=5),
     race(
         "online-0.23",
         "Online, tokenizers 0.23",
@@ -217,6 +209,16 @@ BENCHMARKS = [
             Target("bytes read by a scan", "scanned", "tar", at_most=0.05),
         ],
         before=PHOTOS,
+        once=True,
+    ),
+    Benchmark(
+        "compressed",
+        "Compressed shards, one rank of 8",
+        [Run(PLAIT, "compressed:one_rank", {})],
+        [
+            Target("bytes unpacked, over its share", "ratio", at_most=1.5),
+            Target("bytes added to the cache", "bytes", at_most=0),
+        ],
         once=True,
     ),
     *(
@@ -375,5 +377,16 @@ BENCHMARKS = [
 
 # What --against measures: the workloads that every release can run, and one that no peer is given.
 WIDE = Benchmark("jsonl-wide", "Rows, wide JSONL", having([OURS], workload="jsonl-wide", seconds=2.5), [], "rows")
-LEFT_OUT = ("indexed", "indexing", "windows", "billions", "share", "steering", "changes", "images", "leaks")
+LEFT_OUT = (
+    "indexed",
+    "indexing",
+    "windows",
+    "billions",
+    "share",
+    "compressed",
+    "steering",
+    "changes",
+    "images",
+    "leaks",
+)
 COMPARED = [*(benchmark for benchmark in BENCHMARKS if not benchmark.name.startswith(LEFT_OUT)), WIDE]

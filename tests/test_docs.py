@@ -12,7 +12,7 @@ import pytest
 import zstandard
 from support.docs import ROOT, WITHOUT_TRITON, samples
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def write_the_readme_s_files(folder):

@@ -144,7 +144,7 @@ class Read(Step):
         firsts, blocks = self.source.file_blocks(), self.extent.blocks
         if not self.by_file or firsts is None:
             return None
-        return np.unique(firsts.clip(blocks.start, blocks.stop)) - blocks.start
+        return np.unique(np.subtract(firsts.clip(blocks.start, blocks.stop), blocks.start))
 
     def fetcher(self, context: Context) -> Fetcher:
         source = self.source if context.decode_late else self.source.eager()
