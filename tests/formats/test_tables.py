@@ -108,3 +108,17 @@ def test_a_tsv_that_does_not_quote_keeps_its_quotes(tmp_path, cell):
 def test_one_column_and_an_unnamed_index(tmp_path):
     assert rows(write(tmp_path / "a.csv", 'text\n"a, b"\n""\nc; d\n')) == [{"text": t} for t in ("a, b", "", "c; d")]
     assert rows(write(tmp_path / "b.csv", ",text\n0,a\n")) == [{"column_1": 0, "text": "a"}]
+
+
+def test_a_word_that_may_be_a_title_or_a_header_gets_a_warning_whose_advice_works(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Report\nname;city\nAl;Rome\n")
+    with pytest.warns(UserWarning, match='read as one column, but line 1 could be a title.*"separator": ";"'):
+        assert len(plait.read(path, format="csv")) == 2
+    assert list(plait.read(path, format="csv", format_options={"separator": ";"})) == [{"name": "Al", "city": "Rome"}]
+
+
+@pytest.mark.parametrize("label", ["", "1e-05", ".5"])
+def test_a_first_row_that_is_taken_for_the_header_gets_a_warning_despite_gaps_and_other_numbers(tmp_path, label):
+    (path := tmp_path / "a.tsv").write_text(f"a good film\t1\nbad one\t0\nmeh\t{label}\n")
+    with pytest.warns(UserWarning, match="line 1 as its header, but that looks like data"):
+        plait.read(path)

@@ -78,7 +78,7 @@ WAV, FLAC = recorded(tone(1)), recorded(tone(1), format="FLAC")
     ("cell", "message"),
     [
         (WAV[:9000], "cut short: it has 8,956 of its 16,000 bytes"),
-        (recorded(tone(1), format="AIFF")[:9000], "cut short"),
+        *((recorded(tone(1), format=format)[:9000], "cut short") for format in ("AIFF", "RF64", "W64", "AU")),
         (FLAC[: len(FLAC) * 2 // 3], "damaged"),
         (FLAC[:22] + bytes(4) + FLAC[26:], "does not say how long"),
         (b"<html>404</html>", "no format"),
@@ -130,3 +130,18 @@ first("good")"""
 def test_wrong_arguments_are_refused(options, message):
     with pytest.raises(plait.ConfigError, match=message):
         plait.from_rows({"audio": [WAV], "audio_sample_rate": [1]}).decode_audio("audio", **options)
+
+
+@pytest.mark.parametrize("between", ["nothing", "map", "cache"])
+def test_decoded_recordings_stay_apart_through_pack(tmp_path, between):
+    cells = [recorded(tone(1)[:count]) for count in (3, 5)]
+    rows = plait.from_rows({"input_ids": [[1], [2, 2]], "audio": cells}).decode_audio("audio", sample_rate=8000)
+    rows = rows.map(dict) if between == "map" else rows.cache(tmp_path) if between == "cache" else rows
+    [batch] = plait.Loader(rows.pack(4, method="best_fit", overflow="drop", pad_id=0, carry="audio"), 1, lanes=1)
+    assert sorted((each.shape, each.dtype) for each in batch["audio"][0]) == [((3,), np.float32), ((5,), np.float32)]
+
+
+def test_a_bad_recording_in_a_packed_row_gets_advice_that_can_be_followed():
+    rows = plait.from_rows({"input_ids": [[1], [2]], "audio": [WAV, b"404"]})
+    with pytest.raises(plait.DataError, match=r"any document in this packed row\. `plait verify` names which"):
+        rows.pack(2, method="best_fit", overflow="drop", pad_id=0, carry="audio").decode_audio("audio").head()

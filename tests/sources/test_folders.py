@@ -205,3 +205,42 @@ def test_metadata_reaches_a_chat_template_as_written():
     for dataset in plait.read("d"), plait.read("d").cache("cached"):
         lengths = [len(row["input_ids"]) for row in dataset.chat("bytes", template=template)]
         assert lengths == [len(f"{value}k") for value in values]
+
+
+def test_a_class_whose_pictures_all_start_with_an_underscore_keeps_its_rows_and_its_label():
+    pictures("d", ["train/cat/1.jpg", "train/dog/_DSC1.jpg", "train/emu/1.jpg", "test/dog/_DSC2.jpg"])
+    found = [(row["image"]["path"], row["label"]) for row in rows("d", split="train")]
+    assert found == [("train/cat/1.jpg", 0), ("train/dog/_DSC1.jpg", 1), ("train/emu/1.jpg", 2)]
+    with pytest.raises(plait.ConfigError, match=r"a glob such as _\*"):
+        plait.read("d/test")
+    assert len(rows("d/test/**/_*")) == 1
+
+
+def test_a_path_starts_from_the_folder_that_was_given():
+    pictures("d", ["cat/1.jpg", "cat/2.jpg"])
+    for folder in "d", "d/", "./d", Path("d").absolute():
+        assert [row["image"]["path"] for row in rows(folder)] == ["cat/1.jpg", "cat/2.jpg"]
+
+
+@pytest.mark.parametrize("names", [["train/a.jpg", "test/a.jpg"], ["train_1.jpg", "test_1.jpg"]])
+def test_a_split_does_not_drop_the_metadata_above_it(names):
+    pictures("d", names)
+    Path("d/metadata.csv").write_text("file_name,label\n" + "".join(f"{name},7\n" for name in names))
+    with pytest.raises(plait.ConfigError, match=r"metadata\.csv lies above the splits"):
+        plait.read("d", split="train")
+    with pytest.warns(UserWarning, match="holds the splits"):
+        assert [row["label"] for row in rows("d")] == [7, 7]
+
+
+def test_metadata_is_read_as_it_stands_and_only_in_the_columns_that_are_wanted():
+    pictures("d", ["1.jpg", "2.jpg"])
+    Path("d/metadata.csv").write_text("file_name, text\n1.jpg, a dog\n")
+    assert [row["text"] for row in rows("d")] == [" a dog"]
+    Path("d/metadata.csv").unlink()
+    write(Path("d/metadata.jsonl"), '{"file_name": "1.jpg", "n": 1, "t": "a"}\n{"file_name": "2.jpg", "n": "n/a"}\n')
+    with pytest.raises(plait.DataError, match="out with columns="):
+        plait.read("d")
+    assert [(row["image"]["path"], row["t"]) for row in rows("d", columns=["image", "t"])] == [
+        ("1.jpg", "a"),
+        ("2.jpg", None),
+    ]

@@ -128,6 +128,17 @@ def test_files_that_a_manifest_lacks_or_misses_are_named(tmp_path):
 def test_a_table_that_keeps_old_files_warns_unless_the_live_ones_are_listed(tmp_path, kind, log, data):
     write(folder(tmp_path / "table", f"{data}/old.parquet", f"{data}/live.parquet") / log, b"")
     for path in "", "table", "table/**/*.parquet", f"table/{data}":
-        with pytest.warns(UserWarning, match=f"table is a {kind} table.*list of its live files"):
+        with pytest.warns(UserWarning, match=f"The {kind} table .*table keeps.*list of its live files"):
             assert len(names(tmp_path / path)) == 2
     assert names([tmp_path / f"table/{data}/live.parquet"]) == [f"{data}/live.parquet"]
+
+
+def test_a_file_that_only_its_name_puts_in_the_split_is_not_left_out_in_silence(tmp_path):
+    folder(tmp_path, "train.jsonl", "test.jsonl", "extra/train/x.jsonl")
+    with pytest.warns(UserWarning, match=r"train\.jsonl is left out of 'train'"):
+        assert names(tmp_path, split="train") == ["extra/train/x.jsonl"]
+
+
+def test_a_shard_s_prefix_names_its_split_in_any_folder(tmp_path):
+    folder(tmp_path, "m/train_sft-00000-of-00001.parquet", "m/train_gen-00000-of-00001.parquet")
+    assert names(tmp_path / "m", split="train_sft") == ["m/train_sft-00000-of-00001.parquet"]

@@ -1,5 +1,7 @@
 """Columns that go with whole documents through `pack`."""
 
+from itertools import groupby
+
 import numpy as np
 import pytest
 from checker import check
@@ -18,7 +20,7 @@ def rows(**cells):
 
 
 def owners(row):
-    return [number for number in dict.fromkeys(row["input_ids"]) if number]
+    return [number for number, _ in groupby(row["input_ids"]) if number]
 
 
 @pytest.mark.parametrize("overflow", ["drop", "truncate"])

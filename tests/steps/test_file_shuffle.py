@@ -135,3 +135,10 @@ def test_a_state_knows_the_unit(tmp_path):
         resumed(saved(loaders(rows.shuffle(), 8, 1)), rows.shuffle(unit="file"), 8, 1)
     with pytest.raises(plait.ConfigError, match="'file'"):
         rows.shuffle(unit="files")
+
+
+def test_a_second_shuffle_s_settings_are_not_dropped_in_silence(tmp_path):
+    rows = plait.read(write(tmp_path, 2)).shuffle(window=9)
+    for settings in {"unit": "file"}, {"window": "1MB"}:
+        with pytest.warns(UserWarning, match=r"keeps its first shuffle\(window=9\)"):
+            rows.shuffle(**settings)

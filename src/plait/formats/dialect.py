@@ -14,6 +14,7 @@ from plait.io.file import HEAD_BYTES
 SEPARATORS = "\t,;|"
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-/:-@^|~])"?\s*')  # Excel's way to name the separator
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
+_ANY_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _NAME = re.compile(r"[^\W\d][\w./()%#-]*( [\w./()%#-]+){0,3}|")
 _STRAY = re.compile(rb"\0|\r(?!\r*\n|\Z)")  # csv takes a bare CR for a line break; 3.10's refuses NUL
 
@@ -119,7 +120,11 @@ def sniff(head: bytes, usual: str, given: Given) -> Dialect:
     warning = ""
     if chosen.has_doubtful_title(separators[0]):
         warning = f"is read without line {line - 1}, which {_title_or_header(chosen, usual)}"
-    elif _has_no_header(chosen):
+    elif titled := next(
+        (each for each in readings if len(chosen.header.cells) == 1 and _word_title(each, usual)), None
+    ):
+        warning = f"is read as one column, but line {line} {_title_or_header(titled, usual)}"
+    elif _has_no_header(chosen) or _has_no_header(chosen, loosely=True):
         warning = f"is read with line {line} as its header, but that looks like data. {_naming(chosen)}"
     names = [cell.strip() for cell in chosen.header.cells]
     header = lines[line - 1].removeprefix(BOM).rstrip(b"\r\n").decode()
@@ -164,8 +169,8 @@ def _choose(readings: list[_Reading], given: Given) -> _Reading:
     """The first reading has the separator that the suffix suggests."""
 
     def is_one_column(reading: _Reading) -> bool:
-        is_word = reading.has_doubtful_title(readings[0].separator) and re.fullmatch(r"\w+", reading.titles[0].cells[0])
-        return given.format and not given.separator and (reading.may_be_one_column or bool(is_word))
+        is_word = _word_title(reading, readings[0].separator)
+        return given.format and not given.separator and (reading.may_be_one_column or is_word)
 
     tables = [each for each in readings if each.is_table and not is_one_column(each)]
     if not tables:  # one column
@@ -181,6 +186,12 @@ def _choose(readings: list[_Reading], given: Given) -> _Reading:
         ways = " or ".join(written(separator=each.separator) for each in best)
         raise ValueError(f"{both} both fit as its separator. Pass {ways}.")
     return best[0]
+
+
+def _word_title(reading: _Reading, usual: str) -> bool:
+    """Whether it is a table under a title of one word, which is as likely the header of a single column."""
+    is_doubtful = reading.is_table and reading.has_doubtful_title(usual) and not reading.may_be_one_column
+    return is_doubtful and bool(re.fullmatch(r"\w+", reading.titles[0].cells[0]))
 
 
 def _check_header(reading: _Reading) -> None:
@@ -223,12 +234,15 @@ def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
     return None
 
 
-def _has_no_header(reading: _Reading) -> bool:
-    """Whether the first line has numbers in just the columns in which all other rows have them."""
-    cells = reading.header.cells
-    rows = [row for row in reading.rows if len(row.cells) == len(cells)]
-    numbers = [all(_NUMBER.fullmatch(row.cells[index]) for row in rows) for index in range(len(cells))]
-    return bool(rows) and any(numbers) and numbers == [bool(_NUMBER.fullmatch(cell)) for cell in cells]
+def _has_no_header(reading: _Reading, loosely: bool = False) -> bool:
+    """Whether the first line has numbers in just the columns in which all other rows have them.
+
+    `loosely` passes over empty cells, and takes numbers such as 1e-05 too. That is worth only a warning.
+    """
+    cells, is_number = reading.header.cells, (_ANY_NUMBER if loosely else _NUMBER).fullmatch
+    columns = zip(*(row.cells for row in reading.rows if len(row.cells) == len(cells)), strict=True)
+    numbers = [any(each) and all(map(is_number, filter(None, each) if loosely else each)) for each in columns]
+    return any(numbers) and numbers == [bool(is_number(cell)) for cell in cells]
 
 
 def _naming(reading: _Reading) -> str:

@@ -68,6 +68,11 @@ def is_denial(error: BaseException) -> bool:
     return isinstance(error, PermissionError) or type(error).__name__ in {*_MISCONFIGURED, "error_perm"}  # ftplib
 
 
+def is_offline(error: BaseException) -> bool:
+    """Whether HF_HUB_OFFLINE forbids the request. The error's own text says what to do."""
+    return type(error).__name__ == "OfflineModeIsEnabled"
+
+
 def is_missing(error: BaseException) -> bool:
     status = reply_of(error).status
     return status == 404 or (isinstance(error, FileNotFoundError) and not status)

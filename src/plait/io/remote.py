@@ -174,7 +174,7 @@ def retrying(url: str, options: StorageOptions, action: Callable[[Filesystem], T
     except Exception as error:
         if failures.is_missing(error):
             raise FileNotFoundError(name) from error
-        if failures.is_denial(error):
+        if failures.is_denial(error) and not failures.is_offline(error):
             raise Denied(f"Access to {name} is denied ({error}). Check the credentials in storage_options.") from error
         raise DataError(f"{name} cannot be reached: {error!r}") from error
 

@@ -14,8 +14,8 @@ from plait.media.cells import Undecodable, opened
 
 _MOST_PER_SECOND = 8 * 96_000  # samples over all channels. Without it, a short recording could have any size.
 _UNKNOWN_SIZE = 0x7F000000  # a program that writes to a pipe puts a size above this in the header
-# libsndfile reads a cut WAV or AIFF file as a shorter one, and says so only in its log.
-_SIZES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")
+# libsndfile reads a cut WAV, AIFF, RF64, W64 or AU file as a shorter one, and says so only in its log.
+_SIZES = re.compile(r"(?:data|SSND|Riff size|riff|Data Size) +: (\d+) \(should be (\d+)\)")
 
 
 def decode(cell: Any, sample_rate: int | None, max_seconds: float) -> tuple[npt.NDArray[np.float32], int]:
@@ -46,4 +46,4 @@ def _check_header(sound: Any, max_seconds: float) -> None:
         )
     for stated, found in _SIZES.findall(sound.extra_info):
         if int(found) < int(stated) < _UNKNOWN_SIZE:
-            raise Undecodable(f"it is cut short: it has {int(found):,} of its {int(stated):,} bytes of sound.")
+            raise Undecodable(f"it is cut short: it has {int(found):,} of its {int(stated):,} bytes.")

@@ -35,7 +35,7 @@ def _open(data: Any, path: Any) -> BinaryIO:
     if data is not None:
         raise Undecodable(f'it is {type(data).__name__}, and not bytes or {{"bytes": ..., "path": ...}}.')
     if path is None:
-        raise Undecodable("it is missing.")
+        raise Undecodable("it is missing. In a column of lists, give [] for no files.")
     if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):  # a pipe or a device might never end
         raise Undecodable("the cell has no bytes, and its path is not a local file.")
     return open(path, "rb")

@@ -62,6 +62,13 @@ def is_stacked(dtype: pa.DataType | None) -> bool:
     return isinstance(dtype, pa.FixedSizeListType) and dtype.value_field.name == _NAME
 
 
+SAMPLES = pa.list_(pa.field(_NAME, pa.float32()))  # the field's name marks a row as one recording, and no list of items
+
+
+def is_samples(dtype: pa.DataType | None) -> bool:
+    return isinstance(dtype, pa.ListType) and dtype.value_field.name == _NAME
+
+
 def shape_of(dtype: pa.DataType) -> tuple[int, ...]:
     """The sizes of nested lists of fixed size."""
     return (dtype.list_size, *shape_of(dtype.value_type)) if isinstance(dtype, pa.FixedSizeListType) else ()

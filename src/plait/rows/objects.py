@@ -16,7 +16,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.order.hashing import Ints
-from plait.rows.arrays import are_arrays, each_array, is_stacked, shapes_differ, to_varying, varies
+from plait.rows.arrays import are_arrays, each_array, is_samples, is_stacked, shapes_differ, to_varying, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
 from plait.rows.column import Column
 from plait.rows.json_values import holds, json_array
@@ -149,7 +149,7 @@ def _in_one_type(values: Sequence[Any]) -> pa.Array:
 
 def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
     """Python has one float and one int. Gives the array its former type if that changes no value."""
-    if is_stacked(hint) and array.type == hint:  # equal types may differ in their fields' names
+    if (is_stacked(hint) or is_samples(hint)) and array.type == hint:  # equal types may differ in their fields' names
         return array.view(hint)
     if array.type == hint or not _alike(array.type, hint):
         return array

@@ -16,6 +16,7 @@ from plait.errors import ConfigError, DataError
 from plait.formats.base import ScanOptions
 from plait.formats.detection import detect, refuse_lfs_pointer
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
+from plait.formats.schema import read_schema
 from plait.io.file import KIB, File
 from plait.io.remote import is_url, sibling
 from plait.io.store import Store, base_name, open_store
@@ -26,6 +27,7 @@ from plait.sources.base import Place
 from plait.sources.catalog import Scan
 from plait.sources.files import FileSource
 from plait.sources.folders import Contents, FolderSource
+from plait.sources.splits import METADATA
 
 BadPaths = list[tuple[Place, str]]  # rows of a metadata file, each with what is wrong with its path
 
@@ -43,7 +45,6 @@ KINDS = {
     "images": Kind("images", "image", "jpe?g|jpe|jfif|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|j2k|p[bgpn]m|tga"),
     "audio": Kind("audio", "audio", "wav|flac|mp3|ogg|oga|opus|aiff?|au|caf|w64|rf64|sph|nist|m4a|aac|wma"),
 }
-_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _NAMES_FILES = re.compile(r"(?:(.+)_)?file_name(s?)")
 _OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|\Z)")
 
@@ -60,7 +61,7 @@ def kind_of(files: Sequence[File], format: str | None) -> Kind | None:
     (kind, example), *rivals = found
     for _, rival in rivals:
         raise ConfigError(f'{example} is a picture, and {rival} a recording. Pass format="images" or format="audio".')
-    if not any(base_name(file.url).lower() in _METADATA for file in files):
+    if not any(base_name(file.url).lower() in METADATA for file in files):
         _refuse_other_data(kind, example, files)
     return kind
 
@@ -92,25 +93,28 @@ def open_folder(
     options: ScanOptions,
     columns: Sequence[str] | None,
     storage_options: Mapping[str, Any],
+    split: str | None,
     catalog: tuple[str, Sequence[Scan]] | None = None,
     bad_paths: BadPaths | None = None,
 ) -> FolderSource:
     """`catalog` is the name of a saved one, and its scans."""
-    title, tables = listing.title(names), [file for file in files if base_name(file.url).lower() in _METADATA]
+    title, tables = listing.title(names), [file for file in files if base_name(file.url).lower() in METADATA]
     if catalog:
         catalogs.check_files(*catalog, tables)
     if tables:
-        plain = msgspec.structs.replace(options, format=None)
+        # The column file_name leaves no doubt which line is the header, so a CSV file is taken as it stands.
+        is_csv = all(base_name(file.url).lower().endswith(".csv") for file in tables)
+        plain = msgspec.structs.replace(options, format="csv" if is_csv else None)
         scans = catalog[1] if catalog else catalogs.build(tables, [file.url for file in tables], plain, REGISTERED)
-        metadata = FileSource(title, tables, scans, plain, None, storage_options)
+        metadata = FileSource(title, tables, scans, plain, _needed(scans, columns), storage_options)
         contents = _from_metadata(kind, metadata, _Finder(names, files, storage_options), bad_paths)
     else:
         for option in options.format_options:
             raise ConfigError(f"{title} has no metadata file, so the option {option!r} has nothing to apply to.")
-        media = list(filter(kind.has, _with_underscores(names, files, storage_options)))
+        media = list(filter(kind.has, listing.list_files(names, storage_options, None, split, kind.has)))
         if not media:
             raise ConfigError(f"{title} has no {kind.column} files. They are known by their suffixes.")
-        contents = _from_names(kind, media)
+        contents = _from_names(kind, names, media)
     source = FolderSource(title, contents, msgspec.structs.replace(options, format=kind.format), storage_options)
     return source if columns is None else source.select(columns)
 
@@ -130,22 +134,21 @@ def _store_at(path: str, names: Sequence[str], options: Mapping[str, Any]) -> St
     return open_store(sibling(nearest, path), options)
 
 
-def _with_underscores(names: Sequence[str], files: Sequence[File], options: Mapping[str, Any]) -> list[File]:
-    """Cameras write names like _DSC0001.JPG, which a listing leaves out. They come first in their folders."""
-    roots, seen, found = tuple(name.rstrip("/") + "/" for name in names), set(), []
-    for file in files:
-        if (folder := _folder(file.name)) not in seen and folder.startswith(roots):
-            seen.add(folder)
-            store = _store_at(folder, names, options)
-            hidden = [node.file for node in listing.children(store, store.root, "_*") if node.file]
-            found += sorted(hidden, key=lambda each: listing.natural(each.name))
-        found.append(file)
-    return found
+def _needed(scans: Sequence[Scan], columns: Sequence[str] | None) -> list[str] | None:
+    """The metadata's columns that were asked for, and those that name files. None stands for all."""
+    layouts = [scan.layout for scan in scans if scan.layout.units]
+    names = (
+        n for each in layouts for n in (each.inferred.children if each.inferred else read_schema(each.schema).names)
+    )
+    needed = [name for name in dict.fromkeys(names) if columns and (name in columns or _NAMES_FILES.fullmatch(name))]
+    return needed or None
 
 
-def _from_names(kind: Kind, files: Sequence[File]) -> Contents:
+def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File]) -> Contents:
     folders = {folder: _parts(folder)[:-1] for folder in {_folder(file.url) for file in files}}
     shared = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (these are lists of parts)
+    if len(names) == 1 and files[0].name.startswith(root := names[0].rstrip("/") + "/"):  # one folder was given
+        shared = len(_parts(files[0].url)) - len(_parts(files[0].name.removeprefix(root)))
     # A name that is not UTF-8 cannot be stored as text. The path only labels the bytes, so it is escaped.
     paths = [os.fsencode("/".join(_parts(file.url)[shared:])).decode(errors="backslashreplace") for file in files]
     columns = {kind.column: pa.array(range(len(files)), pa.int64())}
@@ -215,7 +218,8 @@ def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder, bad_paths:
         columns[name] = array
     if not media:
         raise DataError(
-            f"{infos[0].path} has no column file_name, *_file_name or file_names. Add it, or rename the file."
+            f"{infos[0].path} has no column file_name, *_file_name or file_names, only {schema.names}. "
+            "Add it, or rename the file."
         )
     if bad_paths is not None:
         bad_paths += zip(metadata.places(list(causes)), causes.values(), strict=True)

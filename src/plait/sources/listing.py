@@ -79,10 +79,17 @@ def natural(path: str) -> list[Any]:
 
 
 def list_files(
-    paths: Sequence[str], options: remote.StorageOptions, format: str | None = None, split: str | None = None
+    paths: Sequence[str],
+    options: remote.StorageOptions,
+    format: str | None = None,
+    split: str | None = None,
+    media: Callable[[File], bool] | None = None,
 ) -> list[File]:
-    """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for."""
-    files = each_path(remote.pinned(paths, options), lambda path: _list(path, options, format, split))
+    """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for.
+
+    Files for which `media` holds are listed even if they start with _, since cameras write names like _DSC0001.JPG.
+    """
+    files = each_path(remote.pinned(paths, options), lambda path: _list(path, options, format, split, media))
     if not files:
         raise wrong("split", f"No file of {title(paths)} is in the split {split!r}. Name other files, or leave it out.")
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
@@ -108,19 +115,31 @@ def matches(store: Store) -> list[Node]:
     return _glob(store, store.root) if _WILDCARD.search(store.root) else []
 
 
-def _list(path: str, options: remote.StorageOptions, format: str | None, split: str | None) -> list[File]:
+def _list(
+    path: str,
+    options: remote.StorageOptions,
+    format: str | None,
+    split: str | None,
+    media: Callable[[File], bool] | None,
+) -> list[File]:
     def sidecars(name: str) -> Mapping[str, Sidecar]:
         named = format_for(name, format)
         return named.sidecars(name) if named else {}
 
     store = open_store(path, options)
     if not (found := matches(store)) and (paths := expanded(path)) != [path]:
-        return each_path(paths, lambda each: _list(remote.sibling(path, each), options, format, split))
+        return each_path(paths, lambda each: _list(remote.sibling(path, each), options, format, split, media))
+    if media:
+        folders = [node for node in found if not node.file]
+        below = (node for each in folders + _below(store, folders, False) for node in children(store, each.path, "_*"))
+        found = found + [node for node in below if node.file and media(node.file)]
     files = data_files(store, path, found)
     for sidecar in attach_sidecars(store, files, sidecars):
         files.pop(sidecar, None)
-    files = splits.chosen(manifests.applied(Listing.of(store, path, found, files)), split)
-    return [files[name] for name in sorted(files, key=natural)]
+    chosen = splits.chosen(manifests.applied(Listing.of(store, path, found, files)), split)
+    if media:
+        splits.check_metadata(files, chosen)
+    return [chosen[name] for name in sorted(chosen, key=natural)]
 
 
 def data_files(store: Store, path: str, found: list[Node]) -> dict[str, File]:
@@ -132,7 +151,9 @@ def data_files(store: Store, path: str, found: list[Node]) -> dict[str, File]:
             _check_caches(store, path, files)
         return files
     if found:
-        raise ConfigError(f"{path} has no data files. Names that start with _ or . are left out.")
+        raise ConfigError(
+            f"{path} has no data files. Names that start with _ or . are left out, unless a glob such as _* names them."
+        )
     folder, name = os.path.split(store.root.rstrip("/"))
     beside = [] if remote.is_url(path) else sorted(store.list(folder))
     raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")

@@ -107,7 +107,7 @@ def _warn_of_tables(listing: Listing, folders: list[str]) -> None:
         with suppress(PlaitError):  # credentials may not reach a folder above the one that was named
             if kind := _table_format(listing.store, folder):
                 warnings.warn(
-                    f"{folder or '.'} is a {kind} table, which keeps the files of its old versions, so deleted and "
+                    f"The {kind} table {folder or '.'} keeps the files of its old versions, so deleted and "
                     f"rewritten rows are read too. Pass the list of its live files instead: {_LIVE_FILES[kind]}. If "
                     "it marks deleted rows in separate files, export it to plain Parquet.",
                     stacklevel=1,

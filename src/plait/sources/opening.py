@@ -63,7 +63,7 @@ def open_files(
     if catalog is None:
         files = listing.list_files(names, storage_options, options.format, split)
         if kind := kind_of(files, options.format):
-            return open_folder(kind, names, files, options, columns, storage_options, bad_paths=bad_paths)
+            return open_folder(kind, names, files, options, columns, storage_options, split, bad_paths=bad_paths)
         with _suggesting_tokens(files, options):
             scans = catalogs.build(
                 files, ([listing.absolute(name) for name in names], split), options, REGISTERED, runner
@@ -78,7 +78,7 @@ def open_files(
         listed = listing.list_files(names, storage_options, options.format, split)
         files = [file for file in listed if file.url != node.file.url]  # the catalog may lie among the data
         if options.format and (kind := kind_of(files, options.format)):
-            return open_folder(kind, names, files, options, columns, storage_options, (node.file.name, scans))
+            return open_folder(kind, names, files, options, columns, storage_options, split, (node.file.name, scans))
         catalogs.check_files(node.file.name, scans, files)
     if options.format_options:
         _check_named_columns(options, scans)

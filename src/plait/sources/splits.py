@@ -14,7 +14,9 @@ from plait.errors import suggest, wrong
 from plait.io.file import File
 from plait.sources.manifests import Listing
 
-_SHARD = re.compile(r"(?<![^/\\])data[/\\](\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/\\]*\Z")
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of a folder of pictures or recordings
+_SHARD_NAME = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/\\]*\Z")
+_SHARD = re.compile(rf"(?<![^/\\])data[/\\]{_SHARD_NAME.pattern}")
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
@@ -44,6 +46,9 @@ def chosen(listing: Listing, split: str | None) -> dict[str, File]:
         if len(names := names or _splits((in_names | in_folders).values())) > 1:
             warnings.warn(f"{_choice(listing, names)} All are read now, as one.", stacklevel=1)
         return files
+    if not (declared or in_folders):
+        prefixes = {path: match[1] for path in files if (match := _SHARD_NAME.match(parts[path][-1]))}
+        declared = prefixes if split in set(prefixes.values()) - _SPLITS.keys() else {}
     if declared:
         names, picked = set(declared.values()), [path for path, name in declared.items() if name == split]
     else:
@@ -52,6 +57,14 @@ def chosen(listing: Listing, split: str | None) -> dict[str, File]:
             _splits(found.values()),
             [p for p, words in found.items() if split in {*words, *_splits([words])}],
         )
+        for path in sorted(in_names.keys() - found.keys()):
+            if split in {*in_names[path], *_splits([in_names[path]])}:
+                warnings.warn(
+                    f"{files[path].name} is left out of {split!r}, since folders name the splits of {listing.path}. "
+                    "To read it, choose files with a glob in place of split=.",
+                    stacklevel=1,
+                )
+                break
         for path in picked:
             if len(both := sorted(_splits([found[path]]))) > 1:
                 raise wrong("split", f"{files[path].name} could be in {' or '.join(both)}. Choose files with a glob.")
@@ -60,6 +73,19 @@ def chosen(listing: Listing, split: str | None) -> dict[str, File]:
     if not picked and listing.kind != "file":  # a shell's * names the files of all splits
         raise wrong("split", f"{listing.path} has no split {split!r}. {suggest(split, sorted(names))}")
     return {path: files[path] for path in picked}
+
+
+def check_metadata(files: dict[str, File], chosen: dict[str, File]) -> None:
+    """Raises if a split has lost the metadata file above its pictures or recordings, and with it their columns."""
+    for path in sorted(files.keys() - chosen.keys()):
+        if (name := os.path.basename(path)).lower() in METADATA and any(
+            each.startswith(path.removesuffix(name)) for each in chosen
+        ):
+            raise wrong(
+                "split",
+                f"{files[path].name} lies above the splits, and split= cannot choose among its rows. Give each split "
+                "a folder with its own metadata file, or leave split= out and filter the rows.",
+            )
 
 
 def _splits(keywords: Iterable[list[str]]) -> set[str]:

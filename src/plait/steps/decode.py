@@ -17,7 +17,7 @@ from plait.media import crops
 from plait.media.cells import Undecodable
 from plait.order.hashing import hashes
 from plait.rows import Column, ObjectColumn, Rows
-from plait.rows.arrays import ArrayType, stacked_type
+from plait.rows.arrays import SAMPLES, ArrayType, stacked_type
 from plait.rows.buffers import is_list
 from plait.rows.objects import StackedColumn
 from plait.steps.calls import row_keys
@@ -93,9 +93,14 @@ class Decode(Fallible):
             except Undecodable as error:
                 if self.replaces:
                     return Failed(f"cannot decode {what}: {error}")
-                raise RowError(row, f'cannot decode {what}: {error} To go on, pass on_error="replace".') from None
+                raise RowError(row, f"cannot decode {what}: {error} {self._way_on()}") from None
 
         return context.runtime.threads(context.runtime.cores).map(decode_cell, len(cells))
+
+    def _way_on(self) -> str:
+        if self.upstream.traits.packed:
+            return "It may belong to any document in this packed row. `plait verify` names which; fix or exclude that."
+        return "Fix it, or filter the row out." if self.hides_rows() else 'To go on, pass on_error="replace".'
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +174,7 @@ class DecodeAudio(Decode):
         return f"decode_audio({self.name}, sample_rate={self.sample_rate})"
 
     def added(self, lists: bool) -> dict[str, pa.DataType]:
-        samples = {self.name: pa.large_list(ArrayType(pa.float32())) if lists else pa.list_(pa.float32())}
+        samples = {self.name: pa.large_list(ArrayType(pa.float32())) if lists else SAMPLES}
         rates = {f"{self.name}_sample_rate": pa.list_(pa.int64()) if lists else pa.int64()}
         return samples if self.sample_rate else samples | rates
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -109,7 +110,14 @@ class Read(Step):
         if isinstance(window := how.window, str):  # a size. Rows that are in memory anyway are all pooled.
             size, row_bytes = byte_count("window", window), self.source.row_bytes
             window = max(1, size // row_bytes) if row_bytes else None
-        return self if self.shuffle else replace(self, shuffle=True, window=window, by_file=how.by_file)
+        if not self.shuffle:
+            return replace(self, shuffle=True, window=window, by_file=how.by_file)
+        if (how.window != DEFAULT_WINDOW and window != self.window) or (how.by_file and not self.by_file):
+            warnings.warn(
+                f"{self.source.name} keeps its first{self._shuffling()}. Give a later one's settings to that instead.",
+                stacklevel=1,
+            )
+        return self
 
     def sliced(self, start: int, stop: int | None) -> Step:
         if self.shuffle:

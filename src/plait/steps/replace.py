@@ -57,14 +57,17 @@ class Fallible(RowWise):
     replaces: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        steps = (step for _, chain in self.upstream.walk() for step in chain) if self.replaces else ()
-        for step in steps:
-            if not (isinstance(getattr(step, "read", step), _KEEP_ROWS)):
-                raise wrong(
-                    "on_error",
-                    f'on_error="replace" takes another row from the source, so it cannot come after {step.explain()}. '
-                    "Replace rows before that step, or cache() it first.",
-                )
+        if self.replaces and (step := self.hides_rows()):
+            raise wrong(
+                "on_error",
+                f'on_error="replace" takes another row from the source, so it cannot come after {step.explain()}. '
+                "Replace rows before that step, or cache() it first.",
+            )
+
+    def hides_rows(self) -> Step | None:
+        """An earlier step past which no other row of the source can be fetched."""
+        steps = (step for _, chain in self.upstream.walk() for step in chain)
+        return next((step for step in steps if not isinstance(getattr(step, "read", step), _KEEP_ROWS)), None)
 
     @abstractmethod
     def attempt(self, context: Context) -> Attempt:
