@@ -129,7 +129,9 @@ def test_excluded_tokens_do_not_count_towards_a_pass():
 
 def test_weights_that_are_set_later_keep_to_the_limit_as_on_a_resume():
     limits, weights = {"budget": 10_000, "max_passes": 4}, {"web": 3, "code": 1, "books": 4}
-    live, again = (plait.Loader(plait.mix(sources(), each, **limits), 10, lanes=2) for each in ("tokens", weights))
+    live, again = (
+        plait.Loader(plait.mix(sources(), each, **limits), 10, lanes=2, format="python") for each in ("tokens", weights)
+    )
     live.seek(3)
     again.load_state_dict(live.state_dict())
     live.set_weights(weights)

@@ -181,7 +181,7 @@ def test_a_retired_source_with_excluded_rows_comes_back_where_it_stopped():
 
 def test_an_exclusion_cannot_shrink_and_changed_data_points_to_it(shards):
     _, state = after(2, plait.read(shards).exclude(files="a/1.jsonl"))
-    with pytest.raises(StateError, match="25, from row 25 of the source on"):
+    with pytest.raises(StateError, match=r"25, of which the first is row 0 of .*a/1\.jsonl"):
         resumed(state, plait.read(shards), 8, 1)
     (shards / "b/1.jsonl").unlink()
     with pytest.raises(StateError, match=r"name them in exclude\(files=\)"):

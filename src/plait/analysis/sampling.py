@@ -88,7 +88,9 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
         if full and flow.lengths:
             flow.rows -= 1 - int(flow.lengths[-1][-1]) / full
     if (known := tokens_in_a_pass(lineage)) and (sampled := flows[0][0].tokens):  # a sample may miss giant documents
-        scale = known / (first.traits.size or 1) * len(table) / sampled
+        assert isinstance(first, Read)
+        left = 1 - len(first.excluded) / int(first.source.block_rows.sum())  # the share of rows that can be drawn
+        scale = known / (first.traits.size or 1) / left * len(table) / sampled
         for flow, full in flows:
             flow.tokens, flow.rows = flow.tokens and flow.tokens * scale, flow.rows * (scale if full else 1)
     rows = len(table) - len(failures.causes)  # in a run, rows like these take the places of those that fail
