@@ -80,8 +80,9 @@ def main():
             runs[title].append(timed(*words, cwd=folder))
         seconds = {title: statistics.median(each) for title, each in runs.items()}
         _, one, two = seconds.values()
-        for file in (folder / "python" / "data").glob("[!.]*"):
-            assert all(filecmp.cmp(file, folder / out / "data" / file.name, shallow=False) for out in "12"), file
+        for file in filter(Path.is_file, (folder / "python").rglob("[!.]*")):
+            inside = file.relative_to(folder / "python")
+            assert all(filecmp.cmp(file, folder / out / inside, shallow=False) for out in "12"), file
     title = f"{size / 1e6:,.0f} MB of JSONL, {Path(tokenizer).name}"
     table = f"| {title} | seconds | MB/s | against one worker |\n| --- | ---: | ---: | ---: |\n" + "".join(
         f"| {name} | {each:.1f} | {size / 1e6 / each:.1f} | {one / each:.2f} |\n" for name, each in seconds.items()
