@@ -144,9 +144,10 @@ def test_a_frame_that_pandas_saved_whole_is_told_the_orient(tmp_path, orient, in
 def test_a_named_format_is_not_taken_for_another(tmp_path):
     for separator in "|;\t":
         cells = [f"ls{separator}wc", f"cat{separator}grep"]
-        assert rows(write(tmp_path / "a.csv", "\n".join(["Text", *cells])), format="csv") == [
-            {"Text": c} for c in cells
-        ]
+        path = write(tmp_path / "a.csv", "\n".join(["Text", *cells]))
+        with pytest.warns(UserWarning, match="is read as one column"):
+            assert list(plait.read(path, format="csv")) == [{"Text": cell} for cell in cells]
+        assert rows(path, format="csv", format_options={"separator": ","}) == [{"Text": cell} for cell in cells]
     assert rows(write(tmp_path / "b.csv", "Report\nname;n\na;1\n"), format="csv") == [{"name": "a", "n": 1}]
     for line in '{"a": 1}', '[{"a": 1}]', "PAR1", "a,b":
         path = write(tmp_path / "a.parquet", f"{line}\n{line}\n")

@@ -87,7 +87,8 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
         raise DataError(
             f"{file.name} is not in a format that plait knows ({', '.join({**BUILT_IN, **registered})}). Convert it, "
             "leave it out with a glob, or use register_format(). If it is UTF-16 text without a byte-order mark, "
-            f"pass {given.written(encoding='utf-16-le')}, or utf-16-be if it is big-endian."
+            f"pass {given.written(encoding='utf-16-le')}. If it is big-endian, "
+            f"pass {given.written(encoding='utf-16-be')}."
         )
     text = head.removeprefix(BOM).lstrip(SPACE)
     json_named = named is not None and named.name in ("json", "jsonl")
