@@ -28,6 +28,7 @@ STORAGE = tests/io/test_filesystems.py tests/io/test_hub.py tests/io/test_locks.
 test-floors: .venv-floors/ready
 	.venv-floors/bin/pytest -n 2 --dist loadfile $(CORE)
 	.venv-floors/bin/pytest -n 2 $(STORAGE)
+	.venv-floors/bin/pytest -n 2 tests/media/test_images.py tests/media/test_audio.py -m "not slow"
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/pytest -n 2 --dist loadfile $(CORE)
@@ -55,7 +56,7 @@ endif
 CORE_TOOLS = hypothesis psutil pytest pytest-xdist
 # boto3 is the release that fits aiobotocore's floor. Left to itself, pip searches for many minutes.
 .venv-floors/ready: override PYTHON = $(PYTHON_OLDEST)
-.venv-floors/ready: PACKAGES = -e ".[tokenizers]" $$($(PYTHON) .ci/floors.py s3 hf tiktoken) $(CORE_TOOLS) \
+.venv-floors/ready: PACKAGES = -e ".[tokenizers]" $$($(PYTHON) .ci/floors.py s3 hf tiktoken images audio) $(CORE_TOOLS) \
 	boto3==1.35.16 "moto[s3]" flask flask-cors pyftpdlib universal-pathlib
 .venv-newest/ready: override PYTHON = $(PYTHON_NEWEST)
 .venv-newest/ready: PACKAGES = -e ".[tokenizers,tiktoken]" $(CORE_TOOLS)

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 from checker import documents, loaders, numbered, resumed, run, saved
-from support.media import encoded, recorded
 
 import plait
 
@@ -73,6 +72,8 @@ def files(**options):
 
 def crops():
     """Each pixel says where it lies. An enlarged crop keeps its corner pixels exactly, whatever a resizer rounds."""
+    from support.media import encoded
+
     y, x = np.mgrid[:60, :80].astype(np.uint8)
     pictures = plait.from_rows({"image": [encoded(np.dstack([y, x, x]))] * 20}).repeat()
     enlarged = pictures.decode_images("image", size=160, crop="random", flip=True)
@@ -80,6 +81,8 @@ def crops():
 
 
 def recordings():
+    from support.media import recorded
+
     files = [recorded(np.full(2 * number, number, np.int16)) for number in range(1, 30)]
     samples = plait.from_rows({"audio": files}).shuffle().repeat().decode_audio("audio")
     return samples.map(lambda row: {"sum": int(row["audio"].sum() * 2**15)})
@@ -224,6 +227,8 @@ PIPELINES = {
     ),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
+# The core tests run without the decoders.
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("random crops", "audio"))) for name in PIPELINES]
 OPTIONS = {"second epoch": {"last": "drop"}}
 # What ran before, for two steps of twice the size. Its "b" is retired since, or rows are excluded.
 EARLIER = {
@@ -253,12 +258,12 @@ def sample_of(name):
     return {"before": before, "states": states, "after": run(ranks, 6, epochs=2)}
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_order_and_the_state_are_as_released(name):
     assert sample_of(name) == json.loads(SAMPLES.read_text())[name]
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_stored_state_goes_on_with_the_same_batches(name):
     sample = json.loads(SAMPLES.read_text())[name]
     ranks = resumed(sample["states"], PIPELINES[name](), 8, 4, seed=7, **OPTIONS.get(name, {}))

@@ -5,7 +5,6 @@ import gzip
 import json
 import re
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -131,9 +130,12 @@ def test_sound_files_that_look_like_those_get_no_warning(tmp_path, name, content
     assert rows(write(tmp_path / name, content)) == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [0, 2])
 @pytest.mark.parametrize("orient", ["columns", "index", "split"])
 def test_a_frame_that_pandas_saved_whole_is_told_the_orient(tmp_path, orient, indent):
+    import pandas as pd
+
     frame, path = pd.DataFrame(sample(3)), tmp_path / "a.json"
     frame.to_json(path, orient=orient, indent=indent)
     assert 'to_json(orient="records", lines=True)' in str(complaint(path))

@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from checker import check, column, documents, loaders, numbered, resumed, run, saved
-from support.media import flat, number_in
 
 import plait
 
@@ -60,6 +59,8 @@ def test_how_the_function_is_called_changes_no_stand_in(how):
 
 @pytest.mark.slow
 def test_a_bad_picture_s_whole_row_is_replaced():
+    from support.media import flat, number_in
+
     rows = plait.from_rows({"id": range(50), "image": [b"?" if n in BAD else flat(n) for n in range(50)]}).shuffle()
     for size in None, 2:
         dataset = rows.decode_images("image", size=size, on_error="replace")

@@ -28,6 +28,7 @@ def test_a_size_is_that_many_bytes_of_each_source(tmp_path):
     assert window_of(sources["long"].shuffle(window="1B")) == "1"
 
 
+@pytest.mark.slow
 def test_every_kind_of_source_has_a_size(tmp_path):
     np.arange(6400, dtype=np.uint16).tofile(tmp_path / "tokens.bin")
     assert (
