@@ -38,7 +38,7 @@ def tokens_in_a_pass(lineage: list[Step]) -> int | None:
     read = lineage[0]
     if not isinstance(read, Read) or read.extent.tokens is None:
         return None
-    tokens = int(read.without_excluded(read.extent.tokens).sum())
+    tokens = read.tokens(served=True)
     for step in after_index(lineage):
         if isinstance(step, Pack) and step.totals:
             tokens = step.totals.tokens

@@ -120,10 +120,8 @@ def sniff(head: bytes, usual: str, given: Given) -> Dialect:
     warning = ""
     if chosen.has_doubtful_title(separators[0]):
         warning = f"is read without line {line - 1}, which {_title_or_header(chosen, usual)}"
-    elif titled := next(
-        (each for each in readings if len(chosen.header.cells) == 1 and _word_title(each, usual)), None
-    ):
-        warning = f"is read as one column, but line {line} {_title_or_header(titled, usual)}"
+    elif len(chosen.header.cells) == 1 and (titled := [each for each in readings if _word_title(each, usual)]):
+        warning = f"is read as one column, but line {line} {_title_or_header(titled[0], usual)}"
     elif _has_no_header(chosen) or _has_no_header(chosen, loosely=True):
         warning = f"is read with line {line} as its header, but that looks like data. {_naming(chosen)}"
     names = [cell.strip() for cell in chosen.header.cells]

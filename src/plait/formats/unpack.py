@@ -1,6 +1,6 @@
 """Files that cannot be read in place: compressed ones, other encodings than UTF-8, and lines that end in a bare CR.
 
-Each is unpacked once into the cache, and from there on is a plain local file. Or it is streamed, in `excerpts`.
+Each is unpacked once into the cache, and from there on is a plain local file. Or it is streamed, in `stream_ranges`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from plait.formats.base import FileFormat
 from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.cancel import check_cancelled
-from plait.io.file import HEAD_BYTES, Excerpt, File
+from plait.io.file import HEAD_BYTES, BufferedRange, File
 from plait.io.store import base_name
 
 T = TypeVar("T")
@@ -152,13 +152,13 @@ class Unpacked(File):
                     copy = stack.enter_context(disk_cache.writing(self.path))
             yield from self._copy(copy) if copy else self._unpack(self.chunk_bytes)
 
-    def excerpts(self, ranges: Iterable[Sequence[int]]) -> Iterator[File]:
+    def stream_ranges(self, ranges: Iterable[Sequence[int]]) -> Iterator[File]:
         """These (offset, length) ranges, which must ascend, straight from the stored file."""
         stream, position = _ChunkFile(self._unpack(self.chunk_bytes)), 0
         for offset, length in ranges:
             for start in range(position, offset, self.chunk_bytes):
                 stream.read(min(self.chunk_bytes, offset - start))
-            yield Excerpt(self, offset, stream.read(length))
+            yield BufferedRange(self, offset, stream.read(length))
             position = offset + length
 
     def _use(self, action: Callable[[Path], T]) -> T:

@@ -97,7 +97,7 @@ class File(ABC):
         return self.remote and not (self._kept and len(self._kept[0][1]) == self.size)
 
 
-class Excerpt(File):
+class BufferedRange(File):
     """Some bytes of a file, held in memory at their place in it."""
 
     def __init__(self, file: File, start: int, data: bytes) -> None:

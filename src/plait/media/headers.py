@@ -6,8 +6,13 @@ import io
 import warnings
 from contextlib import suppress
 
-# Not all that Pillow knows: it decodes some formats as it opens them, and hands others to outside programs.
-PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+
+def picture_formats() -> list[str]:
+    """Not all that Pillow knows: it decodes some formats as it opens them, and hands others to outside programs."""
+    from PIL import Image
+
+    Image.init()
+    return [name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF") if name in Image.OPEN]
 
 
 def header_of(data: bytes) -> str | None:
@@ -22,8 +27,7 @@ def header_of(data: bytes) -> str | None:
 def _picture(file: io.BytesIO) -> str:
     from PIL import Image
 
-    Image.init()
-    with Image.open(file, formats=[name for name in PICTURE_FORMATS if name in Image.OPEN]) as image:
+    with Image.open(file, formats=picture_formats()) as image:
         return f"{image.format} {image.width} x {image.height}"
 
 

@@ -14,12 +14,11 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from plait.media.cells import Undecodable, opened
 from plait.media.crops import Box, center_box, random_box
-from plait.media.headers import PICTURE_FORMATS
+from plait.media.headers import picture_formats
 
 Pixels = npt.NDArray[np.uint8]  # [height, width, 3]
 
-Image.init()
-_FORMATS: list[str] = [name for name in PICTURE_FORMATS if name in Image.OPEN]
+_FORMATS = picture_formats()
 # By EXIF orientation: whether the axes swap, and then the steps along the rows and the columns.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 _BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))  # a convolution antialiases

@@ -175,11 +175,11 @@ class FileSource(Source):
 
     def _holding(self, block: int, index: int) -> File:
         """The block's file, or as much of it as the block needs."""
-        file, (first, last) = self._unpacked[index], self._first_block[self._first_unit[index : index + 2]].tolist()
+        file = self._unpacked[index]
         if not (self._streams and isinstance(file, unpack.Unpacked) and self._formats[index].is_sequential):
             return file
-        ranges = self._scans[index].layout.table()[:, [OFFSET, LENGTH]]
-        return self._streams.take(block, range(first, last), lambda: file.excerpts(ranges.tolist()))
+        run, layout = range(*self._first_block[self._first_unit[index : index + 2]].tolist()), self._scans[index].layout
+        return self._streams.take(block, run, lambda: file.stream_ranges(layout.table()[:, [OFFSET, LENGTH]].tolist()))
 
     def prepare_load(self, block: int) -> bool:
         if self._streams:
