@@ -264,3 +264,10 @@ def test_trace_gives_each_samples_key(cli):
     keys = [row["columns"]["__key__"] for row in cli("peek r.yaml --step 2 --json").lines]
     heading, _, *rows = filter(str.strip, cli("trace r.yaml --step 2").out.splitlines())
     assert [line.split()[-1] for line in (heading, *rows)] == ["key", *keys]
+
+
+def test_verify_names_the_document_of_a_bad_picture_that_is_decoded_after_packing(cli):
+    column, where = shards(pictures(BAD))
+    pack = {"length": 32, "method": "best_fit", "overflow": "drop", "carry": [column]}
+    recipe({"tokenize": {"tokenizer": "bytes", "column": "__key__"}}, {"pack": pack}, decoding(column))
+    assert places(cli("verify r.yaml --json")) == [where[number] for number in BAD]

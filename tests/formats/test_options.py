@@ -317,3 +317,8 @@ def test_a_registered_format_gets_its_own_options(tmp_path):
         assert "Did you mean 'separator'" in str(complaint(path, format_options={"sepparator": "-"}))
     finally:
         registry.REGISTERED.pop("pieces")
+
+
+def test_unmarked_big_endian_text_is_offered_its_encoding(tmp_path):
+    path = write(tmp_path / "a.csv", "text\ntea\ncafé “noir”\n".encode("utf-16-be"))
+    assert rows(path, **offers(complaint(path))[1]) == CAFE

@@ -141,3 +141,11 @@ def test_a_split_of_a_repository_is_chosen_and_no_other_is_fetched(hub):
     for path in "", "/*.jsonl":
         url = f"hf://datasets/me/test-set@refs/pr/3{path}"
         assert list(plait.read(url, split="validation", storage_options=hub.options)) == sample(1)
+
+
+def test_offline_mode_is_not_blamed_on_the_credentials(hub, monkeypatch):
+    hub.commit("me/pets", {"a.jsonl": jsonl(sample(1))})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(plait.PlaitError, match="HF_HUB_OFFLINE") as raised:
+        hub.read()
+    assert "credentials" not in str(raised.value)
