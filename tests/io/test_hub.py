@@ -4,7 +4,7 @@ import time
 
 import pytest
 from support import tokens
-from support.files import encoded, jsonl, sample, state_of
+from support.files import encoded, jsonl, output, sample, start, state_of
 from support.hub import Hub
 
 import plait
@@ -143,9 +143,13 @@ def test_a_split_of_a_repository_is_chosen_and_no_other_is_fetched(hub):
         assert list(plait.read(url, split="validation", storage_options=hub.options)) == sample(1)
 
 
-def test_offline_mode_is_not_blamed_on_the_credentials(hub, monkeypatch):
+def test_offline_mode_is_not_blamed_on_the_credentials(hub):
     hub.commit("me/pets", {"a.jsonl": jsonl(sample(1))})
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(plait.PlaitError, match="HF_HUB_OFFLINE") as raised:
-        hub.read()
-    assert "credentials" not in str(raised.value)
+    code = f"""
+        import plait, pytest
+        with pytest.raises(plait.PlaitError) as raised:
+            plait.read({URL!r}, storage_options={hub.options})
+        print(raised.value)
+    """
+    message = output(start(code, HF_HUB_OFFLINE="1"))  # huggingface_hub reads the variable once, when imported
+    assert "HF_HUB_OFFLINE" in message and "credentials" not in message
