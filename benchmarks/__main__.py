@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks import compare, corpus, environments, report, runner
-from benchmarks.job import CORES, HOME, ROOT
+from benchmarks.job import HOME, ROOT, USUAL_CORES, cores
 from benchmarks.suite import BENCHMARKS, COMPARED, Run
 
 PACKAGES = {
@@ -26,6 +26,7 @@ def arguments():
     add = parser.add_argument
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"any of: {', '.join(names)}")
     add("--against", metavar="COMMIT", help="measure plait beside this commit of it, with no peers or ceilings")
+    add("--cores", type=int, default=USUAL_CORES, help=f"pin everything to so many cores (default: {USUAL_CORES})")
     add("--no-peers", action="store_true", help="measure plait and the ceilings alone")
     add("--rounds", type=int, default=3, help="runs to take each median of (default: 3)")
     add("--thorough", action="store_true", help="give every setting and round to peers that are far behind")
@@ -40,6 +41,12 @@ def arguments():
         parser.error("--against prints a table of its own: leave out --show and --publish")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if sys.platform != "linux" and not options.show:
+        parser.error("the benchmarks need Linux, to pin cores and count bytes read")
+    if not options.show and not 1 <= options.cores <= cores():
+        parser.error(f"--cores must be from 1 to {cores()}, which is all that this process may use")
+    if options.cores != USUAL_CORES and (options.show or options.publish):
+        parser.error(f"leave out --cores: --show measures nothing, and --publish is for {USUAL_CORES} cores")
     if options.publish and not options.show and (options.no_peers or set(options.only) != set(offered)):
         parser.error("--publish takes its figures from one whole run: leave out --only and --no-peers")
     return options
@@ -48,8 +55,9 @@ def arguments():
 def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores ({cpu[1] if cpu else platform.machine()}) with {memory:.0f} GiB of memory"
+    return (
+        f"{cores()} core{'s' * (cores() > 1)} ({cpu[1] if cpu else platform.machine()}) with {memory:.0f} GiB of memory"
+    )
 
 
 def set_up():
@@ -59,9 +67,9 @@ def set_up():
     return corpus.ensure()
 
 
-def pin():
-    """The targets, the ceilings and the peers' worker counts are all for two cores."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+def pin(count):
+    """plait, the ceilings and the peers' worker counts all follow the cores that a process may use."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
 def measure(options):
@@ -81,10 +89,11 @@ def measure(options):
             except (environments.InstallError, runner.RunError) as error:
                 missing[name] = str(error)
 
-    pin()
+    pin(options.cores)
     results = {
         "date": time.strftime("%Y-%m-%d"),
         "machine": machine(),
+        "cores": cores(),
         "versions": versions,
         "corpus": manifest,
         "benchmarks": {},
@@ -101,20 +110,20 @@ def measure(options):
 
 def main():
     options = arguments()
-    if sys.platform != "linux" and not options.show:
-        sys.exit("The benchmarks need Linux, to pin cores and count bytes read.")
     try:
         if options.against:
             set_up()
-            pin()
+            pin(options.cores)
             compare.compare(options.against, options.only, options.rounds)
             return
         results = json.loads(options.show.read_text()) if options.show else measure(options)
     except environments.InstallError as error:
         sys.exit(f"{error}\nThe corpus and the meters come from there, so nothing can be measured.")
-    print(report.speeds(results), report.targets(results), sep="\n\n")
+    print(report.setting(results), report.speeds(results), report.targets(results), report.races(results), sep="\n\n")
     done = results["benchmarks"]
     if options.publish:
+        if results["cores"] != USUAL_CORES:
+            sys.exit(f"--publish is for {USUAL_CORES} cores, and this run had {results['cores']}.")
         if any(run.label not in done.get(each.name, ()) for each in BENCHMARKS for run in each.runs):
             sys.exit("--publish takes its figures from one whole run, and this one left something out.")
         report.publish(results)

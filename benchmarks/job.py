@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ CORPUS = HOME / "corpus"
 TOKENIZER = CORPUS / "gpt2" / "tokenizer.json"
 MANIFEST = CORPUS / "manifest.json"
 
-CORES = 2
+USUAL_CORES = 2  # the published figures and the targets are for so many
 SHARES = {"code": 0.6, "prose": 0.3, "headers": 0.1}
 BLOCK = 1_000  # rows
 WINDOW = 16 * BLOCK  # plait pools at least a block for each of its 16 lanes, so a smaller one would mislead
@@ -34,6 +35,11 @@ FORMS = {
     "jsonl-online": "jsonl",
     **{name: name for name in ("images-tar", "images-folder", "images-parquet")},
 }
+
+
+def cores():
+    """Those that this process is pinned to. It inherits them from `python -m benchmarks`."""
+    return len(os.sched_getaffinity(0))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Turns one run's saved results into tables, and writes them into the docs."""
 
 from benchmarks import chart
-from benchmarks.job import ROOT
+from benchmarks.job import ROOT, USUAL_CORES
 from benchmarks.suite import BENCHMARKS, BY_HAND, CEILING, PEER, PLAIT, RACES
 
 USERS_PAGE, FULL_PAGE = ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "README.md"
@@ -69,7 +69,9 @@ def judge(benchmark, target, runs):
 
 def targets(results):
     rows = [judge(each, target, runs) for each, runs in measured(results) for target in each.targets]
-    return table(["benchmark", "measure", "plait", "against", "ratio", "target", "holds"], filter(None, rows))
+    header = ["benchmark", "measure", "plait", "against", "ratio"]
+    header += ["target", "holds"] * (results["cores"] == USUAL_CORES)  # the targets are set for that many
+    return table(header, [row[: len(header)] for row in rows if row])
 
 
 def speeds(results):
@@ -119,10 +121,11 @@ def races(results):
             shown("speed", runs[PLAIT]["median"]["speed"], race.unit),
             *(against(runs, role) for role in (PEER, BY_HAND, CEILING)),
         ]
-        for race in RACES
-        for runs in [results["benchmarks"][race.name]]
+        for race, runs in measured(results)
+        if race in RACES and runs[PLAIT]["runs"]
     ]
-    return table(["workload", "plait", "against the best peer", "against code by hand", "against the ceiling"], rows)
+    header = ["workload", "plait", "against the best peer", "against code by hand", "against the ceiling"]
+    return table(header, rows) if rows else ""
 
 
 def rewrite(path, *parts):

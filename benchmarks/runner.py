@@ -13,7 +13,7 @@ import threading
 import time
 
 from benchmarks import environments
-from benchmarks.job import CORES, ROOT
+from benchmarks.job import ROOT, cores
 from benchmarks.measure import RESULT
 from benchmarks.suite import PEER, USUAL
 
@@ -76,8 +76,8 @@ class Record:
     """All that one Run has measured."""
 
     def __init__(self, run, error=None):
-        self.run, self.error = run, error
-        self.settings, self.samples, self.tried = run.settings[0], [], []
+        self.run, self.error, self.choices = run, error, run.settings_for(cores())
+        self.settings, self.samples, self.tried = self.choices[0], [], []
 
     def speed(self):
         return statistics.median(sample.get("speed", 0) for sample in self.samples) if self.samples else 0
@@ -139,8 +139,8 @@ def measure(benchmark, runs, rounds, thorough, missing):
             record.measure(record.settings)
     for record in records:
         # Workers can multiply a speed by the cores at most, so a peer further behind decides no ratio.
-        if record.run.environment not in missing and (record.error or within(1 / CORES, record)):
-            for settings in record.run.settings[1:]:
+        if record.run.environment not in missing and (record.error or within(1 / cores(), record)):
+            for settings in record.choices[1:]:
                 record.measure(settings)
     for _ in range(0 if benchmark.once else rounds - 1):
         for record in records:

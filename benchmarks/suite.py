@@ -7,6 +7,7 @@ probes.py, else as "module:name".
 from dataclasses import dataclass, field, replace
 
 PLAIT, CEILING, PEER, BY_HAND = "plait", "ceiling", "peer", "by hand"
+CORES, ONE_MORE = "the cores", "the cores and one"  # in a Run's settings, these stand for numbers
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Run:
     role: str = PLAIT
     environment: str | None = None  # None: the one that has plait
     settings: tuple = ({},)  # alternatives, the likeliest first; the fastest counts
+
+    def settings_for(self, cores):
+        numbers = {CORES: cores, ONE_MORE: cores + 1}
+        return [{name: numbers.get(value, value) for name, value in each.items()} for each in self.settings]
 
 
 @dataclass(frozen=True)
@@ -57,28 +62,28 @@ def having(runs, **options):
 
 
 OURS, LIMIT = speed(PLAIT, "plait:load"), speed(CEILING, "ceilings:load", CEILING)
-DATASETS = speed("datasets, memory-mapped", "datasets:load", PEER, "peers", each("workers", 0, 2))
-USUAL = speed("datasets, through a DataLoader", "datasets:by_data_loader", PEER, "peers", each("workers", 0, 2))
-STREAMING = speed("datasets, streaming", "datasets:streaming", PEER, "peers", each("workers", 0, 2))
-GRAIN = speed("grain", "grain:load", PEER, "peers", each("workers", 0, 2))
+DATASETS = speed("datasets, memory-mapped", "datasets:load", PEER, "peers", each("workers", 0, CORES))
+USUAL = speed("datasets, through a DataLoader", "datasets:by_data_loader", PEER, "peers", each("workers", 0, CORES))
+STREAMING = speed("datasets, streaming", "datasets:streaming", PEER, "peers", each("workers", 0, CORES))
+GRAIN = speed("grain", "grain:load", PEER, "peers", each("workers", 0, CORES))
 GRAIN_ALONE = replace(GRAIN, settings=each("workers", 0))  # on Parquet its workers take 25 s to start
-FIRST_FIT = speed("grain, first-fit", "grain:first_fit", PEER, "peers", each("workers", 0, 2))
+FIRST_FIT = speed("grain, first-fit", "grain:first_fit", PEER, "peers", each("workers", 0, CORES))
 ZEPHON = speed("zephon", "zephon:load", PEER, "peers", each("runner", "inline", "threads"))
-LITDATA = speed("litdata", "litdata:load", PEER, "peers", each("workers", 0, 2))
+LITDATA = speed("litdata", "litdata:load", PEER, "peers", each("workers", 0, CORES))
 LITDATA_COPY = replace(LITDATA, label="litdata, own format")
-MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", 2, 0))
-NODES = speed("torchdata.nodes, by hand", "nodes:load", BY_HAND, "peers", each("threads", 0, 2))
+MOSAIC = speed("mosaicml-streaming, own format", "mosaic:load", PEER, "mosaic", each("workers", CORES, 0))
+NODES = speed("torchdata.nodes, by hand", "nodes:load", BY_HAND, "peers", each("threads", 0, CORES))
 FASTOKENS = speed("plait, fastokens", "plait:load", engine="fastokens")
-MAP_SETTINGS = ({"workers": 2}, {"workers": 2, "batched": True}, {"batched": True})
+MAP_SETTINGS = ({"workers": CORES}, {"workers": CORES, "batched": True}, {"batched": True})
 CHAT_MAP = Run("datasets.map", "chats", {"loader": "with_datasets"}, PEER, "peers", MAP_SETTINGS)
 FANCY = speed("memmap, one index a batch", "memmap:indexed", BY_HAND)
 STACKED = speed("memmap, a slice a row", "memmap:stacked", BY_HAND)
 DECODING = speed(PLAIT, "pictures:plait_decoding"), speed(CEILING, "pictures:ceiling", CEILING)
-PILLOW = speed("DataLoader, Pillow", "pictures:data_loader", PEER, "peers", each("workers", 2, 3))
+PILLOW = speed("DataLoader, Pillow", "pictures:data_loader", PEER, "peers", each("workers", CORES, ONE_MORE))
 PILLOW_MAP = speed("plait, Pillow in map", "pictures:plait_with_pillow")
-WEBDATASET = speed("webdataset", "pictures:webdataset", PEER, "peers", each("workers", 2, 3))
-IMAGE_COLUMN = speed("datasets, memory-mapped", "pictures:datasets", PEER, "peers", each("workers", 2, 3))
-SPDL = speed("SPDL, Pillow", "pictures:spdl", PEER, "peers", each("threads", 2, 3))
+WEBDATASET = speed("webdataset", "pictures:webdataset", PEER, "peers", each("workers", CORES, ONE_MORE))
+IMAGE_COLUMN = speed("datasets, memory-mapped", "pictures:datasets", PEER, "peers", each("workers", CORES, ONE_MORE))
+SPDL = speed("SPDL, Pillow", "pictures:spdl", PEER, "peers", each("threads", CORES, ONE_MORE))
 SPDL_TUNED = speed(
     "SPDL, simplejpeg by hand", "pictures:spdl", BY_HAND, "peers", SPDL.settings, decoder="with_simplejpeg"
 )

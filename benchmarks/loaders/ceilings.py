@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.job import BLOCK, CORES, ROWS, Job
+from benchmarks.job import BLOCK, ROWS, Job, cores
 from benchmarks.loaders import parts
 
 
@@ -23,7 +23,7 @@ def gather(readers, job):
 
 
 def decode(readers, job):
-    pool = ThreadPoolExecutor(CORES)
+    pool = ThreadPoolExecutor(cores())
     try:
         yield from pool.map(lambda read: len(read()), readers)
     finally:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.job import CORES, PICTURES, SIDE, Job
+from benchmarks.job import PICTURES, SIDE, Job, cores
 
 BUFFER = 1000  # rows, for the loaders that must hold what they shuffle
 LOCAL = threading.local()
@@ -66,9 +66,9 @@ def ceiling(job):
         return PICTURES
 
     def batches():
-        with ThreadPoolExecutor(CORES) as pool:
+        with ThreadPoolExecutor(cores()) as pool:
             starts = itertools.cycle(range(0, len(files) - PICTURES + 1, PICTURES))
-            running = [pool.submit(decode, next(starts)) for _ in range(2 * CORES)]
+            running = [pool.submit(decode, next(starts)) for _ in range(2 * cores())]
             for start in starts:
                 yield running.pop(0).result()
                 running.append(pool.submit(decode, start))
@@ -102,7 +102,7 @@ def plait_with_pillow(job):
     def decoded(row):
         return {"image": with_pillow(row["image"]["bytes"])}
 
-    return _steps(shuffled(job).repeat().map(decoded, threads=CORES))
+    return _steps(shuffled(job).repeat().map(decoded, threads=cores()))
 
 
 class Files:
@@ -147,7 +147,7 @@ def datasets(job, workers=0):
     return _from_workers(rows, workers, shuffle=True)
 
 
-def spdl(job, threads=CORES, decoder="with_pillow"):
+def spdl(job, threads=1, decoder="with_pillow"):
     from spdl.pipeline import PipelineBuilder
 
     files, decode = paths(job), globals()[decoder]
