@@ -1,35 +1,20 @@
 """The manual's samples run, and its links lead somewhere."""
 
-import json
 import os
 import re
 import subprocess
 import sys
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-import zstandard
 from support.docs import ROOT, WITHOUT_TRITON, samples
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def write_the_readme_s_files(folder):
-    texts = [f"Document {number} has a few words. " * 20 for number in range(300)]
-    for name in "web", "code":
-        (folder / name).mkdir()
-    pq.write_table(pa.table({"text": texts}), folder / "web/part-0.parquet")
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
-    (folder / "code/part-0.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 @pytest.mark.slow
 def test_a_page_s_samples_run_from_top_to_bottom(page, tmp_path):
-    if page.name == "README.md":
-        write_the_readme_s_files(tmp_path)
-    preamble = [WITHOUT_TRITON] if page.name == "pretraining.md" else []
+    preamble = [WITHOUT_TRITON, *samples(ROOT / "docs/pretraining.md")] if page.name == "adapters.md" else []
     (tmp_path / "page.py").write_text("\n".join(preamble + samples(page)))
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(

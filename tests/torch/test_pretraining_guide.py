@@ -1,4 +1,4 @@
-"""The adapters of docs/pretraining.md, as they are written there, with torchtitan's and Megatron's own classes."""
+"""The adapters of docs/adapters.md, as they are written there, with torchtitan's and Megatron's own classes."""
 
 import os
 import tempfile
@@ -21,9 +21,10 @@ ROWS, LENGTH, LANES, STEPS = 12, 16, 6, 2
 def guide(folder, *adapter):
     """The names that the guide defines. Each caller has its own copy of the guide's files."""
     os.chdir(tempfile.mkdtemp(dir=folder))
-    sections = "Two small sources", "Read, split and index", "Pack and mix", *adapter
+    code = samples(ROOT / "docs/pretraining.md", "Two small sources", "Read, split and index", "Pack and mix")
+    code += samples(ROOT / "docs/adapters.md", *adapter) if adapter else []
     names = {"torch": torch, "LANES": LANES}
-    exec("\n".join(samples(ROOT / "docs/pretraining.md", *sections)), names)
+    exec("\n".join(code), names)
     return SimpleNamespace(**names)
 
 
