@@ -23,12 +23,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import plait
+from plait.formats.base import ScanOptions
 from plait.io.remote_file import RemoteFile
 from plait.prepare import manifest as manifests
 from plait.prepare.cache import read_cache
 from plait.prepare.folder import Folder
 from plait.prepare.shards import write_shard
-from plait.sources import catalog
+from plait.sources import catalog_file
+from plait.sources.opening import open_files
 
 FILES, BLOCKS, BLOCK_BYTES = 78_125, 32, 4_000_000
 DOCUMENT_BYTES, LENGTH = 4_000, 4_096
@@ -87,12 +89,10 @@ def build(folder):
     text *= -(-BLOCK_BYTES // len(text))
     block = pa.table({"text": [text[at : at + DOCUMENT_BYTES] for at in range(0, BLOCK_BYTES, DOCUMENT_BYTES)]})
     pq.write_table(pa.concat_tables([block] * BLOCKS), folder / "raw.data", len(block), use_dictionary=False)
-    plait.read(folder / "raw.data").save_catalog(folder / "one")
-    saved = catalog.decode((folder / "one").read_bytes(), "one")
-    (scan,) = saved.scans
+    (scan,) = open_files(folder / "raw.data")._scans
     scan.stamp = RemoteFile("", "sim://raw", None, Store().info("raw/0")).stamp  # as if it was scanned there
-    saved.scans = [msgspec.structs.replace(scan, url=name_of("raw", each)) for each in range(FILES)]
-    (folder / "catalog").write_bytes(catalog.encode(saved))
+    scans = [msgspec.structs.replace(scan, url=name_of("raw", each)) for each in range(FILES)]
+    (folder / "catalog").write_bytes(catalog_file.encode(ScanOptions(), scans))
 
     packed = plait.from_rows(block).tokenize("bytes").pack(LENGTH)
     (tokens,) = next(iter(plait.Loader(packed, BLOCK_BYTES // (4 * LENGTH), format="arrow"))).to_batches()

@@ -6,7 +6,6 @@ import shutil
 import uuid
 import warnings
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -16,10 +15,10 @@ from support.files import batches, encoded, output, rows, sample, start, state_o
 from support.formats import Bytes, Ids, ids_files
 
 import plait
-from plait.formats.base import FileFormat, FileLayout, Unit
+from plait.formats.base import FileFormat, FileLayout, ScanOptions, Unit
 from plait.formats.ranges import full_digest
 from plait.formats.registry import BUILT_IN, REGISTERED
-from plait.sources import catalog
+from plait.sources import catalog_file
 from plait.sources.opening import open_files
 
 TWO = {**ids_files("a", range(30), tag="first"), **ids_files("b", range(30, 60))}
@@ -228,11 +227,10 @@ def test_a_catalog_that_converted_a_file_despite_format_is_refused(tmp_path):
     """The first release saved such catalogs."""
     path, saved = write(tmp_path / "a.raw", b"\xff\xfea\0"), tmp_path / "saved"
     with pytest.warns(UserWarning, match="converted"):
-        plait.read(path).save_catalog(saved)
-    old = catalog.decode(saved.read_bytes(), "saved")
-    old.options = msgspec.structs.replace(old.options, format="bytes")
+        source = open_files(path)
+    old = catalog_file.encode_whole(ScanOptions(format="bytes"), list(source._scans))
     with pytest.raises(plait.DataError, match="despite format="):
-        plait.read(path, catalog=write(saved, catalog.encode(old)))
+        plait.read(path, catalog=write(saved, old))
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "arrow"])

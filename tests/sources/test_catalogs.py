@@ -13,7 +13,7 @@ import pytest
 from support.files import calls, encoded, jsonl, output, rows, sample, start, state_of, write
 
 import plait
-from plait.sources import catalog
+from plait.sources import scanning
 from plait.sources.files import FileInfo
 from plait.sources.opening import open_files
 
@@ -31,7 +31,7 @@ PINNED = {
 
 def test_only_new_or_changed_files_are_scanned(tmp_path, monkeypatch):
     paths = [write(tmp_path / f"{i}.jsonl", sample(2, 2 * i)) for i in range(3)]
-    scans = calls(monkeypatch, catalog, "scan_file")
+    scans = calls(monkeypatch, scanning, "scan_file")
     assert rows(tmp_path) == rows(tmp_path, on_error="skip") == sample(6)
     assert len(scans) == 3
     write(paths[2], sample(3, 4))
@@ -84,7 +84,7 @@ def test_a_saved_catalog_spares_the_scan_wherever_the_data_lies(tmp_path, monkey
     original.save_catalog(tmp_path / "data" / "catalog")
     copy = shutil.copytree(tmp_path / "data", tmp_path / "copy")
     shutil.rmtree(plait_cache)
-    scans = calls(monkeypatch, catalog, "scan_file")
+    scans = calls(monkeypatch, scanning, "scan_file")
     with pytest.warns(UserWarning, match=r"copy.1\.jsonl, line 4"):
         data = plait.read(copy, catalog=copy / "catalog", on_error="skip")
     assert (list(data), state_of(data), scans) == (sample(6), state_of(original), [])
@@ -100,7 +100,7 @@ def test_a_stale_or_damaged_saved_catalog_never_gives_wrong_rows(tmp_path, kind)
         with pytest.raises(plait.DataError, match=message):
             rows(write(path, other), catalog=saved)
     whole = saved.read_bytes()
-    for content, message in (whole[:-1], "damaged"), (b"{}", "not a catalog"), (b"plait catalog 2\n", "newer"):
+    for content, message in (whole[:-1], "damaged"), (b"{}", "not a catalog"), (b"plait catalog 3\n", "newer"):
         with pytest.raises(plait.DataError, match=message):
             plait.read(path, catalog=write(saved, content))
 
@@ -128,9 +128,9 @@ def test_a_source_describes_its_files(tmp_path):
 def test_ranks_on_one_machine_scan_once_between_them(tmp_path):
     code = """
         import sys, time, plait
-        from plait.sources import catalog
-        scan = catalog.scan_file
-        catalog.scan_file = lambda *a, **k: (print("scan"), time.sleep(0.5), scan(*a, **k))[2]
+        from plait.sources import scanning
+        scan = scanning.scan_file
+        scanning.scan_file = lambda *a, **k: (print("scan"), time.sleep(0.5), scan(*a, **k))[2]
         print(len(plait.read(sys.argv[1])))
     """
     ranks = [start(code, path) for path in [write(tmp_path / "a.jsonl", sample(9))] * 3]

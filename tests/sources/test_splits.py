@@ -6,7 +6,7 @@ import pytest
 from support.files import calls, rows, sample, write
 
 import plait
-from plait.sources import catalog
+from plait.sources import scanning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -83,7 +83,7 @@ def test_a_split_that_cannot_be_told_is_refused(tmp_path, path, split, message):
 
 def test_each_split_keeps_its_own_scans(tmp_path, monkeypatch):
     folder(tmp_path, *TRAIN, *TEST)
-    scans = calls(monkeypatch, catalog, "scan_file")
+    scans = calls(monkeypatch, scanning, "scan_file")
     for split in "train", "test", "train", "test":
         plait.read(tmp_path, split=split)
     assert len(scans) == 3

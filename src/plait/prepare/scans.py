@@ -16,8 +16,8 @@ from plait.io.file import MIB, File
 from plait.io.store import open_store
 from plait.prepare.build import Engine
 from plait.runtime.executor import parallel_map
-from plait.sources import catalog, listing
-from plait.sources.catalog import Catalog, Scan
+from plait.sources import catalog_file, listing, scanning
+from plait.sources.catalog import Scan
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
 from plait.sources.opening import open_files
@@ -48,7 +48,7 @@ def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource | Folder
     if target is not None:
         store = open_store(listing.one_path("catalog", target), storage_options)
         if old := store.stat(store.root):
-            if not (old.file and catalog.is_catalog(old.file)):
+            if not (old.file and catalog_file.is_catalog(old.file)):
                 raise ConfigError(f"{target} exists, and is not a catalog. Give the catalog a name of its own.")
             files = listing.list_files(
                 listing.path_list("paths", paths), storage_options, arguments.get("format"), split
@@ -64,14 +64,14 @@ def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource | Folder
 def _scans(engine: Engine, options: object, scan: Scanner, files: Sequence[File]) -> Iterator[Scan]:
     """Keeps each task's scans until all are done, so that a killed driver loses few."""
     tasks = list(_grouped(files))
-    paths = [catalog.cache_path((options, [(each.url, each.stamp) for each in task])) for task in tasks]
-    kept = list(map(catalog.cached_scans, paths))
+    paths = [scanning.cache_path((options, [(each.url, each.stamp) for each in task])) for task in tasks]
+    kept = list(map(scanning.cached_scans, paths))
     new = iter(engine(partial(_scan_all, scan), [task for task, scans in zip(tasks, kept, strict=True) if not scans]))
     for path, scans in zip(paths, kept, strict=True):
         if not scans:
             scans = next(new)
             with suppress(disk_cache.CacheError), disk_cache.locked(path), disk_cache.writing(path) as file:
-                file.write(catalog.encode(Catalog(ScanOptions(), scans)))
+                file.write(catalog_file.encode_whole(ScanOptions(), scans))
         yield from scans
     for path in paths:
         discard(path)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from plait.core import Traits
@@ -27,10 +27,11 @@ from plait.rows.buffers import is_list
 from plait.rows.written import TEXT_OF
 from plait.runtime.executor import parallel_map
 from plait.sources.base import FileRows
-from plait.sources.catalog import Scan, reading
+from plait.sources.catalog import LENGTH, OFFSET, ROWS, Catalog, FileType, Scan
 from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
 from plait.sources.row_set import NOTHING, RowSet
+from plait.sources.scanning import reading
 from plait.steps.read import Read
 
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
@@ -44,23 +45,13 @@ class CacheSource(FileSource):
             raise DataError(f"{folder.path}/{shard.name} {what}. {_REPAIR}")
         shards = manifest.shards
         files = [file for shard in shards if (file := entries[shard.name])]
-        blocks = np.frombuffer(b"".join(shard.blocks for shard in shards), BLOCK)
-        bounds = offsets_of(np.array([len(shard.blocks) // BLOCK.itemsize for shard in shards]))
-        offsets = offsets_of(blocks["length"])
-        shifts = np.repeat(np.array([shard.start for shard in shards]) - offsets[bounds[:-1]], np.diff(bounds))
-        units = np.zeros((len(blocks), len(Unit._fields)), "<i8")
-        units[:, 0], units[:, 1], units[:, 2] = blocks["rows"], offsets[:-1] + shifts, blocks["length"]
-        scans = []
-        for file, shard, (low, high) in zip(files, shards, pairwise(bounds.tolist()), strict=True):
-            layout = FileLayout(shard.digest, units[low:high].tobytes(), shard.schema, details=_PLAIN)
-            scans.append(Scan(file.url, file.size, file.stamp, "arrow", [], layout))
-        del units
-        schema = joint_schema([shard.schema for shard in shards])
-        super().__init__(folder.path, files, scans, ScanOptions(), None, folder.options)
+        blocks = np.frombuffer(b"".join([shard.blocks for shard in shards]), BLOCK)
+        catalog, schema = _catalog_of(shards, files, blocks), joint_schema([shard.schema for shard in shards])
+        super().__init__(folder.path, files, catalog, None, folder.options)
         self.schema, self.packed, self._checksums = schema, manifest.packed, blocks["checksum"].copy()
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
         self._verified: set[int] = set()
-        self._folder, self._shards, self._first_row = folder, shards, offsets_of(blocks["rows"])[bounds]
+        self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())
         self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
         texts = {shard.texts.schema for shard in shards if shard.texts}
         self._written = {name.removeprefix(TEXT_OF) for each in texts for name in read_schema(each).names}
@@ -70,7 +61,7 @@ class CacheSource(FileSource):
 
     def decode(self, block: int) -> pa.RecordBatch:
         index, unit, part, parts = self._locate(block)  # a record batch of huge rows may have been cut into parts
-        file, schema = self._files[index], self._scans[index].layout.schema
+        file, schema = self._files[index], self._shards[index].schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
         rows = self._batch(block, file, data, self._checksums[number], schema)
         texts, beside = self._shards[index].texts, self._texts[index]
@@ -115,6 +106,48 @@ class CacheSource(FileSource):
     def _untraced(self, rows: Ints) -> Pieces:
         """The rows of a shard without a side file stand for themselves."""
         return super().pieces(rows, absolute=True)
+
+
+@dataclass(frozen=True)
+class _ShardScans:
+    """What a scan of each shard would find. It is worked out from the manifest when it is asked for."""
+
+    shards: list[Shard]
+    files: list[File]
+
+    def __getitem__(self, index: int) -> Scan:
+        shard, file = self.shards[index], self.files[index]
+        blocks = np.frombuffer(shard.blocks, BLOCK)
+        units = np.zeros((len(blocks), len(Unit._fields)), "<i8")
+        units[:, ROWS], units[:, LENGTH] = blocks["rows"], blocks["length"]
+        units[:, OFFSET] = shard.start + offsets_of(blocks["length"])[:-1]
+        layout = FileLayout(shard.digest, units.tobytes(), shard.schema, details=_PLAIN)
+        return Scan(file.url, file.size, file.stamp, "arrow", [], layout)
+
+    def __iter__(self) -> Iterator[Scan]:
+        return map(self.__getitem__, range(len(self.shards)))
+
+
+def _catalog_of(shards: list[Shard], files: list[File], blocks: npt.NDArray[Any]) -> Catalog:
+    """As `Catalog.of` would give it, without making a scan for every shard. `blocks` are those of all shards."""
+    distinct: dict[tuple[bytes, bool], int] = {}
+    numbers = [distinct.setdefault((shard.schema, bool(shard.blocks)), len(distinct)) for shard in shards]
+    return Catalog(
+        options=ScanOptions(),
+        types=[
+            FileType("arrow", "built-in", [], schema, has_rows=full, is_zero_copy=full) for schema, full in distinct
+        ],
+        names=[file.url for file in files],
+        digests=[shard.digest for shard in shards],
+        sizes=np.array([shard.size for shard in shards], np.int64),
+        type_numbers=np.array(numbers, np.int64),
+        bad_counts=np.zeros(len(shards), np.int64),
+        unit_counts=np.array([len(shard.blocks) for shard in shards], np.int64) // BLOCK.itemsize,
+        unit_rows=blocks["rows"].copy(),
+        unit_lengths=blocks["length"].copy(),
+        sidecars={},
+        scans=_ShardScans(shards, files),
+    )
 
 
 class StagedDocuments(CacheSource):

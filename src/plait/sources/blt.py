@@ -11,7 +11,8 @@ from plait.formats.base import ScanOptions
 from plait.io.file import File
 from plait.io.remote import options_of
 from plait.io.store import Node, open_store
-from plait.sources import catalog, listing
+from plait.sources import listing, scanning
+from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 
 CHUNK = re.compile(r"(?P<name>.+)\.chunk\.[0-9]+\.jsonl")
@@ -41,8 +42,8 @@ def open_blt(
 
     scan_options = ScanOptions(format="arrow")
     key = [listing.absolute(path) for path in [*paths, root]], entropy_model
-    scans = catalog.build(files, key, scan_options, registered={})  # a user's format may be called "arrow" too
-    return FileSource(listing.title(paths), files, scans, scan_options, None, options)
+    scans = scanning.build(files, key, scan_options, registered={})  # a user's format may be called "arrow" too
+    return FileSource(listing.title(paths), files, Catalog.of(scan_options, scans), None, options)
 
 
 def _chunks(path: str, options: Mapping[str, Any]) -> list[re.Match[str]]:

@@ -1,46 +1,35 @@
-"""Scanning a source's files, once: the catalog in the cache, and catalogs that users save."""
+"""What is known of a source's files: a summary of all of them, and the scan of each.
+
+Every rank needs the summary, since it decides the order, the schema and the fingerprint. A file's scan says where its
+blocks lie, so only a rank that reads the file needs it.
+"""
 
 from __future__ import annotations
 
-import copy
 import itertools
-import json
-import threading
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
-import pyarrow as pa
-import xxhash
+import numpy as np
 
-from plait.errors import ConfigError, DataError, suggest
-from plait.formats import unpack
-from plait.formats.base import FileFormat, FileLayout, ScanOptions
-from plait.formats.detection import detect
-from plait.formats.ranges import full_digest
-from plait.formats.registry import BUILT_IN, REGISTERED, Formats, format_for
-from plait.io import disk_cache
-from plait.io.file import MIB, File
-from plait.io.progress import progress
-from plait.io.remote import REQUESTS, StorageOptions
-from plait.io.store import base_name, open_store
-from plait.runtime.executor import parallel_map
-from plait.runtime.machine import cores
+from plait.errors import DataError
+from plait.formats.base import FileFormat, FileLayout, ScanOptions, Unit
+from plait.formats.inference import InferredType
+from plait.formats.records import Mask
+from plait.formats.registry import BUILT_IN, REGISTERED
+from plait.formats.schema import read_schema
+from plait.io.file import File
+from plait.io.store import base_name
+from plait.order.grouping import offsets_of
+from plait.order.hashing import Ints
 
-_SIGNATURE = b"plait catalog "
-MAGIC = _SIGNATURE + b"1\n"
-_SCANNER_VERSION = 3  # raise it when a file may be scanned differently, so that cached scans are made again
-_USUAL_RATIO = 5  # text unpacks to three to five times its size
-
-Runner = Callable[[Callable[[File], "Scan"], Sequence[File]], Iterable["Scan"]]  # like `map`
+ROWS, OFFSET, LENGTH = map(Unit._fields.index, ("rows", "offset", "length"))
 
 
 class Scan(msgspec.Struct, omit_defaults=True):
-    """One file's entry in a catalog."""
+    """All that was found in one file. This is a stored format."""
 
     url: str
     size: int
@@ -56,247 +45,122 @@ class Scan(msgspec.Struct, omit_defaults=True):
         """Catalogs that name no provider differ in their details: a `Format` leaves none, and a built-in does."""
         return "built-in" if self.layout.details else "Format"
 
+
+class FileType(msgspec.Struct, omit_defaults=True):
+    """The facts about a file that most of a source's files have in common. This is a stored format."""
+
+    format: str
+    provider: str  # empty for a file of no bytes
+    transforms: list[str] = []
+    schema: bytes | None = None
+    inferred: InferredType | None = None
+    has_rows: bool = True
+    is_zero_copy: bool = False  # as the format says of the file's layout
+    has_warning: bool = False
+    is_scattered: bool = False  # a tar in which the members of some key do not lie together
+
+    @staticmethod
+    def of(scan: Scan) -> FileType:
+        layout = scan.layout
+        provider = (scan.provider or scan.usual_provider) if layout.digest else ""
+        found = FileType(scan.format, provider, scan.transforms, layout.schema, layout.inferred, bool(layout.units))
+        format = found.file_format()
+        found.is_zero_copy = bool(format and layout.units and format.is_zero_copy(layout))
+        found.has_warning = bool(layout.warning)
+        found.is_scattered = format is BUILT_IN["tar"] and bool(layout.details.get("scattered"))
+        return found
+
     def file_format(self) -> FileFormat | None:
-        """The format that made this scan, if it is known here. A built-in and a registered one may share a name."""
+        """The format that scanned the file, if it is known here. A built-in and a registered one may share a name."""
         for format in BUILT_IN.get(self.format), REGISTERED.get(self.format):
-            # A file of no bytes has no digest and is never decoded, so either will do.
-            if format and (format.provider == (self.provider or self.usual_provider) or not self.layout.digest):
+            # A file of no bytes is never decoded, so either will do.
+            if format and self.provider in (format.provider, ""):
                 return format
         return None
 
-
-class Catalog(msgspec.Struct):
-    options: ScanOptions = msgspec.field(name="rules")
-    scans: list[Scan]
+    def column_names(self) -> list[str]:
+        return list(self.inferred.children if self.inferred else read_schema(self.schema).names)
 
 
-@contextmanager
-def reading(file: File, format: str) -> Iterator[None]:
-    """Gives a parser's complaint the file's name."""
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(f"{file.name} cannot be read as {format}: {str(error).strip()}") from error
+class Scans(Protocol):
+    """Each file's scan, by the file's number. A list will do, but others make or fetch a scan when it is asked for."""
+
+    def __getitem__(self, index: int, /) -> Scan: ...
+    def __iter__(self) -> Iterator[Scan]: ...
 
 
-def scan_file(file: File, options: ScanOptions, registered: Formats) -> Scan:
-    """A task that can be repeated, anywhere. `registered` are the user's formats, which a worker may not know."""
-    name = base_name(file.url)
-    named = format_for(name, options.format, registered)
-    try:
-        format, data = detect(file.for_scan(), named, options, registered)
-        _check_needs(file, format, format is named, options)
-        is_empty = not (file.sidecars or (data.head() if isinstance(data, unpack.Unpacked) else data.size))
-        layout = FileLayout("", b"") if is_empty else layout_of(data, format, options)
-    except unpack.UnpackError as error:
-        if named and named.may_be_text and not options.format:
-            raise DataError(f'{error} If it only begins like one by chance, pass format="{named.name}".') from error
-        raise
-    transforms = data.transforms if isinstance(data, unpack.Unpacked) else []
-    scan = Scan(file.url, file.size, file.stamp, format.name, transforms, layout, _sidecar_sizes(file))
-    if not is_empty and format.provider != scan.usual_provider:
-        scan.provider = format.provider
-    return scan
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    options: ScanOptions
+    types: list[FileType]  # the distinct ones
+    # One entry for each file:
+    names: list[str]  # as `Scan.url`
+    digests: list[str]
+    sizes: Ints
+    type_numbers: Ints  # its place in `types`
+    bad_counts: Ints  # of its bad records
+    unit_counts: Ints
+    # One entry for each unit, file after file. To save memory they may be of any integer type.
+    unit_rows: Ints
+    unit_lengths: Ints
+    sidecars: dict[int, dict[str, int]]  # as `Scan.sidecars`, by the number of each file that has any
+    scans: Scans
+    remote: bool = False  # getting one of the `scans` may wait for a network
+
+    @staticmethod
+    def of(options: ScanOptions, scans: Sequence[Scan]) -> Catalog:
+        distinct: dict[bytes, int] = {}
+        types = [FileType.of(scan) for scan in scans]
+        numbers = [distinct.setdefault(msgspec.msgpack.encode(each), len(distinct)) for each in types]
+        tables = [scan.layout.table() for scan in scans]
+        none = np.zeros(0, np.int64)  # a folder of pictures has no scans
+        return Catalog(
+            options=options,
+            types=list(dict(zip(numbers, types, strict=True)).values()),
+            names=[scan.url for scan in scans],
+            digests=[scan.layout.digest for scan in scans],
+            sizes=np.array([scan.size for scan in scans], np.int64),
+            type_numbers=np.array(numbers, np.int64),
+            bad_counts=np.array([len(scan.layout.bad_records) for scan in scans], np.int64),
+            unit_counts=np.array([len(table) for table in tables], np.int64),
+            unit_rows=np.concatenate([none, *(table[:, ROWS] for table in tables)]),
+            unit_lengths=np.concatenate([none, *(table[:, LENGTH] for table in tables)]),
+            sidecars={index: scan.sidecars for index, scan in enumerate(scans) if scan.sidecars},
+            scans=scans,
+        )
+
+    def type_of(self, index: int) -> FileType:
+        return self.types[int(self.type_numbers[index])]
+
+    def mask(self, test: Callable[[FileType], object]) -> Mask:
+        """For each file, whether its type passes the test."""
+        return np.array([bool(test(each)) for each in self.types], bool)[self.type_numbers]
+
+    def where(self, test: Callable[[FileType], object]) -> list[int]:
+        """The numbers of the files whose type passes the test."""
+        numbers: list[int] = np.flatnonzero(self.mask(test)).tolist()
+        return numbers
+
+    def file_rows(self) -> Ints:
+        return np.diff(offsets_of(self.unit_rows)[offsets_of(self.unit_counts)])
+
+    def check_files(self, name: str, files: Sequence[File]) -> None:
+        """Raises unless this catalog, saved as `name`, was made from files of these names and sizes, anywhere."""
+        saved = list(zip(self.names, self.sizes.tolist(), strict=True))
+        listed = [(base_name(file.url), file.size) for file in files]
+        sidecars = {index: sidecar_sizes(file) for index, file in enumerate(files) if file.sidecars}
+        if saved == listed and sidecars == self.sidecars:
+            return
+        for index, pair in enumerate(itertools.zip_longest(saved, listed)):
+            then, now = ({item[0]: item for item in each.get(index, {}).items()} for each in (self.sidecars, sidecars))
+            for old, new in pair, *((then.get(key), now.get(key)) for key in {**then, **now}):
+                if old != new:
+                    had, has = (f"{each[0]} ({each[1]:,} bytes)" if each else "no file" for each in (old, new))
+                    raise DataError(
+                        f"The catalog {name} does not describe these files: it has {had} where they have {has}. "
+                        "Restore the files, or save the catalog again."
+                    )
 
 
-def _check_needs(file: File, format: FileFormat, was_named: bool, options: ScanOptions) -> None:
-    """Raises unless the format knows all the options and has all its sidecars."""
-    for option in options.format_options:
-        if option not in format.option_names:
-            # A JSON object on one line is taken for JSONL, until an option says that it holds the rows.
-            choices = suggest(option, (BUILT_IN["json"] if format is BUILT_IN["jsonl"] else format).option_names)
-            if owner := next((each for each in BUILT_IN.values() if option in each.option_names), None):
-                choices += f' If the file is {owner.name}, pass format="{owner.name}".' * format.is_text
-            raise ConfigError(f"{file.name} is read as {format.name}, which has no option {option!r}. {choices}")
-    for key, sidecar in format.sidecars(base_name(file.url)).items():
-        if not was_named:  # the listing goes by names, so it has not looked for sidecars
-            raise DataError(f'{file.name} lacks the suffix of its format. Pass format="{format.name}".')
-        if sidecar.required and key not in file.sidecars:
-            raise DataError(f"{file.name} needs {sidecar.name} beside it, to be read as {format.name}. Restore it.")
-
-
-def layout_of(file: File, format: FileFormat, options: ScanOptions) -> FileLayout:
-    """The format's scan of an unpacked file, with a digest that covers its sidecars and options too."""
-    if isinstance(file, unpack.Unpacked):
-        file.discard_if_damaged()
-    with reading(file, format.name):
-        layout = format.scan(file, options)
-    if file.sidecars or options.format_options:
-        sidecars = {key: full_digest(each) for key, each in file.sidecars.items()}
-        layout.digest = xxhash.xxh3_64_hexdigest(json.dumps([layout.digest, sidecars, options.format_options]).encode())
-        layout.format_options = options.format_options
-    return layout
-
-
-def _sidecar_sizes(file: File) -> dict[str, int]:
+def sidecar_sizes(file: File) -> dict[str, int]:
     return {base_name(each.url): each.size for each in file.sidecars.values()}
-
-
-def cache_path(key: object, registered: Formats = REGISTERED) -> Path:
-    """Where scans are cached. Registering a format may change how any file is read, so it changes the path."""
-    formats = sorted((each.name, each.provider, each.suffixes, each.magic) for each in registered.values())
-    return disk_cache.path_of("catalog", MAGIC, _SCANNER_VERSION, key, formats)
-
-
-def cached_scans(path: Path) -> list[Scan]:
-    """Empty if the cached catalog is missing or damaged."""
-    with suppress(OSError, DataError):
-        disk_cache.touch(path)
-        return decode(path.read_bytes(), str(path)).scans
-    return []
-
-
-def build(
-    files: Sequence[File],
-    key: object,
-    options: ScanOptions,
-    registered: Formats,
-    runner: Runner | None = None,
-    scanner: Callable[[File], Scan] | None = None,
-) -> list[Scan]:
-    """Each file's scan. Only files that the cached catalog under `key` lacks are scanned, by one process.
-
-    A `scanner` takes the place of `scan_file`. Whatever decides its result must be in the key.
-    """
-    # A scan that skipped bad records serves a reader that raises on them, and the other way round.
-    path = cache_path((key, msgspec.structs.replace(options, skip=False)), registered)
-    keys = [(file.url, file.stamp) for file in files]
-    known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}
-    if not all(key in known for key in keys):
-        with ExitStack() as stack:
-            with _optional_cache():
-                stack.enter_context(disk_cache.locked(path))
-            known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}  # another rank may have scanned
-            new = {key: file for key, file in zip(keys, files, strict=True) if key not in known}
-            _ration_copies(files)
-            scanner = scanner or partial(scan_file, options=options, registered=registered)
-            scans = _scan_all(list(new.values()), scanner, runner)
-            try:
-                for each, scan in zip(new, scans, strict=True):
-                    known[each] = scan
-            finally:  # after an error, the files before it need not be scanned again
-                if any(each in known for each in new):
-                    with _optional_cache(), disk_cache.writing(path) as file:
-                        file.write(encode(Catalog(options, [known[each] for each in keys if each in known])))
-    return [known[key] for key in keys]
-
-
-def _ration_copies(files: Sequence[File]) -> None:
-    """A scan's unpacked copies are of use only if all of them fit the cache. Their size is not known yet."""
-    packed = [file for file in files if base_name(file.url).lower().endswith(unpack.SUFFIXES)]
-    if packed and sum(file.size for file in packed) * _USUAL_RATIO > disk_cache.limit():
-        for file in packed:
-            file.may_cache = False
-
-
-@contextmanager
-def _optional_cache() -> Iterator[None]:
-    try:
-        yield
-    except disk_cache.CacheError as error:
-        warnings.warn(f"{error} Until then, every run scans its files again.", stacklevel=1)
-
-
-def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | None) -> Iterator[Scan]:
-    if not files:
-        return
-    large = threading.Semaphore(max(cores(), 8))  # a scan of text holds a few chunks in memory
-    reached = Counter[str]()
-
-    def show(file: File, offset: int) -> None:
-        advance(offset - reached[file.url])
-        reached[file.url] = offset
-
-    def watched(file: File) -> Scan:
-        file = copy.copy(file)
-        file.on_progress = partial(show, file)
-        with large if file.size > 16 * MIB and not file.name.endswith(".parquet") else nullcontext():
-            return task(file)
-
-    threads = REQUESTS if any(file.remote for file in files) else cores()
-    title = f"Scanning {len(files):,} file{'s' * (len(files) > 1)}"
-    with progress(title, sum(file.size for file in files), in_bytes=True) as advance:
-        scans = runner(task, files) if runner else parallel_map(watched, files, threads)
-        for file, scan in zip(files, scans, strict=True):
-            show(file, file.size)
-            yield scan
-
-
-def encode(catalog: Catalog) -> bytes:
-    options = msgspec.structs.asdict(catalog.options)
-    if not options["format_options"]:  # the one option that is stored only when it is given
-        del options["format_options"]
-    body = msgspec.msgpack.encode({"rules": options, "scans": catalog.scans})
-    return b"".join([MAGIC, xxhash.xxh3_64_digest(body), body])
-
-
-def decode(data: bytes, name: str) -> Catalog:
-    if not data.startswith(_SIGNATURE):
-        raise DataError(f"{name} is not a catalog. Make one with Dataset.save_catalog().")
-    if not data.startswith(MAGIC):
-        raise DataError(f"{name} is a catalog of a newer version of plait. Upgrade, or save it again.")
-    body = memoryview(data)[len(MAGIC) + 8 :]
-    try:
-        if xxhash.xxh3_64_digest(body) == data[len(MAGIC) : len(MAGIC) + 8]:
-            return msgspec.msgpack.decode(body, type=Catalog)
-    except msgspec.DecodeError:
-        pass
-    raise DataError(f"The catalog {name} is damaged. Save it again.")
-
-
-def is_catalog(file: File) -> bool:
-    return file.read(0, len(_SIGNATURE)) == _SIGNATURE
-
-
-def save(path: str, catalog: Catalog, storage_options: StorageOptions) -> None:
-    store = open_store(path, storage_options)
-    with suppress(DataError):  # another rank is saving it too, or the place can only be written to
-        if (node := store.stat(store.root)) and not node.file:
-            raise ConfigError(f"The catalog cannot be saved as {path}: it is a folder. Give a file's name.")
-        if node and node.file and node.file.size and not is_catalog(node.file):
-            raise ConfigError(f"The catalog cannot be saved as {path}: that would replace a file that is no catalog.")
-    # Only the files' names are saved: the data may move, and a URL may hold a secret.
-    scans = [msgspec.structs.replace(scan, url=base_name(scan.url)) for scan in catalog.scans]
-    try:
-        store.write(store.root, encode(Catalog(catalog.options, scans)))
-    except OSError as error:
-        raise ConfigError(f"The catalog cannot be saved as {path}: {error.strerror or 'no such place'}.") from error
-
-
-def load(file: File, options: ScanOptions) -> Catalog:
-    """A saved catalog, if it agrees with the options that were given. It supplies those that were not."""
-    saved = decode(file.read(0, file.size) if is_catalog(file) else b"", file.name)  # it may be a huge data file
-    for name in "format", "max_line_bytes", "max_depth", "format_options":
-        then, now = getattr(saved.options, name), getattr(options, name)
-        if now not in (then, getattr(ScanOptions(), name)):
-            raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}.")
-    for scan in saved.scans:
-        format = scan.file_format()
-        if format is None:
-            raise ConfigError(f"The catalog {file.name} needs the format {scan.format!r}. Register it first.")
-        rival = REGISTERED.get(format.name, format)
-        if rival is not format and scan.layout.units and rival is format_for(scan.url, options.format):
-            raise ConfigError(
-                f"The catalog {file.name} was made with the built-in format {format.name!r}, but {scan.url} now "
-                "belongs to a registered format of that name. Save the catalog again."
-            )
-        if saved.options.format and not format.is_text and unpack.converts_text(scan.transforms):
-            raise DataError(
-                f"The catalog {file.name} has {scan.url} converted as text, despite format=. Save it again."
-            )
-    return Catalog(msgspec.structs.replace(saved.options, skip=options.skip), saved.scans)
-
-
-def check_files(name: str, scans: Sequence[Scan], files: Sequence[File]) -> None:
-    """Raises unless the saved catalog `name` was made from files with these names and sizes, wherever they lay."""
-    for scan, file in itertools.zip_longest(scans, files):
-        pairs = [(scan and (scan.url, scan.size), file and (base_name(file.url), file.size))]
-        if scan and file:
-            then, now = ({item[0]: item for item in each.items()} for each in (scan.sidecars, _sidecar_sizes(file)))
-            pairs += [(then.get(key), now.get(key)) for key in {**then, **now}]
-        for pair in (pair for pair in pairs if pair[0] != pair[1]):
-            old, new = (f"{each[0]} ({each[1]:,} bytes)" if each else "no file" for each in pair)
-            raise DataError(
-                f"The catalog {name} does not describe these files: it has {old} where they have {new}. "
-                "Restore the files, or save the catalog again."
-            )

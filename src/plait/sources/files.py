@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,7 +17,7 @@ import xxhash
 
 from plait.errors import DataError, SkippedRecordsWarning
 from plait.formats import unpack
-from plait.formats.base import FileFormat, ScanOptions, Unit, is_giant
+from plait.formats.base import FileFormat, Unit, is_giant
 from plait.formats.jsonl import JsonFormat
 from plait.formats.records import Mask
 from plait.formats.schema import conform, read_schema, unite, validate
@@ -26,14 +28,12 @@ from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
 from plait.rows.json_values import JSON, holds
 from plait.rows.written import TEXT_OF
-from plait.sources import catalog as catalogs
-from plait.sources import listing, slices
+from plait.sources import catalog_file, listing, slices
 from plait.sources.base import FileRows, Place, Source, end_to_end
-from plait.sources.catalog import Catalog, Scan
+from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
 from plait.sources.pieces import Pieces
+from plait.sources.scanning import layout_of, reading
 from plait.sources.streams import Streams
-
-ROWS, OFFSET, LENGTH = map(Unit._fields.index, ("rows", "offset", "length"))
 
 
 class FileInfo(NamedTuple):
@@ -56,42 +56,42 @@ class FileSource(Source):
         self,
         name: str,
         files: Sequence[File],
-        scans: Sequence[Scan],
-        options: ScanOptions,
+        catalog: Catalog,
         columns: Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.file_count, self.remote = name, len(files), any(file.remote for file in files)
-        self._files, self._scans, self._options, self._storage_options = files, scans, options, storage_options
-        self._unpacked = [unpack.unpacked(file, scan.transforms) for file, scan in zip(files, scans, strict=True)]
-        self._formats = [cast(FileFormat, scan.file_format()) for scan in scans]
+        self._files, self._catalog, self._storage_options = files, catalog, storage_options
+        self._scans, self._options = catalog.scans, catalog.options  # a scan may be fetched, so take few of them
+        self._unpacked = list(files)
+        for index in catalog.where(lambda each: each.transforms):
+            self._unpacked[index] = unpack.unpacked(files[index], catalog.type_of(index).transforms)
+        of_types = list(map(_format_of, catalog.types))
+        self._formats = [of_types[number] for number in catalog.type_numbers.tolist()]
         # Text is checked block by block. Other files are checked once, when first read.
-        self._unchecked = {i for i, format in enumerate(self._formats) if not format.is_text}
+        self._unchecked = set(catalog.where(lambda each: not _format_of(each).is_text))
         self._touched: dict[int, int] = {}  # the `touched()` at which a file was last found unchanged
         self._streams: Streams | None = None
         self._report_warnings()
         self._report_bad_records()
         self._report_conversions()
+        # A file of the same type as the one before it adds nothing to the schema.
+        changes = np.flatnonzero(np.diff(catalog.type_numbers, prepend=-1)).tolist()
+        named = ((files[index].name, catalog.type_of(index)) for index in changes)
         self.schema = unite(
-            (
-                (file.name, types)
-                for file, scan in zip(files, scans, strict=True)
-                if (types := scan.layout.schema or scan.layout.inferred) is not None
-            ),
-            columns,
+            ((name, types) for name, each in named if (types := each.schema or each.inferred) is not None), columns
         )
         # The columns whose JSON text is decoded with them.
-        has_json = any(isinstance(format, JsonFormat) for format in self._formats)
+        has_json = any(isinstance(format, JsonFormat) for format in of_types)
         self._written = {field.name for field in self.schema if has_json and holds(field.type, pa.StructType)}
         self._cut_blocks()
         # Rows are decoded late only if one format can do that for all of them.
-        formats = [format for format, scan in zip(self._formats, scans, strict=True) if scan.layout.units]
+        formats = [_format_of(each) for each in catalog.types if each.has_rows]
         late = len(set(formats)) == 1 and formats[0].decoder(1) and not self._sliced.any()
         self._late_format = formats[0] if late else None
-        digest = xxhash.xxh3_64(self.block_rows.astype("<i8").tobytes())
-        for scan in scans:
-            if scan.layout.units:
-                digest.update(f"{scan.format} {scan.layout.digest};".encode())
+        digest = xxhash.xxh3_64(np.ascontiguousarray(self.block_rows, "<i8").data)
+        pairs = zip(map(catalog.types.__getitem__, catalog.type_numbers.tolist()), catalog.digests, strict=True)
+        digest.update("".join([f"{each.format} {of_file};" for each, of_file in pairs if each.has_rows]).encode())
         self.fingerprint = digest.hexdigest()
 
     def _block_schema(self) -> pa.Schema:
@@ -99,18 +99,18 @@ class FileSource(Source):
         return pa.schema([*self.schema, *texts]) if texts else self.schema
 
     def _report_warnings(self) -> None:
-        found = [(file, scan) for file, scan in zip(self._files, self._scans, strict=True) if scan.layout.warning]
-        for file, scan in found[:1]:
+        found = self._catalog.where(lambda each: each.has_warning)
+        for index in found[:1]:
             others = f" {len(found) - 1:,} more of the files may be misread." * (len(found) > 1)
-            warnings.warn(f"{file.name} {scan.layout.warning}{others}", stacklevel=5)
+            warnings.warn(f"{self._files[index].name} {self._scans[index].layout.warning}{others}", stacklevel=5)
 
     def _report_bad_records(self) -> None:
-        self.skipped = sum(len(scan.layout.bad_records) for scan in self._scans)
-        for file, scan in zip(self._files, self._scans, strict=True):
-            if scan.layout.bad_records and not self._options.skip:
-                raise scan.layout.bad_records[0].error(file.name)
+        self.skipped = int(self._catalog.bad_counts.sum())
+        if self.skipped and not self._options.skip:
+            index = int(np.flatnonzero(self._catalog.bad_counts)[0])
+            raise self._scans[index].layout.bad_records[0].error(self._files[index].name)
         if self.skipped:
-            first = [f"\n  {bad.place}: {bad.cause}" for bad, _ in zip(self.bad_records(), range(5), strict=False)]
+            first = [f"\n  {bad.place}: {bad.cause}" for bad in islice(self.bad_records(), 5)]
             count = f"{self.skipped:,} bad record{'s' * (self.skipped > 1)}"
             more = "\n  ..." * (self.skipped > len(first))
             advice = f"\n{advice}" if (advice := next(self.bad_records()).advice) else ""
@@ -119,44 +119,49 @@ class FileSource(Source):
             )
 
     def _report_conversions(self) -> None:
-        for file, scan, format in zip(self._files, self._scans, self._formats, strict=True):
-            if not format.is_text and unpack.converts_text(scan.transforms):
-                warnings.warn(
-                    f"{file.name} begins like UTF-16, UTF-32 or lines that end in CR, so it is converted to UTF-8 and "
-                    f'LF before {format.name} reads it. Pass format="{format.name}" to get the bytes as they are.',
-                    stacklevel=5,
-                )
-                return
+        converted = self._catalog.where(
+            lambda each: not _format_of(each).is_text and unpack.converts_text(each.transforms)
+        )
+        for index in converted[:1]:
+            file, format = self._files[index], self._formats[index]
+            warnings.warn(
+                f"{file.name} begins like UTF-16, UTF-32 or lines that end in CR, so it is converted to UTF-8 and "
+                f'LF before {format.name} reads it. Pass format="{format.name}" to get the bytes as they are.',
+                stacklevel=5,
+            )
 
     def _cut_blocks(self) -> None:
-        tables = [scan.layout.table() for scan in self._scans]
-        counts = [len(table) for table in tables]
+        catalog = self._catalog
 
-        def by_unit(of_files: Iterable[bool]) -> Mask:
-            return np.repeat(np.fromiter(of_files, bool), counts)
+        def by_unit(of_files: Mask) -> Mask:
+            return np.repeat(of_files, catalog.unit_counts)
 
-        rows, lengths = (np.concatenate([table[:, field] for table in tables]) for field in (ROWS, LENGTH))
-        always = by_unit(format.sliced_units == "all" for format in self._formats)
-        if_giant = by_unit(format.sliced_units == "giant" for format in self._formats)
+        rows, lengths = catalog.unit_rows.astype(np.int64), catalog.unit_lengths.astype(np.int64)
+        always = by_unit(catalog.mask(lambda each: _format_of(each).sliced_units == "all"))
+        if_giant = by_unit(catalog.mask(lambda each: _format_of(each).sliced_units == "giant"))
         parts = slices.count(rows, lengths, always | (if_giant & is_giant(rows, lengths)))
-        zero_copy = by_unit(map(self._maps_without_copy, range(self.file_count)))
-        unpacked = by_unit(bool(scan.transforms) for scan in self._scans)
-        self._first_unit: Ints = np.concatenate([[0], np.cumsum(counts)])  # of each file
-        self._first_block: Ints = np.concatenate([[0], np.cumsum(parts)])  # of each unit
-        self._zero_copy, self._sliced = np.repeat(zero_copy, parts), np.repeat(parts > 1, parts)  # by block
-        self.block_rows = slices.sizes(rows, parts)
+        mappable = np.array([file.mappable for file in self._unpacked], bool)
+        zero_copy = by_unit(mappable & catalog.mask(self._decodes_without_copy) if mappable.any() else mappable)
+        unpacked, sliced = by_unit(catalog.mask(lambda each: each.transforms)), parts > 1
+        self._first_unit, self._first_block = offsets_of(catalog.unit_counts), offsets_of(parts)  # by file, by unit
+        self._zero_copy, self._sliced, self.block_rows = zero_copy, sliced, rows  # by block
+        if sliced.any():
+            self._zero_copy, self._sliced = np.repeat(zero_copy, parts), np.repeat(sliced, parts)
+            self.block_rows = slices.sizes(rows, parts)
         self.row_bytes = -(-int(lengths.sum()) // max(1, int(rows.sum())))
-        self.cached_bytes = int(lengths[unpacked | ((parts > 1) & ~zero_copy)].sum())
+        self.cached_bytes = int(lengths[unpacked | (sliced & ~zero_copy)].sum())
 
-    def _maps_without_copy(self, index: int) -> bool:
-        layout = self._scans[index].layout
-        if not (layout.units and self._unpacked[index].mappable and self._formats[index].is_zero_copy(layout)):
+    def _decodes_without_copy(self, file_type: FileType) -> bool:
+        if not file_type.is_zero_copy:
             return False
-        stored = read_schema(layout.schema)  # a column that must be cast or filled with nulls is a copy
+        stored = read_schema(file_type.schema)  # a column that must be cast or filled with nulls is a copy
         return all(field.name in stored.names and stored.field(field.name).type == field.type for field in self.schema)
 
+    def _file_of(self, block: int) -> int:
+        return int(self._first_unit.searchsorted(self._first_block.searchsorted(block, "right") - 1, "right")) - 1
+
     def _locate(self, block: int) -> tuple[int, Unit, int, int]:
-        """A block's file and unit, which part of the unit it is, and of how many."""
+        """A block's file and unit, which part of the unit it is, and of how many. It may fetch the file's scan."""
         number = int(self._first_block.searchsorted(block, "right")) - 1
         index = int(self._first_unit.searchsorted(number, "right")) - 1
         unit = Unit(*self._scans[index].layout.table()[number - self._first_unit[index]].tolist())
@@ -186,8 +191,11 @@ class FileSource(Source):
             self._streams.expect(block)
         if self._late_format is None:
             return self.is_zero_copy(block)
-        index, unit, _, _ = self._locate(block)
-        return self._unpacked[index].hint(unit.offset, unit.length)
+        if not self._catalog.remote:  # or else the caller would wait for the file's scan
+            with suppress(DataError):  # loading the block reports a damaged catalog
+                index, unit, _, _ = self._locate(block)
+                return self._unpacked[index].hint(unit.offset, unit.length)
+        return False
 
     def is_zero_copy(self, block: int) -> bool:
         """Whether decoding this block only points at the file's bytes."""
@@ -239,7 +247,7 @@ class FileSource(Source):
         """Calls an action that reads one of the files."""
         if index in self._unchecked:
             self._check(index)
-        with catalogs.reading(self._files[index], self._scans[index].format):
+        with reading(self._files[index], self._scans[index].format):
             try:
                 return action()
             except FileChanged:
@@ -258,7 +266,7 @@ class FileSource(Source):
     def _scan_again(self, index: int) -> None:
         file, scan = self._files[index], self._scans[index]
         data = unpack.unpacked(file.for_scan(), scan.transforms)
-        if catalogs.layout_of(data, self._formats[index], self._options).digest != scan.layout.digest:
+        if layout_of(data, self._formats[index], self._options).digest != scan.layout.digest:
             raise FileChanged(" or ".join(each.name for each in (file, *file.sidecars.values())))
 
     def _check_untouched(self, index: int) -> None:
@@ -272,7 +280,7 @@ class FileSource(Source):
 
     def _batches(self, index: int, unit: Unit, data: File, check: bool = True) -> Iterator[pa.RecordBatch]:
         format, schema, rows = self._formats[index], self._block_schema(), 0
-        with catalogs.reading(data, format.name):  # or the cache that a giant is decoded into would take the blame
+        with reading(data, format.name):  # or the cache that a giant is decoded into would take the blame
             for batch in format.decode(data, self._scans[index].layout, unit, schema):
                 batch = conform(batch, schema, data.name)
                 if check and not format.is_text:
@@ -294,10 +302,13 @@ class FileSource(Source):
         starts, files = offsets_of(self.block_rows), dict[str, int]()
         file, in_file, line = np.zeros((3, len(rows)), np.int64)
         for block, where in groups(starts.searchsorted(rows, "right") - 1):
-            index, unit, _, _ = self._locate(block)
+            index = self._file_of(block)
             name = self._files[index].url if absolute else self._files[index].name
             file[where] = files.setdefault(name, len(files))
             in_file[where] = rows[where] - starts[self._first_block[self._first_unit[index]]]
+            if not self._formats[index].is_text:  # it has no lines, so its scan need not be fetched
+                continue
+            _, unit, _, _ = self._locate(block)
             if lines := self._formats[index].lines(self._unpacked[index], self._scans[index].layout, unit):
                 line[where] = np.array(lines)[rows[where] - starts[block]]
         return Pieces.whole(list(files), file, in_file, line)
@@ -306,17 +317,23 @@ class FileSource(Source):
         return end_to_end((file.path, file.rows) for file in self.files())
 
     def files(self) -> list[FileInfo]:
-        infos, blocks = [], np.diff(self._first_block[self._first_unit]).tolist()
-        for file, scan, count in zip(self._files, self._scans, blocks, strict=True):
-            rows = int(scan.layout.table()[:, ROWS].sum())
-            infos.append(FileInfo(file.name, scan.format, unpack.compression(scan.transforms), file.size, rows, count))
+        infos, rows, blocks = [], self._catalog.file_rows().tolist(), np.diff(self.file_blocks()).tolist()
+        for index, file in enumerate(self._files):
+            file_type = self._catalog.type_of(index)
+            compression = unpack.compression(file_type.transforms)
+            infos.append(FileInfo(file.name, file_type.format, compression, file.size, rows[index], blocks[index]))
         return infos
 
     def bad_records(self) -> Iterator[SkippedRecord]:
         """Every record that on_error="skip" left out."""
-        for file, scan in zip(self._files, self._scans, strict=True):
-            for bad in scan.layout.bad_records:
-                yield SkippedRecord(Place(file.name, bad.row, bad.line or None), bad.cause, bad.advice())
+        for index in np.flatnonzero(self._catalog.bad_counts).tolist():
+            for bad in self._scans[index].layout.bad_records:
+                yield SkippedRecord(Place(self._files[index].name, bad.row, bad.line or None), bad.cause, bad.advice())
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
-        catalogs.save(listing.one_path("path", path), Catalog(self._options, list(self._scans)), self._storage_options)
+        catalog_file.save(listing.one_path("path", path), self._options, self._scans, self._storage_options)
+
+
+def _format_of(file_type: FileType) -> FileFormat:
+    """A catalog that names an unknown format is refused before it comes here."""
+    return cast(FileFormat, file_type.file_format())

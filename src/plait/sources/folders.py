@@ -20,8 +20,7 @@ from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
 from plait.rows.written import TEXT_OF, WrittenColumn
-from plait.sources import catalog as catalogs
-from plait.sources import listing
+from plait.sources import catalog_file, listing
 from plait.sources.base import FileRows, Place, Source, end_to_end
 from plait.sources.files import FileInfo, FileSource, SkippedRecord
 from plait.sources.pieces import Pieces
@@ -153,8 +152,8 @@ class FolderSource(Source):
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
         """Only the metadata files are ever scanned."""
-        saved = catalogs.Catalog(self._options, list(self._metadata._scans) if self._metadata else [])
-        catalogs.save(listing.one_path("path", path), saved, self._storage_options)
+        scans = self._metadata._scans if self._metadata else []
+        catalog_file.save(listing.one_path("path", path), self._options, scans, self._storage_options)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import posixpath
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,15 +17,13 @@ from plait.errors import ConfigError, DataError
 from plait.formats.base import ScanOptions
 from plait.formats.detection import detect, refuse_lfs_pointer
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
-from plait.formats.schema import read_schema
 from plait.io.file import KIB, File
 from plait.io.remote import is_url, sibling
 from plait.io.store import Store, base_name, open_store
 from plait.rows.buffers import is_list
-from plait.sources import catalog as catalogs
-from plait.sources import listing
+from plait.sources import listing, scanning
 from plait.sources.base import Place
-from plait.sources.catalog import Scan
+from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import Contents, FolderSource
 from plait.sources.splits import METADATA
@@ -94,19 +93,22 @@ def open_folder(
     columns: Sequence[str] | None,
     storage_options: Mapping[str, Any],
     split: str | None,
-    catalog: tuple[str, Sequence[Scan]] | None = None,
+    saved: tuple[str, Catalog] | None = None,
     bad_paths: BadPaths | None = None,
 ) -> FolderSource:
-    """`catalog` is the name of a saved one, and its scans."""
+    """`saved` is a saved catalog, after its name."""
     title, tables = listing.title(names), [file for file in files if base_name(file.url).lower() in METADATA]
-    if catalog:
-        catalogs.check_files(*catalog, tables)
+    if saved:
+        saved[1].check_files(saved[0], tables)
     if tables:
         # The column file_name leaves no doubt which line is the header, so a CSV file is taken as it stands.
         is_csv = all(base_name(file.url).lower().endswith(".csv") for file in tables)
         plain = msgspec.structs.replace(options, format="csv" if is_csv else None)
-        scans = catalog[1] if catalog else catalogs.build(tables, [file.url for file in tables], plain, REGISTERED)
-        metadata = FileSource(title, tables, scans, plain, _needed(scans, columns), storage_options)
+        if saved:
+            catalog = replace(saved[1], options=plain)
+        else:
+            catalog = Catalog.of(plain, scanning.build(tables, [file.url for file in tables], plain, REGISTERED))
+        metadata = FileSource(title, tables, catalog, _needed(catalog, columns), storage_options)
         contents = _from_metadata(kind, metadata, _Finder(names, files, storage_options), bad_paths)
     else:
         for option in options.format_options:
@@ -134,12 +136,9 @@ def _store_at(path: str, names: Sequence[str], options: Mapping[str, Any]) -> St
     return open_store(sibling(nearest, path), options)
 
 
-def _needed(scans: Sequence[Scan], columns: Sequence[str] | None) -> list[str] | None:
+def _needed(catalog: Catalog, columns: Sequence[str] | None) -> list[str] | None:
     """The metadata's columns that were asked for, and those that name files. None stands for all."""
-    layouts = [scan.layout for scan in scans if scan.layout.units]
-    names = (
-        n for each in layouts for n in (each.inferred.children if each.inferred else read_schema(each.schema).names)
-    )
+    names = (name for each in catalog.types if each.has_rows for name in each.column_names())
     needed = [name for name in dict.fromkeys(names) if columns and (name in columns or _NAMES_FILES.fullmatch(name))]
     return needed or None
 

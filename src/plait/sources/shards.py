@@ -19,17 +19,16 @@ from plait.io.file import FileChanged
 from plait.order.grouping import offsets_of
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
 from plait.sources.base import Place
-from plait.sources.catalog import Scan
+from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 
 _RECORD = msgspec.msgpack.Decoder(tuple[int, tar.Sample])  # the shard's number, and the sample
 
 
-def source_class(scans: Sequence[Scan]) -> type[FileSource]:
+def source_class(catalog: Catalog) -> type[FileSource]:
     """Tars among files of other formats are read a block at a time, like those."""
-    return (
-        ShardSource if {scan.file_format() for scan in scans if scan.layout.units} == {BUILT_IN["tar"]} else FileSource
-    )
+    formats = {each.file_format() for each in catalog.types if each.has_rows}
+    return ShardSource if formats == {BUILT_IN["tar"]} else FileSource
 
 
 class SamplePlace(Place):
@@ -45,14 +44,13 @@ class ShardSource(FileSource):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._late_format = BUILT_IN["tar"]
-        for file, scan in zip(self._files, self._scans, strict=True):
-            if key := scan.layout.details.get("scattered"):
-                warnings.warn(
-                    f"In {file.name}, the members of {key!r} do not lie together, so they make several rows. If they "
-                    "are one sample, write the tar with --sort=name.",
-                    stacklevel=4,
-                )
-                break
+        for index in self._catalog.where(lambda each: each.is_scattered)[:1]:
+            file, key = self._files[index], self._scans[index].layout.details["scattered"]
+            warnings.warn(
+                f"In {file.name}, the members of {key!r} do not lie together, so they make several rows. If they "
+                "are one sample, write the tar with --sort=name.",
+                stacklevel=4,
+            )
 
     def streamed(self, window_rows: int, lanes: int) -> FileSource:
         """A compressed shard cannot be read member by member, so its blocks hold their samples."""
@@ -62,7 +60,9 @@ class ShardSource(FileSource):
         return _MemberDecoder(self, threads) if self._late_format else None
 
     def prepare_load(self, block: int) -> bool:
-        return self._late_format is not None or super().prepare_load(block)  # the records come from the catalog
+        if self._late_format is None:
+            return super().prepare_load(block)
+        return not self._catalog.remote  # the records come from the catalog
 
     def load(self, block: int) -> pa.RecordBatch:
         if self._late_format is None:

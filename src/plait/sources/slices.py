@@ -28,6 +28,8 @@ def count(rows: Ints, lengths: Ints, cut: Mask) -> Ints:
     A shuffle scatters a unit's blocks over the pass, so they are decoded once only while the cache holds all
     cut units. A source with too many for that is cut no finer than memory demands.
     """
+    if not cut.any():
+        return np.ones(len(rows), np.int64)
     parts = np.maximum(-(-rows // 4_096), -(-lengths // (4 * MIB)))
     if lengths[cut].sum() > 8_192 * MIB:
         parts = -(-lengths // (256 * MIB))

@@ -20,7 +20,7 @@ from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Marks, TokenOptions, boundaries_of
 from plait.formats.tokens.headers import DTYPES, MAX_WIDTH, Header, read_header
 from plait.io.file import File
-from plait.sources import catalog, listing
+from plait.sources import listing, scanning
 from plait.sources.catalog import Scan
 from plait.sources.tokens import TokenFile, TokenSource, schema_of
 from plait.sources.tokens_listing import list_token_files
@@ -36,12 +36,12 @@ def open_tokens(
     bos: Any = None,
     length: Any = None,
     storage_options: Mapping[str, Any] | None = None,
-    runner: catalog.Runner | None = None,
+    runner: scanning.Runner | None = None,
 ) -> TokenSource:
     names, options = listing.path_list("paths", paths), _checked(dtype, eos, bos, length)
     files = list_token_files(names, listing.checked_options(storage_options))
     key = "tokens", _SCANNER_VERSION, [listing.absolute(name) for name in names], tuple(options)
-    scans = catalog.build(files, key, ScanOptions(), {}, runner, partial(_scan, options=options))
+    scans = scanning.build(files, key, ScanOptions(), {}, runner, partial(_scan, options=options))
     parts = []
     for file, scan in zip(files, scans, strict=True):
         header, blocks = Header(*scan.layout.details["header"]), Blocks(*scan.layout.details["blocks"])
