@@ -29,9 +29,19 @@ class Changed(LookupError):
 
 def versions(info: Info) -> dict[str, str]:
     """A listing and `info` may give different keys, a time as a number or a datetime, and an ETag in quotes or not."""
-    values = {key: info[key] for key in _VERSIONS if info.get(key)}
-    values = {key: each.timestamp() if isinstance(each, datetime) else each for key, each in values.items()}
-    return {key: str(each).strip('"') for key, each in values.items()}
+    return {key: _version_text(info[key]) for key in _VERSIONS if info.get(key)}
+
+
+def best_version(info: Info) -> tuple[str, str]:
+    """The first of the `versions`, after its key. Both are empty if there is none."""
+    for key in _VERSIONS:
+        if value := info.get(key):
+            return key, _version_text(value)
+    return "", ""
+
+
+def _version_text(value: Any) -> str:
+    return str(value.timestamp() if isinstance(value, datetime) else value).strip('"')
 
 
 def _forget_event_loop() -> None:
@@ -90,7 +100,7 @@ class Filesystem:
             return self._range(file, start, end)
         finally:  # a change is also the likeliest cause of a failure, such as a range past the new end
             now = self.info(file["name"])
-            key, version = next(iter(versions(file).items()), ("", None))
+            key, version = best_version(file)
             if now["size"] != file["size"] or versions(now).get(key, version) != version:
                 raise Changed
 

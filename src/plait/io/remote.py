@@ -57,7 +57,7 @@ class Url(str):
 
 
 def is_url(path: str) -> bool:
-    return bool(_URL.match(path))
+    return ":" in path and bool(_URL.match(path))
 
 
 def sibling(url: str, text: str) -> str:

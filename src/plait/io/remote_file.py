@@ -7,7 +7,7 @@ from functools import partial
 
 from plait.errors import DataError
 from plait.io.file import KIB, MIB, TAIL_BYTES, File
-from plait.io.filesystems import Filesystem, Info, versions
+from plait.io.filesystems import Filesystem, Info, best_version
 from plait.io.remote import StorageOptions, retrying
 
 
@@ -21,10 +21,11 @@ class RemoteFile(File):
             raise DataError(f"The server does not say how long {name} is. Download it, and read the copy.")
         self.name = self.url = name
         self.size, self._root, self._options = int(info["size"]), root, options
-        version = dict(list(versions(info).items())[:1], size=self.size)
-        self._info = {**version, **{key: info[key] for key in ("name", "download") if key in info}}
-        # With no version to go by, no cached catalog can be trusted.
-        self.stamp = repr(version) if len(version) > 1 else uuid.uuid4().hex
+        # A listing makes one of these for every file, so they hold plain values: containers would slow the collector.
+        self._path, self._download = info["name"], info.get("download")
+        self._version_key, self._version = key, version = best_version(info)
+        # Saved catalogs hold stamps in this form. With no version to go by, no cached catalog can be trusted.
+        self.stamp = f"{{'{key}': {version!r}, 'size': {self.size}}}" if key else uuid.uuid4().hex
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
@@ -49,7 +50,11 @@ class RemoteFile(File):
             raise DataError(f"{self.name} is no longer there. Restore it, or call read() again.") from error
 
     def _request(self, start: int, end: int, filesystem: Filesystem) -> bytes:
-        data = filesystem.read(self._info, start, end)
+        info = {"name": self._path, "size": self.size}
+        info |= {
+            key: value for key, value in [(self._version_key, self._version), ("download", self._download)] if value
+        }
+        data = filesystem.read(info, start, end)
         if len(data) == self.size:  # a server that ignores ranges sends everything
             return data[start:end]
         if len(data) != end - start:

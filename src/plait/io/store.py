@@ -7,6 +7,7 @@ import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -33,12 +34,30 @@ class Node(NamedTuple):
 
     @property
     def base(self) -> str:
-        return self.path.replace(os.sep, "/").rstrip("/").rpartition("/")[2]
+        return last_part(self.path)
+
+
+def last_part(path: str) -> str:
+    return path.replace(os.sep, "/").rstrip("/").rpartition("/")[2]
 
 
 def base_name(url: str) -> str:
     """A file's name, without its folder or a URL's query."""
-    return Node(remote.VERSION.sub("", url.partition("::")[0].partition("?")[0]) if remote.is_url(url) else url).base
+    if ("::" in url or "?" in url or "&" in url or "#" in url) and remote.is_url(url):  # the quick tests come first
+        url = remote.VERSION.sub("", url.partition("::")[0].partition("?")[0])
+    return last_part(url)
+
+
+def by_folder(paths: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The paths of files, by their folders and then their names, as `os.path.split` gives those."""
+    by_start: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in paths:
+        name = last_part(path)
+        by_start[path.removesuffix(name)][name] = path
+    folders: dict[str, dict[str, str]] = {}
+    for start, named in by_start.items():
+        folders.setdefault(os.path.dirname(start), {}).update(named)
+    return folders
 
 
 def is_hidden(name: str) -> bool:
@@ -149,6 +168,7 @@ class RemoteStore(Store):
         self._commit = remote.commit_of(url, self._options)  # this connects, and so checks the URL and the options
         self._filesystem = remote.retrying(url, self._options, lambda filesystem: filesystem)
         self.root = remote.path_of(url)
+        self._chain = url[url.index("::") :] if "::" in url else ""
         self._listings: dict[str, dict[str, Info]] = {}  # by folder and name
 
     def call(self, path: str, action: Callable[[Filesystem], T]) -> T:
@@ -180,10 +200,11 @@ class RemoteStore(Store):
         except FileNotFoundError:
             return []
         found: dict[str, Info] = {}
+        bare = folder.strip("/")
         for info in sorted(infos, key=lambda info: info["type"] == "directory"):
-            if info["name"].strip("/") == folder.strip("/"):  # consoles mark a folder with an object of its name
+            if info["name"].strip("/") == bare:  # consoles mark a folder with an object of its name
                 continue
-            name = Node(info["name"]).base
+            name = last_part(info["name"])
             if info["type"] == "directory" and found.get(name, {}).get("size") and found[name]["type"] == "file":
                 url = self._url_of(info["name"])
                 info = {"refusal": f"{url} is both a file and a folder. Name the file, or the folder as {url}/."}
@@ -193,7 +214,7 @@ class RemoteStore(Store):
                 "refusal": f"{self._url_of(key)} has two slashes in a row, so its folder cannot be listed in full. "
                 "Copy such objects to keys with one slash and delete them, or name all the files one by one."
             }
-        self._listings[folder.strip("/")] = found
+        self._listings[bare] = found
         return list(found)
 
     def child(self, folder: str, name: str) -> Node | None:
@@ -242,5 +263,4 @@ class RemoteStore(Store):
         return Node(path, RemoteFile(self._url_of(path), self._url, self._options, info))
 
     def _url_of(self, path: str) -> str:
-        chain = self._url[self._url.index("::") :] if "::" in self._url else ""
-        return path if remote.is_url(path) else self._filesystem.url_of(path) + chain
+        return path if remote.is_url(path) else self._filesystem.url_of(path) + self._chain

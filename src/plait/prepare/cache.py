@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from plait.core import Step
@@ -22,6 +24,7 @@ from plait.prepare.build import Engine, finish, repair
 from plait.prepare.folder import WORK, Entries, Folder
 from plait.prepare.manifest import FORMAT, Manifest
 from plait.prepare.source import CacheSource, ReadCache, broken, describe_losses
+from plait.runtime.executor import parallel_map
 from plait.sources import listing
 
 
@@ -52,11 +55,14 @@ def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | Non
     if not isinstance(path, str | os.PathLike) or "*" in str(path) or "::" in str(path).partition("://")[2]:
         return None
     folder = Folder.at(listing.one_path("paths", path), storage_options)
-    if not folder.exists() or (manifest := manifests.load(folder)) is None:
+    if not folder.exists() or (data := folder.read(manifests.NAME)) is None:
         return None
+    # A large manifest is decoded while the listing waits for its pages.
+    tasks: list[Callable[[], Any]] = [partial(manifests.decode, folder, data), folder.entries]
+    manifest, entries = parallel_map(lambda task: task(), tasks, 2 if folder.is_remote else 1)
+    del data, tasks
     if not manifest.shards:
         raise DataError(f"The cache {folder.path} is unfinished. Run the cache() or `plait prepare` that began it.")
-    entries = folder.entries()
     _refuse_foreign(folder, manifest, entries)
     source = CacheSource(folder, manifest, entries)
     return ReadCache.over(source if columns is None else source.select(column_names("columns", columns)))
@@ -83,8 +89,8 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
     if manifest is None:
         foreign = set(entries)
     elif manifest.shards:  # a README may have joined it since
-        data = {name for name, file in entries.items() if listing.is_data(Node(name, file))}
-        foreign = data - {shard.name for shard in manifest.shards}
+        others = entries.keys() - {shard.name for shard in manifest.shards}
+        foreign = {name for name in others if listing.is_data(Node(name, entries[name]))}
     else:
         foreign = {name for name in entries if not listing.CACHE_SHARD.fullmatch(name)}
     if foreign:

@@ -63,8 +63,10 @@ class _Versioned(msgspec.Struct):
 
 def load(folder: Folder) -> Manifest | None:
     data = folder.read(NAME)
-    if data is None:
-        return None
+    return None if data is None else decode(folder, data)
+
+
+def decode(folder: Folder, data: bytes) -> Manifest:
     try:
         if (found := msgspec.json.decode(data, type=_Versioned).format) not in (FORMAT, FORMAT_WITH_TEXTS):
             raise DataError(f"{folder.path} is a cache of format {found}, and this plait reads 1 and 2. Upgrade it.")

@@ -146,11 +146,11 @@ class Catalog:
 
     def check_files(self, name: str, files: Sequence[File]) -> None:
         """Raises unless this catalog, saved as `name`, was made from files of these names and sizes, anywhere."""
-        saved = list(zip(self.names, self.sizes.tolist(), strict=True))
-        listed = [(base_name(file.url), file.size) for file in files]
+        names, sizes = [base_name(file.url) for file in files], [file.size for file in files]
         sidecars = {index: sidecar_sizes(file) for index, file in enumerate(files) if file.sidecars}
-        if saved == listed and sidecars == self.sidecars:
+        if (names, sizes, sidecars) == (self.names, self.sizes.tolist(), self.sidecars):
             return
+        saved, listed = zip(self.names, self.sizes.tolist(), strict=True), zip(names, sizes, strict=True)
         for index, pair in enumerate(itertools.zip_longest(saved, listed)):
             then, now = ({item[0]: item for item in each.get(index, {}).items()} for each in (self.sidecars, sidecars))
             for old, new in pair, *((then.get(key), now.get(key)) for key in {**then, **now}):

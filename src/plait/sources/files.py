@@ -136,7 +136,7 @@ class FileSource(Source):
         def by_unit(of_files: Mask) -> Mask:
             return np.repeat(of_files, catalog.unit_counts)
 
-        rows, lengths = catalog.unit_rows.astype(np.int64), catalog.unit_lengths.astype(np.int64)
+        rows, lengths = catalog.unit_rows.astype(np.int64), catalog.unit_lengths
         always = by_unit(catalog.mask(lambda each: _format_of(each).sliced_units == "all"))
         if_giant = by_unit(catalog.mask(lambda each: _format_of(each).sliced_units == "giant"))
         parts = slices.count(rows, lengths, always | (if_giant & is_giant(rows, lengths)))
@@ -148,8 +148,8 @@ class FileSource(Source):
         if sliced.any():
             self._zero_copy, self._sliced = np.repeat(zero_copy, parts), np.repeat(sliced, parts)
             self.block_rows = slices.sizes(rows, parts)
-        self.row_bytes = -(-int(lengths.sum()) // max(1, int(rows.sum())))
-        self.cached_bytes = int(lengths[unpacked | (sliced & ~zero_copy)].sum())
+        self.row_bytes = -(-int(lengths.sum(dtype=np.int64)) // max(1, int(rows.sum())))
+        self.cached_bytes = int(lengths[unpacked | (sliced & ~zero_copy)].sum(dtype=np.int64))
 
     def _decodes_without_copy(self, file_type: FileType) -> bool:
         if not file_type.is_zero_copy:

@@ -6,16 +6,16 @@ import fnmatch
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from plait.errors import ConfigError, DataError, suggest, wrong
-from plait.formats.base import Sidecar
-from plait.formats.registry import format_for
+from plait.formats.base import FileFormat, Sidecar
+from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.io import remote
 from plait.io.file import File
 from plait.io.remote import REQUESTS
-from plait.io.store import Node, Store, base_name, is_hidden, open_store
+from plait.io.store import Node, Store, base_name, by_folder, is_hidden, last_part, open_store
 from plait.runtime.executor import parallel_map
 from plait.sources import manifests, splits
 from plait.sources.manifests import Listing
@@ -24,10 +24,11 @@ from plait.sources.shard_names import beside_shards, expanded
 T = TypeVar("T")
 
 CACHE_SHARD = re.compile(r"\d{5,}-\d+\.(arrow|written)")
+_DIGITS, _DIGITS_AS_ZEROS = re.compile("([0-9]+)"), str.maketrans("123456789", "0" * 9)
 _WILDCARD = re.compile(r"[*?[]")
-_PROSE = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
-_METADATA = re.compile(
-    r".*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json"
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?"
+    r"|.*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json"
     r"|\d{5,}-\d+\.written",
     re.IGNORECASE,
 )
@@ -72,10 +73,18 @@ def absolute(path: str) -> str:
 
 def natural(path: str) -> list[Any]:
     """A sort key: folder by folder, with digits as numbers."""
-    return [
-        ([int(piece) if i % 2 else piece for i, piece in enumerate(re.split("([0-9]+)", part))], part)
-        for part in path.replace(os.sep, "/").split("/")
-    ]
+    keys = []
+    for part in path.replace(os.sep, "/").split("/"):
+        pieces: list[Any] = _DIGITS.split(part)
+        pieces[1::2] = map(int, pieces[1::2])
+        keys.append((pieces, part))
+    return keys
+
+
+def in_natural_order(paths: Collection[str]) -> list[str]:
+    # Paths that differ only in numbers of one width, as those of shards mostly do, are in that order as plain text.
+    shapes = set("\0".join(paths).translate(_DIGITS_AS_ZEROS).split("\0"))
+    return sorted(paths) if len(shapes) == 1 else sorted(paths, key=natural)
 
 
 def list_files(
@@ -134,12 +143,13 @@ def _list(
         below = (node for each in folders + _below(store, folders, False) for node in children(store, each.path, "_*"))
         found = found + [node for node in below if node.file and media(node.file)]
     files = data_files(store, path, found)
-    for sidecar in attach_sidecars(store, files, sidecars):
-        files.pop(sidecar, None)
+    if any(type(each).sidecars is not FileFormat.sidecars for each in (*BUILT_IN.values(), *REGISTERED.values())):
+        for sidecar in attach_sidecars(store, files, sidecars):
+            files.pop(sidecar, None)
     chosen = splits.chosen(manifests.applied(Listing.of(store, path, found, files)), split)
     if media:
         splits.check_metadata(files, chosen)
-    return [chosen[name] for name in sorted(chosen, key=natural)]
+    return [chosen[name] for name in in_natural_order(chosen)]
 
 
 def data_files(store: Store, path: str, found: list[Node]) -> dict[str, File]:
@@ -177,9 +187,12 @@ def attach_sidecars(
 
 def _check_caches(store: Store, path: str, files: Iterable[str]) -> None:
     """Folders of `Dataset.cache` among the data would repeat its rows, and unfinished ones would lack some."""
-    parents = {os.path.dirname(name) for name in files if CACHE_SHARD.fullmatch(os.path.basename(name))}
+    if not any(name.endswith((".arrow", ".written")) for name in files):
+        return
+    folders = by_folder(files)
+    parents = [folder for folder, names in folders.items() if any(map(CACHE_SHARD.fullmatch, names))]
     caches = {folder for folder in parents if store.stat(os.path.join(folder, "_cache.json"))}
-    if caches and any(os.path.dirname(name) not in caches for name in files):
+    if caches and len(caches) < len(folders):
         raise ConfigError(
             f"{path} holds the cache {min(caches)} beside other data. Move the cache, start its name with _, "
             "or choose the data files with a glob."
@@ -221,24 +234,29 @@ def _below(store: Store, folders: list[Node], files: bool) -> list[Node]:
 
 
 def _data_files(nodes: list[Node]) -> list[Node]:
-    bases = {node.base: node for node in nodes}
-    if "dataset_dict.json" in bases:
+    names = [last_part(node.path) for node in nodes]
+    if "dataset_dict.json" in names:
         return []
-    saved = any(name in bases for name in _HUGGING_FACE)
-    return [n for n in nodes if n.file and is_data(n) and not (saved and _MAPPED.fullmatch(n.base))]
+    left_out = set(filter(_NOT_DATA.fullmatch, names))
+    if any(name in names for name in _HUGGING_FACE):
+        left_out.update(filter(_MAPPED.fullmatch, names))
+    return [node for node, name in zip(nodes, names, strict=True) if node.file and name not in left_out]
 
 
 def is_data(node: Node) -> bool:
     """False for a README, a checksum, a marker and the like."""
-    return not (node.file and (_PROSE.fullmatch(node.base) or _METADATA.fullmatch(node.base)))
+    return not (node.file and _NOT_DATA.fullmatch(node.base))
 
 
 def _matching(names: Sequence[str], pattern: str) -> list[str]:
     """A name that is the pattern itself wins, so `[` can be part of one."""
     if pattern in (".", "..") or (pattern in names and "*" not in pattern):
         return [pattern]
-    names = [name for name in names if is_hidden(pattern) or not is_hidden(name)]
+    if not is_hidden(pattern):
+        names = [name for name in names if not is_hidden(name)]
+    if pattern == "*":
+        return list(names)
     for each in pattern, pattern.replace("[", "[[]"):
-        if found := [name for name in names if fnmatch.fnmatchcase(name, each)]:
+        if found := list(filter(re.compile(fnmatch.translate(each)).match, names)):
             return found
     return []

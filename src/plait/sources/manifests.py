@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ import msgspec
 
 from plait.errors import DataError, PlaitError
 from plait.io.file import MIB, File
-from plait.io.store import Node, Store
+from plait.io.store import Node, Store, by_folder
 
 T = TypeVar("T")
 
@@ -34,14 +33,16 @@ class Listing(NamedTuple):
     kind: Literal["file", "folder", "glob"]
     root: str  # the folder; for a file or a glob, the last folder that is named in full
     files: dict[str, File]  # by their paths in the store
+    folders: dict[str, dict[str, str]]  # the same paths, `by_folder`
 
     @staticmethod
     def of(store: Store, path: str, found: list[Node], files: dict[str, File]) -> Listing:
+        folders = by_folder(files)
         if found[0].path.strip("/") != store.root.strip("/"):
-            return Listing(store, path, "glob", os.path.dirname(re.split(r"[*?[]", store.root)[0]), files)
+            return Listing(store, path, "glob", os.path.dirname(re.split(r"[*?[]", store.root)[0]), files, folders)
         if found[0].file:
-            return Listing(store, path, "file", os.path.dirname(found[0].path), files)
-        return Listing(store, path, "folder", found[0].path, files)
+            return Listing(store, path, "file", os.path.dirname(found[0].path), files, folders)
+        return Listing(store, path, "folder", found[0].path, files, folders)
 
     def parts(self, path: str) -> list[str]:
         """The folders between the root and a file, and then its name."""
@@ -72,21 +73,20 @@ def applied(listing: Listing) -> Listing:
     """Without the files that a manifest disowns. It warns of manifests that plait cannot follow."""
     if listing.kind == "file":
         return listing
-    folders = defaultdict(list)
-    for path in listing.files:
-        folders[os.path.dirname(path)].append(os.path.basename(path))
+    folders = listing.folders
     _warn_of_tables(listing, [folder for folder, names in folders.items() if _any_ends(names, ".parquet")])
-    stale = {(folder, name) for folder, names in folders.items() for name in _unlisted(listing, folder, names)}
-    return listing._replace(
-        files={path: file for path, file in listing.files.items() if os.path.split(path) not in stale}
-    )
+    stale = {names[name] for folder, names in folders.items() for name in _unlisted(listing, folder, names)}
+    if not stale:
+        return listing
+    files = {path: file for path, file in listing.files.items() if path not in stale}
+    return listing._replace(files=files, folders=by_folder(files))
 
 
-def _any_ends(names: list[str], suffix: str) -> bool:
+def _any_ends(names: Iterable[str], suffix: str) -> bool:
     return any(name.endswith(suffix) for name in names)
 
 
-def _unlisted(listing: Listing, folder: str, names: list[str]) -> set[str]:
+def _unlisted(listing: Listing, folder: str, names: Iterable[str]) -> set[str]:
     """`save_to_disk` leaves the shards of an earlier save beside those that its state.json lists."""
     if not (_any_ends(names, ".arrow") and (saved := listing.manifest(folder, "state.json", _SavedDataset))):
         return set()

@@ -39,7 +39,7 @@ def beside_shards(files: Sequence[File], format: str | None) -> set[str]:
 
     They are not `Sidecar`s, since they are never read, and have no part in the fingerprint.
     """
-    shards = (_SHARD.fullmatch(file.url) for file in files if file.size)
+    shards = (_SHARD.fullmatch(file.url) for file in files if file.size and ".t" in file.url.lower())
     return {
         url
         for shard in shards

@@ -29,7 +29,8 @@ def count(rows: Ints, lengths: Ints, cut: Mask) -> Ints:
     cut units. A source with too many for that is cut no finer than memory demands.
     """
     if not cut.any():
-        return np.ones(len(rows), np.int64)
+        return np.broadcast_to(np.int64(1), len(rows))
+    lengths = lengths.astype(np.int64, copy=False)  # a catalog keeps them in a narrower type
     parts = np.maximum(-(-rows // 4_096), -(-lengths // (4 * MIB)))
     if lengths[cut].sum() > 8_192 * MIB:
         parts = -(-lengths // (256 * MIB))

@@ -12,6 +12,7 @@ import msgspec
 
 from plait.errors import suggest, wrong
 from plait.io.file import File
+from plait.io.store import last_part
 from plait.sources.manifests import Listing
 
 METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # of a folder of pictures or recordings
@@ -34,12 +35,17 @@ def chosen(listing: Listing, split: str | None) -> dict[str, File]:
     if listing.kind == "file" and split is None:
         return listing.files
     saved = _saved(listing)
-    files = {path: file for path, file in listing.files.items() if saved.get(path) != ""}
+    files = {path: file for path, file in listing.files.items() if saved.get(path) != ""} if saved else listing.files
     declared = {path: name for path, name in saved.items() if name}
-    declared = declared or {path: match[1] for path in files if (match := _SHARD.search(path))}
-    parts = {path: listing.parts(path) for path in files}
-    in_folders = {path: words for path in files if (words := _KEYWORD.findall("/".join(parts[path][:-1])))}
-    in_names = {path: words for path in files if (words := _KEYWORD.findall(parts[path][-1]))}
+    declared = declared or {path: match[1] for path in files if "-of-" in path and (match := _SHARD.search(path))}
+    in_folders, in_names = dict[str, list[str]](), dict[str, list[str]]()
+    for named in listing.folders.values():
+        if words := _KEYWORD.findall("/".join(listing.parts(next(iter(named.values())))[:-1])):
+            in_folders |= {path: words for path in named.values() if path in files}
+        if any(map("/".join(named).__contains__, _SPLITS)):  # this spares most folders a search of every name
+            in_names |= {
+                path: each for name, path in named.items() if path in files and (each := _KEYWORD.findall(name))
+            }
     if split is None:
         if len(names := set(declared.values())) > 1 and listing.kind == "folder":
             raise wrong("path", f"{_choice(listing, names)} To read them all, give a list of their files.")
@@ -47,7 +53,7 @@ def chosen(listing: Listing, split: str | None) -> dict[str, File]:
             warnings.warn(f"{_choice(listing, names)} All are read now, as one.", stacklevel=1)
         return files
     if not (declared or in_folders):
-        prefixes = {path: match[1] for path in files if (match := _SHARD_NAME.match(parts[path][-1]))}
+        prefixes = {path: match[1] for path in files if (match := _SHARD_NAME.match(last_part(path)))}
         declared = prefixes if split in set(prefixes.values()) - _SPLITS.keys() else {}
     if declared:
         names, picked = set(declared.values()), [path for path, name in declared.items() if name == split]
@@ -100,9 +106,10 @@ def _choice(listing: Listing, names: set[str]) -> str:
 def _saved(listing: Listing) -> dict[str, str]:
     """The split of each file in a saved `DatasetDict`; "" if the last save had no split of its folder's name."""
     manifest = functools.cache(lambda folder: listing.manifest(folder, "dataset_dict.json", _SavedDatasetDict))
-    found = {}
-    for path in listing.files:
-        folder, name = os.path.split(os.path.dirname(path))
-        if path.endswith(".arrow") and len(listing.parts(path)) > 1 and (saved := manifest(folder)):
-            found[path] = name if name in saved.splits else ""
+    found: dict[str, str] = {}
+    for folder, named in listing.folders.items():
+        above, name = os.path.split(folder)
+        paths = [path for path in named.values() if path.endswith(".arrow")]
+        if paths and len(listing.parts(paths[0])) > 1 and (saved := manifest(above)):
+            found |= dict.fromkeys(paths, name if name in saved.splits else "")
     return found

@@ -62,7 +62,7 @@ def _list(path: str, options: StorageOptions) -> list[tuple[File, bool]]:
     if not named:
         files = {name: file for name, file in files.items() if not name.lower().endswith(_NOTES)}
         _refuse_strays(path, list(files.values()), in_folder=any(not node.file for node in found))
-    return [(files[name], name not in matched) for name in sorted(files, key=listing.natural)]
+    return [(files[name], name not in matched) for name in listing.in_natural_order(files)]
 
 
 def _tokens_of(store: Store, index: str, matched: dict[str, File]) -> Node:
