@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 from checker import check, column
-from support.files import batches, encoded, jsonl, noise, output, sample, start, state_of, write
+from support.files import batches, encoded, jsonl, large_catalog_files, noise, output, sample, start, state_of, write
 
 import plait
 
@@ -164,6 +164,32 @@ def test_a_source_survives_a_fork_and_a_pickle_after_listing(bucket):
         print(os.wait()[1], list(pickle.loads(pickle.dumps(data))) == before, len(before))
     """
     assert output(start(code, bucket.url, json.dumps(bucket.proxy.options))) == "0 True 50"
+
+
+def test_a_rank_fetches_of_a_large_catalog_the_head_and_the_scans_of_its_own_files(bucket):
+    for name, content in large_catalog_files().items():
+        bucket.put(f"data/{name}", content)
+    scanned, saved = bucket.read("data"), f"{bucket.url}/saved"
+    scanned.save_catalog(saved)
+    options = {"rank": 3, "world_size": 8, "lanes": 8}
+    expected = batches(scanned.shuffle(window=2), 8, **options)
+    bucket.proxy.reset()
+    data, unread = bucket.read("data", catalog=saved), bucket.read("data", catalog=saved)
+    assert bucket.proxy.sent < 600_000
+    bucket.proxy.reset()
+    assert (len(data), state_of(data), bucket.proxy.requests) == (80, state_of(scanned), [])
+    assert batches(data.shuffle(window=2), 8, **options) == expected
+    files = {path for path in bucket.proxy.requests if "/data/" in path}
+    assert sum(path.endswith("/saved") for path in bucket.proxy.requests) == len(files) <= 10
+
+    bucket.read("data/1*").save_catalog(saved)
+    with pytest.raises(plait.DataError, match=f"The catalog {saved} has changed"):
+        list(unread)
+    bucket.client.delete_object(Bucket=bucket.name, Key="saved")
+    with pytest.raises(plait.DataError, match=f"The catalog {saved} has been removed"):
+        list(unread)
+    scanned.save_catalog(saved)
+    assert list(unread) == sample(80)
 
 
 def test_a_catalog_and_blt_shards_can_lie_on_s3(bucket):

@@ -1,19 +1,33 @@
 """Catalogs, fingerprints, and how files form blocks."""
 
 import gzip
+import multiprocessing
 import os
 import pickle
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.files import calls, encoded, jsonl, output, rows, sample, start, state_of, write
+from support.files import (
+    batches,
+    calls,
+    encoded,
+    jsonl,
+    large_catalog_files,
+    output,
+    rows,
+    sample,
+    start,
+    state_of,
+    write,
+)
 
 import plait
-from plait.sources import scanning
+from plait.sources import catalog_file, scanning
 from plait.sources.files import FileInfo
 from plait.sources.opening import open_files
 
@@ -109,6 +123,85 @@ def test_a_catalog_saved_by_the_first_version_still_loads():
     assert rows(SAMPLES / "data", catalog=SAMPLES / "v1.catalog") == sample(30)
 
 
+@pytest.mark.parametrize("small_bytes", [0, catalog_file.SMALL_BYTES], ids=["in parts", "whole"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_catalog_gives_the_rows_and_state_of_a_scan(monkeypatch, version, small_bytes):
+    monkeypatch.setattr(catalog_file, "SMALL_BYTES", small_bytes)
+    paths, options = sorted((SAMPLES / "more").iterdir()), {"columns": ["text"], "on_error": "skip"}
+    saved = SAMPLES / f"more-v{version}.catalog"
+    assert saved.read_bytes().startswith(f"plait catalog {version}\n".encode())
+    with pytest.warns(UserWarning, match="Skipping") as told:
+        scanned, stored = plait.read(paths, **options), plait.read(paths, catalog=saved, **options)
+    assert (list(stored), state_of(stored)) == (list(scanned), state_of(scanned))
+    assert [str(each.message) for each in told] == [str(told[0].message)] * 2
+
+
+@pytest.mark.parametrize("small_bytes", [0, catalog_file.SMALL_BYTES], ids=["in parts", "whole"])
+def test_a_catalog_cut_or_damaged_anywhere_is_named_in_the_error(tmp_path, monkeypatch, small_bytes):
+    monkeypatch.setattr(catalog_file, "SMALL_BYTES", small_bytes)
+    paths, saved = [write(tmp_path / f"{i}.jsonl", sample(2, 2 * i)) for i in range(2)], tmp_path / "saved"
+    plait.read(paths).save_catalog(saved)
+    whole = saved.read_bytes()
+    for at in *range(40), *range(40, len(whole), 11):
+        with pytest.raises(plait.DataError, match=r"saved is (not a catalog|damaged: it (ends|has))"):
+            plait.read(paths, catalog=write(saved, whole[:at]))
+        with pytest.raises(plait.DataError, match=r"saved is (not a catalog|a catalog of a newer|damaged)"):
+            rows(paths, catalog=write(saved, whole[:at] + bytes([whole[at] ^ 0x40]) + whole[at + 1 :]))
+
+
+@pytest.fixture
+def large(tmp_path):
+    """A folder of 80 rows, and its catalog, which is too large to be read whole."""
+    for name, content in large_catalog_files().items():
+        write(tmp_path / "data" / name, content)
+    plait.read(tmp_path / "data").save_catalog(tmp_path / "saved")
+    return tmp_path / "data", tmp_path / "saved"
+
+
+def rows_in_a_worker(dataset):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(list, dataset).result()
+
+
+@pytest.mark.parametrize("read", [batches, pytest.param(rows_in_a_worker, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fate", ["damaged", "cut", "replaced", "removed"])
+def test_a_fault_in_a_large_catalog_is_named_when_a_scan_is_fetched(large, fate, read):
+    folder, saved = large
+    whole = saved.read_bytes()
+    if fate == "damaged":
+        write(saved, whole[:-9] + b"?" + whole[-8:])
+    data = plait.read(folder, catalog=saved)
+    assert data.head(1) == sample(1)
+    if fate == "cut":
+        write(saved, whole[:-9])
+    elif fate == "replaced":
+        plait.read(folder / "1*").save_catalog(saved)
+    elif fate == "removed":
+        saved.unlink()
+    cause = {"damaged": r"is damaged: its scan of 39\.arrow", "removed": "has been removed"}.get(fate, "has changed")
+    with pytest.raises(plait.DataError, match=f"The catalog .*saved {cause}"):
+        read(data)
+
+
+def test_a_large_catalog_may_be_saved_again_while_it_is_in_use(large, monkeypatch):
+    folder, saved = large
+    whole = saved.read_bytes()
+    monkeypatch.chdir(saved.parent)
+    data = plait.read(folder, catalog=saved.name)
+    monkeypatch.chdir(folder)
+    data.save_catalog(saved)
+    assert saved.read_bytes() == whole
+    assert list(pickle.loads(pickle.dumps(data))) == list(data) == sample(80)
+
+
+def test_a_small_catalog_is_not_needed_after_read(tmp_path):
+    path, saved = write(tmp_path / "a.jsonl", sample(3)), tmp_path / "saved"
+    plait.read(path).save_catalog(saved)
+    data = plait.read(path, catalog=saved)
+    saved.unlink()
+    assert list(data) == sample(3)
+
+
 def test_scans_can_run_elsewhere_with_the_same_result(tmp_path, plait_cache):
     def elsewhere(task, files):
         return [pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(task))(file))) for file in files]
@@ -128,7 +221,7 @@ def test_a_source_describes_its_files(tmp_path):
 def test_ranks_on_one_machine_scan_once_between_them(tmp_path):
     code = """
         import sys, time, plait
-        from plait.sources import scanning
+        from plait.sources import catalog_file, scanning
         scan = scanning.scan_file
         scanning.scan_file = lambda *a, **k: (print("scan"), time.sleep(0.5), scan(*a, **k))[2]
         print(len(plait.read(sys.argv[1])))

@@ -50,6 +50,12 @@ def encoded(rows, kind, block=1000):
     return sink.getvalue().to_pybytes()
 
 
+def large_catalog_files():
+    """`sample(80)` in 40 files, by name. A scan holds its file's schema, so a note in that makes a catalog of 10 MB."""
+    schema = pa.schema([pa.field("id", pa.int64(), metadata={"note": "x" * 250_000}), pa.field("text", pa.string())])
+    return {f"{i}.arrow": encoded(pa.Table.from_pylist(sample(2, 2 * i), schema), "arrow", 1) for i in range(40)}
+
+
 def write(path, content, block=1000):
     """Bytes and text as they are; rows in the format of the suffix."""
     path.parent.mkdir(parents=True, exist_ok=True)
