@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from plait.errors import import_extra
@@ -40,8 +38,6 @@ class S3(Bucket):
         # Some releases of s3fs send requester_pays with only some requests.
         self.fs.s3_additional_kwargs = {**self.fs.req_kw, **self.fs.s3_additional_kwargs}
         self.fs.connect()
-        if options.get("session") is None:  # a user's session may serve other clients too
-            self.fs.session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
 
     def read(self, file: Info, start: int, end: int) -> bytes:
         """`cat_file` hides the reply's ETag, and asking for it apart would double the requests."""
@@ -67,16 +63,6 @@ class S3(Bucket):
                 reply["Body"].close()
 
         return bytes(sync(self.fs.loop, body))
-
-
-def _parse_time(value: Any) -> Any:
-    """botocore's own parser takes three quarters of the time that it spends on a listing."""
-    from botocore.utils import parse_timestamp
-
-    if isinstance(value, str) and value.endswith("Z"):
-        with suppress(ValueError):
-            return datetime.fromisoformat(f"{value[:-1]}+00:00")
-    return parse_timestamp(value)
 
 
 class Azure(Bucket):
