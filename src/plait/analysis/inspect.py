@@ -24,7 +24,7 @@ from plait.sources import listing
 from plait.sources.files import FileInfo, FileSource
 from plait.sources.folders import FolderSource
 from plait.sources.folders_opening import KINDS
-from plait.sources.index import BLOCK, read_footer
+from plait.sources.index import open_index
 from plait.sources.opening import may_hold_tokens, open_files
 from plait.sources.tokens import TokenSource
 from plait.sources.tokens_listing import list_token_files
@@ -77,8 +77,7 @@ def index_summary(paths: list[str]) -> dict[str, Any] | None:
         node = store.child(store.root, NAME) if NAME in names else None
     if not (node and node.file and re.fullmatch(rf"{NAME}|index-\w{{32}}\.plait", node.base)):
         return None
-    footer = read_footer(node.file)
-    table = np.frombuffer(node.file.map(4 * footer.rows, BLOCK.itemsize * footer.blocks), BLOCK)
+    _, footer, table = open_index(node.file)
     kept = int(table["rows"].sum())
     return {
         "formats": {"index": 1},

@@ -24,7 +24,6 @@ from plait.core import Step, Transform
 from plait.errors import ConfigError, DataError
 from plait.io import disk_cache
 from plait.io.atomic import discard
-from plait.io.file import File
 from plait.io.local import MappedFile
 from plait.io.progress import progress
 from plait.io.remote import REQUESTS
@@ -37,7 +36,7 @@ from plait.prepare.measuring import Measurer, Task, lengths_name, tasks_of
 from plait.prepare.splitting import is_divisible
 from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
-from plait.sources.index import FORMAT, Footer, RowIndex, read_footer, write_index
+from plait.sources.index import FORMAT, Footer, IndexFile, RowIndex, open_index, write_index
 from plait.sources.row_set import NOTHING
 from plait.steps.decode import DecodeImages
 from plait.steps.filter import Filter
@@ -62,10 +61,10 @@ def indexed(
     if path is None:
         if storage_options is not None:
             raise ConfigError("The storage_options of index() are for its path. Give a path, or leave them out.")
-        file, footer = _in_the_cache(in_order, facts, engine)
+        opened = _in_the_cache(in_order, facts, engine)
     else:
-        file, footer = _in_folder(in_order, Folder.at(path, storage_options, "path"), facts, engine)
-    return with_index(step, RowIndex(file, footer, _read_of(step).source))
+        opened = _in_folder(in_order, Folder.at(path, storage_options, "path"), facts, engine)
+    return with_index(step, RowIndex(opened, _read_of(step).source))
 
 
 def _refuse_other_steps(step: Step) -> None:
@@ -102,7 +101,7 @@ def _unshuffled(step: Step) -> Step:
     return replace(_read_of(step), shuffle=False, window=None, by_file=False, excluded=NOTHING)
 
 
-def _in_folder(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> tuple[File, Footer]:
+def _in_folder(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> IndexFile:
     found = _finished(folder, facts)
     if found is None:  # a finished index needs no lock, so its folder may be read-only
         with folder.locked(lambda: _finished(folder, facts) is not None):
@@ -113,7 +112,7 @@ def _in_folder(step: Step, folder: Folder, facts: dict[str, str], engine: Engine
     return found
 
 
-def _in_the_cache(step: Step, facts: dict[str, str], engine: Engine | None) -> tuple[File, Footer]:
+def _in_the_cache(step: Step, facts: dict[str, str], engine: Engine | None) -> IndexFile:
     # All pipelines share the cache, so two that differ only in their functions must not find the same entry.
     # Of a map-style dataset plait knows only the length, so without a version nothing says that it is the same.
     unknown = is_map_style(step) and facts["version"] == "null"
@@ -131,21 +130,21 @@ def _in_the_cache(step: Step, facts: dict[str, str], engine: Engine | None) -> t
         return _mapped(entry)
 
 
-def _mapped(entry: Path) -> tuple[File, Footer]:
+def _mapped(entry: Path) -> IndexFile:
     disk_cache.touch(entry)
-    return (file := MappedFile(entry)), read_footer(file)
+    return open_index(MappedFile(entry))
 
 
-def _finished(folder: Folder, facts: dict[str, str]) -> tuple[File, Footer] | None:
+def _finished(folder: Folder, facts: dict[str, str]) -> IndexFile | None:
     store = open_store(folder.path, folder.options)
     node = store.stat(store.root)
     if node and node.file:
         raise ConfigError(f"{folder.path} is a file. An index needs a folder of its own.")
     names = store.list(store.root)
     if (found := store.child(store.root, NAME) if NAME in names else None) and found.file:
-        footer = read_footer(found.file)
-        manifests.refuse_other(folder, footer.made_from, facts, "index")
-        return found.file, footer
+        opened = open_index(found.file)
+        manifests.refuse_other(folder, opened.footer.made_from, facts, "index")
+        return opened
     foreign = [name for name in names if not is_hidden(name) or name == manifests.NAME]
     if foreign:
         raise ConfigError(

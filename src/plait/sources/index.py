@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -46,17 +46,25 @@ class Footer(_Versioned):
     measured: bool  # whether the rows have input_ids
 
 
+class IndexFile(NamedTuple):
+    """An index file, and the parts of it that every rank needs."""
+
+    file: File
+    footer: Footer
+    table: npt.NDArray[Any]  # of BLOCK
+
+
 class RowIndex:
     """The index of one source. Its blocks are the source's, and each is loaded like one of the source."""
 
     in_memory = False
 
-    def __init__(self, file: File, footer: Footer, source: Source) -> None:
+    def __init__(self, opened: IndexFile, source: Source) -> None:
+        file, footer, table = opened
         self.name, self.remote, self._file, self.source = file.name, file.remote, file, source
         self.filtered_rows, self._first = footer.filtered_rows, footer.first_block
         covered = slice(footer.first_block, footer.first_block + footer.blocks)
         self._offsets = 4 * offsets_of(source.block_rows[covered])
-        table = np.frombuffer(file.map(int(self._offsets[-1]), BLOCK.itemsize * footer.blocks), BLOCK)
         self._checksums, self.fingerprint = table["checksum"].copy(), xxhash.xxh3_64_hexdigest(table.data)
         self.block_rows, tokens = np.zeros((2, len(source.block_rows)), np.int64)
         self.block_rows[covered], tokens[covered] = table["rows"], table["tokens"]
@@ -81,7 +89,7 @@ class RowIndex:
         return False
 
 
-def read_footer(file: File) -> Footer:
+def open_index(file: File) -> IndexFile:
     tail = file.read(file.size - _TAIL.size, _TAIL.size) if file.size >= _TAIL.size else bytes(_TAIL.size)
     size, checksum = _TAIL.unpack(tail)
     start = file.size - _TAIL.size - size
@@ -92,10 +100,11 @@ def read_footer(file: File) -> Footer:
         footer = msgspec.json.decode(text, type=Footer)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise _damaged(file.name) from None
-    table = BLOCK.itemsize * footer.blocks
-    if start != 4 * footer.rows + table or xxhash.xxh3_64_digest(file.map(4 * footer.rows, table + size)) != checksum:
+    table_size = BLOCK.itemsize * footer.blocks
+    end = file.map(4 * footer.rows, table_size + size) if start == 4 * footer.rows + table_size else b""
+    if not len(end) or xxhash.xxh3_64_digest(end) != checksum:
         raise _damaged(file.name)
-    return footer
+    return IndexFile(file, footer, np.frombuffer(end, BLOCK, footer.blocks))
 
 
 def write_index(out: BinaryIO, blocks: Iterable[npt.NDArray[Any]], footer: Footer, given: int) -> None:
