@@ -15,6 +15,7 @@ from checker import check, column, loaders, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from support.files import calls
 from support.media import encoded, flat, number_in, pixels, run_with_room
 
 import plait
@@ -63,6 +64,18 @@ def test_a_picture_is_turned_as_exif_says(format, orientation):
     )
     assert distance(decoded(file)[0], upright) < 3
     assert distance(decoded(file, size=(8, 16))[0], ImageOps.fit(upright, (16, 8), Image.Resampling.BILINEAR)) < 4
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"comment": b"\xff\xe1", "icc_profile": b"\xff\xda"}])
+def test_only_a_jpeg_with_metadata_is_opened_by_pillow(monkeypatch, options):
+    plain = encoded(pixels(64, 96), "JPEG", **options)
+    xmp = b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="6"/>'
+    at = plain.rindex(b"\xff\xdb", 0, 250)  # after the other segments
+    turned = plain[:at] + b"\xff\xe1" + struct.pack(">H", len(xmp) + 2) + xmp + plain[at:]
+    opened = calls(monkeypatch, Image, "open")
+    (picture,) = decoded(plain)
+    assert distance(picture, pixels(64, 96)) < 3 and not opened
+    assert np.array_equal(decoded(turned)[0], np.rot90(picture, -1)) and len(opened) == 1
 
 
 def test_damaged_exif_does_not_cost_the_picture():
@@ -233,6 +246,34 @@ def test_all_sources_and_chunks_share_the_rank_s_cores(decodes, monkeypatch, ran
     list(plait.Loader(rows, 4))
     assert len(decodes) == 180 and len(set(decodes)) <= max(1, os.cpu_count() // ranks)
     assert threading.current_thread() not in decodes
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_next_rows_are_read_while_pictures_are_decoded(monkeypatch, streaming):
+    second_step_is_read, overlapped, decode_into = threading.Event(), [], images.decode_into
+
+    def read(row):
+        if row["id"] == 7:
+            second_step_is_read.set()
+        return row
+
+    def decode(*arguments):
+        overlapped.append(second_step_is_read.wait(5))
+        decode_into(*arguments)
+
+    monkeypatch.setattr(images, "decode_into", decode)
+    rows = plait.mix({"a": photos(8).map(read)})  # the mix keeps the function out of the decoding's own stage
+    rows = rows.filter(bool) if streaming else rows
+    assert len(list(plait.Loader(rows.decode_images("image", size=4), 4))) == 2
+    assert overlapped == [True] * 8
+
+
+def test_a_fault_in_rows_that_were_read_ahead_loses_no_earlier_batch():
+    rows = plait.mix({"a": photos(60).map(lambda row: {**row, "id": 1 / (row["id"] - 41)})})
+    loader = plait.Loader(rows.decode_images("image", size=4), 4)
+    with pytest.raises(plait.PlaitError, match=r"row 42: .*ZeroDivisionError"):
+        list(loader)
+    assert loader.step == 10
 
 
 JPEG, PNG = encoded(pixels(64, 64), "JPEG", quality=100), encoded(pixels(64, 64))

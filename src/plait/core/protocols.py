@@ -165,15 +165,14 @@ class Streaming:
         """With `change` applied to all rows. It must give one row for each."""
         return replace(self, open=_ChangedLanes(*_chained(self.open, change)))
 
-    def without_threaded_tail(self) -> tuple[Streaming, Change]:
+    def without_threaded_tail(self) -> tuple[Streaming, Change | None]:
         """Takes off its last changes if they run on threads of their own, and so gain nothing from running by lane.
 
-        The loader applies them to a rank's rows, all at once. Ranks that share a lane then do not repeat that work.
+        The loader applies them to a rank's rows, all at once, while it reads the next rows. Ranks that share a lane
+        then do not repeat that work.
         """
-        last = self.open
-        if isinstance(last, _ChangedLanes) and isinstance(last.change, Changes) and last.change.threads:
-            return replace(self, open=last.inner), last.change
-        return self, lambda rows: rows
+        inner, tail = _threaded_tail(self.open)
+        return replace(self, open=inner), tail
 
     def stream(self, context: Context) -> Streaming:
         return self
@@ -215,6 +214,11 @@ class Indexed:
     def then(self, change: Callable[[Rows], Rows]) -> Indexed:
         return replace(self, fetch=_ChangedFetch(*_chained(self.fetch, change)))
 
+    def without_threaded_tail(self) -> tuple[Indexed, Change | None]:
+        """As that of `Streaming`."""
+        inner, tail = _threaded_tail(self.fetch)
+        return replace(self, fetch=inner), tail
+
     def stream(self, context: Context) -> Streaming:
         """The same rows, for a streaming step to read."""
         offset = Field(context.path, "offset", context.share, self.progress)
@@ -247,6 +251,12 @@ def _chained(inner: Any, change: Change) -> tuple[Any, Change]:
     if isinstance(inner, _ChangedFetch | _ChangedLanes) and isinstance(inner.change, Changes):
         return inner.inner, inner.change.then(change)
     return inner, change
+
+
+def _threaded_tail(last: Any) -> tuple[Any, Change | None]:
+    if isinstance(last, _ChangedFetch | _ChangedLanes) and isinstance(last.change, Changes) and last.change.threads:
+        return last.inner, last.change
+    return last, None
 
 
 class _InOrder(Reader):

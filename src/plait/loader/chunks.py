@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Cursors, Indexed, Reader, Slots
-from plait.core.changes import Change
+from plait.core import Bound, Cursors, Indexed, Reader, Slots
+from plait.io.cancel import current
 from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.epoch import Epoch
 from plait.loader.ranks import Part
 from plait.order.hashing import Ints
 from plait.rows import Origins, Rows
-from plait.runtime.executor import parallel_map
+from plait.rows.table import NO_ROWS
+from plait.runtime.executor import Executor, parallel_map
 
 _REMOTE_LANES = 8  # read at once, however few the cores
 
@@ -43,7 +45,13 @@ class EpochEnd(NamedTuple):
     dropped_rows: int  # by last="drop"
 
 
-_Result = tuple[Chunk | None, EpochEnd | None]
+class _Read(NamedTuple):
+    """Some steps' rows, before the pipeline's threaded tail."""
+
+    rows: Rows
+    parts: list[Part]  # none if the epoch ended before the first step
+    cursors: Cursors
+    end: EpochEnd | None = None
 
 
 def read_chunks(
@@ -55,17 +63,17 @@ def read_chunks(
     handed over, and the error comes at about the same step however far ahead the loader reads.
     """
     context = epoch.context
-    read = _reader(epoch, cursors, threaded, serving)
+    reader = _ChunkReader(epoch, cursors, stop, threaded, serving)
     failure, failed_until = None, 0
     while stop is None or tick < stop:
-        limits = [at for at, _ in context.batches.phases if at > tick] + ([] if stop is None else [stop])
-        count = 1 if failure else min([sizer.begin(), *(limit - tick for limit in limits)])
         try:
-            chunk, end = read(tick, count)
+            chunk, end = reader.read(tick, 1 if failure else sizer.begin())
         except Exception as error:
-            if count == 1:
+            if reader.steps == 1:
                 raise
-            read, failure, failed_until = _reader(epoch, cursors, False, serving), error, tick + count
+            reader.wait()
+            failure, failed_until = error, tick + reader.steps
+            reader = _ChunkReader(epoch, cursors, stop, False, serving)
             continue
         if chunk is not None:
             count = len(chunk.metadata.parts)
@@ -84,23 +92,65 @@ def read_chunks(
             return
 
 
-def _reader(epoch: Epoch, cursors: Cursors, threaded: bool, serving: bool) -> Callable[[int, int], _Result]:
+class _ChunkReader:
+    """While one chunk is in the pipeline's threaded tail, such as `decode_images`, it reads the next one's rows."""
+
+    def __init__(self, epoch: Epoch, cursors: Cursors, stop: int | None, threaded: bool, serving: bool) -> None:
+        bound, tail = epoch.bound.without_threaded_tail()
+        threaded = threaded and not epoch.pipeline.traits.one_thread
+        self._epoch, self._stop, self._read = epoch, stop, _reading(epoch, bound, cursors, threaded)
+        self._tail = tail if serving else None
+        self._executor = Executor(1, current.scope) if self._tail and threaded else None
+        self._ahead: tuple[int, Future[_Read]] | None = None  # its steps, and its rows
+        self.steps = 0  # that the latest `read` was for
+
+    def read(self, tick: int, wanted: int) -> tuple[Chunk | None, EpochEnd | None]:
+        """Each call must start where the last one ended. If its rows were read ahead, `wanted` is for the next."""
+        ahead, self._ahead = self._ahead, None
+        self.steps = ahead[0] if ahead else self._limited(tick, wanted)
+        rows, parts, cursors, end = ahead[1].result() if ahead else self._rows(tick, self.steps)
+        if not parts:
+            return None, end
+        if self._executor and end is None and (following := tick + len(parts)) != self._stop:
+            steps = self._limited(following, wanted)
+            self._ahead = steps, self._executor.future(partial(self._rows, following, steps))
+        return _chunk(self._epoch, self._tail(rows) if self._tail else rows, tick, parts, cursors), end
+
+    def wait(self) -> None:
+        """Until it has stopped reading ahead, since two readers of one lane must not run at once."""
+        if self._ahead:
+            self._ahead[1].exception()
+
+    def _rows(self, tick: int, steps: int) -> _Read:
+        """For a tail, it also fetches the bytes that the rows refer to, such as the members of a tar."""
+        got = self._read(tick, steps)
+        return got._replace(rows=got.rows.decoded(for_python=True)) if self._tail else got
+
+    def _limited(self, tick: int, steps: int) -> int:
+        """A chunk ends where the batch size changes."""
+        ends = [at for at, _ in self._epoch.context.batches.phases] + ([] if self._stop is None else [self._stop])
+        return min([steps, *(end - tick for end in ends if end > tick)])
+
+
+def _reading(epoch: Epoch, bound: Bound, cursors: Cursors, threaded: bool) -> Callable[[int, int], _Read]:
     """A function that takes a first tick and a number of steps."""
-    bound, traits = epoch.bound, epoch.pipeline.traits
     if isinstance(bound, Indexed):
         return partial(_fetch, epoch, bound)
+    traits = epoch.pipeline.traits
     # One thread more than the cores keeps them all busy while a lane runs its Python.
     threads = max(traits.releases_gil * epoch.runtime.cores + 1, traits.remote * _REMOTE_LANES)
-    bound, tail = bound.without_threaded_tail()
-    tail = tail if serving else lambda rows: rows
     readers = [bound.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
-    return partial(_read_lanes, epoch, readers, tail, threads if threaded and not traits.one_thread else 1)
+    return partial(_read_lanes, epoch, readers, threads if threaded else 1)
 
 
-def _fetch(epoch: Epoch, bound: Indexed, tick: int, count: int) -> _Result:
+def _ended(end: EpochEnd) -> _Read:
+    return _Read(NO_ROWS, [], end.cursors[None], end)
+
+
+def _fetch(epoch: Epoch, bound: Indexed, tick: int, count: int) -> _Read:
     count = count if epoch.end is None else min(count, epoch.end - tick)
     if count <= 0:
-        return None, EpochEnd(epoch.first_cursors(), epoch.short_rows if epoch.last == "drop" else 0)
+        return _ended(EpochEnd(epoch.first_cursors(), epoch.short_rows if epoch.last == "drop" else 0))
     size = epoch.context.batches.size(tick)
     starts = epoch.context.batches.position(tick) + size * np.arange(count)
     if bound.filled is not None:
@@ -109,10 +159,10 @@ def _fetch(epoch: Epoch, bound: Indexed, tick: int, count: int) -> _Result:
         filled = np.full(count, size) if bound.size is None else bound.size - starts
     parts, positions = epoch.parts(size, starts, np.minimum(filled, size))
     rows = bound.fetch(Slots(np.zeros_like(positions), positions))
-    return _chunk(epoch, rows, tick, parts, np.zeros((count + 1, len(epoch.lanes), 0), np.int64)), None
+    return _Read(rows, parts, np.zeros((count + 1, len(epoch.lanes), 0), np.int64))
 
 
-def _read_lanes(epoch: Epoch, readers: list[Reader], tail: Change, threads: int, tick: int, count: int) -> _Result:
+def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, tick: int, count: int) -> _Read:
     """Only a pipeline of one lane ever ends."""
     lanes, size = epoch.context.lanes, epoch.context.batches.size(tick)
     width = size // lanes
@@ -123,13 +173,13 @@ def _read_lanes(epoch: Epoch, readers: list[Reader], tail: Change, threads: int,
         dropped = got % width if epoch.context.drop_last else 0
         end, count = EpochEnd(readers[0].cursor[None], dropped), -(-(got - dropped) // width)
         if not count:
-            return None, end
+            return _ended(end)
     starts = size * np.arange(count)
     parts, positions = epoch.parts(size, starts, np.minimum(got * lanes - starts, size))
     offsets, lane = np.divmod(positions, lanes)
-    rows = tail(Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets))
+    rows = Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets)
     edges = np.minimum(np.arange(count + 1) * width, got)
-    return _chunk(epoch, rows, tick, parts, np.stack([marks(edges) for _, marks in reads], axis=1)), end
+    return _Read(rows, parts, np.stack([marks(edges) for _, marks in reads], axis=1), end)
 
 
 def _chunk(epoch: Epoch, rows: Rows, tick: int, parts: list[Part], cursors: Cursors) -> Chunk:

@@ -1,9 +1,11 @@
-"""Pictures to RGB arrays. Pillow reads every header, simplejpeg decodes JPEG, and Pillow all else."""
+"""Pictures to RGB arrays. simplejpeg decodes JPEG, and Pillow all else. Pillow also reads all metadata."""
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,6 +23,9 @@ Pixels = npt.NDArray[np.uint8]  # [height, width, 3]
 _FORMATS = picture_formats()
 # By EXIF orientation: whether the axes swap, and then the steps along the rows and the columns.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+# JPEG's markers. The plain segments are the frame and its tables, comments, and each APPn but APP1, which has metadata.
+_START, _SCAN = b"\xff\xd8", b"\xff\xda"
+_PLAIN_SEGMENTS = {bytes([0xFF, code]) for code in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, *range(0xE2, 0xF0), 0xFE)}
 _BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))  # a convolution antialiases
 
 
@@ -66,18 +71,35 @@ class _Picture:
     """A picture whose header has been read. Its sides and pixels are those after turning it upright."""
 
     def __init__(self, file: BinaryIO, max_pixels: int) -> None:
+        self._file, self._max_pixels = file, max_pixels
+        self._opened: Image.Image | None = None
+        # Pillow's reading of a header is a tenth of a photograph's cost, and holds the GIL.
+        plain = _size_of_plain_jpeg(file)
+        if plain and plain[0] * plain[1] <= min(max_pixels, Image.MAX_IMAGE_PIXELS or max_pixels):
+            self._size, self._is_rgb_jpeg, orientation = plain, True, 1
+        else:
+            self._is_rgb_jpeg = self._image.format in ("JPEG", "MPO") and self._image.mode != "CMYK"
+            self._size, orientation = self._image.size, self._orientation()
+        self._swap, self._down, self._across = _TURNS.get(orientation, (0, 1, 1))
+        self.height, self.width = self._size if self._swap else self._size[::-1]
+
+    @property
+    def _image(self) -> Image.Image:
+        self._opened = self._opened or self._open()
+        return self._opened
+
+    def _open(self) -> Image.Image:
         try:
-            self._file, self._image = file, Image.open(file, formats=_FORMATS)
+            image = Image.open(self._file, formats=_FORMATS)
         except UnidentifiedImageError:
             raise Undecodable(f"it does not start as a picture in {', '.join(_FORMATS)} does.") from None
         except Image.DecompressionBombError as error:
-            limits = f"max_pixels={max_pixels:,} and PIL.Image.MAX_IMAGE_PIXELS"
+            limits = f"max_pixels={self._max_pixels:,} and PIL.Image.MAX_IMAGE_PIXELS"
             raise Undecodable(f"{error} If it is sound, it needs room under both {limits}.") from None
-        width, height = self._image.size
-        if height * width > max_pixels:
-            raise Undecodable(f"it has {width:,} x {height:,} pixels, more than max_pixels={max_pixels:,}.")
-        self._swap, self._down, self._across = _TURNS.get(self._orientation(), (0, 1, 1))
-        self.height, self.width = (width, height) if self._swap else (height, width)
+        width, height = image.size
+        if height * width > self._max_pixels:
+            raise Undecodable(f"it has {width:,} x {height:,} pixels, more than max_pixels={self._max_pixels:,}.")
+        return image
 
     def _orientation(self) -> Any:
         if self._image.format == "TIFF":  # Pillow turns these itself
@@ -97,10 +119,10 @@ class _Picture:
         return (pixels.swapaxes(0, 1) if self._swap else pixels)[:: self._down, :: self._across]
 
     def _by_simplejpeg(self, spare: int) -> Pixels | None:
-        if self._image.format not in ("JPEG", "MPO") or self._image.mode == "CMYK":
+        if not self._is_rgb_jpeg:
             return None
         factor = next(each for each in (8, 4, 2, 1) if each <= max(1, spare))
-        width, height = (-(-side // factor) if factor > 1 else 0 for side in self._image.size)
+        width, height = (-(-side // factor) if factor > 1 else 0 for side in self._size)
         self._file.seek(0)
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(self._file.read(), min_height=height, min_width=width)
@@ -109,6 +131,20 @@ class _Picture:
                 raise Undecodable(f"it is cut short or damaged ({error}).") from None
             return None  # simplejpeg also refuses harmless flaws, such as stray bytes between segments
         return pixels
+
+
+def _size_of_plain_jpeg(file: BinaryIO) -> tuple[int, int] | None:
+    """The width and height of a gray or color JPEG that has no EXIF or XMP, either of which might turn it."""
+    if file.read(2) != _START:
+        return None
+    while (marker := file.read(2)) in _PLAIN_SEGMENTS and (length := int.from_bytes(file.read(2), "big")) >= 2:
+        file.seek(length - 2, os.SEEK_CUR)
+    if marker == _SCAN:
+        file.seek(0)
+        with suppress(ValueError):
+            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(file.read())
+            return (width, height) if colorspace in ("Gray", "YCbCr", "RGB") else None
+    return None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -48,6 +48,20 @@ class Executor(CancelScope):
                 thread.start()
                 self._threads.add(thread)
 
+    def future(self, task: Callable[[], R]) -> Future[R]:
+        """Like `submit`, for a task whose result or error is waited for."""
+        future = Future[R]()
+
+        def run() -> None:
+            try:
+                check_cancelled()
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.submit(run)
+        return future
+
     def close(self, wait: float = 1.0) -> None:
         """Cancels its tasks. A thread still busy after `wait` seconds, say in a user's function, is left behind."""
         if self.cancelled:
@@ -90,18 +104,8 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int) -
     if min(len(items), threads) < 2:
         yield from map(function, items)
         return
-
-    def run(future: Future[R], item: T) -> None:
-        try:
-            check_cancelled()
-            future.set_result(function(item))
-        except BaseException as error:
-            future.set_exception(error)
-
-    futures = deque(Future[R]() for _ in items)
     with closing(Executor(threads, current.scope)) as executor:
-        for future, item in zip(futures, items, strict=True):
-            executor.submit(partial(run, future, item))
+        futures = deque(executor.future(partial(function, item)) for item in items)
         while futures:
             yield futures.popleft().result()
 
