@@ -34,6 +34,11 @@ class Formatter:
         if format == "torch":
             self._wrap = import_extra("torch", "torch").from_numpy
 
+    def nbytes(self, rows: Rows) -> int:
+        """About what making these rows' batches takes. Text is copied, and the copy is then made into objects."""
+        texts = [each for each in rows.columns.values() if isinstance(each, SpanColumn) and not is_list(each.dtype)]
+        return rows.nbytes + sum(each.nbytes for each in texts) * (self._format != "arrow")
+
     def of(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> Callable[[int, int], list[Any]]:
         """Makes the batches of any range of these parts, an empty one with its stand-in row.
 

@@ -86,7 +86,7 @@ class Feed:
         rows, metadata = chunk
         self.latest = self.latest._replace(served=Served(self.latest.served.total(), metadata))
         steps, start = len(metadata.parts), 0
-        size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, rows.nbytes)))
+        size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, self._formatter.nbytes(rows))))
         batches = self._formatter.of(rows, metadata.parts, metadata.bounds)
         repeats = self._drift.check(metadata)
         while start < steps:
