@@ -173,3 +173,14 @@ def test_a_caches_file_of_texts_is_checked_and_written_again(tmp_path):
 def test_a_cache_without_objects_keeps_format_1(tmp_path):
     plait.from_rows({"ids": [[1], [2, 3]], "text": ["a", "b"]}).cache(tmp_path)
     assert json.loads((tmp_path / "_cache.json").read_text())["format"] == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_bool_among_floats_is_never_made_a_float(order):
+    values = [1.5, True][::order]
+    with pytest.raises(plait.DataError, match="row 2: "):
+        plait.from_rows({"a": values})
+    for lists in [values], [[each] for each in values], [[values]]:
+        assert repr([row["a"] for row in plait.from_rows({"a": lists})]) == repr(lists)
+    (batch,) = plait.Loader(plait.from_rows({"i": [0, 1]}).map(lambda row: {"a": values[row["i"]]}), 2)
+    assert repr(batch["a"]) == repr(values)

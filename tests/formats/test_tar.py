@@ -203,6 +203,13 @@ def test_damage_is_never_skipped(damage, cause):
         plait.read(write(Path("s.tar"), damage(tar(TWO))), on_error="skip")
 
 
+def test_the_advice_for_text_named_like_a_tar_gives_its_lines():
+    path = write(Path("s.tar"), b"one\ntwo\n")
+    with pytest.raises(plait.DataError, match='format="text"'):
+        plait.read(path)
+    assert list(plait.read(path, format="text")) == [{"text": "one"}, {"text": "two"}]
+
+
 def test_scattered_members_get_a_warning():
     with pytest.warns(match="members of 'a' do not lie together"):
         assert len(plait.read(shard([("a.txt", b""), ("b.txt", b""), ("a.cls", b"1")]))) == 3

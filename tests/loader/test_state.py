@@ -262,6 +262,21 @@ def test_weights_of_an_inner_mix_can_change():
     assert len({*column(before), *rest}) == 12 * 24
 
 
+def test_new_weights_for_a_finite_inner_mix_are_refused_with_advice_that_works():
+    a, b, c = (numbered(200, 10_000 * at) for at in range(3))
+
+    def nested(weight):
+        return plait.mix({"inner": plait.mix({"a": a, "b": b}, {"a": 1, "b": weight}), "c": c})
+
+    def flat(weight):
+        return plait.mix({"a": a, "b": b, "c": c}, {"a": 1, "b": weight, "c": 2})
+
+    with pytest.raises(plait.StateError, match="put all the sources in one"):
+        resumed(after(nested(1), 2, 1)[1], nested(2), 24, 1)
+    before, state = after(flat(1), 2, 1)
+    assert sorted(column(before + list(resumed(state, flat(2), 24, 1)[0]))) == [row["id"] for row in (*a, *b, *c)]
+
+
 def test_new_weights_are_refused_when_packing_follows_the_mix():
     def packed(weight):
         rows = {"a": documents([5] * 9).repeat(), "b": documents([3] * 9, 100).repeat()}

@@ -63,7 +63,8 @@ def members(file: File, on_header: Callable[[bytes], object]) -> Iterator[Member
     except DataError:
         raise
     except ValueError:
-        raise DataError(f"{file.name} is a tar that is cut short or damaged {where}. Copy it again.") from None
+        other = ' If it is no tar, say what it is with format=, such as format="text".' * (offset == 0)
+        raise DataError(f"{file.name} is a tar that is cut short or damaged {where}. Copy it again.{other}") from None
     if any(file.read(start, _PIECE).strip(b"\0") for start in range(offset, file.size, _PIECE)):
         raise DataError(
             f"{file.name} goes on after the end of its tar, {where}. Copy it again, or save each tar apart."

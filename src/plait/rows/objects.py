@@ -6,8 +6,9 @@ types depend on how far the loader happened to read ahead.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from operator import methodcaller
 from typing import Any
 
@@ -137,6 +138,8 @@ def _in_one_type(values: Sequence[Any]) -> pa.Array:
             values = [[] if getattr(value, "shape", None) == (0,) else value for value in values]
     array = pa.array(values)
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if _has_bool_among_floats(values, array.type):
+        raise TypeError("Arrow would turn True into 1.0, and False into 0.0")
     # Arrow would turn text beside bytes into bytes, and drop a time or a zone to match the first date.
     lenient = array.type in (pa.binary(), pa.date32()) or pa.types.is_timestamp(array.type)
     if (
@@ -145,6 +148,14 @@ def _in_one_type(values: Sequence[Any]) -> pa.Array:
     ):
         raise TypeError(f"as {array.type}, some of them would change")
     return array
+
+
+def _has_bool_among_floats(values: Iterable[Any], dtype: pa.DataType) -> bool:
+    """Arrow refuses that mix only if the bool comes first."""
+    while is_list(dtype):
+        lists = (each for each in values if isinstance(each, list | tuple))
+        values, dtype = chain.from_iterable(lists), dtype.value_type
+    return pa.types.is_floating(dtype) and not {bool, np.bool_}.isdisjoint(map(type, values))
 
 
 def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:

@@ -145,10 +145,11 @@ class Mix(Step):
         names = sorted([*self.sources, *retired])
         phases = from_step(context.weights.get(context.path) or self.phases_by_row(), context.first_step)
         if len(phases) > 1 and context.clock is None:
+            is_inner = bool(context.path)
             raise StateError(
                 f"The weights or sources of the mix {name_of(context.path)!r} have changed, but where it stands at a "
-                "step depends on the data. Only a mix that is followed by no filter, pack or repeat can change: "
-                "pack first, then mix."
+                "step depends on the data. If a filter, split, pack or repeat follows it, apply that to each source: "
+                "pack first, then mix." + " Or, since it is within another mix, put all the sources in one." * is_inner
             )
         mixing = Mixing(context, names, phases, self.options)
         conformer = Conformer(self.sources, self.traits.columns, self.label)
