@@ -184,3 +184,12 @@ def test_a_bool_among_floats_is_never_made_a_float(order):
         assert repr([row["a"] for row in plait.from_rows({"a": lists})]) == repr(lists)
     (batch,) = plait.Loader(plait.from_rows({"i": [0, 1]}).map(lambda row: {"a": values[row["i"]]}), 2)
     assert repr(batch["a"]) == repr(values)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("nest", [lambda x: {"x": x}, lambda x: [{"x": x}], lambda x: {"x": [2.5, x], "y": None}])
+def test_a_bool_among_a_field_s_floats_stays_a_bool(tmp_path, nest, order):
+    values = [nest(1.5), nest(True)][::order]
+    mapped = plait.from_rows({"i": [0, 1]}).map(lambda row: {"a": values[row["i"]]})
+    for data in plait.from_rows({"a": values}), mapped.cache(tmp_path):
+        assert repr([row["a"] for row in data]) == repr(values)

@@ -78,6 +78,13 @@ def test_only_a_jpeg_with_metadata_is_opened_by_pillow(monkeypatch, options):
     assert np.array_equal(decoded(turned)[0], np.rot90(picture, -1)) and len(opened) == 1
 
 
+def test_a_jpeg_of_a_rare_sampling_is_decoded():
+    usual = encoded(np.full((64, 64, 3), 200, np.uint8), "JPEG", subsampling=2)
+    at = usual.index(b"\xff\xc0") + 11  # 4:4:1 has as many blocks in a unit as 4:2:0, so the data fits both
+    rare = usual[:at] + b"\x14" + usual[at + 1 :]
+    assert usual[at] == 0x22 and np.array_equal(decoded(rare)[0], decoded(usual)[0])
+
+
 def test_damaged_exif_does_not_cost_the_picture():
     assert distance(decoded(encoded(pixels(), "JPEG", exif=b"Exif\0\0nonsense", quality=95))[0], pixels()) < 3
 

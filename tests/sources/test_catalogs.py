@@ -194,6 +194,12 @@ def test_a_large_catalog_may_be_saved_again_while_it_is_in_use(large, monkeypatc
     assert list(pickle.loads(pickle.dumps(data))) == list(data) == sample(80)
 
 
+def test_the_scans_that_were_fetched_are_not_sent_to_a_worker(large):
+    data = plait.read(large[0], catalog=large[1])
+    assert list(data) == sample(80)
+    assert len(pickle.dumps(data)) < large[1].stat().st_size / 10
+
+
 def test_a_small_catalog_is_not_needed_after_read(tmp_path):
     path, saved = write(tmp_path / "a.jsonl", sample(3)), tmp_path / "saved"
     plait.read(path).save_catalog(saved)

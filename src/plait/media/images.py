@@ -141,7 +141,7 @@ def _size_of_plain_jpeg(file: BinaryIO) -> tuple[int, int] | None:
         file.seek(length - 2, os.SEEK_CUR)
     if marker == _SCAN:
         file.seek(0)
-        with suppress(ValueError):
+        with suppress(ValueError, KeyError):  # the latter for a sampling that it has no name for, such as 4:4:1
             height, width, colorspace, _ = simplejpeg.decode_jpeg_header(file.read())
             return (width, height) if colorspace in ("Gray", "YCbCr", "RGB") else None
     return None

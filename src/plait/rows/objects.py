@@ -152,9 +152,12 @@ def _in_one_type(values: Sequence[Any]) -> pa.Array:
 
 def _has_bool_among_floats(values: Iterable[Any], dtype: pa.DataType) -> bool:
     """Arrow refuses that mix only if the bool comes first."""
-    while is_list(dtype):
-        lists = (each for each in values if isinstance(each, list | tuple))
-        values, dtype = chain.from_iterable(lists), dtype.value_type
+    if pa.types.is_struct(dtype):
+        dicts = [each for each in values if isinstance(each, dict)]
+        return any(_has_bool_among_floats(map(methodcaller("get", field.name), dicts), field.type) for field in dtype)
+    if is_list(dtype):  # Arrow does check arrays of numbers
+        lists = (each for each in values if isinstance(each, Iterable) and getattr(each, "dtype", "O") == "O")
+        return _has_bool_among_floats(chain.from_iterable(lists), dtype.value_type)
     return pa.types.is_floating(dtype) and not {bool, np.bool_}.isdisjoint(map(type, values))
 
 

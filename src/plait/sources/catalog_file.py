@@ -181,6 +181,9 @@ class _SavedScans:
         self._opened_stamp = file.stamp
         self._fetched: dict[int, Scan] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_fetched": {}}  # a loader's threads may be adding to it
+
     def __getitem__(self, index: int) -> Scan:
         if index not in self._fetched:
             with _lock(id(self), index, os.getpid()):  # a file's blocks are often wanted together

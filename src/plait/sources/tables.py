@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, first_bad_row
 from plait.rows.buffers import to_arrow
-from plait.rows.json_values import fits_json, holds, json_array
+from plait.rows.json_values import fits_json, holds
 from plait.rows.objects import UNTYPED, typed
 from plait.rows.written import texts_of
 
@@ -65,24 +64,10 @@ def _array_of(name: str, values: Any) -> pa.Array:
         return to_arrow(array.copy())  # a dataset is immutable, whatever becomes of the caller's array
     values = list(values)
     try:
-        array = typed(values)
+        return typed(values)
     except UNTYPED as error:
         row, _ = first_bad_row(len(values), lambda count: typed(values[:count])) or (0, error)
         raise DataError(
             f"from_rows, row {row + 1}: {values[row]!r:.80} in column {name!r} has no Arrow type, or none that "
             f"goes with the rows before it ({error})."
         ) from error
-    if holds(array.type, pa.StructType) and _has_bool_as_float(values, array.type):
-        with suppress(*UNTYPED):
-            return json_array(values)
-    return array
-
-
-def _has_bool_as_float(values: list[Any], dtype: pa.DataType) -> bool:
-    """Arrow refuses other clashes, but takes True for 1.0 if a float comes before it."""
-    values = [value for value in values if value is not None]
-    if pa.types.is_struct(dtype):
-        return any(_has_bool_as_float([value.get(field.name) for value in values], field.type) for field in dtype)
-    if pa.types.is_list(dtype):
-        return _has_bool_as_float([item for value in values for item in value], dtype.value_type)
-    return pa.types.is_floating(dtype) and bool in map(type, values)
