@@ -223,6 +223,7 @@ def test_columns_are_selected_and_renamed(lines):
         (lambda rows: rows.select_columns([]), "one or more"),
         (lambda rows: rows.rename_columns({"id": "text"}), "one name"),
         (lambda rows: rows.rename_columns({"absent": "x"}), "needs a column"),
+        (lambda rows: rows.tokenize("bytes", column="absent"), r"needs a column 'absent'. .* with column=\."),
         (lambda rows: rows.map("upper"), "function"),
         (lambda rows: rows.map(dict, batched=1), "True or False"),
         (lambda rows: rows.filter("id > 3"), "Arrow expression"),

@@ -298,6 +298,7 @@ def test_a_template_cannot_change_the_messages(call):
         (SMOL, {"prompt": "q"}, "both prompt= and response="),
         (SMOL, {"messages": "m", "prompt": "q", "response": "a"}, "either messages="),
         (SMOL, {"prompt": "q", "response": "q"}, "different columns"),
+        (SMOL, {"prompt": ["q", "a"], "response": "a"}, r"one column, not \['q', 'a'\]"),
         (SMOL, {"max_length": 0}, "max_length must be"),
         (SMOL, {"max_length": 8, "truncate": "middle"}, "truncate cannot be"),
         (SMOL, {"truncate": "left"}, "needs a max_length"),

@@ -155,14 +155,20 @@ class Transform(Step):
         known = self.upstream.traits.columns
         for name in names:
             if known is not None and name not in known:
-                hint = " Call tokenize first." if name == "input_ids" else ""
-                raise ConfigError(f"{self.explain()} needs a column {name!r}.{hint} {suggest(name, known)}")
+                raise self._missing(name, known)
 
     def column(self, rows: Rows, name: str) -> Column:
         """For columns that a user's function made, which `need_columns` could not see."""
         if name not in rows.columns:
-            raise ConfigError(f"{self.explain()} needs a column {name!r}. {suggest(name, rows.columns)}")
+            raise self._missing(name, rows.columns)
         return rows.columns[name]
+
+    def advice_for_missing(self, name: str) -> str:
+        return "Call tokenize first." if name == "input_ids" else ""
+
+    def _missing(self, name: str, known: Iterable[str]) -> ConfigError:
+        parts = f"{self.explain()} needs a column {name!r}.", self.advice_for_missing(name), suggest(name, known)
+        return ConfigError(" ".join(filter(None, parts)))
 
     def refuse_after_batches(self) -> None:
         """For a step that moves rows or changes their number."""

@@ -137,7 +137,10 @@ def check_saved_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int) ->
     kept = f"This state was saved with {lanes} lanes, which a run keeps."
     for size in batch_sizes:
         if size % lanes:
-            raise StateError(f"{kept} So lanes={lanes} must divide the global batch size, {size}.")
+            raise StateError(
+                f"{kept} So lanes={lanes} must divide the global batch size, {size}. To resume on another number of "
+                "ranks, keep global_batch_size as it was."
+            )
     if lanes > 1 and _ends_unevenly(pipeline):
         raise StateError(
             f"{kept} With these sources and weights they would end at different steps. Keep a repeated source in the "

@@ -34,6 +34,9 @@ class ApplyChat(RowWise):
     def explain(self) -> str:
         return f"chat({self.tokenizer.name})"
 
+    def advice_for_missing(self, name: str) -> str:
+        return "Name the columns with messages=, or with prompt= and response=."
+
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         warned: set[str] = set()
         threads = min(2, context.runtime.cores)  # one renders, which holds the GIL, while the other tokenizes

@@ -47,6 +47,9 @@ class Tokenize(RowWise):
     def explain(self) -> str:
         return f"tokenize({self.tokenizer.name})"
 
+    def advice_for_missing(self, name: str) -> str:
+        return "Name the column of text with column=."
+
     def project(self, names: Set[str]) -> Step:
         return replace(self, upstream=self.upstream.project((names - {"input_ids"}) | {self.text}))
 

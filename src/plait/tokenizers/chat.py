@@ -213,8 +213,13 @@ def _columns(messages: Any, prompt: Any, response: Any) -> tuple[str, ...]:
         raise ConfigError("Pass either messages=, or both prompt= and response=.")
     else:
         names = (prompt, response)
-    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise ConfigError(f"messages, prompt and response name different columns, which {names!r} do not.")
+    for name in names:
+        if not isinstance(name, str):
+            raise ConfigError(
+                f"messages, prompt and response each name one column, not {name!r}. Join several with map."
+            )
+    if len(set(names)) < len(names):
+        raise ConfigError(f"prompt and response must name different columns, but both are {prompt!r}.")
     return names
 
 
