@@ -135,3 +135,16 @@ def test_ids_are_transformers_and_labels_are_the_responses(tokenizer, templates)
 def test_a_response_runs_from_the_generation_prompt_through_the_stop_token(tokenizer, templates, name, expected):
     [made] = by_plait(tokenizer, templates[name], [{"messages": CHATS["system"]}])
     assert trained(tokenizer, made["labels"]) == expected
+
+
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_calls_get_whole_labels_where_a_template_takes_no_text_in_their_place(tokenizer, templates, name):
+    twice = [SYSTEM, user("askA"), *call("sayA"), *call("sayA"), assistant("sayB"), user("askB"), assistant("sayC")]
+    chats = [{"messages": chat, "tools": TOOLS} for chat in (CHATS["call"], twice)]
+    [alone], among = (trained(tokenizer, made["labels"]) for made in by_plait(tokenizer, templates[name], chats))
+    assert alone.startswith("[TOOL_CALLS]") and alone.endswith("<|im_end|>")
+    assert [run.strip() for run in among] == [alone, alone, "sayB<|im_end|>", "sayC<|im_end|>"]
+
+    twins = [user("askA"), call("sayA")[0], *call("sayA"), assistant("sayB")]
+    with pytest.raises(plait.DataError, match="does not print message 2; mark responses"):
+        by_plait(tokenizer, templates[name], [{"messages": twins}])

@@ -88,10 +88,24 @@ class Template:
             if found:
                 break
         else:
-            raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
+            return self._by_omission(messages, variables, index, text)
         start = _common_prefix_length(text, head)
         stop = len(text) - _common_prefix_length(text[start:][::-1], tail[::-1])
         return start, self._past_special(text, len(text) - len(text[stop:].lstrip()))
+
+    def _by_omission(self, messages: list[Message], variables: Variables, index: int, text: str) -> Span:
+        """For templates that refuse text in place of a tool call, as Mistral's do.
+
+        It takes the response from the chat cut after it, and finds it where the chat without it first differs.
+        """
+        through, rest = messages[: index + 1], messages[index + 1 :]
+        cut, without = self._try(through, variables), self._try(messages[:index] + rest, variables)
+        if cut and without and rest and rest[0] != messages[index]:  # twins could not be told apart
+            response = cut[slice(*self._response(through, variables, index, cut))]
+            start = text.rfind(response, 0, _common_prefix_length(text, without) + len(response))
+            if response and start >= 0 and text[:start] + text[start + len(response) :] == without:
+                return start, start + len(response)
+        raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
 
     def _try(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str | None:
         """Renders a chat that plait made up. The template may fail on it in any way, and still take the user's."""
