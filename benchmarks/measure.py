@@ -33,7 +33,7 @@ def main(measurement, *words):
     module = module or ("speed" if name == "speed" else "probes")
     function = getattr(importlib.import_module(f"benchmarks.{module}"), name)
     figures = function(**options)
-    if source and not Path(imported := sys.modules["plait"].__file__).is_relative_to(source):
+    if source and not Path(imported := importlib.import_module("plait").__file__).is_relative_to(source):
         raise RuntimeError(f"plait was imported from {imported}, and not from {source}.")
     print("\n" + RESULT + json.dumps(figures), flush=True)
 
