@@ -154,7 +154,7 @@ def _faults(records: Records, details: Details) -> dict[int, str]:
         if records.record(index).removeprefix(BOM).rstrip(b"\r\n") == header:
             what = "header, as if several files had been joined" if details["has_header"] else "names that were given"
             faults[index] = f"the row repeats the {what}"
-    after = np.append(records.codes, LF)
+    after = np.append(records.codes, np.uint8(LF))
     where, owners = outside(ord("\r"))
     for index in owners[~np.isin(after[where + 1], list(b"\r\n"))].tolist():
         faults[index] = "a cell holds a carriage return but is not quoted"

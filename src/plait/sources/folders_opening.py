@@ -6,8 +6,9 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -130,9 +131,14 @@ def _folder(name: str) -> str:
     return name[: -len(_parts(name)[-1])]
 
 
+def _prefix_length(sequences: Iterable[Sequence[str]]) -> int:
+    """How many items they all begin with. Python 3.15 deprecates os.path.commonprefix."""
+    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))))
+
+
 def _store_at(path: str, names: Sequence[str], options: Mapping[str, Any]) -> Store:
     """With the storage options of the nearest path that the user gave."""
-    nearest = max(names, key=lambda name: len(os.path.commonprefix([name, path])))  # noqa: RUF071
+    nearest = max(names, key=lambda name: _prefix_length([name, path]))
     return open_store(sibling(nearest, path), options)
 
 
@@ -145,7 +151,7 @@ def _needed(catalog: Catalog, columns: Sequence[str] | None) -> list[str] | None
 
 def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File]) -> Contents:
     folders = {folder: _parts(folder)[:-1] for folder in {_folder(file.url) for file in files}}
-    shared = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (these are lists of parts)
+    shared = _prefix_length(folders.values())
     if len(names) == 1 and files[0].name.startswith(root := names[0].rstrip("/") + "/"):  # one folder was given
         shared = len(_parts(files[0].url)) - len(_parts(files[0].name.removeprefix(root)))
     # A name that is not UTF-8 cannot be stored as text. The path only labels the bytes, so it is escaped.
