@@ -6,9 +6,8 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +21,7 @@ from plait.io.file import KIB, File
 from plait.io.remote import is_url, sibling
 from plait.io.store import Store, base_name, open_store
 from plait.rows.buffers import is_list
+from plait.rows.prefixes import common_prefix_length
 from plait.sources import listing, scanning
 from plait.sources.base import Place
 from plait.sources.catalog import Catalog
@@ -131,14 +131,9 @@ def _folder(name: str) -> str:
     return name[: -len(_parts(name)[-1])]
 
 
-def _prefix_length(sequences: Iterable[Sequence[str]]) -> int:
-    """How many items they all begin with. Python 3.15 deprecates os.path.commonprefix."""
-    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))))
-
-
 def _store_at(path: str, names: Sequence[str], options: Mapping[str, Any]) -> Store:
     """With the storage options of the nearest path that the user gave."""
-    nearest = max(names, key=lambda name: _prefix_length([name, path]))
+    nearest = max(names, key=lambda name: common_prefix_length(name, path))
     return open_store(sibling(nearest, path), options)
 
 
@@ -151,7 +146,7 @@ def _needed(catalog: Catalog, columns: Sequence[str] | None) -> list[str] | None
 
 def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File]) -> Contents:
     folders = {folder: _parts(folder)[:-1] for folder in {_folder(file.url) for file in files}}
-    shared = _prefix_length(folders.values())
+    shared = common_prefix_length(min(folders.values()), max(folders.values()))  # the others lie between these
     if len(names) == 1 and files[0].name.startswith(root := names[0].rstrip("/") + "/"):  # one folder was given
         shared = len(_parts(files[0].url)) - len(_parts(files[0].name.removeprefix(root)))
     # A name that is not UTF-8 cannot be stored as text. The path only labels the bytes, so it is escaped.

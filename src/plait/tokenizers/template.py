@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import re
@@ -10,6 +9,7 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from plait.errors import ConfigError
+from plait.rows.prefixes import common_prefix_length
 from plait.tokenizers.jinja import EDGE, compiled, variables_in
 from plait.tokenizers.messages import Message
 from plait.tokenizers.spans import Span
@@ -89,8 +89,8 @@ class Template:
                 break
         else:
             return self._by_omission(messages, variables, index, text)
-        start = _common_prefix_length(text, head)
-        stop = len(text) - _common_prefix_length(text[start:][::-1], tail[::-1])
+        start = common_prefix_length(text, head)
+        stop = len(text) - common_prefix_length(text[start:][::-1], tail[::-1])
         return start, self._past_special(text, len(text) - len(text[stop:].lstrip()))
 
     def _by_omission(self, messages: list[Message], variables: Variables, index: int, text: str) -> Span:
@@ -102,7 +102,7 @@ class Template:
         cut, without = self._try(through, variables), self._try(messages[:index] + rest, variables)
         if cut and without and rest and rest[0] != messages[index]:  # twins could not be told apart
             response = cut[slice(*self._response(through, variables, index, cut))]
-            start = text.rfind(response, 0, _common_prefix_length(text, without) + len(response))
+            start = text.rfind(response, 0, common_prefix_length(text, without) + len(response))
             if response and start >= 0 and text[:start] + text[start + len(response) :] == without:
                 return start, start + len(response)
         raise ValueError(f"it does not print message {index + 1}; mark responses with {{% generation %}}")
@@ -117,8 +117,3 @@ class Template:
     def _render(self, messages: list[Message], variables: Variables, prompt: bool = False) -> str:
         given = {"tools": None, "documents": None, **self.tokens, **variables}
         return compiled(self.source).render(given, messages=messages, add_generation_prompt=prompt)
-
-
-def _common_prefix_length(one: str, other: str) -> int:
-    most = min(len(one), len(other))
-    return bisect.bisect_left(range(1, most + 1), True, key=lambda size: one[:size] != other[:size])
