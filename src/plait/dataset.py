@@ -8,32 +8,32 @@ from typing import Any
 
 import pyarrow as pa
 
-from plait.core import Shuffling, Step
+from plait.core import Op, Shuffling
 from plait.core.iterate import read_dicts, read_whole, size_of
 from plait.core.schedule import Schedule, scheduled_numbers
 from plait.errors import ConfigError, column_names, flag, is_number, one_of, whole_number, wrong
+from plait.ops.chat import ApplyChat
+from plait.ops.decode import DecodeAudio, DecodeImages
+from plait.ops.exclude import excluding
+from plait.ops.filter import Filter
+from plait.ops.from_iterable import FromIterable
+from plait.ops.from_rows import op_over
+from plait.ops.group_by_length import GroupByLength
+from plait.ops.map import Map
+from plait.ops.mix import Mix
+from plait.ops.mix.advice import advised
+from plait.ops.mix.mixing import MixOptions
+from plait.ops.mix.weights import phases_of, unit_of
+from plait.ops.pack import Pack, mix_labels
+from plait.ops.pack.packer import Packer
+from plait.ops.read import DEFAULT_WINDOW, Read
+from plait.ops.rename_columns import Rename
+from plait.ops.repeat import Repeat
+from plait.ops.select_columns import Select
+from plait.ops.shuffle_buffer import BufferedShuffle
+from plait.ops.split import Part, Split, checked_fractions
+from plait.ops.tokenize import Tokenize
 from plait.rows import Rows
-from plait.steps.chat import ApplyChat
-from plait.steps.decode import DecodeAudio, DecodeImages
-from plait.steps.exclude import excluding
-from plait.steps.filter import Filter
-from plait.steps.from_iterable import FromIterable
-from plait.steps.from_rows import step_over
-from plait.steps.group_by_length import GroupByLength
-from plait.steps.map import Map
-from plait.steps.mix import Mix
-from plait.steps.mix.advice import advised
-from plait.steps.mix.mixing import MixOptions
-from plait.steps.mix.weights import phases_of, unit_of
-from plait.steps.pack import Pack, mix_labels
-from plait.steps.pack.packer import Packer
-from plait.steps.read import DEFAULT_WINDOW, Read
-from plait.steps.rename_columns import Rename
-from plait.steps.repeat import Repeat
-from plait.steps.select_columns import Select
-from plait.steps.shuffle_buffer import BufferedShuffle
-from plait.steps.split import Part, Split, checked_fractions
-from plait.steps.tokenize import Tokenize
 
 PathLike = str | os.PathLike[str]
 
@@ -44,15 +44,15 @@ _SCHEMA_ROWS = 64  # run through users' functions to learn their types
 class Dataset:
     """An immutable description of rows. Make one with `read`, `from_rows`, `from_iterable` or `mix`."""
 
-    def __init__(self, step: Step, /) -> None:
-        if not isinstance(step, Step):
+    def __init__(self, op: Op, /) -> None:
+        if not isinstance(op, Op):
             raise ConfigError("Make a Dataset with plait.read, from_rows, from_iterable or mix, and not directly.")
-        if step.depth > _MOST_DEPTH:
+        if op.depth > _MOST_DEPTH:
             raise ConfigError(
                 f"A pipeline can have {_MOST_DEPTH} steps in a row, where one that changes the rows' number or order "
                 "counts as two. Join several functions into one map."
             )
-        self._step, _ = step, step.traits  # worked out now, a step at a time
+        self._op, _ = op, op.traits  # worked out now, a step at a time
 
     def shuffle(self, *, window: int | str | None = DEFAULT_WINDOW, unit: str = "block") -> Dataset:
         """Shuffles each source anew on every pass.
@@ -62,44 +62,44 @@ class Dataset:
         """
         is_size = isinstance(window, str) and window.strip().lower().endswith("b")
         window = window if window is None or is_size else whole_number("window", window)
-        return Dataset(self._step.shuffled(Shuffling(window, one_of("unit", unit, ("block", "file")) == "file")))
+        return Dataset(self._op.shuffled(Shuffling(window, one_of("unit", unit, ("block", "file")) == "file")))
 
     def shuffle_buffer(self, size: int) -> Dataset:
         """Permutes `size` rows at a time, counted over all lanes. For packed rows and iterables."""
-        return Dataset(BufferedShuffle(self._step, whole_number("size", size)))
+        return Dataset(BufferedShuffle(self._op, whole_number("size", size)))
 
     def repeat(self, times: int | None = None) -> Dataset:
         """Passes over the rows so many times, or forever."""
         if times is None:
-            return self if self._step.traits.endless else Dataset(Repeat(self._step, None))
-        if self._step.traits.endless:
+            return self if self._op.traits.endless else Dataset(Repeat(self._op, None))
+        if self._op.traits.endless:
             raise ConfigError(f"These rows are endless already, so they cannot be repeated {times!r} times.")
-        return Dataset(Repeat(self._step, whole_number("times", times)))
+        return Dataset(Repeat(self._op, whole_number("times", times)))
 
     def take(self, n: int) -> Dataset:
         """The source's first `n` rows in file order."""
-        return Dataset(self._step.sliced(0, whole_number("n", n, 0)))
+        return Dataset(self._op.sliced(0, whole_number("n", n, 0)))
 
     def skip(self, n: int) -> Dataset:
         """All but the source's first `n` rows in file order."""
-        return Dataset(self._step.sliced(whole_number("n", n, 0), None))
+        return Dataset(self._op.sliced(whole_number("n", n, 0), None))
 
     def exclude(self, *, files: Iterable[PathLike] = (), rows: Mapping[str, Iterable[int]] | None = None) -> Dataset:
         """Leaves out whole `files`, and `rows` as `trace` names them: {file: [row, ...]}.
 
         It stands straight after the source, and may be added or grown when a run is resumed.
         """
-        return Dataset(excluding(self._step, files, rows))
+        return Dataset(excluding(self._op, files, rows))
 
     def select_columns(self, names: str | Sequence[str]) -> Dataset:
-        return Dataset(Select(self._step, column_names("names", names)))
+        return Dataset(Select(self._op, column_names("names", names)))
 
     def rename_columns(self, old_to_new: Mapping[str, str]) -> Dataset:
         if not isinstance(old_to_new, Mapping) or not all(
             isinstance(name, str) for pair in old_to_new.items() for name in pair
         ):
             raise ConfigError(f"rename_columns takes a dict of old name: new name, not {old_to_new!r}.")
-        return Dataset(Rename(self._step, dict(old_to_new)))
+        return Dataset(Rename(self._op, dict(old_to_new)))
 
     def map(
         self,
@@ -122,7 +122,7 @@ class Dataset:
             raise ConfigError(f"map takes a function, not {fn!r}.")
         options = (flag("batched", batched), flag("with_rng", with_rng), whole_number("processes", processes, 0))
         count = whole_number("threads", threads, 0)
-        return Dataset(Map(self._step, fn, *options, threads=count, replaces=_replaces(on_error)))
+        return Dataset(Map(self._op, fn, *options, threads=count, replaces=_replaces(on_error)))
 
     def decode_images(
         self,
@@ -143,7 +143,7 @@ class Dataset:
         if size is None and crop == "random":
             raise wrong("crop", 'crop="random" needs a size to resize each crop to.')
         options = (_sides(size), crop, flag("flip", flip), whole_number("max_pixels", max_pixels))
-        return Dataset(DecodeImages(self._step, _one_column(column), *options, replaces=_replaces(on_error)))
+        return Dataset(DecodeImages(self._op, _one_column(column), *options, replaces=_replaces(on_error)))
 
     def decode_audio(
         self, column: str, *, sample_rate: int | None = None, on_error: str = "raise", max_seconds: float = 600
@@ -157,16 +157,16 @@ class Dataset:
         if not is_number(max_seconds) or max_seconds <= 0:
             raise wrong("max_seconds", f"max_seconds must be a number above 0, not {max_seconds!r}.")
         name = _one_column(column)
-        return Dataset(DecodeAudio(self._step, name, rate, float(max_seconds), replaces=_replaces(on_error)))
+        return Dataset(DecodeAudio(self._op, name, rate, float(max_seconds), replaces=_replaces(on_error)))
 
     def filter(self, fn_or_arrow_expression: Any) -> Dataset:
         """Keeps the rows for which a function's result is truthy, or an Arrow expression is true."""
-        return Dataset(Filter(self._step, fn_or_arrow_expression))
+        return Dataset(Filter(self._op, fn_or_arrow_expression))
 
     def split(self, fractions: Mapping[str, float], *, key: str | None = None) -> dict[str, Dataset]:
         """Disjoint parts of about these sizes, by a hash of the column `key` or else of the row's number."""
         shares, column = checked_fractions(fractions), None if key is None else _one_column(key, "key")
-        return {name: Dataset(Split(self._step, Part(name, shares, column))) for name in fractions}
+        return {name: Dataset(Split(self._op, Part(name, shares, column))) for name in fractions}
 
     def tokenize(
         self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
@@ -175,7 +175,7 @@ class Dataset:
         from plait.tokenizers.tokenizer import load_tokenizer
 
         name = _one_column(column)
-        return Dataset(Tokenize(self._step, load_tokenizer(tokenizer, eos=eos, engine=engine), name))
+        return Dataset(Tokenize(self._op, load_tokenizer(tokenizer, eos=eos, engine=engine), name))
 
     def chat(
         self,
@@ -204,7 +204,7 @@ class Dataset:
             tools=tools,
             variables=variables,
         )
-        return Dataset(ApplyChat(self._step, chat))
+        return Dataset(ApplyChat(self._op, chat))
 
     def pack(
         self,
@@ -232,15 +232,15 @@ class Dataset:
             None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
             one_of("overflow", overflow, ("split", "truncate", "drop")),
             labels is not None and bool(one_of("labels", labels, ["next"])),
-            mix_labels(self._step, names),
+            mix_labels(self._op, names),
             () if isinstance(carry, list | tuple) and not carry else column_names("carry", carry),
         )
         method = one_of("method", method, ("concat", "best_fit"))
-        return Dataset(Pack(self._step, method, packer, lengths if len(lengths.values) > 1 else None))
+        return Dataset(Pack(self._op, method, packer, lengths if len(lengths.values) > 1 else None))
 
     def group_by_length(self, *, column: str = "input_ids", batches: int = 128) -> Dataset:
         """Sorts so many batches' rows at a time into batches of similar length, and shuffles those."""
-        return Dataset(GroupByLength(self._step, whole_number("batches", batches), _one_column(column)))
+        return Dataset(GroupByLength(self._op, whole_number("batches", batches), _one_column(column)))
 
     def cache(
         self, folder: PathLike, *, version: Any = None, storage_options: Mapping[str, Any] | None = None
@@ -251,7 +251,7 @@ class Dataset:
         """
         from plait.prepare.cache import cached
 
-        return Dataset(cached(self._step, folder, version=version, storage_options=storage_options))
+        return Dataset(cached(self._op, folder, version=version, storage_options=storage_options))
 
     def index(
         self, path: PathLike | None = None, *, version: Any = None, storage_options: Mapping[str, Any] | None = None
@@ -263,45 +263,49 @@ class Dataset:
         """
         from plait.prepare.index import indexed
 
-        if self._step.traits.indexed and self._step.traits.measured and (path, version, storage_options) == (None,) * 3:
+        if (
+            self._op.traits.indexed
+            and self._op.traits.length_column
+            and (path, version, storage_options) == (None,) * 3
+        ):
             return self
-        return Dataset(indexed(self._step, path, version=version, storage_options=storage_options))
+        return Dataset(indexed(self._op, path, version=version, storage_options=storage_options))
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
         """The first rows, as dicts."""
-        return list(read_dicts(self._step, whole_number("n", n, 0)))
+        return list(read_dicts(self._op, whole_number("n", n, 0)))
 
     @property
     def schema(self) -> pa.Schema:
         """The columns and their Arrow types. After a `map`, they are taken from the first rows."""
-        if self._step.traits.typed:
-            return pa.schema(self._step.traits.columns)
-        return Rows.concat(list(read_whole(self._step, _SCHEMA_ROWS))).arrow().schema
+        if self._op.traits.typed:
+            return pa.schema(self._op.traits.columns)
+        return Rows.concat(list(read_whole(self._op, _SCHEMA_ROWS))).arrow().schema
 
     def explain(self) -> str:
         """The pipeline, step by step, for people."""
-        traits = self._step.traits
-        indexed = traits.indexed and not (traits.gaps and (traits.endless or self._step.chain()[0].branches()))
-        size = size_of(self._step) if traits.gaps else traits.size
+        traits = self._op.traits
+        indexed = traits.indexed and not (traits.gaps and (traits.endless or self._op.chain()[0].branches()))
+        size = size_of(self._op) if traits.gaps else traits.size
         length = "endless" if traits.endless else "finite" if size is None else f"{size:,} rows"
         columns = "decided by a function" if traits.columns is None else ", ".join(traits.columns) or "none"
         summary = f"{'indexed' if indexed else 'streaming'}, {length}; columns: {columns}"
-        return "\n".join([*(line for step in self._step.chain() for line in step.outline()), summary])
+        return "\n".join([*(line for op in self._op.chain() for line in op.outline()), summary])
 
     def save_catalog(self, path: PathLike) -> None:
         """Saves what the scan of this source's files found, for `read(..., catalog=path)`."""
-        source = getattr(self._step.chain()[0], "source", None)
+        source = getattr(self._op.chain()[0], "source", None)
         if source is None or not hasattr(source, "save_catalog"):
             raise ConfigError("Only a source made by `read` has a catalog. Save each source's before mixing.")
         source.save_catalog(path)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return read_dicts(self._step)
+        return read_dicts(self._op)
 
     def __len__(self) -> int:
-        size = size_of(self._step)
+        size = size_of(self._op)
         if size is None:
-            why = "is endless" if self._step.traits.endless else "has no length until it is read; index() or cache() it"
+            why = "is endless" if self._op.traits.endless else "has no length until it is read; index() or cache() it"
             raise TypeError(f"This dataset {why}.")
         return size
 
@@ -385,7 +389,7 @@ def from_rows(rows: Any, *, threads: int = 0, processes: int = 0) -> Dataset:
 
     A map-style dataset's `__getitem__` runs on so many `threads`, or in so many worker `processes`.
     """
-    return Dataset(step_over(rows, whole_number("threads", threads, 0), whole_number("processes", processes, 0)))
+    return Dataset(op_over(rows, whole_number("threads", threads, 0), whole_number("processes", processes, 0)))
 
 
 def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:
@@ -427,10 +431,10 @@ def mix(
     )
     if by == "tokens" and weights is None:
         raise wrong("by", 'by="tokens" needs weights: how many tokens a source has is not known in advance.')
-    steps = {name: sources[name]._step for name in sorted(sources)}
+    ops = {name: sources[name]._op for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
-    phases = phases_of(weights, steps, by, temperature, budget, max_passes)
-    mixed = Mix(steps, phases, rules, name_column, unit_of(weights), (budget, max_passes))
+    phases = phases_of(weights, ops, by, temperature, budget, max_passes)
+    mixed = Mix(ops, phases, rules, name_column, unit_of(weights), (budget, max_passes))
     return Dataset(advised(mixed, weights, temperature))
 
 

@@ -22,7 +22,7 @@ def words(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     from words_step import Words
 
-    return lambda dataset: plait.Dataset(Words(dataset._step, "text"))
+    return lambda dataset: plait.Dataset(Words(dataset._op, "text"))
 
 
 def test_it_passes_the_shared_checker(words, tmp_path):

@@ -86,7 +86,7 @@ def test_packing_side_by_side_writes_the_bytes_of_packing_in_turn(
     data = data.pack(length, method=method, overflow=overflow, pad_id=pad_id, boundaries=True)
     one, other = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("other")
     assert list(data.cache(one)) == list(data)
-    cached(data._step, other, engine=lambda function, tasks: [function(task) for task in tasks[::-1]][::-1])
+    cached(data._op, other, engine=lambda function, tasks: [function(task) for task in tasks[::-1]][::-1])
     assert contents(one) == contents(other)
 
 

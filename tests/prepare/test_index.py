@@ -92,7 +92,7 @@ def test_it_takes_about_four_bytes_a_row_and_is_never_loaded_whole(tmp_path, mon
 def test_it_is_built_once_and_the_filter_is_not_asked_again(folder, tmp_path, monkeypatch, path):
     path = path and tmp_path / path
     first = batches(pipeline(folder).index(path).shuffle(), steps=1)
-    encoded, tested = calls(monkeypatch, Tokenizer, "encode"), calls(monkeypatch, plait.steps.filter.Filter, "kept")
+    encoded, tested = calls(monkeypatch, Tokenizer, "encode"), calls(monkeypatch, plait.ops.filter.Filter, "kept")
     again = pipeline(folder).index(path)
     assert encoded == [] and batches(again.shuffle(), steps=1) == first and tested == []
 

@@ -36,7 +36,7 @@ def traced(data, batch_size=250):
 
 
 def in_two_stages(data, folder):
-    return plait.Dataset(cached(data._step, folder, engine=map))
+    return plait.Dataset(cached(data._op, folder, engine=map))
 
 
 def odd_files():

@@ -15,8 +15,8 @@ from checker import check, column, numbered
 from support.files import calls, output, sample, start, write
 
 import plait
+from plait.ops.mix import Mix
 from plait.sources.files import FileSource
-from plait.steps.mix import Mix
 from plait.tokenizers.tokenizer import Tokenizer
 
 

@@ -23,7 +23,7 @@ every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
 def source_of(dataset):
-    return dataset._step.source
+    return dataset._op.source
 
 
 @every_layout

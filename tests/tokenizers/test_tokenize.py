@@ -93,7 +93,7 @@ def test_bytes_are_bos_then_each_byte_plus_four_then_eos(texts, eos):
 def test_ids_do_not_depend_on_how_the_texts_are_sliced(spec, monkeypatch):
     tokenizer, texts = load_tokenizer(spec), pa.array(["", *TEXTS, "", ""], pa.large_string())
     alone = [tokenizer.encode(texts[index : index + 1])[0].as_py() for index in range(len(texts))]
-    monkeypatch.setattr("plait.steps.tokenize._PIECE", 10)
+    monkeypatch.setattr("plait.ops.tokenize._PIECE", 10)
     assert ids(spec, texts) == alone
     for start in range(len(texts) + 1):
         for stop in range(start, len(texts) + 1):

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.analysis.lengths import after_index
-from plait.core import Context, Step
+from plait.core import Context, Op
+from plait.ops.filter import Filter
+from plait.ops.index import Index
+from plait.ops.read import Read
 from plait.order.hashing import Ints
 from plait.rows import Rows
 from plait.sources.extent import Extent
-from plait.steps.filter import Filter
-from plait.steps.index import Index
-from plait.steps.read import Read
 
 
-def audited(lineage: list[Step]) -> list[Step]:
+def audited(lineage: list[Op]) -> list[Op]:
     """A lineage as it was before `index()`, filters and all, with an `Audit` in the place of each index."""
-    index = next((step for step in lineage if isinstance(step, Index)), None)
+    index = next((op for op in lineage if isinstance(op, Index)), None)
     if index is None:
         return lineage
     read = lineage[0]

@@ -10,15 +10,15 @@ from typing import Any, ParamSpec, TypeVar
 
 from plait.analysis.batches import batches
 from plait.analysis.lengths import pack_in
-from plait.core import Bound, Context, Cursors, Indexed, Reader, RowWise, SourcePath, Step, Traits, Transform, name_of
+from plait.core import Bound, Context, Cursors, Indexed, Op, Reader, RowWise, SourcePath, Traits, Transform, name_of
 from plait.dataset import Dataset
 from plait.io.progress import progress
 from plait.loader.loader import Loader
+from plait.ops.index import Filtered, Index
+from plait.ops.mix import Mix
+from plait.ops.read import Read
 from plait.recipe.parse import Recipe
 from plait.rows import Rows
-from plait.steps.index import Filtered, Index
-from plait.steps.mix import Mix
-from plait.steps.read import Read
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def benchmark(recipe: Recipe, seconds: float, world_size: int) -> dict[str, Any]
 
     # Without prefetching, only one step works at any moment, so their times add up to the whole.
     watch = _Stopwatch()
-    timed = Dataset(_timed(recipe.dataset._step, (), watch))
+    timed = Dataset(_timed(recipe.dataset._op, (), watch))
     loader = Loader(timed, **{**recipe.options, **options, "prefetch": 0})
     watch.around(("", _BATCHING), _speed)(loader, seconds, "Timing each step")
     whole = sum(watch.seconds.values())
@@ -98,7 +98,7 @@ class _Timed(RowWise):
     def describe(self) -> str:
         return "timed"
 
-    def project(self, names: Set[str]) -> Step:
+    def project(self, names: Set[str]) -> Op:
         return replace(self, upstream=self.upstream.project(names))
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
@@ -137,23 +137,23 @@ class _TimedChange(RowWise):
         return lambda rows: change(rows.decoded())
 
 
-def _timed(pipeline: Step, path: SourcePath, watch: _Stopwatch) -> Step:
-    step, *rest = pipeline.chain()
-    source = "" if not path and isinstance(step, Mix) else name_of(path)
-    name = "read" if isinstance(step, Read) else step.explain()
-    if isinstance(step, Mix):
-        step = replace(step, sources={name: _timed(each, (*path, name), watch) for name, each in step.sources.items()})
+def _timed(pipeline: Op, path: SourcePath, watch: _Stopwatch) -> Op:
+    op, *rest = pipeline.chain()
+    source = "" if not path and isinstance(op, Mix) else name_of(path)
+    name = "read" if isinstance(op, Read) else op.explain()
+    if isinstance(op, Mix):
+        op = replace(op, sources={name: _timed(each, (*path, name), watch) for name, each in op.sources.items()})
     elif (pack := pack_in(rest)) and pack.traits.indexed:
-        step, *before = pack._input.chain()
+        op, *before = pack._input.chain()
         for each in before:
             assert isinstance(each, Transform)
             if isinstance(each, RowWise) and not isinstance(each, Index | Filtered):
-                step = _TimedChange(step, each, watch, (source, each.explain()))
+                op = _TimedChange(op, each, watch, (source, each.explain()))
             else:
-                step = replace(each, upstream=step)
-        step, rest, name = replace(pack, upstream=step), rest[rest.index(pack) + 1 :], f"read and {pack.explain()}"
-    step = _Timed(step, watch, (source, name))
+                op = replace(each, upstream=op)
+        op, rest, name = replace(pack, upstream=op), rest[rest.index(pack) + 1 :], f"read and {pack.explain()}"
+    op = _Timed(op, watch, (source, name))
     for each in rest:
         assert isinstance(each, Transform)
-        step = _Timed(replace(each, upstream=step), watch, (source, each.explain()))
-    return step
+        op = _Timed(replace(each, upstream=op), watch, (source, each.explain()))
+    return op

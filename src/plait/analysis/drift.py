@@ -10,20 +10,20 @@ import numpy as np
 
 from plait.analysis.lengths import pack_in
 from plait.analysis.sampling import Sample
-from plait.core import SourcePath, Step
-from plait.steps.mix import Mix
+from plait.core import Op, SourcePath
+from plait.ops.mix import Mix
 
 
-def spends_tokens(lineage: list[Step]) -> bool:
+def spends_tokens(lineage: list[Op]) -> bool:
     """Whether a source's documents are used up by their tokens, in a streaming pack or a mix by tokens."""
     if pack := pack_in(lineage):
         return not pack.traits.indexed
-    by_tokens = any(isinstance(step, Mix) and step.options.by == "tokens" for step in lineage)
+    by_tokens = any(isinstance(op, Mix) and op.options.by == "tokens" for op in lineage)
     return by_tokens and not lineage[0].traits.packed
 
 
 def leads(
-    chains: dict[SourcePath, list[Step]], samples: dict[SourcePath, Sample], used: dict[SourcePath, float], lanes: int
+    chains: dict[SourcePath, list[Op]], samples: dict[SourcePath, Sample], used: dict[SourcePath, float], lanes: int
 ) -> dict[SourcePath, float]:
     """For each source, about how many times the mean lane's rows the fastest lane reads."""
     together = defaultdict(list)  # sources that are mixed before they are packed move at one speed
@@ -36,7 +36,7 @@ def leads(
     return found
 
 
-def _yield(lineage: list[Step], sample: Sample) -> np.ndarray:
+def _yield(lineage: list[Op], sample: Sample) -> np.ndarray:
     """The mean and the variance of what one stored row gives. A row that is filtered out gives nothing."""
     given: np.ndarray = np.ones(int(sample.unpacked.rows))
     if spends_tokens(lineage) and sample.unpacked.lengths:

@@ -8,18 +8,18 @@ from itertools import pairwise
 from plait.analysis.batches import WHOLE
 from plait.analysis.lengths import pack_in, row_length, tokens_in_a_pass
 from plait.analysis.probes import lineages
-from plait.core import SourcePath, Step
+from plait.core import Op, SourcePath
 from plait.loader.loader import Loader
+from plait.ops.mix import Mix
+from plait.ops.repeat import Repeat
 from plait.recipe.parse import Recipe
-from plait.steps.mix import Mix
-from plait.steps.repeat import Repeat
 
 Figures = dict[str, float]  # by their keys in a plan
 
 
 def exact_figures(recipe: Recipe, steps: int) -> dict[SourcePath, Figures]:
     """Each source's figures, without those that cannot be known."""
-    root = recipe.dataset._step
+    root = recipe.dataset._op
     with recipe.loader(**WHOLE) as loader:
         history = loader._position.epoch.history
         if any(tick for chain in history.chains for tick, _ in chain.excluded):
@@ -32,7 +32,7 @@ def exact_figures(recipe: Recipe, steps: int) -> dict[SourcePath, Figures]:
     dropped = epoch.number > 0 and epoch.last == "drop" and epoch.short_rows > 0
     # The loader takes each epoch, and each pass of a repeated mix, to be like the one that it has at hand.
     by_chance = [rest for options, rest in mixes if options.method == "random" or options.per == "batch"]
-    repeated = any(isinstance(step, Repeat) for rest in by_chance for step in rest)
+    repeated = any(isinstance(op, Repeat) for rest in by_chance for op in rest)
     if repeated or (by_chance and dropped) or (epoch.number and any(len(each.weights) > 1 for each in history.chains)):
         return {}
     # In the middle of a mix, one lane may be a row or two further into a source than another.
@@ -61,7 +61,7 @@ def _leg_by_leg(loader: Loader, steps: int) -> dict[SourcePath, Figures]:
     return sums
 
 
-def _figures(lineage: list[Step], passes: float, lanes: int, in_order: bool) -> Figures:
+def _figures(lineage: list[Op], passes: float, lanes: int, in_order: bool) -> Figures:
     """`in_order` says that the rows served are the source's first ones, without a gap."""
     figures = dict.fromkeys(("passes", "fastest_lane_passes"), round(passes, 9))
     if not passes:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from plait.analysis.legs import Leg
 from plait.analysis.sampling import Sample
-from plait.core import SourcePath, Step
+from plait.core import Op, SourcePath
 from plait.errors import ConfigError
-from plait.steps.mix import Mix
-from plait.steps.read import Read
-from plait.steps.repeat import Repeat
+from plait.ops.mix import Mix
+from plait.ops.read import Read
+from plait.ops.repeat import Repeat
 
 Amounts = dict[SourcePath, float]  # in rows as the sources hold them
 
@@ -31,7 +31,7 @@ class Interval(NamedTuple):
     used: Amounts
 
 
-def forecast(root: Step, samples: dict[SourcePath, Sample], legs: list[Leg]) -> tuple[list[Interval], Amounts]:
+def forecast(root: Op, samples: dict[SourcePath, Sample], legs: list[Leg]) -> tuple[list[Interval], Amounts]:
     """What is served, and all the rows that are gone over: the skipped and the excluded ones too."""
     model = _Model(root, samples)
     intervals: list[Interval] = []
@@ -65,7 +65,7 @@ def total(intervals: list[Interval]) -> Amounts:
 
 
 class _Model:
-    def __init__(self, root: Step, samples: dict[SourcePath, Sample]) -> None:
+    def __init__(self, root: Op, samples: dict[SourcePath, Sample]) -> None:
         self._chains, self._samples = dict(root.walk()), samples
         self.left: Amounts = {}  # for a source, the rows that remain; for a mix, the repeats that remain
         self._refill((), inclusive=True)

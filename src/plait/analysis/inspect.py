@@ -17,6 +17,7 @@ from plait.core import Context
 from plait.dataset import Dataset
 from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning
 from plait.io.store import is_hidden, open_store
+from plait.ops.read import Read
 from plait.prepare.folder import WORK
 from plait.prepare.index import NAME
 from plait.rows import ObjectColumn, Rows
@@ -29,7 +30,6 @@ from plait.sources.opening import may_hold_tokens, open_files
 from plait.sources.tokens import TokenSource
 from plait.sources.tokens_listing import list_token_files
 from plait.sources.tokens_opening import open_tokens
-from plait.steps.read import Read
 
 
 def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_options: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Leg(NamedTuple):
 def legs_of(recipe: Recipe, steps: int) -> list[Leg]:
     with recipe.loader(**WHOLE) as loader:
         history = loader._position.epoch.history
-    present = dict(recipe.dataset._step.walk())
+    present = dict(recipe.dataset._op.walk())
     weights = {chain.path: chain.phases() for chain in history.chains if chain.weights and chain.path in present}
     excluded = {
         chain.path: [(tick, len(RowSet.parse(rows))) for tick, rows in chain.excluded] for chain in history.chains

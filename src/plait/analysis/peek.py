@@ -13,10 +13,10 @@ from plait.analysis.probes import lineages
 from plait.analysis.values import shown_row
 from plait.core import name_of
 from plait.io.progress import progress
+from plait.ops.decode import DecodeAudio
+from plait.ops.read import Read
 from plait.recipe.parse import Recipe
 from plait.sources.shards import SamplePlace, ShardSource
-from plait.steps.decode import DecodeAudio
-from plait.steps.read import Read
 from plait.tokenizers.tokenizer import load_tokenizer
 
 
@@ -57,8 +57,8 @@ def decoded_rows(recipe: Recipe, step: int, tokenizer: str | None = None) -> lis
 def _sample_rates(recipe: Recipe) -> dict[str, int | None]:
     """By column of decoded audio. The recipe knows the steps before a cache, and the pipeline those that users add."""
     calls = [call.arguments for node in recipe.nodes() for call in node.steps if call.built_in == "decode_audio"]
-    steps = [step for _, chain in recipe.dataset._step.walk() for step in chain if isinstance(step, DecodeAudio)]
-    found = {(call["column"], call.get("sample_rate")) for call in calls} | {(s.name, s.sample_rate) for s in steps}
+    ops = [op for _, chain in recipe.dataset._op.walk() for op in chain if isinstance(op, DecodeAudio)]
+    found = {(call["column"], call.get("sample_rate")) for call in calls} | {(s.name, s.sample_rate) for s in ops}
     names = Counter(name for name, _ in found)
     return {name: rate if names[name] == 1 else None for name, rate in found}
 
@@ -68,7 +68,7 @@ def sample_keys(recipe: Recipe, pieces: list[dict[str, Any]]) -> dict[tuple[str,
     keys, wanted = dict[tuple[str, int], str](), defaultdict(set)
     for piece in pieces:
         wanted[piece["file"]].add(piece["row"])
-    for first, *_ in lineages(recipe.dataset._step).values():
+    for first, *_ in lineages(recipe.dataset._op).values():
         if isinstance(first, Read) and isinstance(source := first.source, ShardSource):
             rows = [each.in_source[row] for each in source.file_rows() for row in sorted(wanted[each.file])]
             keys |= {(place.file, place.row): cast(SamplePlace, place).key for place in source.places(rows)}
@@ -81,10 +81,10 @@ def _holds_tokens(name: str, value: Any) -> bool:
 
 
 def _decoder(recipe: Recipe, source: str) -> Callable[[list[int]], str] | None:
-    steps = [step for path, each in lineages(recipe.dataset._step).items() if name_of(path) == source for step in each]
-    for step in reversed(steps):
-        if hasattr(step, "tokenizer"):
-            decode: Callable[[list[int]], str] = step.tokenizer.decode
+    ops = [op for path, each in lineages(recipe.dataset._op).items() if name_of(path) == source for op in each]
+    for op in reversed(ops):
+        if hasattr(op, "tokenizer"):
+            decode: Callable[[list[int]], str] = op.tokenizer.decode
             return decode
     # A cache hides the steps before it from the pipeline, but the recipe still names their tokenizer.
     calls = [call for each in recipe.sources if source in (each.name, "data") for call in each.steps]

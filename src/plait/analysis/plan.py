@@ -17,21 +17,21 @@ from plait.analysis.lengths import row_length, tokens_in_a_pass
 from plait.analysis.probes import lineages
 from plait.analysis.sampling import SAMPLE_ROWS, Sample, sample_of
 from plait.analysis.wording import counted
-from plait.core import SourcePath, Step, name_of
+from plait.core import Op, SourcePath, name_of
 from plait.core.iterate import size_of
 from plait.errors import ConfigError, EarlyRepeatWarning
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
+from plait.ops.decode import Decode
+from plait.ops.group_by_length import GroupByLength
+from plait.ops.pack import Pack
+from plait.ops.read import Read
+from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.recipe.parse import Recipe
 from plait.runtime.runtime import Runtime
 from plait.sources.folders import FolderSource
 from plait.sources.shards import ShardSource
 from plait.sources.tokens import TokenSource
-from plait.steps.decode import Decode
-from plait.steps.group_by_length import GroupByLength
-from plait.steps.pack import Pack
-from plait.steps.read import Read
-from plait.steps.shuffle_buffer import BufferedShuffle
 
 MANY_PASSES, MOST_STEPS = 4, 10**12
 _FORMATS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "tokens": ",", "token_share": ".1%"}
@@ -64,7 +64,7 @@ def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | No
 
 def steps_for(recipe: Recipe, tokens: float) -> int:
     """The most steps that hold no more than so many tokens, padding included."""
-    root = recipe.dataset._step
+    root = recipe.dataset._op
     if not (length := _common_length(root)):
         raise ConfigError(
             "The tokens in a step are not known, since the rows may differ in length. Pass --steps, or pack every "
@@ -90,13 +90,13 @@ def steps_for(recipe: Recipe, tokens: float) -> int:
     return steps
 
 
-def _common_length(root: Step) -> int | None:
+def _common_length(root: Op) -> int | None:
     lengths = set(map(row_length, lineages(root).values()))
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
-    root = recipe.dataset._step
+    root = recipe.dataset._op
     with recipe.resumed(**{**WHOLE, "world_size": world_size, "steps": steps}) as loader:
         lanes = loader.state_dict()["setup"]["lanes"]
     chains, samples, legs = lineages(root), {}, legs_of(recipe, steps)
@@ -125,7 +125,7 @@ def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
     tokens = sum(source["tokens"] or 0 for source in sources.values())
     batch_rows = sum(leg.size * leg.batches for leg in legs)
     cost = max(max(sum(passed.values()), batch_rows) / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, steps / _CHEAP_STEPS)
-    decoded = sum(passed[path] for path, each in chains.items() if any(isinstance(step, Decode) for step in each))
+    decoded = sum(passed[path] for path, each in chains.items() if any(isinstance(op, Decode) for op in each))
     stored = sum(passed[path] * sample.row_bytes for path, sample in samples.items())
     cost = max(cost, decoded / _CHEAP_DECODED, stored / _CHEAP_BYTES)
     # Where the lengths are known, reading adds only the count of documents, which is worth no more than a sample.
@@ -177,7 +177,7 @@ def _growth(intervals: list[Interval], legs: list[Leg]) -> dict[SourcePath, floa
     }
 
 
-def _estimate(first: Step, sample: Sample, used: float, passed: float, growth: float, lead: float) -> dict[str, Any]:
+def _estimate(first: Op, sample: Sample, used: float, passed: float, growth: float, lead: float) -> dict[str, Any]:
     counts: dict[str, Any] = {
         unit: round(used * sample.per_row(0, unit) / (growth if unit == "rows" else 1))
         for unit in ("rows", "documents", "tokens")
@@ -191,7 +191,7 @@ def _estimate(first: Step, sample: Sample, used: float, passed: float, growth: f
 
 
 def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
-    root = recipe.dataset._step
+    root = recipe.dataset._op
     with recipe.loader(**WHOLE) as loader, progress("Counting", steps) as advance:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", EarlyRepeatWarning)  # the plan has its own
@@ -212,8 +212,8 @@ def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> No
             source[_FASTEST] = max(source[_FASTEST], source["passes"])
 
 
-def _reads_groups(step: Step) -> bool:
-    return isinstance(step, BufferedShuffle | GroupByLength) or (isinstance(step, Pack) and step.method != "concat")
+def _reads_groups(op: Op) -> bool:
+    return isinstance(op, BufferedShuffle | GroupByLength) or (isinstance(op, Pack) and op.method != "concat")
 
 
 def _add_shares(sources: dict[str, dict[str, Any]]) -> None:
@@ -224,7 +224,7 @@ def _add_shares(sources: dict[str, dict[str, Any]]) -> None:
             source["estimated"] += [key] * (unit in source["estimated"])
 
 
-def _needs(first: Step, lanes: int, held: int, world_size: int, overhead: float) -> tuple[float, float]:
+def _needs(first: Op, lanes: int, held: int, world_size: int, overhead: float) -> tuple[float, float]:
     """The rows that a rank with `held` lanes keeps decoded, and how many times its fair share it reads."""
     if not isinstance(first, Read):
         return 0, world_size

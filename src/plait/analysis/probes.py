@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from plait.analysis.sieve import Failures, sieved
-from plait.core import Columns, Context, RowWise, SourcePath, Step, Transform
+from plait.core import Columns, Context, Op, RowWise, SourcePath, Transform
+from plait.ops.group_by_length import GroupByLength
+from plait.ops.index import Index
+from plait.ops.mix import Mix
+from plait.ops.mix.mixing import MixOptions
+from plait.ops.pack import Pack
+from plait.ops.read import Read
+from plait.ops.repeat import Repeat
+from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.order.hashing import Ints
 from plait.rows import Rows
 from plait.sources.base import Place, Source
 from plait.sources.memory import TableSource
-from plait.steps.group_by_length import GroupByLength
-from plait.steps.index import Index
-from plait.steps.mix import Mix
-from plait.steps.mix.mixing import MixOptions
-from plait.steps.pack import Pack
-from plait.steps.read import Read
-from plait.steps.repeat import Repeat
-from plait.steps.shuffle_buffer import BufferedShuffle
 
-Watch = Callable[[Step, Step], Step]  # takes the pipeline so far and the next step, and may add a Tap between them
+Watch = Callable[[Op, Op], Op]  # takes the pipeline so far and the next step, and may add a Tap between them
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +41,13 @@ class Tap(RowWise):
         return lambda rows: self.see(context, rows) or rows
 
 
-def lineages(step: Step) -> dict[SourcePath, list[Step]]:
+def lineages(op: Op) -> dict[SourcePath, list[Op]]:
     """For each source, all the steps that its rows go through. The first reads them, and the mixes are included."""
-    chain = step.chain()
+    chain = op.chain()
     if not isinstance(chain[0], Mix):
         return {(): chain}
     sources = chain[0].sources.items()
-    return {(name, *path): steps + chain for name, source in sources for path, steps in lineages(source).items()}
+    return {(name, *path): ops + chain for name, source in sources for path, ops in lineages(source).items()}
 
 
 class Excerpt(TableSource):
@@ -70,27 +70,27 @@ class Excerpt(TableSource):
 def isolated(
     rows: Source,
     path: SourcePath,
-    steps: Sequence[Step],
+    ops: Sequence[Op],
     failures: Failures,
     *,
     decoders: bool = False,
-    watch: Watch = lambda step, _: step,
-) -> Step:
+    watch: Watch = lambda op, _: op,
+) -> Op:
     """A pipeline that sends `rows` through `steps` once and in order. Each mix has this one source only.
 
     Rows that a step would replace go to `failures` instead. With `decoders`, so do all that cannot be decoded.
     """
-    step: Step = Tap(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
+    op: Op = Tap(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
     names = list(path)
-    for each in steps:
-        step = watch(step, each)
+    for each in ops:
+        op = watch(op, each)
         if isinstance(each, Mix):
             name = names.pop()
-            step = Mix({name: step}, [(0, {name: 1.0})], MixOptions(), each.label)
+            op = Mix({name: op}, [(0, {name: 1.0})], MixOptions(), each.label)
         elif isinstance(each, Index):  # it still checks the rows, but a pack cannot find an excerpt's lengths in it
-            step = Tap(replace(each, upstream=step), lambda *_: None)
+            op = Tap(replace(each, upstream=op), lambda *_: None)
         elif isinstance(each, Pack):  # at its first length
-            step = replace(each, upstream=step, lengths=None)
+            op = replace(each, upstream=op, lengths=None)
         elif isinstance(each, Transform) and not isinstance(each, Repeat | BufferedShuffle | GroupByLength):
-            step = sieved(each, step, failures, decoders)
-    return step
+            op = sieved(each, op, failures, decoders)
+    return op

@@ -10,17 +10,17 @@ import pyarrow as pa
 from plait.analysis.lengths import tokens_in_a_pass
 from plait.analysis.probes import Excerpt, Tap, isolated
 from plait.analysis.sieve import Failures
-from plait.core import Context, SourcePath, Step
+from plait.core import Context, Op, SourcePath
 from plait.core.iterate import read_whole
+from plait.ops.mix import Mix
+from plait.ops.pack import Pack
+from plait.ops.read import Read
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints, key_of, permutation
 from plait.rows import Rows
 from plait.rows.buffers import to_numpy
 from plait.sources.base import Source
 from plait.sources.memory import TableSource
-from plait.steps.mix import Mix
-from plait.steps.pack import Pack
-from plait.steps.read import Read
 
 _SPOTS, _ROWS_A_SPOT = 32, 256
 SAMPLE_ROWS = _SPOTS * _ROWS_A_SPOT
@@ -63,14 +63,14 @@ class Sample:
         return float(getattr(self.flows[depth], unit) or 0) / max(1, self.rows)
 
 
-def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
-    first, *steps = lineage
+def sample_of(path: SourcePath, lineage: list[Op]) -> Sample:
+    first, *ops = lineage
     drawn, table = _drawn(first)
     flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
     unpacked, failures = Flow(), Failures()
     length: int | None = None
 
-    def watch(so_far: Step, following: Step | None) -> Step:
+    def watch(so_far: Op, following: Op | None) -> Op:
         nonlocal length
         if isinstance(following, Pack) or (following is None and length is None):
             so_far = Tap(so_far, unpacked.see)
@@ -81,8 +81,8 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
         return so_far
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
-    steps = [replace(each, packer=replace(each.packer, pad_id=0)) if isinstance(each, Pack) else each for each in steps]
-    for _ in read_whole(watch(isolated(drawn, path, steps, failures, watch=watch), None)):
+    ops = [replace(each, packer=replace(each.packer, pad_id=0)) if isinstance(each, Pack) else each for each in ops]
+    for _ in read_whole(watch(isolated(drawn, path, ops, failures, watch=watch), None)):
         pass
     for flow, full in flows:
         if full and flow.lengths:
@@ -97,7 +97,7 @@ def sample_of(path: SourcePath, lineage: list[Step]) -> Sample:
     return Sample(rows, table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
 
 
-def _drawn(first: Step) -> tuple[Source, pa.Table]:
+def _drawn(first: Op) -> tuple[Source, pa.Table]:
     """Draws all of a small source. From a large one, draws rows at evenly spaced spots, within the byte limits."""
     if not isinstance(first, Read):
         table = Rows.concat(list(read_whole(first, SAMPLE_ROWS))).arrow()

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from plait.core import Step
+from plait.core import Op
 from plait.dataset import Dataset
 from plait.errors import DataError, PlaitError
+from plait.ops.read import Read
 from plait.recipe.parse import SourceRecipe
 from plait.sources import listing
 from plait.sources.base import Place, Source
@@ -17,7 +18,6 @@ from plait.sources.folders_opening import kind_of
 from plait.sources.opening import open_files
 from plait.sources.shards import SamplePlace
 from plait.sources.tokens_opening import faults_by_file
-from plait.steps.read import Read
 
 
 class Fault(NamedTuple):
@@ -43,7 +43,7 @@ def scan(asked: SourceRecipe) -> Scanned:
     lenient = _lenient(asked)
     tolerated = "skipped" * (asked is lenient)
     try:
-        first = lenient.dataset([])._step.chain()[0]
+        first = lenient.dataset([])._op.chain()[0]
     except DataError as error:
         faults, source = _in_parts(lenient, tolerated)
         if all(fault.tolerated for fault in faults):
@@ -71,7 +71,7 @@ class _Unsound(Read):
 
 
 def _unsound(node: SourceRecipe, source: Source) -> SourceRecipe:
-    read: Step = _Unsound(source, 0, int(source.block_rows.sum()))
+    read: Op = _Unsound(source, 0, int(source.block_rows.sum()))
     return replace(node, opener=replace(node.opener, function=lambda **_: Dataset(read)))
 
 

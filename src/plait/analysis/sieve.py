@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Context, Marks, Reader, Step, StepReader, Streaming, Traits, Transform, marks_of
+from plait.core import Context, Marks, Op, OpReader, Reader, Streaming, Traits, Transform, marks_of
 from plait.errors import ConfigError
+from plait.ops.decode import Decode
+from plait.ops.replace import Fallible
 from plait.rows import Rows
-from plait.steps.decode import Decode
-from plait.steps.replace import Fallible
 
 
 @dataclass
@@ -23,14 +23,14 @@ class Failures:
     reached: dict[Fallible, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
-def sieved(step: Transform, upstream: Step, failures: Failures, decoders: bool) -> Step:
+def sieved(op: Transform, upstream: Op, failures: Failures, decoders: bool) -> Op:
     """`step` after another input, in a `Sieve` if it replaces rows or, with `decoders`, if it decodes files."""
-    if isinstance(step, Fallible) and (step.replaces or (decoders and isinstance(step, Decode))):
+    if isinstance(op, Fallible) and (op.replaces or (decoders and isinstance(op, Decode))):
         try:
-            return Sieve(upstream, step, replace(step, replaces=True), failures)
+            return Sieve(upstream, op, replace(op, replaces=True), failures)
         except ConfigError:  # after a pack, say, a row is not one of the source's
             pass
-    return replace(step, upstream=upstream)
+    return replace(op, upstream=upstream)
 
 
 class _Cursor(NamedTuple):
@@ -39,15 +39,15 @@ class _Cursor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sieve(Transform):
-    step: Fallible  # as the pipeline has it
+    op: Fallible  # as the pipeline has it
     lenient: Fallible  # the same with `replaces`, so that its attempts do not raise
     failures: Failures
 
     def derive(self) -> Traits:
-        return replace(replace(self.step, upstream=self.upstream, replaces=False).traits, size=None, indexed=False)
+        return replace(replace(self.op, upstream=self.upstream, replaces=False).traits, size=None, indexed=False)
 
     def describe(self) -> str:
-        return self.step.describe()
+        return self.op.describe()
 
     def bind(self, context: Context) -> Streaming:
         inner = context.timed_by(None)
@@ -55,7 +55,7 @@ class Sieve(Transform):
         return upstream.behind(context, _Cursor, lambda reader, own, *_: _Passed(reader, own, self, context))
 
 
-class _Passed(StepReader):
+class _Passed(OpReader):
     def __init__(self, upstream: Reader, own: _Cursor, sieve: Sieve, context: Context) -> None:
         super().__init__(upstream, own)
         self._sieve, self._runtime, self._attempt = sieve, context.runtime, sieve.lenient.attempt(context)
@@ -68,8 +68,8 @@ class _Passed(StepReader):
         if not len(rows):
             return None
         done, failed = self._attempt(rows)
-        step, failures, numbers = self._sieve.step, self._sieve.failures, rows.origins.row.tolist()
-        failures.reached[step].update(numbers)
-        failures.causes |= {numbers[index]: (step, reason) for index, reason in failed.items()}
+        op, failures, numbers = self._sieve.op, self._sieve.failures, rows.origins.row.tolist()
+        failures.reached[op].update(numbers)
+        failures.causes |= {numbers[index]: (op, reason) for index, reason in failed.items()}
         self._runtime.made_bytes += done.nbytes
         return done, marks_of(marks(np.delete(np.arange(len(rows)), list(failed))))

@@ -17,7 +17,7 @@ from plait.analysis.batches import batches, simulate
 from plait.analysis.probes import Excerpt, isolated, lineages
 from plait.analysis.scan import Fault, Scanned, scan
 from plait.analysis.sieve import Failures
-from plait.core import SourcePath, Step, name_of
+from plait.core import Op, SourcePath, name_of
 from plait.core.iterate import read_whole
 from plait.errors import (
     ConfigError,
@@ -29,14 +29,14 @@ from plait.errors import (
     reason_of,
 )
 from plait.io.progress import progress
+from plait.ops.read import Read
+from plait.ops.replace import MOST_ROWS, MOST_SHARE, Fallible
 from plait.order.hashing import Ints
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.rows import Rows
 from plait.sources.base import Source
 from plait.sources.folders import FolderSource
 from plait.sources.shards import ShardSource
-from plait.steps.read import Read
-from plait.steps.replace import MOST_ROWS, MOST_SHARE, Fallible
 
 _WORLDS = (2, 3, 8)
 _TOGETHER = "these {:,} rows fail together, though not one by one: {}"
@@ -68,7 +68,7 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
         return faults, 0
     readable, failure = recipe if sound else replace(recipe, root=_readable(recipe.root, found)), None
     try:
-        sources = lineages(readable.dataset._step)
+        sources = lineages(readable.dataset._op)
     except ConfigError:
         if all(each.whole for each in found.values()):
             raise
@@ -98,13 +98,13 @@ def _readable(node: SourceRecipe | MixRecipe, found: dict[SourcePath, Scanned]) 
     return found[node.path].readable or node
 
 
-def _buildable(source: SourceRecipe) -> list[tuple[SourcePath, list[Step]]]:
+def _buildable(source: SourceRecipe) -> list[tuple[SourcePath, list[Op]]]:
     """The lineages of a source alone, up to the first step that fails."""
     dataset = source.dataset([])
     with suppress(PlaitError):
         for call in source.steps:
             dataset = call(dataset)
-    return [((*source.path, *path), lineage) for path, lineage in lineages(dataset._step).items()]
+    return [((*source.path, *path), lineage) for path, lineage in lineages(dataset._op).items()]
 
 
 class _Replaced:
@@ -114,35 +114,35 @@ class _Replaced:
         self._reached, self._failed, self._sources = Counter[Fallible](), Counter[Fallible](), dict[Fallible, str]()
 
     def add(self, source: str, failures: Failures) -> None:
-        self._reached.update({step: len(rows) for step, rows in failures.reached.items()})
-        for step in (step for step, _ in failures.causes.values() if step.replaces):
-            self._failed[step] += 1
-            self._sources.setdefault(step, source)
+        self._reached.update({op: len(rows) for op, rows in failures.reached.items()})
+        for op in (op for op, _ in failures.causes.values() if op.replaces):
+            self._failed[op] += 1
+            self._sources.setdefault(op, source)
 
     def past_the_limit(self) -> Iterator[Fault]:
-        for step, failed in self._failed.items():
-            if failed > max(MOST_ROWS, MOST_SHARE * self._reached[step]):
+        for op, failed in self._failed.items():
+            if failed > max(MOST_ROWS, MOST_SHARE * self._reached[op]):
                 yield Fault(
-                    self._sources[step],
-                    f'{step.explain()} fails on {failed:,} of {self._reached[step]:,} rows, and on_error="replace" '
+                    self._sources[op],
+                    f'{op.explain()} fails on {failed:,} of {self._reached[op]:,} rows, and on_error="replace" '
                     f"stops a run once failures pass {MOST_SHARE:.0%} and {MOST_ROWS} rows.",
                 )
 
 
 def _read(
-    path: SourcePath, lineage: list[Step], replaced: _Replaced, advance: Callable[[float], None]
+    path: SourcePath, lineage: list[Op], replaced: _Replaced, advance: Callable[[float], None]
 ) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's steps."""
-    first, *steps = lineage
+    first, *ops = lineage
     if not isinstance(first, Read):
         message = f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked."
         warnings.warn(message, stacklevel=1)
         return
     source, starts = first.source, first.extent.starts.tolist()
-    audits = [step.test for step in steps if isinstance(step, Audit)]
+    audits = [op.test for op in ops if isinstance(op, Audit)]
 
-    def pipeline(failures: Failures, rows: pa.Table, numbers: Ints) -> Step:
-        return isolated(Excerpt(rows, source, numbers), path, steps, failures, decoders=True)
+    def pipeline(failures: Failures, rows: pa.Table, numbers: Ints) -> Op:
+        return isolated(Excerpt(rows, source, numbers), path, ops, failures, decoders=True)
 
     for block in first.extent.blocks:
         numbers = np.arange(max(first.start, starts[block]), min(first.stop, starts[block + 1]))
@@ -166,8 +166,8 @@ def _read(
             for row, cause in audit.differences()
         }
         faults |= {row: Fault(name_of(path), cause) for row, cause in failed.items()}
-        for row, (step, cause) in sieved.causes.items():
-            faults[row] = Fault(name_of(path), cause, tolerated="replaced" * step.replaces)
+        for row, (op, cause) in sieved.causes.items():
+            faults[row] = Fault(name_of(path), cause, tolerated="replaced" * op.replaces)
         order = np.intersect1d(list(faults), numbers).astype(np.int64).tolist()
         for row, place in zip(order, source.places(order), strict=True):
             yield faults[row]._replace(place=place)
@@ -194,7 +194,7 @@ def _stored(source: Source, block: int, start: int, numbers: Ints) -> tuple[pa.T
     return pa.concat_tables(tables), causes
 
 
-def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints], Step]) -> dict[int, str]:
+def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints], Op]) -> dict[int, str]:
     """The numbers of the rows that a step fails on, with the reasons."""
 
     def attempt(start: int, count: int) -> None:

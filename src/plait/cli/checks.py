@@ -55,7 +55,7 @@ def demo(as_json: Json = False) -> None:
         say(f"{same} of {STEPS} global batches are identical.", "bold green" if same == STEPS else "bold red")
         say(f"Speed: {summary['tokens_per_second'] / 1e6:,.1f} million tokens a second, over {TIMED_STEPS:,} steps.")
         say(
-            f"Step {TIMED_STEPS - 1:,} began with tokens {piece['start']}:{piece['stop']} of "
+            f"Op {TIMED_STEPS - 1:,} began with tokens {piece['start']}:{piece['stop']} of "
             f"{Path(piece['file']).name}, row {piece['row']}."
         )
     if same != STEPS:

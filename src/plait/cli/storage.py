@@ -107,7 +107,7 @@ def index(
     Catalogs go into this machine's cache, and are saved at --out, or where a recipe's source names its `catalog`.
     An `index` step is built at its `path`, or else in this machine's cache.
     """
-    from plait.prepare.scans import indexed, scanned_tokens
+    from plait.prepare.scans import save_catalog, scanned_tokens
     from plait.recipe.index import built_indexes
 
     modules = import_code(imports)
@@ -121,7 +121,7 @@ def index(
     sources: dict[str, dict[str, Any]] = {}
     with _engine(engine, workers, modules) as opened:
         for name, (opener, arguments) in wanted.items():
-            source = indexed(arguments, opened) if opener == "read" else scanned_tokens(arguments, opened)
+            source = save_catalog(arguments, opened) if opener == "read" else scanned_tokens(arguments, opened)
             sources[name] = {
                 "files": source.file_count,
                 "rows": int(source.block_rows.sum()),
@@ -136,12 +136,12 @@ def index(
         indexes = [
             {
                 "source": name,
-                "rows": step.index.rows + step.index.filtered_rows,
-                "kept_rows": step.index.rows,
-                "tokens": _total(step.index.block_tokens),
-                "path": step.index.name,
+                "rows": op.index.rows + op.index.filtered_rows,
+                "kept_rows": op.index.rows,
+                "tokens": _total(op.index.block_tokens),
+                "path": op.index.name,
             }
-            for name, step in built
+            for name, op in built
         ]
     if as_json:
         return emit({"sources": sources, "indexes": indexes})

@@ -2,6 +2,7 @@
 
 from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
 from plait.core.grouped import GroupCursor, GroupReader, Groups, Sifted
+from plait.core.op import Columns, Op, RowWise, Shuffling, StarvationGuard, Traits, Transform
 from plait.core.protocols import (
     COUNTERS,
     Bound,
@@ -10,13 +11,12 @@ from plait.core.protocols import (
     Gaps,
     Indexed,
     Marks,
+    OpReader,
     Reader,
     Slots,
-    StepReader,
     Streaming,
     losses_between,
     marks_of,
     marks_with,
 )
 from plait.core.schedule import Entries
-from plait.core.step import Columns, RowWise, Shuffling, StarvationGuard, Step, Traits, Transform

@@ -92,8 +92,10 @@ class Context:
     lengths: Sequence[tuple[int, int]] = ()  # (first step, length) of packed rows in this epoch so far, if they change
     # A step that holds a group of rows must find the same group on resume. So the sources below it go on reading the
     # rows that were excluded during the epoch, and note them here, and that step leaves them out.
-    withheld: dict[SourcePath, RowSet] | None = None
-    leaving: Mapping[SourcePath, RowSet] = field(default_factory=dict)  # about to be excluded: let go of any in hand
+    drop_after_grouping: dict[SourcePath, RowSet] | None = None
+    newly_excluded: Mapping[SourcePath, RowSet] = field(
+        default_factory=dict
+    )  # about to be excluded: let go of any in hand
 
     @property
     def first_step(self) -> int:

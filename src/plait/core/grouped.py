@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core.protocols import Cursors, Marks, Reader, StepReader, marks_with
-from plait.core.step import StarvationGuard
+from plait.core.op import StarvationGuard
+from plait.core.protocols import Cursors, Marks, OpReader, Reader, marks_with
 from plait.order.grouping import offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -40,7 +40,7 @@ class Groups(NamedTuple):
     row_counts: Mapping[str, Ints] = {}  # by counter: what each row adds
 
 
-class GroupReader(StepReader):
+class GroupReader(OpReader):
     @abstractmethod
     def next_groups(self, first: int, wanted: int) -> Groups | None:
         """Whole groups from number `first` on, with about `wanted` rows; None at the end.

@@ -130,7 +130,7 @@ class Reader(ABC):
         return self._rows.slice(used, used + count), (lambda rows: marks(rows + used)) if used else marks
 
 
-class StepReader(Reader):
+class OpReader(Reader):
     """A reader that reads one other. Its cursor is `own`, a NamedTuple of integers, followed by the other's."""
 
     def __init__(self, upstream: Reader, own: Any) -> None:

@@ -41,10 +41,10 @@ class Schedule:
         self._entries = Entries(unit if len(values) > 1 else "steps", values)
 
     def __repr__(self) -> str:
-        return written(self._entries)
+        return format_schedule(self._entries)
 
 
-def written(entries: Entries) -> str:
+def format_schedule(entries: Entries) -> str:
     return f"Schedule({dict(entries.values)}{f', unit={entries.unit!r}' * (entries.unit != 'steps')})"
 
 

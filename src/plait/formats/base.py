@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats import options as advised
 from plait.formats.inference import InferredType
+from plait.formats.options import OTHER_ENCODING, OTHER_SEPARATOR, PLAIN_QUOTES, option_hint
 from plait.io.file import MIB, File
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
@@ -75,17 +75,17 @@ class BadRecord(msgspec.Struct, array_like=True):
 
 # By how a cause begins. Catalogs store causes alone.
 _ADVICE = {
-    r"byte .* is not valid UTF-8": advised.OTHER_ENCODING,
-    r"(a|the line ends inside a|the table has .*, with a) quoted cell": advised.PLAIN_QUOTES,
+    r"byte .* is not valid UTF-8": OTHER_ENCODING,
+    r"(a|the line ends inside a|the table has .*, with a) quoted cell": PLAIN_QUOTES,
     r"the cell ": 'If the column has other such cells, give it the type "string".',
 }
 _ADVICE_AT_START = {
-    r"the table has ": f'{advised.OTHER_SEPARATOR} If you give "names", give one for each column.',
+    r"the table has ": f'{OTHER_SEPARATOR} If you give "names", give one for each column.',
     r"not valid JSON at character 1 ": "If an array follows, remove this line, since skipping would lose its rows.",
     r"the row repeats the names": 'If the file has a header, leave "names" out.',
     r"a row must be a JSON object": 'If all rows are like it, save each as an object, such as {"text": ...}.',
     r"the line ends inside an object": (
-        f"If the file is one object, name the key that holds the rows, as in {advised.written(field='data')}."
+        f"If the file is one object, name the key that holds the rows, as in {option_hint(field='data')}."
     ),
 }
 

@@ -11,10 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats import options as given
 from plait.formats.base import FileLayout, ScanOptions
 from plait.formats.dialect import Given, sniff
 from plait.formats.inference import CELL_TYPES, InferredType, integers
+from plait.formats.options import (
+    PLAIN_QUOTES,
+    names_option,
+    option_hint,
+    quoting_option,
+    separator_option,
+    types_option,
+)
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
 from plait.io.file import File
 from plait.order.hashing import Ints
@@ -41,8 +48,8 @@ class Csv(TextFormat):
 
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
         chosen = options.format_options
-        quoting, types = given.quoting(chosen), given.types(chosen)
-        said = Given(options.format is not None, given.separator(chosen), given.names(chosen), quoting is not False)
+        quoting, types = quoting_option(chosen), types_option(chosen)
+        said = Given(options.format is not None, separator_option(chosen), names_option(chosen), quoting is not False)
         try:
             dialect = sniff(file.head(), self.separator, said)
         except ValueError as error:
@@ -76,7 +83,7 @@ class Csv(TextFormat):
             if details["separator"] == "\t" and details["quotes_in_doubt"]:
                 raise _Unquoted
             if b"\n" in rest.rstrip():  # skipping it would lose an unknown number of rows
-                raise ValueError(f"a quote opens here and never closes. {given.PLAIN_QUOTES} If not, fix it.")
+                raise ValueError(f"a quote opens here and never closes. {PLAIN_QUOTES} If not, fix it.")
 
     def record_lines(self, records: Records) -> tuple[Ints, int]:
         breaks = positions(records.data, LF)
@@ -179,7 +186,7 @@ def _warning_of_joined_lines(records: Records, lines: Ints, details: Details) ->
         if all(part.count(details["separator"].encode()) == len(details["names"]) - 1 for part in parts):
             return (
                 f"has quotes that join {len(parts):,} lines into one row at line {lines[index]}, though each is as "
-                f"wide as a row. {given.PLAIN_QUOTES} If not, pass {given.written(quoting=True)}."
+                f"wide as a row. {PLAIN_QUOTES} If not, pass {option_hint(quoting=True)}."
             )
     return ""
 

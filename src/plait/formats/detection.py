@@ -8,11 +8,11 @@ from contextlib import suppress
 import pyarrow as pa
 
 from plait.errors import DataError
-from plait.formats import options as given
 from plait.formats import unpack
 from plait.formats.base import FileFormat, ScanOptions
 from plait.formats.dialect import looks_like_table
 from plait.formats.jsonl import SPACE, load
+from plait.formats.options import encoding_option, option_hint
 from plait.formats.records import BOM
 from plait.formats.registry import BUILT_IN, Formats
 from plait.io.file import HEAD_BYTES, File
@@ -47,7 +47,7 @@ def detect(file: File, named: FileFormat | None, options: ScanOptions, registere
         return binary, data
 
     is_plugin = any(each and each.may_be_text for each in (named, signed))  # its options are its own
-    text = unpack.as_plain_text(data, None if is_plugin else given.encoding(options.format_options))
+    text = unpack.as_plain_text(data, None if is_plugin else encoding_option(options.format_options))
     if not forced and text is not data:
         signed = _by_signature(text.head(), named, registered)
     if signed:
@@ -87,8 +87,8 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
         raise DataError(
             f"{file.name} is not in a format that plait knows ({', '.join({**BUILT_IN, **registered})}). Convert it, "
             "leave it out with a glob, or use register_format(). If it is UTF-16 text without a byte-order mark, "
-            f"pass {given.written(encoding='utf-16-le')}. If it is big-endian, "
-            f"pass {given.written(encoding='utf-16-be')}."
+            f"pass {option_hint(encoding='utf-16-le')}. If it is big-endian, "
+            f"pass {option_hint(encoding='utf-16-be')}."
         )
     text = head.removeprefix(BOM).lstrip(SPACE)
     json_named = named is not None and named.name in ("json", "jsonl")

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from plait.formats.options import OTHER_ENCODING, written
+from plait.formats.options import OTHER_ENCODING, option_hint
 from plait.formats.records import BOM
 from plait.io.file import HEAD_BYTES
 
@@ -181,7 +181,7 @@ def _choose(readings: list[_Reading], given: Given) -> _Reading:
     best = [each for each in best if each.header.has_names] or best
     if len(best) > 1 and not given.format:
         both = " and ".join(repr(each.separator) for each in best)
-        ways = " or ".join(written(separator=each.separator) for each in best)
+        ways = " or ".join(option_hint(separator=each.separator) for each in best)
         raise ValueError(f"{both} both fit as its separator. Pass {ways}.")
     return best[0]
 
@@ -220,7 +220,7 @@ def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
         return (
             f"line {line} is not as wide as the rows below, so it could be a title or the header. "
             "Remove a title, complete the header, or quote cells that hold the separator."
-            + f" If the file has one column, pass {written(separator=_other(reading.separator))}."
+            + f" If the file has one column, pass {option_hint(separator=_other(reading.separator))}."
             * (len(cells) == 1)
         )
     rows = [row for row in reading.rows if len(row.cells) == len(cells)]
@@ -245,13 +245,14 @@ def _has_no_header(reading: _Reading, loosely: bool = False) -> bool:
 
 def _naming(reading: _Reading) -> str:
     names = [f"column_{number + 1}" for number in range(len(reading.header.cells))]
-    return f"If the file has no header, name its columns, as in {written(names=names)}."
+    return f"If the file has no header, name its columns, as in {option_hint(names=names)}."
 
 
 def _title_or_header(reading: _Reading, usual: str) -> str:
     return (
-        f"could be a title or the header of one column. If it is a title, pass {written(separator=reading.separator)}. "
-        f"If it is the header, pass {written(separator=_other(reading.separator, usual))}."
+        f"could be a title or the header of one column. "
+        f"If it is a title, pass {option_hint(separator=reading.separator)}. "
+        f"If it is the header, pass {option_hint(separator=_other(reading.separator, usual))}."
     )
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, suggest
-from plait.formats import options as given
 from plait.formats.base import FileLayout, ScanOptions
 from plait.formats.inference import InferredType
 from plait.formats.json_decoder import from_python, raw_fields, read_with_arrow, with_texts
 from plait.formats.json_structure import COMMA, arrays_in, structure
 from plait.formats.jsonl import SPACE, JsonFormat, JsonLines, field_advice
+from plait.formats.options import field_option
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, positions
 from plait.io.file import KIB, File
 from plait.order.hashing import Ints
@@ -35,7 +35,7 @@ class JsonArray(JsonFormat):
     option_names = ("field", *JsonFormat.option_names)
 
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
-        key = given.field(options.format_options)
+        key = field_option(options.format_options)
         details = self.begin(file) if key is None else _field(file, key)
         start = file.head()[details["offset"] :] if key is None else file.read(details["offset"], 4 * KIB)
         if re.match(rb'(\s*null\s*,)*\s*"', start):

@@ -19,9 +19,9 @@ from plait.io.file import MIB
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
 from plait.rows.encoded import EncodedColumn
 from plait.rows.json_values import JSON, holds, text_array
+from plait.rows.originals import TEXT_OF, ColumnWithOriginals
 from plait.rows.spans import Copier
 from plait.rows.table import concat
-from plait.rows.written import TEXT_OF, WrittenColumn
 from plait.runtime.executor import parallel_map
 
 _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[dict[str, msgspec.Raw]])
@@ -50,7 +50,7 @@ class JsonDecoder:
         tables = list(parallel_map(parse, list(pairwise(lines.cuts(MIB))), self.threads))
         columns = [concat([column_of(table.column(i).chunk(0)) for table in tables]) for i in range(len(schema))]
         return [
-            WrittenColumn.of(column, EncodedColumn(records, self, name, JSON))
+            ColumnWithOriginals.of(column, EncodedColumn(records, self, name, JSON))
             if holds(column.dtype, pa.StructType)
             else column
             for name, column in zip(schema.names, columns, strict=True)

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.formats import options as given
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
 from plait.formats.json_decoder import JsonDecoder, parse_lines, read_with_arrow, trimmed
+from plait.formats.options import AS_RECORDS, json_columns, option_hint
 from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
 from plait.formats.unpack import suffix_of
 from plait.io.file import File
@@ -39,7 +39,7 @@ class JsonFormat(TextFormat):
     option_names: tuple[str, ...] = ("json", "encoding")
 
     def scan_from(self, file: File, details: Details, options: ScanOptions) -> FileLayout:
-        names, layout = given.json_columns(options.format_options), super().scan_from(file, details, options)
+        names, layout = json_columns(options.format_options), super().scan_from(file, details, options)
         assert layout.inferred
         for name in layout.inferred.children.keys() & names:
             layout.inferred.children[name] = InferredType("json")
@@ -48,8 +48,8 @@ class JsonFormat(TextFormat):
 
 def field_advice(keys: Iterable[str]) -> str:
     """How to read a file that is one object, whose rows may be in the arrays under these keys."""
-    ways = [f"If the rows are in {key!r}, pass {given.written(field=key)}." for key in islice(keys, 5)]
-    return " ".join([*ways, given.AS_RECORDS])
+    ways = [f"If the rows are in {key!r}, pass {option_hint(field=key)}." for key in islice(keys, 5)]
+    return " ".join([*ways, AS_RECORDS])
 
 
 def _warning_of_one_row(row: InferredType) -> str:

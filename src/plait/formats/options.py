@@ -13,7 +13,7 @@ from plait.formats.inference import CELL_TYPES
 _PYTHON_TYPES = {"int": "int64", "float": "float64", "str": "string"}
 
 
-def written(**options: Any) -> str:
+def option_hint(**options: Any) -> str:
     """The argument that gives these options, for a message. It is both Python and YAML."""
     entries = (
         f'"{name}": {value if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)}'
@@ -22,9 +22,9 @@ def written(**options: Any) -> str:
     return f"format_options={{{', '.join(entries)}}}"
 
 
-OTHER_ENCODING = f"If the file has another encoding, name it, as in {written(encoding='cp1252')}."
-PLAIN_QUOTES = f"If quotes are plain characters in this file, pass {written(quoting=False)}."
-OTHER_SEPARATOR = f"If the file has another separator, name it, as in {written(separator=';')}."
+OTHER_ENCODING = f"If the file has another encoding, name it, as in {option_hint(encoding='cp1252')}."
+PLAIN_QUOTES = f"If quotes are plain characters in this file, pass {option_hint(quoting=False)}."
+OTHER_SEPARATOR = f"If the file has another separator, name it, as in {option_hint(separator=';')}."
 AS_RECORDS = 'If pandas wrote it, save it again with to_json(orient="records", lines=True).'
 
 
@@ -32,7 +32,7 @@ def _wrong(name: str, wanted: str, value: Any) -> ConfigError:
     return ConfigError(f'format_options["{name}"] must be {wanted}, not {value!r}.')
 
 
-def encoding(options: Mapping[str, Any]) -> str | None:
+def encoding_option(options: Mapping[str, Any]) -> str | None:
     if "encoding" not in options:
         return None
     with suppress(LookupError, TypeError, ValueError):
@@ -41,7 +41,7 @@ def encoding(options: Mapping[str, Any]) -> str | None:
     raise _wrong("encoding", 'one of Python\'s text encodings, such as "cp1252"', options["encoding"])
 
 
-def field(options: Mapping[str, Any]) -> str | None:
+def field_option(options: Mapping[str, Any]) -> str | None:
     if not isinstance(options.get("field", ""), str):
         raise _wrong("field", "the key that holds the records", options["field"])
     return options.get("field")
@@ -52,7 +52,7 @@ def json_columns(options: Mapping[str, Any]) -> list[str]:
     return [] if columns == [] else list(column_names('format_options["json"]', columns))
 
 
-def names(options: Mapping[str, Any]) -> list[str] | None:
+def names_option(options: Mapping[str, Any]) -> list[str] | None:
     if "names" not in options:
         return None
     if isinstance(options["names"], dict) or "" in (given := column_names('format_options["names"]', options["names"])):
@@ -60,18 +60,18 @@ def names(options: Mapping[str, Any]) -> list[str] | None:
     return list(given)
 
 
-def separator(options: Mapping[str, Any]) -> str | None:
+def separator_option(options: Mapping[str, Any]) -> str | None:
     value = options.get("separator", ",")
     if not (isinstance(value, str) and len(value) == 1 and value.isascii() and value not in '"\0\r\n'):
         raise _wrong("separator", "one ASCII character other than a quote or a line break", value)
     return options.get("separator")
 
 
-def quoting(options: Mapping[str, Any]) -> bool | None:
+def quoting_option(options: Mapping[str, Any]) -> bool | None:
     return flag('format_options["quoting"]', options["quoting"]) if "quoting" in options else None
 
 
-def types(options: Mapping[str, Any]) -> dict[str, str]:
+def types_option(options: Mapping[str, Any]) -> dict[str, str]:
     """For each column that is given a type, its key in `CELL_TYPES`."""
     given = options.get("types", {})
     if not isinstance(given, dict):

@@ -13,7 +13,7 @@ from plait.formats.inference import InferredType, arrow_type, declared, in_file,
 from plait.rows.arrays import ArrayType, joint_array_type, rows_of, to_varying
 from plait.rows.buffers import without_view_dictionaries
 from plait.rows.json_values import JSON, fits_json, holds, json_array
-from plait.rows.written import column_in
+from plait.rows.originals import column_in
 
 _CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
 _Seen = list[tuple[str, pa.DataType | InferredType]]  # each file that has a column, and its type there
@@ -113,7 +113,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
         array = batch.column(index) if index >= 0 else pa.nulls(batch.num_rows, field.type)
         try:
             if array.type != field.type == JSON:
-                array = json_array(column_in(batch, field.name).as_written())
+                array = json_array(column_in(batch, field.name).original())
             arrays.append(array if array.type == field.type else _cast(array, field.type))
         except (pa.ArrowException, RowError) as error:
             raise DataError(

@@ -6,14 +6,14 @@ import warnings
 
 from plait.io import disk_cache
 from plait.loader.epoch import Epoch
+from plait.ops.read import DEFAULT_WINDOW, Read
 from plait.sources.base import Source
-from plait.steps.read import DEFAULT_WINDOW, Read
 
 _MUCH_TO_HOLD, _MUCH_TO_READ = 10**9, 250 * 10**6  # bytes, for one rank
 
 
 def advise_shuffles(epoch: Epoch) -> None:
-    firsts = {path: steps[0] for path, steps in epoch.pipeline.walk()}
+    firsts = {path: ops[0] for path, ops in epoch.pipeline.walk()}
     for path, source in epoch.context.sources:  # these have only the columns that are used
         if isinstance(read := firsts.get(path), Read) and isinstance(source, Source) and read.shuffle:
             for advice in filter(None, [_on_unit(read), _on_window(read, source, epoch)]):

@@ -5,28 +5,28 @@ from __future__ import annotations
 import re
 from typing import NoReturn
 
-from plait.core import Entries, SourcePath, Step, from_step, name_of
-from plait.core.schedule import written
+from plait.core import Entries, Op, SourcePath, from_step, name_of
+from plait.core.schedule import format_schedule
 from plait.errors import ConfigError, StateError
 from plait.loader.history import Chain, History
+from plait.ops.group_by_length import GroupByLength
+from plait.ops.pack import Pack
+from plait.ops.read import Read
+from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.sources.tokens import TokenSource
-from plait.steps.group_by_length import GroupByLength
-from plait.steps.pack import Pack
-from plait.steps.read import Read
-from plait.steps.shuffle_buffer import BufferedShuffle
 
 Lengths = list[tuple[int, int]]
 _PACK = re.compile(r"(?<= pack\()\d+")  # a state has a pack's first length only among its steps
 
 
-def check_agreement(pipeline: Step, saved: History, ours: History, step: int) -> None:
+def check_agreement(pipeline: Op, saved: History, ours: History, step: int) -> None:
     for name in ("seed", "lanes"):
         if getattr(saved, name) != getattr(ours, name):
             then, now = getattr(saved, name), getattr(ours, name)
             raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
     old, new = ({chain.path: chain for chain in history.chains} for history in (saved, ours))
     _check_names(old, new)
-    firsts = {path: steps[0] for path, steps in pipeline.walk()}
+    firsts = {path: ops[0] for path, ops in pipeline.walk()}
     for path, chain in new.items():
         before = old.get(path, chain)
         if before.steps != chain.steps:
@@ -61,7 +61,7 @@ def _check_data(read: Read, before: Chain, chain: Chain) -> None:
         )
 
 
-def check_lengths(pipeline: Step, history: History, served: Lengths, planned: Lengths, step: int) -> None:
+def check_lengths(pipeline: Op, history: History, served: Lengths, planned: Lengths, step: int) -> None:
     """`served` counts ticks, and `planned` steps."""
     served = _in_steps(history, served)
     for at in sorted({at for at, _ in served + planned if at < step}):
@@ -71,7 +71,7 @@ def check_lengths(pipeline: Step, history: History, served: Lengths, planned: Le
             _refuse_lengths(pipeline, message, served, planned, step)
 
 
-def check_retired(pipeline: Step, saved: History, tick: int) -> None:
+def check_retired(pipeline: Op, saved: History, tick: int) -> None:
     old, chains = {chain.path: chain for chain in saved.chains}, dict(pipeline.walk())
     for path in old:
         if path in chains or path[:-1] not in chains:
@@ -89,15 +89,15 @@ def _in_steps(history: History, lengths: Lengths) -> Lengths:
     return list({history.step_at(tick): length for tick, length in lengths}.items())
 
 
-def _refuse_lengths(pipeline: Step, message: str, served: Lengths, planned: Lengths, step: int) -> NoReturn:
+def _refuse_lengths(pipeline: Op, message: str, served: Lengths, planned: Lengths, step: int) -> NoReturn:
     past, future = [phase for phase in served if phase[0] < step], from_step(planned, step)
     lengths = past + future[past[-1][1] == future[0][1] :]
-    for pack in (each for _, steps in pipeline.walk() for each in steps if isinstance(each, Pack)):
+    for pack in (each for _, ops in pipeline.walk() for each in ops if isinstance(each, Pack)):
         try:
             pack.check_schedule([length for _, length in lengths])
         except ConfigError as error:
             raise StateError(f"{message}\nThis run must keep its length. For a new run: {error}") from None
-    schedule = written(Entries("steps", lengths))
+    schedule = format_schedule(Entries("steps", lengths))
     raise StateError(f"{message}\nTo change the length from step {step:,} on, give pack the length plait.{schedule}.")
 
 

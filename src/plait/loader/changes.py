@@ -10,19 +10,19 @@ from typing import Any, NamedTuple, TypeVar
 import xxhash
 from msgspec.structs import replace
 
-from plait.core import Entries, Field, SourcePath, Step, from_step
+from plait.core import Entries, Field, Op, SourcePath, from_step
 from plait.core.iterate import positions_in
 from plait.core.schedule import NO_TOKEN_COUNT, Schedule
 from plait.errors import ConfigError
 from plait.loader.agreement import check_agreement, check_lengths, check_retired
 from plait.loader.history import Chain, History, as_text
 from plait.loader.timing import LENGTHS, SIZES, Entry, entries_from, steps_of
+from plait.ops.mix import Mix
+from plait.ops.mix.mixing import runs_forever
+from plait.ops.mix.weights import phases_of, unit_of
+from plait.ops.read import Read
 from plait.runtime.runtime import Runtime
 from plait.sources.row_set import RowSet
-from plait.steps.mix import Mix
-from plait.steps.mix.mixing import runs_forever
-from plait.steps.mix.weights import phases_of, unit_of
-from plait.steps.read import Read
 
 T = TypeVar("T")
 Phases = list[tuple[int, T]]
@@ -36,13 +36,13 @@ class Moment(NamedTuple):
     epoch: int
 
 
-def new_history(pipeline: Step, seed: int, lanes: int, sizes: Entries, drop_last: bool, runtime: Runtime) -> History:
+def new_history(pipeline: Op, seed: int, lanes: int, sizes: Entries, drop_last: bool, runtime: Runtime) -> History:
     chains = []
-    for path, steps in pipeline.walk():
-        first, traits = steps[0], steps[-1].traits
+    for path, ops in pipeline.walk():
+        first, traits = ops[0], ops[-1].traits
         # A mix goes on counting a retired source's rows up to its size.
-        size = positions_in(steps[-1], runtime) if path and not traits.endless else None
-        chain = Chain(path, " ".join(step.describe() for step in steps), size=size)
+        size = positions_in(ops[-1], runtime) if path and not traits.endless else None
+        chain = Chain(path, " ".join(op.describe() for op in ops), size=size)
         if isinstance(first, Read):
             chain = replace(chain, data=first.data(), excluded=[(0, str(first.excluded))] * bool(first.excluded))
         if isinstance(first, Mix):
@@ -52,7 +52,7 @@ def new_history(pipeline: Step, seed: int, lanes: int, sizes: Entries, drop_last
     return _planned(History(seed, lanes, [], chains, drop_last), pipeline, 0, sizes, _weights_of(pipeline))
 
 
-def resumed_history(pipeline: Step, saved: History, ours: History, moment: Moment) -> History:
+def resumed_history(pipeline: Op, saved: History, ours: History, moment: Moment) -> History:
     """The saved history up to a moment, and then what has changed in ours."""
     tick = saved.after_skip(moment.tick)
     check_agreement(pipeline, saved, ours, saved.step_at(tick))
@@ -69,7 +69,7 @@ def resumed_history(pipeline: Step, saved: History, ours: History, moment: Momen
     return _pinned(saved, history, moment).with_fields([Field(*each) for each in saved.cursor_fields()])
 
 
-def with_weights(pipeline: Step, history: History, weights: Any, moment: Moment) -> History:
+def with_weights(pipeline: Op, history: History, weights: Any, moment: Moment) -> History:
     mix = pipeline.chain()[0]
     if not isinstance(mix, Mix):
         raise ConfigError("set_weights needs a mix, and this pipeline has one source.")
@@ -110,8 +110,8 @@ def with_skip(history: History, count: int, tick: int) -> History:
     )
 
 
-def _weights_of(pipeline: Step) -> dict[SourcePath, Entries]:
-    firsts = ((path, steps[0]) for path, steps in pipeline.walk())
+def _weights_of(pipeline: Op) -> dict[SourcePath, Entries]:
+    firsts = ((path, ops[0]) for path, ops in pipeline.walk())
     return {path: Entries(first.unit, first.phases) for path, first in firsts if isinstance(first, Mix)}
 
 
@@ -130,7 +130,7 @@ def _continued(old: Chain | None, new: Chain, tick: int) -> Chain:
 
 
 def _planned(
-    history: History, pipeline: Step, tick: int, sizes: Entries | None, weights: Mapping[SourcePath, Entries]
+    history: History, pipeline: Op, tick: int, sizes: Entries | None, weights: Mapping[SourcePath, Entries]
 ) -> History:
     """With these batch sizes, if any, and weights from a tick on. Entries in rows or tokens get their ticks anew."""
     step, lengths = history.step_at(tick), pipeline.traits.lengths

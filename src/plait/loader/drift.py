@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import SourcePath, Step, name_of
+from plait.core import Op, SourcePath, name_of
 from plait.loader.chunks import ChunkMetadata
 from plait.loader.epoch import Epoch
-from plait.steps.mix import Mix
-from plait.steps.pack import Pack
-from plait.steps.read import Read
+from plait.ops.mix import Mix
+from plait.ops.pack import Pack
+from plait.ops.read import Read
 
 # A rank cannot see other ranks' lanes. With this many documents in each, their tokens differ by about 1%.
 _ENOUGH_DOCUMENTS = 10_000
@@ -63,9 +63,9 @@ class DriftWatch:
         return due
 
 
-def _spent_by_tokens(step: Step, path: SourcePath, by_tokens: bool, lanes: int) -> Iterator[tuple[SourcePath, str]]:
+def _spent_by_tokens(op: Op, path: SourcePath, by_tokens: bool, lanes: int) -> Iterator[tuple[SourcePath, str]]:
     """The sources whose lanes drift, each with the cause. `by_tokens` says that a later step spends equal tokens."""
-    for each in reversed(step.chain()):
+    for each in reversed(op.chain()):
         if isinstance(each, Mix):
             for name, source in each.sources.items():
                 yield from _spent_by_tokens(source, (*path, name), by_tokens or each.options.by == "tokens", lanes)

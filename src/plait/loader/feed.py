@@ -16,9 +16,9 @@ from plait.loader.drift import DriftWatch, EarlyRepeat
 from plait.loader.position import Position
 from plait.loader.ranks import Part
 from plait.loader.stats import Served
+from plait.ops.calls import function_name
 from plait.runtime.executor import Executor
 from plait.runtime.prefetch import Prefetcher
-from plait.steps.calls import function_name
 
 T = TypeVar("T")
 Item = tuple[Any, Position]  # a batch, and where the loader stands once it has handed it over

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import msgspec
 
-from plait.core import Context, Entries, Field, Retired, SourcePath, Step, WeightPhases, from_step
+from plait.core import Context, Entries, Field, Op, Retired, SourcePath, WeightPhases, from_step
 from plait.core.context import BatchSchedule
 from plait.runtime.runtime import Runtime
 from plait.sources.row_set import RowSet
@@ -108,7 +108,7 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     def with_jump(self, tick: int, epoch: int) -> History:
         return msgspec.structs.replace(self, jumps=[*(jump for jump in self.jumps if jump[0] < tick), (tick, epoch)])
 
-    def context(self, pipeline: Step, epoch: int, start: int, since: int, runtime: Runtime) -> Context:
+    def context(self, pipeline: Op, epoch: int, start: int, since: int, runtime: Runtime) -> Context:
         """For binding the epoch that begins at `start`, with the lengths up to `since`.
 
         Changes made in later epochs must not reach into it.

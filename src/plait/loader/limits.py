@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from plait.core import Step
+from plait.core import Op
 from plait.core.protocols import MOST_POSITIONS
 from plait.errors import ConfigError
 from plait.loader.epoch import Epoch
 from plait.loader.history import History
 
 
-def check_reach(history: History, pipeline: Step, step: int) -> None:
+def check_reach(history: History, pipeline: Op, step: int) -> None:
     """Every step up to this one must be within the range of the arithmetic."""
     lengths = [each.traits.lengths for _, chain in pipeline.walk() for each in chain]
     longest = max((length for each in lengths if each for _, length in each.values), default=1)

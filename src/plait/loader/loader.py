@@ -83,8 +83,8 @@ class Loader:
                 "collate needs an object, and not the class: collate=plait.Pad(pad_id) or plait.Flatten()."
             )
         if isinstance(inner := getattr(collate, "__wrapped__", collate), PaddingCollate):
-            inner._check(dataset._step.traits)
-        pipeline, sizes = dataset._step, scheduled_numbers("global_batch_size", global_batch_size)
+            inner._check(dataset._op.traits)
+        pipeline, sizes = dataset._op, scheduled_numbers("global_batch_size", global_batch_size)
         self._batch_sizes = [size for _, size in sizes.values]
         seed = whole_number("seed", seed, 0)
         ours = Rank(*find_rank(rank, world_size), flag("uneven", uneven))

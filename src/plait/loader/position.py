@@ -17,9 +17,9 @@ from plait.loader.chunks import EpochEnd, read_chunks
 from plait.loader.epoch import Epoch
 from plait.loader.state import State
 from plait.loader.stats import Passes, Served, fastest_passes_in, passes_before, passes_in
+from plait.ops.mix import Mix
 from plait.order.mixer import NEVER
 from plait.sources.row_set import RowSet
-from plait.steps.mix import Mix
 
 
 class Position(NamedTuple):
@@ -131,10 +131,13 @@ def _skip_whole_epochs(epoch: Epoch, target: int) -> Epoch:
     return epoch.another(epoch.number + skipped, epoch.start + skipped * length) if skipped else epoch
 
 
-def _walk(epoch: Epoch, tick: int, cursors: Cursors, target: int, to_rest: bool) -> tuple[Epoch, int, Cursors, bool]:
+def _walk(
+    epoch: Epoch, tick: int, cursors: Cursors, target: int, stop_before_stage: bool
+) -> tuple[Epoch, int, Cursors, bool]:
     """Goes through an epoch's stages up to `target`. The last of what it gives says that the epoch ended on the way.
 
-    `to_rest` stops before a stage that begins at the target, and counts an epoch that has no batch there as ended.
+    `stop_before_stage` stops before a stage that begins at the target, and counts an epoch that has no batch there
+    as ended.
     """
     before = epoch, cursors
     while epoch.next_stage is not None and epoch.next_stage <= target:
@@ -143,8 +146,8 @@ def _walk(epoch: Epoch, tick: int, cursors: Cursors, target: int, to_rest: bool)
             return epoch, tick, cursors, True
         before = epoch, cursors
         epoch, cursors = _in_next_stage(epoch, cursors)
-    tick, cursors, ended = _go_to(epoch, tick, cursors, target, to_rest)
-    if to_rest and not ended and epoch.since == target > epoch.start:
+    tick, cursors, ended = _go_to(epoch, tick, cursors, target, stop_before_stage)
+    if stop_before_stage and not ended and epoch.since == target > epoch.start:
         epoch, cursors = before
     return epoch, tick, cursors, ended
 
@@ -172,9 +175,11 @@ def _go_to(epoch: Epoch, tick: int, cursors: Cursors, target: int, needs_batch: 
 def _in_next_stage(epoch: Epoch, cursors: Cursors) -> tuple[Epoch, Cursors]:
     tick, history = epoch.next_stage, epoch.history
     assert tick is not None
-    leaving = {chain.path: RowSet.parse(rows) for chain in history.chains for at, rows in chain.excluded if at == tick}
-    if leaving and not epoch.indexed:  # opening the readers makes them let go of those rows
-        context = replace(epoch.context, leaving=leaving, sources=[])
+    newly_excluded = {
+        chain.path: RowSet.parse(rows) for chain in history.chains for at, rows in chain.excluded if at == tick
+    }
+    if newly_excluded and not epoch.indexed:  # opening the readers makes them let go of those rows
+        context = replace(epoch.context, newly_excluded=newly_excluded, sources=[])
         stream = epoch.pipeline.bind(context).stream(context)
         cursors = np.array([stream.open(lane, 0, each).cursor for lane, each in zip(epoch.lanes, cursors, strict=True)])
     following = replace(epoch, history=history.with_fields(epoch.fields), since=tick)

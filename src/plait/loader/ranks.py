@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Step
+from plait.core import Op
 from plait.errors import ConfigError, SharedLanesWarning, StateError, whole_number, wrong
+from plait.ops.mix import Mix
 from plait.order.hashing import Ints
 from plait.runtime.launchers import launched_tasks
-from plait.steps.mix import Mix
 
 _DEFAULT_LANES = 16
 _DEFAULTS = "the defaults"  # where the rank comes from when nothing gives it
@@ -117,7 +117,7 @@ def surroundings() -> tuple[int, int, str]:
     return int(rank), int(size), "RANK and WORLD_SIZE"
 
 
-def choose_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int | None) -> int:
+def choose_lanes(pipeline: Op, batch_sizes: Sequence[int], lanes: int | None) -> int:
     if lanes is None:
         most = _DEFAULT_LANES if _gains_from_lanes(pipeline) else 1
         return max(count for count in range(1, most + 1) if math.gcd(*batch_sizes) % count == 0)
@@ -133,7 +133,7 @@ def choose_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int | None) 
     return int(lanes)
 
 
-def check_saved_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int) -> None:
+def check_saved_lanes(pipeline: Op, batch_sizes: Sequence[int], lanes: int) -> None:
     kept = f"This state was saved with {lanes} lanes, which a run keeps."
     for size in batch_sizes:
         if size % lanes:
@@ -148,7 +148,7 @@ def check_saved_lanes(pipeline: Step, batch_sizes: Sequence[int], lanes: int) ->
         )
 
 
-def advise_lanes(pipeline: Step, batch_size: int, lanes: int, world_size: int) -> None:
+def advise_lanes(pipeline: Op, batch_size: int, lanes: int, world_size: int) -> None:
     if world_size > lanes and lanes < batch_size and _gains_from_lanes(pipeline):
         better = next(count for count in range(min(world_size, batch_size), batch_size + 1) if batch_size % count == 0)
         warnings.warn(
@@ -159,11 +159,11 @@ def advise_lanes(pipeline: Step, batch_size: int, lanes: int, world_size: int) -
         )
 
 
-def _gains_from_lanes(pipeline: Step) -> bool:
+def _gains_from_lanes(pipeline: Op) -> bool:
     return pipeline.traits.shuffled and not pipeline.traits.wants_one_lane and not _ends_unevenly(pipeline)
 
 
-def _ends_unevenly(pipeline: Step) -> bool:
+def _ends_unevenly(pipeline: Op) -> bool:
     traits, first = pipeline.traits, pipeline.chain()[0]
     mixes_rows = isinstance(first, Mix) and first.options.per == "row"
     return traits.needs_one_lane or (not traits.endless and (not traits.indexed or mixes_rows))

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from plait.core import SourcePath, Step, Transform, from_step
+from plait.core import Op, SourcePath, Transform, from_step
 from plait.errors import ConfigError, StateError
 from plait.loader.history import History
+from plait.ops.mix import Mix
+from plait.ops.pack import Pack
+from plait.ops.read import Read
 from plait.sources.row_set import RowSet
-from plait.steps.mix import Mix
-from plait.steps.pack import Pack
-from plait.steps.read import Read
 
 
 class _Excluded(NamedTuple):
@@ -25,11 +25,11 @@ class _Excluded(NamedTuple):
 
 
 class Stages:
-    def __init__(self, pipeline: Step) -> None:
+    def __init__(self, pipeline: Op) -> None:
         self.pipeline = pipeline  # as the user gave it
         self._made = lru_cache(4)(self._make)  # the runtime knows blocks by the objects in a pipeline
 
-    def at(self, history: History, start: int, since: int) -> Step:
+    def at(self, history: History, start: int, since: int) -> Op:
         """In the epoch that begins at `start`, with the changes up to `since`."""
         excluded = tuple(
             (
@@ -45,25 +45,25 @@ class Stages:
         length = from_step(history.lengths, since)[0][1] if history.lengths else None
         return self._made(length, excluded) if length or excluded else self.pipeline
 
-    def _make(self, length: int | None, excluded: tuple[tuple[SourcePath, _Excluded], ...]) -> Step:
+    def _make(self, length: int | None, excluded: tuple[tuple[SourcePath, _Excluded], ...]) -> Op:
         try:
             return _rebuilt(self.pipeline, (), length, dict(excluded))
         except ConfigError as error:
             raise StateError(f"With rows excluded during an epoch, this pipeline is streaming. {error}") from None
 
 
-def _rebuilt(step: Step, path: SourcePath, length: int | None, excluded: Mapping[SourcePath, _Excluded]) -> Step:
+def _rebuilt(op: Op, path: SourcePath, length: int | None, excluded: Mapping[SourcePath, _Excluded]) -> Op:
     """Steps that stay the same are kept as they are."""
-    if isinstance(step, Mix):
-        sources = {name: _rebuilt(each, (*path, name), length, excluded) for name, each in step.sources.items()}
-        return step if sources == step.sources else replace(step, sources=sources)
-    if isinstance(step, Read) and path in excluded:
+    if isinstance(op, Mix):
+        sources = {name: _rebuilt(each, (*path, name), length, excluded) for name, each in op.sources.items()}
+        return op if sources == op.sources else replace(op, sources=sources)
+    if isinstance(op, Read) and path in excluded:
         first = RowSet.union(map(RowSet.parse, excluded[path].first))
         later = tuple((tick, RowSet.parse(rows)) for tick, rows in excluded[path].later)
-        return step if first == step.excluded else replace(step, excluded=first, excluded_later=later)
-    if not isinstance(step, Transform):
-        return step
-    upstream = _rebuilt(step.upstream, path, length, excluded)
-    if isinstance(step, Pack) and length not in (None, step.packer.length):
-        return replace(step, upstream=upstream, packer=replace(step.packer, length=length))
-    return step if upstream is step.upstream else replace(step, upstream=upstream)
+        return op if first == op.excluded else replace(op, excluded=first, excluded_later=later)
+    if not isinstance(op, Transform):
+        return op
+    upstream = _rebuilt(op.upstream, path, length, excluded)
+    if isinstance(op, Pack) and length not in (None, op.packer.length):
+        return replace(op, upstream=upstream, packer=replace(op.packer, length=length))
+    return op if upstream is op.upstream else replace(op, upstream=upstream)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Cursors, Indexed, SourcePath, Step, from_step, losses_between, name_of
+from plait.core import Cursors, Indexed, Op, SourcePath, from_step, losses_between, name_of
 from plait.loader.chunks import ChunkMetadata
 from plait.loader.epoch import Epoch
+from plait.ops.mix import Mix
+from plait.ops.pack import Pack
 from plait.order.grouping import ranges
 from plait.prepare.tracing import pieces_of
-from plait.steps.mix import Mix
-from plait.steps.pack import Pack
 
 Counters = Counter[Any]  # by a counter's name, or by (unit, a source's path)
 Passes = dict[SourcePath, float]
@@ -153,10 +153,10 @@ def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, Any]:
 
 
 def _shares(
-    step: Step, path: SourcePath, epoch: Epoch, at: int, counters: Counters, packed_later: bool
+    op: Op, path: SourcePath, epoch: Epoch, at: int, counters: Counters, packed_later: bool
 ) -> Iterator[tuple[SourcePath, float, float]]:
     """Each source's share as asked and as served, in what each mix above it weighs."""
-    first, *rest = step.chain()
+    first, *rest = op.chain()
     if not isinstance(first, Mix):
         yield path, 1.0, 1.0
         return

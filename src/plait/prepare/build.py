@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import msgspec
 import pyarrow as pa
 
-from plait.core import Step
+from plait.core import Op
 from plait.io.progress import progress
 from plait.io.remote import REQUESTS
+from plait.ops.pack import Pack
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import FORMAT, FORMAT_WITH_TEXTS, Manifest, Shard
@@ -22,33 +23,32 @@ from plait.prepare.shards import plain_type
 from plait.prepare.source import ReadCache, StagedDocuments, broken, joint_schema
 from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
 from plait.runtime.executor import parallel_map
-from plait.steps.pack import Pack
 
 Engine: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # like `map`
 
 
-def finish(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> Manifest:
+def finish(op: Op, folder: Folder, facts: dict[str, str], engine: Engine | None) -> Manifest:
     """Writes the missing shards. Gives the manifest to save."""
     staging = folder / WORK / "documents"
     (folder / WORK).make()
-    if splitting.is_divisible(step):
-        markers = _side_by_side(*splitting.divided(step), folder, engine)
-    elif isinstance(step, Pack) and splitting.has_two_stages(step) and (engine or staging.entries()):
-        markers = _in_two_stages(step, folder, staging, engine)
+    if splitting.is_divisible(op):
+        markers = _side_by_side(*splitting.divided(op), folder, engine)
+    elif isinstance(op, Pack) and splitting.has_two_stages(op) and (engine or staging.entries()):
+        markers = _in_two_stages(op, folder, staging, engine)
     else:
-        markers = _one_by_one(step, folder)
+        markers = _one_by_one(op, folder)
 
-    shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(step, folder))]
+    shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(op, folder))]
     joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
-    losses = sum((Counter(marker.losses) for marker in markers), step.all_losses())
+    losses = sum((Counter(marker.losses) for marker in markers), op.all_losses())
     format = FORMAT_WITH_TEXTS if any(shard.texts for shard in shards) else FORMAT
-    return Manifest(format, facts, dict(sorted(losses.items())), shards, step.traits.packed)
+    return Manifest(format, facts, dict(sorted(losses.items())), shards, op.traits.packed)
 
 
-def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:
+def repair(op: Op, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:
     """Writes some shards of a finished cache again, exactly as they were."""
-    numbers, divisible = {shard.task for shard in lost}, splitting.is_divisible(step)
-    pipeline, tasks = splitting.divided(step) if divisible else (step, [])
+    numbers, divisible = {shard.task for shard in lost}, splitting.is_divisible(op)
+    pipeline, tasks = splitting.divided(op) if divisible else (op, [])
     writer = Writer(pipeline, folder, False, {shard.name: shard for shard in shards}, {shard.name for shard in lost})
     with closing(writer):
         if not lost[0].rows:
@@ -56,18 +56,18 @@ def repair(step: Step, folder: Folder, shards: list[Shard], lost: list[Shard]) -
         elif divisible:
             list(_with_progress(map(writer, [task for task in tasks if task.number in numbers]), folder, len(numbers)))
         else:
-            list(zip(range(max(numbers) + 1), _with_progress(_in_turn(step, writer), folder), strict=False))
+            list(zip(range(max(numbers) + 1), _with_progress(_in_turn(op, writer), folder), strict=False))
     for shard in broken(lost, folder.entries()):
         raise cannot_repair(folder, shard.name)
 
 
 def _side_by_side(
-    step: Step, tasks: list[Task], folder: Folder, engine: Engine | None, with_lengths: bool = False
+    op: Op, tasks: list[Task], folder: Folder, engine: Engine | None, with_lengths: bool = False
 ) -> list[Marker]:
     found = parallel_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
     markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
     missing = [task for task in tasks if task.number not in markers]
-    with closing(Writer(step, folder, with_lengths)) as writer:
+    with closing(Writer(op, folder, with_lengths)) as writer:
         written = _with_progress((engine or map)(writer, missing), folder, len(missing))
         markers.update(zip([task.number for task in missing], written, strict=True))
     return [markers[task.number] for task in tasks]
@@ -90,17 +90,17 @@ def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, engine: Engine |
     return [*before, Marker([shard for marker in packed for shard in marker.shards], losses, [])]
 
 
-def _one_by_one(step: Step, folder: Folder) -> list[Marker]:
+def _one_by_one(op: Op, folder: Folder) -> list[Marker]:
     finished = _finished(folder)
-    with closing(Writer(step, folder)) as writer:
-        return list(_with_progress(_in_turn(step, lambda task: finished(task) or writer(task)), folder))
+    with closing(Writer(op, folder)) as writer:
+        return list(_with_progress(_in_turn(op, lambda task: finished(task) or writer(task)), folder))
 
 
-def _in_turn(step: Step, perform: Callable[[Task], Marker]) -> Iterator[Marker]:
+def _in_turn(op: Op, perform: Callable[[Task], Marker]) -> Iterator[Marker]:
     """Each task starts where the one before it has ended."""
     cursor: Cursor = []
     for number in count():
-        task = Task(number, cursor, splitting.task_rows(step, number))
+        task = Task(number, cursor, splitting.task_rows(op, number))
         yield (marker := perform(task))
         if marker.rows < task.rows:
             return
@@ -122,7 +122,7 @@ def _finished(folder: Folder) -> Callable[[Task], Marker | None]:
 
 def _empty_shard(writer: Writer) -> Shard:
     """Keeps the columns of a result without rows."""
-    columns = writer.step.traits.columns or {}
+    columns = writer.op.traits.columns or {}
     schema = pa.schema([(name, plain_type(dtype or pa.null())) for name, dtype in columns.items()])
     return writer.write("00000-0.arrow", [pa.RecordBatch.from_pylist([], schema)])
 

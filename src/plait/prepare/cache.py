@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from plait.core import Step
+from plait.core import Op
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
 from plait.io.store import Node
 from plait.prepare import manifest as manifests
@@ -29,13 +29,13 @@ from plait.sources import listing
 
 
 def cached(
-    step: Step, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
+    op: Op, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
 ) -> ReadCache:
     """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
-    target, facts = Folder.at(folder, storage_options), manifests.made_from(step, version)
-    if step.traits.endless:
+    target, facts = Folder.at(folder, storage_options), manifests.made_from(op, version)
+    if op.traits.endless:
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
-    if step.traits.resized:
+    if op.traits.resized:
         raise ConfigError("Rows whose length has a Schedule cannot be cached. Put cache() before pack.")
 
     manifest, entries = _examine(target, facts)
@@ -43,7 +43,7 @@ def cached(
         with target.locked(lambda: _is_whole(*_examine(target, facts))):
             manifest, entries = _examine(target, facts)
             if not _is_whole(manifest, entries):
-                manifest, entries = _complete(step, target, facts, manifest, engine), target.entries()
+                manifest, entries = _complete(op, target, facts, manifest, engine), target.entries()
     elif engine and (target / WORK).exists():  # a writer was killed while clearing up, and left these files
         target.clear_up(WORK)
     assert manifest is not None
@@ -100,16 +100,16 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
 
 
 def _complete(
-    step: Step, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
+    op: Op, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
 ) -> Manifest:
     if manifest and manifest.shards:
         lost = broken(manifest.shards, folder.entries())
         more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
         warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
-        repair(step, folder, manifest.shards, lost)
+        repair(op, folder, manifest.shards, lost)
     else:
         Manifest(FORMAT, facts).save(folder)
-        manifest = finish(step, folder, facts, engine)
+        manifest = finish(op, folder, facts, engine)
         names = {file.name for shard in manifest.shards for file in shard.files}
         for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)

@@ -15,21 +15,21 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from plait.core import Step
-from plait.steps.filter import Filter
-from plait.steps.map import Map
+from plait.core import Op
+from plait.ops.filter import Filter
+from plait.ops.map import Map
 
 _PLAIN = (str, int, float, complex, range, type(None), np.generic, os.PathLike)
 
 
-def functions_digest(step: Step) -> str:
+def functions_digest(op: Op) -> str:
     """Follows each function's code, the plain values that it names, and what it uses of its own module.
 
     Any other object, such as a model, counts only by its type. The digest may differ between versions of Python, which
     costs no more than building the index again.
     """
-    steps = [each for each in step.chain() if isinstance(each, Map | Filter)]
-    functions = [each.fn if isinstance(each, Map) else each.test for each in steps]
+    ops = [each for each in op.chain() if isinstance(each, Map | Filter)]
+    functions = [each.fn if isinstance(each, Map) else each.test for each in ops]
     return _digest(list(filter(callable, functions)), None, {})
 
 

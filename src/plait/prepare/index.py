@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from plait.core import Step, Transform
+from plait.core import Op, Transform
 from plait.errors import ConfigError, DataError
 from plait.io import disk_cache
 from plait.io.atomic import discard
@@ -28,6 +28,13 @@ from plait.io.local import MappedFile
 from plait.io.progress import progress
 from plait.io.remote import REQUESTS
 from plait.io.store import is_hidden, open_store
+from plait.ops.decode import DecodeImages
+from plait.ops.filter import Filter
+from plait.ops.from_rows import is_map_style
+from plait.ops.index import Index, with_index
+from plait.ops.map import Map
+from plait.ops.read import Read
+from plait.ops.replace import Fallible
 from plait.prepare import manifest as manifests
 from plait.prepare.build import Engine
 from plait.prepare.folder import WORK, Folder
@@ -38,13 +45,6 @@ from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
 from plait.sources.index import FORMAT, Footer, IndexFile, RowIndex, open_index, write_index
 from plait.sources.row_set import NOTHING
-from plait.steps.decode import DecodeImages
-from plait.steps.filter import Filter
-from plait.steps.from_rows import is_map_style
-from plait.steps.index import Index, with_index
-from plait.steps.map import Map
-from plait.steps.read import Read
-from plait.steps.replace import Fallible
 
 NAME = "_index"
 _FACTS = "made_from.json"
@@ -52,11 +52,11 @@ _AT_ONCE = 256  # tasks whose lengths are read back together
 
 
 def indexed(
-    step: Step, path: Any = None, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
+    op: Op, path: Any = None, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
 ) -> Index:
     """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
-    _refuse_other_steps(step)
-    in_order = _unshuffled(step)
+    _refuse_other_steps(op)
+    in_order = _unshuffled(op)
     facts = manifests.made_from(in_order, version)
     if path is None:
         if storage_options is not None:
@@ -64,11 +64,11 @@ def indexed(
         opened = _in_the_cache(in_order, facts, engine)
     else:
         opened = _in_folder(in_order, Folder.at(path, storage_options, "path"), facts, engine)
-    return with_index(step, RowIndex(opened, _read_of(step).source))
+    return with_index(op, RowIndex(opened, _read_of(op).source))
 
 
-def _refuse_other_steps(step: Step) -> None:
-    first, *rest = step.chain()
+def _refuse_other_steps(op: Op) -> None:
+    first, *rest = op.chain()
     if not isinstance(first, Read):
         advice = "Index each source, then mix." if first.branches() else "cache() an iterable."
         raise ConfigError(f"index cannot come after {first.explain()}. {advice}")
@@ -88,35 +88,35 @@ def _refuse_other_steps(step: Step) -> None:
             )
 
 
-def _read_of(step: Step) -> Read:
-    read = step.chain()[0]
+def _read_of(op: Op) -> Read:
+    read = op.chain()[0]
     assert isinstance(read, Read)
     return read
 
 
-def _unshuffled(step: Step) -> Step:
+def _unshuffled(op: Op) -> Op:
     """It has the excluded rows too, so that excluding more needs no new index."""
-    if isinstance(step, Transform):
-        return replace(step, upstream=_unshuffled(step.upstream))
-    return replace(_read_of(step), shuffle=False, window=None, by_file=False, excluded=NOTHING)
+    if isinstance(op, Transform):
+        return replace(op, upstream=_unshuffled(op.upstream))
+    return replace(_read_of(op), shuffle=False, window=None, by_file=False, excluded=NOTHING)
 
 
-def _in_folder(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> IndexFile:
+def _in_folder(op: Op, folder: Folder, facts: dict[str, str], engine: Engine | None) -> IndexFile:
     found = _finished(folder, facts)
     if found is None:  # a finished index needs no lock, so its folder may be read-only
         with folder.locked(lambda: _finished(folder, facts) is not None):
             if (found := _finished(folder, facts)) is None:
-                _build(step, folder, facts, engine)
+                _build(op, folder, facts, engine)
                 found = _finished(folder, facts)
     assert found is not None
     return found
 
 
-def _in_the_cache(step: Step, facts: dict[str, str], engine: Engine | None) -> IndexFile:
+def _in_the_cache(op: Op, facts: dict[str, str], engine: Engine | None) -> IndexFile:
     # All pipelines share the cache, so two that differ only in their functions must not find the same entry.
     # Of a map-style dataset plait knows only the length, so without a version nothing says that it is the same.
-    unknown = is_map_style(step) and facts["version"] == "null"
-    entry = disk_cache.path_of("index", FORMAT, facts, uuid.uuid4() if unknown else functions_digest(step))
+    unknown = is_map_style(op) and facts["version"] == "null"
+    entry = disk_cache.path_of("index", FORMAT, facts, uuid.uuid4() if unknown else functions_digest(op))
     with suppress(FileNotFoundError, DataError):
         return _mapped(entry)
     with disk_cache.locked(entry):
@@ -124,7 +124,7 @@ def _in_the_cache(step: Step, facts: dict[str, str], engine: Engine | None) -> I
             return _mapped(entry)
         work = disk_cache.work_folder(entry)
         discard(work / NAME)
-        _build(step, Folder.at(work, None), facts, engine)
+        _build(op, Folder.at(work, None), facts, engine)
         disk_cache.adopt(work / NAME, entry)
         shutil.rmtree(work, ignore_errors=True)
         return _mapped(entry)
@@ -153,8 +153,8 @@ def _finished(folder: Folder, facts: dict[str, str]) -> IndexFile | None:
     return None
 
 
-def _build(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | None) -> None:
-    work, read = folder / WORK, _read_of(step)
+def _build(op: Op, folder: Folder, facts: dict[str, str], engine: Engine | None) -> None:
+    work, read = folder / WORK, _read_of(op)
     entries, begun = work.entries(), work.read(_FACTS)
     if entries and begun is None:  # it would be deleted below
         raise ConfigError(f"{folder.path} holds {WORK}, which is no part of an index. Give it a folder of its own.")
@@ -168,18 +168,18 @@ def _build(step: Step, folder: Folder, facts: dict[str, str], engine: Engine | N
 
     tasks = tasks_of(read)
     missing = [task for task in tasks if getattr(entries.get(lengths_name(task)), "size", None) != 4 * task.rows]
-    threads = cores() + 1 if step.traits.releases_gil or step.traits.remote else 1
+    threads = cores() + 1 if op.traits.releases_gil or op.traits.remote else 1
     with (
-        closing(Measurer(step, work)) as measurer,
+        closing(Measurer(op, work)) as measurer,
         progress(f"Indexing {read.source.name}", sum(task.rows for task in missing)) as advance,
     ):
         for rows in engine(measurer, missing) if engine else parallel_map(measurer, missing, threads):
             advance(rows)
 
-    blocks, columns = read.extent.blocks, step.traits.columns
+    blocks, columns = read.extent.blocks, op.traits.columns
     stored, measured = sum(task.rows for task in tasks), columns is None or "input_ids" in columns
     footer = Footer(FORMAT, facts, blocks.start, len(blocks), stored, 0, measured)
-    given = read.stop - read.start + step.all_losses()["filtered_rows"] - read.losses().get("filtered_rows", 0)
+    given = read.stop - read.start + op.all_losses()["filtered_rows"] - read.losses().get("filtered_rows", 0)
     with folder.writing(NAME) as draft, open(draft, "wb") as out:
         write_index(out, _blocks(read, work, tasks), footer, given)
     folder.clear_up(WORK)

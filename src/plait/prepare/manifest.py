@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 import xxhash
 
-from plait.core import Step, name_of
+from plait.core import Op, name_of
 from plait.errors import ConfigError, DataError
+from plait.ops.mix import Mix
+from plait.ops.read import Read
 from plait.prepare.folder import Folder
-from plait.steps.mix import Mix
-from plait.steps.read import Read
 
 FORMAT = 1
 FORMAT_WITH_TEXTS = 2  # that of a cache in which some shard has `texts`
@@ -79,16 +79,16 @@ def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 32
 
 
-def made_from(step: Step, version: Any) -> dict[str, str]:
+def made_from(op: Op, version: Any) -> dict[str, str]:
     """All that plait can know of what decides a pipeline's rows."""
     try:
-        return {"version": json.dumps(version, sort_keys=True), **dict(_facts(step))}
+        return {"version": json.dumps(version, sort_keys=True), **dict(_facts(op))}
     except (TypeError, ValueError):
         raise ConfigError(f"version must be text, a number or other plain JSON, not {version!r:.80}.") from None
 
 
-def _facts(step: Step) -> Iterator[tuple[str, str]]:
-    for path, chain in step.walk():
+def _facts(op: Op) -> Iterator[tuple[str, str]]:
+    for path, chain in op.walk():
         first, of = chain[0], f" of {name_of(path)!r}" if path else ""
         if isinstance(first, Read):
             yield f"data{of}", first.data()

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Context, RowWise, Step
+from plait.core import Context, Op, RowWise
 from plait.core.changes import Changes
 from plait.errors import RowError
+from plait.ops.fetcher import Fetcher
+from plait.ops.filter import Filter
+from plait.ops.read import Read
 from plait.prepare.folder import Folder
 from plait.prepare.splitting import task_rows
 from plait.rows import Rows
 from plait.runtime.runtime import Runtime
 from plait.sources.index import DROPPED, UNMEASURED
-from plait.steps.fetcher import Fetcher
-from plait.steps.filter import Filter
-from plait.steps.read import Read
 
 _ROWS_AT_ONCE = 1000  # or one block, if that has more
 
@@ -44,12 +44,12 @@ def lengths_name(task: Task) -> str:
 class Measurer:
     """Runs one pipeline's tasks: on several threads here, or as a copy in a worker process."""
 
-    def __init__(self, step: Step, work: Folder) -> None:
-        self._step, self._work, self._lock = step, work, threading.Lock()
+    def __init__(self, op: Op, work: Folder) -> None:
+        self._op, self._work, self._lock = op, work, threading.Lock()
         self._open: tuple[Context, Fetcher, Changes] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Measurer, (self._step, self._work)
+        return Measurer, (self._op, self._work)
 
     def __call__(self, task: Task) -> int:
         with self._lock:
@@ -70,10 +70,10 @@ class Measurer:
 
     def _bind(self) -> tuple[Context, Fetcher, Changes]:
         context = Context(Runtime())
-        has_tokens = "input_ids" in (self._step.traits.columns or {})
-        read, *steps = (self._step.project({"input_ids"}) if has_tokens else self._step).chain()
+        has_tokens = "input_ids" in (self._op.traits.columns or {})
+        read, *ops = (self._op.project({"input_ids"}) if has_tokens else self._op).chain()
         assert isinstance(read, Read)
-        changes = [each.change(context) for each in steps if isinstance(each, RowWise | Filter)]
+        changes = [each.change(context) for each in ops if isinstance(each, RowWise | Filter)]
         return context, read.fetcher(context), Changes([*changes, _only_tokens], context.runtime)
 
     def close(self) -> None:

@@ -41,7 +41,7 @@ def scanned_tokens(arguments: Mapping[str, Any], engine: Engine) -> TokenSource:
     return open_tokens(**arguments, runner=partial(_scans, engine, options))
 
 
-def indexed(arguments: Mapping[str, Any], engine: Engine) -> FileSource | FolderSource:
+def save_catalog(arguments: Mapping[str, Any], engine: Engine) -> FileSource | FolderSource:
     """Like `scanned`, but it writes the `catalog` that `read` would load."""
     target, paths, split = arguments.get("catalog"), arguments["paths"], arguments.get("split")
     storage_options = listing.checked_options(arguments.get("storage_options"))

@@ -20,7 +20,7 @@ from plait.prepare.source import joint_schema
 from plait.rows import ArrowColumn, Column, Origins, Rows
 from plait.rows.buffers import is_list, offsets_in, with_leaves
 from plait.rows.json_values import JSON, fits_json, holds
-from plait.rows.written import TEXT_OF, has_originals, texts_of
+from plait.rows.originals import TEXT_OF, has_originals, texts_of
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
 _SAMPLE_ROWS = 32  # that size the first block; each later one is sized by the one before
@@ -84,7 +84,7 @@ def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:
     plain = [array if (dtype := plain_type(array.type)) == array.type else array.cast(dtype) for array in arrays]
     columns = dict(zip(table.column_names, plain, strict=True))
     with context.locate_errors(rows):
-        written = {name: each.as_written() for name, each in rows.columns.items() if _needs_text(each, columns[name])}
+        written = {name: each.original() for name, each in rows.columns.items() if _needs_text(each, columns[name])}
     return pa.RecordBatch.from_pydict(columns | texts_of(written))
 
 

@@ -17,6 +17,7 @@ from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io.file import File
 from plait.io.remote import REQUESTS
+from plait.ops.read import Read
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places
@@ -24,7 +25,7 @@ from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
 from plait.rows.arrays import joint_array_type
 from plait.rows.buffers import is_list
-from plait.rows.written import TEXT_OF
+from plait.rows.originals import TEXT_OF
 from plait.runtime.executor import parallel_map
 from plait.sources.base import FileRows
 from plait.sources.catalog import LENGTH, OFFSET, ROWS, Catalog, FileType, Scan
@@ -32,7 +33,6 @@ from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
 from plait.sources.row_set import NOTHING, RowSet
 from plait.sources.scanning import reading
-from plait.steps.read import Read
 
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
 _PLAIN = {"compressed": False, "dictionaries": False}

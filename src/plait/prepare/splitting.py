@@ -11,8 +11,11 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Context, Cursors, Reader, RowWise, Step, Streaming, Traits, Transform, losses_between
+from plait.core import Context, Cursors, Op, Reader, RowWise, Streaming, Traits, Transform, losses_between
 from plait.errors import DataError
+from plait.ops.filter import Filter
+from plait.ops.pack import Pack
+from plait.ops.read import Read
 from plait.order.grouping import offsets_of
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
@@ -21,24 +24,21 @@ from plait.rows import Rows
 from plait.rows.buffers import to_arrow
 from plait.runtime.runtime import Runtime
 from plait.sources.base import Place, Source
-from plait.steps.filter import Filter
-from plait.steps.pack import Pack
-from plait.steps.read import Read
 
 _FIRST_ROWS, _FIRST_TOKENS = 256, 2**18
 _DOUBLINGS, _TASKS_PER_DOUBLING = 8, 8
 
 
-def task_rows(step: Step, number: int) -> int:
+def task_rows(op: Op, number: int) -> int:
     """Tasks start small and grow. So a kill loses at most a ninth of the work done, and large data makes few files."""
-    lengths = [each.packer.length for _, chain in step.walk() for each in chain if isinstance(each, Pack)]
+    lengths = [each.packer.length for _, chain in op.walk() for each in chain if isinstance(each, Pack)]
     first = max(1, min(_FIRST_ROWS, _FIRST_TOKENS // max(lengths, default=1)))
     return first << min(_DOUBLINGS, number // _TASKS_PER_DOUBLING)
 
 
-def is_divisible(step: Step) -> bool:
+def is_divisible(op: Op) -> bool:
     """Whether any range of the source can be worked on alone."""
-    first, *rest = step.chain()
+    first, *rest = op.chain()
     return isinstance(first, Read) and all(isinstance(each, RowWise | Filter) for each in rest)
 
 
@@ -47,9 +47,9 @@ def has_two_stages(pack: Pack) -> bool:
     return is_divisible(pack.upstream) and not pack.traits.indexed
 
 
-def divided(step: Step) -> tuple[Step, list[Task]]:
+def divided(op: Op) -> tuple[Op, list[Task]]:
     """A task for each range of the source, and the pipeline that ends where a range does."""
-    read, *rest = step.chain()
+    read, *rest = op.chain()
     assert isinstance(read, Read)
     size, blocks = read.stop - read.start, read.extent.kept_starts - read.start
     cuts = [0]
@@ -58,15 +58,15 @@ def divided(step: Step) -> tuple[Step, list[Task]]:
         stop = min(size, cuts[-1] + rows)
         block_end = min(size, int(blocks[blocks.searchsorted(stop)]))
         cuts.append(block_end if block_end - stop <= rows else stop)  # so that a block is decoded once
-    step = _Ranges(read, dict(pairwise(cuts)))
+    op = _Ranges(read, dict(pairwise(cuts)))
     for each in rest:
         assert isinstance(each, Transform)
-        step = replace(each, upstream=step)
-    return step, [Task(number, [start]) for number, start in enumerate(cuts[:-1])]
+        op = replace(each, upstream=op)
+    return op, [Task(number, [start]) for number, start in enumerate(cuts[:-1])]
 
 
 @dataclass(frozen=True, eq=False)
-class _Ranges(Step):
+class _Ranges(Op):
     read: Read
     stops: dict[int, int]  # by start
 

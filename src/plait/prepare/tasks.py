@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from plait.core import Context, Reader, Step, Streaming, losses_between
+from plait.core import Context, Op, Reader, Streaming, losses_between
 from plait.errors import DataError
 from plait.prepare import places
 from plait.prepare.folder import WORK, Folder
@@ -47,7 +47,7 @@ class Marker(msgspec.Struct):
 class Writer:
     """Runs one pipeline's tasks, here or as a copy in a worker process."""
 
-    step: Step
+    op: Op
     folder: Folder
     with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
     repairing: Mapping[str, Shard] = field(default_factory=dict)  # all shards of a finished cache that has lost some
@@ -59,7 +59,7 @@ class Writer:
         if self._open is None:
             # The bytes under a null depend on which lines are parsed together, and a shard's bytes must never vary.
             context = Context(Runtime(), decode_late=False)
-            self._open = context, self.step.bind(context).stream(context)
+            self._open = context, self.op.bind(context).stream(context)
         context, stream = self._open
         start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor
         reader, self._reader = self._reader, None

@@ -9,12 +9,12 @@ from typing import Any
 from plait.core import SourcePath, name_of
 from plait.dataset import Dataset
 from plait.errors import ConfigError
+from plait.ops.from_rows import is_map_style
+from plait.ops.index import Index
 from plait.prepare.build import Engine
 from plait.prepare.index import indexed
 from plait.recipe.calls import Call
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
-from plait.steps.from_rows import is_map_style
-from plait.steps.index import Index
 
 
 def index_steps(recipe: Recipe) -> list[Call]:
@@ -30,20 +30,20 @@ def built_indexes(node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePa
         dataset = replace(node, steps=[]).dataset()
         for call in node.steps[: ends[-1]]:
             before, dataset = dataset, on_engine(call, engine)(dataset)
-            if isinstance(dataset._step, Index) and dataset._step is not before._step:
-                yield name_of(path), dataset._step
+            if isinstance(dataset._op, Index) and dataset._op is not before._op:
+                yield name_of(path), dataset._op
 
 
 def on_engine(call: Call, engine: Engine) -> Call:
     """The same step. If it is plait's `index`, the engine does its work."""
 
     def index(dataset: Dataset, **arguments: Any) -> Dataset:
-        step = dataset._step
+        op = dataset._op
         if all(each is None for each in arguments.values()):
-            if step.traits.indexed and step.traits.measured:
+            if op.traits.indexed and op.traits.length_column:
                 return dataset
-            if is_map_style(step):
+            if is_map_style(op):
                 raise ConfigError("No run could find this index of a map-style dataset. Give it a path or a version.")
-        return Dataset(indexed(step, **arguments, engine=engine))
+        return Dataset(indexed(op, **arguments, engine=engine))
 
     return replace(call, function=index) if call.built_in == "index" else call

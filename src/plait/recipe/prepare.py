@@ -70,7 +70,7 @@ def _prepare(source: SourceRecipe, sized: bool, out: Folder, engine: Engine) -> 
     _check_arguments(out, name, [source.opener, *steps])
     training = [*_training_steps(before), *map(_written, after)]
     with source.opener.where.locate_errors():
-        cache = cached(dataset._step, (out / name).path, engine=engine)
+        cache = cached(dataset._op, (out / name).path, engine=engine)
         if may_index and (after or (sized and not cache.traits.packed)):
             indexed(cache, (out / name / _INDEX).path, engine=engine)
             training.insert(0, {"index": {"path": f"{_place(out, name)}/{_INDEX}"}})
@@ -93,7 +93,7 @@ def _first_for_training(source: SourceRecipe, sized: bool, may_index: bool) -> i
 def _needs_index(dataset: Dataset, later: Sequence[Call]) -> bool:
     """Whether later steps may depend on an index: a range counts its rows, and a cache or a user's step can see it."""
     names = {call.built_in for call in later}
-    return bool(names & {"cache", None} or (names & {"take", "skip"} and not dataset._step.traits.indexed))
+    return bool(names & {"cache", None} or (names & {"take", "skip"} and not dataset._op.traits.indexed))
 
 
 def _is_sized(recipe: Recipe, source: SourceRecipe) -> bool:

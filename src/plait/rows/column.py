@@ -42,7 +42,7 @@ class Column:
     def to_list(self) -> list[Any]:
         return rows_of(self.arrow()) if is_stacked(self.dtype) else pylist(self.arrow())
 
-    def as_written(self) -> list[Any]:
+    def original(self) -> list[Any]:
         """Each row's value as its author wrote it, as far as that is known. Typed values lose the nulls in their
         structs, since a schema adds those to give every struct the same keys."""
         return pylist(self.arrow(), keep_nulls=False)

@@ -1,7 +1,7 @@
 """The originals of Python objects that were made from a typed view, such as those that a user's function returns.
 
 A function may change such objects in place, or run in another process. So they are matched with the view by value, and
-only when `as_written` is called. A list or dict that equals one of the same row's view is written like that one.
+only when `original` is called. A list or dict that equals one of the same row's view is written like that one.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from plait.order.hashing import Ints
 from plait.rows.column import Column
 from plait.rows.json_values import fits_json, holds, text_if_possible
 from plait.rows.objects import ObjectColumn
-from plait.rows.written import WrittenColumn, has_originals
+from plait.rows.originals import ColumnWithOriginals, has_originals
 
 
 def with_originals(name: str, result: ObjectColumn, inputs: Mapping[str, Column]) -> Column:
@@ -31,7 +31,7 @@ def with_originals(name: str, result: ObjectColumn, inputs: Mapping[str, Column]
         # Another column that holds bytes, such as images, is too large to keep for this.
         if _has_dicts(column.bare()) and (key == name or column.dtype is None or fits_json(column.dtype))
     ]
-    return WrittenColumn.of(result, Derived(result, sources)) if sources else result
+    return ColumnWithOriginals.of(result, Derived(result, sources)) if sources else result
 
 
 def _has_dicts(column: Column) -> bool:
@@ -71,13 +71,13 @@ class Derived(Column):
     def compact(self) -> Derived:
         return Derived(self.objects, [each.compact() for each in self.inputs])
 
-    def as_written(self) -> list[Any]:
-        values, written = self.objects.to_list(), self.inputs[0].as_written()
+    def original(self) -> list[Any]:
+        values, written = self.objects.to_list(), self.inputs[0].original()
         texts, views = map(text_if_possible, values), map(text_if_possible, self.inputs[0].to_list())
         changed = [row for row, (text, view) in enumerate(zip(texts, views, strict=True)) if not text or text != view]
         if changed:
             inputs = [each.take(np.array(changed)) for each in self.inputs]
-            pairs = zip(*(zip(each.to_list(), each.as_written(), strict=True) for each in inputs), strict=True)
+            pairs = zip(*(zip(each.to_list(), each.original(), strict=True) for each in inputs), strict=True)
             for row, cells in zip(changed, pairs, strict=True):
                 written[row] = _Parts(cells).restored(values[row])
         return written

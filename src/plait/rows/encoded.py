@@ -50,8 +50,8 @@ class EncodedColumn(Column):
     def arrow(self) -> pa.Array:
         return self._decoded().arrow()
 
-    def as_written(self) -> list[Any]:
-        return self._decoded().as_written()
+    def original(self) -> list[Any]:
+        return self._decoded().original()
 
     def compact(self) -> Column:
         return self._decoded().compact()

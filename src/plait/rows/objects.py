@@ -56,7 +56,7 @@ class ObjectColumn(Column):
         values: list[Any] = self.values.tolist()
         return values
 
-    def as_written(self) -> list[Any]:
+    def original(self) -> list[Any]:
         return self.to_list()
 
     def by_value(self) -> ObjectColumn:

@@ -19,10 +19,10 @@ from plait.rows.column import ArrowColumn, Column
 from plait.rows.derived import Derived
 from plait.rows.encoded import EncodedColumn
 from plait.rows.objects import UNTYPED, ObjectColumn
+from plait.rows.originals import ColumnWithOriginals, has_originals, originals_in
 from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import SpanColumn
-from plait.rows.written import WrittenColumn, has_originals, originals_in
 
 
 class Rows:
@@ -149,9 +149,9 @@ def concat(parts: Sequence[Column]) -> Column:
             part if isinstance(part.bare(), ObjectColumn) else Derived(made, [part])
             for part, made in zip(parts, objects, strict=True)
         ]
-    elif not any(isinstance(part, WrittenColumn) for part in parts):
+    elif not any(isinstance(part, ColumnWithOriginals) for part in parts):
         return joined
-    return WrittenColumn(joined, RaggedArray.concat(list(map(originals_in, parts))))
+    return ColumnWithOriginals(joined, RaggedArray.concat(list(map(originals_in, parts))))
 
 
 def _concat(parts: Sequence[Column]) -> Column:

@@ -27,7 +27,7 @@ from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
 from plait.rows.json_values import JSON, holds
-from plait.rows.written import TEXT_OF
+from plait.rows.originals import TEXT_OF
 from plait.sources import catalog_file, listing, slices
 from plait.sources.base import FileRows, Place, Source, end_to_end
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType

@@ -19,7 +19,7 @@ from plait.io.file import KIB, File
 from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
-from plait.rows.written import TEXT_OF, WrittenColumn
+from plait.rows.originals import TEXT_OF, ColumnWithOriginals
 from plait.sources import catalog_file, listing
 from plait.sources.base import FileRows, Place, Source, end_to_end
 from plait.sources.files import FileInfo, FileSource, SkippedRecord
@@ -123,7 +123,7 @@ class FolderSource(Source):
             for (name, array), dtype in zip(arrays.items(), schema.types, strict=True)
         }
         for name, text in self._texts(rows, schema).items():
-            columns[name] = WrittenColumn.of(columns[name], column_of(text))
+            columns[name] = ColumnWithOriginals.of(columns[name], column_of(text))
         return list(columns.values())
 
     def places(self, rows: Sequence[int]) -> list[Place]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from plait.rows.buffers import without_view_dictionaries
-from plait.rows.written import TEXT_OF
+from plait.rows.originals import TEXT_OF
 from plait.sources.base import Place, Source
 
 _BLOCK_ROWS = 1000  # part of the order

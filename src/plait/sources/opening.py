@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number, wrong
-from plait.formats import options as given
 from plait.formats import unpack
 from plait.formats.base import ScanOptions
+from plait.formats.options import json_columns, types_option
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
 from plait.io.file import MIB, File
@@ -154,7 +154,7 @@ def _plain_options(value: Any) -> dict[str, Any]:
 def _check_named_columns(catalog: Catalog) -> None:
     options, types = catalog.options, [each for each in catalog.types if each.file_format() in BUILT_IN.values()]
     known = dict.fromkeys(name for each in types if each.inferred for name in each.inferred.children)
-    for option, columns in ("json", given.json_columns), ("types", given.types):
+    for option, columns in ("json", json_columns), ("types", types_option):
         for name in columns(options.format_options) if known else ():
             if name not in known:
                 raise ConfigError(f'format_options["{option}"]: there is no column {name!r}. {suggest(name, known)}')

@@ -12,7 +12,7 @@ from plait.errors import ConfigError, DataError, first_bad_row
 from plait.rows.buffers import to_arrow
 from plait.rows.json_values import fits_json, holds
 from plait.rows.objects import UNTYPED, typed
-from plait.rows.written import texts_of
+from plait.rows.originals import texts_of
 
 
 def table_of(rows: Any) -> pa.Table | None:

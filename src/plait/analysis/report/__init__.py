@@ -12,11 +12,11 @@ from plait.analysis.peek import decoded_rows
 from plait.analysis.plan import plan_of
 from plait.analysis.probes import lineages
 from plait.analysis.report.page import Trial, page
-from plait.core import Step, name_of
+from plait.core import Op, name_of
 from plait.io.progress import progress
+from plait.ops.read import Read
 from plait.order.hashing import key_of, permutation
 from plait.recipe.parse import Recipe
-from plait.steps.read import Read
 from plait.tools.pad import Pad
 
 _DOTS = 1500  # for each source
@@ -26,13 +26,13 @@ def report_of(recipe: Recipe, steps: int) -> tuple[str, dict[str, Any]]:
     """The page's HTML, and the figures behind it."""
     plan = plan_of(recipe, steps)
     trial = _trial(recipe, plan.cheap_steps)
-    html = page(recipe.where.file.name, recipe.dataset._step, plan, trial, decoded_rows(recipe, 0))
+    html = page(recipe.where.file.name, recipe.dataset._op, plan, trial, decoded_rows(recipe, 0))
     return html, {"plan": plan.summary, "steps_read": trial.steps, "stats": trial.stats}
 
 
 def _trial(recipe: Recipe, steps: int) -> Trial:
     """Reads the run's first steps, noting the last document that starts in each row."""
-    root = recipe.dataset._step
+    root = recipe.dataset._op
     pad, seen = recipe.options.get("collate"), defaultdict(list)
     options = {**WHOLE, "collate": pad if isinstance(pad, Pad) else None}
     with recipe.loader(**options) as loader, progress("Reading", steps) as advance:
@@ -59,11 +59,11 @@ def _trial(recipe: Recipe, steps: int) -> Trial:
     return Trial(steps, stats, positions, wasted)
 
 
-def _wasted(root: Step, stats: dict[str, Any], kind: str) -> int:
+def _wasted(root: Op, stats: dict[str, Any], kind: str) -> int:
     """What is known in advance stands in `stats()` for all the data. Only the share of the steps read is wanted."""
     tokens: float = stats[kind]["tokens"]
     for path, chain in root.walk():
-        for step in chain:
-            if known := step.losses().get(f"{kind}_tokens"):
-                tokens += known * (stats["sources"][name_of(path)]["passes"] / step.passes(path, 1)[path] - 1)
+        for op in chain:
+            if known := op.losses().get(f"{kind}_tokens"):
+                tokens += known * (stats["sources"][name_of(path)]["passes"] / op.passes(path, 1)[path] - 1)
     return round(tokens)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.analysis.report.markup import Markup, tag
-from plait.core import SourcePath, Step, name_of
+from plait.core import Op, SourcePath, name_of
+from plait.ops.mix import Mix
+from plait.ops.read import Read
 from plait.order.hashing import Ints
-from plait.steps.mix import Mix
-from plait.steps.read import Read
 
 Paint = Callable[[str], str]  # a source's colour
 Ticks = Iterable[tuple[float, str]]  # from 0 to 1 along an axis
@@ -123,15 +123,15 @@ def scatter(name: str, points: Iterable[tuple[float, float]], steps: int, colour
     return frame.chart(f"The shuffle of {name}", _round_ticks(steps, 5), _percents(), "step", marks)
 
 
-def pipeline(root: Step, shown: Iterable[str], paint: Paint) -> Markup:
+def pipeline(root: Op, shown: Iterable[str], paint: Paint) -> Markup:
     """A line of boxes for each source that is shown, and curves into the mixes."""
     parts: list[Markup] = []
     names, lines = set(shown), 0
 
-    def draw(step: Step, path: SourcePath) -> tuple[float, float]:
+    def draw(op: Op, path: SourcePath) -> tuple[float, float]:
         """Draws a chain of steps, and returns the point at which it ends."""
         nonlocal lines
-        first, *rest = step.chain()
+        first, *rest = op.chain()
         boxes = [(each.explain(), "") for each in (first, *rest)]
         if isinstance(first, Mix):
             ends = [

@@ -14,7 +14,7 @@ from plait.analysis.report.markup import Markup, tag
 from plait.analysis.report.thumbnails import thumbnails
 from plait.analysis.values import summaries_in
 from plait.analysis.wording import clipped, counted
-from plait.core import Step, name_of
+from plait.core import Op, name_of
 
 _COLOURS = ("#3b6fd4", "#d9730d", "#1f9470", "#c2447f", "#7d5bd0", "#9a8410", "#1a8fb0", "#c9453a")
 _GREY = "#8b94a3"  # for the smaller sources, when no colour is left
@@ -35,7 +35,7 @@ class Trial(NamedTuple):
     wasted: dict[str, int]  # the tokens of "padding", and those "dropped"
 
 
-def page(title: str, root: Step, plan: Plan, trial: Trial, samples: list[dict[str, Any]]) -> str:
+def page(title: str, root: Op, plan: Plan, trial: Trial, samples: list[dict[str, Any]]) -> str:
     sources = plan.summary["sources"]
     colours = dict(zip(sorted(sources, key=lambda name: -sources[name]["rows"]), _COLOURS, strict=False))
     others = len(sources) - len(colours)

@@ -1,0 +1,60 @@
+"""Conversations to token ids and labels, through a chat template."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from plait.core import Columns, Context, RowWise
+from plait.ops.tokenize import TOKENS
+from plait.rows import Rows, column_of
+
+if TYPE_CHECKING:
+    from plait.tokenizers.chat import Chat
+
+
+@dataclass(frozen=True, eq=False)
+class ApplyChat(RowWise):
+    tokenizer: Chat
+
+    def __post_init__(self) -> None:
+        self.need_columns(self.tokenizer.columns(self.upstream.traits.columns or ()))
+
+    def columns(self) -> Columns | None:
+        known = self.upstream.traits.columns
+        return None if known is None else {**known, "input_ids": TOKENS, "labels": TOKENS}
+
+    def describe(self) -> str:
+        return f"chat({self.tokenizer.describe(self.upstream.traits.columns or ())})"
+
+    def explain(self) -> str:
+        return f"chat({self.tokenizer.name})"
+
+    def advice_for_missing(self, name: str) -> str:
+        return "Name the columns with messages=, or with prompt= and response=."
+
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        warned: set[str] = set()
+        threads = min(2, context.runtime.cores)  # one renders, which holds the GIL, while the other tokenizes
+
+        def apply(rows: Rows) -> Rows:
+            rows = rows.decoded()
+            with context.locate_errors(rows):
+                inputs = {name: self.column(rows, name).original() for name in self.tokenizer.columns(rows.columns)}
+                chats = self.tokenizer.encode(inputs, threads)
+            for reason in sorted(chats.warnings.keys() - warned):
+                warned.add(reason)
+                origins, index = rows.origins.firsts(), chats.warnings[reason]
+                (place,) = context.sources[origins.source[index]][1].places([int(origins.row[index])])
+                warnings.warn(f"{place}: {reason}. Other such chats are not named.", stacklevel=1)
+            origins = rows.origins.copy()
+            origins.cut[:] += np.repeat(chats.cut, origins.counts())
+            origins.unlabeled[:] = np.repeat(chats.unlabeled, origins.counts())
+            added = {"input_ids": column_of(chats.ids), "labels": column_of(chats.labels)}
+            return Rows({**rows.columns, **added}, origins)
+
+        return apply

@@ -1,0 +1,109 @@
+"""The steps of a pipeline once it has an index: `Read` gives only the kept rows, and the filters have nothing to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from plait.core import Columns, Context, Op, RowWise, Transform
+from plait.errors import RowError
+from plait.ops.filter import Filter
+from plait.ops.read import Read
+from plait.order.grouping import distinct
+from plait.order.hashing import Ints
+from plait.rows import Rows
+from plait.sources.extent import Extent
+from plait.sources.index import RowIndex
+
+
+def with_index(op: Op, index: RowIndex) -> Index:
+    """Takes a source with its row-wise steps and filters, and the index that was made from them."""
+    read, *rest = op.chain()
+    assert isinstance(read, Read)
+    made_from, op = op, replace(read, index=index, start=0, stop=index.rows)
+    for each in rest:
+        assert isinstance(each, Transform)
+        if isinstance(each, Filter):
+            op = Filtered(op, each)
+        elif not isinstance(each, Index):  # this index takes the place of an earlier one
+            op = replace(each, upstream=op)
+    return Index(op, index, made_from)
+
+
+@dataclass(frozen=True, eq=False)
+class Filtered(RowWise):
+    """Stands for a filter whose verdicts are in the index."""
+
+    filter: Filter
+
+    def columns(self) -> Columns | None:
+        return self.upstream.traits.columns
+
+    def describe(self) -> str:
+        return self.filter.describe()
+
+    def explain(self) -> str:
+        return self.filter.explain()
+
+    def project(self, names: Set[str]) -> Op:
+        return replace(self, upstream=self.upstream.project(names))
+
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        return lambda rows: rows
+
+
+@dataclass(frozen=True, eq=False)
+class Index(RowWise):
+    """Where `index()` was called. It checks that the rows are as long as the index says."""
+
+    index: RowIndex
+    made_from: Op  # the pipeline that index() was called on, for `plait verify` to run again
+
+    def columns(self) -> Columns | None:
+        return self.upstream.traits.columns
+
+    def length_column(self) -> str | None:
+        return None if self.index.block_tokens is None else "input_ids"
+
+    def describe(self) -> str:
+        return "index"
+
+    def losses(self) -> dict[str, int]:
+        return {"filtered_rows": self.index.filtered_rows}
+
+    def project(self, names: Set[str]) -> Op:
+        return replace(self, upstream=self.upstream.project(names | {"input_ids"}))
+
+    @cached_property
+    def _extent(self) -> Extent:
+        return Extent(self.index.source, self.index, 0, self.index.rows)
+
+    def change(self, context: Context) -> Callable[[Rows], Rows]:
+        if not self.length_column():
+            return lambda rows: rows
+        extent = self._extent
+
+        def check(rows: Rows) -> Rows:
+            rows, numbers = rows.decoded(), rows.origins.row
+            blocks = distinct(extent.starts.searchsorted(numbers, "right") - 1)[0].tolist()
+            loaded = [(block, context.runtime.blocks.open(self.index, block).rows()) for block in blocks]
+            kept = np.concatenate([extent.rows(*each) for each in loaded])
+            lengths = np.concatenate([extent.lengths_in(*each) for each in loaded])
+            self.check(rows, "input_ids", lengths[kept.searchsorted(numbers)], context)
+            return rows
+
+        return check
+
+    def check(self, rows: Rows, name: str, expected: Ints, context: Context) -> None:
+        lengths = self.column(rows, name).lengths()
+        for row in np.flatnonzero(lengths != expected)[:1].tolist():
+            with context.locate_errors(rows):
+                raise RowError(
+                    row,
+                    f"the row has {max(0, lengths[row]):,} tokens, but the index {self.index.name} says "
+                    f"{expected[row]:,}. A step before index() has changed, or gives other lengths each time. Delete "
+                    "the index, or give index() another version.",
+                )

@@ -1,0 +1,212 @@
+"""Mixing named sources by weight."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from plait.core import (
+    Bound,
+    Context,
+    Cursors,
+    Field,
+    Indexed,
+    Marks,
+    Op,
+    Reader,
+    Retired,
+    Shuffling,
+    SourcePath,
+    Streaming,
+    Traits,
+    WeightPhases,
+    from_step,
+    name_of,
+)
+from plait.core.schedule import NO_TOKEN_COUNT
+from plait.errors import StateError, wrong
+from plait.ops.mix.columns import Conformer, joint_columns
+from plait.ops.mix.indexed import indexed_mix
+from plait.ops.mix.mixing import Mixing, MixOptions, runs_forever
+from plait.ops.mix.streaming import NOTE, streaming_mix
+from plait.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Op):
+    sources: Mapping[str, Op]  # sorted by name
+    phases: WeightPhases  # each from a count in `unit`
+    options: MixOptions
+    label: str | None
+    unit: str = "steps"
+    limits: tuple[Any, Any] = (None, None)  # `budget` and `max_passes`, which hold for later weights too
+
+    def __post_init__(self) -> None:
+        options, traits = self.options, self.traits
+        if options.by == "tokens" and (options.per, options.method) != ("row", "exact"):
+            raise wrong(
+                "by",
+                'by="tokens" picks each row by the tokens so far, so it needs per="row" and method="exact". '
+                "Or pack each source first: then shares of rows are shares of tokens.",
+            )
+        if self.unit == "tokens" and traits.lengths is None:
+            raise wrong("weights", NO_TOKEN_COUNT)
+        resized = next((source for source in self.sources.values() if source.traits.resized), None)
+        for name, source in self.sources.items():
+            if resized and source.traits.lengths != resized.traits.lengths:
+                raise wrong(name, f"The rows of a batch need one length, so pack {name!r} with the same Schedule too.")
+            if source.traits.by_batch:
+                raise wrong(name, f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}.")
+            if source.traits.scheduled and not self._can_time(source):
+                raise wrong(
+                    name,
+                    f"{name!r} has a Schedule, but the step at which it gives each row depends on the data. Put "
+                    "the Schedule on the outer mix, or repeat every source and mix by rows.",
+                )
+            if options.by == "tokens" and "input_ids" not in (source.traits.columns or ["input_ids"]):
+                raise wrong("by", f'by="tokens" weighs input_ids, which {name!r} lacks. Call tokenize first.')
+            if options.per == "batch" and not traits.indexed and not source.traits.endless:
+                raise wrong(
+                    "per",
+                    f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix, after '
+                    'exclude, or with method="random" and until="first". In a new run, repeat every source, or '
+                    "cache() the streaming ones. A run that has begun can pass over batches with Loader.skip.",
+                )
+
+    def derive(self) -> Traits:
+        options, each = self.options, [source.traits for source in self.sources.values()]
+        weights = [tuple(phase.values()) for _, phase in self.phases]
+        endless = runs_forever(weights, [traits.endless for traits in each], options)
+        rows = [traits.source_rows for traits in each]
+        # Where the first source ends by chance, the length would differ from seed to seed.
+        by_chance = options.method == "random" and options.until == "first" and not endless
+        indexed = all(traits.indexed for traits in each) and options.by == "rows" and not by_chance
+        # An endless mix keeps its shares: a source gives its next row in place of an excluded one.
+        gaps = any(traits.gaps for traits in each)
+        indexed = indexed and not (gaps and (endless or options.per == "batch"))
+        sizes = [traits.size for traits, weight in zip(each, weights[0], strict=True) if weight]
+        summed = options.until == "all" and len(weights) == 1 and None not in sizes
+        return Traits(
+            columns=joint_columns(self.sources, self.label),
+            source_rows=None if None in rows else sum(filter(None, rows)),
+            size=sum(filter(None, sizes)) if summed else None,
+            endless=endless,
+            indexed=indexed,
+            shuffled=any(traits.shuffled for traits in each),
+            packed=any(traits.packed for traits in each),
+            lengths=each[0].lengths if all(traits.lengths == each[0].lengths for traits in each) else None,
+            gaps=gaps,
+            scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
+            by_batch='mix(per="batch")' if options.per == "batch" else None,
+            releases_gil=any(traits.releases_gil for traits in each),
+            remote=any(traits.remote for traits in each),
+            one_thread=any(traits.one_thread for traits in each),
+            wants_one_lane=any(traits.wants_one_lane for traits in each),
+            needs_one_lane=any(traits.needs_one_lane for traits in each)
+            or (indexed and options.per == "row" and options.until == "first" and not endless),
+        )
+
+    def describe(self) -> str:
+        options = {**self.options._asdict(), "label": self.label}
+        defaults = {**MixOptions()._asdict(), "label": None}
+        return f"mix({', '.join(f'{name}={value}' for name, value in options.items() if value != defaults[name])})"
+
+    def outline(self) -> list[str]:
+        lines = [self.explain()]
+        for name, source in self.sources.items():
+            shares = [(at, f"{weights[name] / sum(weights.values()):.3%}") for at, weights in self.phases]
+            phases = (
+                share.replace(".000%", "%") + (f" from {self.unit[:-1]} {at:,}" if at else "") for at, share in shares
+            )
+            lines.append(f"  {name}: {', '.join(phases)}")
+            lines += [f"    {line}" for op in source.chain() for line in op.outline()]
+        return lines
+
+    def branches(self) -> Mapping[str, Op]:
+        return self.sources
+
+    def phases_by_row(self) -> WeightPhases:
+        """The weights without a loader, where a step is one row."""
+        length = self.traits.lengths.values[0][1] if self.unit == "tokens" and self.traits.lengths else 1
+        return list({-(-count // length): weights for count, weights in self.phases}.items())
+
+    def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
+        drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
+        return {leaf: n for name in drawn for leaf, n in self.sources[name].passes((*path, name), times).items()}
+
+    def shuffled(self, how: Shuffling) -> Op:
+        return replace(self, sources={name: source.shuffled(how) for name, source in self.sources.items()})
+
+    def bind(self, context: Context) -> Bound:
+        retired = {path[-1]: each for path, each in context.retired.items() if path[:-1] == context.path}
+        names = sorted([*self.sources, *retired])
+        phases = from_step(context.weights.get(context.path) or self.phases_by_row(), context.first_step)
+        if len(phases) > 1 and context.clock is None:
+            is_inner = bool(context.path)
+            raise StateError(
+                f"The weights or sources of the mix {name_of(context.path)!r} have changed, but where it stands at a "
+                "step depends on the data. If a filter, split, pack or repeat follows it, apply that to each source: "
+                "pack first, then mix." + " Or, since it is within another mix, put all the sources in one." * is_inner
+            )
+        mixing = Mixing(context, names, phases, self.options)
+        conformer = Conformer(self.sources, self.traits.columns, self.label)
+        contexts, bound = [], []
+        for index, name in enumerate(names):
+            source = self.sources.get(name)
+            contexts.append(mixing.source_context(index, timed=source is None or self._can_time(source)))
+            bound.append(
+                source.bind(contexts[-1]).then(conformer.of(name)) if source else _absent(contexts[-1], retired[name])
+            )
+        mixing.set_sizes([each.size for each in bound])
+
+        indexed = [each for each in bound if isinstance(each, Indexed)]
+        # Gaps would put the steps out of time with the positions, and new weights could then not be placed.
+        in_time = context.clock is None or not any(each.gaps for each in indexed)
+        if self.traits.indexed and len(indexed) == len(bound) and in_time:
+            if context.path and len(phases) > 1 and not mixing.endless:
+                raise StateError(
+                    f"The mix {name_of(context.path)!r} was finite when this epoch began, so it cannot become endless "
+                    "now. Leave its weights as they were, and add the repeated source once more to the outer mix."
+                )
+            return indexed_mix(mixing, indexed)
+        if self.options.by == "tokens":  # it looks at the lengths of the same rows again and again
+            bound = [each.then(Rows.decoded) for each in bound]
+        streams = [each.stream(own) for each, own in zip(bound, contexts, strict=True)]
+        as_planned = not self.traits.gaps and len(phases) == 1 and _drawn(phases[0][1]) == _drawn(self.phases[0][1])
+        return replace(streaming_mix(mixing, streams), size=self.traits.size if as_planned else None)
+
+    def _can_time(self, source: Op) -> bool:
+        """Whether a source can be given a clock: it never ends, and its offset follows from the step alone."""
+        all_endless = all(each.traits.endless for each in self.sources.values())
+        return source.traits.endless and self.options.by == "rows" and (self.traits.indexed or all_endless)
+
+
+def _drawn(weights: Mapping[str, float]) -> set[str]:
+    return {name for name, weight in weights.items() if weight}
+
+
+def _absent(context: Context, retired: Retired) -> Bound:
+    """Stands in for a retired source: it keeps its size and its cursor, and has no rows."""
+
+    def refuse(*_: object) -> Rows:
+        raise StateError(
+            f"This step has rows of {name_of(context.path)!r}, which is no longer in the mix. "
+            "Put it back with a weight of 0."
+        )
+
+    class Absent(Reader):
+        def more(self, wanted: int) -> tuple[Rows, Marks]:
+            return refuse(), np.asarray
+
+        def at_end(self) -> Cursors:
+            return self.cursor
+
+    fields = list(retired.fields)
+    if fields[:1] == [(context.path, NOTE)]:
+        del fields[0]
+    if not fields or (fields == [(context.path, "offset")] and not retired.excludes):
+        return Indexed(retired.size, refuse, lambda _: {})
+    return Streaming(tuple(Field(*field) for field in fields), lambda _, __, cursor: Absent(cursor))

@@ -1,0 +1,121 @@
+"""One set of columns for all the sources of a mix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from plait.core import Columns, Op
+from plait.errors import ConfigError, DataError, wrong
+from plait.formats.schema import unite
+from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
+from plait.rows.json_values import JSON, holds, json_array
+from plait.rows.objects import as_before
+from plait.rows.originals import ColumnWithOriginals
+
+
+def joint_columns(sources: Mapping[str, Op], label: str | None) -> Columns | None:
+    """Every source's columns, widened. None if a user's function decides some of them."""
+    joint: dict[str, pa.DataType | None] = {}
+    owners: dict[str, str] = {}
+    for source, op in sources.items():
+        for name, dtype in (op.traits.columns or {}).items():
+            if name == label:
+                raise wrong("label", f"label={label!r} would overwrite that column of {source!r}.")
+            owner, before = owners.setdefault(name, source), joint.get(name, dtype)
+            joint[name] = None if dtype is None or before is None else _widened(before, dtype)
+            if dtype is not None and before is not None and joint[name] is None:
+                raise ConfigError(
+                    f"Column {name!r} holds {before} in {owner!r} and {dtype} in {source!r}, which do not go "
+                    "together. Leave it out with select_columns, or rename it."
+                )
+    if any(op.traits.columns is None for op in sources.values()):
+        return None
+    return joint if label is None else {**joint, label: pa.string()}
+
+
+def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    if a == b:
+        return a
+    if isinstance(a, pa.FixedSizeListType) and isinstance(b, pa.FixedSizeListType):
+        items = _widened(a.value_type, b.value_type) if a.list_size == b.list_size else None
+        return items if items in (None, JSON) else pa.list_(items, a.list_size)
+    try:
+        return unite([("", pa.schema({"column": dtype}).serialize().to_pybytes()) for dtype in (a, b)], None).types[0]
+    except DataError:
+        return None
+
+
+class Conformer:
+    """Gives each source's rows the mix's columns, and its label."""
+
+    def __init__(self, sources: Mapping[str, Op], columns: Columns | None, label: str | None) -> None:
+        self._columns, self._label = columns, label
+        # Where functions decide some sources' types, those take the others' type if their values fit it.
+        typed = {name: op for name, op in sources.items() if op.traits.typed}
+        self._hints = joint_columns(typed, None) or {}
+        self._seen: dict[tuple[str, ...], str] = {}  # each list of column names, and a source that had it
+
+    def of(self, source: str) -> Callable[[Rows], Rows]:
+        text = np.frombuffer(source.encode(), np.uint8)
+        label = SpanColumn.over(pa.string(), text, np.array([0, len(text)]))
+
+        def conform(rows: Rows) -> Rows:
+            if self._label in rows.columns:
+                raise wrong("label", f"label={self._label!r} would overwrite that column of {source!r}.")
+            if self._label is not None:
+                rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})
+            dtypes = self._columns or dict.fromkeys(self._same_names(source, rows))
+            wanted = {name: self._hints.get(name) if dtype is None else dtype for name, dtype in dtypes.items()}
+            if any(wanted[name] not in (None, column.dtype) for name, column in rows.encoded().items()):
+                rows = rows.decoded()  # all at once, and not column by column as they are cast
+            columns = {name: _conformed(source, rows, name, wanted[name], dtypes[name] is None) for name in dtypes}
+            return Rows(columns, rows.origins)
+
+        return conform
+
+    def _same_names(self, source: str, rows: Rows) -> list[str]:
+        # Sorted, since which source comes first depends on the rank and the step.
+        names = sorted(rows.columns)
+        self._seen.setdefault(tuple(names), source)
+        for others, other in self._seen.copy().items():
+            if list(others) != names:
+                raise ConfigError(
+                    f"{source!r} has the columns {names} and {other!r} has {list(others)}. After a map or an "
+                    "iterable, the sources of a mix need the same columns; end each with select_columns."
+                )
+        return names
+
+
+def _conformed(source: str, rows: Rows, name: str, dtype: pa.DataType | None, hint: bool) -> Column:
+    """A column in the mix's type. If that type is only a `hint`, values that do not fit it stay as they are."""
+    column = rows.columns.get(name)
+    if column is None:
+        return ObjectColumn.of([None] * len(rows)) if dtype is None else ArrowColumn(pa.nulls(len(rows), dtype))
+    if dtype is None or column.dtype == dtype:
+        return column
+    if isinstance(bare := column.bare(), ObjectColumn):
+        widened: Column = ObjectColumn(bare.values, dtype, bare.stack)
+    elif dtype == JSON:
+        return ArrowColumn(json_array(column.original()))
+    else:
+        widened = column_of(as_before(column.arrow(), dtype)) if hint else _cast(source, name, bare, dtype)
+    has_objects = any(holds(each, pa.StructType | pa.JsonType) for each in (column.dtype, dtype))
+    return ColumnWithOriginals.of(widened, column) if has_objects else widened
+
+
+def _cast(source: str, name: str, column: Column, dtype: pa.DataType) -> Column:
+    if isinstance(column, SpanColumn) and _same_bytes(column.dtype, dtype):
+        return SpanColumn(dtype, column.pieces)
+    try:
+        return column_of(column.arrow().cast(dtype))
+    except pa.ArrowException as error:
+        raise DataError(f"Column {name!r} of {source!r} would change if widened to {dtype}: {error}") from error
+
+
+def _same_bytes(old: pa.DataType, new: pa.DataType) -> bool:
+    if new in (pa.large_string(), pa.large_binary()):
+        return True
+    return isinstance(new, pa.ListType | pa.LargeListType) and bool(old.value_type == new.value_type)

@@ -1,0 +1,204 @@
+"""Packing documents into rows of one length."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from plait.core import Bound, Context, Entries, Op, Reader, Sifted, StarvationGuard, Traits, Transform, name_of
+from plait.core.schedule import format_schedule
+from plait.errors import ConfigError, StateError, wrong
+from plait.ops.chat import ApplyChat
+from plait.ops.index import Index
+from plait.ops.mix import Mix
+from plait.ops.pack.best_fit import BestFit, BestFitCursor, GrownCursor
+from plait.ops.pack.carry import carried_type
+from plait.ops.pack.concat import Concat, ConcatCursor
+from plait.ops.pack.indexed import IndexedPacking
+from plait.ops.pack.packer import BOUNDARIES, Packer, label_dtype
+from plait.ops.pack.skipping import skipping
+from plait.ops.pack.totals import Totals, totals_of
+from plait.ops.read import excludes_later
+from plait.rows.buffers import is_list, numpy_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Transform):
+    method: str
+    packer: Packer
+    lengths: Entries | None = None  # a Schedule's. The loader then binds a copy of this step for each length
+
+    def __post_init__(self) -> None:
+        self.need_columns(self.packer.names + self.packer.carry)
+        self.refuse_after_schedule()
+        self.refuse_after_batches()
+        if any(isinstance(op, Pack) for _, chain in self.upstream.walk() for op in chain):
+            raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
+        if self.packer.boundaries and (taken := set(BOUNDARIES) & set(self.packer.names)):
+            raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
+        if self.packer.labels and "labels" in self.packer.names:
+            raise ConfigError('labels="next" makes "labels" itself, so leave them out of `columns`.')
+        if self.packer.carry:
+            self._check_carry()
+        if (longest := max(each for _, each in self.lengths.values) if self.lengths else self.packer.length) >= 2**31:
+            raise wrong("length", f"A packed row can have fewer than 2**31 tokens, not {longest:,}.")
+        for name in self.packer.names:
+            dtype = self._item_dtype(name)
+            if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
+                self.packer.padding(name, dtype)
+        if self.lengths:
+            self.check_schedule([length for _, length in self.lengths.values])
+        ops = self.upstream.upstream if isinstance(self.upstream, Index) else self.upstream
+        if isinstance(ops, ApplyChat) and "labels" not in self.packer.names:
+            warnings.warn(
+                'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
+            )
+
+    def _check_carry(self) -> None:
+        packer = self.packer
+        if self.method != "best_fit" or packer.overflow == "split":
+            raise wrong(
+                "carry",
+                'carry needs each document in one row. Pass method="best_fit", and overflow="drop" or "truncate".',
+            )
+        made = {*packer.names, *BOUNDARIES * packer.boundaries, *["labels"] * packer.labels}
+        if twice := made.intersection(packer.carry):
+            raise wrong("carry", f"The rows get {min(twice)!r} token by token, so leave it out of carry.")
+
+    def check_schedule(self, lengths: list[int]) -> None:
+        splits = self.packer.overflow == "split"
+        if lengths != sorted(lengths) and not (splits and self.method == "concat"):
+            raise ConfigError(
+                'Documents in hand may not fit a shorter row, so the length can shrink only with method="concat" and '
+                'overflow="split".'
+            )
+        if self.by_index and not (splits and self.upstream.traits.endless):
+            raise ConfigError(
+                "After an index, the length can change only if that moves no token to another lane: repeat() before "
+                'pack, end the run with Loader(steps=), and leave overflow="split". Or leave out index().'
+            )
+
+    def _item_dtype(self, name: str) -> np.dtype[Any] | None:
+        """The type of a column's tokens, where that is known in advance."""
+        dtype = (self.upstream.traits.columns or {}).get(name)
+        if dtype is None or (is_list(dtype) and dtype.value_type == pa.null()):
+            return None
+        if name in dict(self.packer.mix_labels) and name != self.packer.tokens:
+            return np.dtype(np.int32)
+        if not is_list(dtype) or numpy_dtype(dtype.value_type) is None:
+            raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {dtype}.")
+        return numpy_dtype(dtype.value_type)
+
+    def derive(self) -> Traits:
+        length, dtypes = self.packer.length, {name: self._item_dtype(name) for name in self.packer.names}
+        if self.packer.labels:
+            dtypes["labels"] = (tokens := dtypes[self.packer.tokens]) and label_dtype(tokens)
+        columns = {
+            name: None if dtype is None else pa.list_(pa.from_numpy_dtype(dtype), length)
+            for name, dtype in dtypes.items()
+        }
+        if self.packer.boundaries:
+            columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
+        columns |= {name: carried_type((self.upstream.traits.columns or {}).get(name)) for name in self.packer.carry}
+        lengths = self.lengths or Entries("steps", [(0, length)])
+        traits = replace(
+            self.upstream.traits, columns=columns, lengths=lengths, packed=True, length_column=None, gaps=False
+        )
+        if not (totals := self.by_index):
+            return replace(traits, size=None, indexed=False)
+        # Excluded tokens count, so that excluding does not change the default weights of a mix.
+        rows = -(-(totals.tokens + totals.excluded) // length) if totals.rows is None else totals.rows
+        return replace(traits, size=totals.rows, source_rows=rows, indexed=not excludes_later(self))
+
+    @property
+    def by_index(self) -> Totals | None:
+        """None unless the index decides the order."""
+        return self.totals if self.method == "concat" else None
+
+    @cached_property
+    def totals(self) -> Totals | None:
+        """None unless the documents' lengths are known."""
+        known = self.upstream.traits.indexed and self.upstream.traits.length_column in self.packer.names
+        return totals_of(self.upstream, self.packer) if known else None
+
+    def losses(self) -> Mapping[str, int]:
+        return totals.losses if (totals := self.by_index) else {}
+
+    def describe(self) -> str:
+        """It has only the first length, so that a Schedule can be added to a run that has begun."""
+        return self._text(self.lengths.values[0][1] if self.lengths else self.packer.length)
+
+    def explain(self) -> str:
+        return self._text(format_schedule(self.lengths) if self.lengths else self.packer.length)
+
+    def _text(self, length: object) -> str:
+        packer = self.packer
+        options = {
+            "method": self.method != "concat" and self.method,
+            "columns": packer.names != ("input_ids",) and "+".join(packer.names),
+            "boundaries": packer.boundaries,
+            "pad_id": packer.pad_id is not None and str(packer.pad_id),
+            "overflow": packer.overflow != "split" and packer.overflow,
+            "labels": packer.labels and "next",
+            "carry": "+".join(packer.carry),
+        }
+        return f"pack({length}{''.join(f', {name}={value}' for name, value in options.items() if value)})"
+
+    @cached_property
+    def _input(self) -> Op:
+        return self.upstream.project({*self.packer.names, *self.packer.carry})
+
+    def bind(self, context: Context) -> Bound:
+        if totals := self.by_index:
+            return self._indexed(totals, context)
+        inner = context.timed_by(None)
+        if self.method == "best_fit":
+            inner = replace(inner, drop_after_grouping={})
+        documents = self._input.bind(inner).then(partial(self.packer.documents, self, context)).stream(inner)
+        grown = len(context.lengths) > 1
+
+        def open_lane(upstream: Reader, own: Any, lane: int, pass_: int) -> Reader:
+            guard = StarvationGuard(self, context, lane)
+            if self.method == "concat":
+                return Concat(upstream, own, self.packer, guard, inner)
+            reader = BestFit(upstream, own, self.packer, guard, inner)
+            return (
+                Sifted(reader, lambda rows: rows.origins.counts(), guard)
+                if grown or inner.drop_after_grouping
+                else reader
+            )
+
+        cursor = ConcatCursor if self.method == "concat" else GrownCursor if grown else BestFitCursor
+        return documents.behind(context, cursor, open_lane)
+
+    def _indexed(self, totals: Totals, context: Context) -> Bound:
+        if self.lengths and context.clock is None:
+            raise ConfigError(
+                f"The length of {name_of(context.path)!r} has a Schedule, but the step at which it gives each row "
+                "depends on the data. Filter before index(), and mix by rows with sources that are indexed or endless."
+            )
+        packing = IndexedPacking(self, self._input, self.packer, totals, context)
+        if self.traits.indexed:
+            return packing.bound()
+        if totals.rows is not None:
+            raise StateError(
+                f"The tokens of {name_of(context.path)!r} have been cut into a fixed number of rows, so none can be "
+                "excluded before the next epoch. Pass over the batches with Loader.skip. In a new run, repeat() "
+                "before pack."
+            )
+        return skipping(packing, context)
+
+
+def mix_labels(upstream: Op, names: Sequence[str]) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """Those of these columns that are the label of a mix, each with the names that it can hold."""
+    found: dict[str, set[str]] = {}
+    for _, (first, *_) in upstream.walk():
+        if isinstance(first, Mix) and first.label and first.label in names:
+            found.setdefault(first.label, set()).update(first.sources)
+    return tuple((label, tuple(sorted(sources))) for label, sources in found.items())

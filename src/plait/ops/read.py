@@ -1,0 +1,176 @@
+"""Reading a source: in file order or shuffled, whole or a range of it, and all its rows or those that an index kept."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from plait.core import Context, Entries, Gaps, Indexed, Op, Shuffling, Traits
+from plait.errors import byte_count
+from plait.ops.fetcher import Fetcher, RowFetcher
+from plait.order.hashing import Ints
+from plait.sources.base import Source
+from plait.sources.extent import Extent
+from plait.sources.index import RowIndex
+from plait.sources.row_set import NOTHING, RowSet
+
+DEFAULT_WINDOW = 65_536  # rows
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Op):
+    source: Source
+    start: int
+    stop: int
+    shuffle: bool = False
+    window: int | None = None
+    index: RowIndex | None = None  # with one, `start` and `stop` count the rows that it kept
+    excluded: RowSet = NOTHING  # by their numbers in the source
+    excluded_later: tuple[tuple[int, RowSet], ...] = ()  # more, each from a step within the epoch
+    by_file: bool = False  # the shuffle permutes files, and not blocks
+
+    @staticmethod
+    def whole(source: Source) -> Read:
+        return Read(source, 0, int(source.block_rows.sum()))
+
+    @cached_property
+    def extent(self) -> Extent:
+        return Extent(self.source, self.index, self.start, self.stop)
+
+    def derive(self) -> Traits:
+        size = self.stop - self.start
+        columns = {field.name: field.type for field in self.source.schema}
+        measured = "input_ids" if self.index is None and self.source.block_tokens is not None else None
+        length = getattr(columns.get("input_ids"), "list_size", None)
+        return Traits(
+            columns,
+            size,
+            size,
+            shuffled=self.shuffle,
+            length_column=measured,
+            lengths=Entries("steps", [(0, length)]) if length else None,
+            gaps=bool(self.excluded or self.excluded_later),
+            remote=self.source.remote,
+        )
+
+    def tokens(self, served: bool = False) -> int | None:
+        """The tokens in a pass, where they are known. With an index, they are those of the rows at its step.
+
+        Those of excluded rows count, unless only the `served` ones are asked for.
+        """
+        blocks = self.extent.tokens
+        return None if blocks is None else int((self.without_excluded(blocks) if served else blocks).sum())
+
+    def without_excluded(self, tokens: Ints, kept: Callable[[Ints], Ints] = np.asarray) -> Ints:
+        """Each block's `tokens`, less those of excluded rows. `kept` says how many of a row's tokens count."""
+        if not self.excluded:
+            return tokens
+        extent = self.extent
+        edges = extent.starts[extent.blocks.start : extent.blocks.stop + 1]
+        excluded = self.excluded.count_in(edges[:-1], edges[1:])
+        tokens = np.where(excluded < np.diff(edges), tokens, 0)
+        for index in np.flatnonzero((excluded > 0) & (tokens > 0)).tolist():
+            block = extent.blocks[index]
+            rows = extent.rows(block, extent.index and extent.index.load(block))
+            tokens[index] = kept(extent.lengths(block))[~self.excluded.holds(rows)].sum()
+        return tokens
+
+    def data(self) -> str:
+        """What a saved state knows of the rows."""
+        return f"{self._size()}, {self.source.fingerprint}" + (
+            f", index {self.index.fingerprint}" if self.index else ""
+        )
+
+    def describe(self) -> str:
+        return f"read{self._shuffling()}"
+
+    def explain(self) -> str:
+        count = len(self.excluded)
+        excluded = f" exclude({count:,} row{'s' * (count > 1)})" * (count > 0)
+        return f"read({self.source.name}: {self._size()}){excluded}{self._shuffling()}"
+
+    def _size(self) -> str:
+        stored, count = int(self.source.block_rows.sum()), self.source.file_count
+        total = self.index.rows if self.index else stored
+        part = "" if self.stop - self.start == total else f"{self.start:,} to {self.stop:,} of "
+        files = f"{count:,} file{'s' * (count > 1)}, " if count else ""
+        return f"{files}{part}{total:,} rows" + (f" kept of {stored:,}" if total < stored else "")
+
+    def _shuffling(self) -> str:
+        return f" shuffle(window={self.window}{', unit=file' * self.by_file})" if self.shuffle else ""
+
+    def losses(self) -> Mapping[str, int]:
+        return {**self.source.losses, "bad_records": self.source.skipped}
+
+    def shuffled(self, how: Shuffling) -> Op:
+        if isinstance(window := how.window, str):  # a size. Rows that are in memory anyway are all pooled.
+            size, row_bytes = byte_count("window", window), self.source.row_bytes
+            window = max(1, size // row_bytes) if row_bytes else None
+        if not self.shuffle:
+            return replace(self, shuffle=True, window=window, by_file=how.by_file)
+        if (how.window != DEFAULT_WINDOW and window != self.window) or (how.by_file and not self.by_file):
+            warnings.warn(
+                f"{self.source.name} keeps its first{self._shuffling()}. Give a later one's settings to that instead.",
+                stacklevel=1,
+            )
+        return self
+
+    def sliced(self, start: int, stop: int | None) -> Op:
+        if self.shuffle:
+            return super().sliced(start, stop)
+        end = self.stop if stop is None else min(self.stop, self.start + stop)
+        return replace(self, start=min(self.start + start, end), stop=end)
+
+    def project(self, names: Set[str]) -> Op:
+        kept = [name for name in self.source.schema.names if name in names]
+        return self if len(kept) == len(self.source.schema) else replace(self, source=self.source.select(kept))
+
+    def pool_rows(self) -> int | None:
+        """How many of its rows the shuffle pools; None in file order.
+
+        `window` counts stored rows, so that the memory it takes does not grow when an index keeps few of them.
+        """
+        if not self.shuffle or self.window is None:
+            return self.stop - self.start if self.shuffle else None
+        return max(1, self.window * self.index.rows // max(1, self.index.stored_rows)) if self.index else self.window
+
+    def exclusions(self, context: Context) -> list[tuple[int, RowSet]]:
+        """The rows to leave out here, each with the step from which that holds."""
+        first = [(0, self.excluded)] if self.excluded else []
+        if context.drop_after_grouping is None or not self.excluded_later:
+            return [*first, *self.excluded_later]
+        context.drop_after_grouping[context.path] = RowSet.union(rows for _, rows in self.excluded_later)
+        return first
+
+    @cached_property
+    def file_runs(self) -> Ints | None:
+        """Where each file starts among the extent's blocks, and last their count, if files are shuffled whole."""
+        firsts, blocks = self.source.file_blocks(), self.extent.blocks
+        if not self.by_file or firsts is None:
+            return None
+        return np.unique(np.subtract(firsts.clip(blocks.start, blocks.stop), blocks.start))
+
+    def fetcher(self, context: Context) -> Fetcher:
+        source = self.source if context.decode_late else self.source.eager()
+        if self.by_file:  # its streams outlast the binding, or every seek and change would begin its files anew
+            rows, lanes = int(source.block_rows.sum()), context.lanes
+            window = rows if self.window is None or rows <= self.window else self.window // lanes
+            made_from = self.source, window, lanes, context.decode_late
+            source = context.runtime.remembered(
+                (context.path, "streams"), made_from, partial(source.streamed, window, lanes)
+            )
+        return Fetcher(self.extent, source, context)
+
+    def bind(self, context: Context) -> Indexed:
+        size, exclusions = self.stop - self.start, self.exclusions(context)
+        fetcher = RowFetcher(self.fetcher(context), self.pool_rows(), self.file_runs, exclusions, context)
+        gaps = Gaps(fetcher.excluded_since, [step for step, _ in exclusions], size) if exclusions else None
+        return Indexed(size, fetcher.fetch, lambda rows: {context.path: rows / size if size else 0.0}, gaps=gaps)
+
+
+def excludes_later(pipeline: Op) -> bool:
+    return any(isinstance(chain[0], Read) and chain[0].excluded_later for _, chain in pipeline.walk())

@@ -1,0 +1,194 @@
+"""`on_error="replace"`: another row of the same source takes the slot of a row that a step fails on.
+
+The stand-in follows from the seed, the epoch and the failed row's origin, so it is the same on any rank and after a
+resume. It goes through all the steps that the failed row went through, and so passes the same filters and splits.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import islice
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from plait.core import Bound, Context, Op, RowWise, SourcePath, Transform
+from plait.core.changes import Change, Changes
+from plait.errors import ReplacedRowsWarning, RowError, wrong
+from plait.io.cancel import check_cancelled
+from plait.ops.filter import Filter
+from plait.ops.group_by_length import GroupByLength
+from plait.ops.mix import Mix
+from plait.ops.mix.columns import Conformer
+from plait.ops.read import Read
+from plait.ops.repeat import Repeat
+from plait.ops.select_columns import Select
+from plait.ops.shuffle_buffer import BufferedShuffle
+from plait.order.hashing import hashes, key_of, permutation
+from plait.rows import Rows
+from plait.sources.row_set import RowSet
+
+MOST_SHARE, MOST_ROWS = 0.01, 10  # failures may pass one of these, but not both
+_BLOCKS, _TRIES = 16, 4  # a stand-in is sought in so many blocks, and so many rows of each may fail
+_KEEP_ROWS = (Read, RowWise, Filter, Mix, Repeat, BufferedShuffle, GroupByLength)  # they give only rows of sources
+
+
+class Failed(NamedTuple):
+    """In place of a row's result."""
+
+    reason: str
+
+
+Attempt = Callable[[Rows], tuple[Rows, dict[int, str]]]  # gives the rows that worked, and why each of the others failed
+
+
+@dataclass(frozen=True, eq=False)
+class Fallible(RowWise):
+    """A step that can fail on a row, and whose results may be of any size.
+
+    `replaces` is no part of `describe`, so that a run which stopped at a bad row can go on with it set.
+    """
+
+    replaces: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.replaces and (op := self.hides_rows()):
+            raise wrong(
+                "on_error",
+                f'on_error="replace" takes another row from the source, so it cannot come after {op.explain()}. '
+                "Replace rows before that step, or cache() it first.",
+            )
+
+    def hides_rows(self) -> Op | None:
+        """An earlier step past which no other row of the source can be fetched."""
+        ops = (op for _, chain in self.upstream.walk() for op in chain)
+        return next((op for op in ops if not isinstance(getattr(op, "read", op), _KEEP_ROWS)), None)
+
+    @abstractmethod
+    def attempt(self, context: Context) -> Attempt:
+        """Unless the step `replaces`, the function raises at the first failure."""
+
+    @abstractmethod
+    def thread_count(self, context: Context) -> int:
+        """The threads of its own that it runs on."""
+
+    def change(self, context: Context) -> Change:
+        attempt = self.attempt(context)
+        return _Replacer(self, context, attempt) if self.replaces else lambda rows: attempt(rows)[0]
+
+    def bind(self, context: Context) -> Bound:
+        upstream = self.upstream.bind(context)
+        return upstream.then(Changes([self.change(context)], context.runtime, self.thread_count(context)))
+
+
+def without_failures(rows: Rows, results: Sequence[Any]) -> tuple[Rows, Sequence[Any], dict[int, str]]:
+    """The rows that worked, their results, and why each of the others failed."""
+    if Failed not in map(type, results):
+        return rows, results, {}
+    failures = {index: result.reason for index, result in enumerate(results) if type(result) is Failed}
+    worked = np.delete(np.arange(len(rows)), list(failures))
+    return rows.take(worked), [results[index] for index in worked.tolist()], failures
+
+
+class _Replacer:
+    def __init__(self, op: Fallible, context: Context, attempt: Attempt) -> None:
+        self._op, self._context, self._attempt = op, context, attempt
+        self._source = cache(partial(_Source, op.upstream, context))
+        self._lock, self._seen, self._failed = threading.Lock(), 0, 0
+        self._named: set[tuple[int, int]] = set()  # the first rows that failed, each by its source and number
+
+    def __call__(self, rows: Rows) -> Rows:
+        done, failures = self._attempt(rows)
+        with self._context.locate_errors(rows):
+            self._count(rows, failures)
+        if not failures:
+            return done
+        parts = [done, *(self._stand_in(rows, index, reason) for index, reason in failures.items())]
+        failed = np.array(list(failures))
+        return Rows.interleave(parts, [np.delete(np.arange(len(rows)), failed), failed])
+
+    def _count(self, rows: Rows, failures: dict[int, str]) -> None:
+        """A call that raises counts nothing, because the loader then reads the same rows again."""
+        origins = {index: (int(rows.origins.source[index]), int(rows.origins.row[index])) for index in failures}
+        with self._lock:
+            seen, failed, named = self._seen + len(rows), self._failed + len(failures), self._named
+            if failures and failed > MOST_SHARE * seen and len(named | {*origins.values()}) > MOST_ROWS:
+                raise RowError(
+                    max(failures),
+                    f"{failures[max(failures)]} That makes {failed:,} failures in {seen:,} rows, and "
+                    f'on_error="replace" stops once they pass {MOST_SHARE:.0%} and {MOST_ROWS} rows. Fix the cause, '
+                    "or filter out such rows.",
+                )
+            self._seen, self._failed = seen, failed
+            for index, (source, row) in origins.items():
+                if len(named) <= MOST_ROWS and (source, row) not in named:
+                    named.add((source, row))
+                    (place,) = self._context.sources[source][1].places([row])
+                    last = " Further such rows are only counted, in stats()." * (len(named) > MOST_ROWS)
+                    message = f"{place}: {failures[index]} Another row takes its place.{last}"
+                    warnings.warn(message, ReplacedRowsWarning, stacklevel=1)
+
+    def _stand_in(self, rows: Rows, index: int, reason: str) -> Rows:
+        number, pass_, row = (int(each[index]) for each in (rows.origins.source, rows.origins.pass_, rows.origins.row))
+        source = self._source(number)
+        key = self._context.key("replace", *source.path, pass_, row)
+        for visit, block in enumerate(source.blocks(key, row)):
+            for candidate in islice(source.rows(key_of(key, visit), block, pass_, row), _TRIES):
+                done, failures = self._attempt(candidate)
+                if not failures:
+                    done.origins.replaced[:] = 1
+                    return done
+        with self._context.locate_errors(rows):
+            raise RowError(index, f"{reason} No other row of its source was found that works.")
+
+
+class _Source:
+    """Gives any row of one source as it would come out of `step`."""
+
+    def __init__(self, op: Op, context: Context, number: int) -> None:
+        self._number, self.path = number, context.sources[number][0]
+        read, self._changes = _way_from(self.path, op, context)
+        self._extent = read.extent
+        self._excluded = RowSet.union(rows for _, rows in read.exclusions(replace(context, path=self.path)))
+        self._fetcher = read.fetcher(
+            replace(context, path=self.path, sources=[])
+        )  # the pipeline has the source already
+
+    def blocks(self, key: int, row: int) -> list[int]:
+        """The row's own block comes first, because it is in memory. The others are drawn by their number of rows."""
+        extent = self._extent
+        drawn = extent.start + (hashes(key, np.arange(_BLOCKS - 1)) % (extent.stop - extent.start)).astype(np.int64)
+        ends = [extent.starts.searchsorted(row, "right"), *extent.kept_starts.searchsorted(drawn, "right")]
+        return [int(end) - 1 for end in ends]
+
+    def rows(self, key: int, block: int, pass_: int, failed: int) -> Iterator[Rows]:
+        """The block's other rows that reach the step, one at a time and in a random order."""
+        held = self._fetcher.open([block])
+        numbers = self._extent.rows(block, self._fetcher.listing(block))
+        numbers = numbers[permutation(key, len(numbers))]
+        for number in numbers[(numbers != failed) & ~self._excluded.holds(numbers), None]:
+            check_cancelled()
+            rows = self._fetcher.rows(np.array([pass_]), number)
+            rows.origins.source[:] = self._number
+            for change in self._changes:
+                rows = change(rows) if len(rows) else rows
+            if len(rows):
+                yield rows
+        del held
+
+
+def _way_from(path: SourcePath, op: Op, context: Context) -> tuple[Read, list[Change]]:
+    """The source at `path`, and what is done to each of its rows until it comes out of `step`."""
+    if isinstance(op, Mix):
+        name = path[len(context.path)]
+        read, changes = _way_from(path, op.sources[name], replace(context, path=(*context.path, name)))
+        return read, [*changes, Conformer(op.sources, op.traits.columns, op.label).of(name)]
+    if not isinstance(op, Transform):
+        return cast(Read, getattr(op, "read", op)), []  # `cache` wraps it, to read it in ranges
+    read, changes = _way_from(path, op.input if isinstance(op, Select) else op.upstream, context)
+    return read, [*changes, op.change(context)] if isinstance(op, RowWise | Filter) else changes
