@@ -2,17 +2,21 @@ PYTHON ?= python3
 PYTHON_OLDEST ?= python3.10
 PYTHON_NEWEST ?= python3.15
 
-.PHONY: demo quick test test-tokenizers test-floors test-newest lint test-install bench
+.PHONY: demo quick test test-browser test-tokenizers test-floors test-newest lint test-install bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/plait demo
 
 test: .venv/ready
-	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile -m "not browser" $(ARGS)
+
+# These need Chromium. Every other test needs only Python.
+test-browser: .venv/ready
+	.venv/bin/pytest tests/analysis -m browser $(ARGS)
 
 # Collecting tests/torch alone would take seconds, and all of it is slow.
 quick: .venv/ready
-	.venv/bin/pytest -n 2 --dist loadfile -m "not slow and not network" --ignore tests/torch $(ARGS)
+	.venv/bin/pytest -n 2 --dist loadfile -m "not slow and not network and not browser" --ignore tests/torch $(ARGS)
 
 # transformers holds .venv on tokenizers 0.23, so 1.0 has an environment of its own. The oldest is then laid over that.
 test-tokenizers: .venv-tokenizers/ready

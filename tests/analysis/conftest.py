@@ -1,3 +1,4 @@
 from support.commands import cli, recipe, texts
+from support.reports import hostile
 
-__all__ = ["cli", "recipe", "texts"]
+__all__ = ["cli", "hostile", "recipe", "texts"]
