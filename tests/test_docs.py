@@ -9,9 +9,15 @@ import pytest
 from support.docs import ROOT, WITHOUT_TRITON, samples
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOWNLOADING = "fine-tuning.md", "tokenizing.md"
+WITH_SAMPLES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.network] if page.name in DOWNLOADING else [])
+    for page in PAGES
+    if samples(page)
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_SAMPLES)
 @pytest.mark.slow
 def test_a_page_s_samples_run_from_top_to_bottom(page, tmp_path):
     preamble = [WITHOUT_TRITON, *samples(ROOT / "docs/pretraining.md")] if page.name == "adapters.md" else []
