@@ -1,7 +1,8 @@
 """The limits come from a made-up /proc and /sys, and the launchers are played by their variables."""
 
 import os
-import warnings
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -90,12 +91,19 @@ def test_a_container_finds_its_limit_though_it_sees_the_hosts_path(node, path, m
         ({"LOCAL_WORLD_SIZE": 2}, 1, 2),
         ({"LOCAL_WORLD_SIZE": 4, "SLURM_STEP_TASKS_PER_NODE": "1(x4)"}, 16, 4),
         ({"LOCAL_WORLD_SIZE": "many", "MPI_LOCALNRANKS": 0}, 2, 2),
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 16, "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, 32, 16),
-        ({"MPI_LOCALNRANKS": 2, "SLURM_NODEID": 3}, 32, 2),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 16, "OMPI_COMM_WORLD_SIZE": 32, "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, 32, 16),
+        ({"MPI_LOCALNRANKS": 2, "PMI_SIZE": 32, "SLURM_NODEID": 3}, 32, 2),
         ({"SLURM_STEP_TASKS_PER_NODE": "16(x2),4", "SLURM_NODEID": 1}, 36, 16),
         ({"SLURM_STEP_TASKS_PER_NODE": "16(x2),4", "SLURM_NODEID": 2}, 36, 4),
         ({"SLURM_STEP_TASKS_PER_NODE": "4,16(x2)"}, 36, 16),
         ({"SLURM_TASKS_PER_NODE": 8, "SLURM_NTASKS": 8}, 1, 1),  # a batch script, which has it all to itself
+        # Tasks that start ranks of their own, as torch.multiprocessing.spawn does
+        ({"SLURM_STEP_TASKS_PER_NODE": 1, "SLURM_STEP_NUM_TASKS": 1}, 8, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "1(x4)", "SLURM_STEP_NUM_TASKS": 4}, 16, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "2(x2)", "SLURM_STEP_NUM_TASKS": 4}, 16, 8),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 1, "OMPI_COMM_WORLD_SIZE": 2}, 16, 8),
+        ({"MPI_LOCALNRANKS": 1, "PMI_SIZE": 1}, 4, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": 1, "SLURM_STEP_NUM_TASKS": 1}, 256, 8),  # one srun for each machine
     ],
 )
 def test_the_ranks_on_a_machine_share_it(node, variables, world_size, ranks):
@@ -135,28 +143,57 @@ ROWS = plait.from_rows({"n": list(range(8))})
         SCRIPT | {"SLURM_STEPID": 0},
     ],
 )
-def test_tasks_that_would_all_get_the_same_rows_are_warned_at_the_users_line(node, variables):
+@pytest.mark.parametrize("arguments", [{}, {"rank": 0}])
+def test_tasks_that_would_all_get_the_same_rows_are_refused_with_each_way_out(node, variables, arguments):
     node(**variables)
-    with pytest.warns(UserWarning, match="4 tasks.*same rows.*rank= and world_size=.*world_size=1") as caught:
-        loader = plait.Loader(ROWS, 4, format="python")
-    assert [warning.filename for warning in caught] == [__file__]
-    with loader:
-        assert list(loader) == [{"n": [0, 1, 2, 3]}, {"n": [4, 5, 6, 7]}]
+    ways = "rank= and world_size=.*RANK and WORLD_SIZE.*torch.distributed or jax.distributed.*world_size=1"
+    with pytest.raises(plait.ConfigError, match=f"4 tasks.*same rows.*{ways}"):
+        iter(plait.Loader(ROWS, 4, **arguments))
 
 
 @pytest.mark.parametrize(
-    ("variables", "arguments"),
+    ("variables", "arguments", "rows"),
     [
-        (SCRIPT, {}),
-        (SCRIPT | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1}, {}),
-        ({"PMI_SIZE": 4}, {"world_size": 1}),
-        ({"PMI_SIZE": 4}, {"rank": 1, "world_size": 4}),
-        ({"PMI_SIZE": 4, "RANK": 1, "WORLD_SIZE": 4}, {}),
-        ({"PMI_SIZE": 4, "WORLD_SIZE": 1}, {}),
+        (SCRIPT, {}, [0, 1, 2, 3]),
+        (SCRIPT | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1}, {}, [0, 1, 2, 3]),
+        ({"SLURM_NTASKS": 4, "SLURM_JOB_ID": 7}, {}, [0, 1, 2, 3]),  # salloc's shell
+        (SCRIPT | {"SLURM_STEP_ID": 4294967290}, {}, [0, 1, 2, 3]),  # and the same in an interactive step
+        ({"PMI_SIZE": 4}, {"world_size": 1}, [0, 1, 2, 3]),
+        ({"PMI_SIZE": 4, "WORLD_SIZE": 1}, {}, [0, 1, 2, 3]),
+        ({"PMI_SIZE": 4}, {"rank": 1, "world_size": 4}, [1]),
+        ({"PMI_SIZE": 4, "RANK": 1, "WORLD_SIZE": 4}, {}, [1]),
     ],
 )
-def test_a_lone_task_and_a_task_that_knows_its_rank_are_not_warned(node, variables, arguments):
+def test_a_lone_task_and_a_task_that_knows_its_rank_get_their_rows(node, variables, arguments, rows):
     node(**variables)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        plait.Loader(ROWS, 4, **arguments).close()
+    with plait.Loader(ROWS, 4, format="python", **arguments) as loader:
+        assert next(iter(loader)) == {"n": rows}
+
+
+def join_group(monkeypatch, rank, size):
+    """Stands in for torch.distributed, which the core tests may not import."""
+    group = SimpleNamespace(
+        is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: rank, get_world_size=lambda: size
+    )
+    monkeypatch.setitem(sys.modules, "torch.distributed", group)
+
+
+def test_a_task_may_make_a_loader_for_its_length_before_the_process_group(node, monkeypatch):
+    node(SLURM_STEP_NUM_TASKS=4)
+    early = plait.Loader(ROWS, 4)
+    assert len(early) == 2
+    join_group(monkeypatch, 1, 4)
+    with pytest.raises(plait.ConfigError, match="made before the job had its 4 ranks"):
+        iter(early)
+    assert list(plait.Loader(ROWS, 4, format="python")) == [{"n": [1]}, {"n": [5]}]
+
+
+def test_ranks_that_share_a_batch_share_the_machine_too(node, monkeypatch):
+    node(SLURM_STEP_NUM_TASKS=1, SLURM_STEP_TASKS_PER_NODE=1)
+    join_group(monkeypatch, 5, 8)
+    assert machine.rank_share(2) == (8, 64 * GIB)
+
+
+def test_every_task_may_look_at_a_dataset(node):
+    node(SLURM_STEP_NUM_TASKS=4)
+    assert ROWS.head(8) == list(ROWS) == [{"n": n} for n in range(8)]

@@ -9,7 +9,8 @@ import sys
 from traceback import walk_stack
 
 from plait.errors import ConfigError
-from plait.loader.ranks import Rank, surroundings
+from plait.loader.ranks import DEFAULTS, Rank, surroundings
+from plait.runtime.launchers import launched_tasks
 
 NOT_A_DATASET = (
     "A plait.Loader batches, splits and prefetches by itself, so it cannot go inside a torch DataLoader. Iterate "
@@ -30,9 +31,23 @@ def check_host(rank: Rank, rank_given: bool) -> None:
     if in_worker or (rank.world_size > 1 and "accelerate.data_loader" in callers):
         raise ConfigError(NOT_A_DATASET)
     if not rank_given and rank.world_size == 1:
-        _, size, origin = surroundings()
-        if size > 1:
-            raise ConfigError(
-                f"This loader was made before the job had its {size} ranks (from {origin}), so each would get the "
-                "same rows. Make it afterwards or, if that is what you want, pass world_size=1."
-            )
+        _check_alone()
+
+
+def _check_alone() -> None:
+    """Only now is it known that no process group came between the making of the loader and its first batch."""
+    _, size, origin = surroundings()
+    if size > 1:
+        raise ConfigError(
+            f"This loader was made before the job had its {size} ranks (from {origin}), so each would get the "
+            "same rows. Make it afterwards or, if that is what you want, pass world_size=1."
+        )
+    # A launcher's task number is not taken for the rank, since its tasks may be separate runs, as in a sweep.
+    tasks, variable = launched_tasks()
+    if tasks > 1 and origin == DEFAULTS:
+        raise ConfigError(
+            f"This process is one of {tasks} tasks ({variable}={tasks}), but nothing gives its rank, so every task "
+            "would get the same rows. To share the rows out, pass rank= and world_size= to the Loader, set RANK and "
+            "WORLD_SIZE, or make the Loader after torch.distributed or jax.distributed is initialized. If each task "
+            "is a run of its own, pass world_size=1."
+        )

@@ -9,8 +9,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from traceback import walk_stack
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +17,9 @@ from plait.core import Op
 from plait.errors import ConfigError, SharedLanesWarning, StateError, whole_number, wrong
 from plait.ops.mix import Mix
 from plait.order.hashing import Ints
-from plait.runtime.launchers import launched_tasks
 
 _DEFAULT_LANES = 16
-_DEFAULTS = "the defaults"  # where the rank comes from when nothing gives it
+DEFAULTS = "the defaults"  # where the rank comes from when nothing gives it
 
 
 class Part(NamedTuple):
@@ -79,27 +76,11 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         found, size, origin = surroundings()
         if world_size not in (None, size):
             raise ConfigError(f"world_size={world_size} needs rank= too: the world size from {origin} is {size}.")
-        if rank is None and world_size is None and origin == _DEFAULTS:
-            _warn_of_other_tasks()
         rank, world_size = found if rank is None else rank, size
     if not 0 <= rank < world_size:
         raise ConfigError(f"There is no rank {rank} in a world of {world_size} (from {origin}).")
     logging.getLogger("plait").info("rank %d of %d, from %s", rank, world_size, origin)
     return rank, world_size
-
-
-def _warn_of_other_tasks() -> None:
-    """A launcher's task number is not taken for the rank, since its tasks may be separate runs, as in a sweep."""
-    tasks, variable = launched_tasks()
-    if tasks > 1:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-        own_frames = len(list(takewhile(lambda name: name.startswith("plait."), modules)))
-        warnings.warn(
-            f"This process is one of {tasks} tasks ({variable}={tasks}), but there is no process group, so every "
-            "task gets the same rows. Pass rank= and world_size= to the Loader, or make it after the process group. "
-            "If each task should read all the rows, pass world_size=1, which silences this warning.",
-            stacklevel=own_frames + 1,
-        )
 
 
 def surroundings() -> tuple[int, int, str]:
@@ -111,7 +92,7 @@ def surroundings() -> tuple[int, int, str]:
         return jax.process_index(), jax.process_count(), "JAX"
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if not rank and size in ("", "1"):
-        return 0, 1, "WORLD_SIZE" if size else _DEFAULTS
+        return 0, 1, "WORLD_SIZE" if size else DEFAULTS
     if not (rank.isdecimal() and size.isdecimal()):
         raise ConfigError(f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers, or pass rank= and world_size=.")
     return int(rank), int(size), "RANK and WORLD_SIZE"
