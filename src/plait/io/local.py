@@ -7,9 +7,10 @@ import functools
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -22,23 +23,14 @@ T = TypeVar("T")
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 MAX_MAPS = 30_000  # Linux allows a process about 65,000
 SMALLEST_MAP = 32 * KIB  # less is quicker to copy
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_live_maps: set[weakref.ref[_CalledWhenFreed]] = set()
 
 
-class _Map:
-    """Part of a file in memory. Python's mmap keeps a descriptor open, and Arrow's maps whole files."""
+class _CalledWhenFreed(functools.partial[object]):
+    """Its `__del__` is not written in Python, where a Ctrl-C could land and would be ignored."""
 
-    live: ClassVar[set[int]] = set()
-
-    def __init__(self, descriptor: int, offset: int, length: int) -> None:
-        self._unmap, self._length = _libc().munmap, length
-        self.address = _libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
-        if self.address != ctypes.c_void_p(-1).value:
-            self.live.add(self.address)
-
-    def __del__(self) -> None:
-        if self.address in self.live:
-            self.live.remove(self.address)
-            self._unmap(self.address, self._length)
+    __del__ = functools.partial.__call__
 
 
 @functools.cache
@@ -57,11 +49,14 @@ def mapped(path: str | os.PathLike[str], offset: int, length: int) -> pa.Buffer:
 
 
 def _map(descriptor: int, offset: int, length: int) -> pa.Buffer:
-    if os.name == "posix" and length >= SMALLEST_MAP and len(_Map.live) < MAX_MAPS:
+    """It calls libc, since Python's mmap keeps a descriptor open, and Arrow's maps whole files."""
+    if os.name == "posix" and length >= SMALLEST_MAP and len(_live_maps) < MAX_MAPS:
         lead = offset % mmap.ALLOCATIONGRANULARITY
-        owner = _Map(descriptor, offset - lead, lead + length)
-        if owner.address in _Map.live:
-            return pa.foreign_buffer(owner.address + lead, length, owner)
+        address = _libc().mmap(None, lead + length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset - lead)
+        if address != _MAP_FAILED:
+            owner = _CalledWhenFreed(_libc().munmap, address, lead + length)
+            _live_maps.add(weakref.ref(owner, _live_maps.discard))
+            return pa.foreign_buffer(address + lead, length, owner)
     return pa.py_buffer(_read(descriptor, offset, length))
 
 

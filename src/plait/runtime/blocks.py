@@ -19,6 +19,7 @@ from plait.io.cancel import Cancelled, check_cancelled
 from plait.io.remote import REQUESTS
 from plait.order.hashing import Ints
 from plait.runtime.executor import Executor
+from plait.runtime.weak import WeakValues
 
 _SMALL_SOURCES = 64 * 2**20  # bytes in all, of sources that are kept whole so that the next epoch finds them
 _MOST_LINGERING = 8192  # blocks, since mapped ones are outside the budget
@@ -42,7 +43,6 @@ class Block:
     """One block of a source. Its memory is released when the last reference to it goes."""
 
     def __init__(self, store: BlockStore, source: BlockSource, index: int) -> None:
-        self._size = 0  # bytes counted against the budget
         self._store, self.source, self.index = store, source, index
         self._rows: pa.RecordBatch | None = None
         self._error: Exception | None = None
@@ -66,17 +66,10 @@ class Block:
     def _load(self) -> None:
         if self._rows is None:
             rows = self.source.load(self.index)
-            if not (self.source.in_memory or self.source.is_mapped(self.index)):
-                size = rows.get_total_buffer_size()
-                if self._store._admit(self, size):
-                    self._size = size
-                else:
-                    rows = _spill(rows)
+            takes_memory = not (self.source.in_memory or self.source.is_mapped(self.index))
+            if takes_memory and not self._store._admit(self, rows.get_total_buffer_size()):
+                rows = _spill(rows)
             self._rows = rows
-
-    def __del__(self) -> None:
-        if self._size:
-            self._store._released.append(self._size)  # no lock: the collector may run this anywhere
 
 
 class Holds:
@@ -115,10 +108,11 @@ class BlockStore:
         self.holds: dict[Hashable, Holds] = defaultdict(Holds)  # by the source's place in the pipeline
         self.kept: set[Block] = set()  # until the end
         self._previous, self._lingering, self._restarts_left = set[Block](), set[Block](), 0  # see `linger`
-        self._blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
+        self._blocks = WeakValues[tuple[int, int], Block]()
         self._local, self._remote = Executor(threads, parent, low_priority=True), Executor(REQUESTS // 2, parent)
         self._lock = threading.RLock()
-        self._held, self._released = 0, deque[int]()
+        self._held, self._sizes = 0, dict[weakref.ref[Block], int]()  # bytes counted against the budget
+        self._released = deque[weakref.ref[Block]]()  # a block that is freed is put here, with no lock or Python code
         self._room_to_keep, self._is_small = min(_SMALL_SOURCES, memory // 4), dict[BlockSource, bool]()
         self._warned: set[BlockSource] = set()
 
@@ -142,7 +136,7 @@ class BlockStore:
         The blocks in use, and those opened from now on, stay through the coming restart and until the one after it.
         """
         with self._lock:
-            self._previous = set()
+            self._previous = set()  # first, so that the blocks which only it kept are not taken for in use
             self._previous, self._lingering, self._restarts_left = set(self._blocks.values()), set(), 2
 
     def restart(self) -> None:
@@ -163,7 +157,7 @@ class BlockStore:
         """Bytes of blocks in memory."""
         with self._lock:
             while self._released:
-                self._held -= self._released.popleft()
+                self._held -= self._sizes.pop(self._released.popleft())
             return self._held
 
     def _admit(self, block: Block, size: int) -> bool:
@@ -171,7 +165,9 @@ class BlockStore:
         source = block.source
         with self._lock:
             fits = self.held + size <= self.memory or size < local.SMALLEST_MAP
-            self._held += size if fits else 0
+            if fits:
+                self._held += size
+                self._sizes[weakref.ref(block, self._released.append)] = size
             if source not in self._is_small:
                 whole = size * int(source.block_rows.sum()) // int(source.block_rows[block.index])
                 self._is_small[source] = whole <= self._room_to_keep

@@ -20,6 +20,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _IDLE_SECONDS = 2.0
+# Freeing a Thread runs a callback in `threading`, which would swallow a Ctrl-C on the main thread. So one that ends is
+# kept here, until a later one pushes it out.
+_ended = deque[threading.Thread](maxlen=256)
 
 
 class Executor(CancelScope):
@@ -92,6 +95,7 @@ class Executor(CancelScope):
                 self._idle -= 1
                 if not self._tasks:
                     self._threads.discard(threading.current_thread())
+                    _ended.append(threading.current_thread())
                     return
                 task = self._tasks.popleft()
             with suppress(Cancelled):

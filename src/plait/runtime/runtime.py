@@ -45,7 +45,7 @@ class Runtime:
         return WorkerPool()
 
     def threads(self, count: int) -> ThreadPool:
-        """All the steps and lanes that ask for so many threads share them."""
+        """All the ops and lanes that ask for so many threads share them."""
         return self._pools.get(count) or self._pools.setdefault(count, ThreadPool(count, self.executor))
 
     def remembered(self, name: Hashable, identity: object, make: Callable[[], T]) -> T:
@@ -62,7 +62,9 @@ class Runtime:
     def restart(self) -> None:
         """Says that reading is about to start at another place. Blocks and workers are kept."""
         self.user_code = threading.Lock()  # a thread that was left behind in a user's function holds the old one
-        self._pools = {}  # or is one of these
+        pools, self._pools = self._pools, {}  # or is in one of these, and so is not waited for
+        for pool in list(pools.values()):
+            pool.close(wait=0)
         self.blocks.restart()
         if "workers" in vars(self):
             self.workers.restart()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from plait.order.grouping import distinct, groups, offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.order.tokens import LaneCuts, Stretches, TokenOrder, Window
 from plait.rows import Rows
+from plait.runtime.weak import WeakValues
 from plait.sources.row_set import RowSet
 
 
@@ -113,7 +113,7 @@ class IndexedPacking:
             (pack, made_from),
             lambda: (
                 TokenOrder(totals.blocks, read.file_runs, *made_from),
-                weakref.WeakValueDictionary[Window, _OpenWindow](),
+                WeakValues[Window, _OpenWindow](),
                 dict[int, tuple[int, Ints, Rows]](),
             ),
         )
