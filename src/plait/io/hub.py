@@ -45,8 +45,8 @@ class Hub(Filesystem):
                 return [self.fs.info(at, expand_info=False)]
             return [each for each in self._list(at.rpartition("/")[0]) if each["name"] == at]
 
-        for entry in self._entries(path, commit, in_parent):
-            return entry
+        if entries := self._entries(path, commit, in_parent):
+            return entries[0]
         raise FileNotFoundError(path)
 
     def ls(self, folder: str, commit: str | None = None) -> list[Info]:

@@ -72,40 +72,40 @@ class Derived(Column):
         return Derived(self.objects, [each.compact() for each in self.inputs])
 
     def original(self) -> list[Any]:
-        values, written = self.objects.to_list(), self.inputs[0].original()
+        values, originals = self.objects.to_list(), self.inputs[0].original()
         texts, views = map(text_if_possible, values), map(text_if_possible, self.inputs[0].to_list())
         changed = [row for row, (text, view) in enumerate(zip(texts, views, strict=True)) if not text or text != view]
         if changed:
             inputs = [each.take(np.array(changed)) for each in self.inputs]
             pairs = zip(*(zip(each.to_list(), each.original(), strict=True) for each in inputs), strict=True)
             for row, cells in zip(changed, pairs, strict=True):
-                written[row] = _Parts(cells).restored(values[row])
-        return written
+                originals[row] = _Parts(cells).restored(values[row])
+        return originals
 
 
 class _Parts:
     """Every list and dict of one row, as a function saw it and as it was written."""
 
     def __init__(self, cells: Iterable[tuple[Any, Any]]) -> None:
-        self._written: list[Any] = []  # each comes after the parts within it
-        self._places: dict[bytes | None, list[int]] = defaultdict(list)  # in `_written`, by the view's JSON text
+        self._originals: list[Any] = []  # each comes after the parts within it
+        self._places: dict[bytes | None, list[int]] = defaultdict(list)  # in `_originals`, by the view's JSON text
         self._added: set[str] = set()  # the keys that the schema filled with nulls
         self._last = -1
-        for view, written in cells:
-            self._note(view, written)
+        for view, original in cells:
+            self._note(view, original)
 
-    def _note(self, view: Any, written: Any) -> None:
-        if isinstance(view, dict) and isinstance(written, dict):
-            self._added |= view.keys() - written.keys()
+    def _note(self, view: Any, original: Any) -> None:
+        if isinstance(view, dict) and isinstance(original, dict):
+            self._added |= view.keys() - original.keys()
             for key, each in view.items():
-                self._note(each, written.get(key))
-        elif isinstance(view, list) and isinstance(written, list):
-            for each, original in zip(view, written, strict=True):
-                self._note(each, original)
+                self._note(each, original.get(key))
+        elif isinstance(view, list) and isinstance(original, list):
+            for each, part in zip(view, original, strict=True):
+                self._note(each, part)
         else:
             return
-        self._places[text_if_possible(view)].append(len(self._written))
-        self._written.append(written)
+        self._places[text_if_possible(view)].append(len(self._originals))
+        self._originals.append(original)
 
     def restored(self, value: Any) -> Any:
         if not isinstance(value, dict | list):
@@ -113,7 +113,7 @@ class _Parts:
         if (text := text_if_possible(value)) and (places := self._places.get(text)):
             # `{}` and `{"city": null}` have one view. Such twins are matched in the order in which they came.
             self._last = next((place for place in places if place > self._last), places[0])
-            return self._written[self._last]
+            return self._originals[self._last]
         if isinstance(value, list):
             return list(map(self.restored, value))
         return {key: self.restored(each) for key, each in value.items() if each is not None or key not in self._added}

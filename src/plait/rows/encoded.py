@@ -1,5 +1,5 @@
 """Columns that are still stored records, such as JSON lines. They are shuffled, mixed and dealt to ranks as they are,
-and decoded only when a step or a batch needs their values."""
+and decoded only when an op or a batch needs their values."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """A column of Python values, as users' functions and iterables give them.
 
-They stay as they are until a batch or a step needs a type. Typing each read instead would make a batch's
+They stay as they are until a batch or an op needs a type. Typing each read instead would make a batch's
 types depend on how far the loader happened to read ahead.
 """
 

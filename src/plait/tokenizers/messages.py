@@ -49,14 +49,14 @@ def variables_of(column: str | None, value: Any) -> dict[str, Any]:
             f"{column!r} must be a dict of the template's variables, or one as JSON text, not {value!r:.80}. "
             "If the column holds something else, pass variables=None"
         )
-    for name in filter(variables.get, _OPTIONS):
+    if name := next(filter(variables.get, _OPTIONS), None):
         raise ValueError(f"{column!r} sets {name!r}, which a row cannot choose. Remove it, or pass variables=None")
     return {name: each for name, each in variables.items() if name not in _OPTIONS}
 
 
-def _message(written: Any) -> Message:
+def _message(value: Any) -> Message:
     # As in transformers, a message's own null keys are left out. Deeper nulls, as in a call's arguments, stay.
-    message = {key: each for key, each in written.items() if each is not None} if isinstance(written, dict) else {}
+    message = {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else {}
     if "role" not in message and "from" in message:
         message = _from_sharegpt(message)
     if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
