@@ -42,8 +42,9 @@ def _is_slurm_shell() -> bool:
 
 def local_ranks(world_size: int) -> int:
     """How many ranks share this machine. A task of srun or mpirun may have started several, as may a plain program."""
-    if told := sum(_counts("LOCAL_WORLD_SIZE")):
-        return told
+    told = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if told.isdecimal() and int(told):
+        return int(told)
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():
         world_size = max(world_size, torch.get_world_size())  # a Loader is told only of the data-parallel ranks
