@@ -45,6 +45,15 @@ def saved(ranks):
     return json.loads(json.dumps([loader.state_dict() for loader in reversed(ranks)]))
 
 
+def history_of(state):
+    return json.loads(state["setup"])
+
+
+def cursors_of(state):
+    """Those of the lanes that it holds, from the first. An indexed pipeline has none."""
+    return json.loads(state["lanes"])[1]
+
+
 def resumed(state, dataset, batch_size, world_size, **options):
     ranks = loaders(dataset, batch_size, world_size, **options)
     for loader in ranks:

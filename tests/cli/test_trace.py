@@ -55,7 +55,7 @@ def test_trace_follows_a_states_changed_weights_and_batch_size(cli, recipe, text
     for step in (2, 5, 8, 9):
         pieces = cli(f"trace r.yaml --step {step} --json --state rank-0.json rank-1.json").lines
         assert rebuilt(pieces, texts) == [*before, *after, *later][step]
-    assert "Pass the state of every rank" in cli("trace r.yaml --step 9 --state rank-0.json").err
+    assert "list of all ranks" in cli("trace r.yaml --step 9 --state rank-0.json").err
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from checker import numbered
+from checker import history_of, numbered
 
 import plait
 
@@ -14,7 +14,7 @@ x, text = pc.field("x"), pc.field("text")
 
 
 def chain_of(dataset):
-    return plait.Loader(dataset, 1).state_dict()["setup"]["chains"][0]
+    return history_of(plait.Loader(dataset, 1).state_dict())["chains"][0]
 
 
 def recorded(expression):

@@ -101,7 +101,6 @@ def test_a_state_may_hold_numpy_s_numbers():
     data = plait.mix({"a": numbered(50).filter(bool).repeat(), "b": numbered(9).repeat()}, {"a": 0.3, "b": 1})
     run(ranks := loaders(data, 8, 1), 2)
     state = json.loads(json.dumps(ranks[0].state_dict()), parse_int=np.int64, parse_float=np.float64)
-    state["cursors"] = np.array(state["cursors"])
     assert run(resumed(state, data, 8, 1), 2) == run(ranks, 2)
     with pytest.raises(StateError, match="damaged"):
         resumed({**state, "step": object()}, data, 8, 1)

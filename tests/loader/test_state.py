@@ -5,13 +5,17 @@ import subprocess
 import sys
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
-from checker import check, column, documents, loaders, numbered, resumed, run, saved
+import xxhash
+from checker import check, column, cursors_of, documents, history_of, loaders, numbered, resumed, run, saved
 
 import plait
-from plait.loader.state import merge_states
+from plait.loader.state import merge_states, read_state
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def sources(kind):
@@ -122,26 +126,90 @@ def test_a_rank_needs_only_its_own_state_on_the_same_world_size():
     assert run(again, 3) == run(merged, 3) == run(ranks, 3)
 
 
+def forged(state, cursors=None, **changes):
+    """With other cursors or another history, and the checksum that goes with them."""
+
+    def text(value):
+        return json.dumps(value, separators=(",", ":"))
+
+    setup, cursors = text({**history_of(state), **changes}), cursors or cursors_of(state)
+    position = text([state["step"], state["epoch"], state["epoch_start"], 0, cursors])
+    checksum = xxhash.xxh3_64_hexdigest(position.encode(), xxhash.xxh3_64_intdigest(setup.encode()))
+    return {**state, "setup": setup, "lanes": text([0, cursors, checksum])}
+
+
+def test_a_state_is_flat_and_has_the_same_keys_whatever_has_happened():
+    loader = plait.Loader(mixed("streaming", a=1, b=1), 4)
+    loader.set_epoch(2)
+    loader.skip(3)
+    loader.set_weights({"a": 3, "b": 1})
+    for state in plait.Loader(numbered(3), 1).state_dict(), loader.state_dict():
+        assert json.loads(json.dumps(state)) == state
+        assert list(state) == ["format", "step", "epoch", "epoch_start", "setup", "lanes"]
+        assert list(map(type, state.values())) == [int, int, int, int, str, str]
+
+
+def test_ranks_differ_in_one_value_however_their_weights_are_spelled():
+    ranks = loaders(mixed("streaming", a=1, b=1), 24, 2)
+    ranks[0].set_weights({"a": 3, "b": 0})
+    ranks[1].set_weights({"b": 0.0, "a": 3.0})
+    run(ranks, 2)
+    first, second = saved(ranks)
+    assert [key for key in first if first[key] != second[key]] == ["lanes"]
+
+
+def test_a_list_that_lacks_ranks_holds_the_lanes_that_it_has():
+    dataset = mixed("streaming", a=1, b=1)
+    _, states = after(dataset, 3, 4, lanes=8)
+    whole, merged = read_state(states).lanes, merge_states([states[0], states[2]])
+    assert read_state(merged).lanes == {lane: whole[lane] for lane in (2, 3, 6, 7)}
+    assert merge_states([merged, states[1], states[3]]) == merge_states(states)
+
+
+@pytest.mark.parametrize("name", json.loads((SAMPLES / "loader-v1.json").read_text()))
+def test_states_of_format_1_are_verified_and_mix_with_those_of_format_2(name):
+    first, second = json.loads((SAMPLES / "loader-v1.json").read_text())[name]["states"]
+    assert read_state([merge_states([first]), second]) == read_state([first, second])
+    for edited in {"step": 4}, {"first_lane": 99}, {"setup": {**first["setup"], "seed": 8}}:
+        with pytest.raises(plait.StateError, match="checksum"):
+            read_state({**first, **edited})
+
+
+def test_a_name_in_the_pipeline_need_not_be_utf_8():
+    check(numbered(9).rename_columns({"id": "é caf\udce9"}), 4)
+
+
 def test_bad_states_are_refused_and_leave_the_loader_as_it_was():
     dataset = mixed("streaming", a=1, b=1)
     (_, states), (_, later) = after(dataset, 3, 4), after(dataset, 4, 4)
     whole = merge_states(states)
-    cursors = copy.deepcopy(whole["cursors"])
-    cursors[5][2] += 1
+    history, cursors = history_of(whole), cursors_of(whole)
+    moved = [[value + 1 for value in cursor] for cursor in cursors]
+    assert forged(whole) == whole
+    deep = []
+    for _ in range(100_000):
+        deep = [deep]
     bad = [
-        (states[0], "list of all ranks"),
-        (states[1:], "every rank"),
+        ([whole, forged(whole, cursors=moved)], "lane 0 at different places"),
         ([later[0], *states[1:]], "different steps"),
         ([after(dataset, 3, 4, seed=1)[1][0], *states[1:]], "different runs"),
         ([], "empty"),
         (None, "not a state"),
         ({"model": 1}, "not a state"),
         (json.dumps(whole), "not a state"),
-        ({**whole, "format": 2}, "upgrade"),
+        ({**whole, "format": 3}, "upgrade"),
         ({**whole, "step": 4}, "checksum"),
         ({**whole, "step": "3"}, "damaged"),
-        ({**whole, "cursors": cursors}, "checksum"),
-        ({**whole, "setup": {**whole["setup"], "batch_sizes": [[0, 48]]}}, "checksum"),
+        ({**whole, "lanes": forged(whole, cursors=moved)["lanes"][:-20] + whole["lanes"][-20:]}, "checksum"),
+        ({**whole, "setup": json.dumps({**history, "batch_sizes": [[0, 48]]})}, "checksum"),
+        ({**forged(whole, order=3, new=1), "newer": 1}, "order 3.*upgrade"),
+        (forged(whole, order=2, new=1), "unknown field `new`"),
+        (forged({**whole, "step": -1}), "damaged"),
+        *((forged(whole, cursors=each), "damaged") for each in [[[1]], 2 * cursors, [[2**63] * len(cursors[0])]]),
+        *((forged(whole, **each), "damaged") for each in [{"lanes": 0}, {"batch_sizes": []}, {"fields": "9.offset"}]),
+        (forged(whole, chains=[{**each, "weights": [[0, "AAAA"]]} for each in history["chains"]]), "damaged"),
+        *(({**whole, key: value}, "state") for key in whole for value in [deep, "[" * 100_000, None, 10**5000]),
+        ([deep], "not a state"),
         ({**whole, "unknown": 1}, "unknown"),
         *(({key: value for key, value in whole.items() if key != lost}, "state") for lost in whole),
     ]

@@ -3,7 +3,7 @@ from collections import UserList
 
 import numpy as np
 import pytest
-from checker import check, column, documents, loaders, numbered, resumed, run, saved
+from checker import check, column, cursors_of, documents, loaders, numbered, resumed, run, saved
 
 import plait
 from plait import ConfigError, DataError, StateError
@@ -115,7 +115,7 @@ def test_finite_lanes_keep_their_order_and_end_together():
 
     plain = by_lane(run(loaders(numbered(80), 8, 1, lanes=4), 10))
     ranks = resumed(after(2, numbered(80), lanes=4)[1], some(numbered(80), 0, *range(26, 34)), 8, 2)
-    assert len(ranks[0]) == 9 and ranks[0].state_dict()["cursors"] == []
+    assert len(ranks[0]) == 9 and cursors_of(ranks[0].state_dict()) == []
     lanes = by_lane(run(ranks, 7))
     assert [lanes[lane] for lane in (0, 2, 3)] == [plain[lane][4:18] for lane in (0, 2, 3)]
     assert lanes[1] == [24, 25, *range(34, 40), 18, 19, 58, 59, 78, 79]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.compute as pc
 import pytest
 import yaml
+from checker import cursors_of, history_of
 from support.caches import command, contents, corpus
 from support.files import output, start
 from support.tokens import documents_for, encoded, put
@@ -52,7 +53,7 @@ def recipe(steps=(), **more):
 
 
 def weights(path):
-    return [chain["weights"] for chain in plait.load(path).state_dict()["setup"]["chains"] if chain.get("weights")]
+    return [chain["weights"] for chain in history_of(plait.load(path).state_dict())["chains"] if chain.get("weights")]
 
 
 def test_every_engine_writes_the_bytes_that_index_writes(run):
@@ -143,7 +144,7 @@ def test_a_prepared_recipe_keeps_its_weights_and_its_indexed_packs(run, method):
     assert found == weights("r.yaml") and contents("moved") == before
     loader = plait.load("moved/recipe.yaml")
     assert next(iter(loader)).keys() == {"input_ids", "labels"}
-    assert bool(loader.state_dict()["cursors"]) == (method == "best_fit")
+    assert bool(cursors_of(loader.state_dict())) == (method == "best_fit")
     assert command("verify", "moved/recipe.yaml", "--steps", 2)["ok"]
 
 

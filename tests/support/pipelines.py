@@ -35,3 +35,45 @@ def expected(kind, steps):
     while loader.step < steps:
         batches += [batch["id"].tolist() for batch in loader]
     return batches
+
+
+def _skipping(count):
+    loader = plait.Loader(numbered(24).shuffle(), 6, format="torch", collate=plait.Pad(0))
+    loader.skip(count)
+    return loader
+
+
+def _scheduled(sizes):
+    return plait.Loader(numbered(24).shuffle(), plait.Schedule(sizes), format="torch", collate=plait.Pad(0))
+
+
+# Loaders whose epochs differ in length: 2, 4, 4 batches; 4, 3, 2; and 4, 7, 8.
+UNEQUAL = {
+    "longer": lambda: _skipping(2),
+    "shorter": lambda: _scheduled({0: 6, 6: 12}),
+    "ever longer": lambda: _scheduled({0: 6, 5: 3}),
+}
+
+
+class Watched(plait.Loader):
+    """The "sized" loader. It notes its loads, and the calls that may measure the data."""
+
+    def __init__(self):
+        super().__init__(PIPELINES["sized"](), 6, format="torch", last="drop", collate=plait.Pad(0))
+        self.calls = []
+
+    def load_state_dict(self, state):
+        self.calls.append("load_state_dict")
+        super().load_state_dict(state)
+
+    def seek(self, step):
+        self.calls.append("seek")
+        super().seek(step)
+
+    def __len__(self):
+        self.calls.append("len")
+        return super().__len__()
+
+    def __iter__(self):
+        self.calls.append("iter")
+        return super().__iter__()

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
-from support.pipelines import PIPELINES, STORED, expected, loader_of
+from support.pipelines import PIPELINES, STORED, UNEQUAL, Watched, expected, loader_of
 from support.ranks import on_ranks, side_by_side
 from torch.utils.data import DataLoader
 
@@ -51,7 +51,7 @@ def trainer_of(folder=None, saving=None, **options):
 
 def fit(kind, folder=None, saving=None, resume=None, estimate=False, val=None, **options):
     model, path = Recorder(estimate), resume and folder / f"step={resume}.ckpt"
-    data = DataModule(partial(loader_of, kind), val=val)
+    data = DataModule(UNEQUAL.get(kind) or partial(loader_of, kind), val=val)
     trainer_of(folder, saving, **options).fit(model, datamodule=data, ckpt_path=path)
     return model.trained
 
@@ -74,6 +74,37 @@ def test_a_resume_in_a_run_of_epochs_trains_on_the_rest(kind, val, saving, tmp_p
     assert fit(kind, tmp_path, saving, **options) == whole
     for step in range(4, 12, 4) if "every_n_epochs" in saving else range(2, 12, 2):
         assert fit(kind, tmp_path, resume=step, **options) == whole[step:], step
+
+
+@pytest.mark.parametrize("saving", [{"every_n_epochs": 1}, {"every_n_train_steps": 1}])
+@pytest.mark.parametrize(("val", "estimate"), [(None, False), (partial(loader_of, "sized"), False), (None, True)])
+@pytest.mark.parametrize("limit", ["max_epochs", "max_steps"])
+@pytest.mark.parametrize("kind", ["shorter", "longer"])
+def test_epochs_of_unequal_length_are_trained_exactly_and_resume(kind, limit, val, estimate, saving, tmp_path):
+    loader = UNEQUAL[kind]()
+    whole = [batch["id"].tolist() for _ in range(3) for batch in loader]
+    options = {limit: 3 if limit == "max_epochs" else len(whole), "val": val, "estimate": estimate}
+    assert fit(kind, tmp_path, saving, **options) == whole
+    steps = [int(path.stem.removeprefix("step=")) for path in tmp_path.glob("step=*.ckpt")]
+    assert len(steps) == (3 if "every_n_epochs" in saving else len(whole))
+    for step in sorted(steps)[:-1]:
+        assert fit(kind, tmp_path, resume=step, **options) == whole[step:], step
+
+
+@pytest.mark.parametrize("kind", UNEQUAL)
+def test_each_of_unequal_epochs_ends_in_a_validation_with_the_one_loader(kind):
+    model, made = Recorder(), []
+    data = DataModule(UNEQUAL[kind], val=lambda: made.append(1) or loader_of("sized"))
+    trainer_of(max_epochs=3, num_sanity_val_steps=0).fit(model, datamodule=data)
+    assert (model.validated, made) == (3 * expected("sized", 4), [1])
+
+
+@pytest.mark.parametrize("estimate", [False, True])
+def test_a_resume_loads_the_state_before_it_asks_for_the_length(estimate, tmp_path):
+    fit("sized", tmp_path, {"every_n_train_steps": 2}, max_steps=2)
+    loader = Watched()
+    trainer_of(max_epochs=1).fit(Recorder(estimate), datamodule=DataModule(loader), ckpt_path=tmp_path / "step=2.ckpt")
+    assert loader.calls[:2] == ["load_state_dict", "len"]
 
 
 def test_accumulated_batches_are_counted(tmp_path):

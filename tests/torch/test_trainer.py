@@ -1,10 +1,11 @@
 import json
+from itertools import chain
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from support.pipelines import PIPELINES, STORED, expected, loader_of, numbered
+from support.pipelines import PIPELINES, STORED, UNEQUAL, Watched, expected, loader_of, numbered
 from support.ranks import on_ranks, side_by_side
 
 import plait
@@ -63,14 +64,55 @@ def test_a_batch_size_on_a_schedule_is_followed_through_a_resume(tmp_path):
     assert list(map(len, seen)) == [6, 6, 12, 12] and train(loader(), tmp_path, 3, max_steps=4) == seen[3:]
 
 
-def test_epochs_of_unequal_length_need_max_steps(tmp_path):
-    ramp = plait.Loader(numbered(60), plait.Schedule({0: 6, 2: 12}), format="torch")
-    skipping = plait.Loader(numbered(60), 6, format="torch")
-    skipping.skip(3)
-    for loader in ramp, skipping:
-        with pytest.raises(plait.ConfigError, match="Set max_steps"):
-            train(loader, tmp_path, num_train_epochs=2)
-        assert len(train(loader, tmp_path, max_steps=12)) == 12
+def whole_epochs(loader, count):
+    return [[batch["id"].tolist() for batch in loader] for _ in range(count)]
+
+
+@pytest.mark.parametrize(("kind", "accumulation"), [("shorter", 1), ("longer", 3), ("ever longer", 3)])
+def test_epochs_of_unequal_length_are_trained_exactly_and_resume_at_every_step(kind, accumulation, tmp_path):
+    epochs = whole_epochs(UNEQUAL[kind](), 3)
+    assert len(set(map(len, epochs))) > 1
+    updates = [epoch[at : at + accumulation] for epoch in epochs for at in range(0, len(epoch), accumulation)]
+    for name, length in ("epochs", {"num_train_epochs": 3}), ("steps", {"max_steps": len(updates)}):
+        folder, options = tmp_path / name, {**length, "gradient_accumulation_steps": accumulation}
+        assert train(UNEQUAL[kind](), folder, **options, **EVERY_STEP) == list(chain(*epochs))
+        last = json.loads((folder / f"checkpoint-{len(updates)}" / "trainer_state.json").read_text())
+        assert (last["max_steps"], last["epoch"]) == (len(updates), 3)
+        for step in range(1, len(updates) + 1):
+            assert train(UNEQUAL[kind](), folder, step, **options) == list(chain(*updates[step:])), step
+
+
+def test_a_fraction_of_an_epoch_is_one_of_that_epoch(tmp_path):
+    first, second = whole_epochs(UNEQUAL["longer"](), 2)
+    assert train(UNEQUAL["longer"](), tmp_path, num_train_epochs=1.5, **EVERY_STEP) == first + second[:2]
+    assert train(UNEQUAL["longer"](), tmp_path, len(first) + 1, num_train_epochs=1.5) == second[1:2]
+    assert train(UNEQUAL["longer"](), tmp_path, len(first) + 2, num_train_epochs=1.5) == []
+
+
+def test_a_skip_during_training_shortens_its_epoch_alone(tmp_path):
+    class Skip(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            loader.skip(2 if state.global_step == 1 else 0)
+
+    loader, model, whole = loader_of("sized"), Recorder(), expected("sized", 8)
+    Trainer(
+        model, arguments(tmp_path, num_train_epochs=2, **EVERY_STEP), train_dataset=loader, callbacks=[Skip]
+    ).train()
+    assert model.seen == whole[:1] + whole[3:]
+    for step in range(1, 6):
+        assert train(loader_of("sized"), tmp_path, step, num_train_epochs=2) == model.seen[step:]
+
+
+def test_a_resume_loads_the_state_before_it_asks_for_the_length(tmp_path):
+    train(loader_of("sized"), tmp_path, max_steps=2, **EVERY_STEP)
+    loader = Watched()
+    assert train(loader, tmp_path, 2, num_train_epochs=1) == expected("sized", 4)[2:]
+    assert loader.calls[:2] == ["load_state_dict", "len"]
+
+
+def test_a_loader_without_batches_or_without_a_length_for_its_epochs_is_refused(tmp_path):
+    with pytest.raises(plait.ConfigError, match="Set max_steps"):
+        train(loader_of("endless"), tmp_path, num_train_epochs=1)
     with pytest.raises(plait.ConfigError, match="no batch in this epoch"):
         train(plait.Loader(numbered(3), 6, last="drop", format="torch"), tmp_path, max_steps=1)
 
@@ -126,7 +168,8 @@ def test_other_datasets_work_as_in_any_trainer(tmp_path):
         ({"rank": 0, "world_size": 2}, {}, "rank 0 of 2"),
         ({"last": "pad"}, {}, 'last="drop"'),
         ({"last": "keep"}, {"dataloader_drop_last": True}, "dataloader_drop_last"),
-        ({"steps": 5}, {}, "plans for 12 batches"),
+        ({"steps": 5}, {}, "plans for 3 epochs"),
+        ({"steps": 5}, {"max_steps": 6}, "plans for 6 batches"),
         ({"format": "numpy"}, {}, 'format="torch"'),
         ({"collate": list}, {}, "as a dict"),
         ({}, {"dataloader_num_workers": 2}, "dataloader_num_workers"),
@@ -307,6 +350,6 @@ def test_arguments_may_come_by_position(tmp_path):
 
 
 def test_a_transformers_without_a_method_that_is_overridden_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_load_optimizer_and_scheduler")
-    with pytest.raises(plait.ConfigError, match=r"no _load_optimizer_and_scheduler\. It is tested with transformers 5"):
+    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    with pytest.raises(plait.ConfigError, match=r"no _run_epoch\. It is tested with transformers 5"):
         Trainer(Recorder(), arguments(tmp_path))

@@ -98,7 +98,7 @@ def _common_length(root: Op) -> int | None:
 def plan_of(recipe: Recipe, steps: int, world_size: int = 1) -> Plan:
     root = recipe.dataset._op
     with recipe.resumed(**{**WHOLE, "world_size": world_size, "steps": steps}) as loader:
-        lanes = loader.state_dict()["setup"]["lanes"]
+        lanes = loader._position.epoch.history.lanes
     chains, samples, legs = lineages(root), {}, legs_of(recipe, steps)
     served = [leg for leg in legs if not leg.skipped]
     with progress("Sampling the sources", len(chains)) as advance:

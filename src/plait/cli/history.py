@@ -93,6 +93,8 @@ def state(
     given = [(file, each) for file in files for each in states_in(file)]
     try:
         merged, problem = merge_states([each for _, each in given]), None
+        if (joined := read_state(merged)).history.fields and len(joined.lanes) < joined.history.lanes:
+            raise StateError(f"They hold {len(joined.lanes)} of {joined.history.lanes} lanes.")
     except StateError as error:
         if out:
             raise
@@ -126,14 +128,13 @@ def state(
 
 def _described(file: Path, state: State) -> dict[str, Any]:
     history = state.history
-    held = len(state.cursors) if history.fields else history.lanes
     return {
         "file": str(file),
         "step": state.step,
         "epoch": state.epoch,
         "seed": history.seed,
         "lanes": history.lanes,
-        "lanes_held": [state.first_lane, state.first_lane + held - 1],
+        "lanes_held": [min(state.lanes, default=0), max(state.lanes, default=history.lanes - 1)],
         "batch_sizes": _in_steps(history, history.batch_sizes),
         "sources": {name_of(c.path): {"data": c.data, "steps": c.steps} for c in history.chains if not c.weights},
         "weights": {"/".join(each.path): _in_steps(history, each.phases()) for each in history.chains if each.weights},

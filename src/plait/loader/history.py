@@ -70,6 +70,7 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     size_plan: Entries | None = None  # the batch size, if it was given as a Schedule
     lengths: list[tuple[int, int]] = []  # (first tick, length) of packed rows, if it ever changes
     skips: list[tuple[int, int]] = []  # (step, the batches that are skipped before it)
+    order: int = 1  # which release's defaults the run began with: 1 for those of 0.1 and 0.2
 
     def tick_at(self, step: int) -> int:
         """Where a step begins, before the batches that are skipped at it."""

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,6 @@ from plait.loader.advice import advise_shuffles
 from plait.loader.batches import FORMATS, Formatter
 from plait.loader.cadence import Cadence
 from plait.loader.changes import Moment, new_history, resumed_history, with_skip, with_weights
-from plait.loader.checkpoints import guard_checkpoints
 from plait.loader.chunks import EpochEnd
 from plait.loader.drift import EarlyRepeat
 from plait.loader.epoch import Epoch
@@ -158,7 +158,6 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread."""
-        guard_checkpoints()
         return self._position.state()
 
     def load_state_dict(self, state: Any) -> None:
@@ -206,15 +205,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in this epoch, from its start."""
-        epoch = self._position.epoch.last_stage
-        if epoch.end is None and not epoch.pipeline.traits.endless:
-            raise TypeError("This loader's length is not known until its data is read. index() or cache() the dataset.")
-        step_at = epoch.history.step_at
-        ends = [step_at(end) for end in (epoch.end, epoch.jump and epoch.jump[0]) if end is not None]
-        ends += [] if self._stop is None else [self._stop]
-        if not ends:
-            raise TypeError("This loader is endless. Pass steps= to give it a length.")
-        return max(0, min(ends) - step_at(epoch.start))
+        return self._length_of(self._position.epoch)
 
     def __getitems__(self, indices: object) -> Any:
         """How a torch DataLoader asks for rows."""
@@ -254,6 +245,34 @@ class Loader:
         feed.handed += 1
         batch, self._position = item
         return batch
+
+    def _epoch_steps(self) -> Iterator[range]:
+        """The steps of this epoch and of each later one, up to `steps=`. The loader must have a length."""
+        epoch = self._position.epoch
+        while True:
+            first = epoch.history.step_at(epoch.start)
+            steps = range(first, first + self._length_of(epoch))
+            yield steps
+            end = epoch.last_stage.end
+            if epoch.jump and (end is None or epoch.jump[0] <= end):
+                end, number = epoch.jump
+            else:
+                number = epoch.number + 1
+            if end is None or end == epoch.start or (self._stop is not None and steps.stop >= self._stop):
+                return
+            with closing(Runtime()) as runtime:  # another, so that the loader's keeps what it remembers
+                epoch = replace(epoch, runtime=runtime, number=number, start=end, since=end)
+
+    def _length_of(self, epoch: Epoch) -> int:
+        epoch = epoch.last_stage
+        if epoch.end is None and not epoch.pipeline.traits.endless:
+            raise TypeError("This loader's length is not known until its data is read. index() or cache() the dataset.")
+        step_at = epoch.history.step_at
+        ends = [step_at(end) for end in (epoch.end, epoch.jump and epoch.jump[0]) if end is not None]
+        ends += [] if self._stop is None else [self._stop]
+        if not ends:
+            raise TypeError("This loader is endless. Pass steps= to give it a length.")
+        return max(0, min(ends) - step_at(epoch.start))
 
     def _until(self, start: Position) -> int | None:
         """The tick at which one feed stops, if the epoch's data goes that far."""

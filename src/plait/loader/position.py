@@ -187,15 +187,14 @@ def _in_next_stage(epoch: Epoch, cursors: Cursors) -> tuple[Epoch, Cursors]:
 
 
 def saved_cursors(state: State, epoch: Epoch) -> Cursors:
-    held = range(state.first_lane, state.first_lane + len(state.cursors))
     if not state.history.fields:
         return _laid_out(epoch, state.tick, [[]] * len(epoch.lanes))
-    if missing := [lane for lane in epoch.lanes if lane not in held]:
+    if missing := [lane for lane in epoch.lanes if lane not in state.lanes]:
         raise StateError(
-            f"This state holds lanes {held[0]} to {held[-1]} of {state.history.lanes}, and this rank needs {missing} "
+            f"This state holds {len(state.lanes)} of {state.history.lanes} lanes, and this rank needs {missing} "
             "too. Pass the list of all ranks' states."
         )
-    return _laid_out(epoch, state.tick, [state.cursors[lane - held[0]] for lane in epoch.lanes])
+    return _laid_out(epoch, state.tick, [state.lanes[lane] for lane in epoch.lanes])
 
 
 def has_run_out(epoch: Epoch, tick: int, cursors: Cursors) -> bool:

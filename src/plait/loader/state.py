@@ -1,10 +1,15 @@
-"""A loader's state as plain JSON: writing it quickly, and reading one rank's or all ranks' back."""
+"""A loader's state as plain JSON: writing it quickly, and reading back that of one rank or of several.
+
+torch.distributed.checkpoint takes dicts apart, keeps any one rank's value for each key, and loads only the keys that a
+fresh state has. So a state is flat and always has the same keys, and all that differs between ranks is in one string.
+"""
 
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import xxhash
@@ -12,22 +17,20 @@ import xxhash
 from plait.errors import StateError
 from plait.loader.history import History
 
-FORMAT = 1  # the keys and their meaning
-ORDER = 1  # everything that decides which row comes when
+FORMAT = 2  # the keys and their meaning
+ORDER = 2  # the highest `History.order` that this release can follow
 
-Cursor = list[int | str]
+Cursor = list[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class State(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    format: int
-    order: int
+class State(msgspec.Struct, frozen=True):
     step: int
     epoch: int
     epoch_start: int  # the tick at which this epoch began
-    first_lane: int
-    cursors: list[Cursor]  # for each lane from the first; none in an indexed pipeline
-    history: History = msgspec.field(name="setup")
-    checksum: str
+    lanes: dict[int, Cursor]  # those that it holds; none in an indexed pipeline
+    history: History
 
     @property
     def tick(self) -> int:
@@ -35,65 +38,66 @@ class State(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return max(self.history.tick_at(self.step), self.epoch_start)
 
 
+class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+    format: int
+    step: _Count
+    epoch: _Natural
+    epoch_start: _Count
+
+
+class _Format1(_Stored):
+    order: int
+    first_lane: _Count
+    cursors: list[Cursor]
+    setup: History
+    checksum: str
+
+
+class _Format2(_Stored):
+    setup: str  # the JSON of a History
+    lanes: str  # the JSON of [first lane, a cursor or null for each lane from there, checksum]
+
+
 class StateWriter:
     def __init__(self, history: History) -> None:
-        text = json.dumps(msgspec.to_builtins(history), sort_keys=True, separators=(",", ":")).encode()
-        self._history, self._digest = json.loads(text), xxhash.xxh3_64_intdigest(text)
-        self._mixes = [index for index, chain in enumerate(history.chains) if chain.weights]
-        self._other_lists = [  # by the index of their chain, if they are in one
-            (index, name)
-            for index, owner in [(None, self._history), *enumerate(self._history["chains"])]
-            for name, value in owner.items()
-            if type(value) is list and name not in ("batch_sizes", "chains", "path", "weights")
-        ]
+        try:
+            text = msgspec.json.encode(history, order="sorted")
+        except UnicodeEncodeError:  # a name in the pipeline holds a lone surrogate
+            text = _ascii_json(history).encode()
+        self._setup, self._digest = text.decode(), xxhash.xxh3_64_intdigest(text)
 
-    def write(self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: list[Cursor]) -> dict[str, Any]:
-        moving = msgspec.json.encode((step, epoch, epoch_start, first_lane, cursors))
+    def write(
+        self, step: int, epoch: int, epoch_start: int, first_lane: int, cursors: Sequence[Cursor | None]
+    ) -> dict[str, Any]:
+        encoded = msgspec.Raw(msgspec.json.encode(cursors))
+        checksum = _checksum(self._digest, step, epoch, epoch_start, first_lane, encoded)
         return {
             "format": FORMAT,
-            "order": ORDER,
             "step": step,
             "epoch": epoch,
             "epoch_start": epoch_start,
-            "first_lane": first_lane,
-            "cursors": cursors,
-            "setup": self._copy_of_history(),
-            "checksum": xxhash.xxh3_64_hexdigest(moving, self._digest),
+            "setup": self._setup,
+            "lanes": msgspec.json.encode((first_lane, encoded, checksum)).decode(),
         }
 
-    def _copy_of_history(self) -> dict[str, Any]:
-        """A deep copy that shares the strings. With hundreds of sources, any general one would slow each step."""
-        history: dict[str, Any] = self._history.copy()
-        history["batch_sizes"] = [[*pair] for pair in history["batch_sizes"]]
-        history["chains"] = chains = [{**chain, "path": [*chain["path"]]} for chain in history["chains"]]
-        for index in self._mixes:
-            phases = chains[index]["weights"]
-            chains[index]["weights"] = [[at, each if type(each) is str else each.copy()] for at, each in phases]
-        for chain, name in self._other_lists:
-            owner = history if chain is None else chains[chain]
-            owner[name] = _copied(owner[name])
-        return history
 
-    def rewrite(self, state: State) -> dict[str, Any]:
-        return self.write(state.step, state.epoch, state.epoch_start, state.first_lane, state.cursors)
+def _ascii_json(history: History) -> str:
+    return json.dumps(msgspec.to_builtins(history), sort_keys=True, separators=(",", ":"))
 
 
-def _copied(value: Any) -> Any:
-    if type(value) is list:
-        return [each if type(each) is int else _copied(each) for each in value]
-    return value.copy() if type(value) is dict else value
+def _checksum(history_digest: int, *position: object) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(position), history_digest)
 
 
 def read_state(given: Any) -> State:
-    """One rank's state, or the list of all ranks' states as one."""
+    """One rank's state, or a list of several ranks' states as one."""
     if not isinstance(given, list | tuple):
         return _read_one(given)
     if not given:
         raise StateError("The list of states is empty.")
-    states = [_read_one(each) for each in given]
-    first = states[0]
-    lanes: dict[int, Cursor] = {}
-    for state in states:
+    first = _read_one(given[0])
+    lanes = dict(first.lanes)
+    for state in map(_read_one, given[1:]):
         if (state.step, state.epoch, state.epoch_start) != (first.step, first.epoch, first.epoch_start):
             raise StateError(
                 f"These states are from different steps: step {first.step} of epoch {first.epoch}, and step "
@@ -104,44 +108,94 @@ def read_state(given: Any) -> State:
                 "These states are from different runs: their seeds, lanes or pipelines differ, or the ranks did not "
                 "all make the same calls of set_weights and skip at the same steps."
             )
-        lanes.update(enumerate(state.cursors, state.first_lane))
-    if first.history.fields and (missing := [lane for lane in range(first.history.lanes) if lane not in lanes]):
-        raise StateError(f"No state in the list has the lanes {missing}. Pass the state of every rank.")
-    return msgspec.structs.replace(first, first_lane=0, cursors=[lanes[lane] for lane in sorted(lanes)])
+        if disputed := [lane for lane, cursor in state.lanes.items() if lanes.get(lane, cursor) != cursor]:
+            raise StateError(
+                f"Two of these states have lane {disputed[0]} at different places. They are from different runs, or "
+                "a function in the pipeline gave the ranks different rows."
+            )
+        lanes.update(state.lanes)
+    return msgspec.structs.replace(first, lanes=lanes)
 
 
 def merge_states(states: Sequence[Any]) -> dict[str, Any]:
-    """All ranks' states as one, which loads on any number of ranks."""
+    """One state with all the lanes that these hold."""
     state = read_state(list(states))
-    return StateWriter(state.history).rewrite(state)
+    span = range(min(state.lanes, default=0), max(state.lanes, default=-1) + 1)
+    cursors = [state.lanes.get(lane) for lane in span]
+    return StateWriter(state.history).write(state.step, state.epoch, state.epoch_start, span.start, cursors)
 
 
 def _read_one(given: Any) -> State:
-    if not isinstance(given, Mapping) or "format" not in given:
-        advice = "\nIf it is JSON or a file's name, read it with json first." if isinstance(given, str | bytes) else ""
-        raise StateError(f"This is not a state of a plait Loader: {given!r:.80}{advice}")
     try:
+        if not isinstance(given, Mapping) or "format" not in given:
+            advice = "\nIf it is JSON or a file's name, read it with json first."
+            raise StateError(
+                f"This is not a state of a plait Loader: {reprlib.repr(given):.80}"
+                f"{advice if isinstance(given, str | bytes) else ''}"
+            )
         given = msgspec.to_builtins(given, enc_hook=_plain)
-    except (TypeError, AttributeError, RecursionError) as error:
-        raise StateError(f"This state is damaged or partial: {error}") from None
-    versions = given["format"], given.get("order", ORDER)
-    if versions != (FORMAT, ORDER):
-        raise StateError(
-            f"This state has format {versions[0]!r} and order {versions[1]!r}; this plait reads format {FORMAT} "
-            f"and order {ORDER}. If a newer plait saved it, upgrade."
-        )
-    try:
-        state = msgspec.convert(given, State)
-        intact = StateWriter(state.history).rewrite(state)["checksum"] == state.checksum
-    except (msgspec.MsgspecError, ValueError, OverflowError) as error:
-        raise StateError(f"This state is damaged or partial: {error}") from None
-    if not intact:
-        advice = (
-            " It holds only some lanes, so a distributed checkpoint may have put it together from several ranks' "
-            "states. Save plait.torch.WholeState(loader) there."
-        ) * (0 < len(state.cursors) < state.history.lanes)
-        raise StateError(f"This state is damaged or has been edited: its checksum does not match.{advice}")
+        if given["format"] not in (1, FORMAT):
+            raise _too_new("format", given["format"], FORMAT)
+        state = _read_format_1(given) if given["format"] == 1 else _read_format_2(given)
+        _check_parts(state)
+    except StateError:
+        raise
+    except Exception as error:  # whatever it holds, and however deeply nested
+        raise StateError(f"This state is damaged or partial: {error!s:.200}") from None
     return state
+
+
+def _read_format_2(given: dict[str, Any]) -> State:
+    setup = json.loads(given.get("setup", "{}"))
+    if (order := setup.get("order", 1)) > ORDER:  # first, since a later order may come with unknown fields
+        raise _too_new("order", order, ORDER)
+    stored = msgspec.convert(given, _Format2)
+    first_lane, encoded, checksum = msgspec.json.decode(stored.lanes, type=tuple[_Count, msgspec.Raw, str])
+    _verify(checksum, stored.setup, stored, first_lane, encoded)
+    cursors = msgspec.json.decode(encoded, type=list[Cursor | None])
+    lanes = {lane: cursor for lane, cursor in enumerate(cursors, first_lane) if cursor is not None}
+    return State(stored.step, stored.epoch, stored.epoch_start, lanes, msgspec.convert(setup, History))
+
+
+def _read_format_1(given: dict[str, Any]) -> State:
+    """What 0.1 and 0.2 wrote: the history is a nested dict."""
+    if given.get("order", 1) != 1:
+        raise _too_new("order", given["order"], 1)
+    if isinstance(given.get("setup"), str):  # a partial load has put some of its keys into a fresh state
+        raise StateError(
+            "Only a part of this state was loaded from a distributed checkpoint of plait 0.1 or 0.2. "
+            "The changelog shows how to load it."
+        )
+    stored = msgspec.convert(given, _Format1)
+    _verify(stored.checksum, _ascii_json(stored.setup), stored, stored.first_lane, stored.cursors)
+    lanes = dict(enumerate(stored.cursors, stored.first_lane))
+    return State(stored.step, stored.epoch, stored.epoch_start, lanes, stored.setup)
+
+
+def _verify(checksum: str, history_text: str, stored: _Stored, first_lane: int, cursors: object) -> None:
+    digest = xxhash.xxh3_64_intdigest(history_text.encode())
+    if checksum != _checksum(digest, stored.step, stored.epoch, stored.epoch_start, first_lane, cursors):
+        raise StateError("This state is damaged or has been edited: its checksum does not match.")
+
+
+def _check_parts(state: State) -> None:
+    """Anyone can compute a checksum, so a state that has the right one may still make no sense."""
+    history = state.history
+    if not history.chains or history.lanes < 1 or min((size for _, size in history.batch_sizes), default=0) < 1:
+        raise ValueError("it has no source, no lane or no batch size.")
+    width = len(history.cursor_fields())
+    if any(lane >= history.lanes or len(cursor) != width for lane, cursor in state.lanes.items()):
+        raise ValueError("its cursors do not fit its lanes and fields.")
+    for chain in history.chains:  # these decode the text that it holds
+        chain.phases()
+        chain.all_excluded()
+
+
+def _too_new(name: str, found: object, highest: int) -> StateError:
+    return StateError(
+        f"This state has {name} {reprlib.repr(found)}, and this plait reads up to {name} {highest}. "
+        "If a newer plait saved it, upgrade."
+    )
 
 
 def _plain(value: Any) -> Any:

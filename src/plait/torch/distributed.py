@@ -40,12 +40,12 @@ def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) ->
 
 
 def gather_state(loader: Loader, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-    """The whole job's state, which loads on any number of ranks. Every rank of `group` calls it and gets it."""
+    """All ranks' states as one, so that no rank has to catch up after a load. Every rank of `group` calls it."""
     return merge_across_ranks(require_loader("gather_state", loader).state_dict(), group)
 
 
 class WholeState:
-    """Stands in for a loader in torch.distributed.checkpoint and Accelerate, which keep one rank's copy only.
+    """Stands in for a loader in code that calls `state_dict` itself, and gives it what `gather_state` does.
 
     Every rank of `group` must take part in saving and in loading.
     """
@@ -54,7 +54,7 @@ class WholeState:
         self._loader, self._group = require_loader("WholeState", loader), group
 
     def state_dict(self) -> dict[str, str]:
-        # One string, since a distributed checkpoint loads only the keys and list items that a fresh state has.
+        # A distributed checkpoint loads only the keys that a fresh state has, and stored ones have this key.
         return {"json": json.dumps(gather_state(self._loader, group=self._group))}
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:

@@ -16,15 +16,13 @@ class Settings(NamedTuple):
     last: str | None
     steps: int | None
     endless: bool
-    equal_epochs: bool  # whether `len` holds for later epochs too
 
 
 def settings_of(loader: Loader) -> Settings:
     epoch = loader._position.epoch
     endless = epoch.pipeline.traits.endless and loader._stop is None
-    ours, sizes = epoch.rank, loader._batch_sizes
-    equal = epoch.pipeline.traits.endless or not (len(sizes) > 1 or epoch.history.skips)
-    return Settings(ours.rank, ours.world_size, sizes[0], epoch.last, loader._stop, endless, equal)
+    ours = epoch.rank
+    return Settings(ours.rank, ours.world_size, loader._batch_sizes[0], epoch.last, loader._stop, endless)
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:
@@ -37,12 +35,31 @@ def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) 
         )
 
 
+def has_length(loader: Loader) -> bool:
+    try:
+        len(loader)
+    except TypeError:
+        return False
+    return True
+
+
+def epochs_ahead(loader: Loader) -> Iterator[range]:
+    """All the steps of the next batch's epoch, and of each later one. Epochs can differ in length.
+
+    A framework that counts to `len` never meets StopIteration, so the loader may still be in an epoch that is over.
+    """
+    return (steps for steps in loader._epoch_steps() if steps and steps.stop > loader.step)
+
+
 def rest_of_epoch(loader: Loader) -> Iterator[Any]:
-    """Or the next epoch, if nothing is left: a framework that counts to `len` never meets StopIteration."""
-    epoch, step = loader.epoch, loader.step
-    yield from loader
-    if loader.step == step and loader.epoch != epoch:
+    """Of the epoch that the next batch is in."""
+    step = loader.step
+    while loader.step == step:
+        before = loader._position.epoch
         yield from loader
+        after = loader._position.epoch
+        if after.number == before.number or after.start == before.start:  # it has reached steps=, or has no data
+            return
 
 
 class FromStart:

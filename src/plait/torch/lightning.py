@@ -1,7 +1,7 @@
 """Loaders in Lightning, as a data module.
 
-Lightning's own support for stateful loaders is not enough: it keeps rank 0's state only, takes that state a batch
-ahead where there is no length, and does not always load it. A data module's state is always saved and loaded.
+Lightning's own support for stateful loaders is not enough: it takes the state a batch ahead where there is no length,
+and does not always load it. A data module's state is always saved, and is loaded before the length is asked for.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.torch.distributed import merge_across_ranks, require_loader
-from plait.torch.hosting import FromStart, check_ranks, rest_of_epoch
+from plait.torch.hosting import FromStart, check_ranks, epochs_ahead, has_length, rest_of_epoch
 
 # Lightning comes as two packages whose classes do not mix.
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
@@ -42,13 +42,15 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
             if maker is not None and not callable(maker):
                 require_loader(f"DataModule's {name}", maker)
             if maker is not None and name != "train":  # Lightning runs a loop wherever it finds its hook
-                setattr(self, f"{name}_dataloader", partial(self._from_start, maker))
+                setattr(self, f"{name}_dataloader", partial(self._from_start, name, maker))
         self._train = train
         self._training: _ResumableBatches | None = None
+        self._evaluations: dict[str, FromStart] = {}
         self._fitting = False
 
     def setup(self, stage: str) -> None:
         self._fitting = stage == "fit"
+        self._evaluations.clear()
         if self._fitting:
             loader = self._loader(self._train) if self._training is None else self._training.loader
             self._training = _ResumableBatches(loader, self.trainer)
@@ -60,6 +62,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
     def train_dataloader(self) -> Any:
         if self._training is None:
             raise ConfigError("This DataModule is not set up. Pass it to trainer.fit(datamodule=...).")
+        if has_length(self._training.loader):
+            self._training.follow_lengths()
         return self._training
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,8 +78,10 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
             raise StateError(f"This is not a DataModule's state that this plait reads: {state_dict!r:.80}")
         self._training.load(state_dict["loader"], state_dict["trained"])
 
-    def _from_start(self, maker: LoaderOrFactory) -> FromStart:
-        return FromStart(self._loader(maker))
+    def _from_start(self, name: str, maker: LoaderOrFactory) -> FromStart:
+        if name not in self._evaluations:  # Lightning asks again in each epoch
+            self._evaluations[name] = FromStart(self._loader(maker))
+        return self._evaluations[name]
 
     def _loader(self, maker: LoaderOrFactory | None) -> Loader:
         loader = require_loader("DataModule", maker() if callable(maker) else maker)
@@ -116,8 +122,17 @@ class _ResumableBatches:
         if len(self._states) > 1 and self._states[-1][0] != self.trained:
             self.load(self.state(), self.trained)
 
+    def follow_lengths(self) -> None:
+        """Lightning would take every epoch to be as long as the first."""
+        self._trainer.reload_dataloaders_every_n_epochs = 1
+        # After a resume from an epoch's last batch, it begins the next epoch only if its count has reached the length.
+        # That is by then the next epoch's length.
+        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        if progress.is_last_batch and progress.total.completed < progress.total.processed:
+            progress.current.completed = max(progress.current.completed, len(self))
+
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(next(epochs_ahead(self.loader), self.loader))
 
     def __iter__(self) -> Iterator[Any]:
         self.put_back()

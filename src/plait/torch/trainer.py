@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,7 @@ from plait.torch import trl
 from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import gather_state
 from plait.torch.evaluation import EvaluationBatches
-from plait.torch.hosting import check_ranks, rest_of_epoch, settings_of
+from plait.torch.hosting import check_ranks, epochs_ahead, has_length, rest_of_epoch, settings_of
 
 _STATE_FILE = "plait.json"
 
@@ -37,13 +40,17 @@ _REFUSED = {
 # What this class overrides or calls, beyond the Trainer's documented methods.
 _HOOKS = (
     "_get_num_items_in_batch",
-    "_load_optimizer_and_scheduler",
+    "_init_training_state",
+    "_inner_training_loop",
+    "_run_epoch",
     "_save_optimizer_and_scheduler",
     "_set_signature_columns_if_needed",
+    "_validate_args",
     "get_cp_size",
     "get_resumed_dataloader",
     "get_sp_size",
     "get_tp_size",
+    "set_initial_training_values",
 )
 
 # Other layers, such as convolutions and linear attention, reach past a document's start whatever the mask.
@@ -75,6 +82,7 @@ class Trainer(_Base):  # type: ignore[misc]
             args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
         self._has_collator = (dict(zip(names, args, strict=False)) | kwargs).get("data_collator") is not None
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
+        self._checkpoint: Any = None  # the TrainerState that this call of train() resumes from
         self._evaluation: EvaluationBatches | None = None
 
         loaders = trl.loaders_among(self._trl, kwargs) if self._trl else {}
@@ -83,6 +91,13 @@ class Trainer(_Base):  # type: ignore[misc]
         for name, loader in loaders.items():
             setattr(self, name, loader)
         require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
+
+    def _validate_args(self) -> None:
+        """It would ask for the length, which may measure the data. A checkpoint's state must be loaded before that."""
+        dataset = self.train_dataset
+        self.train_dataset = None if isinstance(dataset, Loader) else dataset
+        super()._validate_args()
+        self.train_dataset = dataset
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL calls this to tokenize each dataset, which a Loader's pipeline has done."""
@@ -105,29 +120,89 @@ class Trainer(_Base):  # type: ignore[misc]
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
         self._check(loader, "train", args.train_batch_size, "drop")
-        stop = settings_of(loader).steps
-        if args.max_steps <= 0 and not settings_of(loader).equal_epochs:
+        stop, wanted = settings_of(loader).steps, args.max_steps * args.gradient_accumulation_steps
+        if stop is not None and wanted > stop:
             raise ConfigError(
-                "The Trainer takes every epoch to be as long as the first, which a Schedule of batch sizes or "
-                "skipped batches make untrue. Set max_steps in place of num_train_epochs."
+                f"The Trainer plans for {wanted} batches, but the loader ends at steps={stop}. Leave steps= out."
             )
-        if stop is not None:
-            by_steps = args.max_steps * args.gradient_accumulation_steps
-            wanted = by_steps if args.max_steps > 0 else args.num_train_epochs * len(loader)
-            if wanted > stop:
-                raise ConfigError(
-                    f"The Trainer plans for {wanted:g} batches, but the loader ends at steps={stop}. Leave "
-                    "steps= out, and set max_steps."
-                )
-        # The Trainer counts from 0 in each call of train(), so each starts from the same place.
-        if self._first_state is None or self._first_state[0] is not loader:
-            self._first_state = loader, loader.state_dict()
         return _TrainingBatches(loader, self._inputs)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        if self._first_state is not None and self._first_state[0] is self.train_dataset:
-            self.train_dataset.load_state_dict(self._first_state[1])
-        return super().train(*args, **kwargs)
+    def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
+        loader, folder = self.train_dataset, resume_from_checkpoint
+        if isinstance(loader, Loader):
+            self._checkpoint = folder and transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
+            # The Trainer counts from 0 in each call of train(), so each starts from the same place.
+            state = self._first_state[1] if self._first_state and self._first_state[0] is loader else None
+            if state is None:
+                self._first_state = loader, loader.state_dict()
+            if folder and not self.args.ignore_data_skip:
+                state = _state_in(folder)
+            if state is not None:
+                loader.load_state_dict(state)
+        return super()._inner_training_loop(*args, resume_from_checkpoint=folder, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """The Trainer's own take every epoch to be as long as the first."""
+        ours = isinstance(dataloader, _TrainingBatches)
+        if ours and not dataloader.sized and args.max_steps <= 0:
+            raise ConfigError("This loader has no length, so num_train_epochs cannot be planned. Set max_steps.")
+        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        if ours and args.max_steps <= 0:
+            max_steps = self._updates_in_epochs(dataloader.loader)
+        elif ours:
+            epochs = sys.maxsize  # as for data without a length: max_steps ends the run
+        return epochs, *others, max_steps
+
+    def _updates_in_epochs(self, loader: Loader) -> int:
+        """The optimizer's steps from the start of training to the end of `num_train_epochs`."""
+        wanted, first, total = self.args.num_train_epochs, 0, 0
+        if self._checkpoint and not self.args.ignore_data_skip:
+            first, total = self._epochs_trained(loader), self._checkpoint.global_step
+        numbers = range(first, math.ceil(wanted))
+        epochs = list(islice(epochs_ahead(loader), len(numbers)))
+        if len(epochs) < len(numbers):
+            raise ConfigError(
+                f"The Trainer plans for {wanted:g} epochs, but the loader ends after {first + len(epochs)}. "
+                "Leave its steps= out, or set max_steps."
+            )
+        for number, steps in zip(numbers, epochs, strict=True):
+            done, updates, _ = self._progress_in(steps, loader.step)
+            total += min(updates, math.ceil(wanted * updates) - number * updates) - done  # the last may be a fraction
+        return total
+
+    def _progress_in(self, steps: range, step: int) -> tuple[int, int, int]:
+        """Of an epoch with these steps: the optimizer's steps that are done, all of them, and the batches in them."""
+        accumulation = self.args.gradient_accumulation_steps
+        left = steps.stop - max(step, steps.start)
+        done = (len(steps) - left) // accumulation
+        return done, done + math.ceil(left / accumulation), done * accumulation + left
+
+    def _epochs_trained(self, loader: Loader) -> int:
+        """The checkpoint's fraction counts as a whole epoch if a skip() has ended that epoch early."""
+        steps = next(epochs_ahead(loader), None)
+        between = not self.args.ignore_data_skip and (steps is None or steps.start == loader.step)
+        return int((math.ceil if between else math.floor)(self._checkpoint.epoch or 0))
+
+    def _init_training_state(self, max_steps: int, updates_per_epoch: int, *args: Any) -> Any:
+        trained, loader = super()._init_training_state(max_steps, updates_per_epoch, *args), self.train_dataset
+        if not isinstance(loader, Loader) or not has_length(loader):
+            return trained
+        if self.args.max_steps > 0:  # what the progress bar shows
+            self.state.num_train_epochs = math.ceil(max_steps / updates_per_epoch)
+        return self._epochs_trained(loader) if self._checkpoint else 0, 0  # _run_epoch finds the place in the epoch
+
+    def _run_epoch(self, **given: Any) -> None:
+        batches = given["train_dataloader"]
+        if isinstance(batches, _TrainingBatches) and batches.sized:
+            steps, step = next(epochs_ahead(batches.loader), None), batches.loader.step
+            if steps is None or self.state.global_step >= self.state.max_steps:
+                self.control.should_training_stop = True
+                return
+            if given["resume_from_checkpoint"] is None or given["epoch"] != given["epochs_trained"]:
+                steps = range(step, steps.stop)  # only after a resume can the Trainer begin within an epoch
+            done, given["num_update_steps_per_epoch"], given["steps_in_epoch"] = self._progress_in(steps, step)
+            given["steps_trained_in_current_epoch"] = done * self.args.gradient_accumulation_steps
+        super()._run_epoch(**given)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _TrainingBatches):
@@ -140,19 +215,6 @@ class Trainer(_Base):  # type: ignore[misc]
             state = gather_state(self.train_dataset)
             if self.args.should_save:
                 Path(output_dir, _STATE_FILE).write_text(json.dumps(state))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if isinstance(self.train_dataset, Loader) and checkpoint and not self.args.ignore_data_skip:
-            path = Path(checkpoint, _STATE_FILE)
-            try:
-                state = json.loads(path.read_bytes())
-            except (OSError, ValueError) as error:
-                raise StateError(
-                    f"Cannot read the loader's state, {path}: {error}. Resume from another checkpoint, or set "
-                    "ignore_data_skip=True to start the data anew."
-                ) from None
-            self.train_dataset.load_state_dict(state)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -316,19 +378,32 @@ class Trainer(_Base):  # type: ignore[misc]
         )
 
 
+def _state_in(checkpoint: str) -> Any:
+    path = Path(checkpoint, _STATE_FILE)
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StateError(
+            f"Cannot read the loader's state, {path}: {error}. Resume from another checkpoint, or set "
+            "ignore_data_skip=True to start the data anew."
+        ) from None
+
+
 class _TrainingBatches:
-    """The epochs end to end: the Trainer counts out each one's batches itself."""
+    """One epoch for each iterator. Without a length, the Trainer makes only one, which gives the epochs end to end."""
 
     def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]]) -> None:
-        self._loader, self._inputs = loader, inputs
+        self.loader, self._inputs, self.sized = loader, inputs, has_length(loader)
 
     def __len__(self) -> int:
-        if not (batches := len(self._loader)):
+        if not (batches := len(self.loader)):
             raise ConfigError("The loader has no batch in this epoch. Check its data, its batch size and any skip().")
         return batches
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         step = None
-        while step != self._loader.step:
-            step = self._loader.step
-            yield from map(self._inputs, rest_of_epoch(self._loader))
+        while step != self.loader.step:
+            step = self.loader.step
+            yield from map(self._inputs, rest_of_epoch(self.loader))
+            if self.sized:
+                return
