@@ -207,6 +207,10 @@ class RowWise(Transform):
         """A step that cannot change the lengths of the input's `length_column` gives that column's name."""
         return None
 
+    def source_of(self, name: str) -> str | None:
+        """The input column that the op passes on unchanged as `name`, or None if it makes or may change that."""
+        return None
+
     def derive(self) -> Traits:
         traits, columns = self.upstream.traits, self.columns()
         same = traits.packed or (columns or {}).get("input_ids") == (traits.columns or {}).get("input_ids")

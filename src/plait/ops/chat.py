@@ -28,6 +28,9 @@ class ApplyChat(RowWise):
         known = self.upstream.traits.columns
         return None if known is None else {**known, "input_ids": TOKENS, "labels": TOKENS}
 
+    def source_of(self, name: str) -> str | None:
+        return None if name in ("input_ids", "labels") else name
+
     def describe(self) -> str:
         return f"chat({self.tokenizer.describe(self.upstream.traits.columns or ())})"
 

@@ -62,6 +62,9 @@ class Decode(Fallible):
         known, added = self.upstream.traits.columns, self.added(self._lists)
         return None if known is None else {**known, **(dict.fromkeys(added) if self._dtype is None else added)}
 
+    def source_of(self, name: str) -> str | None:
+        return None if self.replaces or name in self.added(False) else name
+
     def project(self, names: Set[str]) -> Op:
         return replace(self, upstream=self.upstream.project(names | {self.name}))
 

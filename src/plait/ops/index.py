@@ -42,6 +42,9 @@ class Filtered(RowWise):
     def columns(self) -> Columns | None:
         return self.upstream.traits.columns
 
+    def source_of(self, name: str) -> str | None:
+        return name
+
     def describe(self) -> str:
         return self.filter.describe()
 
@@ -67,6 +70,9 @@ class Index(RowWise):
 
     def length_column(self) -> str | None:
         return None if self.index.block_tokens is None else "input_ids"
+
+    def source_of(self, name: str) -> str | None:
+        return name
 
     def describe(self) -> str:
         return "index"

@@ -25,6 +25,10 @@ class Rename(RowWise):
     def length_column(self) -> str | None:
         return (name := self.upstream.traits.length_column) and self.names.get(name, name)
 
+    def source_of(self, name: str) -> str | None:
+        old_names = {new: old for old, new in self.names.items()}
+        return old_names.get(name, None if name in self.names else name)
+
     def describe(self) -> str:
         return f"rename_columns({', '.join(f'{old}={new}' for old, new in sorted(self.names.items()))})"
 

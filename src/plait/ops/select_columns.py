@@ -23,6 +23,9 @@ class Select(RowWise):
     def length_column(self) -> str | None:
         return name if (name := self.upstream.traits.length_column) in self.names else None
 
+    def source_of(self, name: str) -> str | None:
+        return name if name in self.names else None
+
     def describe(self) -> str:
         return f"select_columns({', '.join(self.names)})"
 

@@ -41,6 +41,9 @@ class Tokenize(RowWise):
     def derive(self) -> Traits:
         return replace(super().derive(), releases_gil=True)
 
+    def source_of(self, name: str) -> str | None:
+        return None if name == "input_ids" else name
+
     def describe(self) -> str:
         return f"tokenize({self.text}, {self.tokenizer.fingerprint})"
 
