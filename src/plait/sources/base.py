@@ -10,8 +10,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 from plait.errors import ConfigError, suggest
+from plait.io.file import File
 from plait.rows.buffers import offsets_in
 from plait.rows.encoded import Decoder
 from plait.sources.pieces import Pieces
@@ -43,6 +45,16 @@ def end_to_end(files: Iterable[tuple[str, int]]) -> Iterator[FileRows]:
     first = 0
     for name, rows in files:
         yield FileRows(name, range(rows), range(first, first := first + rows))
+
+
+def digests_end_to_end(files: Iterable[tuple[str, str, int]]) -> list[tuple[str, str, range]]:
+    """`Source.file_digests`, from each file's name, digest and number of rows."""
+    first = 0
+    return [(name, digest, range(first, first := first + rows)) for name, digest, rows in files if rows]
+
+
+def stamps_of(files: Iterable[File]) -> str:
+    return xxhash.xxh3_64_hexdigest("".join(f"{file.size} {file.stamp};" for file in files).encode())
 
 
 class Source(ABC):
@@ -113,6 +125,17 @@ class Source(ABC):
     def file_rows(self) -> Iterator[FileRows]:
         """The inverse of `pieces`, for `exclude`."""
         return end_to_end([(self.name, int(self.block_rows.sum()))])
+
+    def file_digests(self) -> list[tuple[str, str, range]]:
+        """For each file that has rows: its name, the digest of its content, and the source's rows that it holds.
+
+        A digest depends neither on where the file lies nor on the files that are read with it.
+        """
+        return []
+
+    def stamps(self) -> str:
+        """A digest of its files' sizes and modification stamps, as they were listed. Empty for rows in memory."""
+        return ""
 
     def select(self: S, columns: Sequence[str]) -> S:
         """The same rows with only these columns of `schema`, in this order."""

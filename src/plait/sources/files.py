@@ -29,7 +29,7 @@ from plait.rows.encoded import Decoder
 from plait.rows.json_values import JSON, holds
 from plait.rows.originals import TEXT_OF
 from plait.sources import catalog_file, listing, slices
-from plait.sources.base import FileRows, Place, Source, end_to_end
+from plait.sources.base import FileRows, Place, Source, digests_end_to_end, end_to_end, stamps_of
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
 from plait.sources.pieces import Pieces
 from plait.sources.scanning import layout_of, reading
@@ -315,6 +315,13 @@ class FileSource(Source):
 
     def file_rows(self) -> Iterator[FileRows]:
         return end_to_end((file.path, file.rows) for file in self.files())
+
+    def file_digests(self) -> list[tuple[str, str, range]]:
+        names = (file.name for file in self._files)
+        return digests_end_to_end(zip(names, self._catalog.digests, self._catalog.file_rows().tolist(), strict=True))
+
+    def stamps(self) -> str:
+        return stamps_of(self._files)
 
     def files(self) -> list[FileInfo]:
         infos, rows, blocks = [], self._catalog.file_rows().tolist(), np.diff(self.file_blocks()).tolist()

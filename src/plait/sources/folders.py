@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
 from plait.rows.originals import TEXT_OF, ColumnWithOriginals
 from plait.sources import catalog_file, listing
-from plait.sources.base import FileRows, Place, Source, end_to_end
+from plait.sources.base import FileRows, Place, Source, digests_end_to_end, end_to_end, stamps_of
 from plait.sources.files import FileInfo, FileSource, SkippedRecord
 from plait.sources.pieces import Pieces
 
@@ -40,6 +40,16 @@ class Contents:
     table: pa.RecordBatch
     media: Sequence[str]
     metadata: FileSource | None = None  # row for row. Without it, row i is file i.
+
+    def identity(self, number: int) -> str:
+        """What a file is known by. Part of the state format."""
+        return f"{self.paths[number]} {self.files[number].size};"
+
+
+def _numbers_in(media: Iterable[pa.Array]) -> list[int]:
+    """The numbers of the files that these columns name, column by column."""
+    flat = (array.flatten() if is_list(array.type) else array for array in media)
+    return [number for array in flat for number in array.to_pylist() if number is not None]
 
 
 class FolderSource(Source):
@@ -60,8 +70,7 @@ class FolderSource(Source):
         self.row_bytes = -(-sum(file.size for file in files) // max(1, len(table)))
 
         digest = xxhash.xxh3_64(f"{options.format} {self._metadata.fingerprint if self._metadata else ''};".encode())
-        for path, file in zip(contents.paths, files, strict=True):
-            digest.update(f"{path} {file.size};".encode())
+        digest.update("".join(map(contents.identity, range(len(files)))).encode())
         sampled = files[:: len(files) // _SAMPLED_FILES + 1]
         for data in read_each(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self.remote, 1):
             digest.update(data)
@@ -106,9 +115,7 @@ class FolderSource(Source):
     def columns(self, rows: Ints, schema: pa.Schema, threads: int) -> list[Column]:
         contents = self._contents
         arrays = {name: ArrowColumn(contents.table[name]).take(rows).array for name in schema.names}
-        media = [array for name, array in arrays.items() if name in contents.media]
-        wanted = {number for each in media for number in (each.flatten() if is_list(each.type) else each).to_pylist()}
-        numbers = sorted(wanted - {None})
+        numbers = sorted(set(_numbers_in(array for name, array in arrays.items() if name in contents.media)))
         files = [contents.files[number] for number in numbers]
         read = read_each(lambda file: file.read(0, file.size), files, self.remote, threads)
         data = dict(zip(numbers, read, strict=True))
@@ -141,6 +148,24 @@ class FolderSource(Source):
         if self._metadata:
             return self._metadata.file_rows()
         return end_to_end((file.name, 1) for file in self._contents.files)
+
+    def file_digests(self) -> list[tuple[str, str, range]]:
+        """Where metadata files hold the rows, each stands for itself and for the media files that it names."""
+        contents = self._contents
+
+        def digest(numbers: Iterable[int], of_metadata: str = "") -> str:
+            return xxhash.xxh3_64_hexdigest("".join([of_metadata, *map(contents.identity, numbers)]).encode())
+
+        if not self._metadata:
+            return digests_end_to_end((file.name, digest([number]), 1) for number, file in enumerate(contents.files))
+        media = contents.table.select(contents.media)
+        return [
+            (name, digest(_numbers_in(media.slice(rows.start, len(rows)).columns), of_metadata), rows)
+            for name, of_metadata, rows in self._metadata.file_digests()
+        ]
+
+    def stamps(self) -> str:
+        return stamps_of([*(self._metadata._files if self._metadata else ()), *self._contents.files])
 
     def files(self) -> list[FileInfo]:
         kind, rows = str(self._options.format), 0 if self._metadata else 1

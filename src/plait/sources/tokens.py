@@ -15,7 +15,7 @@ from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Boundaries
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
-from plait.sources.base import FileRows, Place, Source, end_to_end
+from plait.sources.base import FileRows, Place, Source, digests_end_to_end, end_to_end, stamps_of
 from plait.sources.files import FileInfo
 
 TOKENS, MASK = "input_ids", "loss_mask"
@@ -106,6 +106,12 @@ class TokenSource(Source):
 
     def file_rows(self) -> Iterator[FileRows]:
         return end_to_end((file.path, file.rows) for file in self.files())
+
+    def file_digests(self) -> list[tuple[str, str, range]]:
+        return digests_end_to_end((part.boundaries.file.name, part.digest, part.blocks.rows) for part in self._parts)
+
+    def stamps(self) -> str:
+        return stamps_of(part.boundaries.file for part in self._parts)
 
     def select(self, columns: Sequence[str]) -> TokenSource:
         for name in columns:
