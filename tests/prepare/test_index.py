@@ -84,17 +84,19 @@ def test_it_takes_about_four_bytes_a_row_and_is_never_loaded_whole(tmp_path, mon
     assert list(contents(tmp_path / "index")) == ["_index"]
     assert 4 * 300_000 < (tmp_path / "index" / "_index").stat().st_size < 4.05 * 300_000
     reads = [calls(monkeypatch, LocalFile, name) for name in ("read", "map")]
-    batches(data.index(tmp_path / "index").shuffle(window=2000), 8, lanes=2, steps=10)
+    batches(data.index(tmp_path / "index", version=1).shuffle(window=2000), 8, lanes=2, steps=10)
     assert sum(length for each in reads for _, _, length in each) < 50_000
 
 
 @pytest.mark.parametrize("path", [None, "index"])
-def test_it_is_built_once_and_the_filter_is_not_asked_again(folder, tmp_path, monkeypatch, path):
+@pytest.mark.parametrize(("version", "sample"), [(None, 1000), (1, 0)])
+def test_it_is_built_once_and_only_a_sample_is_asked_again(folder, tmp_path, monkeypatch, path, version, sample):
     path = path and tmp_path / path
-    first = batches(pipeline(folder).index(path).shuffle(), steps=1)
+    first = batches(pipeline(folder).index(path, version=version).shuffle(), steps=1)
     encoded, tested = calls(monkeypatch, Tokenizer, "encode"), calls(monkeypatch, plait.ops.filter.Filter, "kept")
-    again = pipeline(folder).index(path)
-    assert encoded == [] and batches(again.shuffle(), steps=1) == first and tested == []
+    again = pipeline(folder).index(path, version=version)
+    assert sum(len(texts) for _, texts in encoded) <= sample and batches(again.shuffle(), steps=1) == first
+    assert sum(len(rows) for _, rows, _ in tested) == sample
 
 
 def test_where_it_is_kept_changes_no_batch_and_no_state(folder, tmp_path):
@@ -153,13 +155,13 @@ def test_clearing_the_cache_does_not_stop_a_run(folder):
 
 @pytest.mark.parametrize("change", ["data", "steps", "version"])
 def test_a_stale_index_is_refused_and_kept(folder, tmp_path, change):
-    pipeline(folder).index(tmp_path / "index")
+    pipeline(folder).index(tmp_path / "index", version=1)
     before = contents(tmp_path / "index")
     if change == "data":
         write(folder / "part-9.jsonl", [{"id": 1, "text": "new"}])
     data = pipeline(folder).filter(bool) if change == "steps" else pipeline(folder)
     with pytest.raises(plait.ConfigError, match=f"(?s)The index {tmp_path / 'index'} was made from.*{change} now"):
-        data.index(tmp_path / "index", version=2 if change == "version" else None)
+        data.index(tmp_path / "index", version=2 if change == "version" else 1)
     assert contents(tmp_path / "index") == before
 
 
@@ -167,7 +169,7 @@ def test_a_stale_index_is_refused_and_kept(folder, tmp_path, change):
 def test_a_row_of_another_length_is_named(folder, tmp_path, packed):
     def indexed(tail):
         texts = plait.read(folder).map(lambda row: {"text": row["text"] + tail * (row["id"] == 1234)})
-        return texts.tokenize("bytes").index(tmp_path / "index")
+        return texts.tokenize("bytes").index(tmp_path / "index", version=1)
 
     indexed("")
     with pytest.raises(plait.DataError, match=r"part-1.jsonl, line 235: the row has \d+ tokens, but the index .* says"):
@@ -253,15 +255,17 @@ def test_a_killed_build_goes_on_where_it_stopped(tmp_path, plait_cache, has_path
     killed = start(BUILD, folder, log, *path, KILL_AT="8000")
     assert killed.wait(120) == -signal.SIGKILL
     assert output(start(BUILD, folder, log, *path)) == "7714"
-    assert 9000 < log.stat().st_size < 10_500
+    assert 9000 < log.stat().st_size - 2 * 2000 < 9500  # each run computes a sample twice
     assert not [each for each in (*plait_cache.iterdir(), *tmp_path.glob("index/*")) if each.is_dir()]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_path", [False, True])
 def test_ranks_that_start_together_build_it_once(folder, tmp_path, has_path):
-    ranks = [start(BUILD, folder, tmp_path / "log", *[tmp_path / "index"] * has_path) for _ in range(3)]
-    assert list(map(output, ranks)) == ["2571"] * 3 and (tmp_path / "log").stat().st_size == 3000
+    arguments = folder, tmp_path / "log", *[tmp_path / "index"] * has_path
+    ranks = [start(BUILD, *arguments, RANK=str(rank), WORLD_SIZE="3") for rank in range(3)]
+    assert list(map(output, ranks)) == ["2571"] * 3
+    assert (tmp_path / "log").stat().st_size - 2000 in (3000, 3250)  # a rank that finds a finished folder checks it
 
 
 def test_an_unfinished_index_of_another_pipeline_is_refused(folder, tmp_path):

@@ -19,7 +19,7 @@ from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarni
 from plait.io.store import is_hidden, open_store
 from plait.ops.read import Read
 from plait.prepare.folder import WORK
-from plait.prepare.index import NAME
+from plait.prepare.index_tasks import NAME
 from plait.rows import ObjectColumn, Rows
 from plait.sources import listing
 from plait.sources.files import FileInfo, FileSource

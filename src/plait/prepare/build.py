@@ -20,36 +20,37 @@ from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import FORMAT, FORMAT_WITH_TEXTS, Manifest, Shard
 from plait.prepare.shards import plain_type
-from plait.prepare.source import ReadCache, StagedDocuments, broken, joint_schema
+from plait.prepare.source import StagedDocuments, broken, joint_schema
 from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
 from plait.runtime.executor import parallel_map
 
 Engine: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # like `map`
 
 
-def finish(op: Op, folder: Folder, facts: dict[str, str], engine: Engine | None) -> Manifest:
+def finish(op: Op, folder: Folder, begun: Manifest, engine: Engine | None) -> Manifest:
     """Writes the missing shards. Gives the manifest to save."""
-    staging = folder / WORK / "documents"
+    staging, order = folder / WORK / "documents", begun.order
     (folder / WORK).make()
     if splitting.is_divisible(op):
-        markers = _side_by_side(*splitting.divided(op), folder, engine)
+        markers = _side_by_side(*splitting.divided(op), folder, order, engine)
     elif isinstance(op, Pack) and splitting.has_two_stages(op) and (engine or staging.entries()):
-        markers = _in_two_stages(op, folder, staging, engine)
+        markers = _in_two_stages(op, folder, staging, order, engine)
     else:
-        markers = _one_by_one(op, folder)
+        markers = _one_by_one(op, folder, order)
 
-    shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(op, folder))]
+    shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(op, folder, order))]
     joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
     losses = sum((Counter(marker.losses) for marker in markers), op.all_losses())
     format = FORMAT_WITH_TEXTS if any(shard.texts for shard in shards) else FORMAT
-    return Manifest(format, facts, dict(sorted(losses.items())), shards, op.traits.packed)
+    return Manifest(format, begun.made_from, dict(sorted(losses.items())), shards, op.traits.packed, order)
 
 
-def repair(op: Op, folder: Folder, shards: list[Shard], lost: list[Shard]) -> None:
+def repair(op: Op, folder: Folder, manifest: Manifest, lost: list[Shard]) -> None:
     """Writes some shards of a finished cache again, exactly as they were."""
     numbers, divisible = {shard.task for shard in lost}, splitting.is_divisible(op)
     pipeline, tasks = splitting.divided(op) if divisible else (op, [])
-    writer = Writer(pipeline, folder, False, {shard.name: shard for shard in shards}, {shard.name for shard in lost})
+    shards = {shard.name: shard for shard in manifest.shards}
+    writer = Writer(pipeline, folder, manifest.order, False, shards, {shard.name for shard in lost})
     with closing(writer):
         if not lost[0].rows:
             _empty_shard(writer)
@@ -57,42 +58,44 @@ def repair(op: Op, folder: Folder, shards: list[Shard], lost: list[Shard]) -> No
             list(_with_progress(map(writer, [task for task in tasks if task.number in numbers]), folder, len(numbers)))
         else:
             list(zip(range(max(numbers) + 1), _with_progress(_in_turn(op, writer), folder), strict=False))
-    for shard in broken(lost, folder.entries()):
-        raise cannot_repair(folder, shard.name)
+    if still_lost := broken(lost, folder.entries()):
+        raise cannot_repair(folder, still_lost[0].name)
 
 
 def _side_by_side(
-    op: Op, tasks: list[Task], folder: Folder, engine: Engine | None, with_lengths: bool = False
+    op: Op, tasks: list[Task], folder: Folder, order: int, engine: Engine | None, with_lengths: bool = False
 ) -> list[Marker]:
     found = parallel_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
     markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
     missing = [task for task in tasks if task.number not in markers]
-    with closing(Writer(op, folder, with_lengths)) as writer:
+    with closing(Writer(op, folder, order, with_lengths)) as writer:
         written = _with_progress((engine or map)(writer, missing), folder, len(missing))
         markers.update(zip([task.number for task in missing], written, strict=True))
     return [markers[task.number] for task in tasks]
 
 
-def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, engine: Engine | None) -> list[Marker]:
+def _in_two_stages(pack: Pack, folder: Folder, staging: Folder, order: int, engine: Engine | None) -> list[Marker]:
     """Stores the documents side by side, and then packs them side by side."""
     (staging / WORK).make()
     markers = _side_by_side(
-        *splitting.divided(splitting.Documents(pack.upstream, pack)), staging, engine, with_lengths=True
+        *splitting.divided(splitting.Documents(pack.upstream, pack)), staging, order, engine, with_lengths=True
     )
     shards = [shard for marker in markers for shard in marker.shards]
     before = [Marker([], marker.losses, []) for marker in markers]
     if not shards:
         return before
-    documents = ReadCache.over(StagedDocuments(staging, Manifest(FORMAT, {}, {}, shards), staging.entries()))
-    tasks, losses = splitting.packing_tasks(pack, staging, shards)
-    packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, engine)
+    documents = splitting.in_place_of(
+        pack.upstream, StagedDocuments(staging, Manifest(FORMAT, {}, {}, shards), staging.entries())
+    )
+    tasks, losses = splitting.packing_tasks(pack, staging, shards, order)
+    packed = _side_by_side(replace(pack, upstream=documents), tasks, folder, order, engine)
     # The markers' own losses are not used: one left by a killed one-stage build would count filtered rows twice.
     return [*before, Marker([shard for marker in packed for shard in marker.shards], losses, [])]
 
 
-def _one_by_one(op: Op, folder: Folder) -> list[Marker]:
+def _one_by_one(op: Op, folder: Folder, order: int) -> list[Marker]:
     finished = _finished(folder)
-    with closing(Writer(op, folder)) as writer:
+    with closing(Writer(op, folder, order)) as writer:
         return list(_with_progress(_in_turn(op, lambda task: finished(task) or writer(task)), folder))
 
 

@@ -12,20 +12,55 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from plait.core import Op
+import pyarrow as pa
+
+from plait.core import Op, Traits
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
 from plait.io.store import Node
+from plait.ops.read import Read
 from plait.prepare import manifest as manifests
 from plait.prepare import places
 from plait.prepare.build import Engine, finish, repair
 from plait.prepare.folder import WORK, Entries, Folder
+from plait.prepare.index import indexed
 from plait.prepare.manifest import FORMAT, Manifest
-from plait.prepare.source import CacheSource, ReadCache, broken, describe_losses
+from plait.prepare.source import CacheSource, broken, describe_losses
+from plait.rows.buffers import is_list
 from plait.runtime.executor import parallel_map
 from plait.sources import listing
+from plait.sources.row_set import NOTHING, RowSet
+
+
+@dataclass(frozen=True, eq=False)
+class ReadCache(Read):
+    source: CacheSource
+
+    @staticmethod
+    def over(source: CacheSource) -> ReadCache:
+        return ReadCache(source, 0, int(source.block_rows.sum()))
+
+    def derive(self) -> Traits:
+        return replace(super().derive(), packed=self.source.packed)
+
+    def tokens(self, served: bool = False) -> int | None:
+        """A manifest does not count tokens, so rows of several lengths are indexed once for that."""
+        dtype = (self.traits.columns or {}).get("input_ids")
+        if self.index or not is_list(dtype):
+            return super().tokens(served)
+        if isinstance(dtype, pa.FixedSizeListType):
+            return int(dtype.list_size) * len(
+                RowSet([(self.start, self.stop)]) - (self.excluded if served else NOTHING)
+            )
+        return cast(Read, indexed(self).upstream).tokens(served)
+
+    def explain(self) -> str:
+        return super().explain() + (
+            f" [cached with {describe_losses(self.source.losses)}]" if self.source.losses else ""
+        )
 
 
 def cached(
@@ -73,16 +108,18 @@ def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
 
 
 def _examine(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
+    """The manifest, unless nothing has been made yet, and what the folder holds."""
     # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
     entries, has_work, manifest = folder.entries(), (folder / WORK).exists(), manifests.load(folder)
     if has_work and manifest is None:  # a _work folder that is not plait's must be refused, or it would be deleted
         entries = {**entries, WORK: None}
     if manifest and manifest.shards and broken(manifest.shards, entries):
         entries = folder.entries()
-    if manifest and (manifest.shards or entries or (folder / WORK).entries()):  # else nothing was made yet
-        manifests.refuse_other(folder, manifest.made_from, facts)
+    begun = manifest if manifest and (manifest.shards or entries or (folder / WORK).entries()) else None
+    if begun:
+        manifests.refuse_other(folder, begun.made_from, facts)
     _refuse_foreign(folder, manifest, entries)
-    return manifest, entries
+    return begun, entries
 
 
 def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries) -> None:
@@ -104,12 +141,13 @@ def _complete(
 ) -> Manifest:
     if manifest and manifest.shards:
         lost = broken(manifest.shards, folder.entries())
-        more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
+        more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
         warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
-        repair(op, folder, manifest.shards, lost)
+        repair(op, folder, manifest, lost)
     else:
-        Manifest(FORMAT, facts).save(folder)
-        manifest = finish(op, folder, facts, engine)
+        begun = manifest or Manifest(FORMAT, facts, order=manifests.order_of(op))
+        begun.save(folder)
+        manifest = finish(op, folder, begun, engine)
         names = {file.name for shard in manifest.shards for file in shard.files}
         for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)

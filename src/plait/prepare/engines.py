@@ -86,10 +86,10 @@ def _ray(workers: int | None) -> Iterator[Engine]:
 
 def _shipped(function: Function) -> Shipped:
     try:
-        return Shipped(0, "A step", dump_function(function))
+        return Shipped(0, "An operation", dump_function(function))
     except Exception as error:
         raise ConfigError(
-            f"The steps cannot be sent to workers: {error}. Make what cannot be pickled (open files, locks, "
+            f"The operations cannot be sent to workers: {error}. Make what cannot be pickled (open files, locks, "
             "connections) inside your function."
         ) from error
 

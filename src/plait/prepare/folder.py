@@ -12,15 +12,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.errors import ConfigError, DataError, PlaitError
 from plait.io import disk_cache, remote
 from plait.io.atomic import DRAFTS, discard
+from plait.io.cancel import check_cancelled
 from plait.io.file import File
 from plait.io.store import RemoteStore, Store, open_store
 from plait.runtime.executor import Executor, parallel_map
 from plait.sources import listing
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 Entries = Mapping[str, File | None]  # by name; None for a folder
 
@@ -118,16 +122,23 @@ class Folder:
                 with self._leased(name.read_bytes() + b"\n", is_done):
                     yield
             return
-        from filelock import FileLock
-
         self.make()
-        lock = FileLock(os.path.join(self.path, LOCK), thread_local=False)
-        with self._changing():
-            lock.acquire()
+        while (lock := self.try_lock(LOCK)) is None:
+            check_cancelled()
+            time.sleep(0.01)
         try:
             yield
         finally:
             lock.release()
+
+    def try_lock(self, name: str) -> BaseFileLock | None:
+        """Takes the lock of this name in a local folder, if nobody holds it."""
+        from filelock import FileLock, Timeout  # which would slow every `read`
+
+        lock = FileLock(os.path.join(self.path, name), thread_local=False)
+        with self._changing(), suppress(Timeout):
+            lock.acquire(timeout=0)
+        return lock if lock.is_locked else None
 
     @contextmanager
     def _leased(self, machine: bytes, is_done: Callable[[], bool]) -> Iterator[None]:

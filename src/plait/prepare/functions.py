@@ -1,17 +1,22 @@
-"""Telling users' functions apart, so that the cache never answers one pipeline with another's index."""
+"""Telling users' functions apart, so that the cache seldom answers one pipeline with another's index.
+
+What this misses is left to the sample that is computed when an index is opened; see `samples`.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from argparse import Namespace
+import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -19,62 +24,127 @@ from plait.core import Op
 from plait.ops.filter import Filter
 from plait.ops.map import Map
 
-_PLAIN = (str, int, float, complex, range, type(None), np.generic, os.PathLike)
+_PLAIN = (str, int, float, complex, range, type(None), np.generic, re.Pattern, os.PathLike)
+_MOST_VALUES = 100_000  # that are followed, the nearest first, so that a model cannot crowd out a threshold
+_MOST_ITEMS = 1000  # that are followed in one list or dict. Beyond that, only plain data counts.
+_MOST_IN_A_MEMBER = 20  # values that are followed from each member of a set, which has no order of its own
+_MOST_NUMBERS = 2**22  # of one array
 
 
 def functions_digest(op: Op) -> str:
-    """Follows each function's code, the plain values that it names, and what it uses of its own module.
+    """Follows each function's code and all that it names, but not into the code of installed packages.
 
-    Any other object, such as a model, counts only by its type. The digest may differ between versions of Python, which
-    costs no more than building the index again.
+    The digest may differ between versions of Python, which costs no more than building the index again.
     """
     ops = [each for each in op.chain() if isinstance(each, Map | Filter)]
-    functions = [each.fn if isinstance(each, Map) else each.test for each in ops]
-    return _digest(list(filter(callable, functions)), None, {})
+    functions = list(filter(callable, [each.fn if isinstance(each, Map) else each.test for each in ops]))
+    homes = {getattr(getattr(each, "func", each), "__module__", None) for each in functions}
+    return _Walk(homes).digest(functions)
 
 
-def _digest(value: Any, module: str | None, seen: dict[int, tuple[Any, str]]) -> str:
-    """`module` is that of the function which names the value. `seen` keeps values alive, so that no id is reused."""
-    if isinstance(value, bytes):
-        return xxhash.xxh3_128_hexdigest(value)
-    if isinstance(value, _PLAIN):
-        return ascii(value.resolve() if isinstance(value, Path) else value)
-    if id(value) not in seen:
-        seen[id(value)] = value, "itself"
-        inner = module or (None if isinstance(value, partial) else getattr(value, "__module__", None))
-        parts = [_digest(each, inner, seen) for each in _parts(value, module)]
-        text = ascii((type(value).__qualname__, sorted(parts) if isinstance(value, set | frozenset) else parts))
-        seen[id(value)] = value, xxhash.xxh3_128_hexdigest(text.encode())
-    return seen[id(value)][1]
+class _Walk:
+    def __init__(self, homes: set[str | None], most_values: int = _MOST_VALUES) -> None:
+        self._homes = homes  # the functions' own modules are followed, wherever they are installed
+        self._names: set[str] = set()  # that the code so far has used. Only these are looked up in modules.
+        self._left = most_values
+
+    def digest(self, start: Any) -> str:
+        digest, queue = xxhash.xxh3_128(), deque([start])
+        seen: dict[object, tuple[int, Any]] = {}  # it keeps the values alive, so that no id is reused
+        while queue and self._left > 0:
+            value, self._left = queue.popleft(), self._left - 1
+            key = id(value), len(self._names) if isinstance(value, ModuleType) else 0
+            if isinstance(value, bytes):
+                digest.update(xxhash.xxh3_128_digest(value))
+            elif isinstance(value, _PLAIN):
+                digest.update(f"{_plain(value)!a};".encode())
+            elif key in seen and type(value) is not tuple:  # Python shares equal tuples as it pleases
+                digest.update(f"seen {seen[key][0]};".encode())
+            else:
+                seen[key], before = (self._left, value), len(queue)
+                with suppress(Exception):  # what cannot be looked into, such as a lock, counts by its type
+                    queue.extend(self._parts(value))
+                digest.update(f"{type(value).__qualname__!a} {len(queue) - before};".encode())
+        return digest.hexdigest()
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, list | tuple | set | frozenset | dict):
+            yield from self._items(value)
+        elif isinstance(value, np.ndarray):
+            numbers = np.asarray(value.flat[:_MOST_NUMBERS])
+            yield from (value.shape, numbers.tolist() if value.dtype.hasobject else numbers.tobytes())
+        elif isinstance(value, CodeType):
+            yield from (value.co_code, value.co_consts, value.co_names)
+        elif isinstance(value, FunctionType):
+            yield from self._function(value)
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+            if self._is_users(vars(value)):
+                yield {name: vars(value)[name] for name in sorted(self._names & vars(value).keys()) if name[:2] != "__"}
+        elif isinstance(value, type):
+            yield value.__qualname__
+            if self._is_users(_module_of(value)):
+                yield value.__bases__
+                yield from (each for name, each in vars(value).items() if name[:2] != "__" or callable(each))
+        elif isinstance(value, property):
+            yield value.fget
+        else:
+            yield from self._object(value)
+
+    def _items(self, value: Any) -> Iterator[Any]:
+        yield len(value)
+        if len(value) > _MOST_ITEMS:
+            with suppress(TypeError, ValueError, OverflowError, RecursionError):
+                yield msgspec.msgpack.encode(value, order="deterministic")
+                return
+        if not isinstance(value, set | frozenset):
+            yield from islice(value.items() if isinstance(value, dict) else value, _MOST_ITEMS)
+        elif len(value) <= _MOST_ITEMS:
+            most = min(_MOST_IN_A_MEMBER, self._left // max(1, 2 * len(value)))  # so that sets within sets end
+            yield from sorted(_Walk(self._homes, most).digest(each) for each in value)
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        # Its module's name is left out: one file may be run as __main__, given to --import, or imported.
+        yield from (function.__qualname__, function.__defaults__, function.__kwdefaults__)
+        if self._is_users(function.__globals__):
+            self._names.update(names := _names(function.__code__))
+            yield function.__code__
+            yield from (function.__globals__.get(name) for name in names if name[:2] != "__")
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it has no value yet
+                yield cell.cell_contents
+
+    def _object(self, value: Any) -> Iterator[Any]:
+        yield from (type(value), getattr(value, "__dict__", {}).get("__wrapped__"))
+        module = _module_of(type(value))
+        if isinstance(value, staticmethod | classmethod):
+            yield value.__func__
+        elif self._is_users(module) or _is_standard(module):
+            reduced = value.__reduce_ex__(2)  # what `copy` goes by: a name, or how to make it and its state
+            yield reduced if isinstance(reduced, str) else reduced[1:3]
+            yield from (list(islice(items, _MOST_ITEMS)) for items in reduced[3:5] if isinstance(items, Iterator))
+        else:  # a library's private attributes are weights, caches and connections
+            yield {name: each for name, each in vars(value).items() if name[:1] != "_"}
+
+    def _is_users(self, module: dict[str, Any]) -> bool:
+        """Takes a module's globals."""
+        name, file = module.get("__name__", ""), module.get("__file__") or ""
+        installed = "site-packages" in file or "dist-packages" in file or name.partition(".")[0] == "plait"
+        return not _is_standard(module) and (name in self._homes or not installed)
 
 
-def _parts(value: Any, module: str | None) -> Iterator[Any]:
-    if isinstance(value, list | tuple | set | frozenset | dict):
-        yield from value.items() if isinstance(value, dict) else value
-    elif isinstance(value, np.ndarray):
-        yield value.tolist() if value.dtype.hasobject else value.tobytes()
-    elif isinstance(value, re.Pattern):
-        yield from (value.pattern, value.flags)
-    elif isinstance(value, partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, MethodType):
-        yield from (value.__func__, value.__self__)
-    elif isinstance(value, ModuleType):
-        yield value.__name__
-    elif isinstance(value, CodeType):
-        yield from (value.co_code, value.co_consts, value.co_names)
-    elif isinstance(value, FunctionType):
-        # One file has several names: it may be run as __main__, given to --import, or imported from a package.
-        yield from (None if (own := module in (None, value.__module__)) else value.__module__, value.__qualname__)
-        if own:
-            yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
-            yield [value.__globals__.get(name) for name in _names(value.__code__)]
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # it has no value yet
-                    yield cell.cell_contents
-    elif module in (None, type(value).__module__) or isinstance(value, Namespace | SimpleNamespace):
-        yield from (getattr(value, "__dict__", None), getattr(value, "__name__", None))
-        yield [each for each in vars(type(value)).values() if isinstance(each, FunctionType)]
+def _is_standard(module: dict[str, Any]) -> bool:
+    return module.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+
+
+def _module_of(cls: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, re.Pattern):  # its own text is cut short
+        return value.pattern, value.flags
+    return value.resolve() if isinstance(value, Path) else value
 
 
 def _names(code: CodeType) -> list[str]:

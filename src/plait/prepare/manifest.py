@@ -10,15 +10,19 @@ import msgspec
 import numpy as np
 import xxhash
 
-from plait.core import Op, name_of
+from plait.core import Context, Op, name_of
 from plait.errors import ConfigError, DataError
+from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
+from plait.ops.pack import Pack
 from plait.ops.read import Read
+from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.prepare.folder import Folder
 
 FORMAT = 1
 FORMAT_WITH_TEXTS = 2  # that of a cache in which some shard has `texts`
 NAME = "_cache.json"
+NO_VERSION = "null"  # as `made_from` writes it
 BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("length", "<i8")])
 
 
@@ -52,6 +56,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     losses: dict[str, int] = {}  # rows and tokens filtered, dropped or padded on the way here
     shards: list[Shard] = []  # none until all are written
     packed: bool = False
+    order: int = 1  # `Context.order`, as it was when the cache was begun
 
     def save(self, folder: Folder) -> None:
         folder.write(NAME, msgspec.json.encode(self) + b"\n")
@@ -77,6 +82,13 @@ def decode(folder: Folder, data: bytes) -> Manifest:
 
 def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 32
+
+
+def order_of(op: Op) -> int:
+    """That of a new cache. It is 1 wherever both orders give the same rows, so that such a cache's bytes stay."""
+    ops = [each for _, chain in op.walk() for each in chain]
+    best_fit = any(isinstance(each, Pack) and each.method == "best_fit" for each in ops)
+    return Context.order if best_fit or any(isinstance(each, GroupByLength | BufferedShuffle) for each in ops) else 1
 
 
 def made_from(op: Op, version: Any) -> dict[str, str]:

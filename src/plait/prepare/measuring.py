@@ -1,98 +1,148 @@
-"""The unit of work for an index: send some blocks' rows through the steps, and write down their lengths."""
+"""Measuring a source into the machine's cache: for a loader that plans over it, and for `index()` without a path.
+
+An entry is named by all that is known of the pipeline, and by a digest of how a sample of its rows comes out. So a
+function that has changed unseen gets an entry and a work folder of its own, and takes nothing from a job that runs.
+"""
 
 from __future__ import annotations
 
-import threading
-from typing import Any, NamedTuple
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
-from plait.core import Context, Op, RowWise
-from plait.core.changes import Changes
-from plait.errors import RowError
-from plait.ops.fetcher import Fetcher
+from plait.core import Op
+from plait.errors import DataError
+from plait.io import disk_cache
+from plait.io.atomic import discard
+from plait.io.local import MappedFile
 from plait.ops.filter import Filter
-from plait.ops.read import Read
+from plait.ops.from_rows import is_map_style
+from plait.ops.replace import Fallible
+from plait.prepare import manifest as manifests
+from plait.prepare.build import Engine
+from plait.prepare.checks import once
 from plait.prepare.folder import Folder
-from plait.prepare.splitting import task_rows
-from plait.rows import Rows
-from plait.runtime.runtime import Runtime
-from plait.sources.index import DROPPED, UNMEASURED
+from plait.prepare.functions import functions_digest
+from plait.prepare.gauge import Gauge, Measure
+from plait.prepare.index_tasks import NAME, Build
+from plait.prepare.samples import Unsteady, staleness, steady_digest
+from plait.prepare.shards import weight
+from plait.sources.files import FileSource
+from plait.sources.index import RowIndex, open_index
+from plait.sources.row_set import NOTHING, RowSet
 
-_ROWS_AT_ONCE = 1000  # or one block, if that has more
+__all__ = ["Measure", "bytes_to_measure", "in_the_cache", "measure"]
 
-
-class Task(NamedTuple):
-    number: int
-    blocks: range
-    rows: int  # stored in them
-
-
-def tasks_of(read: Read) -> list[Task]:
-    starts, blocks, tasks = read.extent.starts, read.extent.blocks, list[Task]()
-    while blocks:
-        count = int(starts.searchsorted(starts[blocks.start] + task_rows(read, len(tasks)))) - blocks.start
-        own, blocks = blocks[:count], blocks[count:]
-        tasks.append(Task(len(tasks), own, int(starts[own.stop] - starts[own.start])))
-    return tasks
+_COLUMNAR = ("parquet", "arrow")
+_ROWS_WEIGHED = 64
+_UNSTEADY = "!"  # as the outcome of a check, it comes before the reason. Any other outcome is a sample's digest.
 
 
-def lengths_name(task: Task) -> str:
-    return f"{task.number:05}.lengths"
+def measure(op: Op, measures: Sequence[Measure], *, passed_over: RowSet, rank: int, world_size: int) -> RowIndex | None:
+    """The index of a Read in file order, with the row-wise ops and filters after it. None if its results vary.
+
+    The rows that are `passed_over` reach no op. They are dropped from the index, and do not count as filtered.
+    """
+    chain = op.chain()
+    last = max(
+        [each.after for each in measures] + [at for at, each in enumerate(chain, 1) if isinstance(each, Filter)],
+        default=0,
+    )
+    if any(isinstance(each, Fallible) and each.replaces for each in chain[:last]):  # stand-ins are drawn at random
+        return None
+    with closing(Gauge(op, measures, passed_over, world_size)) as gauge, suppress(Unsteady):
+        return in_the_cache(gauge, manifests.made_from(op, None), rank, world_size)
+    return None
 
 
-class Measurer:
-    """Runs one pipeline's tasks: on several threads here, or as a copy in a worker process."""
-
-    def __init__(self, op: Op, work: Folder) -> None:
-        self._op, self._work, self._lock = op, work, threading.Lock()
-        self._open: tuple[Context, Fetcher, Changes] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Measurer, (self._op, self._work)
-
-    def __call__(self, task: Task) -> int:
-        with self._lock:
-            context, fetcher, changes = self._open = self._open or self._bind()
-        extent, lengths = fetcher.extent, np.full(task.rows, DROPPED, "<u4")
-        blocks = [each for each in task.blocks if extent.kept_starts[each] < extent.kept_starts[each + 1]]
-        count = max(1, _ROWS_AT_ONCE * len(task.blocks) // task.rows)
-        held = []
-        for first in range(0, len(blocks), count):
-            held = fetcher.open(blocks[first : first + 2 * count])  # the next ones load meanwhile
-            numbers = np.concatenate([extent.rows(each, fetcher.listing(each)) for each in blocks[first:][:count]])
-            rows = changes(fetcher.rows(0 * numbers, numbers))
-            if len(rows):
-                lengths[rows.origins.row - extent.starts[task.blocks.start]] = _lengths(rows, context)
-        del held
-        self._work.write(lengths_name(task), lengths.tobytes())
-        return task.rows
-
-    def _bind(self) -> tuple[Context, Fetcher, Changes]:
-        context = Context(Runtime())
-        has_tokens = "input_ids" in (self._op.traits.columns or {})
-        read, *ops = (self._op.project({"input_ids"}) if has_tokens else self._op).chain()
-        assert isinstance(read, Read)
-        changes = [each.change(context) for each in ops if isinstance(each, RowWise | Filter)]
-        return context, read.fetcher(context), Changes([*changes, _only_tokens], context.runtime)
-
-    def close(self) -> None:
-        if self._open is not None:
-            self._open[0].runtime.close()
+def bytes_to_measure(op: Op, measures: Sequence[Measure]) -> int:
+    """About how many bytes `measure` would read. If that is only some of the columns, it weighs a few rows."""
+    with closing(Gauge(op, measures, NOTHING)) as gauge:
+        extent, source, columns = gauge.extent, gauge.read.source, gauge.projected.traits.columns
+        if source.in_memory or not columns or extent.start == extent.stop:
+            return 0
+        blocks = np.array(extent.blocks)[np.diff(extent.bounds()) > 0]
+        rows = extent.stop - extent.start if source.by_reference else int(source.block_rows[blocks].sum())
+        is_columnar = isinstance(source, FileSource) and all(file.format in _COLUMNAR for file in source.files())
+        if gauge.projected is gauge.read or not (is_columnar or source.by_reference):
+            return rows * source.row_bytes
+        numbers = gauge.rows_in(int(blocks[len(blocks) // 2]))
+        some = gauge.fetch(numbers[:: -(-len(numbers) // _ROWS_WEIGHED)]).arrow()
+        weighed = sum(weight(chunk) for column in some.columns for chunk in column.chunks)
+        return min(rows * source.row_bytes, rows * weighed // some.num_rows)
 
 
-def _only_tokens(rows: Rows) -> Rows:
-    return Rows({name: column for name, column in rows.columns.items() if name == "input_ids"}, rows.origins)
+def in_the_cache(
+    gauge: Gauge, facts: dict[str, str], rank: int, world_size: int, engine: Engine | None = None
+) -> RowIndex:
+    """Opens the index, or else builds it with whichever ranks are here. Raises Unsteady if its results vary."""
+    is_vouched_for = facts["version"] != manifests.NO_VERSION
+    # Of a map-style dataset plait knows only the length, so without a version nothing says that it is the same.
+    functions = uuid.uuid4() if is_map_style(gauge.op) and not is_vouched_for else functions_digest(gauge.op)
+    measures = [tuple(each) for each in gauge.measures]
+    key = disk_cache.path_of(
+        "index", facts, measures, str(gauge.passed_over), functions, gauge.read.source.stamps()
+    ).name
+
+    def check(latest: str) -> str:
+        entry = disk_cache.path_of("index", key, latest)
+        if (index := _whole(gauge, entry)) and (is_vouched_for or not staleness(gauge, index, world_size)):
+            return latest
+        try:
+            digest = steady_digest(gauge)
+        except Unsteady as error:
+            if world_size == 1:
+                raise
+            return f"{_UNSTEADY}{error}"  # the other ranks must not find it steady by chance
+        entry = disk_cache.path_of("index", key, digest)
+        if (index and digest == latest) or (entry.exists() and not _whole(gauge, entry)):
+            discard(entry)
+        return digest
+
+    digest = once(key, rank, world_size, check)
+    if digest.startswith(_UNSTEADY):
+        raise Unsteady(digest.removeprefix(_UNSTEADY))
+    entry = disk_cache.path_of("index", key, digest)
+    return _opened(gauge, entry) or _built(gauge, entry, facts, digest, engine)
 
 
-def _lengths(rows: Rows, context: Context) -> Any:
-    if (column := rows.columns.get("input_ids")) is None:
-        return UNMEASURED
-    lengths = column.lengths()
-    for row in np.flatnonzero((lengths < 0) | (lengths >= UNMEASURED))[:1].tolist():
-        with context.locate_errors(rows):
-            what = (
-                f"{lengths[row]:,} tokens" if lengths[row] > 0 else f"{column.slice(row, row + 1).to_list()[0]!r:.80}"
-            )
-            raise RowError(row, f"cannot index a row whose input_ids is {what}. Filter out or fix such rows.")
-    return lengths
+def _built(gauge: Gauge, entry: Path, facts: dict[str, str], digest: str, engine: Engine | None) -> RowIndex:
+    @contextmanager
+    def locked() -> Iterator[bool]:
+        with disk_cache.locked(entry):
+            if unfinished := _opened(gauge, entry) is None:
+                work.make()
+            yield unfinished
+
+    work = Folder.at(disk_cache.work_folder(entry), None)
+    build = Build(gauge, work, digest)
+    if engine is None:
+        build.share(locked)
+    with locked() as unfinished:
+        if unfinished:
+            build.finish(work, facts, engine)
+            disk_cache.adopt(Path(work.path, NAME), entry)
+            shutil.rmtree(work.path, ignore_errors=True)
+        return RowIndex(open_index(MappedFile(entry)), gauge.read.source)
+
+
+def _opened(gauge: Gauge, entry: Path) -> RowIndex | None:
+    with suppress(FileNotFoundError, NotADirectoryError, DataError):
+        disk_cache.touch(entry)
+        return RowIndex(open_index(MappedFile(entry)), gauge.read.source)
+    return None
+
+
+def _whole(gauge: Gauge, entry: Path) -> RowIndex | None:
+    """The same, if none of its blocks is damaged."""
+    if index := _opened(gauge, entry):
+        try:
+            for block in gauge.extent.blocks:
+                index.records(block)
+        except DataError:
+            return None
+    return index

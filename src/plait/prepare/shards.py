@@ -97,18 +97,18 @@ def _needs_text(column: Column, stored: pa.Array) -> bool:
 
 def _bytes_in(block: pa.RecordBatch) -> int:
     """Texts do not count, so that a shard is the same with or without them."""
-    return sum(_weight(block.column(name)) for name in block.schema.names if not name.startswith(TEXT_OF))
+    return sum(weight(block.column(name)) for name in block.schema.names if not name.startswith(TEXT_OF))
 
 
-def _weight(array: pa.Array) -> int:
+def weight(array: pa.Array) -> int:
     """About its bytes. `nbytes` differs with how an array was made, and between versions of Arrow."""
     dtype = array.type
     if isinstance(array, pa.ExtensionArray):
-        return _weight(array.storage)
+        return weight(array.storage)
     if pa.types.is_struct(dtype):
-        return sum(map(_weight, array.flatten()))
+        return sum(map(weight, array.flatten()))
     if dtype in _TEXT or is_list(dtype) or pa.types.is_map(dtype):
         start, stop = offsets_in(array)[[0, -1]].tolist()
-        return int(stop - start if dtype in _TEXT else _weight(array.values[start:stop]))
+        return int(stop - start if dtype in _TEXT else weight(array.values[start:stop]))
     fixed = pa.types.is_primitive(dtype) or pa.types.is_fixed_size_binary(dtype)
     return len(array) * int(-(-dtype.bit_width // 8) if fixed and dtype != pa.null() else 8)

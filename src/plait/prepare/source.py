@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from plait.core import Traits
 from plait.errors import DataError
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io.file import File
 from plait.io.remote import REQUESTS
-from plait.ops.read import Read
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places
@@ -31,7 +29,6 @@ from plait.sources.base import FileRows
 from plait.sources.catalog import LENGTH, OFFSET, ROWS, Catalog, FileType, Scan
 from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
-from plait.sources.row_set import NOTHING, RowSet
 from plait.sources.scanning import reading
 
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
@@ -40,9 +37,9 @@ _PLAIN = {"compressed": False, "dictionaries": False}
 
 class CacheSource(FileSource):
     def __init__(self, folder: Folder, manifest: Manifest, entries: Entries) -> None:
-        for shard in (file for each in manifest.shards for file in each.files if not _is_whole(file, entries)):
-            what = "has changed size" if shard.name in entries else "is missing"
-            raise DataError(f"{folder.path}/{shard.name} {what}. {_REPAIR}")
+        if lost := [file.name for shard in manifest.shards for file in shard.files if not _is_whole(file, entries)]:
+            what = "has changed size" if lost[0] in entries else "is missing"
+            raise DataError(f"{folder.path}/{lost[0]} {what}. {_REPAIR}")
         shards = manifest.shards
         files = [file for shard in shards if (file := entries[shard.name])]
         blocks = np.frombuffer(b"".join([shard.blocks for shard in shards]), BLOCK)
@@ -155,36 +152,6 @@ class StagedDocuments(CacheSource):
 
     def _untraced(self, rows: Ints) -> Pieces:
         raise places.UnknownPlaces
-
-
-@dataclass(frozen=True, eq=False)
-class ReadCache(Read):
-    source: CacheSource
-
-    @staticmethod
-    def over(source: CacheSource) -> ReadCache:
-        return ReadCache(source, 0, int(source.block_rows.sum()))
-
-    def derive(self) -> Traits:
-        return replace(super().derive(), packed=self.source.packed)
-
-    def tokens(self, served: bool = False) -> int | None:
-        """A manifest does not count tokens, so rows of several lengths are indexed once for that."""
-        from plait.prepare.index import indexed
-
-        dtype = (self.traits.columns or {}).get("input_ids")
-        if self.index or not is_list(dtype):
-            return super().tokens(served)
-        if isinstance(dtype, pa.FixedSizeListType):
-            return int(dtype.list_size) * len(
-                RowSet([(self.start, self.stop)]) - (self.excluded if served else NOTHING)
-            )
-        return cast(Read, indexed(self).upstream).tokens(served)
-
-    def explain(self) -> str:
-        return super().explain() + (
-            f" [cached with {describe_losses(self.source.losses)}]" if self.source.losses else ""
-        )
 
 
 def describe_losses(losses: Mapping[str, int]) -> str:

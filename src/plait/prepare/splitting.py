@@ -98,7 +98,23 @@ class Documents(RowWise):
         return lambda rows: self.pack.packer.documents(self.pack, context, rows)
 
 
-def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tuple[list[Task], Counter[str]]:
+@dataclass(frozen=True, eq=False)
+class _Staged(Read):
+    """Reads in file order what may have been shuffled before it was stored. Best-fit packing goes by that."""
+
+    was_shuffled: bool = False
+
+    def derive(self) -> Traits:
+        return replace(super().derive(), shuffled=self.was_shuffled)
+
+
+def in_place_of(documents: Op, staged: Source) -> Read:
+    return _Staged(staged, 0, int(staged.block_rows.sum()), was_shuffled=documents.traits.shuffled)
+
+
+def packing_tasks(
+    pack: Pack, folder: Folder, documents: Sequence[Shard], order: int
+) -> tuple[list[Task], Counter[str]]:
     """Where each task starts in packing stored documents, and what the packing will lose.
 
     A row depends on all the documents before it, but only on their lengths. Packing moves references, so
@@ -106,8 +122,8 @@ def packing_tasks(pack: Pack, folder: Folder, documents: Sequence[Shard]) -> tup
     """
     packer = replace(pack.packer, names=("blank",), boundaries=False, labels=False, pad_id=pack.packer.pad_id and 0)
     with closing(Runtime()) as runtime:
-        blanks = Pack(Read.whole(_Blanks(folder, documents)), pack.method, packer)
-        stream = blanks.bind(context := Context(runtime)).stream(context)
+        blanks = Pack(in_place_of(pack.upstream, _Blanks(folder, documents)), pack.method, packer)
+        stream = blanks.bind(context := Context(runtime, order=order)).stream(context)
         reader = stream.open(0, 0, stream.start())
         tasks: list[Task] = []
         while not tasks or len(reader.read(tasks[-1].rows)[0]) == tasks[-1].rows:

@@ -49,6 +49,7 @@ class Writer:
 
     op: Op
     folder: Folder
+    order: int  # the manifest's
     with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
     repairing: Mapping[str, Shard] = field(default_factory=dict)  # all shards of a finished cache that has lost some
     lost: Collection[str] = ()  # the names of those, which alone are written again
@@ -58,7 +59,7 @@ class Writer:
     def __call__(self, task: Task) -> Marker:
         if self._open is None:
             # The bytes under a null depend on which lines are parsed together, and a shard's bytes must never vary.
-            context = Context(Runtime(), decode_late=False)
+            context = Context(Runtime(), decode_late=False, order=self.order)
             self._open = context, self.op.bind(context).stream(context)
         context, stream = self._open
         start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor

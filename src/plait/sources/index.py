@@ -1,6 +1,7 @@
 """An index's file: which rows of a source were kept, and how many tokens each has. This is a stored format.
 
-    lengths   a uint32 for each row of the blocks that it covers: the row's tokens, or DROPPED or UNMEASURED
+    records   one for each row of the blocks that it covers. It begins with a uint32: the row's tokens, or DROPPED or
+              UNMEASURED. In format 2 the footer's `columns` follow, without padding; they are 0 in a dropped row.
     table     a BLOCK for each of those blocks
     footer    JSON
     tail      the footer's size as a uint64, and a checksum of the table and the footer
@@ -28,22 +29,32 @@ from plait.rows.buffers import to_arrow
 from plait.sources.base import Source
 
 FORMAT = 1
+FORMAT_WITH_COLUMNS = 2  # that of an index with more than the main column
+LENGTH = "length"  # the main column
 DROPPED, UNMEASURED = 2**32 - 1, 2**32 - 2  # a row that was not kept, and a kept one that has no input_ids
 BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("tokens", "<i8")])  # its kept rows, and their tokens
 _TAIL = struct.Struct("<Q8s")
+
+StoredColumn = tuple[str, str, tuple[int, ...]]  # its name, its NumPy type, and the shape of one row's value
+Records = npt.NDArray[Any]  # a structured array, whose first field is LENGTH
 
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
-class Footer(_Versioned):
+class Footer(_Versioned, omit_defaults=True):
     made_from: dict[str, str]
     first_block: int
     blocks: int
     rows: int  # stored in those blocks
     filtered_rows: int
-    measured: bool  # whether the rows have input_ids
+    measured: bool  # whether the main column has lengths
+    columns: list[StoredColumn] = []  # besides the main one
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype([(LENGTH, "<u4"), *self.columns])
 
 
 class IndexFile(NamedTuple):
@@ -64,23 +75,31 @@ class RowIndex:
         self.name, self.remote, self._file, self.source = file.name, file.remote, file, source
         self.filtered_rows, self._first = footer.filtered_rows, footer.first_block
         covered = slice(footer.first_block, footer.first_block + footer.blocks)
-        self._offsets = 4 * offsets_of(source.block_rows[covered])
-        self._checksums, self.fingerprint = table["checksum"].copy(), xxhash.xxh3_64_hexdigest(table.data)
+        self._dtype, self._checksums = footer.dtype, table["checksum"].copy()
+        self._offsets = self._dtype.itemsize * offsets_of(source.block_rows[covered])
+        columns = msgspec.json.encode(footer.columns) if footer.columns else b""
+        self.fingerprint = xxhash.xxh3_64_hexdigest(table.tobytes() + columns)
         self.block_rows, tokens = np.zeros((2, len(source.block_rows)), np.int64)
         self.block_rows[covered], tokens[covered] = table["rows"], table["tokens"]
         self.block_tokens: Ints | None = tokens if footer.measured else None
         self.rows = int(self.block_rows.sum())
         self.stored_rows = int(source.block_rows[self.block_rows > 0].sum())  # of the blocks that keep any
 
-    def load(self, block: int) -> pa.RecordBatch:
-        """The kept rows' numbers within the block, and their lengths."""
+    def records(self, block: int) -> Records:
+        """Those of all the block's rows, dropped ones too."""
         start, stop = self._offsets[block - self._first : block - self._first + 2].tolist()
         data = self._file.read(start, stop - start)
         if _checksum(data) != self._checksums[block - self._first]:
             raise _damaged(self.name)
-        lengths = np.frombuffer(data, "<u4")
-        rows = np.flatnonzero(lengths != DROPPED)
-        return pa.RecordBatch.from_arrays([to_arrow(rows), to_arrow(lengths[rows].astype(np.int64))], ["row", "length"])
+        return np.frombuffer(data, self._dtype)
+
+    def load(self, block: int) -> pa.RecordBatch:
+        """The kept rows: their numbers within the block as "row", their "length", and then the further columns."""
+        records = self.records(block)
+        rows = np.flatnonzero(records[LENGTH] != DROPPED)
+        columns = {"row": rows, LENGTH: records[LENGTH][rows].astype(np.int64)}
+        columns |= {name: records[name][rows] for name in (self._dtype.names or ())[1:]}
+        return pa.RecordBatch.from_arrays(list(map(_array, columns.values())), list(columns))
 
     def prepare_load(self, block: int) -> bool:
         return not self.remote
@@ -95,31 +114,41 @@ def open_index(file: File) -> IndexFile:
     start = file.size - _TAIL.size - size
     text = file.read(start, size) if start >= 0 else b""
     try:
-        if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise DataError(f"{file.name} is an index of format {found}, and this plait reads {FORMAT}. Upgrade it.")
+        if (found := msgspec.json.decode(text, type=_Versioned).format) not in (FORMAT, FORMAT_WITH_COLUMNS):
+            raise DataError(f"{file.name} is an index of format {found}, and this plait reads 1 and 2. Upgrade it.")
         footer = msgspec.json.decode(text, type=Footer)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise _damaged(file.name) from None
-    table_size = BLOCK.itemsize * footer.blocks
-    end = file.map(4 * footer.rows, table_size + size) if start == 4 * footer.rows + table_size else b""
-    if not len(end) or xxhash.xxh3_64_digest(end) != checksum:
+    table = start - BLOCK.itemsize * footer.blocks  # where it starts
+    end = file.map(table, start + size - table) if 0 <= table <= start else b""
+    if not len(end) or xxhash.xxh3_64_digest(end) != checksum or table != footer.dtype.itemsize * footer.rows:
         raise _damaged(file.name)
     return IndexFile(file, footer, np.frombuffer(end, BLOCK, footer.blocks))
 
 
-def write_index(out: BinaryIO, blocks: Iterable[npt.NDArray[Any]], footer: Footer, given: int) -> None:
-    """Takes each block's lengths, and the rows `given` to the filters. It fills in what the footer says of the rows."""
+def write_index(out: BinaryIO, blocks: Iterable[Records], footer: Footer, given: int) -> None:
+    """Takes each block's records, and the rows `given` to the filters. It fills in what the footer says of the rows."""
     table, kinds = np.zeros(footer.blocks, BLOCK), set[bool]()
-    for number, lengths in enumerate(blocks):
-        out.write(data := lengths.astype("<u4").tobytes())
+    for number, records in enumerate(blocks):
+        out.write(data := records.tobytes())
+        lengths = records[LENGTH]
         rows, tokens = np.count_nonzero(lengths != DROPPED), lengths[lengths < UNMEASURED]
         table[number] = rows, _checksum(data), tokens.sum()
         kinds |= {len(tokens) > 0, len(tokens) == rows} if rows else set()
     if len(kinds) > 1:
         raise DataError("Some of these rows have input_ids and some have none, so they cannot be indexed.")
     measured, filtered = kinds.pop() if kinds else footer.measured, given - int(table["rows"].sum())
-    text = msgspec.json.encode(msgspec.structs.replace(footer, measured=measured, filtered_rows=filtered))
+    format = FORMAT_WITH_COLUMNS if footer.columns else FORMAT
+    text = msgspec.json.encode(
+        msgspec.structs.replace(footer, format=format, measured=measured, filtered_rows=filtered)
+    )
     out.writelines([end := table.tobytes() + text, _TAIL.pack(len(text), xxhash.xxh3_64_digest(end))])
+
+
+def _array(values: npt.NDArray[Any]) -> pa.Array:
+    if values.ndim == 1:
+        return to_arrow(values)
+    return pa.FixedSizeListArray.from_arrays(_array(values.reshape(-1, *values.shape[2:])), values.shape[1])
 
 
 def _checksum(data: bytes) -> int:

@@ -1,0 +1,212 @@
+"""Taking the measures of any rows of a source, with as little reading and computing as they allow."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from plait.core import Context, Op, RowWise
+from plait.errors import ConfigError, RowError, suggest
+from plait.io.cancel import check_cancelled
+from plait.ops.chat import ApplyChat
+from plait.ops.decode import Decode
+from plait.ops.filter import Filter
+from plait.ops.filter.formula import Formula
+from plait.ops.read import Read
+from plait.ops.select_columns import Select
+from plait.ops.sizes import sizes_of_column
+from plait.ops.split import Split
+from plait.ops.tokenize import Tokenize
+from plait.order.grouping import distinct
+from plait.order.hashing import Ints
+from plait.rows import Column, Origins, Rows
+from plait.runtime.runtime import Runtime
+from plait.sources.index import DROPPED, LENGTH, UNMEASURED, Records, StoredColumn
+from plait.sources.row_set import RowSet
+
+# "tokens" is the kind that index() takes: a length, unless the rows turn out to have no such column.
+_DTYPES = {"length": "<u4", "tokens": "<u4", "bulk": "<u4", "size": "<f8", "verdict": "u1"}
+_TEXT = (pa.string(), pa.large_string(), pa.string_view(), None)  # a type that is not known may be text
+_MOST_ROWS, _MOST_BYTES = 1000, 32 * 2**20  # that go through the ops together
+
+
+class Measure(NamedTuple):
+    """One column of an index.
+
+    length   that of the list in `column`
+    size     that of the list in `column`, or the number there
+    bulk     a rough weight: the length of input_ids, or else the bytes of the text columns, and at least 1
+    verdict  1 if the filter `op.chain()[after - 1]` keeps the row. A row that it rejects stays in the index, with 0
+             here and in all later measures. The rows that any other filter rejects are dropped from the index.
+    """
+
+    name: str  # LENGTH is the index's main column
+    after: int  # it is taken after so many ops of `op.chain()`, of which the Read is the first
+    kind: str  # "length", "size", "bulk" or "verdict"
+    column: str = ""
+
+
+class Gauge:
+    """Measures rows of `op`: a Read in file order, and then row-wise ops and filters. Threads may share it."""
+
+    def __init__(self, op: Op, measures: Sequence[Measure], passed_over: RowSet, world_size: int = 1) -> None:
+        self.op, self.measures, self.passed_over = op, measures, passed_over
+        self.columns: list[StoredColumn] = [
+            (each.name, _DTYPES[each.kind], ()) for each in measures if each.name != LENGTH
+        ]
+        self.dtype = np.dtype([(LENGTH, "<u4"), *self.columns])
+        self.has_lengths = len(self.columns) < len(measures)
+        read, *self._ops = op.chain()
+        assert isinstance(read, Read)
+        self.read, self.extent = read, read.extent
+        needed, self._shortcuts = _plan(op.chain(), measures)
+        self.projected = read if needed is None else read.project(needed)
+        self.ops_run = [each for each in self._ops if each not in self._shortcuts]
+
+        self.context = Context(Runtime(world_size=world_size))
+        assert isinstance(self.projected, Read)
+        self._fetcher = self.projected.fetcher(self.context)
+        self._changes = {each: each.change(self.context) for each in self.ops_run if isinstance(each, RowWise)}
+        self._piece = self._fewest = 2 * self.context.runtime.cores
+        self._blocks = threading.local()  # those that a thread has used last, and will use next
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gauge, (self.op, self.measures, self.passed_over)
+
+    def close(self) -> None:
+        self.context.runtime.close()
+
+    def rows_in(self, block: int) -> Ints:
+        """The numbers in the source of a block's rows that are to be measured."""
+        rows = self.extent.rows(block, self.extent.index and self.extent.index.load(block))
+        return rows[~self.passed_over.holds(rows)]
+
+    def fetch(self, numbers: Ints, pass_: int = 0) -> Rows:
+        return self._fetcher.rows(np.full(len(numbers), pass_), numbers)
+
+    def dropped(self, count: int) -> Records:
+        records = np.zeros(count, self.dtype)
+        records[LENGTH] = DROPPED
+        return records
+
+    def __call__(self, numbers: Ints, pass_: int = 0) -> Records:
+        """The records of the rows with these ascending numbers."""
+        records, start = np.zeros(len(numbers), self.dtype), 0
+        records[LENGTH] = 0 if self.has_lengths else UNMEASURED
+        blocks, which = distinct(self.extent.starts.searchsorted(numbers, "right") - 1)
+        while start < len(numbers):
+            check_cancelled()
+            stop = min(len(numbers), start + self._piece)
+            if self.projected.traits.columns:
+                self._blocks.held = self._fetcher.open(blocks[which[start] : which[stop - 1] + 2].tolist())
+                rows = self.fetch(numbers[start:stop], pass_)
+            else:
+                rows = Rows({}, Origins.of(0, pass_, numbers[start:stop]))
+            largest = self._fill(records[start:stop], rows)
+            self._piece = max(self._fewest, min(_MOST_ROWS, 4 * self._piece, len(rows) * _MOST_BYTES // largest))
+            start = stop
+        return records
+
+    def _fill(self, records: Records, rows: Rows) -> int:
+        """Sends rows through the ops. Gives the most bytes that they took on the way."""
+        left, largest = np.arange(len(rows)), 1  # which of the records the rows belong to
+        for after, op in enumerate([self.read, *self._ops], 1):
+            measures = [each for each in self.measures if each.after == after]
+            if isinstance(op, Filter):
+                kept = op.kept(rows := rows.decoded(), self.context)
+                if all(each.kind != "verdict" for each in measures):
+                    records[np.delete(left, kept)] = self.dropped(1)
+                rows, left = rows.take(kept), left[kept]
+            elif op in self._shortcuts:
+                columns = {name: rows.columns.get(source) for name, source in self._shortcuts[op].items()}
+                rows = Rows({name: each for name, each in columns.items() if each is not None}, rows.origins)
+            elif isinstance(op, RowWise):
+                rows = self._changes[op](rows)
+            if not len(rows):
+                break
+            for measure in measures:
+                with self.context.locate_errors(rows := rows.decoded()):
+                    records[measure.name][left] = _values(measure, rows, op)
+            largest = max(largest, rows.nbytes)
+        return largest
+
+
+def _plan(chain: list[Op], measures: Sequence[Measure]) -> tuple[set[str] | None, dict[Op, dict[str, str]]]:
+    """The columns to read, and the ops that need not run, each with the needed columns that it only passes on.
+
+    It works back from the end. None stands for all columns.
+    """
+    needed: set[str] | None = set()
+    shortcuts: dict[Op, dict[str, str]] = {}
+    for after, op in reversed(list(enumerate(chain, 1))):
+        for measure in measures:
+            if measure.after == after:
+                needed = _union(needed, _looked_at(measure, op))
+        if isinstance(op, Filter):
+            needed = _union(needed, _inputs(op))
+        elif isinstance(op, RowWise):
+            passed_on = {name: source for name in needed or () if (source := op.source_of(name)) is not None}
+            if passed_on.keys() == needed:
+                needed, shortcuts[op] = set(passed_on.values()), passed_on
+            elif needed is not None or isinstance(op, Select):
+                needed = _union(set(passed_on.values()), _inputs(op))
+    return needed, shortcuts
+
+
+def _union(first: set[str] | None, second: set[str] | None) -> set[str] | None:
+    return None if first is None or second is None else first | second
+
+
+def _inputs(op: RowWise | Filter) -> set[str] | None:
+    """The columns that an op looks at."""
+    if isinstance(op, Split):
+        return set() if op.test.key is None else {op.test.key}
+    if isinstance(op, Filter) and not callable(op.test):
+        return set(Formula(op.test).columns())
+    if isinstance(op, ApplyChat) and (known := op.upstream.traits.columns) is not None:
+        return set(op.tokenizer.columns(known))
+    if isinstance(op, Tokenize):
+        return {op.text}
+    if isinstance(op, Decode):
+        return {op.name}
+    return set(op.names) if isinstance(op, Select) else None
+
+
+def _looked_at(measure: Measure, op: Op) -> set[str] | None:
+    if measure.kind != "bulk":
+        return set() if measure.kind == "verdict" else {measure.column}
+    if (known := op.traits.columns) is None:
+        return None
+    return {"input_ids"} if "input_ids" in known else {name for name, dtype in known.items() if dtype in _TEXT}
+
+
+def _values(measure: Measure, rows: Rows, op: Op) -> Any:
+    if measure.kind == "verdict":
+        return 1
+    if measure.kind == "bulk":
+        ids = rows.columns.get("input_ids")
+        bulk = sum(map(_text_bytes, rows.columns.values())) if ids is None else ids.lengths()
+        return np.clip(bulk, 1, UNMEASURED - 1)
+    if (column := rows.columns.get(measure.column)) is None:
+        if measure.kind == "tokens":
+            return UNMEASURED
+        advice = "Call tokenize first." if measure.column == "input_ids" else suggest(measure.column, rows.columns)
+        raise ConfigError(f"The rows need a column {measure.column!r} after {op.explain()}. {advice}")
+    if measure.kind == "size":
+        return sizes_of_column(measure.column, column)
+    lengths = column.lengths()
+    if len(bad := np.flatnonzero((lengths < 0) | (lengths >= UNMEASURED))):
+        row = int(bad[0])
+        what = f"{lengths[row]:,} tokens" if lengths[row] > 0 else f"{column.slice(row, row + 1).to_list()[0]!r:.80}"
+        raise RowError(row, f"cannot index a row whose {measure.column} is {what}. Filter out or fix such rows.")
+    return lengths
+
+
+def _text_bytes(column: Column) -> Ints | int:
+    if column.dtype not in _TEXT:
+        return 0
+    return np.array([len(each.encode(errors="replace")) if isinstance(each, str) else 0 for each in column.to_list()])

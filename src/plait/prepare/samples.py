@@ -1,0 +1,104 @@
+"""Measuring a spread sample of rows: to see that the results are steady, and that stored ones are not stale."""
+
+from __future__ import annotations
+
+import numpy as np
+import xxhash
+
+from plait.errors import ConfigError
+from plait.io.remote import REQUESTS
+from plait.ops.decode import DecodeImages
+from plait.ops.map import Map
+from plait.order.grouping import groups
+from plait.order.hashing import Ints, hashes
+from plait.prepare.gauge import Gauge
+from plait.runtime.executor import parallel_map
+from plait.sources.index import DROPPED, LENGTH, UNMEASURED, Records, RowIndex
+
+_ROWS, _FEWEST_ROWS = 1000, 32
+_DRAWS, _MOST_PASSES = 16_000, 16  # for ops with a generator, so that one which changes 1 row in 1,000 is caught
+# A sample lies in a few blocks, or in more of a local source if those are small. Blocks of few rows take more still.
+_FEW_BLOCKS, _MORE_BLOCKS, _LOCAL_BYTES = 8, 64, 64 * 2**20
+
+
+class Unsteady(ConfigError):
+    """A row came out differently when it was computed again."""
+
+
+def steady_digest(gauge: Gauge) -> str:
+    """A digest of a sample's records, which stands for what the ops do. Raises Unsteady if they vary."""
+    draws = any(isinstance(op, Map | DecodeImages) and op.with_rng for op in gauge.ops_run)
+    rows, digest = spread(gauge, _DRAWS if draws else _ROWS), xxhash.xxh3_64()
+    passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, _MOST_PASSES)) if draws else 2
+    for start in range(0, len(rows), _ROWS):
+        some = rows[start : start + _ROWS]
+        digest.update((first := gauge(some)).tobytes())
+        for pass_ in range(1, passes):
+            if found := _difference(gauge, some, first, gauge(some, pass_)):
+                place, then, now = found
+                raise Unsteady(
+                    f"{place}: this row {then}, and when it is computed again it {now}. An index holds one verdict and "
+                    "one length for each row, so no operation before index() may change them at random, or by the rows "
+                    "that came before. Put that operation after index(), or store its results with cache()."
+                )
+    return digest.hexdigest()
+
+
+def staleness(gauge: Gauge, index: RowIndex, world_size: int) -> str | None:
+    """Says how the first row of a sample that no longer agrees with the index differs, if there is one.
+
+    The index was made in pass 0, so a sample that agrees in another pass shows too that the results are steady.
+    """
+    extent = gauge.extent
+    share = (extent.stop - extent.start) // (4 * min(world_size, 8))  # the rank that checks is to do little more work
+    rows = spread(gauge, _ROWS if world_size == 1 else min(_ROWS, max(_FEWEST_ROWS, share)))
+    if not len(rows):
+        return None
+
+    def stored(part: tuple[int, Ints]) -> Records:
+        block, where = part
+        return index.records(block).take(rows[where] - extent.starts[block])
+
+    parts = groups(extent.starts.searchsorted(rows, "right") - 1)
+    records = np.concatenate(list(parallel_map(stored, parts, REQUESTS if index.remote else 1)))
+    if found := _difference(gauge, rows, records, gauge(rows, 1)):
+        place, then, now = found
+        return f"{place}: this row now {now}, but the index {index.name} says that it {then}."
+    return None
+
+
+def spread(gauge: Gauge, count: int) -> Ints:
+    """Up to `count` of the rows to be measured, ascending, from few blocks all over the source."""
+    extent, source, bounds = gauge.extent, gauge.extent.source, gauge.extent.bounds()
+    blocks = np.arange(extent.blocks.start, extent.blocks.stop)
+    passed_over = gauge.passed_over.count_in(extent.starts[blocks], extent.starts[blocks + 1])
+    # After an index this is an estimate, since it may have dropped those rows already.
+    sizes = np.minimum(np.diff(bounds), source.block_rows[blocks] - passed_over)
+    if not (total := int(sizes.sum())):
+        return np.empty(0, np.int64)
+    chosen = np.flatnonzero(sizes)
+    affordable = 0 if source.remote else _LOCAL_BYTES // max(1, source.row_bytes * int(source.block_rows.max()))
+    wanted = max(_FEW_BLOCKS, min(affordable, _MORE_BLOCKS), 2 * count * len(chosen) // total)
+    if wanted < len(chosen):
+        chosen = np.unique(sizes.cumsum().searchsorted(_evenly(wanted, total), "right"))
+    rows: Ints = np.concatenate([gauge.rows_in(block) for block in blocks[chosen].tolist()])
+    return rows[_evenly(min(count, len(rows)), len(rows))]
+
+
+def _evenly(count: int, size: int) -> Ints:
+    """One number from each of `count` equal parts of range(size). A fixed stride would miss a pattern in the rows."""
+    edges = np.arange(count + 1) * size // max(1, count)
+    numbers: Ints = edges[:-1] + (hashes(0, np.arange(count)) >> 1).astype(np.int64) % np.diff(edges)
+    return numbers
+
+
+def _difference(gauge: Gauge, rows: Ints, then: Records, now: Records) -> tuple[object, str, str] | None:
+    """The place of the first row whose records differ, and both of them in words."""
+    if not len(differing := np.flatnonzero(then != now)):
+        return None
+    first = differing[0]
+    return gauge.read.source.places([int(rows[first])])[0], _words(then[first][LENGTH]), _words(now[first][LENGTH])
+
+
+def _words(length: int) -> str:
+    return {DROPPED: "is dropped", UNMEASURED: "is kept"}.get(length, f"has {length:,} tokens")
