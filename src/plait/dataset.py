@@ -1,9 +1,10 @@
-"""The fluent face: each function and method checks its arguments and builds a step."""
+"""The fluent face: each function and method checks its arguments and builds an op."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -20,8 +21,7 @@ from plait.ops.from_iterable import FromIterable
 from plait.ops.from_rows import op_over
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.map import Map
-from plait.ops.mix import Mix
-from plait.ops.mix.advice import advised
+from plait.ops.mix import Mix, Weighing
 from plait.ops.mix.mixing import MixOptions
 from plait.ops.mix.weights import phases_of, unit_of
 from plait.ops.pack import Pack, mix_labels
@@ -31,8 +31,11 @@ from plait.ops.rename_columns import Rename
 from plait.ops.repeat import Repeat
 from plait.ops.select_columns import Select
 from plait.ops.shuffle_buffer import BufferedShuffle
-from plait.ops.split import Part, Split, checked_fractions
+from plait.ops.split import Part, Split, checked_fractions, count_of
 from plait.ops.tokenize import Tokenize
+from plait.plan.explain import explain
+from plait.plan.plan import Plan, plan_of
+from plait.plan.shares import changes_with_repeat
 from plait.rows import Rows
 
 PathLike = str | os.PathLike[str]
@@ -49,10 +52,15 @@ class Dataset:
             raise ConfigError("Make a Dataset with plait.read, from_rows, from_iterable or mix, and not directly.")
         if op.depth > _MOST_DEPTH:
             raise ConfigError(
-                f"A pipeline can have {_MOST_DEPTH} steps in a row, where one that changes the rows' number or order "
-                "counts as two. Join several functions into one map."
+                f"A pipeline can have {_MOST_DEPTH} operations in a row, where one that changes the rows' number or "
+                "order counts as two. Join several functions into one map."
             )
-        self._op, _ = op, op.traits  # worked out now, a step at a time
+        self._op, _ = op, op.traits  # worked out now, an op at a time
+
+    @cached_property
+    def _plan(self) -> Plan:
+        """For reading without a loader, which measures nothing."""
+        return plan_of(self._op)
 
     def shuffle(self, *, window: int | str | None = DEFAULT_WINDOW, unit: str = "block") -> Dataset:
         """Shuffles each source anew on every pass.
@@ -69,9 +77,9 @@ class Dataset:
         return Dataset(BufferedShuffle(self._op, whole_number("size", size)))
 
     def repeat(self, times: int | None = None) -> Dataset:
-        """Passes over the rows so many times, or forever."""
+        """Passes over the rows so many times, or forever. A weighted mix that is repeated forever keeps its shares."""
         if times is None:
-            return self if self._op.traits.endless else Dataset(Repeat(self._op, None))
+            return Dataset(Repeat(self._op, None)) if changes_with_repeat(self._op) else self
         if self._op.traits.endless:
             raise ConfigError(f"These rows are endless already, so they cannot be repeated {times!r} times.")
         return Dataset(Repeat(self._op, whole_number("times", times)))
@@ -166,7 +174,8 @@ class Dataset:
     def split(self, fractions: Mapping[str, float], *, key: str | None = None) -> dict[str, Dataset]:
         """Disjoint parts of about these sizes, by a hash of the column `key` or else of the row's number."""
         shares, column = checked_fractions(fractions), None if key is None else _one_column(key, "key")
-        return {name: Dataset(Split(self._op, Part(name, shares, column))) for name in fractions}
+        earlier = count_of(Split, self._op)
+        return {name: Dataset(Split(self._op, Part(name, shares, column, earlier))) for name in fractions}
 
     def tokenize(
         self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
@@ -273,24 +282,18 @@ class Dataset:
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
         """The first rows, as dicts."""
-        return list(read_dicts(self._op, whole_number("n", n, 0)))
+        return list(read_dicts(self._plan.form.root, whole_number("n", n, 0)))
 
     @property
     def schema(self) -> pa.Schema:
         """The columns and their Arrow types. After a `map`, they are taken from the first rows."""
         if self._op.traits.typed:
             return pa.schema(self._op.traits.columns)
-        return Rows.concat(list(read_whole(self._op, _SCHEMA_ROWS))).arrow().schema
+        return Rows.concat(list(read_whole(self._plan.form.root, _SCHEMA_ROWS))).arrow().schema
 
     def explain(self) -> str:
-        """The pipeline, step by step, for people."""
-        traits = self._op.traits
-        indexed = traits.indexed and not (traits.gaps and (traits.endless or self._op.chain()[0].branches()))
-        size = size_of(self._op) if traits.gaps else traits.size
-        length = "endless" if traits.endless else "finite" if size is None else f"{size:,} rows"
-        columns = "decided by a function" if traits.columns is None else ", ".join(traits.columns) or "none"
-        summary = f"{'indexed' if indexed else 'streaming'}, {length}; columns: {columns}"
-        return "\n".join([*(line for op in self._op.chain() for line in op.outline()), summary])
+        """The pipeline, an operation a line, for people."""
+        return explain(self._plan)
 
     def save_catalog(self, path: PathLike) -> None:
         """Saves what the scan of this source's files found, for `read(..., catalog=path)`."""
@@ -300,10 +303,10 @@ class Dataset:
         source.save_catalog(path)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return read_dicts(self._op)
+        return read_dicts(self._plan.form.root)
 
     def __len__(self) -> int:
-        size = size_of(self._op)
+        size = size_of(self._plan.form.root)
         if size is None:
             why = "is endless" if self._op.traits.endless else "has no length until it is read; index() or cache() it"
             raise TypeError(f"This dataset {why}.")
@@ -434,8 +437,8 @@ def mix(
     ops = {name: sources[name]._op for name in sorted(sources)}
     name_column = None if label is None else _one_column(label, "label")
     phases = phases_of(weights, ops, by, temperature, budget, max_passes)
-    mixed = Mix(ops, phases, rules, name_column, unit_of(weights), (budget, max_passes))
-    return Dataset(advised(mixed, weights, temperature))
+    weighing = Weighing("rows" if weights is None else weights if isinstance(weights, str) else None, temperature)
+    return Dataset(Mix(ops, phases, rules, name_column, unit_of(weights), (budget, max_passes), weighing))
 
 
 def _replaces(on_error: Any) -> bool:

@@ -47,7 +47,7 @@ class RowError(Exception):
 
 
 class SkippedRecordsWarning(UserWarning):
-    """`on_error="skip"` left records out. Like the next four, it has a class so that a command can silence it."""
+    """`on_error="skip"` left records out. Like the next three, it has a class so that a command can silence it."""
 
 
 class DroppedRowsWarning(UserWarning):
@@ -60,10 +60,6 @@ class ReplacedRowsWarning(UserWarning):
 
 class SharedLanesWarning(UserWarning):
     """There are more ranks than lanes."""
-
-
-class EarlyRepeatWarning(UserWarning):
-    """A lane repeats documents before the other lanes have served theirs."""
 
 
 def located(error_class: type[PlaitError], place: object, reason: str) -> PlaitError:
@@ -147,6 +143,11 @@ def suggest(given: object, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(given), names, n=1)
     listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {listed or 'nothing'}."
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "2,000 rows". States hold this text."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def import_extra(module: str, extra: str) -> Any:

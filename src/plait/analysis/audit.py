@@ -20,7 +20,7 @@ from plait.sources.extent import Extent
 def audited(lineage: list[Op]) -> list[Op]:
     """A lineage as it was before `index()`, filters and all, with an `Audit` in the place of each index."""
     index = next((op for op in lineage if isinstance(op, Index)), None)
-    if index is None:
+    if index is None or index.made_from is None:
         return lineage
     read = lineage[0]
     assert isinstance(read, Read)

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.analysis.wording import counted
-from plait.errors import ConfigError, SharedLanesWarning
+from plait.errors import ConfigError, SharedLanesWarning, counted
 from plait.io.progress import progress
 from plait.loader.loader import Loader
 

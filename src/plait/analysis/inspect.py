@@ -12,10 +12,10 @@ import numpy as np
 
 from plait.analysis.probes import Tap
 from plait.analysis.values import shown_row
-from plait.analysis.wording import byte_size, counted
+from plait.analysis.wording import byte_size
 from plait.core import Context
 from plait.dataset import Dataset
-from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning
+from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarning, counted
 from plait.io.store import is_hidden, open_store
 from plait.ops.read import Read
 from plait.prepare.folder import WORK

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +15,9 @@ from plait.analysis.legs import Leg, legs_of
 from plait.analysis.lengths import row_length, tokens_in_a_pass
 from plait.analysis.probes import lineages
 from plait.analysis.sampling import SAMPLE_ROWS, Sample, sample_of
-from plait.analysis.wording import counted
 from plait.core import Op, SourcePath, name_of
 from plait.core.iterate import size_of
-from plait.errors import ConfigError, EarlyRepeatWarning
+from plait.errors import ConfigError, counted
 from plait.io.progress import progress
 from plait.loader.ranks import Rank
 from plait.ops.decode import Decode
@@ -193,10 +191,8 @@ def _estimate(first: Op, sample: Sample, used: float, passed: float, growth: flo
 def _count(recipe: Recipe, steps: int, sources: dict[str, dict[str, Any]]) -> None:
     root = recipe.dataset._op
     with recipe.loader(**WHOLE) as loader, progress("Counting", steps) as advance:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", EarlyRepeatWarning)  # the plan has its own
-            for _ in batches(loader, steps):
-                advance(1)
+        for _ in batches(loader, steps):
+            advance(1)
         # A streaming pipeline's passes are known for this epoch only: an earlier one may have ended mid-source.
         unsure = {"passes", _FASTEST} if loader.epoch and not root.traits.indexed else set()
         served = loader.stats()["sources"]

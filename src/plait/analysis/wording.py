@@ -8,9 +8,5 @@ def byte_size(count: float) -> str:
     return f"{count / 1000**power:.{1 if power else 0}f} {['bytes', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def clipped(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}... ({len(text) - length:,} more characters)"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,7 @@ from plait.analysis.demo import BATCH, FILES, LENGTH, STEPS, STOP, TIMED_STEPS, 
 from plait.analysis.plan import plan_of, source_table
 from plait.analysis.report import report_of
 from plait.analysis.verify import check_recipe
-from plait.analysis.wording import byte_size, counted
+from plait.analysis.wording import byte_size
 from plait.cli.options import (
     Imports,
     Json,
@@ -27,14 +26,13 @@ from plait.cli.options import (
     run_length,
 )
 from plait.cli.terminal import emit, save, say, table, warn
-from plait.errors import EarlyRepeatWarning
+from plait.errors import counted
 
 _STEPS_SHOWN = 12
 
 
 def demo(as_json: Json = False) -> None:
     """Mix and pack Python's own code and docs, stop on 2 ranks, resume on 3, and compare."""
-    warnings.simplefilter("ignore", EarlyRepeatWarning)  # the user did not choose this data
     summary, sources, piece = demonstrate()
     same, state_size = summary["same"], byte_size(summary["state_bytes"])
     if as_json:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from plait.analysis.inspect import index_summary, summary_of
-from plait.analysis.wording import byte_size, clipped, counted
+from plait.analysis.wording import byte_size, clipped
 from plait.cli.options import (
     EngineName,
     FormatName,
@@ -25,7 +25,7 @@ from plait.cli.options import (
     read_options,
 )
 from plait.cli.terminal import emit, say, table, warn
-from plait.errors import ConfigError, DroppedRowsWarning, one_of
+from plait.errors import ConfigError, DroppedRowsWarning, counted, one_of
 from plait.io import disk_cache
 from plait.order.hashing import Ints
 from plait.recipe.parse import Recipe, read_recipe

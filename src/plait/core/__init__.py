@@ -1,22 +1,9 @@
-"""What every step is built on: the step itself, its context, and the two protocols."""
+"""What every op is built on: the op itself, its context, and the two protocols."""
 
+from plait.core.changes import Change, Late
 from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
-from plait.core.grouped import GroupCursor, GroupReader, Groups, Sifted
+from plait.core.grouped import GroupCursor, GroupReader, Groups, in_groups, sifted
 from plait.core.op import Columns, Op, RowWise, Shuffling, StarvationGuard, Traits, Transform
-from plait.core.protocols import (
-    COUNTERS,
-    Bound,
-    Cursors,
-    Field,
-    Gaps,
-    Indexed,
-    Marks,
-    OpReader,
-    Reader,
-    Slots,
-    Streaming,
-    losses_between,
-    marks_of,
-    marks_with,
-)
+from plait.core.protocols import COUNTERS, Bound, Field, Gaps, Indexed, Slots, Streaming, losses_between
+from plait.core.reader import Cursors, Marks, OpReader, Reader, marks_of, marks_with
 from plait.core.schedule import Entries

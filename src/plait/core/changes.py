@@ -1,8 +1,9 @@
-"""Row-wise changes in a row, the first of which may make rows far larger, as decoding a picture does."""
+"""Row-wise changes, joined so that they can be applied late and in one go."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from plait.rows import Rows
 from plait.runtime.runtime import Runtime
@@ -12,9 +13,34 @@ Change = Callable[[Rows], Rows]
 _PIECE_BYTES = 32 * 2**20
 
 
+@dataclass(frozen=True)
+class Late:
+    """What is still to be done to some rows. If they are references, the first change fetches them."""
+
+    changes: tuple[Change, ...] = ()
+
+    def then(self, change: Change) -> Late:
+        if self.changes and isinstance(last := self.changes[-1], Changes):
+            return Late((*self.changes[:-1], last.then(change)))
+        return Late((*self.changes, change))
+
+    def __call__(self, rows: Rows) -> Rows:
+        for change in self.changes:
+            rows = change(rows)
+        return rows
+
+    def without_threaded_tail(self) -> tuple[Late, Change | None]:
+        """Takes off its last changes if they run on threads of their own. The next rows can be read meanwhile."""
+        if self.changes and isinstance(last := self.changes[-1], Changes) and last.threads:
+            return Late(self.changes[:-1]), last
+        return self, None
+
+
 class Changes:
-    """Whoever asks for rows sees only their final size. So where a later change shrinks them again, as a resize does,
-    a few rows at a time go through all the changes.
+    """Changes in a row, the first of which may make rows far larger, as decoding a picture does.
+
+    Whoever asks for rows sees only their final size. So where a later change shrinks them again, as a resize does, a
+    few rows at a time go through all the changes.
 
     `threads` is the most that any of the changes runs on. With none, it is the lanes that run side by side.
     """

@@ -1,4 +1,4 @@
-"""A context: what the steps of a pipeline are told when they are bound for one epoch."""
+"""A context: what the ops of a pipeline are told when they are bound for one epoch."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from plait.sources.row_set import Mask, RowSet
 
 T = TypeVar("T")
 
+ORDER = 2  # the version of all that decides which row comes when
+
 SourcePath = tuple[str, ...]  # a source's names through the mixes
 WeightPhases = list[tuple[int, dict[str, float]]]  # (first step, weights by name)
-Clock = Callable[[int, int], int]  # (lane, step) -> how many of this step's rows the lane has served by then
+Clock = Callable[[int, int], int]  # (lane, step) -> how many of this op's rows the lane has served by then
 Share = Callable[[int, int], int]  # (lane, offset in a mix) -> how many of those rows came from this source
 
 
@@ -31,7 +33,8 @@ class Retired(NamedTuple):
 
     size: int | None
     fields: tuple[tuple[SourcePath, str], ...]  # of its cursor, if it is streaming
-    excludes: bool = False  # so it needs its cursor, even if that is only an offset
+    excludes: bool  # so it needs its cursor, even if that is only an offset
+    endless: bool
 
 
 def from_step(phases: Sequence[tuple[int, T]], step: int) -> list[tuple[int, T]]:
@@ -83,7 +86,8 @@ class Context:
     retired: Mapping[SourcePath, Retired] = field(default_factory=dict)
     drop_last: bool = False
     decode_late: bool = True
-    order: int = 2  # 1 for a run or a cache that began in 0.1 or 0.2, and goes on in the order of those
+    # A mix needs a clock to turn "new weights from step t" into an offset in each lane. An op whose row count
+    order: int = ORDER  # 1 for a run or a cache that began in 0.1 or 0.2, and goes on in the order of those
     # A mix needs a clock to turn "new weights from step t" into an offset in each lane. A step whose row count
     # depends on the data, such as a filter, binds its input with none.
     clock: Clock | None = lambda lane, step: step
@@ -91,12 +95,15 @@ class Context:
     share: Share | None = None  # of the mix that this is a source of
     sources: list[tuple[SourcePath, Places]] = field(default_factory=list)  # one list for the whole pipeline
     lengths: Sequence[tuple[int, int]] = ()  # (first step, length) of packed rows in this epoch so far, if they change
-    # A step that holds a group of rows must find the same group on resume. So the sources below it go on reading the
-    # rows that were excluded during the epoch, and note them here, and that step leaves them out.
+    since: int = 0  # the step at which the stage began
+    # An op that holds a group of rows must find the same group on resume. So the sources below it go on reading the
+    # rows that were excluded during the epoch, and note them here, and that op leaves them out.
     drop_after_grouping: dict[SourcePath, RowSet] | None = None
-    newly_excluded: Mapping[SourcePath, RowSet] = field(
-        default_factory=dict
-    )  # about to be excluded: let go of any in hand
+    # The rows that the next stage excludes. A reader that is opened with them lets go of any that it has in hand.
+    newly_excluded: Mapping[SourcePath, RowSet] = field(default_factory=dict)
+    references: bool = False  # whoever reads these rows wants references
+    measures: tuple[str, ...] = ()  # the columns that those references must have
+    dry: bool = False  # only the cursors are wanted, so nothing will be fetched. It implies `references`
 
     @property
     def first_step(self) -> int:
@@ -108,6 +115,12 @@ class Context:
 
     def timed_by(self, clock: Clock | None) -> Context:
         return replace(self, clock=clock)
+
+    def looking_at(self, measure: str | None) -> Context:
+        """For the input of an op that looks at its rows: at this measure of references, or with None at values."""
+        if measure is None:
+            return replace(self, references=False, measures=(), dry=False)
+        return replace(self, references=True, measures=(*self.measures, measure))
 
     def add_source(self, source: Places) -> int:
         """Gives the number by which origins name the source."""

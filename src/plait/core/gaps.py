@@ -1,4 +1,4 @@
-"""The last step of a pipeline, without the positions of excluded rows.
+"""The last op of a pipeline, without the positions of excluded rows.
 
 Endless lanes simply pass over them, with a cursor. Finite lanes must still end within a row of each other, so each
 closes up its own gaps, and those that come out too long give their last rows to those that come out too short:
@@ -26,7 +26,7 @@ def without_gaps(bound: Bound, context: Context) -> Bound:
     if not isinstance(bound, Indexed) or bound.gaps is None:
         return bound
     if bound.size is None:
-        return bound.stream(context)
+        return bound.in_order(context)
     for step in bound.gaps.steps:
         bound = _closed_up(bound, context, step)
     return replace(bound, gaps=None)
@@ -63,6 +63,7 @@ def _closed_up(bound: Indexed, context: Context, step: int) -> Indexed:
         lambda slots: bound.fetch(before(slots)),
         lambda rows: bound.progress(rows * size / max(1, left)),
         gaps=gaps._replace(since=lambda slots: gaps.since(before(slots))),
+        late=bound.late,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from plait.core.context import Context
 from plait.core.gaps import without_gaps
 from plait.core.op import Op
+from plait.core.protocols import Indexed
 from plait.errors import ConfigError
 from plait.order.mixer import NEVER
 from plait.rows import Rows
@@ -52,19 +53,34 @@ def _rows_of_first_length(op: Op) -> int:
     return int(-(-count // length) if unit == "tokens" else count)
 
 
-def size_of(op: Op, runtime: Runtime | None = None) -> int | None:
+def size_of(op: Op) -> int | None:
     """The number of rows, where it can be known without reading them."""
-    if not op.traits.gaps:
-        return positions_in(op, runtime)
+    if op.traits.size is not None and not op.traits.gaps:
+        return op.traits.size
     if op.traits.endless or op.traits.scheduled:
         return None
     with closing(Runtime()) as runtime:
-        context = Context(runtime)
-        return without_gaps(op.bind(context), context).size
+        context = Context(runtime, references=True, dry=True)
+        bound = without_gaps(op.bind(context), context)
+        if bound.size is not None or not op.planned or op.traits.resized:
+            return bound.size
+        stream, size = bound.stream(context), 0
+        reader = stream.open(0, 0, stream.start())
+        while count := len(reader.read(_MOST_ROWS)[0]):
+            size += count
+        return size
 
 
-def positions_in(op: Op, runtime: Runtime | None = None) -> int | None:
-    """The same with the excluded rows. Binding alone starts nothing in a runtime."""
+def is_indexed(op: Op) -> bool:
+    """Whether any batch follows from its step alone. Only binding can tell for certain, and that starts nothing."""
+    if not op.traits.gaps or not op.traits.indexed:
+        return op.traits.indexed
+    bound = op.bind(Context(Runtime()))
+    return isinstance(bound, Indexed) and (bound.gaps is None or bound.size is not None)
+
+
+def positions_in(op: Op, runtime: Runtime) -> int | None:
+    """The number of rows with the excluded ones, where binding tells it."""
     if op.traits.size is not None or op.traits.scheduled:
         return op.traits.size
-    return op.bind(Context(runtime or Runtime()).timed_by(None if op.traits.gaps else lambda _, at: at)).size
+    return op.bind(Context(runtime).timed_by(None if op.traits.gaps else lambda _, at: at)).size

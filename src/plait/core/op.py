@@ -1,4 +1,4 @@
-"""A step: an immutable description of one operation of a pipeline, and what is known of it before it runs."""
+"""An op: an immutable description of one operation of a pipeline, and what is known of it before it runs."""
 
 from __future__ import annotations
 
@@ -39,15 +39,11 @@ class Traits:
     length_column: str | None = None  # the column whose length is known for each row, as long as the rows are indexed
     lengths: Entries | None = None  # of its rows in tokens, if all of one step are equally long
     gaps: bool = False  # as long as it is indexed, some of its positions are excluded; `size` counts those too
-    one_to_many: bool = False  # one row of a source can become several
     scheduled: bool = False  # it has weights that change by step
-    by_batch: str | None = None  # the step that arranges whole batches, if any
-    wants_one_lane: bool = False  # more lanes work, but worse
-    needs_one_lane: bool = False
-    # These three decide only how many lanes are read at once. Lanes of pure Python would just contend for the GIL.
+    by_batch: str | None = None  # the op that arranges whole batches, if any
+    # These two decide only how many lanes are read at once. Lanes of pure Python would just contend for the GIL.
     releases_gil: bool = False  # much of its work is in native code
     remote: bool = False  # it waits for a network
-    one_thread: bool = False
 
     @property
     def resized(self) -> bool:
@@ -70,24 +66,25 @@ class Op(ABC):
     def derive(self) -> Traits:
         """Works out `traits`."""
 
+    @property
+    def planned(self) -> bool:
+        """Whether it can give references, and so say which rows come without reading any."""
+        return False
+
     @abstractmethod
     def describe(self) -> str:
-        """All that decides this step's rows. Saved states hold this text, so it must never change."""
+        """All that decides this op's rows. Saved states hold this text, so it must never change."""
 
     def explain(self) -> str:
         """The same for people."""
         return self.describe()
 
-    def outline(self) -> list[str]:
-        """The lines that stand for this step in `Dataset.explain`."""
-        return [self.explain()]
-
     @abstractmethod
     def bind(self, context: Context) -> Bound:
-        """Makes the step ready to give one epoch's rows. It reads nothing and starts nothing."""
+        """Makes the op ready to give one epoch's rows. It reads nothing and starts nothing."""
 
     def shuffled(self, how: Shuffling) -> Op:
-        """The same pipeline with its sources shuffled. A step that allows this passes the call to its input."""
+        """The same pipeline with its sources shuffled. An op that allows this passes the call to its input."""
         raise ConfigError(f"shuffle cannot come after {self.explain()}. Use shuffle_buffer(size) here.")
 
     def sliced(self, start: int, stop: int | None) -> Op:
@@ -104,15 +101,15 @@ class Op(ABC):
         return self
 
     def chain(self) -> list[Op]:
-        """The steps from the source or mix that this one follows, up to itself."""
+        """The ops from the source or mix that this one follows, up to itself."""
         return [self]
 
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
-        """About how often each source is gone over when this step's rows are read to their end so many times."""
+        """About how often each source is gone over when this op's rows are read to their end so many times."""
         return {path: times}
 
     def losses(self) -> Mapping[str, int]:
-        """By counter: what this step is known in advance to leave out or add. No cursor counts it again."""
+        """By counter: what this op is known in advance to leave out or add. No cursor counts it again."""
         return {}
 
     def all_losses(self) -> Counter[str]:
@@ -137,7 +134,7 @@ class Op(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Transform(Op):
-    """A step with one input."""
+    """An op with one input."""
 
     upstream: Op
 
@@ -171,12 +168,12 @@ class Transform(Op):
         return ConfigError(" ".join(filter(None, parts)))
 
     def refuse_after_batches(self) -> None:
-        """For a step that moves rows or changes their number."""
+        """For an op that moves rows or changes their number."""
         if step := self.upstream.traits.by_batch:
-            raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that step.")
+            raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that.")
 
     def refuse_after_lengths(self) -> None:
-        """For a step that holds rows back."""
+        """For an op that holds rows back."""
         if self.upstream.traits.resized:
             raise ConfigError(
                 f"{self.explain()} would hold rows of one length when the next begins, so it cannot follow a pack with "
@@ -184,7 +181,7 @@ class Transform(Op):
             )
 
     def refuse_after_schedule(self) -> None:
-        """For a step that changes the number of rows."""
+        """For an op that changes the number of rows."""
         if self.upstream.traits.scheduled:
             raise ConfigError(
                 f"A Schedule counts steps, so {self.explain()} cannot change the row count after the mix. "
@@ -200,11 +197,15 @@ class RowWise(Transform):
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         """The function to apply. Several lanes may call it at once."""
 
+    @cached_property
+    def planned(self) -> bool:
+        return self.upstream.planned
+
     def columns(self) -> Columns | None:
         return None
 
     def length_column(self) -> str | None:
-        """A step that cannot change the lengths of the input's `length_column` gives that column's name."""
+        """An op that cannot change the lengths of the input's `length_column` gives that column's name."""
         return None
 
     def source_of(self, name: str) -> str | None:
@@ -229,7 +230,7 @@ class RowWise(Transform):
 
 
 class StarvationGuard:
-    """Stops a step that reads on and on from endless data and gets nothing out of it."""
+    """Stops an op that reads on and on from endless data and gets nothing out of it."""
 
     def __init__(self, op: Transform, context: Context, lane: int) -> None:
         traits = op.upstream.traits

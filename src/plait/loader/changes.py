@@ -5,22 +5,23 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import xxhash
 from msgspec.structs import replace
 
-from plait.core import Entries, Field, Op, SourcePath, from_step
+from plait.core import Entries, Field, SourcePath, from_step
 from plait.core.iterate import positions_in
-from plait.core.schedule import NO_TOKEN_COUNT, Schedule
-from plait.errors import ConfigError
-from plait.loader.agreement import check_agreement, check_lengths, check_retired
+from plait.core.schedule import NO_TOKEN_COUNT, Schedule, format_schedule
+from plait.errors import ConfigError, StateError
 from plait.loader.history import Chain, History, as_text
+from plait.loader.overlap import noted_files, noted_rows
 from plait.loader.timing import LENGTHS, SIZES, Entry, entries_from, steps_of
-from plait.ops.mix import Mix
 from plait.ops.mix.mixing import runs_forever
 from plait.ops.mix.weights import phases_of, unit_of
-from plait.ops.read import Read
+from plait.ops.pack import Pack
+from plait.plan.form import Form
+from plait.plan.plan import Plan
 from plait.runtime.runtime import Runtime
 from plait.sources.row_set import RowSet
 
@@ -36,54 +37,59 @@ class Moment(NamedTuple):
     epoch: int
 
 
-def new_history(pipeline: Op, seed: int, lanes: int, sizes: Entries, drop_last: bool, runtime: Runtime) -> History:
-    chains = []
-    for path, ops in pipeline.walk():
-        first, traits = ops[0], ops[-1].traits
+def new_history(plan: Plan, seed: int, lanes: int, sizes: Entries, drop_last: bool, runtime: Runtime) -> History:
+    chains, lengths = [], plan.form.root.traits.lengths
+    for path, (*_, last) in plan.form.chains.items():
         # A mix goes on counting a retired source's rows up to its size.
-        size = positions_in(ops[-1], runtime) if path and not traits.endless else None
-        chain = Chain(path, " ".join(op.describe() for op in ops), size=size)
-        if isinstance(first, Read):
-            chain = replace(chain, data=first.data(), excluded=[(0, str(first.excluded))] * bool(first.excluded))
-        if isinstance(first, Mix):
-            asked = json.dumps(first.phases) + ("" if first.unit == "steps" else first.unit)
+        size = positions_in(last, runtime) if path and not last.traits.endless else None
+        chain = Chain(path, plan.describe(path), size=size, measured=plan.measurements.get(path))
+        if read := plan.given.reads.get(path):
+            chain = replace(chain, data=read.data(), excluded=[(0, str(read.excluded))] if read.excluded else [])
+            chain = replace(chain, files=noted_files(read), rows=noted_rows(read)) if path else chain
+        if mix := plan.given.mixes.get(path):
+            asked = json.dumps(mix.phases) + ("" if mix.unit == "steps" else mix.unit)
             chain = replace(chain, asked=xxhash.xxh32_hexdigest(asked.encode()))
         chains.append(chain)
-    return _planned(History(seed, lanes, [], chains, drop_last), pipeline, 0, sizes, _weights_of(pipeline))
+    history = History(seed, 1 if plan.one_stream else lanes, [], chains, drop_last, order=plan.order)
+    first_length = lengths.values[0][1] if lengths and plan.form.every(Pack) else None
+    history = replace(history, first_length=first_length, one_stream=plan.one_stream, is_draft=plan.is_draft)
+    return _planned(history, plan.form, 0, sizes, _weights_of(plan.form))
 
 
-def resumed_history(pipeline: Op, saved: History, ours: History, moment: Moment) -> History:
+def resumed_history(form: Form, saved: History, ours: History, moment: Moment) -> History:
     """The saved history up to a moment, and then what has changed in ours."""
+    if saved.is_draft:  # all that it can have recorded is the epoch to begin with
+        return replace(ours, jumps=saved.jumps)
     tick = saved.after_skip(moment.tick)
-    check_agreement(pipeline, saved, ours, saved.step_at(tick))
-    if tick > moment.epoch_start:
-        check_retired(pipeline, saved, tick)
     old = {chain.path: chain for chain in saved.chains}
     chains = [_continued(old.get(chain.path), chain, tick) for chain in ours.chains]
     asked = {chain.path: chain.asked for chain in ours.chains}
     chains += [replace(chain, plan=None) for path, chain in old.items() if path not in asked]
     same = {path for path, chain in old.items() if chain.asked == asked.get(path)}
-    weights = {path: plan for path, plan in _weights_of(pipeline).items() if path not in same}
+    weights = {path: plan for path, plan in _weights_of(form).items() if path not in same}
     sizes = None if _sizes_of(ours) == _sizes_of(saved) else _sizes_of(ours)
-    history = _planned(replace(saved, chains=chains, drop_last=ours.drop_last), pipeline, tick, sizes, weights)
+    history = replace(saved, chains=chains, drop_last=ours.drop_last, first_length=ours.first_length)
+    history = _planned(history, form, tick, sizes, weights)
     return _pinned(saved, history, moment).with_fields([Field(*each) for each in saved.cursor_fields()])
 
 
-def with_weights(pipeline: Op, history: History, weights: Any, moment: Moment) -> History:
-    mix = pipeline.chain()[0]
-    if not isinstance(mix, Mix):
+def with_weights(plan: Plan, history: History, weights: Any, moment: Moment) -> History:
+    given, mix = plan.given.mixes.get(()), plan.form.mixes.get(())
+    if given is None or mix is None:
         raise ConfigError("set_weights needs a mix, and this pipeline has one source.")
     if not isinstance(weights, Mapping | Schedule):
         raise ConfigError(f"set_weights takes a dict of name: weight, or a Schedule of them, not {weights!r}.")
-    plan = Entries(unit_of(weights), phases_of(weights, mix.sources, mix.options.by, None, *mix.limits))
+    asked = Entries(unit_of(weights), phases_of(weights, given.sources, mix.options.by, None, *mix.limits))
     endless = [source.traits.endless for source in mix.sources.values()]
-    if mix.traits.endless and not runs_forever([tuple(each.values()) for _, each in plan.values], endless, mix.options):
+    if mix.traits.endless and not runs_forever(
+        [tuple(each.values()) for _, each in asked.values], endless, mix.options
+    ):
         raise ConfigError(
             "These weights would make an endless mix end. Keep some weight on a repeated source or, with "
             'until="first", on those alone.'
         )
     tick = history.after_skip(moment.tick)
-    changed = _planned(history, pipeline, tick, None, {(): plan})
+    changed = _planned(history, plan.form, tick, None, {(): asked})
     root, *others = changed.chains
     if len(root.weights) > 1 and root.weights[-1][0] == tick and isinstance(last := root.weights[-1][1], dict):
         named = next(each for _, each in reversed(root.weights[:-1]) if isinstance(each, dict))
@@ -110,9 +116,8 @@ def with_skip(history: History, count: int, tick: int) -> History:
     )
 
 
-def _weights_of(pipeline: Op) -> dict[SourcePath, Entries]:
-    firsts = ((path, ops[0]) for path, ops in pipeline.walk())
-    return {path: Entries(first.unit, first.phases) for path, first in firsts if isinstance(first, Mix)}
+def _weights_of(form: Form) -> dict[SourcePath, Entries]:
+    return {path: Entries(mix.unit, mix.phases) for path, mix in form.mixes.items()}
 
 
 def _sizes_of(history: History) -> Entries:
@@ -130,10 +135,10 @@ def _continued(old: Chain | None, new: Chain, tick: int) -> Chain:
 
 
 def _planned(
-    history: History, pipeline: Op, tick: int, sizes: Entries | None, weights: Mapping[SourcePath, Entries]
+    history: History, form: Form, tick: int, sizes: Entries | None, weights: Mapping[SourcePath, Entries]
 ) -> History:
     """With these batch sizes, if any, and weights from a tick on. Entries in rows or tokens get their ticks anew."""
-    step, lengths = history.step_at(tick), pipeline.traits.lengths
+    step, lengths = history.step_at(tick), form.root.traits.lengths
     if sizes:
         history = replace(history, size_plan=sizes if len(sizes.values) > 1 else None)
     elif history.size_plan and history.size_plan.unit != "steps":
@@ -158,9 +163,9 @@ def _planned(
         in_steps = ([(history.step_at(at), value) for at, value in each] for each in (before, after))
         return before if len(before) == len(after) and next(in_steps) == next(in_steps) else after
 
-    if lengths and (history.lengths or pipeline.traits.resized):
+    if lengths and (history.lengths or form.root.traits.resized):
         served = history.lengths or lengths.values[:1]
-        check_lengths(pipeline, history, served, steps[LENGTHS], step)
+        _check_lengths(form, history, served, steps[LENGTHS], step)
         phases = joined(LENGTHS, served)
         history = replace(history, lengths=phases if len(phases) > 1 else [])
     chains = [
@@ -172,6 +177,34 @@ def _planned(
     return replace(
         history, chains=chains, batch_sizes=joined(SIZES, history.batch_sizes) if sizes else history.batch_sizes
     )
+
+
+def _check_lengths(form: Form, history: History, served: Phases[int], planned: Phases[int], step: int) -> None:
+    """`served` counts ticks, and `planned` steps."""
+    in_steps = _in_steps(history, served)
+    for at in sorted({at for at, _ in in_steps + planned if at < step}):
+        then, now = (from_step(each, at)[0][1] for each in (in_steps, planned))
+        if then != now:
+            message = f"At step {at:,} this run had rows of length {then:,}, where this pipeline has {now:,}."
+            refuse_lengths(form, history, message, served, planned, step)
+
+
+def refuse_lengths(
+    form: Form, history: History, message: str, served: Phases[int], planned: Phases[int], step: int
+) -> NoReturn:
+    past, future = [phase for phase in _in_steps(history, served) if phase[0] < step], from_step(planned, step)
+    lengths = past + future[past[-1][1] == future[0][1] :]
+    for pack in form.every(Pack):
+        try:
+            pack.check_schedule([length for _, length in lengths])
+        except ConfigError as error:
+            raise StateError(f"{message}\nThis run must keep its length. For a new run: {error}") from None
+    schedule = format_schedule(Entries("steps", lengths))
+    raise StateError(f"{message}\nTo change the length from step {step:,} on, give pack the length plait.{schedule}.")
+
+
+def _in_steps(history: History, lengths: Phases[int]) -> Phases[int]:
+    return list({history.step_at(tick): length for tick, length in lengths}.items())
 
 
 def _if_counted(plan: Entries) -> Entries | None:

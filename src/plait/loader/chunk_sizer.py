@@ -16,8 +16,8 @@ _LEAD = 32  # it also stops growing once the caller takes this many times as lon
 
 
 class ChunkSizer:
-    def __init__(self, epoch: Epoch, handed: Callable[[], int] | None = None, first: int = 1) -> None:
-        """`handed` tells how many batches the caller has taken, if there is a caller. It starts with `first` steps."""
+    def __init__(self, epoch: Epoch, handed: Callable[[], int], first: int) -> None:
+        """`handed` tells how many batches the caller has taken. It starts with `first` steps."""
         context, self._handed = epoch.context, handed
         by_lane = epoch.pipeline.traits.packed or not epoch.indexed  # whether each lane adds to a chunk's fixed cost
         readers = len(context.sources) * (len(epoch.lanes) if by_lane else 1)
@@ -32,12 +32,10 @@ class ChunkSizer:
 
     def begin(self) -> int:
         """The steps of the chunk that starts now."""
-        now, steps = time.perf_counter(), self._wanted
-        if self._handed is not None:
-            taken = self._handed()
-            enough = _LEAD * self._seconds * (taken - self._taken) / max(now - self._began, 1e-9)
-            # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
-            steps, self._taken = min(steps, max(self._steps, int(enough)), 8 * taken + self._first), taken
+        now, taken = time.perf_counter(), self._handed()
+        enough = _LEAD * self._seconds * (taken - self._taken) / max(now - self._began, 1e-9)
+        # Reading ahead grows with use, so that a first batch, a resume or a peek does little work.
+        steps, self._taken = min(self._wanted, max(self._steps, int(enough)), 8 * taken + self._first), taken
         self._began = now
         return steps
 

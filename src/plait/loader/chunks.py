@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Bound, Cursors, Indexed, Reader, Slots
+from plait.core import Cursors, Indexed, Reader, Slots
 from plait.io.cancel import current
 from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.epoch import Epoch
@@ -19,8 +19,6 @@ from plait.order.hashing import Ints
 from plait.rows import Origins, Rows
 from plait.rows.table import NO_ROWS
 from plait.runtime.executor import Executor, parallel_map
-
-_REMOTE_LANES = 8  # read at once, however few the cores
 
 
 class ChunkMetadata(NamedTuple):
@@ -55,15 +53,15 @@ class _Read(NamedTuple):
 
 
 def read_chunks(
-    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, sizer: ChunkSizer, threaded: bool, serving: bool = True
+    epoch: Epoch, tick: int, cursors: Cursors, stop: int | None, sizer: ChunkSizer, threaded: bool
 ) -> Iterator[Chunk | EpochEnd]:
-    """From a tick until `stop` or the epoch's end. Unless it is `serving`, only the cursors are of use.
+    """From a tick until `stop` or the epoch's end.
 
     When a chunk fails, its steps are read again one by one. So the batches before a bad row are all
     handed over, and the error comes at about the same step however far ahead the loader reads.
     """
     context = epoch.context
-    reader = _ChunkReader(epoch, cursors, stop, threaded, serving)
+    reader = _ChunkReader(epoch, cursors, stop, threaded)
     failure, failed_until = None, 0
     while stop is None or tick < stop:
         try:
@@ -73,11 +71,11 @@ def read_chunks(
                 raise
             reader.wait()
             failure, failed_until = error, tick + reader.steps
-            reader = _ChunkReader(epoch, cursors, stop, False, serving)
+            reader = _ChunkReader(epoch, cursors, stop, False)
             continue
         if chunk is not None:
             count = len(chunk.metadata.parts)
-            # References hold whole blocks, so a chunk keeps its lanes' rows alive, and not only this rank's slots.
+            # Rows hold whole blocks, so a chunk keeps its lanes' rows alive, and not only this rank's slots.
             rows = count * context.batches.size(tick) * len(epoch.lanes) // context.lanes
             sizer.end(count, rows, chunk.rows.nbytes * rows / len(chunk.rows))
             tick, cursors = tick + count, chunk.metadata.cursors[-1]
@@ -95,11 +93,10 @@ def read_chunks(
 class _ChunkReader:
     """While one chunk is in the pipeline's threaded tail, such as `decode_images`, it reads the next one's rows."""
 
-    def __init__(self, epoch: Epoch, cursors: Cursors, stop: int | None, threaded: bool, serving: bool) -> None:
-        bound, tail = epoch.bound.without_threaded_tail()
-        threaded = threaded and not epoch.pipeline.traits.one_thread
-        self._epoch, self._stop, self._read = epoch, stop, _reading(epoch, bound, cursors, threaded)
-        self._tail = tail if serving else None
+    def __init__(self, epoch: Epoch, cursors: Cursors, stop: int | None, threaded: bool) -> None:
+        self._late, self._tail = epoch.bound.late.without_threaded_tail()
+        threaded = threaded and len(epoch.form.reads) == len(epoch.form.sources)  # an iterable needs one thread
+        self._epoch, self._stop, self._read = epoch, stop, _reading(epoch, cursors, threaded)
         self._executor = Executor(1, current.scope) if self._tail and threaded else None
         self._ahead: tuple[int, Future[_Read]] | None = None  # its steps, and its rows
         self.steps = 0  # that the latest `read` was for
@@ -124,7 +121,8 @@ class _ChunkReader:
     def _rows(self, tick: int, steps: int) -> _Read:
         """For a tail, it also fetches the bytes that the rows refer to, such as the members of a tar."""
         got = self._read(tick, steps)
-        return got._replace(rows=got.rows.decoded(for_python=True)) if self._tail else got
+        rows = self._late(got.rows) if got.parts else got.rows
+        return got._replace(rows=rows.decoded(for_python=True) if self._tail else rows)
 
     def _limited(self, tick: int, steps: int) -> int:
         """A chunk ends where the batch size changes."""
@@ -132,15 +130,12 @@ class _ChunkReader:
         return min([steps, *(end - tick for end in ends if end > tick)])
 
 
-def _reading(epoch: Epoch, bound: Bound, cursors: Cursors, threaded: bool) -> Callable[[int, int], _Read]:
+def _reading(epoch: Epoch, cursors: Cursors, threaded: bool) -> Callable[[int, int], _Read]:
     """A function that takes a first tick and a number of steps."""
-    if isinstance(bound, Indexed):
+    if isinstance(bound := epoch.bound, Indexed):
         return partial(_fetch, epoch, bound)
-    traits = epoch.pipeline.traits
-    # One thread more than the cores keeps them all busy while a lane runs its Python.
-    threads = max(traits.releases_gil * epoch.runtime.cores + 1, traits.remote * _REMOTE_LANES)
     readers = [bound.open(lane, 0, cursor) for lane, cursor in zip(epoch.lanes, cursors, strict=True)]
-    return partial(_read_lanes, epoch, readers, threads if threaded else 1)
+    return partial(_read_lanes, epoch, readers, epoch.reading_threads if threaded else 1)
 
 
 def _ended(end: EpochEnd) -> _Read:
@@ -177,7 +172,7 @@ def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, tick: int, co
     starts = size * np.arange(count)
     parts, positions = epoch.parts(size, starts, np.minimum(got * lanes - starts, size))
     offsets, lane = np.divmod(positions, lanes)
-    rows = Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes.start) * got + offsets)
+    rows = Rows.concat([rows for rows, _ in reads]).take((lane - epoch.lanes[0]) * got + offsets)
     edges = np.minimum(np.arange(count + 1) * width, got)
     return _Read(rows, parts, np.stack([marks(edges) for _, marks in reads], axis=1), end)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from plait.core import Cursors, Field, Indexed
+from plait.core import Cursors, Field, Indexed, Streaming
 from plait.core.gaps import without_gaps
 from plait.loader.history import History
 from plait.loader.ranks import Part, Rank
@@ -17,6 +19,8 @@ from plait.loader.state import StateWriter
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER
 from plait.runtime.runtime import Runtime
+
+_REMOTE_LANES = 8  # read at once, however few the cores
 
 
 @dataclass(eq=False)
@@ -31,12 +35,16 @@ class Epoch:
     number: int = 0
     start: int = 0  # the tick at which it begins
     since: int = 0  # it is bound with the length and the excluded rows of this tick, which is `start` or later
+    followed: Sequence[int] | None = None  # the lanes to follow, if they are not the rank's
 
     def __post_init__(self) -> None:
-        self.pipeline = self.stages.at(self.history, self.start, self.since)
-        self.context = self.history.context(self.pipeline, self.number, self.start, self.since, self.runtime)
-        self.bound = bound = without_gaps(self.pipeline.bind(self.context), self.context)
-        self.lanes = self.rank.lanes(self.history.lanes)
+        self.form = self.stages.at(self.history, self.start, self.since)
+        self.pipeline = root = self.form.root
+        context = self.history.context(self.form, self.number, self.start, self.since, self.runtime)
+        # What an indexed pipeline fetches is the rank's slice already.
+        self.context = replace(context, references=root.planned and not root.traits.indexed)
+        self.bound = bound = without_gaps(root.bind(self.context), self.context)
+        self.lanes = self.rank.lanes(self.history.lanes) if self.followed is None else self.followed
         self.fields: tuple[Field, ...] = ()
         self.indexed, self.mixes_batches, self.short_rows = False, False, 0  # the rows in batches that are not full
         if isinstance(bound, Indexed):
@@ -49,7 +57,9 @@ class Epoch:
             end, rest = (int(each[0]) for each in self.context.batches.locate(np.array([bound.size])))
             self.end, self.short_rows = end + (rest > 0 and self.last != "drop"), self.short_rows or rest
         last = min(self.end or NEVER, self.jump[0] if self.jump else NEVER)
-        self.next_stage = next((tick for tick in self.history.stages() if self.since < tick < last), None)
+        starts = self.stages.starts(self.history, self.start)
+        self.next_stage = next((tick for tick in starts if self.since < tick < last), None)
+        self.planned_end: int | None = None  # in place of `end`, once `Position.end` has planned up to there
 
     def another(self, number: int, start: int) -> Epoch:
         return replace(self, number=number, start=start, since=start)
@@ -66,8 +76,28 @@ class Epoch:
             return epoch
 
     @cached_property
+    def dry(self) -> Streaming:
+        """Another binding of a streaming pipeline, which gives the same cursors and reads as little as it can."""
+        return self.bind_dry()
+
+    def bind_dry(self, **changes: Any) -> Streaming:
+        context = replace(self.context, references=True, dry=True, sources=[], **changes)
+        return self.pipeline.bind(context).stream(context)
+
+    @cached_property
     def writer(self) -> StateWriter:
         return StateWriter(self.history.with_fields(self.fields))
+
+    @property
+    def reading_threads(self) -> int:
+        """How many lanes are best read at once."""
+        traits = self.pipeline.traits
+        if (self.pipeline.planned and not traits.remote) or len(self.form.reads) < len(
+            self.form.sources
+        ):  # an iterable needs one thread
+            return 1
+        # One thread more than the cores keeps them all busy while a lane runs its Python.
+        return max(self.runtime.cores + 1 if traits.releases_gil else 1, _REMOTE_LANES if traits.remote else 1)
 
     def first_cursors(self) -> Cursors:
         return np.zeros((len(self.lanes), len(self.fields)), np.int64)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
-from plait.core import SourcePath, Traits
+from plait.core import Traits
 from plait.errors import DataError, PlaitError
 from plait.io.cancel import shielded
 from plait.loader.batches import Formatter, emptied
 from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.chunks import Chunk, EpochEnd, read_chunks
-from plait.loader.drift import DriftWatch, EarlyRepeat
 from plait.loader.position import Position
 from plait.loader.ranks import Part
 from plait.loader.stats import Served
@@ -55,11 +54,10 @@ class Feed:
         formatter: Formatter,
         collate: Callable[[Any], Any] | None,
         depth: int,
-        warned: Set[SourcePath],
         first_steps: int,
     ) -> None:
         self.latest, self._formatter, self._collate = start, formatter, collate
-        self.stop, self.handed, self._drift = stop, 0, DriftWatch(start.epoch, warned)
+        self.stop, self.handed = stop, 0
         start.epoch.runtime.restart()
         self._executor = Executor(0, start.epoch.runtime.executor)
         self.sizer = ChunkSizer(start.epoch, lambda: self.handed, first_steps)
@@ -73,7 +71,7 @@ class Feed:
     def _prefetched(self, groups: Iterator[Iterable[T]], depth: int) -> Iterator[T]:
         return Prefetcher(groups, depth, self._executor) if depth else chain.from_iterable(groups)
 
-    def _slabs(self, chunks: Iterator[Chunk | EpochEnd]) -> Iterator[Iterable[Item | EpochEnd | EarlyRepeat]]:
+    def _slabs(self, chunks: Iterator[Chunk | EpochEnd]) -> Iterator[Iterable[Item | EpochEnd]]:
         for chunk in chunks:
             if isinstance(chunk, EpochEnd):
                 yield [chunk]
@@ -81,18 +79,15 @@ class Feed:
             yield from self._slabs_of(chunk)
             del chunk  # its blocks are not needed while the next is awaited
 
-    def _slabs_of(self, chunk: Chunk) -> Iterator[Iterable[Item | EarlyRepeat]]:
+    def _slabs_of(self, chunk: Chunk) -> Iterator[Iterable[Item]]:
         """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
         rows, metadata = chunk
         self.latest = self.latest._replace(served=Served(self.latest.served.total(), metadata))
         steps, start = len(metadata.parts), 0
         size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, self._formatter.nbytes(rows))))
         batches = self._formatter.of(rows, metadata.parts, metadata.bounds)
-        repeats = self._drift.check(metadata)
         while start < steps:
-            if start in repeats:
-                yield repeats.pop(start)
-            stop = min(start + size, steps, *repeats)
+            stop = min(start + size, steps)
             try:
                 with metadata.epoch.context.locate_errors(rows, metadata.bounds[start]):
                     items = self._items(batches(start, stop), metadata.parts[start:stop])

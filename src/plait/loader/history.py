@@ -8,14 +8,21 @@ from __future__ import annotations
 
 import base64
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from operator import add
 from typing import TypeVar
 
 import msgspec
 
-from plait.core import Context, Entries, Field, Op, Retired, SourcePath, WeightPhases, from_step
+from plait.core import Context, Entries, Field, Retired, SourcePath, WeightPhases, from_step
 from plait.core.context import BatchSchedule
+from plait.plan.form import Form
+from plait.plan.measurements import Measurement
+from plait.plan.plan import Decided
 from plait.runtime.runtime import Runtime
 from plait.sources.row_set import RowSet
 
@@ -23,7 +30,7 @@ T = TypeVar("T")
 
 
 class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A source or a mix, with the steps that follow it."""
+    """A source or a mix, with the ops that follow it."""
 
     path: SourcePath
     steps: str
@@ -35,6 +42,10 @@ class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     asked: str = ""  # a hash of the weights that the pipeline gave, to tell when they change
     plan: Entries | None = None  # weights by rows or tokens, which move when the batch size or the length does
     excluded: list[tuple[int, str]] = []  # (first tick, the rows that were added to the excluded ones then)
+    measured: Measurement | None = None
+    # So that a source which comes back under another name can be told, for a source in a mix:
+    files: str = ""  # the hashes of some of its files
+    rows: str = ""  # its range, if it is not all of those files
 
     def phases(self) -> WeightPhases:
         phases, names = [], tuple[str, ...]()
@@ -59,7 +70,7 @@ def _from_text(names: tuple[str, ...], text: str) -> dict[str, float]:
     return dict(zip(names, struct.unpack(f"<{len(names)}d", base64.b64decode(text)), strict=True))
 
 
-class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class History(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, forbid_unknown_fields=True):
     seed: int
     lanes: int
     batch_sizes: list[tuple[int, int]]  # (first tick, size)
@@ -71,24 +82,38 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     lengths: list[tuple[int, int]] = []  # (first tick, length) of packed rows, if it ever changes
     skips: list[tuple[int, int]] = []  # (step, the batches that are skipped before it)
     order: int = 1  # which release's defaults the run began with: 1 for those of 0.1 and 0.2
+    first_length: int | None = None  # of packed rows
+    one_stream: bool = False  # it has one lane, however many were asked for
+    is_draft: bool = False  # the run has not begun, and its sources are still to be measured
+
+    @cached_property
+    def _skipped(self) -> tuple[list[int], list[int], list[int]]:
+        """Each skip's step and first tick, and the batches that are skipped before each and in all."""
+        steps, before = [step for step, _ in self.skips], [0, *accumulate(count for _, count in self.skips)]
+        return steps, list(map(add, steps, before)), before
 
     def tick_at(self, step: int) -> int:
         """Where a step begins, before the batches that are skipped at it."""
-        return step + sum(count for at, count in self.skips if at < step)
+        steps, _, before = self._skipped
+        return step + before[bisect_left(steps, step)]
 
     def step_at(self, tick: int) -> int:
-        for at, count in self.skips:
-            if tick <= at:
-                break
-            tick = max(at, tick - count)
-        return tick
+        steps, ticks, before = self._skipped
+        begun = bisect_left(ticks, tick)
+        return max(steps[begun - 1], tick - before[begun]) if begun else tick
 
     def after_skip(self, tick: int) -> int:
         """The tick of the next batch that is served."""
         return self.tick_at(self.step_at(tick) + 1) - 1
 
     def next_skip(self, tick: int) -> int | None:
-        return next((start for at, _ in self.skips if (start := self.tick_at(at)) > tick), None)
+        ticks = self._skipped[1]
+        return ticks[bisect_right(ticks, tick)] if ticks and ticks[-1] > tick else None
+
+    def decided(self) -> Decided:
+        """The defaults that the run began with, from which its plan is made again."""
+        measurements = {chain.path: chain.measured for chain in self.chains}
+        return Decided(self.lanes, True, self.order, self.one_stream, measurements)
 
     def stages(self) -> list[int]:
         """The ticks from which rows have another length, or more are excluded."""
@@ -109,7 +134,7 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     def with_jump(self, tick: int, epoch: int) -> History:
         return msgspec.structs.replace(self, jumps=[*(jump for jump in self.jumps if jump[0] < tick), (tick, epoch)])
 
-    def context(self, pipeline: Op, epoch: int, start: int, since: int, runtime: Runtime) -> Context:
+    def context(self, form: Form, epoch: int, start: int, since: int, runtime: Runtime) -> Context:
         """For binding the epoch that begins at `start`, with the lengths up to `since`.
 
         Changes made in later epochs must not reach into it.
@@ -118,20 +143,25 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
         def past(phases: list[tuple[int, T]]) -> list[tuple[int, T]]:
             return phases if jump is None else [phase for phase in phases if phase[0] < jump[0]]
 
-        jump, present, fields = self.next_jump(start), {path for path, _ in pipeline.walk()}, self.cursor_fields()
+        jump, fields = self.next_jump(start), self.cursor_fields()
         retired = {
             chain.path: Retired(
                 chain.size,
                 tuple(each for each in fields if each[0][: len(chain.path)] == chain.path),
                 bool(chain.excluded),
+                self._is_endless(chain),
             )
             for chain in self.chains
-            if chain.path not in present
+            if chain.path not in form.chains
         }
         weights = {chain.path: past(chain.phases()) for chain in self.chains if chain.weights}
         batches = BatchSchedule(past(self.batch_sizes), start)
         lengths = [phase for phase in from_step(self.lengths, start) if phase[0] <= since] if self.lengths else []
-        context = Context(
-            runtime, self.seed, self.lanes, epoch, batches, weights, retired, self.drop_last, lengths=lengths
-        )
+        context = Context(runtime, self.seed, self.lanes, epoch, batches, weights, retired, self.drop_last)
+        context = replace(context, order=self.order, lengths=lengths, since=since)
         return context.timed_by(lambda lane, tick: batches.position(tick) // self.lanes)
+
+    def _is_endless(self, chain: Chain) -> bool:
+        """Whether it is certain that a retired source or mix never ends."""
+        sources = [each for each in self.chains if each.path and each.path[:-1] == chain.path]
+        return "repeat()" in chain.steps.split() or (bool(sources) and all(map(self._is_endless, sources)))

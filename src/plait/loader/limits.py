@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from plait.core import Op
+from dataclasses import replace
+
+from plait.core import from_step
 from plait.core.protocols import MOST_POSITIONS
-from plait.errors import ConfigError
+from plait.errors import ConfigError, DataError, StateError
 from plait.loader.epoch import Epoch
 from plait.loader.history import History
+from plait.plan.form import Form
 
 
-def check_reach(history: History, pipeline: Op, step: int) -> None:
+def check_reach(history: History, form: Form, step: int) -> None:
     """Every step up to this one must be within the range of the arithmetic."""
-    lengths = [each.traits.lengths for _, chain in pipeline.walk() for each in chain]
+    lengths = [op.traits.lengths for chain in form.chains.values() for op in chain]
     longest = max((length for each in lengths if each for _, length in each.values), default=1)
     most = MOST_POSITIONS // (longest * max(size for _, size in history.batch_sizes))
     if (tick := history.tick_at(step + 1) - 1) > most:
@@ -39,3 +42,25 @@ def check_epoch(epoch: Epoch, stop: int | None) -> None:
                 "A Schedule in rows or tokens takes every batch to be full, and this data can give a short one before "
                 'its last entry. Pass last="drop", or repeat() the data.'
             )
+
+
+def check_lanes_have_rows(epoch: Epoch) -> None:
+    """In file order, a lane reads the same range in every pass. So excluding a few files can leave it nothing."""
+    epoch = epoch.last_stage
+    context, form = epoch.context, epoch.form
+    for path, read in form.reads.items():
+        if read.shuffle or not read.traits.gaps or context.lanes == 1:
+            continue
+        shares = (from_step(context.weights[path[:depth]], epoch.since) for depth in range(len(path)))
+        if not all(any(each.get(name) for _, each in phases) for name, phases in zip(path, shares, strict=True)):
+            continue
+        chains = ((path[:depth], form.chains[path[:depth]]) for depth in range(len(path), -1, -1))
+        where, chain = next((each for each in chains if each[1][-1].traits.endless), ((), []))
+        for op in [op for op in chain if op.traits.endless and op.planned][-1:]:
+            alone = replace(context, path=where, sources=[], references=True, dry=True).timed_by(lambda *_: 0)
+            stream = op.bind(alone).stream(alone)
+            try:
+                for lane in range(context.lanes):
+                    stream.open(lane, 0, stream.start()).peek(1)
+            except DataError as error:
+                raise StateError(str(error)) from None

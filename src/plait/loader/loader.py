@@ -10,31 +10,34 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
-from plait.core import SourcePath
 from plait.core.schedule import Schedule, scheduled_numbers
 from plait.dataset import Dataset
-from plait.errors import ConfigError, EarlyRepeatWarning, PlaitError, StateError, flag, one_of, whole_number
+from plait.errors import ConfigError, PlaitError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
-from plait.loader.advice import advise_shuffles
+from plait.loader.advice import advise_lanes, advise_shuffles
 from plait.loader.batches import FORMATS, Formatter
 from plait.loader.cadence import Cadence
-from plait.loader.changes import Moment, new_history, resumed_history, with_skip, with_weights
+from plait.loader.changes import Moment, with_skip, with_weights
 from plait.loader.chunks import EpochEnd
-from plait.loader.drift import EarlyRepeat
 from plait.loader.epoch import Epoch
 from plait.loader.feed import Feed, PaddingCollate
 from plait.loader.history import History
 from plait.loader.hosts import NOT_A_DATASET, check_host
-from plait.loader.limits import check_epoch, check_reach
-from plait.loader.position import Position, has_run_out, saved_cursors
-from plait.loader.ranks import Rank, advise_lanes, check_saved_lanes, choose_lanes, find_rank
+from plait.loader.limits import check_epoch, check_lanes_have_rows, check_reach
+from plait.loader.position import Position, next_epoch
+from plait.loader.ranks import Rank, find_rank
+from plait.loader.request import Request
+from plait.loader.resume import resumed
 from plait.loader.stages import Stages
 from plait.loader.state import read_state
 from plait.loader.stats import Served, report
+from plait.order.mixer import NEVER
+from plait.plan.form import Form
+from plait.plan.lanes import choose_lanes
 from plait.runtime.runtime import Runtime
 
 _END = object()  # in place of a batch
@@ -55,6 +58,7 @@ class Loader:
         collate: applied to each batch last, off the training thread.
         prefetch: how many groups of batches are kept ready; 0 does all but decoding on the caller's thread.
         memory: bytes of decoded blocks to hold before spilling to the cache.
+        measure: whether small sources may be gone over once before the first batch, so that none repeats early.
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class Loader:
         collate: Callable[[Any], Any] | None = None,
         prefetch: int = 2,
         memory: int | None = None,
+        measure: bool = True,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise ConfigError(f"Loader takes a plait dataset, not {type(dataset).__name__}. See plait.from_rows.")
@@ -84,32 +89,35 @@ class Loader:
             )
         if isinstance(inner := getattr(collate, "__wrapped__", collate), PaddingCollate):
             inner._check(dataset._op.traits)
-        pipeline, sizes = dataset._op, scheduled_numbers("global_batch_size", global_batch_size)
-        self._batch_sizes = [size for _, size in sizes.values]
-        seed = whole_number("seed", seed, 0)
-        ours = Rank(*find_rank(rank, world_size), flag("uneven", uneven))
-        last = None if last is None else one_of("last", last, ("keep", "drop", "pad"))
+        self._request = request = Request(
+            dataset._op,
+            scheduled_numbers("global_batch_size", global_batch_size),
+            whole_number("seed", seed, 0),
+            lanes,
+            Rank(*find_rank(rank, world_size), flag("uneven", uneven)),
+            None if last is None else one_of("last", last, ("keep", "drop", "pad")),
+            None if steps is None else whole_number("steps", steps, 0),
+            flag("measure", measure),
+        )
         self._memory = None if memory is None else whole_number("memory", memory, 0)
-        for size in self._batch_sizes:
-            ours.check(size)
-        self._rank_given, self._lanes_given = world_size is not None, lanes is not None
-        self._stop = None if steps is None else whole_number("steps", steps, 0)
-        self._formatter = Formatter(one_of("format", format, FORMATS), pipeline.traits.packed, last == "pad")
+        for size in request.batch_sizes:
+            request.rank.check(size)
+        self._rank_given, self._stop = world_size is not None, request.stop
+        self._formatter = Formatter(one_of("format", format, FORMATS), dataset._op.traits.packed, last == "pad")
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
         self._waited, self._finished = 0.0, False
         self._feed: Feed | None = None
-        self._warned: set[SourcePath] = set()  # of early repeats
         self._finalizer: Callable[[], object] = lambda: None
         self._cadence = Cadence()
 
-        lanes, runtime = choose_lanes(pipeline, self._batch_sizes, lanes), self._new_runtime(ours)
-        # What the arguments ask for. After a load, the position's history also has what came before.
-        self._asked = new_history(pipeline, seed, lanes, sizes, last == "drop", runtime)
-        check_reach(self._asked, pipeline, self._asked.batch_sizes[-1][0])
-        epoch = Epoch(Stages(pipeline), ours, last, runtime, self._asked)
+        lanes, runtime = choose_lanes(Form(dataset._op), request.batch_sizes, lanes), self._new_runtime()
+        plan = request.draft(lanes)
+        history = request.history(plan, lanes, runtime)
+        check_reach(history, plan.form, history.batch_sizes[-1][0])
+        epoch = Epoch(Stages(plan), request.rank, request.last, runtime, history)
         check_epoch(epoch, self._stop)
         self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
-        advise_lanes(pipeline, math.gcd(*self._batch_sizes), lanes, ours.world_size)
+        advise_lanes(plan, math.gcd(*request.batch_sizes), lanes, request.rank.world_size)
         advise_shuffles(epoch)
 
     @property
@@ -127,10 +135,11 @@ class Loader:
             self._move(self._position.in_epoch(int(e)))
 
     def seek(self, step: int) -> None:
-        """Makes the next batch that of `step`. Constant time if the pipeline is indexed; else it reads on."""
+        """Makes the next batch that of `step`. It reads no rows of measured sources; of others, those up to there."""
         if whole_number("step", step, 0) > (step if self._stop is None else self._stop):
             raise ConfigError(f"Cannot seek to step {step}: this run ends at steps={self._stop}.")
-        check_reach(self._position.epoch.history, self._position.epoch.pipeline, int(step))
+        epoch = self._begun().epoch
+        check_reach(epoch.history, epoch.form, int(step))
         self._move(self._bound_again())  # a binding remembers which keys a user's function gave
         try:
             self._move(self._position.seek(int(step)))
@@ -140,9 +149,10 @@ class Loader:
 
     def set_weights(self, weights: Mapping[str, float] | Schedule) -> None:
         """Gives the outermost mix new weights, from the next batch on. Every rank must call it at the same step."""
-        here, epoch = self._position, self._position.epoch
+        here = self._begun()
+        epoch = here.epoch
         moment = Moment(here.tick, epoch.start, epoch.number)
-        history = with_weights(epoch.stages.pipeline, epoch.history, weights, moment)
+        history = with_weights(epoch.stages.plan, epoch.history, weights, moment)
         epoch.runtime.blocks.linger()
         most_steps = self._feed.sizer.most if self._feed else 1
         self._go_on_with(history)
@@ -150,10 +160,10 @@ class Loader:
 
     def skip(self, n: int) -> None:
         """Passes over the data of the next `n` batches, which `step` does not count. Every rank must call it."""
-        here = self._position
         if whole_number("n", n, 0):
+            here = self._begun()
             history = with_skip(here.epoch.history, int(n), here.tick)
-            check_reach(history, here.epoch.pipeline, here.step)
+            check_reach(history, here.epoch.form, here.step)
             self._go_on_with(history)
 
     def state_dict(self) -> dict[str, Any]:
@@ -161,24 +171,12 @@ class Loader:
         return self._position.state()
 
     def load_state_dict(self, state: Any) -> None:
-        """Goes on from one state, or from the list of all ranks' states of a run of any size."""
-        saved, now, asked = read_state(state), self._position.epoch, self._asked
-        if not self._lanes_given:
-            asked = msgspec.structs.replace(asked, lanes=saved.history.lanes)
-        pipeline, start = now.stages.pipeline, saved.epoch_start
-        history = resumed_history(pipeline, saved.history, asked, Moment(saved.tick, start, saved.epoch))
-        check_saved_lanes(pipeline, self._batch_sizes, history.lanes)
-        epoch = Epoch(
-            now.stages, now.rank, now.last, self._runtime(), history, saved.epoch, start, max(start, saved.tick - 1)
-        )
-        if epoch.mixes_batches and epoch.short_rows and saved.history.drop_last != asked.drop_last:
-            old, new = ('"drop"' if each.drop_last else '"keep" or "pad"' for each in (saved.history, asked))
-            raise StateError(f'With per="batch", `last` decides the order. It was {old}, and is now {new}.')
-        cursors = saved_cursors(saved, epoch)
-        if has_run_out(epoch, saved.tick, cursors):
-            epoch = replace(epoch, history=history.with_jump(saved.tick, saved.epoch + 1))
-        check_epoch(epoch, self._stop)
-        self._move(self._position.at(epoch, saved.tick, cursors))
+        """Goes on from any one rank's state of a run of any size, or from a list of several ranks' states."""
+        saved = read_state(state)
+        self._stop_feed()
+        self._move(resumed(self._position, saved, self._request, self._runtime()))
+        if saved.history.one_stream:
+            advise_lanes(self._position.epoch.stages.plan, 1, 1, 1)
 
     def stats(self) -> dict[str, Any]:
         """What this rank has handed over, dropped and waited since the loader was made."""
@@ -205,7 +203,13 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in this epoch, from its start."""
-        return self._length_of(self._position.epoch)
+        return len(next(self._epoch_steps()))
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise ConfigError(
+            "A Loader cannot be copied or pickled, since it has threads and a place in its run. Make another, and give "
+            "it this one's state_dict()."
+        )
 
     def __getitems__(self, indices: object) -> Any:
         """How a torch DataLoader asks for rows."""
@@ -224,6 +228,7 @@ class Loader:
         """Moves on by one batch and gives it, or `_END`."""
         here, feed = self._position, self._feed
         if feed is None or here.tick == feed.stop or here.epoch.runtime.closed:  # as it is in a forked child
+            here = self._begun()
             self._move(here := self._bound_again() if here.epoch.runtime.closed else here)
             self._finished = self._stop is not None and here.step >= self._stop
             if self._finished:
@@ -233,11 +238,9 @@ class Loader:
                 self._move(start)
                 return _END
             until, first = self._until(start), self._cadence.first_steps(start.tick)
-            feed = self._feed = Feed(start, until, self._formatter, self._collate, self._prefetch, self._warned, first)
+            feed = self._feed = Feed(start, until, self._formatter, self._collate, self._prefetch, first)
         began = time.perf_counter()
-        while isinstance(item := next(feed.items), EarlyRepeat):
-            self._warned.add(item.path)
-            warnings.warn(item.message, EarlyRepeatWarning, stacklevel=3)
+        item = next(feed.items)
         self._waited += time.perf_counter() - began
         if isinstance(item, EpochEnd):
             self._move(feed.latest.in_next_epoch(item))
@@ -246,33 +249,40 @@ class Loader:
         batch, self._position = item
         return batch
 
+    def _begun(self) -> Position:
+        """The position, once the defaults are decided. Until it is needed, a state may still come with its own."""
+        here = self._position
+        if here.epoch.history.is_draft:
+            lanes, runtime = here.epoch.history.lanes, self._runtime()
+            plan = self._request.plan(lanes)
+            history = msgspec.structs.replace(
+                self._request.history(plan, lanes, runtime), jumps=here.epoch.history.jumps
+            )
+            epoch = replace(here.epoch, stages=Stages(plan), runtime=runtime, history=history)
+            check_epoch(epoch, self._stop)
+            self._move(here._replace(epoch=epoch, cursors=epoch.first_cursors()))
+        return self._position
+
     def _epoch_steps(self) -> Iterator[range]:
-        """The steps of this epoch and of each later one, up to `steps=`. The loader must have a length."""
-        epoch = self._position.epoch
+        """The steps of this epoch and of each later one, up to `steps=`. A TypeError says that they are not known."""
+        is_endless = self._position.epoch.pipeline.traits.endless
+        here = self._position if is_endless else self._begun()
         while True:
-            first = epoch.history.step_at(epoch.start)
-            steps = range(first, first + self._length_of(epoch))
-            yield steps
-            end = epoch.last_stage.end
-            if epoch.jump and (end is None or epoch.jump[0] <= end):
-                end, number = epoch.jump
-            else:
-                number = epoch.number + 1
-            if end is None or end == epoch.start or (self._stop is not None and steps.stop >= self._stop):
+            epoch, step_at = here.epoch, here.epoch.history.step_at
+            if (end := None if is_endless else here.end()) is None and not is_endless:
+                raise TypeError(
+                    "This loader's length is not known until its data is read. index() or cache() the dataset."
+                )
+            end = min(epoch.jump[0], end or NEVER) if epoch.jump else end
+            stops = [each for each in (None if end is None else step_at(end), self._stop) if each is not None]
+            if not stops:
+                raise TypeError("This loader is endless. Pass steps= to give it a length.")
+            yield range(step_at(epoch.start), min(stops))
+            if end is None or end == epoch.start or min(stops) == self._stop:
                 return
             with closing(Runtime()) as runtime:  # another, so that the loader's keeps what it remembers
-                epoch = replace(epoch, runtime=runtime, number=number, start=end, since=end)
-
-    def _length_of(self, epoch: Epoch) -> int:
-        epoch = epoch.last_stage
-        if epoch.end is None and not epoch.pipeline.traits.endless:
-            raise TypeError("This loader's length is not known until its data is read. index() or cache() the dataset.")
-        step_at = epoch.history.step_at
-        ends = [step_at(end) for end in (epoch.end, epoch.jump and epoch.jump[0]) if end is not None]
-        ends += [] if self._stop is None else [self._stop]
-        if not ends:
-            raise TypeError("This loader is endless. Pass steps= to give it a length.")
-        return max(0, min(ends) - step_at(epoch.start))
+                epoch = next_epoch(replace(epoch, runtime=runtime), end)
+                here = here._replace(epoch=epoch, tick=end, cursors=epoch.first_cursors())
 
     def _until(self, start: Position) -> int | None:
         """The tick at which one feed stops, if the epoch's data goes that far."""
@@ -285,6 +295,7 @@ class Loader:
         here = self._position
         if history != here.epoch.history:
             check_epoch(epoch := replace(here.epoch, runtime=self._runtime(), history=history), self._stop)
+            check_lanes_have_rows(epoch)
             _ = epoch.writer  # made now, so that `state_dict` stays quick however long the history grows
             self._move(here._replace(epoch=epoch))
 
@@ -303,10 +314,10 @@ class Loader:
     def _runtime(self) -> Runtime:
         """The present one, or a new one if that has been closed."""
         epoch = self._position.epoch
-        return self._new_runtime(epoch.rank) if epoch.runtime.closed else epoch.runtime
+        return self._new_runtime() if epoch.runtime.closed else epoch.runtime
 
-    def _new_runtime(self, rank: Rank) -> Runtime:
-        runtime = Runtime(self._memory, rank.world_size)
+    def _new_runtime(self) -> Runtime:
+        runtime = Runtime(self._memory, self._request.rank.world_size)
         self._finalizer()
         self._finalizer = weakref.finalize(self, runtime.close)
         return runtime

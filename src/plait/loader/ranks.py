@@ -1,24 +1,18 @@
-"""Which rank this is, how many lanes there are, and which slots of a global batch are this rank's."""
+"""Which rank this is, and which slots of a global batch are this rank's."""
 
 from __future__ import annotations
 
 import logging
-import math
 import os
 import sys
-import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Op
-from plait.errors import ConfigError, SharedLanesWarning, StateError, whole_number, wrong
-from plait.ops.mix import Mix
+from plait.errors import ConfigError, whole_number, wrong
 from plait.order.hashing import Ints
 
-_DEFAULT_LANES = 16
 DEFAULTS = "the defaults"  # where the rank comes from when nothing gives it
 
 
@@ -96,55 +90,3 @@ def surroundings() -> tuple[int, int, str]:
     if not (rank.isdecimal() and size.isdecimal()):
         raise ConfigError(f"RANK={rank!r} and WORLD_SIZE={size!r} must both be numbers, or pass rank= and world_size=.")
     return int(rank), int(size), "RANK and WORLD_SIZE"
-
-
-def choose_lanes(pipeline: Op, batch_sizes: Sequence[int], lanes: int | None) -> int:
-    if lanes is None:
-        most = _DEFAULT_LANES if _gains_from_lanes(pipeline) else 1
-        return max(count for count in range(1, most + 1) if math.gcd(*batch_sizes) % count == 0)
-    for size in batch_sizes:
-        if size % whole_number("lanes", lanes):
-            raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {size}.")
-    if lanes > 1 and _ends_unevenly(pipeline):
-        raise wrong(
-            "lanes",
-            f"lanes={lanes} cannot work: this pipeline's lanes would end at different steps. Leave lanes out, so "
-            "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=.",
-        )
-    return int(lanes)
-
-
-def check_saved_lanes(pipeline: Op, batch_sizes: Sequence[int], lanes: int) -> None:
-    kept = f"This state was saved with {lanes} lanes, which a run keeps."
-    for size in batch_sizes:
-        if size % lanes:
-            raise StateError(
-                f"{kept} So lanes={lanes} must divide the global batch size, {size}. To resume on another number of "
-                "ranks, keep global_batch_size as it was."
-            )
-    if lanes > 1 and _ends_unevenly(pipeline):
-        raise StateError(
-            f"{kept} With these sources and weights they would end at different steps. Keep a repeated source in the "
-            "mix, with however small a weight, and end the run with steps=."
-        )
-
-
-def advise_lanes(pipeline: Op, batch_size: int, lanes: int, world_size: int) -> None:
-    if world_size > lanes and lanes < batch_size and _gains_from_lanes(pipeline):
-        better = next(count for count in range(min(world_size, batch_size), batch_size + 1) if batch_size % count == 0)
-        warnings.warn(
-            f"{world_size} ranks share {lanes} lanes, so several ranks read the same data. For a new run, pass "
-            f"lanes={better}; a run that has begun keeps its lanes.",
-            SharedLanesWarning,
-            stacklevel=3,
-        )
-
-
-def _gains_from_lanes(pipeline: Op) -> bool:
-    return pipeline.traits.shuffled and not pipeline.traits.wants_one_lane and not _ends_unevenly(pipeline)
-
-
-def _ends_unevenly(pipeline: Op) -> bool:
-    traits, first = pipeline.traits, pipeline.chain()[0]
-    mixes_rows = isinstance(first, Mix) and first.options.per == "row"
-    return traits.needs_one_lane or (not traits.endless and (not traits.indexed or mixes_rows))

@@ -14,11 +14,11 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
+from plait.core.context import ORDER
 from plait.errors import StateError
 from plait.loader.history import History
 
 FORMAT = 2  # the keys and their meaning
-ORDER = 2  # the highest `History.order` that this release can follow
 
 Cursor = list[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

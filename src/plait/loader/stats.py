@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core import Cursors, Indexed, Op, SourcePath, from_step, losses_between, name_of
+from plait.core import Cursors, Indexed, SourcePath, from_step, losses_between, name_of
 from plait.loader.chunks import ChunkMetadata
 from plait.loader.epoch import Epoch
-from plait.ops.mix import Mix
-from plait.ops.pack import Pack
 from plait.order.grouping import ranges
+from plait.plan.explain import weighed_unit
 from plait.prepare.tracing import pieces_of
 
 Counters = Counter[Any]  # by a counter's name, or by (unit, a source's path)
 Passes = dict[SourcePath, float]
 
 _UNITS = ("rows", "documents", "tokens")
+_MOST_LANES = 64  # that are compared to find the fastest
 
 
 class Served(NamedTuple):
@@ -84,27 +83,11 @@ def passes_in(epoch: Epoch, tick: int, cursors: Cursors) -> Passes:
     return passes
 
 
-def fastest_passes_in(epoch: Epoch, cursors: Cursors) -> Passes:
-    """The passes over each source in this epoch, if all lanes stood where this rank's fastest one does.
-
-    That lane has the greatest count of outer repeats, then of inner ones, and then the greatest offset.
-    """
-    counting: dict[SourcePath, list[int]] = defaultdict(list)  # the fields that have a progress
-    for index, field in enumerate(epoch.fields):
-        counting[field.path] += [index] * (field.progress is not None)
-
-    @cache
-    def progress(index: int, value: int) -> Passes:
-        function = epoch.fields[index].progress
-        return function(float(value) * epoch.context.lanes) if function else {}
-
-    passes = {}
-    for path, _ in epoch.context.sources:
-        if indices := [index for depth in range(len(path) + 1) for index in counting[path[:depth]]]:
-            values = cursors[:, indices].astype(np.int64)
-            fastest = values[np.lexsort(values.T[::-1])[-1]].tolist()
-            passes[path] = sum(progress(*each).get(path, 0.0) for each in zip(indices, fastest, strict=True))
-    return passes
+def fastest_passes_in(epoch: Epoch, tick: int, cursors: Cursors) -> Passes:
+    """The passes over each source in this epoch, if all lanes stood where this rank's fastest one does."""
+    some = cursors[: 0 if epoch.indexed else None : -(-len(cursors) // _MOST_LANES), None]
+    by_lane = [passes_in(epoch, tick, cursor) for cursor in some]
+    return {path: max(passes[path] for passes in by_lane) for path in (by_lane[0] if by_lane else ())}
 
 
 def passes_before(epoch: Epoch) -> Passes:
@@ -116,7 +99,7 @@ def passes_before(epoch: Epoch) -> Passes:
 
 
 def report(epoch: Epoch, tick: int, counters: Counters, passes: Passes, fastest: Passes) -> dict[str, Any]:
-    pipeline = epoch.pipeline
+    pipeline, tokens = epoch.pipeline, sum(counters["tokens", path] for path in epoch.form.sources)
     sources = {
         name_of(path): {
             **{unit: counters[unit, path] for unit in _UNITS},
@@ -124,8 +107,9 @@ def report(epoch: Epoch, tick: int, counters: Counters, passes: Passes, fastest:
             "fastest_lane_passes": round(max(passes[path], fastest.get(path, 0.0)), 9),
             "asked_share": asked,
             "served_share": served,
+            "token_share": counters["tokens", path] / max(1, tokens),
         }
-        for path, asked, served in _shares(pipeline, (), epoch, tick, counters, packed_later=False)
+        for path, asked, served in _shares(epoch, (), tick, counters)
     }
     return {
         "rows": sum(source["rows"] for source in sources.values()),
@@ -152,24 +136,19 @@ def dropped_and_padded(given: Mapping[Any, int]) -> dict[str, Any]:
     }
 
 
-def _shares(
-    op: Op, path: SourcePath, epoch: Epoch, at: int, counters: Counters, packed_later: bool
-) -> Iterator[tuple[SourcePath, float, float]]:
+def _shares(epoch: Epoch, path: SourcePath, tick: int, counters: Counters) -> Iterator[tuple[SourcePath, float, float]]:
     """Each source's share as asked and as served, in what each mix above it weighs."""
-    first, *rest = op.chain()
-    if not isinstance(first, Mix):
+    if (mix := epoch.form.mixes.get(path)) is None:
         yield path, 1.0, 1.0
         return
-    packed_later = packed_later or any(isinstance(each, Pack) for each in rest)
-    unit = "tokens" if first.options.by == "tokens" else "documents" if packed_later else "rows"
-    weights = from_step(epoch.context.weights[path], at)[0][1]
+    unit, weights = weighed_unit(epoch.form, path), from_step(epoch.context.weights[path], tick)[0][1]
     served = {
         name: sum(counters[unit, leaf] for leaf, _ in source.walk((*path, name)))
-        for name, source in first.sources.items()
+        for name, source in mix.sources.items()
     }
     asked_total, served_total = sum(weights.values()), max(1, sum(served.values()))
-    for name, source in first.sources.items():
-        for leaf, asked, got in _shares(source, (*path, name), epoch, at, counters, packed_later):
+    for name in mix.sources:
+        for leaf, asked, got in _shares(epoch, (*path, name), tick, counters):
             yield leaf, asked * weights.get(name, 0.0) / asked_total, got * served[name] / served_total
 
 

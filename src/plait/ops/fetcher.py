@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from plait.core import Context, Slots
+from plait.core.references import references
 from plait.order.grouping import distinct, groups, inverse, offsets_of
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER
 from plait.order.shuffle import SourceOrder, Visit
 from plait.rows import ArrowColumn, Column, Origins, Rows, SpanColumn
+from plait.rows.buffers import to_numpy
 from plait.rows.encoded import EncodedColumn
 from plait.rows.originals import TEXT_OF, ColumnWithOriginals
 from plait.rows.spans import Flat
@@ -35,18 +37,24 @@ class Fetcher:
         self._source = source
         self._columns = [(field.name, field.type) for field in source.schema]
         self._decoder = self._source.decoder(context.runtime.cores)
+        self.listed = extent.measurements if context.measures or context.dry else extent.index
+        self._opened = [each for each in (None if context.dry else source, self.listed) if each is not None]
 
     def open(self, numbers: list[int]) -> list[Block]:
-        """These blocks of the source, and then those of its index. They load while the caller holds them."""
-        index = self.extent.index
-        if index is None:
-            return [self._store.open(self._source, number) for number in numbers]
-        numbers = [number for number in numbers if index.block_rows[number]]
-        return [self._store.open(each, number) for each in (self._source, index) for number in numbers]
+        """These blocks of the source, and then those that list its rows. They load while the caller holds them."""
+        if index := self.extent.index:
+            numbers = [number for number in numbers if index.block_rows[number]]
+        return [self._store.open(each, number) for each in self._opened for number in numbers]
 
     def listing(self, number: int) -> pa.RecordBatch:
         """The block that says which rows are kept and how long they are: the index's, or else the source's own."""
-        return self._store.open(self.extent.index or self._source, number).rows()
+        return self._store.open(self.listed or self._source, number).rows()
+
+    def origins(self, passes: Ints, rows: Ints) -> Origins:
+        return Origins.of(self._id, passes, rows)
+
+    def fetch(self, references: Rows) -> Rows:
+        return self.rows(references.origins.pass_, references.origins.row)
 
     def rows(self, passes: Ints, rows: Ints) -> Rows:
         numbers, which = distinct(self.extent.starts.searchsorted(rows, "right") - 1)
@@ -67,7 +75,7 @@ class Fetcher:
         else:
             records = _gather(blocks[0].rows().schema.types[0], blocks, 0, which, within)
             columns = {name: EncodedColumn(records, self._decoder, name, dtype) for name, dtype in self._columns}
-        return Rows(columns, Origins.of(self._id, passes, rows))
+        return Rows(columns, self.origins(passes, rows))
 
 
 class _Hold(NamedTuple):
@@ -85,32 +93,28 @@ class RowFetcher:
     """Gives the rows at any positions of a source's order."""
 
     def __init__(
-        self,
-        fetcher: Fetcher,
-        window: int | None,
-        files: Ints | None,
-        exclusions: Sequence[tuple[int, RowSet]],
-        context: Context,
+        self, fetcher: Fetcher, order: SourceOrder, exclusions: Sequence[tuple[int, RowSet]], context: Context
     ) -> None:
         self._fetcher, self._extent, self._store = fetcher, fetcher.extent, context.runtime.blocks
-        self._key, self._bounds = context.key("shuffle"), self._extent.bounds()
+        self._order, self._key, self._dry = order, context.key("shuffle"), context.dry
         self._exclusions, self._excluded = exclusions, RowSet.union(rows for _, rows in exclusions)
-        made_from = context.lanes, window, self._key
-        self._order = context.runtime.remembered(
-            (context.path, "rows"), (self._extent, made_from), lambda: SourceOrder(self._bounds, files, *made_from)
-        )
-        self._holds = self._store.holds[context.path]
+        self._holds = self._store.holds[context.path, context.dry]
 
     def fetch(self, slots: Slots) -> Rows:
-        found, rows, visits = self._order.locate(slots.passes, slots.positions)
-        found, which = distinct(found)
-        # All are opened before any is awaited, so that they load side by side.
-        blocks = self._fetcher.open((found + self._extent.blocks.start).tolist())
-        if self._order.pooled:
-            self._store.kept.update(blocks)
-        for visit in visits:
-            self._hold(visit, visits[-1].pass_)
-        return self._fetcher.gather(slots.passes, self._in_source(rows, found, which), blocks[: len(found)], which)
+        numbers, which, rows, blocks = self._locate(slots)
+        in_source = self._listed(numbers, which, rows, ["row"])[0] if self._extent.index else rows
+        return self._fetcher.gather(slots.passes, in_source, blocks[: len(numbers)], which)
+
+    def references(self, measures: Mapping[str, str | int], slots: Slots) -> Rows:
+        """Each of the `measures` is a column of the index, or the same number for all rows."""
+        numbers, which, rows, blocks = self._locate(slots)
+        values = {key: np.full(len(rows), each) for key, each in measures.items() if isinstance(each, int)}
+        if self._fetcher.listed:
+            listed = {key: each for key, each in measures.items() if isinstance(each, str)}
+            rows, *columns = self._listed(numbers, which, rows, ["row", *listed.values()])
+            values.update(zip(listed, columns, strict=True))
+        owners = None if self._dry else np.fromiter(blocks, object, len(numbers))[which]
+        return references(self._fetcher.origins(slots.passes, rows), owners, values)
 
     def excluded_since(self, slots: Slots) -> Ints:
         """It loads no block of the source."""
@@ -118,28 +122,45 @@ class RowFetcher:
         numbers, since = found + self._extent.blocks.start, np.full(len(rows), NEVER)
         near = np.flatnonzero(self._excluded.count_in(*self._extent.starts[[numbers, numbers + 1]]))
         if len(near):
-            rows = self._in_source(rows[near], *distinct(found[near]))
+            rows = rows[near]
+            if self._extent.index:
+                rows = self._listed(*distinct(numbers[near]), rows, ["row"])[0]
             for step, excluded in self._exclusions:
                 since[near[excluded.holds(rows)]] = step
         return since
 
-    def _in_source(self, rows: Ints, found: Ints, which: Ints) -> Ints:
-        """The order counts only the rows that an index kept. Row i lies in block found[which[i]] of the extent."""
-        extent = self._extent
-        if not extent.index:
-            return rows
-        kept = [extent.rows(number, self._fetcher.listing(number)) for number in (found + extent.blocks.start).tolist()]
-        shifts = offsets_of(np.array(list(map(len, kept))))[:-1] - self._bounds[found]
-        numbers: Ints = np.concatenate(kept)[rows + shifts[which]]
-        return numbers
+    def _locate(self, slots: Slots) -> tuple[Ints, Ints, Ints, list[Block]]:
+        """The numbers of the blocks, which of them each slot lies in, its row among the kept ones, and the blocks."""
+        found, rows, visits = self._order.locate(slots.passes, slots.positions)
+        found, which = distinct(found)
+        numbers = found + self._extent.blocks.start
+        blocks = self._fetcher.open(numbers.tolist())  # all before any is awaited, so that they load side by side
+        if self._order.pooled:
+            self._store.kept.update(blocks)
+        for visit in visits:
+            self._hold(visit, visits[-1].pass_)
+        return numbers, which, rows, blocks
+
+    def _listed(self, numbers: Ints, which: Ints, rows: Ints, names: list[str]) -> list[Any]:
+        """What the index lists for these of its kept rows. The first name is "row", their numbers in the source."""
+        assert self._fetcher.listed is not None
+        blocks = [self._store.open(self._fetcher.listed, number) for number in numbers.tolist()]
+        for block in blocks:
+            if block.flats is None:
+                batch = block.rows()
+                block.flats = dict(zip(batch.schema.names, map(to_numpy, batch.columns), strict=True))
+        firsts = self._extent.kept_starts[numbers]
+        at = rows + (offsets_of(self._extent.kept_starts[numbers + 1] - firsts)[:-1] - firsts)[which]
+        within, *others = (np.concatenate([block.flats[name] for block in blocks])[at] for name in names)
+        return [within + self._extent.starts[numbers][which], *others]
 
     def _hold(self, visit: Visit, newest_pass: int) -> None:
         """Holds a lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""
         order, (pass_, lane, rows, offset) = self._order, visit
         old = self._holds.pop(pass_, lane) or _NO_HOLD
-        if pass_ >= newest_pass - 1 and offset + 1 < order.lane_size(lane):
+        if pass_ >= newest_pass - 1 and offset + 1 < order.lane_size(pass_, lane):
             ahead = max(rows, order.window_rows) if self._extent.source.remote else order.window_rows // 2
-            start, stop = order.stretch(lane, offset, offset + min(ahead, old.rows_read))
+            start, stop = order.stretch(pass_, lane, offset, offset + min(ahead, old.rows_read))
             stretch, blocks = (self._key, start, stop), old.blocks
             if stretch != old.stretch:
                 numbers = [self._extent.blocks.start + number for number in order.blocks(pass_, start, stop)]

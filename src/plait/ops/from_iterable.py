@@ -36,7 +36,7 @@ class FromIterable(Op):
     latest: list[Any] = field(default_factory=lambda: [None, None])
 
     def derive(self) -> Traits:
-        return Traits(None, None, indexed=False, wants_one_lane=True, one_thread=True)
+        return Traits(None, None, indexed=False)
 
     def describe(self) -> str:
         whole = self.start == 0 and self.stop is None

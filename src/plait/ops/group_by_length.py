@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from plait.core import Context, Op, Shuffling, Streaming, Traits, Transform
-from plait.errors import RowError, StateError, is_number
-from plait.ops.shuffle_buffer import in_buffers
-from plait.order.hashing import Ints, permutation
-from plait.rows import Column, ObjectColumn, Rows
+from plait.core import Bound, Context, Op, Shuffling, Streaming, Traits, Transform
+from plait.core.passes import PassStarts
+from plait.core.references import values_of, without_measure
+from plait.errors import StateError
+from plait.ops.buffers import in_buffers
+from plait.ops.sizes import sizes_of_column
+from plait.order.hashing import Ints, hashes, key_of, permutation
+from plait.rows import Rows
+
+_MOST_PASSES = 2  # that a source may begin in one buffer, and still cut it
 
 
 @dataclass(frozen=True, eq=False)
 class GroupByLength(Transform):
     batches: int
     name: str
+    measure: str | None = None  # a plan sets it, if references have the sizes
 
     def __post_init__(self) -> None:
         self.need_columns([self.name])
         self.refuse_after_batches()
         self.refuse_after_lengths()
 
+    @property
+    def planned(self) -> bool:
+        return self.measure is not None
+
     def derive(self) -> Traits:
-        return replace(self.upstream.traits, indexed=False, by_batch="group_by_length", wants_one_lane=True)
+        return replace(self.upstream.traits, indexed=False, by_batch="group_by_length")
 
     def describe(self) -> str:
         return f"group_by_length({self.name}, batches={self.batches})"
@@ -34,38 +46,67 @@ class GroupByLength(Transform):
     def shuffled(self, how: Shuffling) -> Op:
         return replace(self, upstream=self.upstream.shuffled(how))
 
+    def project(self, names: Set[str]) -> Op:
+        return replace(self, upstream=self.upstream.project(names | {self.name}))
+
     def bind(self, context: Context) -> Streaming:
         if len(context.batches.phases) > 1:
             raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
         width = context.batches.size(context.first_step) // context.lanes
         size = self.batches * width
 
+        def bind(inner: Context) -> Bound:
+            return self.upstream.bind(inner).then(self._decoded)
+
         def arrange(rows: Rows, first: int, lane: int, pass_: int) -> Ints:
-            with context.locate_errors(rows):
-                lengths = self._lengths(self.column(rows, self.name))
-            arranged = []
+            sizes, passes, arranged = self._sizes(rows, context), PassStarts(rows.origins), []
             for number, start in enumerate(range(0, len(rows), size), first):
-                order = start + np.argsort(-lengths[start : start + size], kind="stable")
-                whole = len(order) // width
+                stop = min(len(rows), start + size)
                 # The key leaves out the lane, so that all lanes give their long rows at the same step.
-                shuffled = permutation(context.key("lengths", pass_, number), whole)
-                arranged += [order[: whole * width].reshape(whole, width)[shuffled].ravel(), order[whole * width :]]
+                key = context.key("lengths", pass_, number)
+                cuts = [] if context.order == 1 else _cuts(passes, start, stop)
+                order = np.concatenate(list(_batches(sizes, start, stop, cuts, width, key)))
+                if context.order > 1:  # or the first rank would always get a batch's longest rows
+                    keys = hashes(context.key("slots", lane, pass_, number), np.arange(len(order) // width))
+                    whole = order[: len(keys) * width].reshape(-1, width)
+                    whole[:] = np.take_along_axis(whole, permutation(keys[:, None], width), axis=1)
+                arranged.append(order)
             return np.concatenate(arranged)
 
-        return in_buffers(self, lambda inner: self.upstream.bind(inner).then(Rows.decoded), context, size, arrange)
+        grouped = in_buffers(self, bind, context.looking_at(self.measure), size, arrange)
+        return grouped if self.measure is None else grouped.changed_now(partial(without_measure, self.measure))
 
-    def _lengths(self, column: Column) -> npt.NDArray[Any]:
-        """A list's length, or a number such as a duration."""
-        lengths = column.lengths()
-        if lengths.min() >= 0:
-            return lengths
-        values = column.to_list()
-        sizes = ObjectColumn.of(values).lengths().astype(float)
-        for row in np.flatnonzero(sizes < 0).tolist():
-            value = values[row].item() if hasattr(values[row], "item") else values[row]
-            if not is_number(value):
-                raise RowError(
-                    row, f"cannot group by length: {self.name!r} is not a list or a number, but {value!r:.80}."
-                )
-            sizes[row] = value
-        return sizes
+    def _decoded(self, rows: Rows) -> Rows:
+        """The other columns are left for the rank that serves the row to decode."""
+        return rows.with_columns(Rows({self.name: self.column(rows, self.name)}, rows.origins).decoded().columns)
+
+    def _sizes(self, rows: Rows, context: Context) -> npt.NDArray[Any]:
+        if self.measure is not None:
+            return values_of(rows, self.measure).astype(float)
+        with context.locate_errors(rows):
+            return sizes_of_column(self.name, rows.columns[self.name])
+
+
+def _cuts(passes: PassStarts, start: int, stop: int) -> list[int]:
+    """Where a buffer is cut, so that no row is sorted beside its own repeat.
+
+    A tiny source in a mix would leave nothing to sort, so it cuts only if all the others are tiny too.
+    """
+    cuts = passes.within(start, stop)
+    sources = passes.sources[cuts]
+    often = np.bincount(sources)[sources] > _MOST_PASSES
+    only_tiny = np.isin(passes.sources[start:stop], sources[often]).all()
+    return list((cuts if only_tiny else cuts[~often]).tolist())
+
+
+def _batches(sizes: npt.NDArray[Any], start: int, stop: int, cuts: list[int], width: int, key: int) -> Iterator[Ints]:
+    """The rows up to each cut, as batches in a random order. Their shortest share a batch with the next rows."""
+    for cut in [*cuts, stop]:
+        if cut > start:
+            order = start + np.argsort(-sizes[start:cut], kind="stable")
+            whole = len(order) // width
+            yield order[: whole * width].reshape(whole, width)[permutation(key, whole)].ravel()
+            yield order[whole * width :]
+            start = min(stop, cut + -len(order) % width)
+            yield np.arange(cut, start)
+            key = key_of(key, cut - stop)

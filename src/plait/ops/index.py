@@ -1,4 +1,4 @@
-"""The steps of a pipeline once it has an index: `Read` gives only the kept rows, and the filters have nothing to do."""
+"""The ops of a pipeline once it has an index: `Read` gives only the kept rows, and the filters have nothing to do."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from plait.sources.index import RowIndex
 
 
 def with_index(op: Op, index: RowIndex) -> Index:
-    """Takes a source with its row-wise steps and filters, and the index that was made from them."""
+    """Takes a source with its row-wise ops and filters, and the index that was made from them."""
     read, *rest = op.chain()
     assert isinstance(read, Read)
     made_from, op = op, replace(read, index=index, start=0, stop=index.rows)
@@ -63,13 +63,14 @@ class Index(RowWise):
     """Where `index()` was called. It checks that the rows are as long as the index says."""
 
     index: RowIndex
-    made_from: Op  # the pipeline that index() was called on, for `plait verify` to run again
+    made_from: Op | None  # the pipeline that index() was called on, for `plait verify`; None if a loader measured it
+    tokens: str | None = "input_ids"  # the column that the index's lengths are those of, here
 
     def columns(self) -> Columns | None:
         return self.upstream.traits.columns
 
     def length_column(self) -> str | None:
-        return None if self.index.block_tokens is None else "input_ids"
+        return None if self.index.block_tokens is None else self.tokens
 
     def source_of(self, name: str) -> str | None:
         return name
@@ -81,14 +82,14 @@ class Index(RowWise):
         return {"filtered_rows": self.index.filtered_rows}
 
     def project(self, names: Set[str]) -> Op:
-        return replace(self, upstream=self.upstream.project(names | {"input_ids"}))
+        return replace(self, upstream=self.upstream.project(names if self.tokens is None else names | {self.tokens}))
 
     @cached_property
     def _extent(self) -> Extent:
         return Extent(self.index.source, self.index, 0, self.index.rows)
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
-        if not self.length_column():
+        if (name := self.length_column()) is None:
             return lambda rows: rows
         extent = self._extent
 
@@ -98,18 +99,25 @@ class Index(RowWise):
             loaded = [(block, context.runtime.blocks.open(self.index, block).rows()) for block in blocks]
             kept = np.concatenate([extent.rows(*each) for each in loaded])
             lengths = np.concatenate([extent.lengths_in(*each) for each in loaded])
-            self.check(rows, "input_ids", lengths[kept.searchsorted(numbers)], context)
+            check_lengths(self, rows, name, lengths[kept.searchsorted(numbers)], context)
             return rows
 
         return check
 
-    def check(self, rows: Rows, name: str, expected: Ints, context: Context) -> None:
-        lengths = self.column(rows, name).lengths()
-        for row in np.flatnonzero(lengths != expected)[:1].tolist():
-            with context.locate_errors(rows):
-                raise RowError(
-                    row,
-                    f"the row has {max(0, lengths[row]):,} tokens, but the index {self.index.name} says "
-                    f"{expected[row]:,}. A step before index() has changed, or gives other lengths each time. Delete "
-                    "the index, or give index() another version.",
-                )
+
+def check_lengths(op: Transform, rows: Rows, name: str, expected: Ints, context: Context) -> None:
+    """Refuses rows whose lengths are not those that were planned with."""
+    lengths = op.column(rows, name).lengths()
+    if not len(wrong := np.flatnonzero(lengths != expected)):
+        return
+    row = int(wrong[0])
+    says, advice = "it was measured at", "In a new run, pass Loader(measure=False)."
+    index = next((each for each in op.chain() if isinstance(each, Index)), None)
+    if index and index.made_from:
+        says, advice = f"the index {index.index.name} says", "Delete the index, or give index() another version."
+    with context.locate_errors(rows):
+        raise RowError(
+            row,
+            f"the row has {max(0, lengths[row]):,} tokens, but {says} {expected[row]:,}. An operation before this "
+            f"point has changed, or gives other lengths each time. {advice}",
+        )

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from plait.core import Context, Entries, Gaps, Indexed, Op, Shuffling, Traits
-from plait.errors import byte_count
+from plait.core import Bound, Context, Entries, Gaps, Indexed, Op, Shuffling, Traits
+from plait.errors import ConfigError, byte_count, counted
 from plait.ops.fetcher import Fetcher, RowFetcher
+from plait.ops.overflow import Overflow
+from plait.order.dealing import DealtOrder
 from plait.order.hashing import Ints
+from plait.order.shuffle import SourceOrder
 from plait.sources.base import Source
 from plait.sources.extent import Extent
 from plait.sources.index import RowIndex
@@ -32,6 +34,12 @@ class Read(Op):
     excluded: RowSet = NOTHING  # by their numbers in the source
     excluded_later: tuple[tuple[int, RowSet], ...] = ()  # more, each from a step within the epoch
     by_file: bool = False  # the shuffle permutes files, and not blocks
+    # A plan sets these three.
+    measures: Mapping[str, str | int] = field(
+        default_factory=dict
+    )  # for references: a column of the index, or a number
+    dealt: Overflow | None = None  # lanes get equal tokens, counted in this way, and not equal rows
+    passed_over: RowSet = NOTHING  # rows that were excluded when it was measured, and so are not in the index
 
     @staticmethod
     def whole(source: Source) -> Read:
@@ -41,15 +49,20 @@ class Read(Op):
     def extent(self) -> Extent:
         return Extent(self.source, self.index, self.start, self.stop)
 
+    @property
+    def planned(self) -> bool:
+        return True
+
     def derive(self) -> Traits:
         size = self.stop - self.start
-        columns = {field.name: field.type for field in self.source.schema}
+        columns = dict(zip(self.source.schema.names, self.source.schema.types, strict=True))
         measured = "input_ids" if self.index is None and self.source.block_tokens is not None else None
         length = getattr(columns.get("input_ids"), "list_size", None)
         return Traits(
             columns,
             size,
             size,
+            indexed=self.dealt is None,
             shuffled=self.shuffle,
             length_column=measured,
             lengths=Entries("steps", [(0, length)]) if length else None,
@@ -58,15 +71,15 @@ class Read(Op):
         )
 
     def tokens(self, served: bool = False) -> int | None:
-        """The tokens in a pass, where they are known. With an index, they are those of the rows at its step.
+        """The tokens in a pass, where they are known. With an index, they are those of the rows where it was made.
 
         Those of excluded rows count, unless only the `served` ones are asked for.
         """
         blocks = self.extent.tokens
-        return None if blocks is None else int((self.without_excluded(blocks) if served else blocks).sum())
+        return None if blocks is None else int((self.without_excluded(blocks, Overflow()) if served else blocks).sum())
 
-    def without_excluded(self, tokens: Ints, kept: Callable[[Ints], Ints] = np.asarray) -> Ints:
-        """Each block's `tokens`, less those of excluded rows. `kept` says how many of a row's tokens count."""
+    def without_excluded(self, tokens: Ints, overflow: Overflow) -> Ints:
+        """Each block's `tokens`, less those of excluded rows."""
         if not self.excluded:
             return tokens
         extent = self.extent
@@ -74,10 +87,18 @@ class Read(Op):
         excluded = self.excluded.count_in(edges[:-1], edges[1:])
         tokens = np.where(excluded < np.diff(edges), tokens, 0)
         for index in np.flatnonzero((excluded > 0) & (tokens > 0)).tolist():
-            block = extent.blocks[index]
-            rows = extent.rows(block, extent.index and extent.index.load(block))
-            tokens[index] = kept(extent.lengths(block))[~self.excluded.holds(rows)].sum()
+            tokens[index] = self._spent(overflow, index).sum()
         return tokens
+
+    def _spent(self, overflow: Overflow, index: int) -> Ints:
+        """The tokens that count in each row of one of the extent's blocks."""
+        extent, block = self.extent, self.extent.blocks[index]
+        if extent.kept_starts[block] == extent.kept_starts[block + 1]:
+            return np.empty(0, np.int64)
+        tokens = overflow.kept(extent.lengths(block))
+        if not self.excluded:
+            return tokens
+        return np.where(self.excluded.holds(extent.rows(block, extent.index and extent.index.load(block))), 0, tokens)
 
     def data(self) -> str:
         """What a saved state knows of the rows."""
@@ -89,19 +110,19 @@ class Read(Op):
         return f"read{self._shuffling()}"
 
     def explain(self) -> str:
-        count = len(self.excluded)
-        excluded = f" exclude({count:,} row{'s' * (count > 1)})" * (count > 0)
+        excluded = f" exclude({counted(len(self.excluded), 'row')})" if self.excluded else ""
         return f"read({self.source.name}: {self._size()}){excluded}{self._shuffling()}"
 
     def _size(self) -> str:
         stored, count = int(self.source.block_rows.sum()), self.source.file_count
         total = self.index.rows if self.index else stored
         part = "" if self.stop - self.start == total else f"{self.start:,} to {self.stop:,} of "
-        files = f"{count:,} file{'s' * (count > 1)}, " if count else ""
+        files = f"{counted(count, 'file')}, " if count else ""
         return f"{files}{part}{total:,} rows" + (f" kept of {stored:,}" if total < stored else "")
 
     def _shuffling(self) -> str:
-        return f" shuffle(window={self.window}{', unit=file' * self.by_file})" if self.shuffle else ""
+        unit = ", unit=file" if self.by_file else ""
+        return f" shuffle(window={self.window}{unit})" if self.shuffle else ""
 
     def losses(self) -> Mapping[str, int]:
         return {**self.source.losses, "bad_records": self.source.skipped}
@@ -113,9 +134,9 @@ class Read(Op):
         if not self.shuffle:
             return replace(self, shuffle=True, window=window, by_file=how.by_file)
         if (how.window != DEFAULT_WINDOW and window != self.window) or (how.by_file and not self.by_file):
-            warnings.warn(
-                f"{self.source.name} keeps its first{self._shuffling()}. Give a later one's settings to that instead.",
-                stacklevel=1,
+            raise ConfigError(
+                f"{self.source.name} has a{self._shuffling()} already, and a source is shuffled in one way. Give each "
+                "source's shuffle the settings that you want. To resume a run that had both, leave out the later one's."
             )
         return self
 
@@ -165,12 +186,30 @@ class Read(Op):
             )
         return Fetcher(self.extent, source, context)
 
-    def bind(self, context: Context) -> Indexed:
-        size, exclusions = self.stop - self.start, self.exclusions(context)
-        fetcher = RowFetcher(self.fetcher(context), self.pool_rows(), self.file_runs, exclusions, context)
-        gaps = Gaps(fetcher.excluded_since, [step for step, _ in exclusions], size) if exclusions else None
-        return Indexed(size, fetcher.fetch, lambda rows: {context.path: rows / size if size else 0.0}, gaps=gaps)
+    def bind(self, context: Context) -> Bound:
+        size, exclusions, fetcher = self.stop - self.start, self.exclusions(context), self.fetcher(context)
+        made_from = context.lanes, self.pool_rows(), context.key("shuffle")
+        identity = self.extent, made_from, self.dealt
+        order = context.runtime.remembered((context.path, "rows"), identity, lambda: self._order(*made_from))
+        rows = RowFetcher(fetcher, order, exclusions, context)
+        gaps = Gaps(rows.excluded_since, [step for step, _ in exclusions], size) if exclusions else None
+        bound = Indexed(size, rows.fetch, lambda count: {context.path: count / size if size else 0.0}, gaps=gaps)
+        if context.references:
+            measures = {key: self.measures[key] for key in context.measures}
+            bound = replace(bound, fetch=partial(rows.references, measures)).then(fetcher.fetch)
+        return bound if self.dealt is None else bound.in_order(context, order.lane_size)
+
+    def _order(self, lanes: int, window: int | None, key: int) -> SourceOrder:
+        arguments = self.extent.bounds(), self.file_runs, lanes, window, key
+        if self.dealt is None:
+            return SourceOrder(*arguments)
+        tokens = self.without_excluded(self.dealt.totals(self.extent, self.data())[0], self.dealt)
+        return DealtOrder(*arguments, tokens, partial(self._spent, self.dealt))
 
 
-def excludes_later(pipeline: Op) -> bool:
-    return any(isinstance(chain[0], Read) and chain[0].excluded_later for _, chain in pipeline.walk())
+def first_late_exclusion(pipeline: Op) -> int | None:
+    """The first step within the epoch from which more rows are excluded, if there is one."""
+    reads = (chain[0] for _, chain in pipeline.walk())
+    return min(
+        (read.excluded_later[0][0] for read in reads if isinstance(read, Read) and read.excluded_later), default=None
+    )

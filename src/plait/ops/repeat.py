@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -39,11 +40,17 @@ class Repeat(Transform):
     times: int | None
 
     def __post_init__(self) -> None:
+        if self.upstream.traits.endless:  # it is never bound: a plan passes it on to the sources of a mix
+            return
         self.refuse_after_schedule()
         if not self.upstream.traits.indexed:
             self.refuse_after_batches()
         if max(self.times or 0, self.traits.source_rows or 0) > MOST_POSITIONS:
             raise wrong("times", f"repeat({self.times}) gives more than 2**60 rows. For ever, leave out the count.")
+
+    @cached_property
+    def planned(self) -> bool:
+        return self.upstream.planned
 
     def derive(self) -> Traits:
         traits = self.upstream.traits
@@ -93,6 +100,7 @@ class Repeat(Transform):
             (lambda starts: filled(starts % size)) if filled and size else None,
             upstream.short_rows * (self.times or 1),
             gaps and gaps._replace(since=lambda slots: gaps.since(inner(slots))),
+            upstream.late,
         )
 
     def _streaming(self, upstream: Streaming, context: Context) -> Streaming:
@@ -100,7 +108,9 @@ class Repeat(Transform):
             context.path, "pass", progress=lambda total: self.upstream.passes(context.path, total / context.lanes)
         )
         size = None if self.times is None or upstream.size is None else upstream.size * self.times
-        return Streaming((passes, *upstream.fields), lambda *where: _Passes(self, upstream, context, *where), size)
+        return Streaming(
+            (passes, *upstream.fields), lambda *where: _Passes(self, upstream, context, *where), size, upstream.late
+        )
 
 
 class _Passes(Reader):

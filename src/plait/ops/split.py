@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.core import Context
+from plait.core import Context, Op
 from plait.errors import ConfigError, RowError, is_number, wrong
 from plait.ops.filter import Filter
 from plait.ops.pack import Pack
@@ -29,6 +29,7 @@ class Part(NamedTuple):
     name: str
     fractions: Mapping[str, float]  # sorted by name
     key: str | None
+    earlier: int  # splits. A part that is split again needs other hashes, or it would not be split at all.
 
 
 def checked_fractions(fractions: Any) -> dict[str, float]:
@@ -49,11 +50,11 @@ class Split(Filter):
         self.refuse_after_schedule()
         self.refuse_after_batches()
         self.need_columns([] if self.test.key is None else [self.test.key])
-        if self._count(Pack):
+        if count_of(Pack, self.upstream):
             raise ConfigError("split must come before pack, since each seed packs other rows. Or cache() in between.")
 
     def describe(self) -> str:
-        name, fractions, key = self.test
+        name, fractions, key, _ = self.test
         shares = ", ".join(f"{part}={fraction!r}" for part, fraction in fractions.items())
         return f"split({name} of {shares}{'' if key is None else f'; key={key}'})"
 
@@ -61,20 +62,19 @@ class Split(Filter):
         return self.describe()
 
     def kept(self, rows: Rows, context: Context) -> Ints:
-        name, fractions, key = self.test
+        name, fractions, key, earlier = self.test
         with context.locate_errors(rows):
             numbers = rows.origins.firsts().row if key is None else _numbers(self.column(rows, key))
-        # A part that is split again needs other hashes, or it would not be split at all.
-        points = hashes(key_of("split", self._count(Split)), numbers) >> 2
+        points = hashes(key_of("split", earlier), numbers) >> 2
         total = sum(map(Fraction, fractions.values()))
         before = sum(Fraction(each) for part, each in fractions.items() if part < name)
         low, high = (int(each * 2**62 / total) for each in (before, before + Fraction(fractions[name])))
         return np.flatnonzero((points >= low) & (points < high))
 
-    def _count(self, step_class: type) -> int:
-        """How many such steps come before this one, whether or not an index has taken their place."""
-        ops = (getattr(op, "filter", op) for _, chain in self.upstream.walk() for op in chain)
-        return sum(isinstance(op, step_class) for op in ops)
+
+def count_of(op_class: type, pipeline: Op) -> int:
+    """How many such ops a pipeline has, whether or not an index has taken their place."""
+    return sum(isinstance(getattr(op, "filter", op), op_class) for _, chain in pipeline.walk() for op in chain)
 
 
 def _numbers(column: Column) -> Ints:

@@ -67,8 +67,12 @@ class SourceOrder:
         self._blocks = lru_cache(4)(self._blocks_of)
         self._in_hand: dict[int, tuple[Window, Ints]] = {}  # each lane's latest window and its order
 
-    def lane_size(self, lane: int) -> int:
-        return lane_size(self._size, lane, self._lanes)
+    def start(self, pass_: int, lane: int) -> int:
+        """Where a lane's range begins in a pass. The lane after the last gives the pass's end."""
+        return _cut(self._size, self._lanes, lane)
+
+    def lane_size(self, pass_: int, lane: int) -> int:
+        return self.start(pass_, lane + 1) - self.start(pass_, lane)
 
     def locate(self, passes: Ints, positions: Ints) -> tuple[Ints, Ints, list[Visit]]:
         """The block and the row at each position."""
@@ -84,9 +88,9 @@ class SourceOrder:
             blocks[where], rows[where] = order[turn], places[where] + shifts[turn]
         return blocks, rows, visits
 
-    def stretch(self, lane: int, first: int, last: int) -> tuple[int, int]:
+    def stretch(self, pass_: int, lane: int, first: int, last: int) -> tuple[int, int]:
         """The part of the block order under the windows that hold a lane's offsets from `first` to `last`."""
-        size, start = self.lane_size(lane), _cut(self._size, self._lanes, lane)
+        size, start = self.lane_size(pass_, lane), self.start(pass_, lane)
         low, high = _part_at(size, self._windows, first), _part_at(size, self._windows, min(last, size - 1))
         return start + _cut(size, self._windows, low), start + _cut(size, self._windows, high + 1)
 
@@ -105,7 +109,7 @@ class SourceOrder:
         visits, cuts = [], []
         for (label, where), low, high in zip(lanes, lows, highs, strict=True):
             pass_, lane = divmod(label, self._lanes)
-            size = self.lane_size(lane)
+            size = self.lane_size(pass_, lane)
             visits.append(Visit(pass_, lane, where.stop - where.start, high))
             for number in range(_part_at(size, self._windows, low), _part_at(size, self._windows, high) + 1):
                 start = _cut(size, self._windows, number)
@@ -122,12 +126,13 @@ class SourceOrder:
         orders: dict[Window, Ints] = {}
         new: dict[int, list[tuple[Window, int]]] = defaultdict(list)
         for window in windows:
-            _, lane, number = window
+            pass_, lane, number = window
             if (latest := self._in_hand.get(lane)) and latest[0] == window:
                 orders[window] = latest[1]
             else:
-                start, stop = (_cut(self.lane_size(lane), self._windows, each) for each in (number, number + 1))
-                new[stop - start].append((window, start + _cut(self._size, self._lanes, lane)))
+                size = self.lane_size(pass_, lane)
+                start, stop = _cut(size, self._windows, number), _cut(size, self._windows, number + 1)
+                new[stop - start].append((window, start + self.start(pass_, lane)))
         for size, alike in new.items():
             keys = np.array([[key_of(self._key, "window", *window)] for window, _ in alike], np.uint64)
             places = permutation(keys, size) if self._shuffled else np.arange(size)

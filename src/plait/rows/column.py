@@ -1,4 +1,4 @@
-"""The protocol of a column, and its plainest kind. The others are in spans, objects, encoded and originals."""
+"""The protocol of a column, and its plainest kinds. The others are in spans, objects, encoded and originals."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import RowError, first_bad_row
@@ -90,6 +91,34 @@ class ArrowColumn(Column):
 
     def arrow(self) -> pa.Array:
         return self.array
+
+
+class NumpyColumn(Column):
+    """One number or object for each row, which only plait itself looks at. A number may stand for a list's length."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: npt.NDArray[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def take(self, rows: Ints) -> NumpyColumn:
+        return NumpyColumn(self.values[rows])
+
+    def slice(self, start: int, stop: int) -> NumpyColumn:
+        return NumpyColumn(self.values[start:stop])
+
+    def arrow(self) -> pa.Array:
+        return to_arrow(self.values)
+
+    def lengths(self) -> Ints:
+        return self.values
 
 
 def pylist(array: pa.Array, first_row: int = 0, keep_nulls: bool = True) -> list[Any]:

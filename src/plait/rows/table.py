@@ -15,7 +15,7 @@ from plait.order.grouping import inverse
 from plait.order.hashing import Ints
 from plait.rows.arrays import is_stacked, varies
 from plait.rows.buffers import is_list
-from plait.rows.column import ArrowColumn, Column
+from plait.rows.column import ArrowColumn, Column, NumpyColumn
 from plait.rows.derived import Derived
 from plait.rows.encoded import EncodedColumn
 from plait.rows.objects import UNTYPED, ObjectColumn
@@ -59,7 +59,7 @@ class Rows:
         return self._changed(lambda column: column.compact(), self.origins)
 
     def decoded(self, for_python: bool = False) -> Rows:
-        """Without encoded columns. A step calls it before it looks at values, so that no record is decoded twice."""
+        """Without encoded columns. An op calls it before it looks at values, so that no record is decoded twice."""
         if not (encoded := self.encoded()):
             return self
         first = next(iter(encoded.values()))
@@ -141,6 +141,8 @@ NO_ROWS = Rows({}, Origins.of(0, 0, np.empty(0, np.int64)))
 
 def concat(parts: Sequence[Column]) -> Column:
     """Joins columns of any kinds. If their types differ, the result holds Python objects."""
+    if arrays := [part.values for part in parts if isinstance(part, NumpyColumn)]:
+        return NumpyColumn(np.concatenate(arrays))
     joined = _concat([part.bare() for part in parts])
     if isinstance(joined, ObjectColumn) and any(map(has_originals, parts)):
         # Typed parts have just become Python objects, which a function may change in place.

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
-from plait.rows.buffers import offsets_in, to_numpy
+from plait.rows.buffers import offsets_in, to_arrow, to_numpy
+from plait.runtime.blocks import BlockSource
 from plait.sources.base import Source
 from plait.sources.index import RowIndex
 from plait.sources.row_set import RowSet
@@ -43,6 +44,11 @@ class Extent:
                 tokens[block - self.blocks.start] = self.lengths(block).sum()
         return tokens
 
+    @cached_property
+    def measurements(self) -> BlockSource | None:
+        """Blocks like those of an index, which list the rows and their lengths, wherever those are known."""
+        return self.index or (None if self.source.block_tokens is None else _TokenLengths(self.source))
+
     def lengths(self, block: int) -> Ints:
         """The tokens of each of its rows in a block. It reads them now."""
         whole = to_numpy(self.index.load(block).column(1)) if self.index else self.source.lengths(block)
@@ -57,7 +63,8 @@ class Extent:
 
     def lengths_in(self, block: int, loaded: pa.RecordBatch) -> Ints:
         """The tokens of each of those `rows`."""
-        whole = to_numpy(loaded.column(1)) if self.index else sizes_of(offsets_in(loaded.column("input_ids")))
+        has_tokens = "input_ids" in loaded.schema.names
+        whole = sizes_of(offsets_in(loaded.column("input_ids"))) if has_tokens else to_numpy(loaded.column(1))
         return whole[self._part(block)]
 
     def not_covered(self, blocks: list[int], excluded: RowSet) -> list[int]:
@@ -70,3 +77,22 @@ class Extent:
     def _part(self, block: int) -> slice:
         first = int(self.kept_starts[block])
         return slice(max(0, self.start - first), self.stop - first)
+
+
+class _TokenLengths:
+    """Stands for an index of token files, which know their documents' lengths."""
+
+    in_memory = False
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.name, self.block_rows, self.remote = source, source.name, source.block_rows, source.remote
+
+    def load(self, block: int) -> pa.RecordBatch:
+        lengths = self._source.lengths(block).astype(np.int64)
+        return pa.RecordBatch.from_arrays([to_arrow(np.arange(len(lengths))), to_arrow(lengths)], ["row", "length"])
+
+    def prepare_load(self, block: int) -> bool:
+        return not self.remote
+
+    def is_mapped(self, block: int) -> bool:
+        return False

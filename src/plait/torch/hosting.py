@@ -22,7 +22,7 @@ def settings_of(loader: Loader) -> Settings:
     epoch = loader._position.epoch
     endless = epoch.pipeline.traits.endless and loader._stop is None
     ours = epoch.rank
-    return Settings(ours.rank, ours.world_size, loader._batch_sizes[0], epoch.last, loader._stop, endless)
+    return Settings(ours.rank, ours.world_size, loader._request.batch_sizes[0], epoch.last, loader._stop, endless)
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:

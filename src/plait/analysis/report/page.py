@@ -13,8 +13,9 @@ from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
 from plait.analysis.report.thumbnails import thumbnails
 from plait.analysis.values import summaries_in
-from plait.analysis.wording import clipped, counted
+from plait.analysis.wording import clipped
 from plait.core import Op, name_of
+from plait.errors import counted
 
 _COLOURS = ("#3b6fd4", "#d9730d", "#1f9470", "#c2447f", "#7d5bd0", "#9a8410", "#1a8fb0", "#c9453a")
 _GREY = "#8b94a3"  # for the smaller sources, when no colour is left

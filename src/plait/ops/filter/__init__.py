@@ -23,6 +23,7 @@ from plait.core import (
     marks_with,
 )
 from plait.core.changes import Change
+from plait.core.references import values_of, without_measure
 from plait.errors import ConfigError, RowError
 from plait.ops.calls import call_each, function_name
 from plait.ops.filter.expression import Expression
@@ -41,6 +42,7 @@ class _Cursor(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Filter(Transform):
     test: Any  # a function, or a pyarrow.compute.Expression
+    measure: str | None = None  # a plan sets it, if references have this filter's verdicts
 
     def __post_init__(self) -> None:
         self.refuse_after_schedule()
@@ -68,6 +70,10 @@ class Filter(Transform):
     def _passes(self, row: dict[str, Any]) -> bool:
         return bool(self._watch.call(self.test, row) if self._watch.watching else self.test(row))
 
+    @property
+    def planned(self) -> bool:
+        return self.measure is not None
+
     def derive(self) -> Traits:
         return replace(self.upstream.traits, size=None, indexed=False)
 
@@ -81,7 +87,7 @@ class Filter(Transform):
         return replace(self, upstream=self.upstream.shuffled(how))
 
     def bind(self, context: Context) -> Streaming:
-        inner = context.timed_by(None)
+        inner = context.timed_by(None).looking_at(self.measure)
         upstream = self.upstream.bind(inner).then(Rows.decoded).stream(inner)
         return upstream.behind(context, _Cursor, lambda reader, own, lane, _: _Kept(reader, own, self, context, lane))
 
@@ -111,13 +117,16 @@ class _Kept(OpReader):
         if not len(rows):
             return None
         self._most = min(_MOST_ROWS, 1 + len(rows) * _MOST_BYTES // max(1, rows.nbytes))
-        kept = self._op.kept(rows, self._context)
+        if self._op.measure is None:
+            kept = self._op.kept(rows, self._context)
+        else:
+            kept, rows = np.flatnonzero(values_of(rows, self._op.measure)), without_measure(self._op.measure, rows)
         marks = marks_with([self.own.filtered_rows + kept - np.arange(len(kept))], upstream(kept))
         self.own = _Cursor(self.own.filtered_rows + len(rows) - len(kept))
         self._seen += len(rows)
         self._kept += len(kept)
         self._wasted = 0 if len(kept) else self._wasted + len(rows)
         self._guard.check(self._wasted, rows)
-        # A kept row would hold its whole block, dropped rows and all, for as long as a later step buffers it.
+        # A kept row would hold its whole block, dropped rows and all, for as long as a later op buffers it.
         sparse = self._kept < _COMPACT_BELOW * self._seen
         return rows.take(kept).compact() if sparse else rows.take(kept), marks

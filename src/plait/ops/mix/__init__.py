@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.core import (
     Bound,
     Context,
-    Cursors,
-    Field,
     Indexed,
-    Marks,
+    Late,
     Op,
-    Reader,
-    Retired,
     Shuffling,
     SourcePath,
     Streaming,
@@ -26,13 +23,23 @@ from plait.core import (
     from_step,
     name_of,
 )
+from plait.core.references import references, without_measure
 from plait.core.schedule import NO_TOKEN_COUNT
 from plait.errors import StateError, wrong
 from plait.ops.mix.columns import Conformer, joint_columns
 from plait.ops.mix.indexed import indexed_mix
 from plait.ops.mix.mixing import Mixing, MixOptions, runs_forever
-from plait.ops.mix.streaming import NOTE, streaming_mix
+from plait.ops.mix.retired import absent
+from plait.ops.mix.streaming import streaming_mix
+from plait.order.grouping import groups
 from plait.rows import Rows
+
+
+class Weighing(NamedTuple):
+    """Where a mix's weights come from."""
+
+    by_size: str | None = None  # "rows" or "tokens", if they are the sources' sizes
+    temperature: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +50,8 @@ class Mix(Op):
     label: str | None
     unit: str = "steps"
     limits: tuple[Any, Any] = (None, None)  # `budget` and `max_passes`, which hold for later weights too
+    weighing: Weighing = field(default_factory=Weighing)
+    measure: str | None = None  # a plan sets it in a mix by tokens, if references have their lengths
 
     def __post_init__(self) -> None:
         options, traits = self.options, self.traits
@@ -60,7 +69,7 @@ class Mix(Op):
                 raise wrong(name, f"The rows of a batch need one length, so pack {name!r} with the same Schedule too.")
             if source.traits.by_batch:
                 raise wrong(name, f"Mixing would break up the batches of {source.traits.by_batch} in {name!r}.")
-            if source.traits.scheduled and not self._can_time(source):
+            if source.traits.scheduled and not self.can_time(source):
                 raise wrong(
                     name,
                     f"{name!r} has a Schedule, but the step at which it gives each row depends on the data. Put "
@@ -75,6 +84,11 @@ class Mix(Op):
                     'exclude, or with method="random" and until="first". In a new run, repeat every source, or '
                     "cache() the streaming ones. A run that has begun can pass over batches with Loader.skip.",
                 )
+
+    @cached_property
+    def planned(self) -> bool:
+        has_lengths = self.options.by == "rows" or self.measure is not None
+        return has_lengths and all(source.planned for source in self.sources.values())
 
     def derive(self) -> Traits:
         options, each = self.options, [source.traits for source in self.sources.values()]
@@ -103,27 +117,12 @@ class Mix(Op):
             by_batch='mix(per="batch")' if options.per == "batch" else None,
             releases_gil=any(traits.releases_gil for traits in each),
             remote=any(traits.remote for traits in each),
-            one_thread=any(traits.one_thread for traits in each),
-            wants_one_lane=any(traits.wants_one_lane for traits in each),
-            needs_one_lane=any(traits.needs_one_lane for traits in each)
-            or (indexed and options.per == "row" and options.until == "first" and not endless),
         )
 
     def describe(self) -> str:
         options = {**self.options._asdict(), "label": self.label}
         defaults = {**MixOptions()._asdict(), "label": None}
         return f"mix({', '.join(f'{name}={value}' for name, value in options.items() if value != defaults[name])})"
-
-    def outline(self) -> list[str]:
-        lines = [self.explain()]
-        for name, source in self.sources.items():
-            shares = [(at, f"{weights[name] / sum(weights.values()):.3%}") for at, weights in self.phases]
-            phases = (
-                share.replace(".000%", "%") + (f" from {self.unit[:-1]} {at:,}" if at else "") for at, share in shares
-            )
-            lines.append(f"  {name}: {', '.join(phases)}")
-            lines += [f"    {line}" for op in source.chain() for line in op.outline()]
-        return lines
 
     def branches(self) -> Mapping[str, Op]:
         return self.sources
@@ -145,21 +144,27 @@ class Mix(Op):
         names = sorted([*self.sources, *retired])
         phases = from_step(context.weights.get(context.path) or self.phases_by_row(), context.first_step)
         if len(phases) > 1 and context.clock is None:
-            is_inner = bool(context.path)
+            nested = " Or, since it is within another mix, put all the sources in one." if context.path else ""
             raise StateError(
                 f"The weights or sources of the mix {name_of(context.path)!r} have changed, but where it stands at a "
                 "step depends on the data. If a filter, split, pack or repeat follows it, apply that to each source: "
-                "pack first, then mix." + " Or, since it is within another mix, put all the sources in one." * is_inner
+                f"pack first, then mix.{nested}"
             )
-        mixing = Mixing(context, names, phases, self.options)
+        by_tokens = self.options.by == "tokens"
+        inner = context.looking_at(self.measure) if by_tokens else context
+        mixing = Mixing(inner, names, phases, self.options, self.measure)
         conformer = Conformer(self.sources, self.traits.columns, self.label)
         contexts, bound = [], []
         for index, name in enumerate(names):
-            source = self.sources.get(name)
-            contexts.append(mixing.source_context(index, timed=source is None or self._can_time(source)))
-            bound.append(
-                source.bind(contexts[-1]).then(conformer.of(name)) if source else _absent(contexts[-1], retired[name])
-            )
+            if (source := self.sources.get(name)) is None:
+                contexts.append(mixing.source_context(index, timed=True))
+                bound.append(absent(contexts[-1], retired[name], by_tokens))
+            else:
+                contexts.append(mixing.source_context(index, self.can_time(source)))
+                bound.append(_bound(source, contexts[-1]).then(conformer.of(name)))
+        late = Late(
+            (partial(_fetch_by_source, context, dict(zip(names, bound, strict=True))),) if inner.references else ()
+        )
         mixing.set_sizes([each.size for each in bound])
 
         indexed = [each for each in bound if isinstance(each, Indexed)]
@@ -171,14 +176,17 @@ class Mix(Op):
                     f"The mix {name_of(context.path)!r} was finite when this epoch began, so it cannot become endless "
                     "now. Leave its weights as they were, and add the repeated source once more to the outer mix."
                 )
-            return indexed_mix(mixing, indexed)
-        if self.options.by == "tokens":  # it looks at the lengths of the same rows again and again
+            return replace(
+                indexed_mix(mixing, indexed if inner.references else [each.fetched() for each in indexed]), late=late
+            )
+        if by_tokens:  # it looks at the lengths of the same rows again and again
             bound = [each.then(Rows.decoded) for each in bound]
         streams = [each.stream(own) for each, own in zip(bound, contexts, strict=True)]
         as_planned = not self.traits.gaps and len(phases) == 1 and _drawn(phases[0][1]) == _drawn(self.phases[0][1])
-        return replace(streaming_mix(mixing, streams), size=self.traits.size if as_planned else None)
+        mixed = replace(streaming_mix(mixing, streams), size=self.traits.size if as_planned else None, late=late)
+        return mixed if self.measure is None else mixed.changed_now(partial(without_measure, self.measure))
 
-    def _can_time(self, source: Op) -> bool:
+    def can_time(self, source: Op) -> bool:
         """Whether a source can be given a clock: it never ends, and its offset follows from the step alone."""
         all_endless = all(each.traits.endless for each in self.sources.values())
         return source.traits.endless and self.options.by == "rows" and (self.traits.indexed or all_endless)
@@ -188,25 +196,20 @@ def _drawn(weights: Mapping[str, float]) -> set[str]:
     return {name for name, weight in weights.items() if weight}
 
 
-def _absent(context: Context, retired: Retired) -> Bound:
-    """Stands in for a retired source: it keeps its size and its cursor, and has no rows."""
+def _bound(source: Op, context: Context) -> Bound:
+    """A source that can only give values gives references to nothing where just the cursors are wanted."""
+    bound = source.bind(context)
+    if context.dry and not source.planned and isinstance(bound, Streaming):
+        return bound.changed_now(lambda rows: references(rows.origins))
+    return bound
 
-    def refuse(*_: object) -> Rows:
-        raise StateError(
-            f"This step has rows of {name_of(context.path)!r}, which is no longer in the mix. "
-            "Put it back with a weight of 0."
-        )
 
-    class Absent(Reader):
-        def more(self, wanted: int) -> tuple[Rows, Marks]:
-            return refuse(), np.asarray
-
-        def at_end(self) -> Cursors:
-            return self.cursor
-
-    fields = list(retired.fields)
-    if fields[:1] == [(context.path, NOTE)]:
-        del fields[0]
-    if not fields or (fields == [(context.path, "offset")] and not retired.excludes):
-        return Indexed(retired.size, refuse, lambda _: {})
-    return Streaming(tuple(Field(*field) for field in fields), lambda _, __, cursor: Absent(cursor))
+def _fetch_by_source(context: Context, sources: Mapping[str, Bound], planned: Rows) -> Rows:
+    names, depth = list(sources), len(context.path)
+    branch_of = np.zeros(len(context.sources), np.int64)
+    for number, (path, _) in enumerate(context.sources):
+        if path[:depth] == context.path:
+            branch_of[number] = names.index(path[depth])
+    asked = groups(branch_of[planned.origins.firsts().source])
+    parts = [sources[names[branch]].late(planned.take(places)) for branch, places in asked]
+    return Rows.interleave(parts, [places for _, places in asked])

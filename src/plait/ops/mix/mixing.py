@@ -34,8 +34,10 @@ def runs_forever(phases: Sequence[Weights], endless: Sequence[bool], options: Mi
 class Mixing:
     """A mix by row has a sequence of draws for each lane. A mix by batch has one, with a draw for each step."""
 
-    def __init__(self, context: Context, names: Sequence[str], phases: WeightPhases, options: MixOptions) -> None:
-        self.context, self.names, self.options = context, names, options
+    def __init__(
+        self, context: Context, names: Sequence[str], phases: WeightPhases, options: MixOptions, measure: str | None
+    ) -> None:
+        self.context, self.names, self.options, self.measure = context, names, options, measure
         self.by_batch = options.per == "batch"
         none = [0.0] * len(names)
         self.weights = [(step, tuple(map(each.get, names, none))) for step, each in phases]
@@ -64,9 +66,8 @@ class Mixing:
 
     def phases(self, lane: int) -> list[Phase]:
         """The weights, each from its first offset in the lane. Weights that hold for no row are left out."""
-        return self._phases(
-            lane if self.context.path else 0
-        )  # a step starts at one offset in all of the loader's lanes
+        # In the outermost mix, a step starts at the same offset in all lanes.
+        return self._phases(lane if self.context.path else 0)
 
     def _phases_of(self, lane: int) -> list[Phase]:
         clock = self.context.clock

@@ -144,7 +144,7 @@ class _ByTokens(_ByRows):
     def _lengths(self, rows: Rows) -> Ints:
         if not len(rows):
             return np.empty(0, np.int64)
-        column = rows.columns.get("input_ids")
+        column = rows.columns.get(self.mixing.measure or "input_ids")
         lengths = np.full(1, -1) if column is None else column.lengths()
         if lengths.min() < 0:
             with self.mixing.context.locate_errors(rows):

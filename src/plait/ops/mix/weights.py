@@ -16,9 +16,9 @@ def phases_of(
 ) -> WeightPhases:
     if isinstance(weights, str) and weights == "tokens":
         sizes = token_sizes(sources, 'weights="tokens"')
-        phases = [(0, _by_size({name: float(size.tokens) for name, size in sizes.items()}, temperature))]
+        phases = [(0, by_size({name: float(size.tokens) for name, size in sizes.items()}, temperature))]
     elif weights is None:
-        phases = [(0, _by_size({name: _rows_of(name, source) for name, source in sources.items()}, temperature))]
+        phases = [(0, by_size({name: _rows_of(name, source) for name, source in sources.items()}, temperature))]
     else:
         phases = _given_phases(weights, sources, temperature)
     if budget is None and max_passes is None:
@@ -53,7 +53,7 @@ def _rows_of(name: str, source: Op) -> float:
     return float(size)
 
 
-def _by_size(sizes: dict[str, float], temperature: Any) -> dict[str, float]:
+def by_size(sizes: dict[str, float], temperature: Any) -> dict[str, float]:
     if temperature is not None and not (is_number(temperature) and temperature > 0):
         raise wrong("temperature", f"temperature must be a number above 0, not {temperature!r}.")
     largest = max(sizes.values())

@@ -11,12 +11,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Bound, Context, Entries, Op, Reader, Sifted, StarvationGuard, Traits, Transform, name_of
+from plait.core import (
+    Bound,
+    Context,
+    Entries,
+    Late,
+    Op,
+    Reader,
+    StarvationGuard,
+    Traits,
+    Transform,
+    in_groups,
+    name_of,
+    sifted,
+)
 from plait.core.schedule import format_schedule
 from plait.errors import ConfigError, StateError, wrong
 from plait.ops.chat import ApplyChat
 from plait.ops.index import Index
 from plait.ops.mix import Mix
+from plait.ops.pack.assembly import Assembly
 from plait.ops.pack.best_fit import BestFit, BestFitCursor, GrownCursor
 from plait.ops.pack.carry import carried_type
 from plait.ops.pack.concat import Concat, ConcatCursor
@@ -24,7 +38,7 @@ from plait.ops.pack.indexed import IndexedPacking
 from plait.ops.pack.packer import BOUNDARIES, Packer, label_dtype
 from plait.ops.pack.skipping import skipping
 from plait.ops.pack.totals import Totals, totals_of
-from plait.ops.read import excludes_later
+from plait.ops.read import first_late_exclusion
 from plait.rows.buffers import is_list, numpy_dtype
 
 
@@ -32,7 +46,7 @@ from plait.rows.buffers import is_list, numpy_dtype
 class Pack(Transform):
     method: str
     packer: Packer
-    lengths: Entries | None = None  # a Schedule's. The loader then binds a copy of this step for each length
+    lengths: Entries | None = None  # a Schedule's. The loader then binds a copy of this op for each length
 
     def __post_init__(self) -> None:
         self.need_columns(self.packer.names + self.packer.carry)
@@ -67,7 +81,7 @@ class Pack(Transform):
                 "carry",
                 'carry needs each document in one row. Pass method="best_fit", and overflow="drop" or "truncate".',
             )
-        made = {*packer.names, *BOUNDARIES * packer.boundaries, *["labels"] * packer.labels}
+        made = {*packer.names, *(BOUNDARIES if packer.boundaries else ()), *(["labels"] if packer.labels else ())}
         if twice := made.intersection(packer.carry):
             raise wrong("carry", f"The rows get {min(twice)!r} token by token, so leave it out of carry.")
 
@@ -95,6 +109,10 @@ class Pack(Transform):
             raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {dtype}.")
         return numpy_dtype(dtype.value_type)
 
+    @property
+    def planned(self) -> bool:
+        return self.packer.measure is not None or self.by_index is not None
+
     def derive(self) -> Traits:
         length, dtypes = self.packer.length, {name: self._item_dtype(name) for name in self.packer.names}
         if self.packer.labels:
@@ -114,7 +132,7 @@ class Pack(Transform):
             return replace(traits, size=None, indexed=False)
         # Excluded tokens count, so that excluding does not change the default weights of a mix.
         rows = -(-(totals.tokens + totals.excluded) // length) if totals.rows is None else totals.rows
-        return replace(traits, size=totals.rows, source_rows=rows, indexed=not excludes_later(self))
+        return replace(traits, size=totals.rows, source_rows=rows, indexed=first_late_exclusion(self) is None)
 
     @property
     def by_index(self) -> Totals | None:
@@ -157,25 +175,31 @@ class Pack(Transform):
     def bind(self, context: Context) -> Bound:
         if totals := self.by_index:
             return self._indexed(totals, context)
-        inner = context.timed_by(None)
+        packer = self.packer
+        inner = replace(context.timed_by(None), measures=()).looking_at(packer.measure)
         if self.method == "best_fit":
             inner = replace(inner, drop_after_grouping={})
-        documents = self._input.bind(inner).then(partial(self.packer.documents, self, context)).stream(inner)
+        documents, make, late = self._input.bind(inner), packer.rows, Late()
+        if packer.measure is None:
+            documents = documents.then(partial(packer.documents, self, context))
+        else:
+            assembly = Assembly(self, packer, documents.late, context)
+            make, late = assembly.references, Late((assembly.fetch,))
+        stream = documents.stream(inner)
+
+        def concat(upstream: Reader, own: Any, lane: int, pass_: int) -> Reader:
+            return Concat(upstream, own, packer, make, StarvationGuard(self, context, lane), inner)
+
+        def best_fit(upstream: Reader, own: Any, lane: int, pass_: int) -> BestFit:
+            key = context.key("fit", lane, pass_) if context.order > 1 and self.traits.shuffled else None
+            return BestFit(upstream, own, packer, make, StarvationGuard(self, context, lane), inner, key)
+
+        if self.method == "concat":
+            return replace(stream.behind(context, ConcatCursor, concat), late=late)
         grown = len(context.lengths) > 1
-
-        def open_lane(upstream: Reader, own: Any, lane: int, pass_: int) -> Reader:
-            guard = StarvationGuard(self, context, lane)
-            if self.method == "concat":
-                return Concat(upstream, own, self.packer, guard, inner)
-            reader = BestFit(upstream, own, self.packer, guard, inner)
-            return (
-                Sifted(reader, lambda rows: rows.origins.counts(), guard)
-                if grown or inner.drop_after_grouping
-                else reader
-            )
-
-        cursor = ConcatCursor if self.method == "concat" else GrownCursor if grown else BestFitCursor
-        return documents.behind(context, cursor, open_lane)
+        rows = replace(in_groups(stream, context, GrownCursor if grown else BestFitCursor, best_fit), late=late)
+        has_empty_rows = grown or inner.drop_after_grouping
+        return sifted(rows, lambda each: each.origins.counts(), self, context) if has_empty_rows else rows
 
     def _indexed(self, totals: Totals, context: Context) -> Bound:
         if self.lengths and context.clock is None:

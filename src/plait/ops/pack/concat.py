@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.core import Context, Marks, OpReader, Reader, StarvationGuard, marks_of, marks_with
-from plait.ops.pack.packer import Following, Packer
+from plait.ops.pack.layout import Following, Layout
+from plait.ops.pack.packer import Packer
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
 from plait.rows import Rows
+
+Make = Callable[[Layout], Rows]  # gives the packed rows, or references to them
 
 
 class ConcatCursor(NamedTuple):
@@ -52,7 +56,7 @@ class Lookahead:
 
 class Concat(OpReader):
     def __init__(
-        self, upstream: Reader, own: ConcatCursor, packer: Packer, guard: StarvationGuard, context: Context
+        self, upstream: Reader, own: ConcatCursor, packer: Packer, make: Make, guard: StarvationGuard, context: Context
     ) -> None:
         if (
             own.used
@@ -62,7 +66,7 @@ class Concat(OpReader):
             upstream.read(1)
             own = own._replace(used=0)
         super().__init__(upstream, own)
-        self._packer, self._lookahead = packer, Lookahead(upstream, packer, guard)
+        self._packer, self._make, self._lookahead = packer, make, Lookahead(upstream, packer, guard)
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
         length, own = self._packer.length, self.own
@@ -108,4 +112,4 @@ class Concat(OpReader):
         followed = edges[1 : edges.searchsorted(offsets[-1])]
         after = offsets.searchsorted(followed, "right") - 1
         following = Following(np.arange(len(followed)), after, followed - offsets[after])
-        return self._packer.rows(documents, which, starts, sizes_of(cuts), cuts.searchsorted(edges), following)
+        return self._make(Layout(documents, which, starts, sizes_of(cuts), cuts.searchsorted(edges), following))

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Context, Indexed, Op, RowWise, Slots, SourcePath, Transform, name_of
+from plait.core import Context, Indexed, Late, Op, RowWise, Slots, SourcePath, Transform, name_of
+from plait.core.references import references
 from plait.errors import DataError
 from plait.ops.index import Filtered, Index
-from plait.ops.pack.packer import Following, Packer
+from plait.ops.pack.assembly import Assembly
+from plait.ops.pack.layout import Following, Layout
+from plait.ops.pack.packer import Packer
 from plait.ops.pack.totals import Totals
 from plait.ops.read import Read
 from plait.ops.repeat import ENDLESS_PASSES
@@ -20,6 +24,7 @@ from plait.order.hashing import Ints
 from plait.order.tokens import LaneCuts, Stretches, TokenOrder, Window
 from plait.rows import Rows
 from plait.runtime.weak import WeakValues
+from plait.sources.index import LENGTH
 from plait.sources.row_set import RowSet
 
 
@@ -94,33 +99,30 @@ class IndexedPacking:
         """`upstream` is the pack's input, without the columns that are not packed."""
         read, *ops = upstream.chain()
         assert isinstance(read, Read)
-        self._pack, self.packer, self.totals, self._context = pack, packer, totals, context
-        self.fetcher, self._measured = read.fetcher(context), upstream.traits.length_column or ""
+        self.packer, self.totals, self._context = packer, totals, context
+        self.fetcher = read.fetcher(context)
         # Rows that are excluded when an epoch begins are no part of its stream. Later ones keep their places in it.
         self.left_out, self.skipped = read.excluded, RowSet.union(rows for _, rows in read.excluded_later)
-        self._index = next((op for op in ops if isinstance(op, Index)), None)
-        self._changes = [
-            op.change(context) for op in ops if isinstance(op, RowWise) and not isinstance(op, Index | Filtered)
-        ]
+        changes = [op.change(context) for op in ops if isinstance(op, RowWise) and not isinstance(op, Index | Filtered)]
+        fetch = Late((self.fetcher.fetch, *changes))
+        self._assembly = Assembly(pack, replace(packer, measure=LENGTH), fetch, context)
+        self.late = Late((self._assembly.fetch,) if context.references else ())
         first_length = context.lengths[0][1] if context.lengths else packer.length
         self._cuts = LaneCuts(totals.tokens, totals.times, context.lanes, first_length, totals.rows)
         self._shift = cache(partial(_shift, context))
         made_from = read.stop - read.start, context.lanes, read.pool_rows(), context.key("tokens")
-        # `_in_hand` has the last documents of the lanes that were read together with each lane, by their pass and
-        # ends. Without it, a long one would be tokenized for every read.
-        self.order, self._windows, self._in_hand = context.runtime.remembered(
-            (context.path, "tokens"),
+        self.order, self._windows = context.runtime.remembered(
+            (context.path, context.dry, "tokens"),
             (pack, made_from),
             lambda: (
                 TokenOrder(totals.blocks, read.file_runs, *made_from),
                 WeakValues[Window, _OpenWindow](),
-                dict[int, tuple[int, Ints, Rows]](),
             ),
         )
-        self._holds = context.runtime.blocks.holds[context.path]
+        self._holds = context.runtime.blocks.holds[context.path, context.dry]
 
     def bound(self) -> Indexed:
-        return Indexed(self.totals.rows, self._fetch, self.progress)
+        return Indexed(self.totals.rows, self._fetch, self.progress, late=self.late)
 
     def progress(self, rows: float) -> dict[SourcePath, float]:
         totals, lanes = self.totals, self._context.lanes
@@ -166,11 +168,14 @@ class IndexedPacking:
         latest = latest[np.append(np.diff(lanes[latest]) > 0, True)]  # each lane's last request
         self._hold(pass_, lanes[latest], stops[latest], count * self.packer.length // len(latest))
 
-        rows, at = self._fetched(pass_, documents, lanes[latest].tolist(), which[bounds[latest + 1] - 1])
-        del windows
-        which, cut = at[which], bounds[edges[-1]]
+        cut = bounds[edges[-1]]
         after = Following(np.flatnonzero(np.diff(bounds[edges[-1] :])), which[cut:], starts[cut:])
-        return self.packer.rows(rows, which[:cut], starts[:cut], sizes[:cut], bounds[edges], after)
+        # The windows own the documents, so that their blocks stay until those have been fetched.
+        wanted = references(
+            self.fetcher.origins(documents.passes, documents.rows), windows, {LENGTH: documents.lengths}
+        )
+        layout = Layout(wanted, which[:cut], starts[:cut], sizes[:cut], bounds[edges], after)
+        return self._assembly.references(layout) if self._context.references else self._assembly.rows(layout)
 
     def _fetch(self, slots: Slots) -> Rows:
         asked, parts = groups(slots.passes), []
@@ -208,32 +213,6 @@ class IndexedPacking:
             stretches = self._cuts.stretches(lanes, offsets - 1, np.clip(self._cuts.sizes(lanes), offsets, stops))
             for which, *run in np.column_stack(stretches).tolist():
                 renewed[which][3].extend(self._open(pass_, *run))
-
-    def _fetched(self, outer: int, documents: _Documents, lanes: list[int], last: Ints) -> tuple[Rows, Ints]:
-        """The documents' rows in some order, and where each is among them. `last` has each lane's last document."""
-        if not self._changes:  # they cost nothing to fetch again
-            return self._made(*documents[:3]), np.arange(len(documents.ends))
-        at, parts = np.full(len(documents.ends), -1), list[Rows]()
-        for pass_, ends, rows in {id(each): each for each in map(self._in_hand.get, lanes) if each}.values():
-            numbers = documents.ends.searchsorted(ends).clip(0, len(at) - 1)
-            if pass_ == outer and len(found := np.flatnonzero(documents.ends[numbers] == ends)):
-                at[numbers[found]] = sum(map(len, parts)) + np.arange(len(found))
-                parts.append(rows.take(found))
-        if len(new := np.flatnonzero(at < 0)):
-            at[new] = sum(map(len, parts)) + np.arange(len(new))
-            parts.append(self._made(*(each[new] for each in documents[:3])))
-        rows = Rows.concat(parts)
-        self._in_hand.update(dict.fromkeys(lanes, (outer, documents.ends[last], rows.take(at[last]))))
-        return rows, at
-
-    def _made(self, passes: Ints, numbers: Ints, lengths: Ints) -> Rows:
-        rows = self.fetcher.rows(passes, numbers)
-        for change in self._changes:
-            rows = change(rows)
-        rows = self.packer.documents(self._pack, self._context, rows)
-        if self._index:
-            self._index.check(rows, self._measured, lengths, self._context)
-        return rows
 
 
 def _shift(context: Context, lane: int) -> int:

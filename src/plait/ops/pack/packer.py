@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,24 +12,18 @@ import pyarrow as pa
 
 from plait.core import Context, Transform
 from plait.errors import ConfigError, DataError, RowError
+from plait.ops.overflow import Overflow
 from plait.ops.pack.carry import carried
+from plait.ops.pack.layout import Following, Layout
 from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
-from plait.rows import Column, Origins, Rows, SpanColumn, column_of
+from plait.rows import Column, Rows, SpanColumn, column_of
 from plait.rows.conventions import IGNORED
 from plait.rows.objects import UNTYPED
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import Copier
 
 BOUNDARIES = ("position_ids", "segment_ids")
-
-
-class Following(NamedTuple):
-    """The token that follows each of some rows: token starts[i] of document which[i] follows row rows[i]."""
-
-    rows: Ints
-    which: Ints
-    starts: Ints
 
 
 @dataclass(frozen=True)
@@ -42,12 +36,17 @@ class Packer:
     labels: bool = False  # labels="next"
     mix_labels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # columns that name a mix's source, with the sorted names
     carry: tuple[str, ...] = ()
+    measure: str | None = None  # a plan sets it, if the documents are references that have their lengths
 
     @property
     def tokens(self) -> str:
         """The column that holds the tokens."""
         others = (name for name in self.names if name not in dict(self.mix_labels))
         return "input_ids" if "input_ids" in self.names else next(others, self.names[0])
+
+    @property
+    def counting(self) -> Overflow:
+        return Overflow(self.overflow, self.length)
 
     def documents(self, op: Transform, context: Context, rows: Rows) -> Rows:
         """The columns to pack, checked."""
@@ -60,7 +59,8 @@ class Packer:
             first, *others = self.names
             for name in others:
                 ours, theirs = columns[first].lengths(), columns[name].lengths()
-                for row in np.flatnonzero(ours != theirs)[:1].tolist():
+                if (ours != theirs).any():
+                    row = int(np.argmax(ours != theirs))
                     raise RowError(
                         row,
                         f"{first!r} has {ours[row]} values and {name!r} has {theirs[row]}. "
@@ -71,13 +71,11 @@ class Packer:
 
     def lengths(self, documents: Rows) -> tuple[Ints, Ints]:
         """How many of each document's tokens are packed, and how many it loses to `overflow`."""
-        lengths = documents.columns[self.names[0]].lengths() if len(documents) else np.empty(0, np.int64)
+        lengths = documents.columns[self.measure or self.tokens].lengths() if len(documents) else np.empty(0, np.int64)
         return (kept := self.kept(lengths)), lengths - kept
 
     def kept(self, lengths: Ints) -> Ints:
-        if self.overflow == "split":
-            return lengths
-        return np.where(lengths > self.length, self.length if self.overflow == "truncate" else 0, lengths)
+        return self.counting.kept(lengths)
 
     def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         value = (self.pad_id or 0) if name == self.tokens else IGNORED if name == "labels" else 0
@@ -86,13 +84,8 @@ class Packer:
         except OverflowError:
             raise ConfigError(f"pack pads {name!r} with {value}, which its type {dtype} cannot hold.") from None
 
-    def rows(self, documents: Rows, which: Ints, starts: Ints, sizes: Ints, bounds: Ints, following: Following) -> Rows:
-        """Piece i is documents[which[i]][starts[i]:][:sizes[i]]; `bounds` deals the pieces to the rows."""
-        origins = Origins(documents.origins.take(which).fields, bounds)
-        origins.start[:], origins.stop[:] = starts, starts + sizes
-        origins.cut[:] *= starts == 0  # a document's loss counts once, with its first piece
-        origins.unlabeled[:] *= starts == 0
-        origins.replaced[:] *= starts == 0
+    def rows(self, layout: Layout) -> Rows:
+        documents, which, starts, sizes, bounds, following = layout
         room = self.length - sizes_of(offsets_of(sizes)[bounds])
         padded = np.flatnonzero(room)
         pad_at, pad_sizes = bounds[padded + 1], room[padded]  # a piece of padding ends each row with room
@@ -127,7 +120,7 @@ class Packer:
             columns["position_ids"] = SpanColumn(dtype, RaggedArray(positions, padded_bounds))
             columns["segment_ids"] = self._matrix(segments.astype(np.int32).repeat(sizes))
         columns |= {name: carried(documents.columns[name], which, bounds) for name in self.carry}
-        return Rows(columns, origins)
+        return Rows(columns, layout.origins())
 
     def _next_tokens(self, packed: Column, documents: SpanColumn, following: Following) -> npt.NDArray[Any]:
         """[rows, length]"""
@@ -163,7 +156,8 @@ def _for_each_token(name: str, label: Column, sources: tuple[str, ...], tokens: 
     if not isinstance(labels[0], str):  # a function has made lists of them already
         return label
     found = np.fromiter(map(numbers.get, labels, repeat(-1)), np.int32, len(labels))
-    for row in np.flatnonzero(found < 0)[:1].tolist():
+    if found.min() < 0:
+        row = int(found.argmin())
         raise RowError(row, f"cannot pack: {name!r} is {labels[row]!r:.80}, which is no source of its mix.")
     return SpanColumn.over(pa.large_list(pa.int32()), found.repeat(tokens.lengths()), offsets_of(tokens.lengths()))
 

@@ -30,7 +30,7 @@ def skipping(packing: IndexedPacking, context: Context) -> Streaming:
         Field(context.path, "offset", context.share, packing.progress),
         Field(context.path, "skipped", progress=lambda tokens: {context.path: tokens / packing.totals.tokens}),
     )
-    return Streaming(fields, lambda *where: _Skipping(packing, context, *where))
+    return Streaming(fields, lambda *where: _Skipping(packing, context, *where), late=packing.late)
 
 
 class _Skipping(Reader):
@@ -69,7 +69,7 @@ class _Skipping(Reader):
             found = packing.located(self._pass, Requests(*np.array([[self._lane], [start], [stop]])))
             kept = ~packing.skipped.holds(found.documents.rows[found.which])
             edges.append((start + offsets_of(found.sizes))[np.diff(kept, prepend=False, append=False)])
-            held += [found] * bool(kept.any())
+            held += [found] if kept.any() else []
             tokens, wasted = tokens - int(found.sizes[kept].sum()), 0 if kept.any() else wasted + stop - start
             start = stop
             if wasted > STARVED_PASSES * packing.totals.tokens:

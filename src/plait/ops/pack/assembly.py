@@ -1,0 +1,78 @@
+"""Packed rows that are planned over references, and made of their documents only by the rank that serves them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from plait.core import Context, Late, RowWise, Transform
+from plait.core.references import OWNER, PLACE, references, values_of
+from plait.ops.index import check_lengths
+from plait.ops.pack.layout import Layout
+from plait.ops.pack.packer import Packer
+from plait.order.grouping import groups, inverse
+from plait.order.hashing import Ints, Keys, hashes
+from plait.rows import Origins, Rows
+
+
+class Assembly:
+    def __init__(self, pack: Transform, packer: Packer, late: Late, context: Context) -> None:
+        """`late` fetches the documents, whose references have their lengths as `packer.measure`."""
+        assert packer.measure is not None
+        self._pack, self._packer, self._measure, self._late, self._context = pack, packer, packer.measure, late, context
+        # The documents that the last calls used only a part of. A long one would else be tokenized for every chunk.
+        made_from = pack, context.key("documents")
+        self._in_hand = context.runtime.remembered((context.path, "documents"), made_from, dict[int, Rows])
+        ops = (op for _, chain in pack.walk() for op in chain)
+        is_costly = any(isinstance(op, RowWise) and op.source_of(packer.tokens) is None for op in ops)
+        self._most_in_hand = 2 * context.lanes + 16 if is_costly else 0
+
+    def references(self, layout: Layout) -> Rows:
+        lengths = np.full(len(layout.bounds) - 1, self._packer.length)
+        return references(layout.origins(), layout, dict.fromkeys(self._context.measures, lengths))
+
+    def fetch(self, planned: Rows) -> Rows:
+        layouts, places = values_of(planned, OWNER), values_of(planned, PLACE)
+        _, numbers = np.unique(np.fromiter(map(id, layouts), np.int64, len(layouts)), return_inverse=True)
+        asked = [where for _, where in groups(numbers)]
+        parts = [layouts[where[0]].take(places[where]).without_unused(self._packer.labels) for where in asked]
+        layout = Layout.concat(parts).take(inverse(np.concatenate(asked)))
+        if len(parts) > 1 and self._most_in_hand:  # they may share a document
+            _, firsts, same = np.unique(_keys_of(layout.documents.origins), return_index=True, return_inverse=True)
+            layout = layout.over(layout.documents.take(np.sort(firsts)), inverse(firsts.argsort())[same])
+        return self.rows(layout)
+
+    def rows(self, layout: Layout) -> Rows:
+        """The rows of a layout whose documents are references, each to another document."""
+        wanted = layout.documents
+        if not self._most_in_hand:
+            return self._packer.rows(layout._replace(documents=self._made(wanted)))
+        keys, in_hand = _keys_of(wanted.origins), self._in_hand.copy()
+        is_held = np.isin(keys, np.array(list(in_hand), np.uint64))
+        new, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        made = [self._made(wanted.take(new))] if len(new) else []
+        documents = Rows.concat([*made, *(in_hand[key] for key in keys[held].tolist())])
+        places = inverse(np.concatenate([new, held]))
+        for index in self._unfinished(layout).tolist():
+            key, place = int(keys[index]), int(places[index])
+            self._in_hand.pop(key, None)  # so that it becomes the newest
+            self._in_hand[key] = in_hand[key] if key in in_hand else documents.slice(place, place + 1).compact()
+        with suppress(KeyError):  # another lane was quicker
+            for key in list(self._in_hand)[: -self._most_in_hand]:
+                del self._in_hand[key]
+        return self._packer.rows(layout.over(documents, places))
+
+    def _unfinished(self, layout: Layout) -> Ints:
+        """The last few documents of which the layout has only a part."""
+        used = np.bincount(layout.which, layout.sizes, len(layout.documents))
+        return np.flatnonzero(used < self._packer.lengths(layout.documents)[0])[-self._most_in_hand :]
+
+    def _made(self, wanted: Rows) -> Rows:
+        documents = self._packer.documents(self._pack, self._context, self._late(wanted))
+        check_lengths(self._pack, documents, self._packer.tokens, values_of(wanted, self._measure), self._context)
+        return documents
+
+
+def _keys_of(origins: Origins) -> Keys:
+    return hashes(hashes(hashes(0, origins.source), origins.pass_), origins.row)

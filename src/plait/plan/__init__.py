@@ -1,0 +1,1 @@
+"""From the pipeline that a user wrote to the one that runs."""

@@ -1,0 +1,56 @@
+"""How many lanes a pipeline can have, and gets by default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from plait.errors import StateError, whole_number, wrong
+from plait.ops.group_by_length import GroupByLength
+from plait.plan.form import Form
+
+_DEFAULT_LANES = 16
+
+
+def choose_lanes(form: Form, batch_sizes: Sequence[int], lanes: int | None) -> int:
+    if lanes is None:
+        most = _DEFAULT_LANES if gains_from_lanes(form) else 1
+        return max(count for count in range(1, most + 1) if math.gcd(*batch_sizes) % count == 0)
+    for size in batch_sizes:
+        if size % whole_number("lanes", lanes):
+            raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {size}.")
+    if lanes > 1 and _ends_unevenly(form):
+        raise wrong(
+            "lanes",
+            f"lanes={lanes} cannot work: this pipeline's lanes would end at different steps. Leave lanes out, so "
+            "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=.",
+        )
+    return int(lanes)
+
+
+def check_saved_lanes(form: Form, batch_sizes: Sequence[int], lanes: int) -> None:
+    kept = f"This state was saved with {lanes} lanes, which a run keeps."
+    for size in batch_sizes:
+        if size % lanes:
+            raise StateError(
+                f"{kept} So lanes={lanes} must divide the global batch size, {size}. To resume on another number of "
+                "ranks, keep global_batch_size as it was."
+            )
+    if lanes > 1 and _ends_unevenly(form):
+        raise StateError(
+            f"{kept} With these sources and weights they would end at different steps. Keep a repeated source in the "
+            "mix, with however small a weight, and end the run with steps=."
+        )
+
+
+def gains_from_lanes(form: Form) -> bool:
+    """Every lane would go through all of an iterable, and would sort only its own part of each batch."""
+    wants_one = len(form.reads) < len(form.sources) or bool(form.every(GroupByLength))
+    return form.root.traits.shuffled and not wants_one and not _ends_unevenly(form)
+
+
+def _ends_unevenly(form: Form) -> bool:
+    by_row = {path: mix for path, mix in form.mixes.items() if mix.options.per == "row" and not mix.traits.endless}
+    if any(mix.traits.indexed and mix.options.until == "first" for mix in by_row.values()):
+        return True
+    return not form.root.traits.endless and (not form.root.traits.indexed or () in by_row)

@@ -1,0 +1,184 @@
+"""A plan: the pipeline as it runs, and every default that was decided on the way there.
+
+Defaults are decided once, when a run begins. Its state records them, and a resume makes the same plan from that record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from plait.core import Op, RowWise, SourcePath
+from plait.core.context import ORDER
+from plait.ops.filter import Filter
+from plait.ops.group_by_length import GroupByLength
+from plait.ops.index import Filtered, Index
+from plait.ops.mix import Mix
+from plait.ops.overflow import Overflow
+from plait.ops.pack import Pack
+from plait.ops.read import Read
+from plait.ops.repeat import Repeat
+from plait.plan.form import Form
+from plait.plan.measurements import Measured, Measurement, Measuring, is_to_be_measured, measure_again, measure_anew
+from plait.plan.needs import Needs, looks_at, spends_tokens
+from plait.plan.shares import no_weights, weighed_by_rows, with_sources_repeated
+from plait.sources.row_set import RowSet
+
+
+class Decided(NamedTuple):
+    """What is fixed before a plan is made. A new run has decided only its lanes."""
+
+    lanes: int = 1
+    lanes_given: bool = False
+    order: int = ORDER
+    one_stream: bool | None = None
+    measurements: Mapping[SourcePath, Measurement | None] = {}  # for each source that the run has had
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    given: Form  # as the user wrote it. States describe this one.
+    form: Form  # as it runs
+    order: int
+    one_stream: bool = False  # it has one lane, which every rank plans, however many were asked for
+    measurements: Mapping[SourcePath, Measurement] = field(default_factory=dict)
+    unmeasured: tuple[SourcePath, ...] = ()  # in a draft: the sources that its run would measure
+    is_draft: bool = False  # a run must make it again, and may measure or refuse
+
+    def describe(self, path: SourcePath) -> str:
+        """A chain's ops, as a state has them. In order 1, repeating endless rows was nothing."""
+        ops = self.given.chains[path]
+        if self.order == 1:
+            ops = [op for op in ops if not (isinstance(op, Repeat) and op.upstream.traits.endless)]
+        return " ".join(op.describe() for op in ops)
+
+
+def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | None = None) -> Plan:  # noqa: B008
+    """Without `measuring` it reads no row, and gives a draft if that would have mattered."""
+    given, lanes = Form(pipeline), decided.lanes
+    form = with_sources_repeated(given, decided.order)
+    arranged = (path for path in form.reads if any(looks_at(op) or isinstance(op, Filter) for op in form.lineage(path)))
+    needs, measured = {path: Needs(form, path) for path in arranged}, dict[SourcePath, Measured]()
+    is_new = [path for path in needs if decided.order > 1 and path not in decided.measurements]
+    wanted = tuple(path for path in is_new if is_to_be_measured(needs[path], lanes))
+    for path in needs if measuring else ():
+        assert measuring is not None
+        if record := decided.measurements.get(path):
+            measured[path] = measure_again(form, path, record, measuring)
+        elif (
+            path in wanted and measuring.allowed and (found := measure_anew(form, path, needs[path], lanes, measuring))
+        ):
+            measured[path] = found
+    rewriting = _Rewriting(form, needs, measured)
+    run, one_stream = rewriting.form(1), decided.one_stream
+    if decided.order == 1:
+        return Plan(given, run, decided.order)
+    if one_stream is None:
+        one_stream = lanes > 1 and _suits_one_stream(run, decided.lanes_given)
+    if lanes > 1 and not one_stream and any(each.spender for each in needs.values()):
+        run = rewriting.form(lanes)
+    unweighed: list[SourcePath] = []
+
+    def weighed(path: SourcePath, old: Op, op: Op) -> Op:
+        if not isinstance(op, Mix):
+            return op
+        if (mix := weighed_by_rows(op, given.mixes[path])) is None:
+            if measuring:
+                raise no_weights(path, given.mixes[path], op.sources)
+            unweighed.append(path)
+        return mix or op
+
+    run, records = run.rebuilt(weighed), {path: each.record for path, each in measured.items()}
+    if measuring is None and (wanted or unweighed):
+        return Plan(given, run, decided.order, unmeasured=wanted, is_draft=True)
+    return Plan(given, run, decided.order, one_stream, records)
+
+
+def _suits_one_stream(form: Form, lanes_given: bool) -> bool:
+    """Lanes of small data drift apart, or fit few documents each. One stream of references does neither.
+
+    Dealing tokens keeps the lanes of a lone source together. Those of a mix that is packed, filtered or drawn by tokens
+    go at their own pace through each source, however that is dealt.
+    """
+    if not (form.root.planned and form.is_small):
+        return False
+    after_mixes = (op for path in form.mixes for op in form.chains[path])
+    if any(spends_tokens(op) or isinstance(op, Filter) for op in after_mixes):
+        return True
+    fits = [pack for pack in form.every(Pack) if pack.method == "best_fit"]
+    return bool(fits) and not lanes_given and not any(map(_splits_most, fits))
+
+
+def _splits_most(pack: Pack) -> bool:
+    """Every rank that serves a piece of a document tokenizes all of it, so long ones are better kept in lanes."""
+    read = pack.chain()[0]
+    assert isinstance(read, Read)
+    return pack.packer.overflow == "split" and (read.tokens() or 0) > pack.packer.length * (read.stop - read.start)
+
+
+class _Rewriting:
+    """Gives each source its index, and each op that arranges rows its measure, if all its sources have that."""
+
+    def __init__(self, form: Form, needs: Mapping[SourcePath, Needs], measured: Mapping[SourcePath, Measured]) -> None:
+        self._form, self._measured = form, measured
+        self._needs = {path: measured[path].needs if path in measured else each for path, each in needs.items()}
+        self._keys: dict[Op, str] = {}
+        self._met: dict[SourcePath, dict[str, str | int]] = {path: {} for path in form.sources}  # by key
+        for path, each in self._needs.items():
+            columns = {need.op: name for name, need in each.columns().items() if need.kind != "bulk"}
+            for need in each.needs:
+                key = self._keys.setdefault(need.op, f"\0measure {len(self._keys)}")
+                if (column := columns.get(need.op, need.known) if path in measured else need.known) is not None:
+                    self._met[path][key] = column
+
+    def form(self, lanes: int) -> Form:
+        return self._form.rebuilt(lambda path, old, op: self._op(path, old, op, lanes))
+
+    def _op(self, path: SourcePath, old: Op, op: Op, lanes: int) -> Op:
+        if isinstance(op, Read):
+            return self._read(path, op, lanes) if path in self._needs else op
+        if measured := self._measured.get(path):
+            if isinstance(op, Filter) and old in measured.needs.filters:
+                return Filtered(op.upstream, op)
+            if isinstance(op, Index):  # the new index takes its place
+                return op.upstream
+            if isinstance(op, Pack) and measured.record.indexed_pack:
+                return replace(op, upstream=Index(op.upstream, measured.index, None, op.packer.tokens))
+        if old not in self._keys or (isinstance(op, Pack) and op.by_index):
+            return _grouped_early(op) if isinstance(op, GroupByLength) else op
+        key, inputs = self._keys[old], op.branches().values() or op.chain()[-2:-1]
+        sources = (met for source, met in self._met.items() if source[: len(path)] == path)
+        if not all(each.planned for each in inputs) or not all(key in met for met in sources):
+            return _grouped_early(op) if isinstance(op, GroupByLength) else op
+        if isinstance(op, Pack):
+            return replace(op, packer=replace(op.packer, measure=key))
+        assert isinstance(op, Mix | Filter | GroupByLength)
+        return replace(op, measure=key)
+
+    def _read(self, path: SourcePath, read: Read, lanes: int) -> Op:
+        needs, measured = self._needs[path], self._measured.get(path)
+        spender = needs.spender
+        is_cut = measured.record.indexed_pack if measured else isinstance(spender, Pack) and spender.by_index
+        if measured:
+            passed_over, index = RowSet.parse(measured.record.passed_over), measured.index
+            excluded = read.excluded - passed_over
+            read = replace(read, index=index, start=0, stop=index.rows, excluded=excluded, passed_over=passed_over)
+        if is_cut:
+            return read
+        if self._met[path]:
+            read = replace(read, measures=self._met[path])
+        if spender and lanes > 1 and read.stop - read.start >= 2 * lanes and read.extent.tokens is not None:
+            is_exact = isinstance(spender, Pack) and self._keys.get(spender) in self._met[path]
+            read = replace(
+                read, dealt=spender.packer.counting if isinstance(spender, Pack) and is_exact else Overflow()
+            )
+        return Index(read, measured.index, None, None) if measured else read
+
+
+def _grouped_early(group: GroupByLength) -> Op:
+    """Moves it before the ops that leave its column alone. A rank then runs those on its own rows only."""
+    before = group.upstream
+    if not isinstance(before, RowWise) or isinstance(before, Index) or before.source_of(group.name) != group.name:
+        return group
+    return replace(before, upstream=_grouped_early(replace(group, upstream=before.upstream)))
