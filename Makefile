@@ -25,7 +25,7 @@ test-tokenizers: .venv-tokenizers/ready
 	PYTHONPATH=$(CURDIR)/.venv-tokenizers/oldest .venv-tokenizers/bin/pytest tests/tokenizers -m "not transformers and not slow" -k "not fastokens"
 
 # The core: the quick tests that need no framework.
-CORE = tests/test_golden.py tests/core tests/formats tests/sources tests/ops tests/loader tests/runtime tests/prepare \
+CORE = tests/test_golden.py tests/core tests/plan tests/formats tests/sources tests/ops tests/loader tests/runtime tests/prepare \
 	tests/recipe tests/tokenizers -m "not slow and not network and not transformers"
 STORAGE = tests/io/test_filesystems.py tests/io/test_hub.py tests/io/test_locks.py -m "not cloud"
 

@@ -1,6 +1,7 @@
-"""The one checker that every step's tests go through."""
+"""The one checker that every op's tests go through."""
 
 import json
+import random
 import warnings
 from itertools import islice
 
@@ -56,13 +57,19 @@ def cursors_of(state):
 
 def resumed(state, dataset, batch_size, world_size, **options):
     ranks = loaders(dataset, batch_size, world_size, **options)
-    for loader in ranks:
-        loader.load_state_dict(state)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This state lacks .* lanes")
+        for loader in ranks:
+            loader.load_state_dict(state)
     return ranks
 
 
 def check(dataset, batch_size, *, count=8, epochs=1, worlds=(2, 3, 8, 24), state=None, **options):
     """Holds a pipeline to plait's promise for `count` steps, from the start or from a state. Gives its batches."""
+    text = dataset.explain()
+    can_stream = "first measures" in text and "once they are measured" not in text  # such a mix would be refused
+    if can_stream and state is None and "measure" not in options:
+        check(dataset, batch_size, count=min(count, 4), epochs=epochs, worlds=worlds[:1], measure=False, **options)
 
     def start(world_size, state=state, **more):
         if state is None:
@@ -80,8 +87,10 @@ def check(dataset, batch_size, *, count=8, epochs=1, worlds=(2, 3, 8, 24), state
     ranks = start(2, prefetch=1)
     streams = [events(loader, epochs) for loader in ranks]
     for done in range(len(expected)):
-        # The state is saved on 2 ranks at every step, and loaded on 1 and 3 in turn.
-        rest = run(start(1 + done % 2 * 2, saved(ranks)), len(expected) - done, epochs)
+        # The state is saved on 2 ranks at every step, and loaded on 1 and 3 in turn. Half of the time it is one rank's.
+        states = saved(ranks)
+        given = states if done // 2 % 2 == 0 else random.Random(done).choice(states)
+        rest = run(start(1 + done % 2 * 2, given), len(expected) - done, epochs)
         assert rest == expected[done:], f"differs after a resume at {done}"
         for stream in streams:
             next(stream)

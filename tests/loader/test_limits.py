@@ -21,9 +21,10 @@ def test_a_filter_that_keeps_one_short_run_of_rows_goes_on(repeats_first):
     assert len(run(loaders(data, 16, 1), 600)) == 600
 
 
-def test_a_filter_that_keeps_nothing_is_still_an_error():
-    with pytest.raises(DataError, match="has given nothing"):
-        run(loaders(numbered(50).shuffle().filter(lambda row: False).repeat(), 2, 1), 1)
+@pytest.mark.parametrize(("measure", "message"), [(True, "no rows. Check its filters"), (False, "has given nothing")])
+def test_a_filter_that_keeps_nothing_is_still_an_error(measure, message):
+    with pytest.raises(DataError, match=message):
+        run(loaders(numbered(50).shuffle().filter(lambda row: False).repeat(), 2, 1, measure=measure), 1)
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -93,7 +94,7 @@ def test_the_longest_pipeline_runs_and_a_longer_one_is_refused(add, most):
     for _ in range(most):
         data = add(data)
     assert sorted(column(run(loaders(data.shuffle(), 4, 1), 1))) == [0, 1, 2, 3]
-    with pytest.raises(ConfigError, match="250 steps in a row"):
+    with pytest.raises(ConfigError, match="250 operations in a row"):
         add(data)
 
 

@@ -5,17 +5,21 @@ import subprocess
 import sys
 from collections import Counter
 from itertools import islice
+from functools import partial
 from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
 import xxhash
-from checker import check, column, cursors_of, documents, history_of, loaders, numbered, resumed, run, saved
+import checker
+from checker import column, cursors_of, documents, history_of, numbered, run, saved
 
 import plait
 from plait.loader.state import merge_states, read_state
 
 SAMPLES = Path(__file__).parents[1] / "samples"
+# Measured, the filters below would need no cursors.
+check, loaders, resumed = (partial(each, measure=False) for each in (checker.check, checker.loaders, checker.resumed))
 
 
 def sources(kind):
@@ -392,7 +396,7 @@ def test_a_change_deep_in_a_filter_s_set_of_values_is_refused():
         return plait.Loader(numbered(9).filter(pc.field("id").isin([*range(50), middle, *range(51, 99)])), 2)
 
     loader(50).load_state_dict(loader(50).state_dict())
-    with pytest.raises(plait.StateError, match="steps"):
+    with pytest.raises(plait.StateError, match="operations"):
         loader(500).load_state_dict(loader(50).state_dict())
 
 

@@ -142,7 +142,7 @@ def test_a_row_that_ends_the_run_can_be_excluded_and_reaches_no_function(shards,
         rows = plait.read(shards).exclude(**options).map(checked)
         return (rows.index(version=1, path=shards.parent / "index") if index else rows).repeat().pack(4)
 
-    (loader,) = loaders(pipeline(), 2, 1)
+    (loader,) = loaders(pipeline(), 2, 1, measure=False)
     failing.add(30)
     with pytest.raises(plait.PlaitError, match=r"a/1\.jsonl, line 6"):
         list(loader)
@@ -213,5 +213,9 @@ def test_a_lane_with_only_excluded_rows_is_an_error(packs):
         return rows.index().repeat().pack(2) if packs else rows.repeat()
 
     _, state = after(1, pipeline(documents([4] * 8)), 2, lanes=2)
-    with pytest.raises(DataError, match="Every row that lane 0 of 'data' is dealt is excluded"):
-        run(resumed(state, pipeline(some(documents([4] * 8), 0, 1, 2, 3)), 2, 1), 1)
+    without = pipeline(some(documents([4] * 8), 0, 1, 2, 3))
+    with pytest.raises(plait.StateError, match="Every row that lane 0 of 'data' is dealt is excluded"):
+        resumed(state, without, 2, 1)
+    if not packs:  # an indexed pack deals out only the other rows' tokens
+        with pytest.raises(DataError, match="Every row that lane 0 of 'data' is dealt is excluded"):
+            run(loaders(without, 2, 1, lanes=2), 1)

@@ -140,5 +140,5 @@ def test_a_state_knows_the_unit(tmp_path):
 def test_a_second_shuffle_s_settings_are_not_dropped_in_silence(tmp_path):
     rows = plait.read(write(tmp_path, 2)).shuffle(window=9)
     for settings in {"unit": "file"}, {"window": "1MB"}:
-        with pytest.warns(UserWarning, match=r"keeps its first shuffle\(window=9\)"):
+        with pytest.raises(plait.ConfigError, match=r"has a shuffle\(window=9\) already"):
             rows.shuffle(**settings)

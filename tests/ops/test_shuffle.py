@@ -76,7 +76,7 @@ def test_shuffle_reaches_through_row_wise_steps_and_the_nearest_wins():
 
     first = ids(steps(numbered(3000).shuffle(window=100)), steps=20)
     assert ids(steps(numbered(3000)).shuffle(window=100), steps=20) == first
-    assert ids(steps(numbered(3000).shuffle(window=100)).shuffle(window=None), steps=20) == first
+    assert ids(steps(numbered(3000).shuffle(window=100)).shuffle(), steps=20) == first
 
 
 def test_shuffle_is_refused_where_it_cannot_reach_a_source():

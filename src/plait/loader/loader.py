@@ -33,7 +33,7 @@ from plait.loader.ranks import Rank, find_rank
 from plait.loader.request import Request
 from plait.loader.resume import resumed
 from plait.loader.stages import Stages
-from plait.loader.state import read_state
+from plait.loader.state import StateWriter, read_state
 from plait.loader.stats import Served, report
 from plait.order.mixer import NEVER
 from plait.plan.form import Form
@@ -112,7 +112,7 @@ class Loader:
 
         lanes, runtime = choose_lanes(Form(dataset._op), request.batch_sizes, lanes), self._new_runtime()
         plan = request.draft(lanes)
-        history = request.history(plan, lanes, runtime)
+        self._draft = self._decided = history = request.history(plan, lanes, runtime)
         check_reach(history, plan.form, history.batch_sizes[-1][0])
         epoch = Epoch(Stages(plan), request.rank, request.last, runtime, history)
         check_epoch(epoch, self._stop)
@@ -168,13 +168,23 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread."""
-        return self._position.state()
+        here = self._position
+        history = here.epoch.history
+        # Until the run has served or changed anything, a rank that has measured and one that has not say the same.
+        if here.tick == 0 and self._draft.is_draft:
+            fresh = msgspec.structs.replace(history, jumps=[])
+            if history.is_draft or fresh == self._decided:
+                draft = msgspec.structs.replace(self._draft, jumps=history.jumps)
+                return StateWriter(draft).write(0, here.epoch.number, 0, 0, [])
+        return here.state()
 
     def load_state_dict(self, state: Any) -> None:
         """Goes on from any one rank's state of a run of any size, or from a list of several ranks' states."""
         saved = read_state(state)
         self._stop_feed()
         self._move(resumed(self._position, saved, self._request, self._runtime()))
+        if (history := self._position.epoch.history).is_draft:
+            self._draft = history
         if saved.history.one_stream:
             advise_lanes(self._position.epoch.stages.plan, 1, 1, 1)
 
@@ -255,9 +265,8 @@ class Loader:
         if here.epoch.history.is_draft:
             lanes, runtime = here.epoch.history.lanes, self._runtime()
             plan = self._request.plan(lanes)
-            history = msgspec.structs.replace(
-                self._request.history(plan, lanes, runtime), jumps=here.epoch.history.jumps
-            )
+            self._decided = self._request.history(plan, lanes, runtime)
+            history = msgspec.structs.replace(self._decided, jumps=here.epoch.history.jumps)
             epoch = replace(here.epoch, stages=Stages(plan), runtime=runtime, history=history)
             check_epoch(epoch, self._stop)
             self._move(here._replace(epoch=epoch, cursors=epoch.first_cursors()))

@@ -83,7 +83,9 @@ class Repeat(Transform):
 
         def inner(slots: Slots) -> Slots:
             if not size:
-                raise DataError(f"{name_of(context.path)!r} is repeated, but has no rows. Leave it out.")
+                raise DataError(
+                    f"{name_of(context.path)!r} is repeated, but has no rows. Check its filters, or leave it out."
+                )
             passes, positions = np.divmod(slots.positions, size)
             return Slots(slots.passes * (self.times or ENDLESS_PASSES) + passes, positions)
 

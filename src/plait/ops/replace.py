@@ -11,7 +11,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
@@ -25,7 +25,7 @@ from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
 from plait.ops.mix.columns import Conformer
-from plait.ops.read import Read
+from plait.ops.read import Read, first_late_exclusion
 from plait.ops.repeat import Repeat
 from plait.ops.select_columns import Select
 from plait.ops.shuffle_buffer import BufferedShuffle
@@ -64,6 +64,11 @@ class Fallible(RowWise):
                 "Replace rows before that step, or cache() it first.",
             )
 
+    @cached_property
+    def planned(self) -> bool:
+        """A stand-in may be a row that was excluded during the epoch, which only its origin shows."""
+        return self.upstream.planned and not (self.replaces and first_late_exclusion(self) is not None)
+
     def hides_rows(self) -> Op | None:
         """An earlier step past which no other row of the source can be fetched."""
         ops = (op for _, chain in self.upstream.walk() for op in chain)
@@ -82,8 +87,10 @@ class Fallible(RowWise):
         return _Replacer(self, context, attempt) if self.replaces else lambda rows: attempt(rows)[0]
 
     def bind(self, context: Context) -> Bound:
-        upstream = self.upstream.bind(context)
-        return upstream.then(Changes([self.change(context)], context.runtime, self.thread_count(context)))
+        is_sifted = self.replaces and context.drop_after_grouping is not None
+        upstream = self.upstream.bind(context.looking_at(None) if is_sifted else context)
+        bound = upstream.then(Changes([self.change(context)], context.runtime, self.thread_count(context)))
+        return bound.fetched() if is_sifted else bound
 
 
 def without_failures(rows: Rows, results: Sequence[Any]) -> tuple[Rows, Sequence[Any], dict[int, str]]:
@@ -129,7 +136,7 @@ class _Replacer:
                 if len(named) <= MOST_ROWS and (source, row) not in named:
                     named.add((source, row))
                     (place,) = self._context.sources[source][1].places([row])
-                    last = " Further such rows are only counted, in stats()." * (len(named) > MOST_ROWS)
+                    last = " Further such rows are only counted, in stats()." if len(named) > MOST_ROWS else ""
                     message = f"{place}: {failures[index]} Another row takes its place.{last}"
                     warnings.warn(message, ReplacedRowsWarning, stacklevel=1)
 

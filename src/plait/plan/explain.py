@@ -35,7 +35,8 @@ def _outline(plan: Plan, path: SourcePath) -> Iterator[str]:
     yield head.explain()
     if mix := plan.form.mixes.get(path):
         unit = weighed_unit(plan.form, path)
-        is_open = mix.weighing.by_size == "rows" and any(each[: len(path)] == path for each in plan.unmeasured)
+        by_rows = mix.weighing.by_size == "rows" and len(mix.sources) > 1
+        is_open = by_rows and any(each[: len(path)] == path for each in plan.unmeasured)
         for name, source in mix.sources.items():
             shares = []
             for at, weights in mix.phases:

@@ -135,7 +135,7 @@ class IndexedPacking:
     def starts(self, lanes: Ints, offsets: Ints) -> Ints:
         """Where these rows begin among their lanes' tokens."""
         if not self.totals.tokens:
-            raise DataError(f"{name_of(self._context.path)!r} is repeated, but has no tokens to pack. Leave it out.")
+            raise DataError(f"{name_of(self._context.path)!r} is repeated, but has no rows with tokens. Leave it out.")
         starts = offsets * self.packer.length
         if len(self._context.lengths) > 1:
             found, which = distinct(lanes)
