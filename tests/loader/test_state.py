@@ -175,6 +175,12 @@ def test_states_of_format_1_are_verified_and_mix_with_those_of_format_2(name):
             read_state({**first, **edited})
 
 
+def test_stored_states_of_format_2_say_what_those_of_format_1_do():
+    """Both are from step 3 of the same run."""
+    old = json.loads((SAMPLES / "training-v1.json").read_text())["plait.json"]
+    assert read_state(json.loads((SAMPLES / "state-v2.json").read_text())) == read_state(old)
+
+
 def test_a_name_in_the_pipeline_need_not_be_utf_8():
     check(numbered(9).rename_columns({"id": "é caf\udce9"}), 4)
 

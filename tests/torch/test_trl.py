@@ -74,7 +74,7 @@ def trainer(kind, folder, data=None, more=(), **options):
     data = loader(kind, 24, "drop") if data is None else data
     more = {"processing_class": tokenizer(), "train_dataset": data, **dict(more)}
     args = config(kind, folder, **options)
-    return DPO(llama(0), args, ref_model=llama(1), **more) if kind == "pairs" else SFT(llama(0), args, **more)
+    return DPO(llama(0), llama(1), args, **more) if kind == "pairs" else SFT(llama(0), args, **more)
 
 
 class TokenizedDPO(trl.DPOTrainer):
@@ -172,10 +172,9 @@ def test_arguments_reach_their_own_parameters(tmp_path):
     more = {"processing_class": tokenizer()}
     for ours in (
         DPO(model=model, ref_model=frozen, args=args, train_dataset=data, **more),
-        DPO(model, args, None, data, ref_model=frozen, **more),
         DPO(model, frozen, args, None, data, **more),
         DPO(model, frozen, args=args, train_dataset=data, **more),
-        Mine(model, args, None, data, ref_model=frozen, note="", **more),
+        Mine(model, frozen, args, None, data, note="", **more),
     ):
         assert (ours.model, ours.ref_model, ours.args, ours.train_dataset) == (model, frozen, args, data)
 

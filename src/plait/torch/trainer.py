@@ -76,8 +76,6 @@ class Trainer(_Base):  # type: ignore[misc]
         self._on_pairs = self._trl is not None and self._trl.__name__ == "DPOTrainer"
         bases = type(self).__mro__
         names = positional_names(bases[bases.index(Trainer) + 1 :])
-        if names[1:2] == ["ref_model"] and args[1:] and isinstance(args[1], transformers.TrainingArguments):
-            del names[1]  # the call is in transformers' order, and not in DPOTrainer's
         if self._trl and len(args) <= len(names):
             args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
         self._has_collator = (dict(zip(names, args, strict=False)) | kwargs).get("data_collator") is not None
