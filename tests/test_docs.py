@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.docs import ROOT, WITHOUT_TRITON, samples
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 DOWNLOADING = "fine-tuning.md", "tokenizing.md"
 WITH_SAMPLES = [
     pytest.param(page, id=page.name, marks=[pytest.mark.network] if page.name in DOWNLOADING else [])

@@ -60,7 +60,7 @@ CHANGES = st.one_of(
     st.tuples(st.just("set_weights"), WEIGHTS),
     st.tuples(st.just("names"), st.sampled_from(["a", "ab", "ac", "bc", "abc"])),
     st.tuples(st.just("excluded"), st.tuples(st.sampled_from(NAMES), ROWS)),
-    st.tuples(st.just("length"), st.sampled_from([5, 9, 16])),
+    st.tuples(st.just("length"), st.sampled_from([5, 9, 15])),
     st.tuples(st.just("size"), st.sampled_from([4, 8])),
 )
 
