@@ -33,9 +33,7 @@ def make_loader(folder, bad_files=(), longer_from=None, **options):
         "code": plait.read(folder / "code.jsonl"),
         "prose": plait.read(folder / "prose").exclude(files=bad_files),
     }
-    packed = {
-        name: each.tokenize("bytes").repeat().pack(length, labels="next") for name, each in sources.items()
-    }
+    packed = {name: each.tokenize("bytes").repeat().pack(length, labels="next") for name, each in sources.items()}
     data = plait.mix(packed, {"code": 1, "prose": 1}, label="source")
     return plait.Loader(data, 12, steps=STEPS, format="torch", **options)
 

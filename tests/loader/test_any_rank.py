@@ -91,7 +91,7 @@ def test_a_retired_source_that_decided_the_draws_must_be_put_back():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with pytest.raises(
-            plait.StateError, match="'b', which is no longer in the mix. Put it back with a weight of 0"
+            plait.StateError, match=r"'b', which is no longer in the mix. Put it back with a weight of 0"
         ):
             loaded(state, data({"a": 1}))
         assert run(loaded(state, data({"a": 1, "b": 0})), 5) == run(resumed(saved(first), data({"a": 1}), 8, 2), 5)

@@ -19,7 +19,7 @@ def test_a_source_cannot_be_retired_while_its_rows_are_still_to_be_skipped():
     ranks = loaders(streaming("a", "b"), 8, 1, measure=False)
     run(ranks, 2)
     ranks[0].skip(4)
-    with pytest.raises(plait.StateError, match='still to be skipped have rows of "b".*weight of 0'):
+    with pytest.raises(plait.StateError, match=r'still to be skipped have rows of "b".*weight of 0'):
         resumed(saved(ranks), streaming("a"), 8, 2)
     paused = resumed(saved(ranks), streaming("a", "b", weights={"a": 1, "b": 0}), 8, 2)
     run(paused, 1)
@@ -45,18 +45,18 @@ def test_an_exclusion_that_empties_a_lane_is_refused_on_every_rank(arrange):
     ranks = loaders(data(()), 4, 4, lanes=4)
     run(ranks, 2)
     for loader in loaders(data(range(10, 20)), 4, 4):
-        with pytest.raises(plait.StateError, match="Every row that lane 1 .* is dealt is excluded"):
+        with pytest.raises(plait.StateError, match=r"Every row that lane 1 .* is dealt is excluded"):
             loader.load_state_dict(saved(ranks))
     assert len(run(resumed(saved(ranks), data(range(10, 19)), 4, 4), 30)) == 30
 
 
 def test_an_exclusion_that_a_skip_carries_into_the_next_epoch_is_refused_at_once():
     def data(rows):
-        return documents([4] * 40).exclude(rows={"from_rows": rows}).index().pack(4)
+        return documents([4] * 40).exclude(rows={"from_rows": rows}).index().group_by_length()
 
     ranks = loaders(data(()), 4, 1)
     ranks[0].skip(13)
-    with pytest.raises(plait.StateError, match="none can be excluded before the next epoch"):
+    with pytest.raises(plait.StateError, match="no rows can be excluded before the next epoch"):
         resumed(saved(ranks), data([3]), 4, 1)
 
 

@@ -4,14 +4,14 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from itertools import islice
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
+import checker
 import pyarrow.compute as pc
 import pytest
 import xxhash
-import checker
 from checker import column, cursors_of, documents, history_of, numbered, run, saved
 
 import plait

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import plait
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:By step", "ignore:The weights of this mix")]
+pytestmark = pytest.mark.slow
 
 NAMES, DOCUMENTS, FIRST_LENGTH = ("a", "b"), 90, 4
 LENGTHS = [[(row * 7 + shift) % 11 + 30 * (row % 17 == 0) for row in range(DOCUMENTS)] for shift in (0, 3)]
@@ -44,6 +44,9 @@ FINITE = {
     "indexed rows": lambda rows, length: rows.filter(lambda _: True).index().shuffle(),
     "buffer": lambda rows, length: rows.shuffle_buffer(20),
     "concat": lambda rows, length: rows.shuffle().pack(length, pad_id=0),
+    "indexed concat": lambda rows, length: (
+        rows.index().shuffle().pack(length, pad_id=0, labels="next", boundaries=True)
+    ),
     "best fit": lambda rows, length: rows.shuffle().pack(length, method="best_fit", boundaries=True, labels="next"),
     "buffer, best fit": lambda rows, length: rows.shuffle_buffer(9).pack(length, method="best_fit"),
 }
@@ -169,7 +172,7 @@ def test_each_lane_goes_on_with_its_next_token_that_is_not_excluded(kinds, lanes
     script=changes(st.tuples(st.just("length"), st.integers(0, 9))),
 )
 def test_finite_data_gives_each_token_once_but_those_excluded_before_their_turn(kind, count, script):
-    job = Job([FINITE[kind]] * count)
+    job = Job([FINITE[kind]] * (1 if kind == "indexed concat" else count))  # in a mix, it is refused
     for (change, value), world_size, steps in [(("run", 1), 1, 0), *script]:
         if change == "length":
             value += max(job.lengths.values())

@@ -71,7 +71,7 @@ def test_a_source_too_small_for_its_lanes_still_gives_whole_documents():
 
 def test_a_repeated_source_without_tokens_is_an_error():
     assert list(documents([0, 0]).index().pack(4)) == list(documents([3]).take(0).index().pack(4)) == []
-    with pytest.raises(plait.DataError, match="has no tokens"):
+    with pytest.raises(plait.DataError, match="has no rows with tokens"):
         documents([0, 0]).index().shuffle().repeat().pack(4).head()
 
 

@@ -50,7 +50,11 @@ def kept(row):
 
 NEEDS = {
     "concat": lambda rows: rows.repeat().pack(32),
-    "finite concat": lambda rows: rows.pack(64, pad_id=0),
+    "finite concat": lambda rows: rows.pack(4, pad_id=0),
+    "mixed, concat": lambda rows: plait.mix({"a": rows.repeat(), "b": rows.repeat()}, {"a": 2, "b": 1}).pack(4),
+    "first to end": lambda rows: plait.mix(
+        {"a": rows.filter(kept), "b": rows}, {"a": 2, "b": 1}, until="first"
+    ).repeat(),
     "best fit": lambda rows: rows.repeat().pack(32, method="best_fit", labels="next", boundaries=True),
     "finite best fit": lambda rows: rows.pack(32, method="best_fit"),
     "pack, then repeat": lambda rows: rows.pack(32, method="best_fit").repeat(),

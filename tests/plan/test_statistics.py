@@ -88,7 +88,7 @@ def test_a_passs_worth_of_tokens_has_hardly_a_repeat(name, lanes):
         if total <= 0:
             break
     repeats = (np.bincount(np.concatenate(served), minlength=len(lengths)) - lengths).clip(0).sum()
-    one_each = LANES * (LENGTH // 4 if "concat" in name or "best fit" in name else lengths.mean())
+    one_each = LANES * max(LENGTH // 4 if "concat" in name or "best fit" in name else 0, lengths.mean())
     assert repeats <= max(0.002 * lengths.sum(), one_each)
 
 

@@ -57,12 +57,12 @@ def size_of(op: Op) -> int | None:
     """The number of rows, where it can be known without reading them."""
     if op.traits.size is not None and not op.traits.gaps:
         return op.traits.size
-    if op.traits.endless or op.traits.scheduled:
+    if op.traits.endless or op.traits.scheduled or op.traits.resized:
         return None
     with closing(Runtime()) as runtime:
         context = Context(runtime, references=True, dry=True)
         bound = without_gaps(op.bind(context), context)
-        if bound.size is not None or not op.planned or op.traits.resized:
+        if bound.size is not None or not op.planned:
             return bound.size
         stream, size = bound.stream(context), 0
         reader = stream.open(0, 0, stream.start())

@@ -16,7 +16,7 @@ _MUCH_TO_HOLD, _MUCH_TO_READ = 10**9, 250 * 10**6  # bytes, for one rank
 
 
 def advise_lanes(plan: Plan, batch_size: int, lanes: int, world_size: int) -> None:
-    if plan.one_stream and not plan.form.is_small:
+    if plan.one_stream and not plan.form.is_small():
         warnings.warn(
             "This run began on little data, which every rank plans as one stream, so every rank now reads all of its "
             "new sources too. A new run would divide them into lanes.",

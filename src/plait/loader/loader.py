@@ -263,9 +263,8 @@ class Loader:
         """The position, once the defaults are decided. Until it is needed, a state may still come with its own."""
         here = self._position
         if here.epoch.history.is_draft:
-            lanes, runtime = here.epoch.history.lanes, self._runtime()
-            plan = self._request.plan(lanes)
-            self._decided = self._request.history(plan, lanes, runtime)
+            runtime = self._runtime()
+            plan, self._decided = self._request.begin(here.epoch.history.lanes, runtime)
             history = msgspec.structs.replace(self._decided, jumps=here.epoch.history.jumps)
             epoch = replace(here.epoch, stages=Stages(plan), runtime=runtime, history=history)
             check_epoch(epoch, self._stop)

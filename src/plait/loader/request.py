@@ -8,6 +8,7 @@ from plait.core import Entries, Op
 from plait.loader.changes import new_history
 from plait.loader.history import History
 from plait.loader.ranks import Rank
+from plait.plan.lanes import choose_lanes
 from plait.plan.measurements import Measuring
 from plait.plan.plan import Decided, Plan, plan_of
 from plait.runtime.runtime import Runtime
@@ -36,8 +37,12 @@ class Request:
         """A new run's plan, as far as it can be made without reading a row."""
         return plan_of(self.pipeline, Decided(lanes, self.lanes is not None))
 
-    def plan(self, lanes: int) -> Plan:
-        return plan_of(self.pipeline, Decided(lanes, self.lanes is not None), self.measuring)
+    def begin(self, lanes: int, runtime: Runtime) -> tuple[Plan, History]:
+        """A new run's plan and history. A finite pack that has become indexed can have lanes after all."""
+        plan = plan_of(self.pipeline, Decided(lanes, self.lanes is not None), self.measuring)
+        if self.lanes is None and () in plan.measurements and plan.measurements[()].indexed_pack:
+            lanes = choose_lanes(plan.form, self.batch_sizes, None)
+        return plan, self.history(plan, lanes, runtime)
 
     def history(self, plan: Plan, lanes: int, runtime: Runtime) -> History:
         """That of a run which begins with this plan."""

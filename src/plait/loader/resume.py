@@ -33,11 +33,11 @@ def resumed(here: Position, state: State, request: Request, runtime: Runtime) ->
     # Measuring is the one costly part, so all that can be compared without it comes first.
     plan = plan_of(request.pipeline, saved.decided()._replace(measurements={}))
     _compare(plan, saved, request.history(plan, saved.lanes, runtime), request, state.step)
-    check_saved_lanes(plan.given, request.batch_sizes, saved.lanes)
     if saved.is_draft:
         plan = request.draft(saved.lanes)
     else:
         plan = plan_of(request.pipeline, saved.decided(), request.measuring)
+    check_saved_lanes(plan, request.batch_sizes, saved.lanes)
     ours = request.history(plan, saved.lanes, runtime)
     _compare_sources(plan.given, saved, ours)
 

@@ -152,7 +152,8 @@ class RowFetcher:
         firsts = self._extent.kept_starts[numbers]
         at = rows + (offsets_of(self._extent.kept_starts[numbers + 1] - firsts)[:-1] - firsts)[which]
         within, *others = (np.concatenate([block.flats[name] for block in blocks])[at] for name in names)
-        return [within + self._extent.starts[numbers][which], *others]
+        wide = [each.astype(np.int64) if each.itemsize < 8 and each.dtype.kind == "u" else each for each in others]
+        return [within + self._extent.starts[numbers][which], *wide]
 
     def _hold(self, visit: Visit, newest_pass: int) -> None:
         """Holds a lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""

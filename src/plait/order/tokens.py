@@ -124,3 +124,26 @@ class TokenOrder:
         if not tokens.all():
             order, tokens = order[tokens > 0], tokens[tokens > 0]
         return order, np.append(offsets_of(tokens)[: -1 : self._width], self._total)
+
+
+class Recut:
+    """Like `LaneCuts`, for what is left of a finite stream after a change: some runs of it, cut into `rows` rows."""
+
+    def __init__(self, runs: Ints, lanes: int, length: int, rows: int) -> None:
+        """`runs` are (start, stop) pairs, in order."""
+        self._starts, self._offsets = runs[:, 0], offsets_of(runs[:, 1] - runs[:, 0])
+        self._edges = length * offsets_of((rows - np.arange(lanes) + lanes - 1) // lanes)  # of the lanes
+
+    def stretches(self, lanes: Ints, starts: Ints, stops: Ints) -> Stretches:
+        offsets = self._offsets
+        starts, stops = (np.minimum(self._edges[lanes] + each, offsets[-1]) for each in (starts, stops))
+        first = offsets.searchsorted(starts, "right") - 1
+        counts = np.where(starts < stops, offsets.searchsorted(stops) - first, 0)
+        which, runs = np.arange(len(lanes)).repeat(counts), ranges(first, counts)
+        low, high = np.maximum(starts[which], offsets[runs]), np.minimum(stops[which], offsets[runs + 1])
+        shifts = self._starts[runs] - offsets[runs]
+        return Stretches(which, low + shifts, high + shifts)
+
+    def sizes(self, lanes: Ints) -> Ints:
+        sizes: Ints = self._edges[lanes + 1] - self._edges[lanes]
+        return sizes

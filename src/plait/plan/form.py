@@ -23,11 +23,16 @@ class Form:
         self.sources = {path: head for path, head in heads.items() if path not in self.mixes}
         self.reads = {path: head for path, head in heads.items() if isinstance(head, Read)}  # all but iterables
 
-    @property
-    def is_small(self) -> bool:
-        """Whether it does no harm if every rank loads all of its blocks."""
-        sizes = ((read.stop - read.start) * read.source.row_bytes for read in self.reads.values())
-        return len(self.reads) == len(self.sources) and sum(sizes) <= _SMALL_BYTES
+    def is_small(self, below: SourcePath = ()) -> bool:
+        """Whether it does no harm if every rank loads all the blocks of these sources.
+
+        It does that anyway with a source that fits in its shuffle's window.
+        """
+        sources = [source for path, source in self.sources.items() if path[: len(below)] == below]
+        reads = [read for read in sources if isinstance(read, Read)]
+        apart = (read for read in reads if (read.pool_rows() or 0) < read.stop - read.start)
+        size = sum((read.stop - read.start) * read.source.row_bytes for read in apart)
+        return len(reads) == len(sources) and size <= _SMALL_BYTES
 
     def lineage(self, path: SourcePath) -> list[Op]:
         """All the ops that the rows of a source or a mix go through, from that one on."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from plait.errors import StateError, whole_number, wrong
 from plait.ops.group_by_length import GroupByLength
 from plait.plan.form import Form
+from plait.plan.plan import Plan
 
 _DEFAULT_LANES = 16
 
@@ -28,7 +29,7 @@ def choose_lanes(form: Form, batch_sizes: Sequence[int], lanes: int | None) -> i
     return int(lanes)
 
 
-def check_saved_lanes(form: Form, batch_sizes: Sequence[int], lanes: int) -> None:
+def check_saved_lanes(plan: Plan, batch_sizes: Sequence[int], lanes: int) -> None:
     kept = f"This state was saved with {lanes} lanes, which a run keeps."
     for size in batch_sizes:
         if size % lanes:
@@ -36,7 +37,7 @@ def check_saved_lanes(form: Form, batch_sizes: Sequence[int], lanes: int) -> Non
                 f"{kept} So lanes={lanes} must divide the global batch size, {size}. To resume on another number of "
                 "ranks, keep global_batch_size as it was."
             )
-    if lanes > 1 and _ends_unevenly(form):
+    if lanes > 1 and _ends_unevenly(plan.given) and _ends_unevenly(plan.form):
         raise StateError(
             f"{kept} With these sources and weights they would end at different steps. Keep a repeated source in the "
             "mix, with however small a weight, and end the run with steps=."

@@ -121,7 +121,7 @@ def _measures(needs: Needs) -> list[Measure]:
 
 
 def _suits_indexed_pack(form: Form, path: SourcePath, needs: Needs) -> bool:
-    """An indexed pack is the quickest to seek in, but it is chosen only where it allows every change to a run."""
+    """An indexed pack is the quickest to seek in, but it is chosen only where it can follow every change to a run."""
     pack, chain, lineage = needs.spender, form.chains[path], form.lineage(path)
     if not isinstance(pack, Pack) or pack not in chain or needs.deals_by_bulk:
         return False
@@ -132,5 +132,10 @@ def _suits_indexed_pack(form: Form, path: SourcePath, needs: Needs) -> bool:
             return op.options.by == "rows" and all(source.traits.endless for source in op.sources.values())
         return isinstance(op, RowWise | BufferedShuffle | GroupByLength)
 
-    is_plain = (pack.method, pack.packer.overflow) == ("concat", "split") and pack.traits.endless
-    return is_plain and all(isinstance(op, RowWise | Filter | Repeat) for op in before) and all(map(keeps_time, after))
+    if (pack.method, pack.packer.overflow) != ("concat", "split") or not all(
+        isinstance(op, RowWise | Filter | Repeat) for op in before
+    ):
+        return False
+    if pack.traits.endless:
+        return all(map(keeps_time, after))
+    return pack.traits.shuffled and all(isinstance(op, RowWise) for op in after)  # it can then have several lanes

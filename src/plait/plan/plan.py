@@ -5,12 +5,13 @@ Defaults are decided once, when a run begins. Its state records them, and a resu
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from plait.core import Op, RowWise, SourcePath
 from plait.core.context import ORDER
+from plait.ops.deal import Deal
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.index import Filtered, Index
@@ -77,7 +78,7 @@ def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | N
     if one_stream is None:
         one_stream = lanes > 1 and _suits_one_stream(run, decided.lanes_given)
     if lanes > 1 and not one_stream and any(each.spender for each in needs.values()):
-        run = rewriting.form(lanes)
+        run = rewriting.form(lanes, _small_packed_mixes(run))
     unweighed: list[SourcePath] = []
 
     def weighed(path: SourcePath, old: Op, op: Op) -> Op:
@@ -98,22 +99,28 @@ def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | N
 def _suits_one_stream(form: Form, lanes_given: bool) -> bool:
     """Lanes of small data drift apart, or fit few documents each. One stream of references does neither.
 
-    Dealing tokens keeps the lanes of a lone source together. Those of a mix that is packed, filtered or drawn by tokens
-    go at their own pace through each source, however that is dealt.
+    It is for whole documents only, since every rank that serves a piece of a document tokenizes all of it. Lanes that
+    cut documents are dealt tokens.
     """
-    if not (form.root.planned and form.is_small):
+    if not (form.root.planned and form.is_small()):
         return False
-    after_mixes = (op for path in form.mixes for op in form.chains[path])
-    if any(spends_tokens(op) or isinstance(op, Filter) for op in after_mixes):
-        return True
-    fits = [pack for pack in form.every(Pack) if pack.method == "best_fit"]
-    return bool(fits) and not lanes_given and not any(map(_splits_most, fits))
+    for path in form.reads:
+        lineage = form.lineage(path)
+        pack = next((op for op in lineage if isinstance(op, Pack)), None)
+        after_mix = lineage[len(form.chains[path]) :]
+        if pack is None and any(spends_tokens(op) or isinstance(op, Filter) for op in after_mix):
+            return True
+        if pack and pack.method == "best_fit" and not lanes_given and not _splits_most(form.reads[path], pack):
+            return True
+    return False
 
 
-def _splits_most(pack: Pack) -> bool:
-    """Every rank that serves a piece of a document tokenizes all of it, so long ones are better kept in lanes."""
-    read = pack.chain()[0]
-    assert isinstance(read, Read)
+def _small_packed_mixes(form: Form) -> list[SourcePath]:
+    packed = (path for path in form.mixes if any(isinstance(op, Pack) and op.planned for op in form.chains[path]))
+    return [path for path in packed if form.is_small(path)]
+
+
+def _splits_most(read: Read, pack: Pack) -> bool:
     return pack.packer.overflow == "split" and (read.tokens() or 0) > pack.packer.length * (read.stop - read.start)
 
 
@@ -132,12 +139,21 @@ class _Rewriting:
                 if (column := columns.get(need.op, need.known) if path in measured else need.known) is not None:
                     self._met[path][key] = column
 
-    def form(self, lanes: int) -> Form:
-        return self._form.rebuilt(lambda path, old, op: self._op(path, old, op, lanes))
+    def form(self, lanes: int, dealt_mixes: Sequence[SourcePath] = ()) -> Form:
+        """The documents of the `dealt_mixes` are dealt to the lanes after they are mixed, and not by their sources."""
 
-    def _op(self, path: SourcePath, old: Op, op: Op, lanes: int) -> Op:
-        if isinstance(op, Read):
-            return self._read(path, op, lanes) if path in self._needs else op
+        def change(path: SourcePath, old: Op, op: Op) -> Op:
+            if isinstance(op, Read):
+                is_dealt_later = any(path[: len(mix)] == mix for mix in dealt_mixes)
+                return self._read(path, op, 1 if is_dealt_later else lanes) if path in self._needs else op
+            op = self._op(path, old, op)
+            if isinstance(op, Pack) and op.packer.measure and path in dealt_mixes:
+                return replace(op, upstream=Deal(op.upstream, op.packer.measure, op.packer.counting))
+            return op
+
+        return self._form.rebuilt(change)
+
+    def _op(self, path: SourcePath, old: Op, op: Op) -> Op:
         if measured := self._measured.get(path):
             if isinstance(op, Filter) and old in measured.needs.filters:
                 return Filtered(op.upstream, op)

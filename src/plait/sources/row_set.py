@@ -32,7 +32,7 @@ class RowSet:
 
     def __str__(self) -> str:
         """As a state holds it: "3 10-19"."""
-        ranges = self._edges.reshape(-1, 2).tolist()
+        ranges = self.ranges().tolist()
         return " ".join(f"{start}-{stop - 1}" if stop > start + 1 else str(start) for start, stop in ranges)
 
     def __len__(self) -> int:
@@ -50,6 +50,10 @@ class RowSet:
     def __sub__(self, other: RowSet) -> RowSet:
         points = np.sort(np.concatenate([self._edges, other._edges]))
         return RowSet(points[np.diff(self.holds(points) & ~other.holds(points), prepend=False)])
+
+    def ranges(self) -> Ints:
+        """Its (start, stop) pairs, in order."""
+        return self._edges.reshape(-1, 2)
 
     def holds(self, rows: Ints) -> Mask:
         found: Mask = self._edges.searchsorted(rows, "right") % 2 == 1

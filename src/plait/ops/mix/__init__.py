@@ -170,7 +170,9 @@ class Mix(Op):
         indexed = [each for each in bound if isinstance(each, Indexed)]
         # Gaps would put the steps out of time with the positions, and new weights could then not be placed.
         in_time = context.clock is None or not any(each.gaps for each in indexed)
-        if self.traits.indexed and len(indexed) == len(bound) and in_time:
+        # With several lanes, the first source would run out at another offset in each.
+        ends_alike = mixing.endless or mixing.by_batch or self.options.until == "all" or context.lanes == 1
+        if self.traits.indexed and len(indexed) == len(bound) and in_time and ends_alike:
             if context.path and len(phases) > 1 and not mixing.endless:
                 raise StateError(
                     f"The mix {name_of(context.path)!r} was finite when this epoch began, so it cannot become endless "

@@ -38,7 +38,7 @@ from plait.ops.pack.indexed import IndexedPacking
 from plait.ops.pack.packer import BOUNDARIES, Packer, label_dtype
 from plait.ops.pack.skipping import skipping
 from plait.ops.pack.totals import Totals, totals_of
-from plait.ops.read import first_late_exclusion
+from plait.ops.read import Read, first_late_exclusion
 from plait.rows.buffers import is_list, numpy_dtype
 
 
@@ -92,10 +92,9 @@ class Pack(Transform):
                 'Documents in hand may not fit a shorter row, so the length can shrink only with method="concat" and '
                 'overflow="split".'
             )
-        if self.by_index and not (splits and self.upstream.traits.endless):
+        if self.by_index and not splits:
             raise ConfigError(
-                "After an index, the length can change only if that moves no token to another lane: repeat() before "
-                'pack, end the run with Loader(steps=), and leave overflow="split". Or leave out index().'
+                'After an index, the length can change only with overflow="split". Leave that, or leave out index().'
             )
 
     def _item_dtype(self, name: str) -> np.dtype[Any] | None:
@@ -132,7 +131,9 @@ class Pack(Transform):
             return replace(traits, size=None, indexed=False)
         # Excluded tokens count, so that excluding does not change the default weights of a mix.
         rows = -(-(totals.tokens + totals.excluded) // length) if totals.rows is None else totals.rows
-        return replace(traits, size=totals.rows, source_rows=rows, indexed=first_late_exclusion(self) is None)
+        is_steered = first_late_exclusion(self) is not None
+        size = None if is_steered or self.lengths else totals.rows
+        return replace(traits, size=size, source_rows=rows, indexed=not (is_steered and traits.endless))
 
     @property
     def by_index(self) -> Totals | None:
@@ -205,18 +206,21 @@ class Pack(Transform):
         if self.lengths and context.clock is None:
             raise ConfigError(
                 f"The length of {name_of(context.path)!r} has a Schedule, but the step at which it gives each row "
-                "depends on the data. Filter before index(), and mix by rows with sources that are indexed or endless."
+                "depends on the data. Filter before index(), repeat() before pack, and mix by rows with sources that "
+                "are endless."
             )
-        packing = IndexedPacking(self, self._input, self.packer, totals, context)
-        if self.traits.indexed:
-            return packing.bound()
-        if totals.rows is not None:
+        packing, read = IndexedPacking(self, self._input, self.packer, totals, context), self.chain()[0]
+        assert isinstance(read, Read)
+        if totals.times is None:
+            return skipping(packing, context) if read.excluded_later else packing.bound()
+        if read.excluded_later and (context.path or context.clock is None):
             raise StateError(
                 f"The tokens of {name_of(context.path)!r} have been cut into a fixed number of rows, so none can be "
                 "excluded before the next epoch. Pass over the batches with Loader.skip. In a new run, repeat() "
                 "before pack."
             )
-        return skipping(packing, context)
+        packing.follow(dict(read.excluded_later))
+        return packing.bound()
 
 
 def mix_labels(upstream: Op, names: Sequence[str]) -> tuple[tuple[str, tuple[str, ...]], ...]:

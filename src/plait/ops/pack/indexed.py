@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Context, Indexed, Late, Op, RowWise, Slots, SourcePath, Transform, name_of
+from plait.core import Context, Indexed, Late, Op, RowWise, Slots, SourcePath, Transform, from_step, name_of
 from plait.core.references import references
 from plait.errors import DataError
 from plait.ops.index import Filtered, Index
@@ -21,11 +22,11 @@ from plait.ops.read import Read
 from plait.ops.repeat import ENDLESS_PASSES
 from plait.order.grouping import distinct, groups, offsets_of, ranges
 from plait.order.hashing import Ints
-from plait.order.tokens import LaneCuts, Stretches, TokenOrder, Window
+from plait.order.tokens import LaneCuts, Recut, Stretches, TokenOrder, Window
 from plait.rows import Rows
 from plait.runtime.weak import WeakValues
 from plait.sources.index import LENGTH
-from plait.sources.row_set import RowSet
+from plait.sources.row_set import NOTHING, RowSet
 
 
 class _Documents(NamedTuple):
@@ -108,7 +109,9 @@ class IndexedPacking:
         self._assembly = Assembly(pack, replace(packer, measure=LENGTH), fetch, context)
         self.late = Late((self._assembly.fetch,) if context.references else ())
         first_length = context.lengths[0][1] if context.lengths else packer.length
-        self._cuts = LaneCuts(totals.tokens, totals.times, context.lanes, first_length, totals.rows)
+        self._size = totals.times and packer.rows_in(totals.tokens * totals.times, first_length)
+        self._cuts: LaneCuts | Recut = LaneCuts(totals.tokens, totals.times, context.lanes, first_length, self._size)
+        self._first_offset = 0  # of the rows that `_cuts` knows
         self._shift = cache(partial(_shift, context))
         made_from = read.stop - read.start, context.lanes, read.pool_rows(), context.key("tokens")
         self.order, self._windows = context.runtime.remembered(
@@ -121,13 +124,46 @@ class IndexedPacking:
         )
         self._holds = context.runtime.blocks.holds[context.path, context.dry]
 
+    def follow(self, excluded: Mapping[int, RowSet]) -> None:
+        """At each step with another length or more `excluded` rows, cuts what is left of a finite stream anew."""
+        context, lanes = self._context, np.arange(self._context.lanes)
+        assert self._size is not None and self.totals.times
+        lengths = context.lengths or [(context.first_step, self.packer.length)]
+        left, length = RowSet([(0, self.totals.tokens * self.totals.times)]), lengths[0][1]
+        for step in sorted({*excluded, *dict(lengths[1:])}):
+            if (position := context.batches.position(step)) >= self._size:
+                return
+            offset = position // context.lanes
+            _, *served = self._cuts.stretches(lanes, 0 * lanes, 0 * lanes + (offset - self._first_offset) * length)
+            left = left - RowSet(np.column_stack(served)) - self._places_of(excluded.get(step, NOTHING))
+            length = from_step(lengths, step)[0][1]
+            rows = self.packer.rows_in(len(left), length)
+            self._cuts, self._first_offset, self._size = (
+                Recut(left.ranges(), len(lanes), length, rows),
+                offset,
+                position + rows,
+            )
+
+    def _places_of(self, rows: RowSet) -> RowSet:
+        """Where the tokens of these documents lie in the stream. It opens only the windows that have any."""
+        extent, found = self.fetcher.extent, []
+        for window in self.order.windows(0, 0, self.totals.tokens * (self.totals.times or 0)) if rows else ():
+            blocks = self.order.blocks(window) + extent.blocks.start
+            if rows.count_in(extent.starts[blocks], extent.starts[blocks + 1]).any():
+                documents = _Documents(*_OpenWindow(window, self).documents(window.start, window.stop))
+                starts = documents.ends - self.packer.kept(documents.lengths)
+                found.append(RowSet(np.column_stack([starts, documents.ends])[rows.holds(documents.rows)]))
+        return RowSet.union(found)
+
     def bound(self) -> Indexed:
-        return Indexed(self.totals.rows, self._fetch, self.progress, late=self.late)
+        return Indexed(self._size, self._fetch, self.progress, late=self.late)
 
     def progress(self, rows: float) -> dict[SourcePath, float]:
         totals, lanes = self.totals, self._context.lanes
-        a_pass = totals.tokens / self.packer.length if totals.times is None else (totals.rows or 0) / totals.times
-        if len(self._context.lengths) > 1:  # lanes differ by a row or two, so a few of them tell enough
+        a_pass = totals.tokens / self.packer.length if totals.times is None else (self._size or 0) / totals.times
+        if (
+            len(self._context.lengths) > 1 and totals.times is None
+        ):  # lanes differ by a row or two, so a few of them tell enough
             shifts = list(map(self._shift, range(0, lanes, -(-lanes // 16))))
             rows += lanes * sum(shifts) / len(shifts) / self.packer.length
         return {self._context.path: rows / a_pass if a_pass else 0.0}
@@ -136,8 +172,8 @@ class IndexedPacking:
         """Where these rows begin among their lanes' tokens."""
         if not self.totals.tokens:
             raise DataError(f"{name_of(self._context.path)!r} is repeated, but has no rows with tokens. Leave it out.")
-        starts = offsets * self.packer.length
-        if len(self._context.lengths) > 1:
+        starts = (offsets - self._first_offset) * self.packer.length
+        if len(self._context.lengths) > 1 and self.totals.times is None:
             found, which = distinct(lanes)
             starts += np.array(list(map(self._shift, found.tolist())))[which]
         return starts
@@ -198,7 +234,7 @@ class IndexedPacking:
 
     def _hold(self, pass_: int, lanes: Ints, offsets: Ints, tokens: int) -> None:
         """Holds each lane's window, and reads ahead as the lane warms up: by half a window, or more if remote."""
-        order, key = self.order, (self.order, pass_)
+        order, key = self.order, (self.order, pass_, self._first_offset)
         most = max(tokens, order.window_tokens) if self.fetcher.extent.source.remote else order.window_tokens // 2
         renewed = []
         for lane, offset in zip(lanes.tolist(), offsets.tolist(), strict=True):

@@ -77,6 +77,10 @@ class Packer:
     def kept(self, lengths: Ints) -> Ints:
         return self.counting.kept(lengths)
 
+    def rows_in(self, tokens: int, length: int) -> int:
+        """The rows that method="concat" makes of so many tokens."""
+        return tokens // length if self.pad_id is None else -(-tokens // length)
+
     def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         value = (self.pad_id or 0) if name == self.tokens else IGNORED if name == "labels" else 0
         try:
