@@ -8,7 +8,7 @@ import pytest
 import plait
 from plait.io import disk_cache
 
-TOKENIZE, INDEX = {"tokenize": "bytes"}, {"index": "web.index"}
+TOKENIZE, INDEX = {"tokenize": "bytes"}, {"index": {"path": "web.index", "version": 1}}
 SPLIT = {"split": {"fractions": {"a": 0.9, "b": 0.1}, "part": "a"}}
 
 
@@ -36,7 +36,15 @@ def faults(cli):
     [
         ["ruled", TOKENIZE, INDEX, "shuffle", "repeat", {"pack": 64}],
         [{"skip": 2}, {"take": 490}, "shuffle", "ruled", TOKENIZE, INDEX],
-        ["ruled", {"index": "first"}, {"skip": 1}, {"filter": "n != 100"}, TOKENIZE, INDEX, {"take": 30}],
+        [
+            "ruled",
+            {"index": {"path": "first", "version": 1}},
+            {"skip": 1},
+            {"filter": "n != 100"},
+            TOKENIZE,
+            INDEX,
+            {"take": 30},
+        ],
     ],
 )
 def test_every_row_that_a_stale_index_is_wrong_about_is_listed(cli, recipe, rules, steps):
@@ -95,5 +103,5 @@ def test_inspect_describes_an_index_wherever_it_lies(cli, texts):
         assert found["tokens"] == sum(len(row["input_ids"]) for row in data)
     assert "460 of 500 rows kept" in cli("inspect web.index").out
     with pytest.raises(plait.PlaitError):
-        plait.read("web").filter(lambda row: 1 / ("web/1" not in row["text"])).index("half")
+        plait.read("web").filter(lambda row: 1 / (not Path("half/_work").exists())).index("half")
     assert "is unfinished" in cli("inspect half").err

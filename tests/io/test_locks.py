@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+from itertools import count
 
 import pytest
 from support.files import rows, sample, write
@@ -16,7 +17,8 @@ pytestmark = pytest.mark.slow
 
 
 def build(place, name="out", fail=False, step="cache"):
-    data = plait.from_rows(sample(20)).map(lambda row: 1 / 0 if fail else row)
+    calls = count()  # an index computes all these rows twice, as its sample, before it takes the lock
+    data = plait.from_rows(sample(20)).map(lambda row: 1 / 0 if fail and next(calls) >= 40 * (step == "index") else row)
     return list(getattr(data, step)(place.url(name), storage_options=place.options))
 
 

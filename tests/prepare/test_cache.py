@@ -21,8 +21,10 @@ from checker import check, column, documents, numbered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.caches import contents, corpus
+from support.files import calls
 
 import plait
+from plait.ops.pack import Pack
 from plait.prepare import shards
 from plait.prepare.cache import cached
 from plait.prepare.source import CacheSource
@@ -428,3 +430,31 @@ def test_an_unfinished_sample_of_format_1_is_finished_without_doing_its_part_aga
     stored = unfinished_pipeline(kind, lambda row: seen.append(row["id"]) or row).cache(folder)
     assert list(stored) == list(unfinished_pipeline(kind, dict))
     assert min(seen) > 200 and not (folder / "_work").exists()
+
+
+@pytest.mark.parametrize("name", ["packed", "best fit", "buffered"])
+def test_a_cache_records_its_order_only_where_that_decides_its_rows(name, tmp_path):
+    PIPELINES[name]().cache(tmp_path)
+    assert json.loads((tmp_path / "_cache.json").read_text()).get("order") == (None if name == "packed" else 2)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("engine", [None, map])
+def test_a_cache_is_finished_and_repaired_in_the_order_that_it_began_in(order, engine, tmp_path, monkeypatch):
+    def packed(function):
+        return texts(600).shuffle().map(function).tokenize("bytes").pack(64, method="best_fit", overflow="drop")._op
+
+    with pytest.raises(plait.PlaitError, match="computed again"):
+        cached(packed(never), tmp_path, engine=engine)
+    manifest = tmp_path / "_cache.json"
+    (tmp_path / "_work" / "00009.complete").touch()  # so that it counts as begun
+    if order == 1:
+        manifest.write_text(manifest.read_text().replace(',"order":2', ""))
+    bound = calls(monkeypatch, Pack, "bind")
+    cached(packed(dict), tmp_path, engine=engine)
+    before = contents(tmp_path)
+    (tmp_path / "00000-0.arrow").unlink()
+    with pytest.warns(UserWarning, match="again"):
+        cached(packed(dict), tmp_path)
+    assert {(context.order, pack.upstream.traits.shuffled) for pack, context in bound} == {(order, True)}
+    assert contents(tmp_path) == before and json.loads(manifest.read_text()).get("order", 1) == order

@@ -65,12 +65,13 @@ def test_every_engine_writes_the_bytes_that_index_writes(run):
 
 
 def test_a_killed_build_goes_on(run):
-    watched = {"watched": {"folder": ".", "fatal_row": 2400, "victim": "command"}}
+    watched = {"watched": {"folder": ".", "fatal_row": 2402, "victim": "command"}}
     arguments = "index", recipe([watched, {"tokenize": "bytes"}, {"index": "web.index"}]), *IMPORT
     run(*arguments, status=-signal.SIGKILL)
+    assert list(Path("web.index/_work").glob("*.records"))  # the fatal row is not in the sample
     run(*arguments)
     seen = [line.split() for line in Path("rows").read_text().splitlines()]
-    assert len({id for id, _ in seen}) == 3000 and len(seen) < 3000 + 2400
+    assert len({id for id, _ in seen}) == 3000 and len(seen) - 2 * 2000 < 3000 + 1000  # each run has a sample
     plait.read("web").map(dict).tokenize("bytes").index("python")
     assert contents("web.index") == contents("python")
 
@@ -93,7 +94,7 @@ def test_training_finds_an_index_without_a_path(run):
     (told,) = run("index", recipe([{"noted": "log"}, "index"]), "--import", "train.py")["indexes"]
     assert Path(told["path"]).parent == disk_cache.folder() and told["tokens"] is None
     assert output(start("import runpy; runpy.run_path('train.py', run_name='__main__')")) == "375"
-    assert len(Path("log").read_text()) == 3000
+    assert len(Path("log").read_text()) == 2000 + 3000 + 1000  # a sample twice, every row, and a sample again
 
 
 def test_ray_is_told_that_an_index_needs_a_shared_path(ray_cluster):

@@ -57,7 +57,8 @@ def staleness(gauge: Gauge, index: RowIndex, world_size: int) -> str | None:
 
     def stored(part: tuple[int, Ints]) -> Records:
         block, where = part
-        return index.records(block).take(rows[where] - extent.starts[block])
+        within: Ints = rows[where] - extent.starts[block]
+        return index.records(block)[within]
 
     parts = groups(extent.starts.searchsorted(rows, "right") - 1)
     records = np.concatenate(list(parallel_map(stored, parts, REQUESTS if index.remote else 1)))

@@ -1,4 +1,4 @@
-"""Indexing a recipe: scanning its sources' files, and building its `index` steps, on an engine."""
+"""Indexing a recipe: scanning its sources' files, and building its indexes, on an engine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def index_steps(recipe: Recipe) -> list[Call]:
 
 
 def built_indexes(node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePath = ()) -> Iterator[tuple[str, Index]]:
-    """Builds or opens the indexes of a source, or of a mix and all in it. Steps after the last one are not run."""
+    """Builds or opens the indexes of a source, or of a mix and all in it. Ops after the last one are not run."""
     if isinstance(node, MixRecipe):
         for name, member in node.members.items():
             yield from built_indexes(member, engine, (*path, name))
@@ -35,7 +35,7 @@ def built_indexes(node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePa
 
 
 def on_engine(call: Call, engine: Engine) -> Call:
-    """The same step. If it is plait's `index`, the engine does its work."""
+    """The same call. If it is plait's `index`, the engine does its work."""
 
     def index(dataset: Dataset, **arguments: Any) -> Dataset:
         op = dataset._op
