@@ -103,7 +103,7 @@ def test_a_long_run_reads_a_sample_and_a_short_one_has_its_documents_counted(cli
     for steps in 2000, 10**6:
         encoded = calls(monkeypatch, Tokenizer, "encode")
         assert planned(cli, f"--steps {steps}")["sources"]["data"]["tokens"] == steps * 8 * 64
-        assert 0 < sum(len(call[1]) for call in encoded) <= 8192
+        assert 0 < sum(len(call[1]) for call in encoded) <= 8192 + 1000  # opening the index takes a sample too
 
 
 def test_known_tokens_correct_a_sample_that_misses_a_giant_document(cli, recipe):

@@ -19,6 +19,7 @@ from plait.errors import ConfigError, DataError, PlaitError, SkippedRecordsWarni
 from plait.io.store import is_hidden, open_store
 from plait.ops.read import Read
 from plait.prepare.folder import WORK
+from plait.prepare.index import FACTS
 from plait.prepare.index_tasks import NAME
 from plait.rows import ObjectColumn, Rows
 from plait.sources import listing
@@ -72,7 +73,7 @@ def index_summary(paths: list[str]) -> dict[str, Any] | None:
         return None
     store = open_store(listing.one_path("paths", paths[0]), {})
     if (node := store.stat(store.root)) and not node.file and all(map(is_hidden, names := store.list(store.root))):
-        if NAME not in names and any(name.endswith(".lengths") for name in store.list(f"{store.root}/{WORK}")):
+        if NAME not in names and FACTS in store.list(f"{store.root}/{WORK}"):
             raise DataError(f"The index {paths[0]} is unfinished. Run the index() or `plait index` that began it.")
         node = store.child(store.root, NAME) if NAME in names else None
     if not (node and node.file and re.fullmatch(rf"{NAME}|index-\w{{32}}\.plait", node.base)):

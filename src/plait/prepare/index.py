@@ -40,7 +40,7 @@ from plait.prepare.splitting import is_divisible
 from plait.sources.index import LENGTH, RowIndex, open_index
 from plait.sources.row_set import NOTHING
 
-_FACTS = "made_from.json"
+FACTS = "made_from.json"
 
 
 def indexed(
@@ -162,7 +162,7 @@ def _finished(gauge: Gauge, folder: Folder, facts: dict[str, str]) -> RowIndex |
 def _begin(folder: Folder, facts: dict[str, str]) -> None:
     """Makes the work folder, unless it is there already and this pipeline's."""
     work = folder / WORK
-    if (begun := work.read(_FACTS)) == msgspec.json.encode(facts):
+    if (begun := work.read(FACTS)) == msgspec.json.encode(facts):
         return
     entries = work.entries()
     if entries and begun is None:  # it would be deleted in the end
@@ -171,9 +171,9 @@ def _begin(folder: Folder, facts: dict[str, str]) -> None:
         try:
             _refuse_other(folder, msgspec.json.decode(begun or b"", type=dict[str, str]), facts)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise DataError(f"{work.path}/{_FACTS} is damaged. Delete {work.path}, and try again.") from None
+            raise DataError(f"{work.path}/{FACTS} is damaged. Delete {work.path}, and try again.") from None
     work.make()
-    work.write(_FACTS, msgspec.json.encode(facts))
+    work.write(FACTS, msgspec.json.encode(facts))
 
 
 def _refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str]) -> None:
