@@ -1,10 +1,11 @@
 """Registered formats: sidecars, options, the bytes that they are given, and names shared with built-in ones."""
 
 import gzip
+import json
 import pickle
 import shutil
 import uuid
-import warnings
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,9 @@ from support.files import batches, encoded, output, rows, sample, start, state_o
 from support.formats import Bytes, Ids, ids_files
 
 import plait
-from plait.formats.base import FileFormat, FileLayout, ScanOptions, Unit
+from plait.formats.base import FileFormat, FileLayout, Unit
 from plait.formats.ranges import full_digest
 from plait.formats.registry import BUILT_IN, REGISTERED
-from plait.sources import catalog_file
 from plait.sources.opening import open_files
 
 TWO = {**ids_files("a", range(30), tag="first"), **ids_files("b", range(30, 60))}
@@ -199,9 +199,10 @@ def test_giant_units_are_read_by_range_or_mapped_with_no_copy_in_the_cache(tmp_p
 
 
 @pytest.mark.parametrize("data", LOOKALIKES)
-def test_a_binary_format_gets_its_bytes_as_they_are(tmp_path, data):
-    assert bytes_read(write(tmp_path / "a.raw", data), format="bytes") == data
-    assert bytes_read(write(tmp_path / "a.raw.gz", gzip.compress(data)), format="bytes") == data
+def test_a_registered_format_gets_its_bytes_as_they_are(tmp_path, data):
+    for format in None, "bytes":
+        assert bytes_read(write(tmp_path / "a.raw", data), format=format) == data
+        assert bytes_read(write(tmp_path / "a.raw.gz", gzip.compress(data)), format=format) == data
     ids = np.frombuffer(data, "<u2").tolist()
     assert values(open_files(folder_of(tmp_path, ids_files("b", ids)) / "b.ids")) == ids
 
@@ -210,27 +211,16 @@ def test_a_file_that_lacks_its_formats_signature_is_decompressed_under_any_name(
     assert rows(write(tmp_path / "a", gzip.compress(encoded(sample(3), "parquet"))), format="parquet") == sample(3)
 
 
-def test_a_simple_format_picked_by_suffix_warns_how_to_get_its_bytes(tmp_path):
-    for data, converted in (b"\xff\xfea\0b\0", b"ab"), (b"a\rb\r", b"a\nb\n"):
-        path = write(tmp_path / "a.raw", data)
-        for _ in "scanned", "cached":
-            with pytest.warns(UserWarning, match=r'a\.raw .* format="bytes"'):
-                assert bytes_read(path) == converted
-    with pytest.raises(plait.DataError, match=r'gzip .* format="bytes"'):
-        plait.read(write(tmp_path / "b.raw", b"\x1f\x8b\1\2"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert bytes_read(write(tmp_path / "c.raw", gzip.compress(b"ab"))) == b"ab"
-
-
-def test_a_catalog_that_converted_a_file_despite_format_is_refused(tmp_path):
-    """The first release saved such catalogs."""
-    path, saved = write(tmp_path / "a.raw", b"\xff\xfea\0"), tmp_path / "saved"
-    with pytest.warns(UserWarning, match="converted"):
-        source = open_files(path)
-    old = catalog_file.encode_whole(ScanOptions(format="bytes"), list(source._scans))
-    with pytest.raises(plait.DataError, match="despite format="):
-        plait.read(path, catalog=write(saved, old))
+def test_a_run_on_a_file_that_0_2_converted_goes_on_with_its_catalog_or_with_the_converted_file(tmp_path):
+    stored = Path(__file__).parents[1] / "samples" / "reading" / "converted"
+    state = json.loads((stored / "state.json").read_text())
+    with pytest.raises(plait.StateError):
+        plait.Loader(plait.read(stored / "a.raw").shuffle(), 2).load_state_dict(state)
+    converted = write(tmp_path / "a.raw", (stored / "a.raw").read_text("utf-16"))
+    for data in plait.read(stored / "a.raw", catalog=stored / "v2.catalog"), plait.read(converted):
+        with plait.Loader(data.shuffle(), 2, format="python") as loader:
+            loader.load_state_dict(state)
+            assert bytes(column(list(loader), "byte")) == b"efda"
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "arrow"])

@@ -52,12 +52,16 @@ BAD_FILES = [
     (cut(LLMC, "a.bin"), {"bos": EOS}, r"a\.bin has 1,040 bytes, but its header counts 9 tokens"),
     (patched(LLMC, "a.bin", 4, b"\2"), {**U16, "bos": EOS}, r"a\.bin has an llm\.c header of the unknown version 2"),
     (cut(NUMPY, "a.npy"), {"eos": EOS}, r"a\.npy has 144 bytes, but its header counts 9 tokens"),
-    (patched(NUMPY, "a.npy", 6, b"\4"), {}, r"a\.npy has the unknown NumPy version 4\.0"),
+    (patched(NUMPY, "a.npy", 6, b"\4"), {}, r"a\.npy has a NumPy header that is damaged, or too new"),
+    *(
+        ({"a.npy": b"\x93NUMPY\2\0" + struct.pack("<I", size) + text}, {}, r"a\.npy has a NumPy header that is damaged")
+        for size, text in [(2**32 - 1, b"{"), (9000, b"-" * 8999 + b"1"), (9000, b"(" * 9000), (7, b"{[]: 1}")]
+    ),
     ({"a.npy": npy(np.arange(4, dtype=">u2"))}, {}, r'a\.npy is big-endian\. Save array\.astype\("<u2"\)'),
     ({"a.npy": npy(np.ones((2, 3), "i4", order="F"))}, {}, r"a\.npy is in Fortran order"),
-    ({"a.npy": npy(np.array([[1], [2, 3]], object))}, {}, r"a\.npy holds objects"),
-    ({"a.npy": npy(np.ones(3))}, {}, r"a\.npy holds '<f8', not integers"),
-    ({"a.npy": npy(np.ones(3, "i4,i4"))}, {}, r"a\.npy .* not that of plain numbers"),
+    ({"a.npy": npy(np.array([[1], [2, 3]], object))}, {}, r"a\.npy holds object, not integers"),
+    ({"a.npy": npy(np.ones(3))}, {}, r"a\.npy holds float64, not integers"),
+    ({"a.npy": npy(np.ones(3, "i4,i4"))}, {}, r"a\.npy holds .*f0.*, not integers"),
     ({"a.npy": npy(np.ones((2, 2, 2), "i4"))}, {}, r"a\.npy has the shape \(2, 2, 2\)"),
     ({"a.npy": npy(np.ones((2**40, 0), "i4"))}, {}, r"a\.npy has the shape"),
     (cut(DATATROVE, "a.ds"), {}, r"a\.ds\.index does not match .*a\.ds: it covers 9 tokens, and the file has 8"),

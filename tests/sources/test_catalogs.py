@@ -28,7 +28,6 @@ from support.files import (
 
 import plait
 from plait.sources import catalog_file, scanning
-from plait.sources.files import FileInfo
 from plait.sources.opening import open_files
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "reading"
@@ -220,7 +219,9 @@ def test_scans_can_run_elsewhere_with_the_same_result(tmp_path, plait_cache):
 
 def test_a_source_describes_its_files(tmp_path):
     path = write(tmp_path / "a.gz", gzip.compress(jsonl(sample(1001))))
-    assert open_files(path).files() == [FileInfo(str(path), "jsonl", "gzip", path.stat().st_size, 1001, 2)]
+    assert [file[:6] for file in open_files(path).files()] == [
+        (str(path), "jsonl", "gzip", path.stat().st_size, 1001, 2)
+    ]
 
 
 @pytest.mark.slow

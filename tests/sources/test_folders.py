@@ -6,10 +6,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from support.files import batches, rows, state_of, write
+from support.files import batches, calls, rows, state_of, write
 from support.shards import classes, picture, pictures
 
 import plait
+from plait.io.store import LocalStore
 
 
 @pytest.fixture(autouse=True)
@@ -151,7 +152,7 @@ def test_a_file_that_goes_missing_is_named():
     assert len(list(dataset.exclude(files=["b/1.jpg"]))) == 2
 
 
-def test_folders_that_gave_other_rows_still_do():
+def test_a_table_beside_hidden_or_empty_pictures_is_a_table():
     table = [{"file_name": "_pictures/0.jpg"}]
     write(Path("d/metadata.jsonl"), table), write(Path("d/empty.png"), b"")
     pictures("d", ["_pictures/0.jpg", "_logo.png"])
@@ -159,7 +160,18 @@ def test_folders_that_gave_other_rows_still_do():
     assert contents(rows("d", format="images")) == [{"image": picture(0)}]
     pictures("d", ["1.jpg"])
     assert rows("d/*.jsonl") == rows("d/metadata.jsonl") == table
-    assert rows(write(Path("e/news.au"), "Text from Australia.").parent) == [{"text": "Text from Australia."}]
+
+
+def test_a_picture_is_known_by_its_suffix_even_if_it_is_all_text():
+    path = write(Path("d/0.pgm"), "P2\n1 1\n255\n7\n")
+    assert rows("d") == [{"image": {"bytes": path.read_bytes(), "path": "0.pgm"}}]
+    assert rows("d", format="text")[0] == {"text": "P2"}
+
+
+def test_each_folder_is_listed_once(monkeypatch):
+    pictures("d", ["cat/1.jpg", "dog/_DSC1.jpg"])
+    listed = calls(monkeypatch, LocalStore, "list")
+    assert (len(plait.read("d")), sorted(folder for _, folder in listed)) == (2, ["d", "d/cat", "d/dog"])
 
 
 def test_other_data_among_pictures_is_never_left_out_in_silence():

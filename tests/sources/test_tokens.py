@@ -115,7 +115,18 @@ def test_tokens_may_begin_like_another_format(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "paths", ["", "*", "*.bin", "*.idx", ["a.1", "b"], ["a.1.idx", "b.bin"], ["a.1.bin", "a.1.idx", "b.idx", "b.bin"]]
+    "paths",
+    [
+        "",
+        "*",
+        "*.bin",
+        "*.idx",
+        "{a.1,b}",
+        ["*.idx", "b.bin"],
+        ["a.1", "b"],
+        ["a.1.idx", "b.bin"],
+        ["a.1.bin", "a.1.idx", "b.idx", "b.bin"],
+    ],
 )
 def test_every_way_to_name_megatron_files_gives_each_once(paths, tmp_path):
     put(tmp_path, encoded("megatron", [[1]], "a.1") | encoded("megatron", [[2]], "b") | {"meta.pkl": b"notes"})
@@ -231,9 +242,14 @@ def test_read_says_to_use_read_tokens(layout, tmp_path):
             plait.read(given)
 
 
-def test_read_warns_where_it_takes_tokens_for_text(tmp_path):
-    with pytest.warns(UserWarning, match=r"a\.bin is read as text.*read_tokens"):
-        plait.read(put(tmp_path, {"a.bin": np.array([0xFEFF, 5000, 6000], "<u2").tobytes()}))
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_read_takes_a_file_named_like_tokens_for_text_only_when_told(tmp_path, on_error):
+    path = put(tmp_path, {"a.bin": np.array([0xFEFF, 5000, 6000], "<u2").tobytes()})
+    with pytest.raises(
+        plait.DataError, match=r'pass format="text"\. If .*a\.bin is a token file, use plait\.read_tokens'
+    ):
+        plait.read(path, on_error=on_error)
+    assert list(plait.read(path, format="text")) == [{"text": chr(5000) + chr(6000)}]
 
 
 def test_read_still_reads_other_data_of_such_names(tmp_path, monkeypatch):

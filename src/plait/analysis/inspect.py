@@ -22,14 +22,14 @@ from plait.prepare.folder import WORK
 from plait.prepare.index import NAME
 from plait.rows import ObjectColumn, Rows
 from plait.sources import listing
-from plait.sources.files import FileInfo, FileSource
+from plait.sources.base import FileInfo, Source
+from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
 from plait.sources.folders_opening import KINDS
 from plait.sources.index import open_index
-from plait.sources.opening import may_hold_tokens, open_files
-from plait.sources.tokens import TokenSource
-from plait.sources.tokens_listing import list_token_files
-from plait.sources.tokens_opening import open_tokens
+from plait.sources.opening import open_files
+from plait.sources.scanning import may_hold_tokens
+from plait.sources.tokens_opening import list_tokens, open_tokens
 
 
 def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_options: Any) -> dict[str, Any]:
@@ -90,26 +90,21 @@ def index_summary(paths: list[str]) -> dict[str, Any] | None:
     }
 
 
-def _open(paths: list[str], options: dict[str, Any]) -> FileSource | FolderSource | TokenSource:
-    """What `read` gives, unless it fails or skips records and the files are named like token files."""
+def _open(paths: list[str], options: dict[str, Any]) -> Source:
+    """What `read` gives, unless it fails and the files are named like token files."""
     try:
-        with warnings.catch_warnings(record=True) as warned:
-            source = open_files(paths, **options, on_error="skip")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SkippedRecordsWarning)  # the advice reports those
+            return open_files(paths, **options, on_error="skip")
     except PlaitError:
         if options or not _are_tokens(paths):
             raise
         return open_tokens(paths)
-    if source.skipped and not options and _are_tokens(paths):
-        return open_tokens(paths)
-    for each in warned:
-        if each.category is not SkippedRecordsWarning:  # the advice reports those
-            warnings.warn(each.message, stacklevel=1)
-    return source
 
 
 def _are_tokens(paths: list[str]) -> bool:
     with suppress(ConfigError):
-        return all(may_hold_tokens(file, None) for file in list_token_files(paths, None))
+        return all(map(may_hold_tokens, list_tokens(paths).files))
     return False
 
 

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plait.core import Op
 from plait.dataset import Dataset
-from plait.errors import DataError, PlaitError
+from plait.errors import ConfigError, DataError, PlaitError
 from plait.ops.read import Read
 from plait.recipe.parse import SourceRecipe
-from plait.sources import listing
 from plait.sources.base import Place, Source
-from plait.sources.files import FileSource
-from plait.sources.folders import FolderSource
-from plait.sources.folders_opening import kind_of
-from plait.sources.opening import open_files
+from plait.sources.folders_opening import MediaFolder
+from plait.sources.opening import list_files
+from plait.sources.scanning import Listed
 from plait.sources.shards import SamplePlace
-from plait.sources.tokens_opening import faults_by_file
+from plait.sources.tokens_opening import list_tokens
 
 
 class Fault(NamedTuple):
     source: str
     cause: str
-    place: Place | None = None  # None where the cause names a whole file or step
+    place: Place | None = None  # None where the cause names a whole file or op
     tolerated: str = ""  # "skipped" or "replaced", if the recipe's on_error does that with the row
     stale: bool = False  # the row is sound, but an index says otherwise of it
 
@@ -41,7 +40,7 @@ class Scanned(NamedTuple):
 
 def scan(asked: SourceRecipe) -> Scanned:
     lenient = _lenient(asked)
-    tolerated = "skipped" * (asked is lenient)
+    tolerated = "skipped" if asked is lenient else ""
     try:
         first = lenient.dataset([])._op.chain()[0]
     except DataError as error:
@@ -66,7 +65,7 @@ class _Unsound(Read):
     """A source without its faults, which the recipe did not ask to skip."""
 
     def data(self) -> str:
-        """`index()` and `cache()` ask for this before they write anything, even inside a user's step."""
+        """`index()` and `cache()` ask for this before they write anything, even inside a user's op."""
         raise DataError(f"{self.source.name} has bad records, so nothing may be stored from it.")
 
 
@@ -76,49 +75,44 @@ def _unsound(node: SourceRecipe, source: Source) -> SourceRecipe:
 
 
 def _bad_records(name: str, source: Source, tolerated: str) -> list[Fault]:
-    if not isinstance(source, FileSource | FolderSource):
-        return []
     return [Fault(name, bad.cause, bad.place, tolerated) for bad in source.bad_records()]
 
 
 def _in_parts(node: SourceRecipe, tolerated: str) -> tuple[list[Fault], Source | None]:
     """One file that cannot be read must not hide the faults of the others. Gives no faults if no part is to blame."""
-    if node.opener.built_in == "read_tokens":
-        return [Fault(node.name, cause) for cause in faults_by_file(**node.opener.arguments)], None
-    if node.opener.built_in != "read":
+    opener = node.opener.built_in
+    if opener not in ("read", "read_tokens"):
         return [], None
-    arguments = {**node.opener.arguments, "catalog": None}
-    paths, format = listing.path_list("path", arguments["paths"]), arguments.get("format")
+    arguments = {name: value for name, value in node.opener.arguments.items() if name != "catalog"}
     try:
-        files = listing.list_files(paths, arguments.get("storage_options") or {}, format, arguments.get("split"))
-        if kind_of(files, format):
-            return _in_folder(node.name, arguments, tolerated)
+        listed = list_files(**arguments) if opener == "read" else list_tokens(**arguments)
+        if isinstance(listed, MediaFolder):
+            return _in_folder(node.name, listed, tolerated)
     except DataError:
         return [], None
-    return _file_by_file(node.name, [file.name for file in files], {**arguments, "split": None}, tolerated)
+    return _file_by_file(node.name, listed, tolerated)
 
 
-def _in_folder(name: str, arguments: dict[str, Any], tolerated: str) -> tuple[list[Fault], Source | None]:
+def _in_folder(name: str, listed: MediaFolder, tolerated: str) -> tuple[list[Fault], Source | None]:
     bad_paths: list[tuple[Place, str]] = []
-    source = open_files(**arguments, bad_paths=bad_paths)
+    source = replace(listed, bad_paths=bad_paths).open()
     faults = [Fault(name, cause, place) for place, cause in bad_paths]
     return faults and _bad_records(name, source, tolerated) + faults, source
 
 
-def _file_by_file(
-    name: str, paths: list[str], arguments: dict[str, Any], tolerated: str
-) -> tuple[list[Fault], Source | None]:
+def _file_by_file(name: str, listed: Listed[Source], tolerated: str) -> tuple[list[Fault], Source | None]:
     faults, good = [], []
-    for path in paths:
-        alone: dict[str, Any] = {**arguments, "paths": path, "columns": None}
+    for file in listed.files:
         try:
-            faults += _bad_records(name, open_files(**alone), tolerated)
-            good.append(path)
+            with suppress(ConfigError):  # an argument, such as eos, may be meant for the other files
+                alone = replace(listed, paths=[file.name], files=[file], columns=None).open()
+                faults += _bad_records(name, alone, tolerated)
+            good.append(file)
         except DataError as error:
             faults.append(Fault(name, str(error)))
-    if len(good) == len(paths):
+    if len(good) == len(listed.files):
         return [], None
     try:
-        return faults, open_files(**{**arguments, "paths": good}) if good else None
+        return faults, replace(listed, paths=[file.name for file in good], files=good).open() if good else None
     except PlaitError:  # they may not fit together, or lack a column that only the others have
         return faults, None

@@ -131,7 +131,6 @@ class FileFormat(ABC):
     # Text is converted to UTF-8 and LF first. Its units have checksums, and its rows need no validation.
     is_text = False
     is_sequential = False  # a unit's offset and length are in bytes, and decoding it reads no others
-    may_be_text = False  # unless `format=` names it, its files are converted like text
     # Which units are decoded once into the disk cache and cut into blocks. Any other is a block, read in place.
     sliced_units: Literal["none", "giant", "all"] = "none"
     provider = "built-in"  # `register_format` sets it to "Format" or "FileFormat"

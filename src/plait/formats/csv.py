@@ -154,7 +154,7 @@ def _faults(records: Records, details: Details) -> dict[int, str]:
 
     counts = np.bincount(outside(ord(separator))[1], minlength=len(records.ends)) + 1
     for index in np.flatnonzero(counts != width).tolist():
-        spans = ", with a quoted cell that spans lines" * (b"\n" in records.record(index).rstrip())
+        spans = ", with a quoted cell that spans lines" if b"\n" in records.record(index).rstrip() else ""
         faults[index] = f"the table has {width} columns but this row has {counts[index]}{spans}"
     header, lengths = details["header"].encode(), records.ends - records.starts
     for index in np.flatnonzero((lengths >= len(header)) & (lengths <= len(header) + 5) & (width > 1)).tolist():

@@ -18,6 +18,7 @@ from plait.formats.registry import BUILT_IN, Formats
 from plait.io.file import HEAD_BYTES, File
 from plait.io.store import base_name
 
+_JSON = BUILT_IN["json"], BUILT_IN["jsonl"]  # each is read under the name or suffix of the other too
 _LFS = b"version https://git-lfs.github.com/spec/"
 _FOREIGN = re.compile(
     rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\x80[\x02-\x05]|\x04\x22\x4d\x18|.{257}ustar[ \0]", re.DOTALL
@@ -28,33 +29,25 @@ def detect(file: File, named: FileFormat | None, options: ScanOptions, registere
     """A file's format, and the file as that format is to see it.
 
     `named` is the format that `format=` gives, and else the one that the suffix gives. Signatures and clear JSON
-    outweigh a built-in suffix, and any suffix outweighs guesses.
+    outweigh a built-in suffix, and any suffix outweighs guesses. Only a text format's files are converted.
     """
     forced = options.format is not None
-    binary = named if named and not named.is_text and (forced or not named.may_be_text) else None
+    binary = named if named and not named.is_text else None
     has_suffix = binary and base_name(file.url).lower().endswith(binary.suffixes)
     if binary and binary.end_magic and has_suffix and file.tail().endswith(binary.end_magic):
         return binary, file
     data = unpack.decompressed(file, binary)
-    head = data.head()
-    refuse_lfs_pointer(file, head)
+    refuse_lfs_pointer(file, data.head())
     # A binary format without a signature may begin like any other.
-    signed = None if forced or (binary and not binary.magic) else _by_signature(head, named, registered)
-    if signed and not (signed.is_text or signed.may_be_text):
-        return signed, data
-    # If a built-in format's suffix is on a file that lacks its signature, the file may be misnamed text.
-    if binary and not signed and (forced or binary.provider != "built-in" or not binary.magic):
-        return binary, data
+    is_certain = named and (forced or named.provider != "built-in" or (binary and not binary.magic))
+    format = named if is_certain else _by_signature(data.head(), registered)
+    if format and not format.is_text:
+        return format, data
 
-    is_plugin = any(each and each.may_be_text for each in (named, signed))  # its options are its own
-    text = unpack.as_plain_text(data, None if is_plugin else encoding_option(options.format_options))
-    if not forced and text is not data:
-        signed = _by_signature(text.head(), named, registered)
-    if signed:
-        return signed, text
-    if named and (named.provider != "built-in" or (forced and named.name not in ("json", "jsonl"))):
-        return named, text
-    if "field" in options.format_options and (not named or named.name in ("json", "jsonl")):
+    text = unpack.as_plain_text(data, encoding_option(options.format_options))
+    if format and format not in _JSON:
+        return format, text
+    if "field" in options.format_options and named in (None, *_JSON):
         return BUILT_IN["json"], text
     format = _by_text(text, named, forced, registered)
     return format, text if format.is_text else data
@@ -65,12 +58,9 @@ def refuse_lfs_pointer(file: File, head: bytes) -> None:
         raise DataError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
-def _by_signature(head: bytes, named: FileFormat | None, registered: Formats) -> FileFormat | None:
-    if named and named.provider != "built-in":  # a registered suffix outweighs the built-in signatures
-        candidates = [named, *registered.values()]
-    else:
-        candidates = [*{**BUILT_IN, **registered}.values(), *BUILT_IN.values()]
-        candidates.sort(key=lambda each: each is BUILT_IN["tar"])  # a registered format may be a kind of tar
+def _by_signature(head: bytes, registered: Formats) -> FileFormat | None:
+    candidates = [*{**BUILT_IN, **registered}.values(), *BUILT_IN.values()]
+    candidates.sort(key=lambda each: each is BUILT_IN["tar"])  # a registered format may be a kind of tar
     # Text can begin with "PAR1" too, so a built-in signature counts only in a head that is binary.
     matching = (each for each in candidates if each.has_signature(head))
     return next((each for each in matching if each.provider != "built-in" or b"\0" in head), None)
@@ -91,7 +81,7 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
             f"pass {option_hint(encoding='utf-16-be')}."
         )
     text = head.removeprefix(BOM).lstrip(SPACE)
-    json_named = named is not None and named.name in ("json", "jsonl")
+    json_named = named in _JSON
     if re.match(rb'\[\s*\{\s*["}]', text) or (json_named and re.match(rb"\[\s*\]\s*\Z", text)):
         return BUILT_IN["json"]
     if _has_objects(text, cut=len(head) >= HEAD_BYTES):

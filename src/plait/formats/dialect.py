@@ -136,7 +136,7 @@ def _without_header(head: bytes, separators: str, skip: int, names: list[str], q
     readings = [_Reading(each, [], _Row(names, 0), _rows(lines, each, skip, quotes)) for each in separators]
     best = max(readings, key=lambda each: each.fit)
     separator = best.separator if best.fit >= 0.8 else separators[0]
-    offset = len(lines[0]) if skip else len(BOM) * head.startswith(BOM)
+    offset = len(lines[0]) if skip else len(head) - len(head.removeprefix(BOM))
     return Dialect(separator, names, separator.join(names), offset, 1 + skip)
 
 
@@ -196,11 +196,9 @@ def _check_header(reading: _Reading) -> None:
     names, line = [cell.strip() for cell in reading.header.cells], reading.header.last_line
     if any("\udc80" <= letter <= "\udcff" for name in names for letter in name):
         raise ValueError(f"its header on line {line} is not valid UTF-8. {OTHER_ENCODING}")
-    for name, count in Counter(filter(None, names)).items():
-        if count > 1:
-            raise ValueError(
-                f"its header on line {line} has {count} columns named {name!r}. Rename them. {_naming(reading)}"
-            )
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        columns = f"{names.count(repeated[0])} columns named {repeated[0]!r}"
+        raise ValueError(f"its header on line {line} has {columns}. Rename them. {_naming(reading)}")
 
 
 def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
@@ -217,11 +215,10 @@ def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
             f"Remove it, or {insist} to keep it."
         )
     if reading.fit < 0.2 and len(reading.rows) > 1:
+        one_column = f" If the file has one column, pass {option_hint(separator=_other(reading.separator))}."
         return (
-            f"line {line} is not as wide as the rows below, so it could be a title or the header. "
-            "Remove a title, complete the header, or quote cells that hold the separator."
-            + f" If the file has one column, pass {option_hint(separator=_other(reading.separator))}."
-            * (len(cells) == 1)
+            f"line {line} is not as wide as the rows below, so it could be a title or the header. Remove a title, "
+            f"complete the header, or quote cells that hold the separator.{one_column if len(cells) == 1 else ''}"
         )
     rows = [row for row in reading.rows if len(row.cells) == len(cells)]
     if rows and "" in cells[1:-1] and all(rows[0].cells) and rows[0].has_names:

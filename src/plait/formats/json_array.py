@@ -62,7 +62,8 @@ class JsonArray(JsonFormat):
 
     def finish(self, rest: bytes, details: Details) -> None:
         for where, codes, depths in structure(rest):
-            for index in np.flatnonzero(depths < 0)[:1]:
+            if (depths < 0).any():
+                index = (depths < 0).argmax()
                 if codes[index] != ord("]"):
                     raise ValueError("the brackets of this element do not match. Fix it.")
                 if rest[where[index] + 1 :].strip(SPACE):

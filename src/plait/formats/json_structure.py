@@ -71,7 +71,7 @@ def _keeping_escapes_whole(chunks: Iterable[bytes]) -> Iterator[bytes]:
     held = b""
     for chunk in chunks:
         chunk = held + chunk
-        held = b"\\" * ((len(chunk) - len(chunk.rstrip(b"\\"))) % 2)
+        held = b"\\" if (len(chunk) - len(chunk.rstrip(b"\\"))) % 2 else b""
         yield chunk[: len(chunk) - len(held)]
 
 

@@ -16,7 +16,6 @@ from plait.io.file import MIB, File, FileStream
 
 
 class PluginFormat(FileFormat):
-    may_be_text = True
     sliced_units = "all"
     provider = "Format"
 

@@ -50,8 +50,8 @@ def register(cls: type[Format | FileFormat]) -> None:
     for other in REGISTERED.values():
         if other.name == name and _class_name(other) == _class_name(format):
             continue  # the same class, from a notebook's cell that ran again
-        for taken in {name} & {other.name} | set(format.suffixes) & set(other.suffixes):
-            raise ConfigError(f"{taken!r} already belongs to the format {other.name!r}. Choose another.")
+        if taken := {name, *format.suffixes} & {other.name, *other.suffixes}:
+            raise ConfigError(f"{min(taken)!r} already belongs to the format {other.name!r}. Choose another.")
     REGISTERED[name] = format
 
 

@@ -53,7 +53,8 @@ def unite(
             fields.append((name, _column_type(name, seen.get(name, []))))
         except TypeError as error:
             clashes[name] = error
-    for name, cause in clashes.items():
+    if clashes:
+        name, cause = next(iter(clashes.items()))
         raise DataError(message.format(cause=cause, column=name) + _offer_json(name, clashes, seen))
     return pa.schema(fields)
 

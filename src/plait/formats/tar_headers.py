@@ -63,7 +63,7 @@ def members(file: File, on_header: Callable[[bytes], object]) -> Iterator[Member
     except DataError:
         raise
     except ValueError:
-        other = ' If it is no tar, say what it is with format=, such as format="text".' * (offset == 0)
+        other = ' If it is no tar, say what it is with format=, such as format="text".' if offset == 0 else ""
         raise DataError(f"{file.name} is a tar that is cut short or damaged {where}. Copy it again.{other}") from None
     if any(file.read(start, _PIECE).strip(b"\0") for start in range(offset, file.size, _PIECE)):
         raise DataError(
@@ -95,7 +95,7 @@ def _text(field: bytes) -> bytes:
 
 def _name(header: bytes) -> bytes:
     folder = _text(header[345:500]) if header[257:263] == b"ustar\0" else b""  # GNU's format has times there
-    return folder + b"/" * bool(folder) + _text(header[:100])
+    return folder + b"/" + _text(header[:100]) if folder else _text(header[:100])
 
 
 def _number(field: bytes) -> int:

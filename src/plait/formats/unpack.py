@@ -46,10 +46,6 @@ _BOMS = {
 }
 
 
-class UnpackError(DataError):
-    """A file is not the compressed or encoded data that its first bytes announce."""
-
-
 def decompressed(file: File, binary: FileFormat | None) -> File:
     """Undoes up to two layers of compression, which it knows by their signatures.
 
@@ -87,10 +83,6 @@ def suffix_of(name: str) -> str:
 
 def compression(transforms: Sequence[str]) -> str | None:
     return next((each for each in transforms if each in _COMPRESSIONS), None)
-
-
-def converts_text(transforms: Sequence[str]) -> bool:
-    return any(each not in _COMPRESSIONS for each in transforms)
 
 
 def unpacked(file: File, transforms: Sequence[str]) -> File:
@@ -179,13 +171,13 @@ class Unpacked(File):
 
     def _unpack(self, size: int) -> Iterator[bytes]:
         chunks: Iterator[bytes] = self._file.chunks()
-        for step in self.transforms:
-            if step == "cr":
+        for transform in self.transforms:
+            if transform == "cr":
                 chunks = _translate_breaks(chunks)
-            elif step in _COMPRESSIONS:
-                chunks = _decompress(chunks, step, self.name, size)
+            elif transform in _COMPRESSIONS:
+                chunks = _decompress(chunks, transform, self.name, size)
             else:
-                chunks = _transcode(chunks, step, self.name)
+                chunks = _transcode(chunks, transform, self.name)
         return chunks
 
 
@@ -229,13 +221,11 @@ def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> I
         raise
     except Exception as error:  # each library has its own
         if "Dictionary mismatch" in str(error):
-            raise UnpackError(
+            raise DataError(
                 f"{name} was compressed with a zstd dictionary, which plait does not have. Decompress it with "
                 "`zstd -d -D DICTIONARY`."
             ) from error
-        raise UnpackError(
-            f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again."
-        ) from error
+        raise DataError(f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again.") from error
     yield held[: -len(_END)]
 
 
@@ -264,7 +254,7 @@ def _transcode(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[by
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise UnpackError(
+        raise DataError(
             f"{name} is not valid {encoding.upper()} at line {line} ({getattr(error, 'reason', error)}). "
             'Give its true encoding as format_options["encoding"], or if it is damaged, copy it again.'
         ) from None

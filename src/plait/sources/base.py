@@ -1,10 +1,11 @@
-"""What the steps need to know of stored rows, wherever and however they are stored."""
+"""What the ops need to know of stored rows, wherever and however they are stored."""
 
 from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ import xxhash
 
 from plait.errors import ConfigError, suggest
 from plait.io.file import File
+from plait.rows import Column
 from plait.rows.buffers import offsets_in
 from plait.rows.encoded import Decoder
 from plait.sources.pieces import Pieces
@@ -40,21 +42,35 @@ class FileRows(NamedTuple):
     in_source: range | npt.NDArray[np.int64]
 
 
-def end_to_end(files: Iterable[tuple[str, int]]) -> Iterator[FileRows]:
-    """From each file's name and number of rows."""
-    first = 0
-    for name, rows in files:
-        yield FileRows(name, range(rows), range(first, first := first + rows))
+class FileInfo(NamedTuple):
+    path: str
+    format: str
+    compression: str | None
+    size: int  # bytes, as stored
+    rows: int
+    blocks: int
+    digest: str  # of its content. It depends neither on where the file lies nor on the files that are read with it.
 
 
-def digests_end_to_end(files: Iterable[tuple[str, str, int]]) -> list[tuple[str, str, range]]:
-    """`Source.file_digests`, from each file's name, digest and number of rows."""
-    first = 0
-    return [(name, digest, range(first, first := first + rows)) for name, digest, rows in files if rows]
+class SkippedRecord(NamedTuple):
+    place: Place  # its row is that of the next good record
+    cause: str
+    advice: str  # in case the file is misread; often empty
 
 
-def stamps_of(files: Iterable[File]) -> str:
-    return xxhash.xxh3_64_hexdigest("".join(f"{file.size} {file.stamp};" for file in files).encode())
+@dataclass(frozen=True)
+class Fetcher:
+    """The decoder of a source that is read by reference: its records say where their rows lie."""
+
+    fetch: Callable[[Column, pa.Schema, int], list[Column]]  # for some records, on so many threads
+    row_bytes: int
+    threads: int
+
+    def nbytes(self, records: Column) -> int:
+        return len(records) * self.row_bytes
+
+    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
+        return self.fetch(records, schema, self.threads)
 
 
 class Source(ABC):
@@ -74,6 +90,7 @@ class Source(ABC):
     by_reference = False  # a block only says where its rows lie, and each is read when it is served
     cached_bytes = 0  # of the unpacked copies that reading its blocks in any order needs
     row_bytes = 0  # on average, in the files and with all columns. A window that is a size makes it part of the order.
+    _files: Sequence[File] = ()  # as they were listed
 
     def prepare_load(self, block: int) -> bool:
         """Says that a block will be wanted soon. True if loading it will then be so quick that it needs no thread."""
@@ -122,20 +139,33 @@ class Source(ABC):
         """
         return Pieces.at(self.places(rows.tolist()))
 
-    def file_rows(self) -> Iterator[FileRows]:
-        """The inverse of `pieces`, for `exclude`."""
-        return end_to_end([(self.name, int(self.block_rows.sum()))])
+    def files(self) -> list[FileInfo]:
+        """Those that hold its rows come in the rows' order."""
+        return []
 
     def file_digests(self) -> list[tuple[str, str, range]]:
-        """For each file that has rows: its name, the digest of its content, and the source's rows that it holds.
+        """For each file that has rows: its name, the digest of its content, and the source's rows that it holds."""
+        first = 0
+        return [
+            (file.path, file.digest, range(first, first := first + file.rows)) for file in self.files() if file.rows
+        ]
 
-        A digest depends neither on where the file lies nor on the files that are read with it.
-        """
-        return []
+    def file_rows(self) -> Iterator[FileRows]:
+        """The inverse of `pieces`, for `exclude`."""
+        first = 0
+        for name, rows in [(file.path, file.rows) for file in self.files()] or [
+            (self.name, int(self.block_rows.sum()))
+        ]:
+            yield FileRows(name, range(rows), range(first, first := first + rows))
 
     def stamps(self) -> str:
         """A digest of its files' sizes and modification stamps, as they were listed. Empty for rows in memory."""
-        return ""
+        stamps = "".join(f"{file.size} {file.stamp};" for file in self._files)
+        return xxhash.xxh3_64_hexdigest(stamps.encode()) if stamps else ""
+
+    def bad_records(self) -> Iterator[SkippedRecord]:
+        """Every record that on_error="skip" left out."""
+        return iter(())
 
     def select(self: S, columns: Sequence[str]) -> S:
         """The same rows with only these columns of `schema`, in this order."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from plait.errors import ConfigError, DataError
@@ -11,12 +12,18 @@ from plait.formats.base import ScanOptions
 from plait.io.file import File
 from plait.io.remote import options_of
 from plait.io.store import Node, open_store
-from plait.sources import listing, scanning
-from plait.sources.catalog import Catalog
+from plait.sources import listing
 from plait.sources.files import FileSource
+from plait.sources.opening import DataFiles
+from plait.sources.scanning import Scanner, scan_file
 
 CHUNK = re.compile(r"(?P<name>.+)\.chunk\.[0-9]+\.jsonl")
 SHARD = re.compile(r"(?P<chunk>.+)\.shard_(?P<number>[0-9]+)\.arrow(?P<marker>\.complete)?")
+
+
+class _Shards(DataFiles):
+    def scanner(self) -> Scanner:
+        return partial(scan_file, options=self.options, registered={})  # a user's format may be called "arrow" too
 
 
 def open_blt(
@@ -40,17 +47,14 @@ def open_blt(
                     folders[folder].setdefault(shard["chunk"], []).append(node)
         files += _shards(chunk[0], folder, folders[folder].get(chunk[0], []))
 
-    scan_options = ScanOptions(format="arrow")
-    key = [listing.absolute(path) for path in [*paths, root]], entropy_model
-    scans = scanning.build(files, key, scan_options, registered={})  # a user's format may be called "arrow" too
-    return FileSource(listing.title(paths), files, Catalog.of(scan_options, scans), None, options)
+    return _Shards(paths, files, options, ScanOptions(format="arrow"), (listing.absolute(root), entropy_model)).open()
 
 
 def _chunks(path: str, options: Mapping[str, Any]) -> list[re.Match[str]]:
     store = open_store(path, options)
     nodes = [
         child
-        for node in listing.matches(store)
+        for node in listing.matches(store, path)
         for child in ([node] if node.file else listing.children(store, node.path))
         if child.file
     ]

@@ -90,20 +90,26 @@ class Scans(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Catalog:
+class Summary:
+    """A saved catalog's head has these fields, in this order."""
+
     options: ScanOptions
     types: list[FileType]  # the distinct ones
-    # One entry for each file:
+    # One entry for each file. To save memory, the arrays of a saved catalog may be of any integer type.
     names: list[str]  # as `Scan.url`
     digests: list[str]
     sizes: Ints
     type_numbers: Ints  # its place in `types`
     bad_counts: Ints  # of its bad records
     unit_counts: Ints
-    # One entry for each unit, file after file. To save memory they may be of any integer type.
+    # One entry for each unit, file after file:
     unit_rows: Ints
     unit_lengths: Ints
     sidecars: dict[int, dict[str, int]]  # as `Scan.sidecars`, by the number of each file that has any
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog(Summary):
     scans: Scans
     remote: bool = False  # getting one of the `scans` may wait for a network
 

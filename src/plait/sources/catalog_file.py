@@ -22,10 +22,11 @@ from __future__ import annotations
 import os
 import struct
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -38,7 +39,8 @@ from plait.io.remote import StorageOptions
 from plait.io.store import base_name, open_store
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
-from plait.sources.catalog import Catalog, FileType, Scan
+from plait.sources import listing
+from plait.sources.catalog import Catalog, Scan, Summary
 
 T = TypeVar("T")
 
@@ -54,48 +56,33 @@ class _Whole(msgspec.Struct):
     scans: list[Scan]
 
 
-class _Column(msgspec.Struct, array_like=True):
-    """Signed integers, in the narrowest type that holds them all."""
-
-    width: Literal[1, 2, 4, 8]
-    data: memoryview
-
-    @staticmethod
-    def of(values: Ints) -> _Column:
-        most = int(np.abs(values).max(initial=0))
-        width: Any = next(width for width in (1, 2, 4, 8) if most < 2 ** (8 * width - 1))
-        return _Column(width, memoryview(values.astype(f"<i{width}").tobytes()))
-
-    def narrow(self) -> Ints:
-        return np.frombuffer(self.data, f"<i{self.width}")
-
-    def wide(self) -> Ints:
-        return self.narrow().astype(np.int64)
-
-
-class _Head(msgspec.Struct):
-    """The fields of a `Catalog`, and what is needed to fetch and check each scan."""
-
-    options: ScanOptions
-    types: list[FileType]
-    names: list[str]
-    digests: list[str]
-    sizes: _Column
-    type_numbers: _Column
-    bad_counts: _Column
-    unit_counts: _Column
-    unit_rows: _Column
-    unit_lengths: _Column
-    sidecars: dict[int, dict[str, int]]
-    scan_sizes: _Column
+@dataclass(frozen=True, eq=False)
+class _Head(Summary):
+    scan_sizes: Ints
     scan_checksums: bytes  # eight for each file
+
+
+def _stored(values: Ints) -> tuple[int, bytes]:
+    """An array's width in bytes and its data, as the narrowest signed integers that hold it."""
+    most = int(np.abs(values).max(initial=0))
+    width = next(width for width in (1, 2, 4, 8) if most < 2 ** (8 * width - 1))
+    return width, values.astype(f"<i{width}").tobytes()
+
+
+def _array(_: type, stored: tuple[int, bytes]) -> Ints:
+    return np.frombuffer(stored[1], f"<i{stored[0]}")
+
+
+def _summary(whole: Summary) -> dict[str, Any]:
+    return {field.name: getattr(whole, field.name) for field in fields(Summary)}
 
 
 def is_catalog(file: File) -> bool:
     return file.read(0, len(_SIGNATURE)) == _SIGNATURE
 
 
-def save(path: str, options: ScanOptions, scans: Iterable[Scan], storage_options: StorageOptions) -> None:
+def save(given: str | os.PathLike[str], catalog: Catalog, storage_options: StorageOptions) -> None:
+    path = listing.one_path("path", given)
     store = open_store(path, storage_options)
     with suppress(DataError):  # another rank is saving it too, or the place can only be written to
         if (node := store.stat(store.root)) and not node.file:
@@ -103,7 +90,7 @@ def save(path: str, options: ScanOptions, scans: Iterable[Scan], storage_options
         if node and node.file and node.file.size and not is_catalog(node.file):
             raise ConfigError(f"The catalog cannot be saved as {path}: that would replace a file that is no catalog.")
     # Only the files' names are saved: the data may move, and a URL may hold a secret.
-    data = encode(options, [msgspec.structs.replace(scan, url=base_name(scan.url)) for scan in scans])
+    data = encode(catalog.options, [msgspec.structs.replace(scan, url=base_name(scan.url)) for scan in catalog.scans])
     try:
         store.write(store.root, data)
     except OSError as error:
@@ -111,23 +98,10 @@ def save(path: str, options: ScanOptions, scans: Iterable[Scan], storage_options
 
 
 def encode(options: ScanOptions, scans: Sequence[Scan]) -> bytes:
-    catalog, encoded = Catalog.of(options, scans), list(map(msgspec.msgpack.encode, scans))
-    head = _Head(
-        options=options,
-        types=catalog.types,
-        names=catalog.names,
-        digests=catalog.digests,
-        sizes=_Column.of(catalog.sizes),
-        type_numbers=_Column.of(catalog.type_numbers),
-        bad_counts=_Column.of(catalog.bad_counts),
-        unit_counts=_Column.of(catalog.unit_counts),
-        unit_rows=_Column.of(catalog.unit_rows),
-        unit_lengths=_Column.of(catalog.unit_lengths),
-        sidecars=catalog.sidecars,
-        scan_sizes=_Column.of(np.array(list(map(len, encoded)), np.int64)),
-        scan_checksums=b"".join(map(xxhash.xxh3_64_digest, encoded)),
-    )
-    data = msgspec.msgpack.encode(head)
+    encoded = list(map(msgspec.msgpack.encode, scans))
+    sizes, checksums = np.array(list(map(len, encoded)), np.int64), b"".join(map(xxhash.xxh3_64_digest, encoded))
+    head = _Head(**_summary(Catalog.of(options, scans)), scan_sizes=sizes, scan_checksums=checksums)
+    data = msgspec.msgpack.encode(head, enc_hook=_stored)
     return b"".join([_PREFIX.pack(MAGIC_2, len(data), xxhash.xxh3_64_intdigest(data)), data, *encoded])
 
 
@@ -149,25 +123,11 @@ def load(file: File, path: str, storage_options: StorageOptions) -> Catalog:
     head = _checked(file.read(_PREFIX.size, size), checksum.to_bytes(8, "big"), _Head)
     if head is None:
         raise _damaged(file.name, "its head does not match its checksum")
-    bounds = _PREFIX.size + size + offsets_of(head.scan_sizes.wide())
+    bounds = _PREFIX.size + size + offsets_of(head.scan_sizes)
     if file.size != bounds[-1]:
         raise _damaged(file.name, f"it has {file.size:,} bytes, and was saved with {bounds[-1]:,}")
     scans = _SavedScans(file, path, storage_options, head.names, bounds, head.scan_checksums)
-    return Catalog(
-        options=head.options,
-        types=head.types,
-        names=head.names,
-        digests=head.digests,
-        sizes=head.sizes.wide(),
-        type_numbers=head.type_numbers.wide(),
-        bad_counts=head.bad_counts.wide(),
-        unit_counts=head.unit_counts.wide(),
-        unit_rows=head.unit_rows.narrow(),
-        unit_lengths=head.unit_lengths.narrow(),
-        sidecars=head.sidecars,
-        scans=list(scans) if is_small else scans,
-        remote=file.remote,
-    )
+    return Catalog(**_summary(head), scans=list(scans) if is_small else scans, remote=file.remote)
 
 
 class _SavedScans:
@@ -234,11 +194,8 @@ def _lock(owner: int, index: int, process: int) -> threading.Lock:
     return threading.Lock()
 
 
-def encode_whole(options: ScanOptions, scans: Sequence[Scan]) -> bytes:
-    stored = msgspec.structs.asdict(options)
-    if not stored["format_options"]:  # the one option that is stored only when it is given
-        del stored["format_options"]
-    body = msgspec.msgpack.encode({"rules": stored, "scans": scans})
+def encode_whole(scans: list[Scan]) -> bytes:
+    body = msgspec.msgpack.encode(_Whole(ScanOptions(), scans))
     return b"".join([MAGIC_1, xxhash.xxh3_64_digest(body), body])
 
 
@@ -250,11 +207,11 @@ def decode_whole(data: bytes, name: str) -> _Whole:
     return whole
 
 
-def _checked(data: bytes | memoryview, checksum: bytes, fields: type[T]) -> T | None:
+def _checked(data: bytes | memoryview, checksum: bytes, form: type[T]) -> T | None:
     """None if these are not the bytes that were saved."""
     with suppress(msgspec.DecodeError):
         if xxhash.xxh3_64_digest(data) == checksum:
-            return msgspec.msgpack.decode(data, type=fields)
+            return msgspec.msgpack.decode(data, type=form, dec_hook=_array)
     return None
 
 

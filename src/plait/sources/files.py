@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -28,27 +28,12 @@ from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
 from plait.rows.json_values import JSON, holds
 from plait.rows.originals import TEXT_OF
-from plait.sources import catalog_file, listing, slices
-from plait.sources.base import FileRows, Place, Source, digests_end_to_end, end_to_end, stamps_of
+from plait.sources import catalog_file, slices
+from plait.sources.base import FileInfo, Place, SkippedRecord, Source
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
 from plait.sources.pieces import Pieces
 from plait.sources.scanning import layout_of, reading
 from plait.sources.streams import Streams
-
-
-class FileInfo(NamedTuple):
-    path: str
-    format: str
-    compression: str | None
-    size: int  # bytes, as stored
-    rows: int
-    blocks: int
-
-
-class SkippedRecord(NamedTuple):
-    place: Place  # its row is that of the next good record
-    cause: str
-    advice: str  # in case the file is misread; often empty
 
 
 class FileSource(Source):
@@ -74,7 +59,6 @@ class FileSource(Source):
         self._streams: Streams | None = None
         self._report_warnings()
         self._report_bad_records()
-        self._report_conversions()
         # A file of the same type as the one before it adds nothing to the schema.
         changes = np.flatnonzero(np.diff(catalog.type_numbers, prepend=-1)).tolist()
         named = ((files[index].name, catalog.type_of(index)) for index in changes)
@@ -99,36 +83,20 @@ class FileSource(Source):
         return pa.schema([*self.schema, *texts]) if texts else self.schema
 
     def _report_warnings(self) -> None:
-        found = self._catalog.where(lambda each: each.has_warning)
-        for index in found[:1]:
-            others = f" {len(found) - 1:,} more of the files may be misread." * (len(found) > 1)
-            warnings.warn(f"{self._files[index].name} {self._scans[index].layout.warning}{others}", stacklevel=5)
+        if found := self._catalog.where(lambda each: each.has_warning):
+            others = f" {len(found) - 1:,} more of the files may be misread." if found[1:] else ""
+            warnings.warn(f"{self._files[found[0]].name} {self._scans[found[0]].layout.warning}{others}", stacklevel=8)
 
     def _report_bad_records(self) -> None:
         self.skipped = int(self._catalog.bad_counts.sum())
         if self.skipped and not self._options.skip:
             index = int(np.flatnonzero(self._catalog.bad_counts)[0])
             raise self._scans[index].layout.bad_records[0].error(self._files[index].name)
-        if self.skipped:
-            first = [f"\n  {bad.place}: {bad.cause}" for bad in islice(self.bad_records(), 5)]
-            count = f"{self.skipped:,} bad record{'s' * (self.skipped > 1)}"
-            more = "\n  ..." * (self.skipped > len(first))
-            advice = f"\n{advice}" if (advice := next(self.bad_records()).advice) else ""
-            warnings.warn(
-                f"Skipping {count} in {self.name}:{''.join(first)}{more}{advice}", SkippedRecordsWarning, stacklevel=5
-            )
-
-    def _report_conversions(self) -> None:
-        converted = self._catalog.where(
-            lambda each: not _format_of(each).is_text and unpack.converts_text(each.transforms)
-        )
-        for index in converted[:1]:
-            file, format = self._files[index], self._formats[index]
-            warnings.warn(
-                f"{file.name} begins like UTF-16, UTF-32 or lines that end in CR, so it is converted to UTF-8 and "
-                f'LF before {format.name} reads it. Pass format="{format.name}" to get the bytes as they are.',
-                stacklevel=5,
-            )
+        if first := list(islice(self.bad_records(), 5)):
+            lines = [f"Skipping {self.skipped:,} bad {'records' if first[1:] else 'record'} in {self.name}:"]
+            lines += [f"  {bad.place}: {bad.cause}" for bad in first]
+            lines += ["  ..." if self.skipped > len(first) else "", first[0].advice]
+            warnings.warn("\n".join(filter(None, lines)), SkippedRecordsWarning, stacklevel=8)
 
     def _cut_blocks(self) -> None:
         catalog = self._catalog
@@ -313,32 +281,22 @@ class FileSource(Source):
                 line[where] = np.array(lines)[rows[where] - starts[block]]
         return Pieces.whole(list(files), file, in_file, line)
 
-    def file_rows(self) -> Iterator[FileRows]:
-        return end_to_end((file.path, file.rows) for file in self.files())
-
-    def file_digests(self) -> list[tuple[str, str, range]]:
-        names = (file.name for file in self._files)
-        return digests_end_to_end(zip(names, self._catalog.digests, self._catalog.file_rows().tolist(), strict=True))
-
-    def stamps(self) -> str:
-        return stamps_of(self._files)
-
     def files(self) -> list[FileInfo]:
-        infos, rows, blocks = [], self._catalog.file_rows().tolist(), np.diff(self.file_blocks()).tolist()
-        for index, file in enumerate(self._files):
-            file_type = self._catalog.type_of(index)
-            compression = unpack.compression(file_type.transforms)
-            infos.append(FileInfo(file.name, file_type.format, compression, file.size, rows[index], blocks[index]))
-        return infos
+        catalog = self._catalog
+        compressions = [unpack.compression(each.transforms) for each in catalog.types]
+        counts = catalog.type_numbers.tolist(), catalog.file_rows().tolist(), np.diff(self.file_blocks()).tolist()
+        return [
+            FileInfo(file.name, catalog.types[number].format, compressions[number], file.size, rows, blocks, digest)
+            for file, digest, number, rows, blocks in zip(self._files, catalog.digests, *counts, strict=True)
+        ]
 
     def bad_records(self) -> Iterator[SkippedRecord]:
-        """Every record that on_error="skip" left out."""
         for index in np.flatnonzero(self._catalog.bad_counts).tolist():
             for bad in self._scans[index].layout.bad_records:
                 yield SkippedRecord(Place(self._files[index].name, bad.row, bad.line or None), bad.cause, bad.advice())
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
-        catalog_file.save(listing.one_path("path", path), self._options, self._scans, self._storage_options)
+        catalog_file.save(path, self._catalog, self._storage_options)
 
 
 def _format_of(file_type: FileType) -> FileFormat:

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.formats.base import ScanOptions
 from plait.formats.ranges import read_each
 from plait.formats.schema import batch_of
 from plait.io.file import KIB, File
@@ -20,9 +19,10 @@ from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
 from plait.rows.originals import TEXT_OF, ColumnWithOriginals
-from plait.sources import catalog_file, listing
-from plait.sources.base import FileRows, Place, Source, digests_end_to_end, end_to_end, stamps_of
-from plait.sources.files import FileInfo, FileSource, SkippedRecord
+from plait.sources import catalog_file
+from plait.sources.base import Fetcher, FileInfo, FileRows, Place, SkippedRecord, Source
+from plait.sources.catalog import Catalog
+from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
 
 CELL = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -55,10 +55,12 @@ def _numbers_in(media: Iterable[pa.Array]) -> list[int]:
 class FolderSource(Source):
     by_reference = True
 
-    def __init__(self, name: str, contents: Contents, options: ScanOptions, storage_options: Mapping[str, Any]) -> None:
-        self.name, self._options, self._storage_options = name, options, storage_options
+    def __init__(self, name: str, contents: Contents, catalog: Catalog, storage_options: Mapping[str, Any]) -> None:
+        """The catalog has the metadata files alone. Its format says what the other files are."""
+        self.name, self._catalog, self._storage_options = name, catalog, storage_options
         self._contents, self._metadata, self._late = contents, contents.metadata, True
-        files, table = contents.files, contents.table
+        files, table, self._kind = contents.files, contents.table, str(catalog.options.format)
+        self._files = [*(self._metadata._files if self._metadata else ()), *files]
         self.schema = pa.schema(
             (each.name, (pa.list_(CELL) if is_list(each.type) else CELL) if each.name in contents.media else each.type)
             for each in table.schema
@@ -69,7 +71,7 @@ class FolderSource(Source):
         self.skipped = self._metadata.skipped if self._metadata else 0
         self.row_bytes = -(-sum(file.size for file in files) // max(1, len(table)))
 
-        digest = xxhash.xxh3_64(f"{options.format} {self._metadata.fingerprint if self._metadata else ''};".encode())
+        digest = xxhash.xxh3_64(f"{self._kind} {self._metadata.fingerprint if self._metadata else ''};".encode())
         digest.update("".join(map(contents.identity, range(len(files)))).encode())
         sampled = files[:: len(files) // _SAMPLED_FILES + 1]
         for data in read_each(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self.remote, 1):
@@ -79,8 +81,8 @@ class FolderSource(Source):
     def _rows_of(self, block: int) -> Ints:
         return np.arange(self.block_rows[block]) + block * _BLOCK_ROWS
 
-    def decoder(self, threads: int) -> _FileDecoder | None:
-        return _FileDecoder(self, threads) if self._late else None
+    def decoder(self, threads: int) -> Fetcher | None:
+        return Fetcher(self._fetch, self.row_bytes, threads) if self._late else None
 
     def eager(self) -> FolderSource:
         twin = copy.copy(self)
@@ -92,12 +94,12 @@ class FolderSource(Source):
 
     def load(self, block: int) -> pa.RecordBatch:
         """A record is a row's number. It is put in a list, since lists are gathered from many blocks in one go."""
-        return (
-            pa.record_batch({"record": to_arrow(self._rows_of(block)[:, None])}) if self._late else self.decode(block)
-        )
+        if not self._late:
+            return self.decode(block)
+        return pa.record_batch({"record": to_arrow(self._rows_of(block)[:, None])})
 
     def decode(self, block: int) -> pa.RecordBatch:
-        columns = self.columns(rows := self._rows_of(block), self.schema, 1)
+        columns = self._columns(rows := self._rows_of(block), self.schema, 1)
         arrays = [
             pa.array(column.to_list(), column.dtype) if isinstance(column, ObjectColumn) else column.arrow()
             for column in columns
@@ -112,7 +114,10 @@ class FolderSource(Source):
         names = [name for name in schema.names if TEXT_OF + name in table.schema.names]
         return {name: table[TEXT_OF + name].take(to_arrow(rows)) for name in names}
 
-    def columns(self, rows: Ints, schema: pa.Schema, threads: int) -> list[Column]:
+    def _fetch(self, records: Column, schema: pa.Schema, threads: int) -> list[Column]:
+        return self._columns(to_numpy(records.arrow().flatten()), schema, threads)
+
+    def _columns(self, rows: Ints, schema: pa.Schema, threads: int) -> list[Column]:
         contents = self._contents
         arrays = {name: ArrowColumn(contents.table[name]).take(rows).array for name in schema.names}
         numbers = sorted(set(_numbers_in(array for name, array in arrays.items() if name in contents.media)))
@@ -145,49 +150,26 @@ class FolderSource(Source):
         return Pieces.at([Place(file.url if absolute else file.name, 0) for file in files])
 
     def file_rows(self) -> Iterator[FileRows]:
-        if self._metadata:
-            return self._metadata.file_rows()
-        return end_to_end((file.name, 1) for file in self._contents.files)
-
-    def file_digests(self) -> list[tuple[str, str, range]]:
-        """Where metadata files hold the rows, each stands for itself and for the media files that it names."""
-        contents = self._contents
-
-        def digest(numbers: Iterable[int], of_metadata: str = "") -> str:
-            return xxhash.xxh3_64_hexdigest("".join([of_metadata, *map(contents.identity, numbers)]).encode())
-
-        if not self._metadata:
-            return digests_end_to_end((file.name, digest([number]), 1) for number, file in enumerate(contents.files))
-        media = contents.table.select(contents.media)
-        return [
-            (name, digest(_numbers_in(media.slice(rows.start, len(rows)).columns), of_metadata), rows)
-            for name, of_metadata, rows in self._metadata.file_digests()
-        ]
-
-    def stamps(self) -> str:
-        return stamps_of([*(self._metadata._files if self._metadata else ()), *self._contents.files])
+        return self._metadata.file_rows() if self._metadata else super().file_rows()
 
     def files(self) -> list[FileInfo]:
-        kind, rows = str(self._options.format), 0 if self._metadata else 1
-        media = [FileInfo(file.name, kind, None, file.size, rows, 0) for file in self._contents.files]
-        return [*(self._metadata.files() if self._metadata else ()), *media]
+        """A metadata file holds the rows, so its digest also covers the media files that it names."""
+        contents, tables, first = self._contents, [], 0
+
+        def digest(numbers: Iterable[int], of_table: str = "") -> str:
+            return xxhash.xxh3_64_hexdigest("".join([of_table, *map(contents.identity, numbers)]).encode())
+
+        for table in self._metadata.files() if self._metadata else ():
+            named = _numbers_in(contents.table.select(contents.media).slice(first, table.rows).columns)
+            tables.append(table._replace(digest=digest(named, table.digest)))
+            first += table.rows
+        return tables + [
+            FileInfo(file.name, self._kind, None, file.size, 0 if tables else 1, 0, digest([number]))
+            for number, file in enumerate(contents.files)
+        ]
 
     def bad_records(self) -> Iterator[SkippedRecord]:
         return self._metadata.bad_records() if self._metadata else iter(())
 
     def save_catalog(self, path: str | os.PathLike[str]) -> None:
-        """Only the metadata files are ever scanned."""
-        scans = self._metadata._scans if self._metadata else []
-        catalog_file.save(listing.one_path("path", path), self._options, scans, self._storage_options)
-
-
-@dataclass(frozen=True)
-class _FileDecoder:
-    source: FolderSource
-    threads: int
-
-    def nbytes(self, records: Column) -> int:
-        return len(records) * self.source.row_bytes
-
-    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
-        return self.source.columns(to_numpy(records.arrow().flatten()), schema, self.threads)
+        catalog_file.save(path, self._catalog, self._storage_options)

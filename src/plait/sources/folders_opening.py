@@ -6,30 +6,29 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
 
-from plait.errors import ConfigError, DataError
-from plait.formats.base import ScanOptions
-from plait.formats.detection import detect, refuse_lfs_pointer
+from plait.errors import ConfigError, DataError, wrong
+from plait.formats.detection import refuse_lfs_pointer
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.io.file import KIB, File
 from plait.io.remote import is_url, sibling
-from plait.io.store import Store, base_name, open_store
+from plait.io.store import base_name, open_store
 from plait.rows.buffers import is_list
 from plait.rows.prefixes import common_prefix_length
-from plait.sources import listing, scanning
-from plait.sources.base import Place
+from plait.sources import listing, manifests, splits
+from plait.sources.base import Place, Source
 from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import Contents, FolderSource
-from plait.sources.splits import METADATA
-
-BadPaths = list[tuple[Place, str]]  # rows of a metadata file, each with what is wrong with its path
+from plait.sources.listing import Listing
+from plait.sources.scanning import Listed
 
 
 class Kind(NamedTuple):
@@ -37,42 +36,69 @@ class Kind(NamedTuple):
     column: str
     suffixes: str  # a regular expression
 
-    def has(self, file: File) -> bool:
-        return bool(re.fullmatch(self.suffixes, os.path.splitext(base_name(file.url))[1][1:].lower()))
+    def has(self, path: str) -> bool:
+        return bool(re.fullmatch(self.suffixes, os.path.splitext(base_name(path))[1][1:].lower()))
 
 
 KINDS = {
     "images": Kind("images", "image", "jpe?g|jpe|jfif|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|j2k|p[bgpn]m|tga"),
     "audio": Kind("audio", "audio", "wav|flac|mp3|ogg|oga|opus|aiff?|au|caf|w64|rf64|sph|nist|m4a|aac|wma"),
 }
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _NAMES_FILES = re.compile(r"(?:(.+)_)?file_name(s?)")
 _OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|\Z)")
 
 
+@dataclass(frozen=True, kw_only=True)
+class MediaFolder(Listed[FolderSource]):
+    """Only its metadata files are scanned, so those are its `files`."""
+
+    kind: Kind
+    media: Sequence[File]  # the rows, if there is no metadata; and else the files that it is likely to name
+    # If there is this list, metadata may name files that cannot be had. Each is noted here, and gives None.
+    bad_paths: list[tuple[Place, str]] | None = None
+
+    def source(self, catalog: Catalog) -> FolderSource:
+        if self.files:
+            needed = _needed(catalog, self.columns)
+            contents = _from_metadata(self, FileSource(self.name, self.files, catalog, needed, self.storage_options))
+        else:
+            contents = _from_names(self.kind, self.paths, self.media)
+        catalog = replace(catalog, options=msgspec.structs.replace(self.options, format=self.kind.format))
+        source = FolderSource(self.name, contents, catalog, self.storage_options)
+        return source if self.columns is None else source.select(self.columns)
+
+
 def kind_of(files: Sequence[File], format: str | None) -> Kind | None:
-    """None for files that the formats can read, whatever their names say."""
+    """None unless `format`, or else the suffix of one of the files, is that of pictures or recordings."""
     if format is not None:
         return None if format in REGISTERED else KINDS.get(format)
-    others = [file for file in files if format_for(base_name(file.url), None) is None]
-    examples = {kind: next((f for f in others if kind.has(f) and _is_foreign(f)), None) for kind in KINDS.values()}
-    found = [(kind, file.name) for kind, file in examples.items() if file]
-    if not found:
+    others = [file for file in files if file.size and format_for(base_name(file.url), None) is None]
+    picture, recording = (_example(kind, others) for kind in KINDS.values())
+    if picture and recording:
+        raise ConfigError(
+            f'{picture} is a picture, and {recording} a recording. Pass format="images" or format="audio".'
+        )
+    if not (example := picture or recording):
         return None
-    (kind, example), *rivals = found
-    for _, rival in rivals:
-        raise ConfigError(f'{example} is a picture, and {rival} a recording. Pass format="images" or format="audio".')
-    if not any(base_name(file.url).lower() in METADATA for file in files):
+    kind = KINDS["images" if picture else "audio"]
+    if not any(_is_metadata(file.url) for file in files):
         _refuse_other_data(kind, example, files)
     return kind
 
 
-def _is_foreign(file: File) -> bool:
-    refuse_lfs_pointer(file, file.read(0, KIB))
-    try:
-        detect(file.for_scan(), None, ScanOptions(), REGISTERED)
-    except DataError:
-        return True
-    return False
+def _example(kind: Kind, files: Sequence[File]) -> str | None:
+    """The name of the first file of this kind. One that has a registered format's signature does not count."""
+    for file in files:
+        if kind.has(file.url):
+            refuse_lfs_pointer(file, head := file.read(0, KIB))
+            if not any(format.has_signature(head) for format in REGISTERED.values()):
+                return file.name
+    return None
+
+
+def _is_metadata(path: str) -> bool:
+    return base_name(path).lower() in _METADATA
 
 
 def _refuse_other_data(kind: Kind, example: str, files: Sequence[File]) -> None:
@@ -83,43 +109,36 @@ def _refuse_other_data(kind: Kind, example: str, files: Sequence[File]) -> None:
         if format not in (BUILT_IN["text"], BUILT_IN["json"]):
             raise DataError(f"{example} cannot be read together with {name}. {choice}")
     if data:
-        warnings.warn(f"Left out beside {example}: {listing.title(list(data))}. {choice}", stacklevel=5)
+        warnings.warn(f"Left out beside {example}: {listing.title(list(data))}. {choice}", stacklevel=6)
 
 
-def open_folder(
-    kind: Kind,
-    names: Sequence[str],
-    files: Sequence[File],
-    options: ScanOptions,
-    columns: Sequence[str] | None,
-    storage_options: Mapping[str, Any],
-    split: str | None,
-    saved: tuple[str, Catalog] | None = None,
-    bad_paths: BadPaths | None = None,
-) -> FolderSource:
-    """`saved` is a saved catalog, after its name."""
-    title, tables = listing.title(names), [file for file in files if base_name(file.url).lower() in METADATA]
-    if saved:
-        saved[1].check_files(saved[0], tables)
-    if tables:
-        # The column file_name leaves no doubt which line is the header, so a CSV file is taken as it stands.
-        is_csv = all(base_name(file.url).lower().endswith(".csv") for file in tables)
-        plain = msgspec.structs.replace(options, format="csv" if is_csv else None)
-        if saved:
-            catalog = replace(saved[1], options=plain)
-        else:
-            catalog = Catalog.of(plain, scanning.build(tables, [file.url for file in tables], plain, REGISTERED))
-        metadata = FileSource(title, tables, catalog, _needed(catalog, columns), storage_options)
-        contents = _from_metadata(kind, metadata, _Finder(names, files, storage_options), bad_paths)
-    else:
-        for option in options.format_options:
-            raise ConfigError(f"{title} has no metadata file, so the option {option!r} has nothing to apply to.")
-        media = list(filter(kind.has, listing.list_files(names, storage_options, None, split, kind.has)))
-        if not media:
-            raise ConfigError(f"{title} has no {kind.column} files. They are known by their suffixes.")
-        contents = _from_names(kind, names, media)
-    source = FolderSource(title, contents, msgspec.structs.replace(options, format=kind.format), storage_options)
-    return source if columns is None else source.select(columns)
+def media_folder(listed: Listed[Source], kind: Kind, listings: Sequence[Listing], split: str | None) -> MediaFolder:
+    """The same source as a folder of this kind. Its files were chosen from `listings`."""
+    tables, media = [file for file in listed.files if _is_metadata(file.url)], listed.files
+    if not tables:
+        if option := next(iter(listed.options.format_options), None):
+            raise ConfigError(f"{listed.name} has no metadata file, so the option {option!r} has nothing to apply to.")
+        if not (media := listing.files_in(listings, partial(_choose, kind=kind, split=split))):
+            raise ConfigError(f"{listed.name} has no {kind.column} files. They are known by their suffixes.")
+    # The column file_name leaves no doubt which line is the header, so a CSV file is taken as it stands.
+    is_csv = all(base_name(file.url).lower().endswith(".csv") for file in tables)
+    options = msgspec.structs.replace(listed.options, format="csv" if is_csv else None)
+    return MediaFolder(**vars(replace(listed, files=tables, options=options)), kind=kind, media=media)
+
+
+def _choose(found: Listing, kind: Kind, split: str | None) -> Listing:
+    """The split's files of this kind. Names that start with _ count, since cameras write those like _DSC0001.JPG."""
+    nodes = (found.store.child(*os.path.split(path)) for path in found.underscored if kind.has(path))
+    found = found.having(found.files | {node.path: node.file for node in nodes if node and node.file})
+    chosen = splits.chosen(manifests.applied(found), split)
+    for table in sorted(filter(_is_metadata, found.files)):
+        if any(path.startswith(_folder(table)) for path in chosen.files):
+            raise wrong(
+                "split",
+                f"{found.files[table].name} lies above the splits, and split= cannot choose among its rows. Give each "
+                "split a folder with its own metadata file, or leave split= out and filter the rows.",
+            )
+    return chosen.without({path for path, file in chosen.files.items() if not kind.has(file.url)})
 
 
 def _parts(name: str) -> list[str]:
@@ -129,12 +148,6 @@ def _parts(name: str) -> list[str]:
 def _folder(name: str) -> str:
     """With its slash, if the name has a folder."""
     return name[: -len(_parts(name)[-1])]
-
-
-def _store_at(path: str, names: Sequence[str], options: Mapping[str, Any]) -> Store:
-    """With the storage options of the nearest path that the user gave."""
-    nearest = max(names, key=lambda name: common_prefix_length(name, path))
-    return open_store(sibling(nearest, path), options)
 
 
 def _needed(catalog: Catalog, columns: Sequence[str] | None) -> list[str] | None:
@@ -162,9 +175,8 @@ def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File]) -> Cont
 class _Finder:
     """Numbers the files that metadata names."""
 
-    def __init__(self, names: Sequence[str], listed: Sequence[File], storage_options: Mapping[str, Any]) -> None:
-        self._names, self._storage_options = names, storage_options
-        self._listed = {file.name: file for file in listed}
+    def __init__(self, folder: MediaFolder) -> None:
+        self._folder, self._listed = folder, {file.name: file for file in folder.media}
         self._numbers: dict[str, int] = {}
         self.files: list[File] = []
         self.paths: list[str] = []
@@ -187,12 +199,14 @@ class _Finder:
         return self._numbers[name]
 
     def _unlisted(self, name: str) -> File | None:
-        store = _store_at(name, self._names, self._storage_options)
+        """It is looked for with the storage options of the nearest path that the user gave."""
+        nearest = max(self._folder.paths, key=lambda path: common_prefix_length(path, name))
+        store = open_store(sibling(nearest, name), self._folder.storage_options)
         return node.file if (node := store.stat(store.root)) else None
 
 
-def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder, bad_paths: BadPaths | None) -> Contents:
-    schema, infos = metadata.schema, metadata.files()
+def _from_metadata(listed: MediaFolder, metadata: FileSource) -> Contents:
+    schema, infos, finder, bad_paths = metadata.schema, metadata.files(), _Finder(listed), listed.bad_paths
     batches = [metadata.decode(block) for block in range(len(metadata.block_rows))]
     table = pa.concat_batches(batches) if batches else pa.RecordBatch.from_pylist([], schema)
     folders = [_folder(info.path) for info in infos for _ in range(info.rows)]
@@ -200,7 +214,7 @@ def _from_metadata(kind: Kind, metadata: FileSource, finder: _Finder, bad_paths:
     for given, array in zip(table.schema.names, table.columns, strict=True):
         name = given
         if given in schema.names and (match := _NAMES_FILES.fullmatch(given)):
-            name, numbers = match[1] or kind.column + match[2], []
+            name, numbers = match[1] or listed.kind.column + match[2], []
             if name in schema.names or name in media:
                 raise DataError(f"{infos[0].path}: {given!r} would become {name!r}, which is taken. Rename one.")
             for row, (folder, paths) in enumerate(zip(folders, array.to_pylist(), strict=True)):

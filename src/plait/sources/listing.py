@@ -1,31 +1,31 @@
-"""From what the user names (files, folders, globs, URLs) to data files in a fixed order."""
+"""From what the user names (files, folders, globs, braces, URLs) to files in a fixed order. It opens none of them."""
 
 from __future__ import annotations
 
 import fnmatch
 import io
+import itertools
+import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
-from plait.errors import ConfigError, DataError, suggest, wrong
-from plait.formats.base import FileFormat, Sidecar
-from plait.formats.registry import BUILT_IN, REGISTERED, format_for
+from plait.errors import ConfigError, suggest
+from plait.formats.base import Sidecar
 from plait.io import remote
 from plait.io.file import File
 from plait.io.remote import REQUESTS
 from plait.io.store import Node, Store, base_name, by_folder, is_hidden, last_part, open_store
 from plait.runtime.executor import parallel_map
-from plait.sources import manifests, splits
-from plait.sources.manifests import Listing
-from plait.sources.shard_names import beside_shards, expanded
-
-T = TypeVar("T")
 
 CACHE_SHARD = re.compile(r"\d{5,}-\d+\.(arrow|written)")
 _DIGITS, _DIGITS_AS_ZEROS = re.compile("([0-9]+)"), str.maketrans("123456789", "0" * 9)
 _WILDCARD = re.compile(r"[*?[]")
+_BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{},]*,[^{}]*)\}")
+_MOST_PATHS = 10**6
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?"
     r"|.*\.(crc|complete|lock|md5|sha256)|.*_\$folder\$|thumbs\.db|desktop\.ini|(state|dataset_infos?)\.json"
@@ -87,29 +87,71 @@ def in_natural_order(paths: Collection[str]) -> list[str]:
     return sorted(paths) if len(shapes) == 1 else sorted(paths, key=natural)
 
 
-def list_files(
-    paths: Sequence[str],
-    options: remote.StorageOptions,
-    format: str | None = None,
-    split: str | None = None,
-    media: Callable[[File], bool] | None = None,
-) -> list[File]:
-    """Each path's data files in natural order, with the sidecars that `format`, or else their suffix, asks for.
+@dataclass(frozen=True)
+class Listing:
+    """The files that one path stands for. Manifests and splits then narrow it, without listing anything again."""
 
-    Files for which `media` holds are listed even if they start with _, since cameras write names like _DSC0001.JPG.
-    """
-    files = each_path(remote.pinned(paths, options), lambda path: _list(path, options, format, split, media))
-    if not files:
-        raise wrong("split", f"No file of {title(paths)} is in the split {split!r}. Name other files, or leave it out.")
-    sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
-    sidecars |= beside_shards(files, format)
-    return [file for file in files if file.url not in sidecars]
+    store: Store
+    path: str  # as the user wrote it
+    kind: Literal["file", "folder", "glob"]
+    root: str  # the folder; for a file or a glob, the last folder that is named in full
+    files: dict[str, File]  # by their paths in the store
+    folders: dict[str, dict[str, str]]  # the same paths, `by_folder`
+    has_whole_folders: bool  # the path is a folder, or a glob that matches one
+    underscored: list[str]  # the paths in those folders that were passed over since their names start with _
+
+    def having(self, files: dict[str, File]) -> Listing:
+        return replace(self, files=files, folders=by_folder(files))
+
+    def without(self, paths: Collection[str]) -> Listing:
+        return self.having({path: file for path, file in self.files.items() if path not in paths}) if paths else self
+
+    def with_sidecars(self, sidecars: Callable[[str], Mapping[str, Sidecar]]) -> Listing:
+        """Gives each file those of its sidecars that exist, which are then no data. The scan reports missing ones."""
+        attached = set()
+        for path, file in self.files.items():
+            name = base_name(file.url)
+            for key, sidecar in sorted(sidecars(name).items()):
+                node = self.store.child(os.path.dirname(path), sidecar.name) if sidecar.name != name else None
+                if node and node.file:
+                    file.sidecars = {**file.sidecars, key: node.file}
+                    file.stamp += f" {key} {node.file.stamp}"
+                    attached.add(node.path)
+        return self.without(attached)
 
 
-def each_path(paths: Sequence[str], listed: Callable[[str], list[T]]) -> list[T]:
-    """What `listed` gives for each path, end to end. Remote paths are listed side by side."""
+def matches(store: Store, path: str) -> list[Node]:
+    """The file or folder that the store was opened for, or else all that `path` matches as a glob."""
+    if literal := None if "*" in store.root else store.stat(store.root):
+        return [literal]
+    return _glob(store, store.root) if _WILDCARD.search(store.root) else []
+
+
+def list_paths(
+    paths: Sequence[str], options: remote.StorageOptions, matches: Callable[[Store, str], list[Node]] = matches
+) -> list[Listing]:
+    """A listing for each path, and for each of those that braces stand for. Remote paths are listed side by side."""
+
+    def listings(path: str) -> list[Listing]:
+        store = open_store(path, options)
+        if found := matches(store, path):
+            return [_listing(store, path, found)]
+        if (expanded := _expanded(path)) != [path]:
+            return list_paths([remote.sibling(path, each) for each in expanded], options, matches)
+        folder, name = os.path.split(store.root.rstrip("/"))
+        beside = [] if remote.is_url(path) else sorted(store.list(folder))
+        raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")
+
     threads = REQUESTS if any(map(remote.is_url, paths)) else 1
-    return [each for some in parallel_map(listed, paths, threads) for each in some]
+    return [each for some in parallel_map(listings, remote.pinned(paths, options), threads) for each in some]
+
+
+def files_in(listings: Sequence[Listing], choose: Callable[[Listing], Listing]) -> list[File]:
+    """The files that `choose` leaves of each listing, in natural order, end to end."""
+    chosen = parallel_map(choose, listings, max(each.store.threads for each in listings))
+    files = [each.files[path] for each in chosen for path in in_natural_order(each.files)]
+    sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
+    return [file for file in files if file.url not in sidecars]
 
 
 def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
@@ -117,120 +159,53 @@ def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
     return [node for name in _matching(store.list(folder), pattern) if (node := store.child(folder, name))]
 
 
-def matches(store: Store) -> list[Node]:
-    """The file or folder that a store was opened for, or else all that its path matches as a glob."""
-    if literal := None if "*" in store.root else store.stat(store.root):
-        return [literal]
-    return _glob(store, store.root) if _WILDCARD.search(store.root) else []
-
-
-def _list(
-    path: str,
-    options: remote.StorageOptions,
-    format: str | None,
-    split: str | None,
-    media: Callable[[File], bool] | None,
-) -> list[File]:
-    def sidecars(name: str) -> Mapping[str, Sidecar]:
-        named = format_for(name, format)
-        return named.sidecars(name) if named else {}
-
-    store = open_store(path, options)
-    if not (found := matches(store)) and (paths := expanded(path)) != [path]:
-        return each_path(paths, lambda each: _list(remote.sibling(path, each), options, format, split, media))
-    if media:
-        folders = [node for node in found if not node.file]
-        below = (node for each in folders + _below(store, folders, False) for node in children(store, each.path, "_*"))
-        found = found + [node for node in below if node.file and media(node.file)]
-    files = data_files(store, path, found)
-    if any(type(each).sidecars is not FileFormat.sidecars for each in (*BUILT_IN.values(), *REGISTERED.values())):
-        for sidecar in attach_sidecars(store, files, sidecars):
-            files.pop(sidecar, None)
-    chosen = splits.chosen(manifests.applied(Listing.of(store, path, found, files)), split)
-    if media:
-        splits.check_metadata(files, chosen)
-    return [chosen[name] for name in in_natural_order(chosen)]
-
-
-def data_files(store: Store, path: str, found: list[Node]) -> dict[str, File]:
-    """The files among and below what `path` matched, by their paths in the store. Raises if there are none."""
-    nodes = found + _below(store, [node for node in found if not node.file], files=True)
-    files = {node.path: node.file for node in nodes if node.file}
-    if files:
-        if any(not node.file for node in found):
-            _check_caches(store, path, files)
-        return files
-    if found:
+def _listing(store: Store, path: str, found: list[Node]) -> Listing:
+    nodes, folders, underscored = list(found), [node for node in found if not node.file], []
+    for held, passed_over in _walk(store, folders):
+        nodes += _data_files(held)
+        underscored += passed_over
+    if not (files := {node.path: node.file for node in nodes if node.file}):
         raise ConfigError(
             f"{path} has no data files. Names that start with _ or . are left out, unless a glob such as _* names them."
         )
-    folder, name = os.path.split(store.root.rstrip("/"))
-    beside = [] if remote.is_url(path) else sorted(store.list(folder))
-    raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")
+    kind: Literal["file", "folder", "glob"]
+    if found[0].path.strip("/") != store.root.strip("/"):
+        kind, root = "glob", os.path.dirname(_WILDCARD.split(store.root)[0])
+    else:
+        kind, root = ("folder", found[0].path) if folders else ("file", os.path.dirname(found[0].path))
+    return Listing(store, path, kind, root, files, by_folder(files), bool(folders), underscored)
 
 
-def attach_sidecars(
-    store: Store, files: Mapping[str, File], sidecars: Callable[[str], Mapping[str, Sidecar]]
-) -> list[str]:
-    """Gives each file those of its sidecars that exist, and returns their paths. The scan reports missing ones."""
-    paths = []
-    for path, file in files.items():
-        name = base_name(file.url)
-        for key, sidecar in sorted(sidecars(name).items()):
-            node = store.child(os.path.dirname(path), sidecar.name) if sidecar.name != name else None
-            if node and node.file:
-                file.sidecars = {**file.sidecars, key: node.file}
-                file.stamp += f" {key} {node.file.stamp}"
-                paths.append(node.path)
-    return paths
+def _walk(store: Store, folders: list[Node]) -> Iterator[tuple[list[Node], list[str]]]:
+    """For these folders and all below them: what each holds, and the paths of the names in it that start with _."""
 
+    def entries(folder: Node) -> tuple[list[Node], list[str]]:
+        names = store.list(folder.path)
+        nodes = [node for name in _matching(names, "*") if (node := store.child(folder.path, name))]
+        return nodes, [os.path.join(folder.path, name) for name in names if name.startswith("_")]
 
-def _check_caches(store: Store, path: str, files: Iterable[str]) -> None:
-    """Folders of `Dataset.cache` among the data would repeat its rows, and unfinished ones would lack some."""
-    if not any(name.endswith((".arrow", ".written")) for name in files):
-        return
-    folders = by_folder(files)
-    parents = [folder for folder, names in folders.items() if any(map(CACHE_SHARD.fullmatch, names))]
-    caches = {folder for folder in parents if store.stat(os.path.join(folder, "_cache.json"))}
-    if caches and len(caches) < len(folders):
-        raise ConfigError(
-            f"{path} holds the cache {min(caches)} beside other data. Move the cache, start its name with _, "
-            "or choose the data files with a glob."
-        )
-    for folder in sorted(caches):
-        if store.stat(os.path.join(folder, "_work")):
-            raise DataError(
-                f"The cache {folder} is unfinished. Run the cache() or `plait prepare` that began it. "
-                "If that ends well but may not delete _work, delete it yourself."
-            )
+    while folders:
+        level = list(parallel_map(entries, folders, store.threads))
+        yield from level
+        folders = [node for held, _ in level for node in held if not node.file]
 
 
 def _glob(store: Store, pattern: str) -> list[Node]:
     parts = pattern.rstrip("/").split("/")
     first = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
-    nodes = [Node("/".join(parts[:first]) or "/" * first)]
+    nodes = [Node("/".join(parts[:first]) or ("/" if first else ""))]
     for part in parts[first:]:
         folders = [node for node in nodes if not node.file]
         if part == "**":
-            nodes = folders + _below(store, folders, files=False)
+            nodes = folders + [node for held, _ in _walk(store, folders) for node in held if not node.file]
         else:
-            found = parallel_map(lambda node, part=part: children(store, node.path, part), folders, store.threads)  # type: ignore[misc]
+            found = parallel_map(partial(children, store, pattern=part), [node.path for node in folders], store.threads)
             nodes = [node for listed in found for node in listed]
     if not parts[-1].startswith("cache-"):
         parents = {os.path.dirname(node.path) for node in nodes if _MAPPED.fullmatch(node.base)}
         saved = {folder for folder in parents if any(store.stat(os.path.join(folder, name)) for name in _HUGGING_FACE)}
         nodes = [node for node in nodes if not (_MAPPED.fullmatch(node.base) and os.path.dirname(node.path) in saved)]
     return [node for node in nodes if node.base == parts[-1] or is_data(node)]
-
-
-def _below(store: Store, folders: list[Node], files: bool) -> list[Node]:
-    """The data files, or the folders, at any depth."""
-    found = []
-    while folders:
-        levels = list(parallel_map(lambda node: children(store, node.path), folders, store.threads))
-        folders = [node for listed in levels for node in listed if not node.file]
-        found += [node for listed in levels for node in _data_files(listed)] if files else folders
-    return found
 
 
 def _data_files(nodes: list[Node]) -> list[Node]:
@@ -260,3 +235,21 @@ def _matching(names: Sequence[str], pattern: str) -> list[str]:
         if found := list(filter(re.compile(fnmatch.translate(each)).match, names)):
             return found
     return []
+
+
+def _expanded(path: str) -> list[str]:
+    """The paths that `{008..011}` and `{a,b}` stand for, as in a shell. Any other brace is a plain character."""
+    pieces = _BRACES.split(path)
+    ends = {i: piece.split("..") for i, piece in enumerate(pieces) if i % 2 and "," not in piece}
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ends.values()) > _MOST_PATHS:
+        raise ConfigError(f"{path} stands for over {_MOST_PATHS:,} paths. Check its ranges, or use a glob.")
+    choices = [
+        _numbers(*ends[i]) if i in ends else each.split(",") if i % 2 else [each] for i, each in enumerate(pieces)
+    ]
+    return list(map("".join, itertools.product(*choices)))
+
+
+def _numbers(first: str, last: str) -> list[str]:
+    width = max(len(first), len(last)) if any(re.match("0.", end) for end in (first, last)) else 0
+    direction = 1 if int(first) <= int(last) else -1
+    return [str(number).zfill(width) for number in range(int(first), int(last) + direction, direction)]

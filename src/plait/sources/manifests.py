@@ -1,4 +1,4 @@
-"""Folders that say which of their files are data: saved Hugging Face datasets, and table formats."""
+"""Folders that say which of their files are data: caches, saved Hugging Face datasets, and table formats."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from plait.errors import DataError, PlaitError
-from plait.io.file import MIB, File
-from plait.io.store import Node, Store, by_folder
+from plait.errors import ConfigError, DataError, PlaitError
+from plait.io.file import MIB
+from plait.io.store import Store
+from plait.sources.listing import CACHE_SHARD, Listing
 
 T = TypeVar("T")
 
@@ -25,40 +26,19 @@ _LIVE_FILES = {
 }
 
 
-class Listing(NamedTuple):
-    """The files that one path stands for."""
-
-    store: Store
-    path: str  # as the user wrote it
-    kind: Literal["file", "folder", "glob"]
-    root: str  # the folder; for a file or a glob, the last folder that is named in full
-    files: dict[str, File]  # by their paths in the store
-    folders: dict[str, dict[str, str]]  # the same paths, `by_folder`
-
-    @staticmethod
-    def of(store: Store, path: str, found: list[Node], files: dict[str, File]) -> Listing:
-        folders = by_folder(files)
-        if found[0].path.strip("/") != store.root.strip("/"):
-            return Listing(store, path, "glob", os.path.dirname(re.split(r"[*?[]", store.root)[0]), files, folders)
-        if found[0].file:
-            return Listing(store, path, "file", os.path.dirname(found[0].path), files, folders)
-        return Listing(store, path, "folder", found[0].path, files, folders)
-
-    def parts(self, path: str) -> list[str]:
-        """The folders between the root and a file, and then its name."""
-        return _parts(path)[len(_parts(self.root)) :]
-
-    def manifest(self, folder: str, name: str, fields: type[T]) -> T | None:
-        """None if there is no such file, or if another program has written it."""
-        node = self.store.child(folder, name)
-        if node and node.file and node.file.size < 64 * MIB:
-            with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(node.file.read(0, node.file.size), type=fields)
-        return None
+def manifest(store: Store, folder: str, name: str, fields: type[T]) -> T | None:
+    """None if there is no such file, or if another program has written it."""
+    node = store.child(folder, name)
+    if node and node.file and node.file.size < 64 * MIB:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(node.file.read(0, node.file.size), type=fields)
+    return None
 
 
-def _parts(path: str) -> list[str]:
-    return [part for part in path.replace(os.sep, "/").split("/") if part]
+def folders_below_root(listing: Listing, folder: str) -> list[str]:
+    """The names of the folders that lead from the listing's root to this one."""
+    above, parts = (list(filter(None, path.replace(os.sep, "/").split("/"))) for path in (listing.root, folder))
+    return parts[len(above) :]
 
 
 class _Shard(msgspec.Struct):
@@ -74,29 +54,44 @@ def applied(listing: Listing) -> Listing:
     if listing.kind == "file":
         return listing
     folders = listing.folders
+    if listing.has_whole_folders and _any_ends(listing.files, (".arrow", ".written")):
+        _check_caches(listing)
     _warn_of_tables(listing, [folder for folder, names in folders.items() if _any_ends(names, ".parquet")])
     stale = {names[name] for folder, names in folders.items() for name in _unlisted(listing, folder, names)}
-    if not stale:
-        return listing
-    files = {path: file for path, file in listing.files.items() if path not in stale}
-    return listing._replace(files=files, folders=by_folder(files))
+    return listing.without(stale)
 
 
-def _any_ends(names: Iterable[str], suffix: str) -> bool:
+def _any_ends(names: Iterable[str], suffix: str | tuple[str, ...]) -> bool:
     return any(name.endswith(suffix) for name in names)
+
+
+def _check_caches(listing: Listing) -> None:
+    """Folders of `Dataset.cache` among the data would repeat its rows, and unfinished ones would lack some."""
+    parents = [folder for folder, names in listing.folders.items() if any(map(CACHE_SHARD.fullmatch, names))]
+    caches = sorted(folder for folder in parents if listing.store.child(folder, "_cache.json"))
+    if caches and len(caches) < len(listing.folders):
+        raise ConfigError(
+            f"{listing.path} holds the cache {caches[0]} beside other data. Move the cache, start its name with _, "
+            "or choose the data files with a glob."
+        )
+    if unfinished := [folder for folder in caches if listing.store.child(folder, "_work")]:
+        raise DataError(
+            f"The cache {unfinished[0]} is unfinished. Run the cache() or `plait prepare` that began it. "
+            "If that ends well but may not delete _work, delete it yourself."
+        )
 
 
 def _unlisted(listing: Listing, folder: str, names: Iterable[str]) -> set[str]:
     """`save_to_disk` leaves the shards of an earlier save beside those that its state.json lists."""
-    if not (_any_ends(names, ".arrow") and (saved := listing.manifest(folder, "state.json", _SavedDataset))):
+    if not (_any_ends(names, ".arrow") and (saved := manifest(listing.store, folder, "state.json", _SavedDataset))):
         return set()
-    listed, manifest = {shard.filename for shard in saved.shards}, os.path.join(folder, "state.json")
+    listed, state = {shard.filename for shard in saved.shards}, os.path.join(folder, "state.json")
     if listing.kind == "folder" and (missing := listed.difference(names)):
-        raise DataError(f"{manifest} lists {min(missing)}, which is missing. Restore it, or choose files with a glob.")
+        raise DataError(f"{state} lists {min(missing)}, which is missing. Restore it, or choose files with a glob.")
     unlisted = set() if listed.isdisjoint(names) else set(names) - listed  # a glob may ask for other files alone
     if others := [name for name in unlisted if not _SHARD.fullmatch(name)]:
         warnings.warn(
-            f"{min(others)} is left out, since {manifest} does not list it. To read it too, name it in a list.",
+            f"{min(others)} is left out, since {state} does not list it. To read it too, name it in a list.",
             stacklevel=1,
         )
     return unlisted
@@ -118,7 +113,7 @@ def _warn_of_tables(listing: Listing, folders: list[str]) -> None:
 def _possible_tables(listing: Listing, folder: str) -> Iterator[str]:
     """A folder and those above it: up to the root, and past it from a partition or from Iceberg's `data`."""
     yield folder
-    while len(_parts(folder)) > len(_parts(listing.root)) or re.fullmatch(r"data|.+=.*", os.path.basename(folder)):
+    while folders_below_root(listing, folder) or re.fullmatch(r"data|.+=.*", os.path.basename(folder)):
         yield (folder := os.path.dirname(folder))
 
 

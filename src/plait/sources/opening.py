@@ -1,35 +1,63 @@
-"""From the arguments of `read` to a source: checking them, listing the files, and getting their catalog."""
+"""From the arguments of `read` to a source: checking them, choosing the files, and refusing strays among them."""
 
 from __future__ import annotations
 
 import json
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number, wrong
-from plait.formats import unpack
-from plait.formats.base import ScanOptions
+from plait.formats.base import FileFormat, ScanOptions, Sidecar
 from plait.formats.options import json_columns, types_option
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
-from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
 from plait.io.file import MIB, File
-from plait.io.store import base_name, open_store
-from plait.sources import catalog_file, listing, scanning
+from plait.io.store import open_store
+from plait.sources import catalog_file, listing, manifests, splits
 from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
-from plait.sources.folders_opening import KINDS, BadPaths, kind_of, open_folder
-from plait.sources.shards import source_class
+from plait.sources.folders_opening import KINDS, MediaFolder, kind_of, media_folder
+from plait.sources.listing import Listing
+from plait.sources.scanning import Listed, Runner, may_hold_tokens
+from plait.sources.shards import ShardSource
+
+_TAR = re.compile(r"(.*)\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 
 
-def open_files(
+class DataFiles(Listed[FileSource]):
+    """Files that hold rows, each in one of the formats."""
+
+    def open(self, runner: Runner | None = None) -> FileSource:
+        try:
+            return super().open(runner)
+        except DataError as error:
+            if suspect := next((file for file in self.files if may_hold_tokens(file, self.options.format)), None):
+                raise DataError(f"{error} If {suspect.name} is a token file, use plait.read_tokens.") from error
+            raise
+
+    def source(self, catalog: Catalog) -> FileSource:
+        if self.options.format_options:
+            _check_named_columns(catalog)
+        if len(self.files) > len(self.paths):
+            _refuse_stray_text(self.files, catalog)
+            _refuse_stray_json(self.files, catalog)
+        # Tars among files of other formats are read a block at a time, like those.
+        only_tars = {each.file_format() for each in catalog.types if each.has_rows} == {BUILT_IN["tar"]}
+        source_class = ShardSource if only_tars else FileSource
+        return source_class(self.name, self.files, catalog, self.columns, self.storage_options)
+
+
+def open_files(paths: Any, *, runner: Runner | None = None, **arguments: Any) -> FileSource | FolderSource:
+    return list_files(paths, **arguments).open(runner)
+
+
+def list_files(
     paths: Any,
     *,
     columns: Any = None,
@@ -41,13 +69,8 @@ def open_files(
     catalog: Any = None,
     max_line_bytes: int | None = None,
     max_depth: int | None = None,
-    runner: scanning.Runner | None = None,
-    bad_paths: BadPaths | None = None,
-) -> FileSource | FolderSource:
-    """Lists and scans. `runner` works like `map`, and may run the scans anywhere.
-
-    Given `bad_paths`, a folder's metadata may name files that cannot be had. Each is noted there, and gives None.
-    """
+) -> DataFiles | MediaFolder:
+    """It takes the arguments of `read`."""
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
     storage_options = listing.checked_options(storage_options)
@@ -63,38 +86,55 @@ def open_files(
         format_options=_plain_options(format_options),
         **{name: int(value) for name, (value, _) in limits.items() if value is not None},
     )
-    if catalog is None:
-        files = listing.list_files(names, storage_options, options.format, split)
-        if kind := kind_of(files, options.format):
-            return open_folder(kind, names, files, options, columns, storage_options, split, bad_paths=bad_paths)
-        with _suggesting_tokens(files, options):
-            key = [listing.absolute(name) for name in names], split
-            known = Catalog.of(options, scanning.build(files, key, options, REGISTERED, runner))
-    else:
-        saved, known = _saved_catalog(listing.one_path("catalog", catalog), options, storage_options)
-        options = known.options
-        listed = listing.list_files(names, storage_options, options.format, split)
-        files = [file for file in listed if file.url != saved.url]  # the catalog may lie among the data
-        if options.format and (kind := kind_of(files, options.format)):
-            return open_folder(kind, names, files, options, columns, storage_options, split, (saved.name, known))
-        known.check_files(saved.name, files)
-    if options.format_options:
-        _check_named_columns(known)
-    if len(files) > len(names):
-        _refuse_stray_text(files, known)
-        _refuse_stray_json(files, known)
-    with _suggesting_tokens(files, options):
-        source = source_class(known)(listing.title(names), files, known, columns, storage_options)
-    is_garbled = (known.bad_counts > 0) | known.mask(lambda each: unpack.converts_text(each.transforms))
-    for file in map(files.__getitem__, np.flatnonzero(is_garbled).tolist()):
-        if may_hold_tokens(file, options.format):
-            warnings.warn(f"{file.name} is read as text. If it holds token ids, use plait.read_tokens.", stacklevel=3)
-            break
-    return source
+    saved_file, saved = None, None
+    if catalog is not None:
+        saved_file, saved = _saved_catalog(listing.one_path("catalog", catalog), options, storage_options)
+        options = msgspec.structs.replace(saved.options, skip=options.skip)
+
+    listings = listing.list_paths(names, storage_options)
+    files = listing.files_in(listings, partial(_choose, format=options.format, split=split))
+    if not files:
+        cause = f"No file of {listing.title(names)} is in the split {split!r}."
+        raise wrong("split", f"{cause} Name other files, or leave it out.")
+    not_data = _beside_tars(files, options.format) | ({saved_file.url} if saved_file else set())
+    files = [file for file in files if file.url not in not_data]
+    listed: DataFiles | MediaFolder = DataFiles(names, files, storage_options, options, split, columns, saved)
+    # The catalog of a media folder has its kind as the format.
+    if (options.format or not saved) and (kind := kind_of(files, options.format)):
+        listed = media_folder(listed, kind, listings, split)
+    if saved and saved_file:
+        saved.check_files(saved_file.name, listed.files)
+    return listed
+
+
+def _choose(found: Listing, format: str | None, split: str | None) -> Listing:
+    """The data files of the split, with the sidecars that `format`, or else their suffix, asks for."""
+
+    def sidecars(name: str) -> Mapping[str, Sidecar]:
+        named = format_for(name, format)
+        return named.sidecars(name) if named else {}
+
+    if any(type(each).sidecars is not FileFormat.sidecars for each in (*BUILT_IN.values(), *REGISTERED.values())):
+        found = found.with_sidecars(sidecars)
+    return splits.chosen(manifests.applied(found), split)
+
+
+def _beside_tars(files: Sequence[File], format: str | None) -> set[str]:
+    """Where Energon, DALI and img2dataset would keep their notes on the tars among these files.
+
+    They are not `Sidecar`s, since they are never read, and have no part in the fingerprint.
+    """
+    tars = (_TAR.fullmatch(file.url) for file in files if file.size and ".t" in file.url.lower())
+    return {
+        url
+        for tar in tars
+        if tar and tar[2].lower() != "tar.idx" and format_for(tar[0], format) is BUILT_IN["tar"]
+        for url in (f"{tar[0]}.idx", f"{tar[1]}.idx", f"{tar[1]}.parquet", f"{tar[1]}_stats.json")
+    }
 
 
 def _saved_catalog(path: str, options: ScanOptions, storage_options: Mapping[str, Any]) -> tuple[File, Catalog]:
-    """Its file and its content, if it agrees with the options that were given. It supplies those that were not."""
+    """Its file and its content, if it agrees with the options that were given."""
     store = open_store(path, storage_options)
     node = store.stat(store.root)
     if not (node and (file := node.file)):
@@ -105,11 +145,11 @@ def _saved_catalog(path: str, options: ScanOptions, storage_options: Mapping[str
         if now not in (then, getattr(ScanOptions(), name)):
             raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}.")
     _check_formats(file.name, saved, options.format)
-    return file, replace(saved, options=msgspec.structs.replace(saved.options, skip=options.skip))
+    return file, saved
 
 
 def _check_formats(name: str, saved: Catalog, given_format: str | None) -> None:
-    """Raises unless each file would be read now by the format that scanned it, and in the same way."""
+    """Raises unless each file would be read now by the format that scanned it."""
     for number, file_type in enumerate(saved.types):
         format = file_type.file_format()
         if format is None:
@@ -122,25 +162,6 @@ def _check_formats(name: str, saved: Catalog, given_format: str | None) -> None:
                         f"The catalog {name} was made with the built-in format {format.name!r}, but {file} now "
                         "belongs to a registered format of that name. Save the catalog again."
                     )
-        if saved.options.format and not format.is_text and unpack.converts_text(file_type.transforms):
-            file = next(compress(saved.names, saved.type_numbers == number))
-            raise DataError(f"The catalog {name} has {file} converted as text, despite format=. Save it again.")
-
-
-def may_hold_tokens(file: File, format: str | None) -> bool:
-    """Whether it is named like a token file, and no format claims it."""
-    name = base_name(file.url)
-    return name.endswith((*TOKEN_SUFFIXES, ".idx")) and format_for(name, format) is None
-
-
-@contextmanager
-def _suggesting_tokens(files: Sequence[File], options: ScanOptions) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        if suspect := next((file for file in files if may_hold_tokens(file, options.format)), None):
-            raise DataError(f"{error} If {suspect.name} is a token file, use plait.read_tokens.") from error
-        raise
 
 
 def _plain_options(value: Any) -> dict[str, Any]:

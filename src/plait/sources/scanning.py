@@ -1,4 +1,7 @@
-"""Scanning a source's files, once: their scans are kept in this machine's cache."""
+"""The way from listed files to a source: each file is scanned once, and the scans make a catalog.
+
+Scans are kept in this machine's cache.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,14 @@ import copy
 import json
 import threading
 import warnings
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -22,6 +28,7 @@ from plait.formats.base import FileFormat, FileLayout, ScanOptions
 from plait.formats.detection import detect
 from plait.formats.ranges import full_digest
 from plait.formats.registry import BUILT_IN, REGISTERED, Formats, format_for
+from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
 from plait.io import disk_cache
 from plait.io.file import MIB, File
 from plait.io.progress import progress
@@ -29,13 +36,53 @@ from plait.io.remote import REQUESTS
 from plait.io.store import base_name
 from plait.runtime.executor import parallel_map
 from plait.runtime.machine import cores
-from plait.sources.catalog import Scan, sidecar_sizes
+from plait.sources import listing
+from plait.sources.base import Source
+from plait.sources.catalog import Catalog, Scan, sidecar_sizes
 from plait.sources.catalog_file import MAGIC_1, decode_whole, encode_whole
 
-_SCANNER_VERSION = 3  # raise it when a file may be scanned differently, so that cached scans are made again
+S = TypeVar("S", bound=Source, covariant=True)
+
+_SCANNER_VERSION = 4  # raise it when a file may be scanned differently, so that cached scans are made again
 _USUAL_RATIO = 5  # text unpacks to three to five times its size
 
-Runner = Callable[[Callable[[File], Scan], Sequence[File]], Iterable[Scan]]  # like `map`
+Scanner = Callable[[File], Scan]  # a task that can be repeated, anywhere
+Runner = Callable[[Scanner, Sequence[File]], Iterable[Scan]]  # like `map`
+
+
+@dataclass(frozen=True)
+class Listed(ABC, Generic[S]):
+    """A source whose files have been listed. Each kind of source says how a file is scanned, and what it is made of."""
+
+    paths: Sequence[str]  # as they were given
+    files: Sequence[File]  # those that are scanned
+    storage_options: Mapping[str, Any]
+    options: ScanOptions
+    other_arguments: object  # all else that decides which files are scanned, or what is found in them
+    columns: Sequence[str] | None = None
+    saved: Catalog | None = None  # one that describes these files, and so spares their scans
+
+    def scanner(self) -> Scanner:
+        return partial(scan_file, options=self.options, registered=REGISTERED)
+
+    @abstractmethod
+    def source(self, catalog: Catalog) -> S: ...
+
+    def open(self, runner: Runner | None = None) -> S:
+        """`runner` may run the scans anywhere."""
+        if self.saved:
+            return self.source(replace(self.saved, options=self.options))
+        return self.source(Catalog.of(self.options, _scans(self, runner)))
+
+    @property
+    def name(self) -> str:
+        return listing.title(self.paths)
+
+    @property
+    def key(self) -> object:
+        """What its scans are cached under. One that skipped bad records also serves to raise on them."""
+        options = msgspec.structs.replace(self.options, skip=False)
+        return type(self).__name__, list(map(listing.absolute, self.paths)), options, self.other_arguments
 
 
 @contextmanager
@@ -48,23 +95,25 @@ def reading(file: File, format: str) -> Iterator[None]:
 
 
 def scan_file(file: File, options: ScanOptions, registered: Formats) -> Scan:
-    """A task that can be repeated, anywhere. `registered` are the user's formats, which a worker may not know."""
-    name = base_name(file.url)
-    named = format_for(name, options.format, registered)
-    try:
-        format, data = detect(file.for_scan(), named, options, registered)
-        _check_needs(file, format, format is named, options)
-        is_empty = not (file.sidecars or (data.head() if isinstance(data, unpack.Unpacked) else data.size))
-        layout = FileLayout("", b"") if is_empty else layout_of(data, format, options)
-    except unpack.UnpackError as error:
-        if named and named.may_be_text and not options.format:
-            raise DataError(f'{error} If it only begins like one by chance, pass format="{named.name}".') from error
-        raise
+    """`registered` are the user's formats, which a worker may not know."""
+    named = format_for(base_name(file.url), options.format, registered)
+    format, data = detect(file.for_scan(), named, options, registered)
+    _check_needs(file, format, format is named, options)
+    is_empty = not (file.sidecars or (data.head() if isinstance(data, unpack.Unpacked) else data.size))
+    if format is BUILT_IN["text"] and not is_empty and may_hold_tokens(file, options.format, registered):
+        raise DataError(f'{file.name} is not known to be plain text. If it is, pass format="text".')
+    layout = FileLayout("", b"") if is_empty else layout_of(data, format, options)
     transforms = data.transforms if isinstance(data, unpack.Unpacked) else []
     scan = Scan(file.url, file.size, file.stamp, format.name, transforms, layout, sidecar_sizes(file))
     if not is_empty and format.provider != scan.usual_provider:
         scan.provider = format.provider
     return scan
+
+
+def may_hold_tokens(file: File, format: str | None = None, registered: Formats = REGISTERED) -> bool:
+    """Whether it is named like a token file, and no format claims it."""
+    name = base_name(file.url)
+    return name.endswith((*TOKEN_SUFFIXES, ".idx")) and format_for(name, format, registered) is None
 
 
 def _check_needs(file: File, format: FileFormat, was_named: bool, options: ScanOptions) -> None:
@@ -73,8 +122,8 @@ def _check_needs(file: File, format: FileFormat, was_named: bool, options: ScanO
         if option not in format.option_names:
             # A JSON object on one line is taken for JSONL, until an option says that it holds the rows.
             choices = suggest(option, (BUILT_IN["json"] if format is BUILT_IN["jsonl"] else format).option_names)
-            if owner := next((each for each in BUILT_IN.values() if option in each.option_names), None):
-                choices += f' If the file is {owner.name}, pass format="{owner.name}".' * format.is_text
+            if format.is_text and (owners := [each.name for each in BUILT_IN.values() if option in each.option_names]):
+                choices += f' If the file is {owners[0]}, pass format="{owners[0]}".'
             raise ConfigError(f"{file.name} is read as {format.name}, which has no option {option!r}. {choices}")
     for key, sidecar in format.sidecars(base_name(file.url)).items():
         if not was_named:  # the listing goes by names, so it has not looked for sidecars
@@ -96,9 +145,9 @@ def layout_of(file: File, format: FileFormat, options: ScanOptions) -> FileLayou
     return layout
 
 
-def cache_path(key: object, registered: Formats = REGISTERED) -> Path:
+def cache_path(key: object) -> Path:
     """Where scans are cached. Registering a format may change how any file is read, so it changes the path."""
-    formats = sorted((each.name, each.provider, each.suffixes, each.magic) for each in registered.values())
+    formats = sorted((each.name, each.provider, each.suffixes, each.magic) for each in REGISTERED.values())
     return disk_cache.path_of("catalog", MAGIC_1, _SCANNER_VERSION, key, formats)
 
 
@@ -110,20 +159,15 @@ def cached_scans(path: Path) -> list[Scan]:
     return []
 
 
-def build(
-    files: Sequence[File],
-    key: object,
-    options: ScanOptions,
-    registered: Formats,
-    runner: Runner | None = None,
-    scanner: Callable[[File], Scan] | None = None,
-) -> list[Scan]:
-    """Each file's scan. Only files that the cached catalog under `key` lacks are scanned, by one process.
+def keep_scans(path: Path, scans: list[Scan]) -> None:
+    """Hold the path's lock."""
+    with disk_cache.writing(path) as file:
+        file.write(encode_whole(scans))
 
-    A `scanner` takes the place of `scan_file`. Whatever decides its result must be in the key.
-    """
-    # A scan that skipped bad records serves a reader that raises on them, and the other way round.
-    path = cache_path((key, msgspec.structs.replace(options, skip=False)), registered)
+
+def _scans(listed: Listed[Source], runner: Runner | None) -> list[Scan]:
+    """Each file's scan. Only files that the cache lacks are scanned, and only by one process."""
+    files, path = listed.files, cache_path(listed.key)
     keys = [(file.url, file.stamp) for file in files]
     known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}
     if not all(key in known for key in keys):
@@ -133,15 +177,14 @@ def build(
             known = {(scan.url, scan.stamp): scan for scan in cached_scans(path)}  # another rank may have scanned
             new = {key: file for key, file in zip(keys, files, strict=True) if key not in known}
             _ration_copies(files)
-            scanner = scanner or partial(scan_file, options=options, registered=registered)
-            scans = _scan_all(list(new.values()), scanner, runner)
+            scans = _scan_all(list(new.values()), listed.scanner(), runner)
             try:
                 for each, scan in zip(new, scans, strict=True):
                     known[each] = scan
             finally:  # after an error, the files before it need not be scanned again
                 if any(each in known for each in new):
-                    with _optional_cache(), disk_cache.writing(path) as file:
-                        file.write(encode_whole(options, [known[each] for each in keys if each in known]))
+                    with _optional_cache():
+                        keep_scans(path, [known[each] for each in keys if each in known])
     return [known[key] for key in keys]
 
 
@@ -161,7 +204,7 @@ def _optional_cache() -> Iterator[None]:
         warnings.warn(f"{error} Until then, every run scans its files again.", stacklevel=1)
 
 
-def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | None) -> Iterator[Scan]:
+def _scan_all(files: list[File], task: Scanner, runner: Runner | None) -> Iterator[Scan]:
     if not files:
         return
     large = threading.Semaphore(max(cores(), 8))  # a scan of text holds a few chunks in memory
@@ -178,7 +221,7 @@ def _scan_all(files: list[File], task: Callable[[File], Scan], runner: Runner | 
             return task(file)
 
     threads = REQUESTS if any(file.remote for file in files) else cores()
-    title = f"Scanning {len(files):,} file{'s' * (len(files) > 1)}"
+    title = f"Scanning {len(files):,} files" if len(files) > 1 else "Scanning 1 file"
     with progress(title, sum(file.size for file in files), in_bytes=True) as advance:
         scans = runner(task, files) if runner else parallel_map(watched, files, threads)
         for file, scan in zip(files, scans, strict=True):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -18,17 +17,10 @@ from plait.formats.registry import BUILT_IN
 from plait.io.file import FileChanged
 from plait.order.grouping import offsets_of
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
-from plait.sources.base import Place
-from plait.sources.catalog import Catalog
+from plait.sources.base import Fetcher, Place
 from plait.sources.files import FileSource
 
 _RECORD = msgspec.msgpack.Decoder(tuple[int, tar.Sample])  # the shard's number, and the sample
-
-
-def source_class(catalog: Catalog) -> type[FileSource]:
-    """Tars among files of other formats are read a block at a time, like those."""
-    formats = {each.file_format() for each in catalog.types if each.has_rows}
-    return ShardSource if formats == {BUILT_IN["tar"]} else FileSource
 
 
 class SamplePlace(Place):
@@ -44,20 +36,20 @@ class ShardSource(FileSource):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._late_format = BUILT_IN["tar"]
-        for index in self._catalog.where(lambda each: each.is_scattered)[:1]:
-            file, key = self._files[index], self._scans[index].layout.details["scattered"]
+        if scattered := self._catalog.where(lambda each: each.is_scattered):
+            file, key = self._files[scattered[0]], self._scans[scattered[0]].layout.details["scattered"]
             warnings.warn(
                 f"In {file.name}, the members of {key!r} do not lie together, so they make several rows. If they "
                 "are one sample, write the tar with --sort=name.",
-                stacklevel=4,
+                stacklevel=7,
             )
 
     def streamed(self, window_rows: int, lanes: int) -> FileSource:
         """A compressed shard cannot be read member by member, so its blocks hold their samples."""
         return FileSource.streamed(self.eager(), window_rows, lanes) if self.cached_bytes else self
 
-    def decoder(self, threads: int) -> _MemberDecoder | None:
-        return _MemberDecoder(self, threads) if self._late_format else None
+    def decoder(self, threads: int) -> Fetcher | None:
+        return Fetcher(self._fetch, self.row_bytes, threads) if self._late_format else None
 
     def prepare_load(self, block: int) -> bool:
         if self._late_format is None:
@@ -75,7 +67,7 @@ class ShardSource(FileSource):
         shard, unit, _, _ = self._locate(block)
         return shard, tar.samples_in(self._scans[shard].layout, unit)
 
-    def values(self, samples: Sequence[tuple[int, tar.Sample]], schema: pa.Schema, threads: int) -> list[list[Any]]:
+    def _fetch(self, records: Column, schema: pa.Schema, threads: int) -> list[Column]:
         def read_one(wanted: tar.Range) -> Any:
             return self._read(wanted.shard, lambda: tar.read_range(self._unpacked[wanted.shard], wanted))
 
@@ -85,7 +77,12 @@ class ShardSource(FileSource):
             read_each(self._check, [each for each in shards if each in self._unchecked], self.remote, threads)
             return read_each(read_one, ranges, self.remote, threads)
 
-        return tar.values_of(samples, schema, read_all, self._files)
+        assert isinstance(records, SpanColumn)
+        samples = list(map(_RECORD.decode, records.views())) if len(records) else []
+        return [
+            ObjectColumn.of(values, dtype) if dtype == pa.binary() else column_of(tar.array_of(values, dtype))
+            for values, dtype in zip(tar.values_of(samples, schema, read_all, self._files), schema.types, strict=True)
+        ]
 
     def _check(self, index: int) -> None:
         """A remote shard is held to a saved catalog by samples, since scanning it again would fetch all of it."""
@@ -102,20 +99,3 @@ class ShardSource(FileSource):
         for place, row, block in zip(places, rows, np.searchsorted(starts, rows, "right") - 1, strict=True):
             place.key = samples(block)[1][row - starts[block]].key
         return list(places)
-
-
-@dataclass(frozen=True)
-class _MemberDecoder:
-    source: ShardSource
-    threads: int
-
-    def nbytes(self, records: Column) -> int:
-        return len(records) * self.source.row_bytes
-
-    def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
-        assert isinstance(records, SpanColumn)
-        samples = list(map(_RECORD.decode, records.views())) if len(records) else []
-        return [
-            ObjectColumn.of(values, dtype) if dtype == pa.binary() else column_of(tar.array_of(values, dtype))
-            for values, dtype in zip(self.source.values(samples, schema, self.threads), schema.types, strict=True)
-        ]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, suggest
+from plait.formats.schema import batch_of
 from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Boundaries
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
-from plait.sources.base import FileRows, Place, Source, digests_end_to_end, end_to_end, stamps_of
-from plait.sources.files import FileInfo
+from plait.sources.base import FileInfo, Place, Source
 
 TOKENS, MASK = "input_ids", "loss_mask"
 
@@ -27,18 +25,19 @@ class TokenFile(NamedTuple):
     digest: str
 
 
-def schema_of(part: Boundaries) -> pa.Schema:
-    width = part.options.length or part.header.width
-    items = {TOKENS: pa.from_numpy_dtype(part.header.dtype)} | (
-        {MASK: pa.uint8()} if "loss" in part.file.sidecars else {}
-    )
+def _schema_of(part: TokenFile) -> pa.Schema:
+    file, header = part.boundaries.file, part.boundaries.header
+    items = {TOKENS: pa.from_numpy_dtype(header.dtype)} | ({MASK: pa.uint8()} if "loss" in file.sidecars else {})
+    width = part.boundaries.width
     return pa.schema({name: pa.list_(item, width) if width else pa.large_list(item) for name, item in items.items()})
 
 
 class TokenSource(Source):
-    def __init__(self, name: str, parts: Sequence[TokenFile], schema: pa.Schema) -> None:
-        self.name, self.file_count, self.schema, self._parts = name, len(parts), schema, parts
-        self.remote = any(part.boundaries.file.remote for part in parts)
+    def __init__(self, name: str, parts: Sequence[TokenFile]) -> None:
+        """The files must agree in the type of their rows."""
+        self.name, self.file_count, self.schema, self._parts = name, len(parts), _schema_of(parts[0]), parts
+        self._files = [part.boundaries.file for part in parts]
+        self.remote = any(file.remote for file in self._files)
         self._first_row = offsets_of(np.array([part.blocks.rows for part in parts]))  # of each file
         self._first_block = offsets_of(np.array([len(part.blocks.edges) // 8 - 1 for part in parts]))
         self.block_rows, tokens = np.empty(self._first_block[-1], np.int64), np.empty(self._first_block[-1], np.int64)
@@ -53,7 +52,7 @@ class TokenSource(Source):
                 self.block_rows[last] = blocks.rows - (last - first) * blocks.block_rows
                 digest.update(f"tokens {content};".encode())
         self.block_tokens, self.fingerprint = tokens, digest.hexdigest()
-        width = schema.field("input_ids").type.value_type.byte_width
+        width = parts[0].boundaries.header.itemsize
         self.row_bytes = -(-int(tokens.sum()) * width // max(1, int(self._first_row[-1])))
         self.losses = {"dropped_tokens": dropped} if dropped else {}
 
@@ -93,37 +92,22 @@ class TokenSource(Source):
             data = tokens if field.name == TOKENS else file.sidecars["loss"].map(start, stop - start)
             values = pa.Array.from_buffers(field.type.value_type, stop - start, [None, data])
             columns.append(pa.Array.from_buffers(field.type, rows, buffers, children=[values]))
-        if not columns:  # a batch of no columns must still know its length
-            return pa.RecordBatch.from_arrays([pa.nulls(rows)], [TOKENS]).select([])
-        return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+        return batch_of(columns, self.schema, rows)
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         indices = self._first_row.searchsorted(rows, "right") - 1
         return [
-            Place(self._parts[index].boundaries.file.name, int(row - self._first_row[index]))
+            Place(self._files[index].name, int(row - self._first_row[index]))
             for index, row in zip(indices.tolist(), rows, strict=True)
         ]
 
-    def file_rows(self) -> Iterator[FileRows]:
-        return end_to_end((file.path, file.rows) for file in self.files())
-
-    def file_digests(self) -> list[tuple[str, str, range]]:
-        return digests_end_to_end((part.boundaries.file.name, part.digest, part.blocks.rows) for part in self._parts)
-
-    def stamps(self) -> str:
-        return stamps_of(part.boundaries.file for part in self._parts)
-
     def select(self, columns: Sequence[str]) -> TokenSource:
-        for name in columns:
-            if name not in self.schema.names:
-                raise ConfigError(f"There is no column {name!r}. {suggest(name, self.schema.names)}")
-        projected = copy.copy(self)
-        projected.schema = pa.schema([self.schema.field(name) for name in columns])
+        projected = super().select(columns)
         projected.block_tokens = self.block_tokens if TOKENS in columns else None
         return projected
 
     def files(self) -> list[FileInfo]:
         return [
-            FileInfo(each.file.name, each.header.format, None, each.file.size, blocks.rows, len(blocks.edges) // 8 - 1)
-            for each, blocks, _ in self._parts
+            FileInfo(each.file.name, each.header.format, None, each.file.size, blocks.rows, count, digest)
+            for (each, blocks, digest), count in zip(self._parts, np.diff(self._first_block).tolist(), strict=True)
         ]

@@ -1,69 +1,132 @@
-"""From the arguments of `read_tokens` to a source: checking them, scanning the files, and checking that they agree."""
+"""From the arguments of `read_tokens` to a source: choosing the files, scanning them, and checking that they agree."""
 
 from __future__ import annotations
 
 import json
+import os
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from plait.errors import ConfigError, DataError, whole_number, wrong
+from plait.formats import unpack
 from plait.formats.base import FileLayout, ScanOptions
 from plait.formats.ranges import sampled_digest
+from plait.formats.registry import BUILT_IN
 from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Marks, TokenOptions, boundaries_of
-from plait.formats.tokens.headers import DTYPES, MAX_WIDTH, Header, read_header
+from plait.formats.tokens.headers import DTYPES, MAX_WIDTH, SUFFIXES, Header, read_header, sidecars
 from plait.io.file import File
-from plait.sources import listing, scanning
-from plait.sources.catalog import Scan
-from plait.sources.tokens import TokenFile, TokenSource, schema_of
-from plait.sources.tokens_listing import list_token_files
+from plait.io.remote import is_url
+from plait.io.store import Node, Store, base_name
+from plait.sources import listing
+from plait.sources.catalog import Catalog, Scan
+from plait.sources.listing import Listing
+from plait.sources.scanning import Listed, Scanner
+from plait.sources.tokens import TokenFile, TokenSource
 
-_SCANNER_VERSION = 1  # raise it when `Header` or `Blocks` changes, so that cached scans are made again
-
-
-def open_tokens(
-    paths: Any,
-    *,
-    dtype: Any = None,
-    eos: Any = None,
-    bos: Any = None,
-    length: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
-    runner: scanning.Runner | None = None,
-) -> TokenSource:
-    names, options = listing.path_list("paths", paths), _checked(dtype, eos, bos, length)
-    files = list_token_files(names, listing.checked_options(storage_options))
-    key = "tokens", _SCANNER_VERSION, [listing.absolute(name) for name in names], tuple(options)
-    scans = scanning.build(files, key, ScanOptions(), {}, runner, partial(_scan, options=options))
-    parts = []
-    for file, scan in zip(files, scans, strict=True):
-        header, blocks = Header(*scan.layout.details["header"]), Blocks(*scan.layout.details["blocks"])
-        parts.append(TokenFile(boundaries_of(file, header, options), blocks, scan.layout.digest))
-    source = TokenSource(listing.title(names), parts, _one_schema(parts))
-    if options.eos is not None or options.bos is not None:
-        _check_marks(source.name, parts, "bos" if options.eos is None else "eos")
-    if source.losses and not len(source.block_rows):
-        raise wrong("length", f"No file of {source.name} has {length:,} tokens, so it has no rows. Lower length.")
-    return source
+# What the tools that write token files leave beside them.
+_NOTES = (".json", ".yaml", ".yml", ".txt", ".md", ".log", ".py", ".pkl", ".metadata")
+_SIDECAR = re.compile(r"\.(idx|csv\.gz|ds\.(index|loss|metadata))$")
+_NOT_TOKENS = (*_NOTES, *unpack.SUFFIXES, *(suffix for each in BUILT_IN.values() for suffix in each.suffixes))
 
 
-def faults_by_file(paths: Any, storage_options: Mapping[str, Any] | None = None, **arguments: Any) -> list[str]:
-    """The fault of every file that cannot be scanned. `open_tokens` stops at the first."""
-    faults, options = [], _checked(**arguments)
-    with suppress(DataError):  # the listing's own fault is the one that `open_tokens` has raised
-        for file in list_token_files(listing.path_list("paths", paths), storage_options):
-            try:
-                _scan(file, options)
-            except DataError as error:
-                faults.append(str(error))
-    return faults
+@dataclass(frozen=True)
+class TokenFiles(Listed[TokenSource]):
+    other_arguments: TokenOptions
+
+    def scanner(self) -> Scanner:
+        return partial(_scan, options=self.other_arguments)
+
+    def source(self, catalog: Catalog) -> TokenSource:
+        parts, options = [], self.other_arguments
+        for file, scan in zip(self.files, catalog.scans, strict=True):
+            header, blocks = Header(*scan.layout.details["header"]), Blocks(*scan.layout.details["blocks"])
+            parts.append(TokenFile(boundaries_of(file, header, options), blocks, scan.layout.digest))
+        _check_agreement(parts)
+        if options.eos is not None or options.bos is not None:
+            _check_marks(self.name, parts, "bos" if options.eos is None else "eos")
+        source = TokenSource(self.name, parts)
+        if source.losses and not len(source.block_rows):
+            cause = f"No file of {self.name} has {options.length:,} tokens, so it has no rows."
+            raise wrong("length", f"{cause} Lower length.")
+        return source
+
+
+def open_tokens(paths: Any, **arguments: Any) -> TokenSource:
+    return list_tokens(paths, **arguments).open()
+
+
+def list_tokens(paths: Any, *, storage_options: Mapping[str, Any] | None = None, **arguments: Any) -> TokenFiles:
+    """It takes the arguments of `read_tokens`."""
+    names, options = listing.path_list("paths", paths), _checked(**arguments)
+    storage_options = listing.checked_options(storage_options)
+    listings = listing.list_paths(names, storage_options, _matches)
+    named = {file.url for each in listings for file in each.files.values()}
+    files = listing.files_in(listings, partial(_choose, named=named))
+    for file in files:
+        if advice := _not_tokens(base_name(file.url).lower()):
+            raise ConfigError(f"{file.name} is not a plain file of tokens. {advice}, or leave it out.")
+    return TokenFiles(names, files, storage_options, ScanOptions(), options)
+
+
+def _matches(store: Store, path: str) -> list[Node]:
+    """A Megatron prefix matches its index."""
+    found = listing.matches(store, path)
+    # Credentials may cover one remote folder and nothing beside it, and a bucket's name is no prefix.
+    may_be_prefix = (not found and "/" in store.root) if is_url(path) else not any(node.file for node in found)
+    if may_be_prefix and "*" not in path and not path.endswith("/") and (index := store.stat(f"{store.root}.idx")):
+        if found:
+            raise ConfigError(f"{path} is both a folder and a Megatron prefix. Write {path}/ or {path}.idx.")
+        return [index]
+    return found
+
+
+def _choose(found: Listing, named: Container[str]) -> Listing:
+    """An index stands for its tokens, unless those are among the `named` URLs too, as after a shell's *."""
+    implied = {}
+    for path, index in found.files.items():
+        if path.endswith(".idx") and (tokens := f"{path.removesuffix('.idx')}.bin") not in found.files:
+            if not ((node := found.store.child(*os.path.split(tokens))) and node.file):
+                raise DataError(f"{index.name} has no {os.path.basename(tokens)} beside it. Restore it.")
+            implied[tokens] = node.file
+    found = found.having(found.files | implied).with_sidecars(sidecars)
+    if found.kind != "file":
+        found = found.without({path for path in found.files if path.lower().endswith(_NOTES)})
+        _refuse_strays(found)
+    return found.without({path for path, file in implied.items() if file.url in named})
+
+
+def _refuse_strays(found: Listing) -> None:
+    """Any bytes read as tokens, so a folder or a glob must hold files of one kind."""
+    examples = {os.path.splitext(base_name(file.url))[1]: file.name for file in found.files.values()}
+    known = [name for suffix, name in examples.items() if suffix in SUFFIXES]
+    if not examples or (found.has_whole_folders and not known):
+        raise ConfigError(
+            f"{found.path} has no token files ({', '.join(SUFFIXES)}). Choose files of other names with a glob."
+        )
+    if known and len(examples) > 1:
+        other = next(name for name in examples.values() if name != known[0])
+        advice = "Restore the tokens that it belongs to" if _SIDECAR.search(other) else "List the files one by one"
+        raise ConfigError(
+            f"{found.path} holds {other} beside {known[0]}. {advice}, or choose the token files with a glob."
+        )
+
+
+def _not_tokens(name: str) -> str | None:
+    """What to do with a file whose name says that it is something else."""
+    if _SIDECAR.search(name):
+        return "Name the tokens that it belongs to"
+    if name.endswith(_NOT_TOKENS):
+        return "Decompress it" if unpack.suffix_of(name) in SUFFIXES else "Give it to plait.read"
+    return None
 
 
 def _checked(dtype: Any = None, eos: Any = None, bos: Any = None, length: Any = None) -> TokenOptions:
@@ -89,24 +152,22 @@ def _scan(file: File, options: TokenOptions) -> Scan:
     # The digest is part of the state format. A dtype counts the same whether it was given or stated.
     marks = [options.eos, options.bos] if isinstance(boundaries, Marks) else None
     mask = sampled_digest(data.sidecars["loss"], b"") if "loss" in data.sidecars else None
-    facts = [header.dtype, marks, options.length or header.width, blocks.rows, blocks.digest, mask]
+    facts = [header.dtype, marks, boundaries.width, blocks.rows, blocks.digest, mask]
     digest = xxhash.xxh3_64_hexdigest(json.dumps([sampled_digest(data, blocks.edges), *facts]).encode())
     layout = FileLayout(digest, b"", details={"header": header, "blocks": blocks})
     return Scan(file.url, file.size, file.stamp, header.format, [], layout)
 
 
-def _one_schema(parts: Sequence[TokenFile]) -> pa.Schema:
+def _check_agreement(parts: Sequence[TokenFile]) -> None:
     def described(part: TokenFile) -> str:
-        file, header = part.boundaries.file, part.boundaries.header
-        width = part.boundaries.options.length or header.width
-        rows = f"rows of {width:,} {header.dtype} tokens" if width else f"documents of {header.dtype} tokens"
-        return rows + " with a loss mask" * ("loss" in file.sidecars)
+        width, dtype = part.boundaries.width, part.boundaries.header.dtype
+        rows = f"rows of {width:,} {dtype} tokens" if width else f"documents of {dtype} tokens"
+        return f"{rows} with a loss mask" if "loss" in part.boundaries.file.sidecars else rows
 
     examples = {described(part): part.boundaries.file.name for part in parts}
     if len(examples) > 1:
         both = ", but ".join(f"{name} has {rows}" for rows, name in list(examples.items())[:2])
         raise DataError(f"{both}. The files of one source must agree: read them apart, or write them alike.")
-    return schema_of(parts[0].boundaries)
 
 
 def _check_marks(name: str, parts: Sequence[TokenFile], argument: str) -> None:
@@ -118,9 +179,9 @@ def _check_marks(name: str, parts: Sequence[TokenFile], argument: str) -> None:
     if all(part.blocks.unmarked for part in searched):
         warnings.warn(
             f"The {argument} token never occurs in {name}, so each file is one document. Check {argument} and dtype.",
-            stacklevel=4,
+            stacklevel=6,
         )
     elif argument == "eos" and any(part.boundaries.header.format == "llm.c" for part in searched):
         warnings.warn(
-            f"In {name}, llm.c put the end-of-text token before each document. Pass it as bos=, not eos=.", stacklevel=4
+            f"In {name}, llm.c put the end-of-text token before each document. Pass it as bos=, not eos=.", stacklevel=6
         )

@@ -49,4 +49,4 @@ def blocks_of(ends: Iterable[Ints], size: int) -> Blocks:
             edges, step = edges[:: wider // step], wider
         edges += some[(-rows - 1) % step :: step].tolist()
         rows, last = rows + len(some), int(some[-1])
-    return Blocks(rows, step, np.array(edges + [last] * (rows % step > 0), "<i8").tobytes())
+    return Blocks(rows, step, np.array([*edges, last] if rows % step else edges, "<i8").tobytes())

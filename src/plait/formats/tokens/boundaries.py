@@ -38,6 +38,7 @@ class Boundaries(ABC):
     def __init__(self, file: File, header: Header, options: TokenOptions) -> None:
         self.file, self.header, self.options = file, header, options
         self.size = header.tokens * header.itemsize
+        self.width = options.length or header.width  # of each row; 0 for documents
 
     @abstractmethod
     def scan(self) -> Blocks: ...
@@ -78,10 +79,9 @@ class Runs(Boundaries):
     """Rows of one length: `length=`, or those of a 2-D array."""
 
     def scan(self) -> Blocks:
-        width = self.options.length or self.header.width
-        rows = self.header.tokens // width
+        rows = self.header.tokens // self.width
         step = rows_per_block(rows, self.size)
-        return Blocks(rows, step, (first_rows(rows, step) * width).tobytes())
+        return Blocks(rows, step, (first_rows(rows, step) * self.width).tobytes())
 
     def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> None:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 
 from plait.errors import DataError
 from plait.formats.base import Sidecar
@@ -23,11 +25,7 @@ IDX_HEADER = struct.Struct("<9sQBQQ")
 
 _IDX_DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], 1))
 _LLMC = {20240520: (1, "uint16"), 20240801: (7, "uint32")}  # by magic number, the version and the dtype
-_NPY_FIELDS = (
-    rb"'descr': *'([^']*)'",
-    rb"'fortran_order': *(True|False)",
-    rb"'shape': *\(((?: *\d{1,19},)*(?: *\d{1,19})? *)\)",
-)
+_NPY_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0, (3, 0): npy.read_array_header_2_0}
 
 
 class Header(NamedTuple):
@@ -60,13 +58,13 @@ def mismatch(sidecar: File, file: File, cause: str) -> DataError:
 
 def read_header(file: File, dtype: str | None) -> Header:
     """`dtype` is the user's, which must agree with the file's if that states one."""
-    head = file.read(0, 4 * KIB)
+    head = file.read(0, 10 * KIB)  # NumPy reads no longer header either
     refuse_lfs_pointer(file, head)
     if "idx" in file.sidecars:
         header = _megatron(file, file.sidecars["idx"])
     elif file.name.endswith(".ds"):
         header = _datatrove(file, dtype)
-    elif head.startswith(b"\x93NUMPY"):
+    elif head.startswith(npy.MAGIC_PREFIX):
         header = _numpy(file, head)
     else:
         header = _llmc(file, head) or _headerless(file, "olmo" if "csv" in file.sidecars else "raw", dtype)
@@ -82,7 +80,7 @@ def read_header(file: File, dtype: str | None) -> Header:
 
 def _headerless(file: File, format: str, dtype: str | None) -> Header:
     if dtype is None:
-        restore = ", or restore its .idx if Megatron wrote it" * file.name.endswith(".bin")
+        restore = ", or restore its .idx if Megatron wrote it" if file.name.endswith(".bin") else ""
         raise DataError(f'{file.name} does not state its dtype. Pass dtype=, such as "uint16" or "uint32"{restore}.')
     tokens, odd = divmod(file.size, np.dtype(dtype).itemsize)
     if odd:
@@ -134,24 +132,21 @@ def _datatrove(file: File, dtype: str | None) -> Header:
 
 
 def _numpy(file: File, head: bytes) -> Header:
-    if len(head) >= 8 and head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
-        raise DataError(f"{file.name} has the unknown NumPy version {head[6]}.{head[7]}. Save it again with np.save.")
-    start = 10 if head[6:7] == b"\1" else 12
-    offset = start + int.from_bytes(head[8:start], "little")
-    fields = [found[1].decode("latin-1") for each in _NPY_FIELDS if (found := re.search(each, head[start:offset]))]
-    if len(fields) < 3:
-        raise DataError(f"{file.name} has a NumPy header that is damaged, or not that of plain numbers. Save it again.")
-    descr, fortran, shape = fields[0], fields[1] == "True", [int(each) for each in re.findall(r"\d+", fields[2])]
-    if not re.fullmatch(r"[<>][iu][248]|\|[iu]1", descr):
-        cause, fix = f"holds {'objects' if descr == '|O' else repr(descr)}, not integers", "an array of integers"
-    elif descr[0] == ">":
-        cause, fix = "is big-endian", f'array.astype("<{descr[1:]}")'
+    try:
+        version = npy.read_magic(stream := io.BytesIO(head))
+        shape, fortran, dtype = _NPY_READERS[version](stream)
+    except Exception as error:  # NumPy lets the errors of Python's parser through
+        raise DataError(f"{file.name} has a NumPy header that is damaged, or too new. Save it again.") from error
+    if dtype.kind not in "iu":
+        cause, fix = f"holds {dtype}, not integers", "an array of integers"
+    elif not dtype.isnative:
+        cause, fix = "is big-endian", f'array.astype("<{dtype.str[1:]}")'
     elif fortran:
         cause, fix = "is in Fortran order", "np.ascontiguousarray(array)"
     elif len(shape) != 1 and not (len(shape) == 2 and 0 < shape[1] <= MAX_WIDTH):
-        cause, fix = f"has the shape {tuple(shape)}", "one axis of tokens, or a row for each sequence"
+        cause, fix = f"has the shape {shape}", "one axis of tokens, or a row for each sequence"
     else:
-        return Header("numpy", np.dtype(descr).name, math.prod(shape), offset, width=sum(shape[1:]))
+        return Header("numpy", dtype.name, math.prod(shape), stream.tell(), width=sum(shape[1:]))
     raise DataError(f"{file.name} {cause}. Save {fix} instead.")
 
 

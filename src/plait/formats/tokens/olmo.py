@@ -34,7 +34,8 @@ class DocumentLengths(Unpacked):
         for text in filter(bytes.strip, _whole_records(super()._unpack(4 * MIB))):
             starts, ends = self._parse(text)
             apart = (starts != np.append(end, ends[:-1])) | (ends < starts) | (ends - starts >= 2**32)
-            for row in np.flatnonzero(apart)[:1]:
+            if apart.any():
+                row = apart.argmax()
                 raise DataError(
                     f"{self.name}, row {rows + row + 1}: the documents do not lie end to end, since this one runs from "
                     f"{starts[row]:,} to {ends[row]:,}. Write the file again, or pass length=."
