@@ -118,8 +118,7 @@ class Catalog(Summary):
         distinct: dict[bytes, int] = {}
         types = [FileType.of(scan) for scan in scans]
         numbers = [distinct.setdefault(msgspec.msgpack.encode(each), len(distinct)) for each in types]
-        tables = [scan.layout.table() for scan in scans]
-        none = np.zeros(0, np.int64)  # a folder of pictures has no scans
+        units = FileLayout("", b"".join([scan.layout.units for scan in scans])).table()  # of all files
         return Catalog(
             options=options,
             types=list(dict(zip(numbers, types, strict=True)).values()),
@@ -128,9 +127,9 @@ class Catalog(Summary):
             sizes=np.array([scan.size for scan in scans], np.int64),
             type_numbers=np.array(numbers, np.int64),
             bad_counts=np.array([len(scan.layout.bad_records) for scan in scans], np.int64),
-            unit_counts=np.array([len(table) for table in tables], np.int64),
-            unit_rows=np.concatenate([none, *(table[:, ROWS] for table in tables)]),
-            unit_lengths=np.concatenate([none, *(table[:, LENGTH] for table in tables)]),
+            unit_counts=np.array([len(scan.layout.units) for scan in scans], np.int64) // (8 * len(Unit._fields)),
+            unit_rows=units[:, ROWS].copy(),
+            unit_lengths=units[:, LENGTH].copy(),
             sidecars={index: scan.sidecars for index, scan in enumerate(scans) if scan.sidecars},
             scans=scans,
         )

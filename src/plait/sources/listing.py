@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from plait.errors import ConfigError, suggest
@@ -87,7 +87,7 @@ def in_natural_order(paths: Collection[str]) -> list[str]:
     return sorted(paths) if len(shapes) == 1 else sorted(paths, key=natural)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing:
     """The files that one path stands for. Manifests and splits then narrow it, without listing anything again."""
 
@@ -96,12 +96,15 @@ class Listing:
     kind: Literal["file", "folder", "glob"]
     root: str  # the folder; for a file or a glob, the last folder that is named in full
     files: dict[str, File]  # by their paths in the store
-    folders: dict[str, dict[str, str]]  # the same paths, `by_folder`
     has_whole_folders: bool  # the path is a folder, or a glob that matches one
-    underscored: list[str]  # the paths in those folders that were passed over since their names start with _
+    underscored: tuple[str, ...]  # the paths in those folders that were passed over since their names start with _
+
+    @cached_property
+    def folders(self) -> dict[str, dict[str, str]]:
+        return by_folder(self.files)
 
     def having(self, files: dict[str, File]) -> Listing:
-        return replace(self, files=files, folders=by_folder(files))
+        return replace(self, files=files)
 
     def without(self, paths: Collection[str]) -> Listing:
         return self.having({path: file for path, file in self.files.items() if path not in paths}) if paths else self
@@ -173,7 +176,7 @@ def _listing(store: Store, path: str, found: list[Node]) -> Listing:
         kind, root = "glob", os.path.dirname(_WILDCARD.split(store.root)[0])
     else:
         kind, root = ("folder", found[0].path) if folders else ("file", os.path.dirname(found[0].path))
-    return Listing(store, path, kind, root, files, by_folder(files), bool(folders), underscored)
+    return Listing(store, path, kind, root, files, bool(folders), tuple(underscored))
 
 
 def _walk(store: Store, folders: list[Node]) -> Iterator[tuple[list[Node], list[str]]]:

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -92,7 +91,7 @@ def list_files(
         options = msgspec.structs.replace(saved.options, skip=options.skip)
 
     listings = listing.list_paths(names, storage_options)
-    files = listing.files_in(listings, partial(_choose, format=options.format, split=split))
+    files = _data_files(listings, options.format, split)
     if not files:
         cause = f"No file of {listing.title(names)} is in the split {split!r}."
         raise wrong("split", f"{cause} Name other files, or leave it out.")
@@ -107,16 +106,19 @@ def list_files(
     return listed
 
 
-def _choose(found: Listing, format: str | None, split: str | None) -> Listing:
-    """The data files of the split, with the sidecars that `format`, or else their suffix, asks for."""
+def _data_files(listings: Sequence[Listing], format: str | None, split: str | None) -> list[File]:
+    """The files of the split, with the sidecars that `format`, or else their suffix, asks for."""
+    formats = (*BUILT_IN.values(), *REGISTERED.values())
+    any_has_sidecars = any(type(each).sidecars is not FileFormat.sidecars for each in formats)
 
     def sidecars(name: str) -> Mapping[str, Sidecar]:
         named = format_for(name, format)
         return named.sidecars(name) if named else {}
 
-    if any(type(each).sidecars is not FileFormat.sidecars for each in (*BUILT_IN.values(), *REGISTERED.values())):
-        found = found.with_sidecars(sidecars)
-    return splits.chosen(manifests.applied(found), split)
+    def choose(found: Listing) -> Listing:
+        return splits.chosen(manifests.applied(found.with_sidecars(sidecars) if any_has_sidecars else found), split)
+
+    return listing.files_in(listings, choose)
 
 
 def _beside_tars(files: Sequence[File], format: str | None) -> set[str]:

@@ -42,11 +42,11 @@ def blocks_of(ends: Iterable[Ints], size: int) -> Blocks:
     The rows of a block depend on the number of documents, which is known only at the end. But they only ever double
     as that number grows, so the edges so far are thinned to every second one each time.
     """
-    edges, rows, step, last = [0], 0, 1, 0
+    edges, rows, block_rows, last = [0], 0, 1, 0
     for some in filter(len, ends):
         wider = rows_per_block(rows + len(some), size)
-        if wider > step:
-            edges, step = edges[:: wider // step], wider
-        edges += some[(-rows - 1) % step :: step].tolist()
+        if wider > block_rows:
+            edges, block_rows = edges[:: wider // block_rows], wider
+        edges += some[(-rows - 1) % block_rows :: block_rows].tolist()
         rows, last = rows + len(some), int(some[-1])
-    return Blocks(rows, step, np.array([*edges, last] if rows % step else edges, "<i8").tobytes())
+    return Blocks(rows, block_rows, np.array([*edges, last] if rows % block_rows else edges, "<i8").tobytes())

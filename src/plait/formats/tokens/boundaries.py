@@ -80,8 +80,8 @@ class Runs(Boundaries):
 
     def scan(self) -> Blocks:
         rows = self.header.tokens // self.width
-        step = rows_per_block(rows, self.size)
-        return Blocks(rows, step, (first_rows(rows, step) * self.width).tobytes())
+        block_rows = rows_per_block(rows, self.size)
+        return Blocks(rows, block_rows, (first_rows(rows, block_rows) * self.width).tobytes())
 
     def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> None:
         return None
@@ -103,11 +103,11 @@ class Marks(Boundaries):
 
         def ends() -> Iterator[Ints]:
             nonlocal marks
-            step = max(file.chunk_bytes, MIB)
-            for at in range(0, self.size, step):
+            length = max(file.chunk_bytes, MIB)
+            for at in range(0, self.size, length):
                 if file.on_progress:
                     file.on_progress(at)
-                cuts = self._cuts(file.read(header.offset + at, step)) + at // header.itemsize
+                cuts = self._cuts(file.read(header.offset + at, length)) + at // header.itemsize
                 marks += len(cuts)
                 yield cuts[(cuts > 0) & (cuts < header.tokens)]
             if header.tokens:
@@ -142,13 +142,13 @@ class MegatronIndex(Boundaries):
 
     def scan(self) -> Blocks:
         index, header = self.index, self.header
-        step = rows_per_block(header.documents, self.size)
-        firsts = _gather(index, self._firsts, first_rows(header.documents, step))
+        block_rows = rows_per_block(header.documents, self.size)
+        firsts = _gather(index, self._firsts, first_rows(header.documents, block_rows))
         self._in_order(index, firsts, 0, header.sequences)
         inner = firsts[firsts < header.sequences]  # the end of the last sequence has no entry
         edges = np.append(_gather(index, self._offsets, inner), np.full(len(firsts) - len(inner), self.size))
         edges = self._in_order(index, edges, 0, self.size) // header.itemsize
-        return Blocks(header.documents, step, edges.tobytes(), sampled_digest(index, b""))
+        return Blocks(header.documents, block_rows, edges.tobytes(), sampled_digest(index, b""))
 
     def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
         index, itemsize = self.index, self.header.itemsize
@@ -170,10 +170,10 @@ class DatatroveIndex(Boundaries):
 
     def scan(self) -> Blocks:
         index = self.file.sidecars["index"]
-        step = rows_per_block(rows := index.size // 8, self.size)
-        edges = np.append(0, _gather(index, 0, first_rows(rows, step)[1:] - 1))
+        block_rows = rows_per_block(rows := index.size // 8, self.size)
+        edges = np.append(0, _gather(index, 0, first_rows(rows, block_rows)[1:] - 1))
         self._in_order(index, edges, 0, self.header.tokens)
-        return Blocks(rows, step, edges.tobytes(), sampled_digest(index, b""))
+        return Blocks(rows, block_rows, edges.tobytes(), sampled_digest(index, b""))
 
     def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
         index = self.file.sidecars["index"]
