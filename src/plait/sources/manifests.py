@@ -68,13 +68,13 @@ def _any_ends(names: Iterable[str], suffix: str | tuple[str, ...]) -> bool:
 def _check_caches(listing: Listing) -> None:
     """Folders of `Dataset.cache` among the data would repeat its rows, and unfinished ones would lack some."""
     parents = [folder for folder, names in listing.folders.items() if any(map(CACHE_SHARD.fullmatch, names))]
-    caches = sorted(folder for folder in parents if listing.store.child(folder, "_cache.json"))
+    caches = sorted(folder for folder in parents if listing.store.stat(os.path.join(folder, "_cache.json")))
     if caches and len(caches) < len(listing.folders):
         raise ConfigError(
             f"{listing.path} holds the cache {caches[0]} beside other data. Move the cache, start its name with _, "
             "or choose the data files with a glob."
         )
-    if unfinished := [folder for folder in caches if listing.store.child(folder, "_work")]:
+    if unfinished := [folder for folder in caches if listing.store.stat(os.path.join(folder, "_work"))]:
         raise DataError(
             f"The cache {unfinished[0]} is unfinished. Run the cache() or `plait prepare` that began it. "
             "If that ends well but may not delete _work, delete it yourself."
