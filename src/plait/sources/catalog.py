@@ -90,20 +90,26 @@ class Scans(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Catalog:
+class Summary:
+    """A saved catalog's head has these fields, in this order."""
+
     options: ScanOptions
     types: list[FileType]  # the distinct ones
-    # One entry for each file:
+    # One entry for each file. To save memory, the arrays of a saved catalog may be of any integer type.
     names: list[str]  # as `Scan.url`
     digests: list[str]
     sizes: Ints
     type_numbers: Ints  # its place in `types`
     bad_counts: Ints  # of its bad records
     unit_counts: Ints
-    # One entry for each unit, file after file. To save memory they may be of any integer type.
+    # One entry for each unit, file after file:
     unit_rows: Ints
     unit_lengths: Ints
     sidecars: dict[int, dict[str, int]]  # as `Scan.sidecars`, by the number of each file that has any
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog(Summary):
     scans: Scans
     remote: bool = False  # getting one of the `scans` may wait for a network
 
@@ -112,8 +118,7 @@ class Catalog:
         distinct: dict[bytes, int] = {}
         types = [FileType.of(scan) for scan in scans]
         numbers = [distinct.setdefault(msgspec.msgpack.encode(each), len(distinct)) for each in types]
-        tables = [scan.layout.table() for scan in scans]
-        none = np.zeros(0, np.int64)  # a folder of pictures has no scans
+        units = FileLayout("", b"".join([scan.layout.units for scan in scans])).table()  # of all files
         return Catalog(
             options=options,
             types=list(dict(zip(numbers, types, strict=True)).values()),
@@ -122,9 +127,9 @@ class Catalog:
             sizes=np.array([scan.size for scan in scans], np.int64),
             type_numbers=np.array(numbers, np.int64),
             bad_counts=np.array([len(scan.layout.bad_records) for scan in scans], np.int64),
-            unit_counts=np.array([len(table) for table in tables], np.int64),
-            unit_rows=np.concatenate([none, *(table[:, ROWS] for table in tables)]),
-            unit_lengths=np.concatenate([none, *(table[:, LENGTH] for table in tables)]),
+            unit_counts=np.array([len(scan.layout.units) for scan in scans], np.int64) // (8 * len(Unit._fields)),
+            unit_rows=units[:, ROWS].copy(),
+            unit_lengths=units[:, LENGTH].copy(),
             sidecars={index: scan.sidecars for index, scan in enumerate(scans) if scan.sidecars},
             scans=scans,
         )
