@@ -15,7 +15,8 @@ from checker import documents, loaders, numbered, resumed, run, saved
 import plait
 
 FOLDER = Path(__file__).parent / "samples"
-SAMPLES = FOLDER / "loader-v1.json"
+SAMPLES = FOLDER / "loader-v1.json"  # runs of order 1, which 0.1 and 0.2 began
+NEW_SAMPLES = FOLDER / "loader-v2.json"
 LENGTHS = [3, 0, 9, 1, 20, 5, 7, 2] * 40
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping 1 bad record", "ignore:.*Another row takes its place")
@@ -107,6 +108,10 @@ def three_packs(rows, length):
         for name, each in inputs.items()
     }
     return summed(plait.mix(packs, dict.fromkeys(packs, 1)))
+
+
+def halved_by_chance(row, rng):
+    return {"input_ids": row["input_ids"][:: 1 + rng.bit_generator.random_raw() % 2]}
 
 
 class Counting:
@@ -227,6 +232,44 @@ PIPELINES = {
     ),
     "cache": lambda: summed(plait.read(FOLDER / "cache-v1").shuffle().repeat()),
 }
+RELEASED = list(PIPELINES)
+# A new run of these has a better order than the stored one: because it measures its sources, or in any case.
+MEASURED = [
+    "filter",
+    "bytes",
+    "schedule",
+    "tokens",
+    "expression",
+    "streaming, random",
+    "streaming, per batch",
+    "set_epoch",
+]
+MEASURED += ["streaming, changed", "split", "next labels", "steered"]
+REORDERED = [
+    "finite, repeated",
+    "best fit",
+    "by length",
+    "best fit, split",
+    "best fit, dropped",
+    "next labels, best fit",
+]
+REORDERED += ["by number", "carry", "excluded later, packs", "longer"]
+PIPELINES |= {
+    "dealt by tokens": lambda: summed(packed(overflow="truncate")),
+    "dealt by tokens, in windows": lambda: summed(indexed(LENGTHS * 16).repeat().pack(3, method="best_fit")),
+    "dealt by bulk": lambda: summed(documents(LENGTHS).shuffle().repeat().map(halved_by_chance, with_rng=True).pack(6)),
+    "dealt after a mix": lambda: summed(
+        plait.mix({"a": documents(LENGTHS), "b": documents([30] * 9, 500)}, {"a": 9, "b": 1}).shuffle().repeat().pack(6)
+    ),
+    "one stream, filtered": lambda: plait.mix({"a": rows(), "b": rows(5000)}).filter(lambda row: row["id"] % 3),
+    "best fit, short passes": lambda: summed(documents(LENGTHS[:13]).shuffle().repeat().pack(24, method="best_fit")),
+    "by length, short passes": lambda: numbered(21).shuffle().repeat().group_by_length(column="id", batches=4),
+    "weighed by rows": lambda: summed(plait.mix({"a": packed(), "b": documents([90] * 9, 500).repeat().pack(6)})),
+    "cut anew": lambda: summed(tokens_without_some().shuffle().pack(plait.Schedule({0: 6, 4: 9}), labels="next")),
+    "switched": lambda: plait.mix({"a": without_some(90).repeat(), "b": rows(5000)}, {"a": 1, "b": 1}).shuffle_buffer(
+        20
+    ),
+}
 # The core tests run without the decoders.
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("random crops", "audio"))) for name in PIPELINES]
 OPTIONS = {"second epoch": {"last": "drop"}}
@@ -239,8 +282,14 @@ EARLIER = {
 }
 
 
-def sample_of(name):
-    ranks = loaders(PIPELINES[name](), 8, 2, seed=7, **OPTIONS.get(name, {}))
+EARLIER["cut anew"] = lambda: summed(documents(LENGTHS).shuffle().pack(6, labels="next"))
+EARLIER["switched"] = lambda: plait.mix({"a": numbered(90).repeat(), "b": rows(5000)}, {"a": 1, "b": 1}).shuffle_buffer(
+    20
+)
+
+
+def sample_of(name, **options):
+    ranks = loaders(PIPELINES[name](), 8, 2, seed=7, **OPTIONS.get(name, {}), **options)
     if name == "set_epoch":
         for loader in ranks:
             loader.seek(2)
@@ -251,23 +300,50 @@ def sample_of(name):
             loader.set_weights({"a": 0.1, "b": 0.7})
             loader.skip(5)
     if name in EARLIER:
-        earlier = loaders(EARLIER[name](), 16, 2, seed=7, lanes=4)
+        size, lanes = (4, None) if name == "cut anew" else (16, 4)
+        earlier = loaders(EARLIER[name](), size, 2, seed=7, lanes=lanes, **options)
         run(earlier, 2)
-        ranks = resumed(saved(earlier), PIPELINES[name](), 8, 2, seed=7)
+        ranks = resumed(saved(earlier), PIPELINES[name](), 8, 2, seed=7, **options)
+    if name == "switched":
+        run(ranks, 1)
+        for loader in ranks:
+            loader.set_weights({"a": 1, "b": 5})
     before, states = run(ranks, 3, epochs=2), saved(ranks)
     return {"before": before, "states": states, "after": run(ranks, 6, epochs=2)}
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_order_and_the_state_are_as_released(name):
-    assert sample_of(name) == json.loads(SAMPLES.read_text())[name]
+def test_a_new_run_has_the_released_order_and_state(name):
+    assert sample_of(name) == json.loads(NEW_SAMPLES.read_text())[name]
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if name not in REORDERED])
+def test_an_order_that_was_right_is_the_same_for_a_new_run(name):
+    """The first test holds new runs to their samples, so only those that measuring changes need be run again."""
+    old, new = (json.loads(path.read_text())[name] for path in (SAMPLES, NEW_SAMPLES))
+    new = sample_of(name, measure=False) if name in MEASURED else new
+    assert (new["before"], new["after"]) == (old["before"], old["after"])
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_state_goes_on_with_the_same_batches(name):
+    for path in [SAMPLES, NEW_SAMPLES] if name in RELEASED else [NEW_SAMPLES]:
+        sample, options = json.loads(path.read_text())[name], {"seed": 7, **OPTIONS.get(name, {})}
+        for state, world_size in (sample["states"], 4), (sample["states"][0], 1):
+            assert run(resumed(state, PIPELINES[name](), 8, world_size, **options), 6, epochs=2) == sample["after"]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in MEASURED + REORDERED if name not in [*EARLIER, "set_epoch", "steered"]]
+)
+def test_a_run_of_order_1_keeps_that_order_from_its_start_and_is_never_measured(name):
     sample = json.loads(SAMPLES.read_text())[name]
-    ranks = resumed(sample["states"], PIPELINES[name](), 8, 4, seed=7, **OPTIONS.get(name, {}))
-    assert run(ranks, 6, epochs=2) == sample["after"]
+    ranks = resumed(sample["states"], PIPELINES[name](), 8, 2, seed=7)
+    for loader in ranks:
+        loader.seek(0)
+    ranks = resumed(saved(ranks), PIPELINES[name](), 8, 1, seed=7)
+    assert run(ranks, 9, epochs=2) == sample["before"] + sample["after"]
+    assert "measured" not in ranks[0].state_dict()["setup"]
 
 
 @pytest.mark.parametrize(
@@ -295,7 +371,7 @@ def test_a_stored_state_goes_on_over_a_stored_catalog_of_tar_shards():
 
 
 if __name__ == "__main__":
-    samples = json.loads(SAMPLES.read_text()) if SAMPLES.exists() else {}
+    samples = json.loads(NEW_SAMPLES.read_text()) if NEW_SAMPLES.exists() else {}
     samples |= {name: sample_of(name) for name in PIPELINES if name not in samples}
     lines = (f"{json.dumps(name)}:{json.dumps(each, separators=(',', ':'))}" for name, each in samples.items())
-    SAMPLES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    NEW_SAMPLES.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -193,7 +193,7 @@ def test_an_exclusion_cannot_shrink_and_changed_data_points_to_it(shards):
     [
         lambda rows: rows.group_by_length(),
         lambda rows: rows.pack(5).shuffle_buffer(16),
-        lambda rows: rows.index().pack(5),
+        lambda rows: plait.mix({"a": rows.index().pack(5)}, {"a": 1}),
     ],
 )
 def test_what_cannot_exclude_during_an_epoch_says_so_and_can_between_epochs(shards, shape):

@@ -229,6 +229,16 @@ def test_a_source_that_comes_out_differently_each_time_streams():
     assert not is_measured(plait.Loader(data, 16))
 
 
+def test_a_filter_that_remembers_rows_streams_and_loses_none():
+    seen = set()
+
+    def is_new(row):
+        return row["id"] % 150 not in seen and not seen.add(row["id"] % 150)
+
+    loader = plait.Loader(documents(LENGTHS).filter(is_new).pack(8, pad_id=0), 4)
+    assert sum(np.count_nonzero(batch["input_ids"]) for batch in loader) == sum(LENGTHS[:150])
+
+
 def test_a_random_map_is_measured_only_if_it_keeps_the_lengths():
     def masked(row, rng):
         return {"input_ids": rng.permutation(row["input_ids"])}

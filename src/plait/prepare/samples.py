@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import io
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
 import numpy as np
 import xxhash
 
+from plait.core import Transform
 from plait.errors import ConfigError
 from plait.io.remote import REQUESTS
 from plait.ops.decode import DecodeImages
+from plait.ops.filter import Filter
 from plait.ops.map import Map
 from plait.order.grouping import groups
 from plait.order.hashing import Ints, hashes
@@ -19,6 +28,7 @@ _ROWS, _FEWEST_ROWS = 1000, 32
 _DRAWS, _MOST_PASSES = 16_000, 16  # for ops with a generator, so that one which changes 1 row in 1,000 is caught
 # A sample lies in a few blocks, or in more of a local source if those are small. Blocks of few rows take more still.
 _FEW_BLOCKS, _MORE_BLOCKS, _LOCAL_BYTES = 8, 64, 64 * 2**20
+_MOST_COPIED = 16 * 2**20  # bytes
 
 
 class Unsteady(ConfigError):
@@ -30,18 +40,50 @@ def steady_digest(gauge: Gauge) -> str:
     draws = any(isinstance(op, Map | DecodeImages) and op.with_rng for op in gauge.ops_run)
     rows, digest = spread(gauge, _DRAWS if draws else _ROWS), xxhash.xxh3_64()
     passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, _MOST_PASSES)) if draws else 2
-    for start in range(0, len(rows), _ROWS):
-        some = rows[start : start + _ROWS]
-        digest.update((first := gauge(some)).tobytes())
-        for pass_ in range(1, passes):
-            if found := _difference(gauge, some, first, gauge(some, pass_)):
-                place, then, now = found
-                raise Unsteady(
-                    f"{place}: this row {then}, and when it is computed again it {now}. An index holds one verdict and "
-                    "one length for each row, so no operation before index() may change them at random, or by the rows "
-                    "that came before. Put that operation after index(), or store its results with cache()."
-                )
+    # A function that remembers rows, say to drop duplicates, will be left to stream. It must not have seen any by then.
+    if twin := _with_copied_functions(gauge):
+        with closing(twin):
+            _steady(twin, rows[:_FEWEST_ROWS], 2)
+    for some in np.split(rows, range(1, len(rows), _ROWS)):  # one row first, for a function that could not be copied
+        digest.update(_steady(gauge, some, passes).tobytes())
     return digest.hexdigest()
+
+
+def _steady(gauge: Gauge, rows: Ints, passes: int) -> Records:
+    first = gauge(rows) if len(rows) else gauge.dropped(0)
+    for pass_ in range(1, passes if len(rows) else 0):
+        if found := _difference(gauge, rows, first, gauge(rows, pass_)):
+            place, then, now = found
+            raise Unsteady(
+                f"{place}: this row {then}, and when it is computed again it {now}. An index holds one verdict and one "
+                "length for each row, so no operation before index() may change them at random, or by the rows that "
+                "came before. Put that operation after index(), or store its results with cache()."
+            )
+    return first
+
+
+def _with_copied_functions(gauge: Gauge) -> Gauge | None:
+    """None if it has no filter that is a function, or one that is too large or too odd to copy."""
+
+    def write(data: Any) -> None:
+        if pickled.tell() + memoryview(data).nbytes > _MOST_COPIED:
+            raise MemoryError
+        pickled.write(data)
+
+    top, *ops = gauge.op.chain()
+    tests, pickled = [op.test for op in ops if type(op) is Filter and callable(op.test)], io.BytesIO()
+    if not tests:
+        return None
+    try:
+        cloudpickle.dump(tests, SimpleNamespace(write=write))
+        copies = iter(cloudpickle.loads(pickled.getvalue()))
+    except Exception:
+        return None
+    for op in ops:
+        assert isinstance(op, Transform)
+        top = replace(op, upstream=top)
+        top = replace(top, test=next(copies)) if type(top) is Filter and callable(top.test) else top
+    return Gauge(top, gauge.measures, gauge.passed_over)
 
 
 def staleness(gauge: Gauge, index: RowIndex, world_size: int) -> str | None:
