@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 import psutil
+import pyarrow as pa
 
 import plait
 from benchmarks.job import CORPUS, LENGTH, SHARES, TOKENIZER, WINDOW, Job
@@ -59,7 +60,7 @@ def billions():
     return {"seconds": seconds, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
 
 
-def share(endless, ranks=8):
+def share(endless, method="concat", ranks=8):
     """The most bytes that any rank gives to the tokenizer in a pass, over its share of them."""
     counts = []
 
@@ -69,11 +70,32 @@ def share(endless, ranks=8):
 
     rows = plait.read(Job("arrow").folder("prose")).map(counted, batched=True).tokenize("bytes")
     rows = rows.index(version=str(uuid.uuid4())).shuffle(window=WINDOW)
-    whole, steps, most = sum(counts), len(rows.pack(LENGTH)) // 64, 0
+    whole, steps, most = sum(counts), len(rows.pack(LENGTH, method=method)) // 64, 0
     for rank in range(ranks):
         counts.clear()
-        data = (rows.repeat() if endless else rows).pack(LENGTH)
+        data = (rows.repeat() if endless else rows).pack(LENGTH, method=method)
         with plait.Loader(data, 64, rank=rank, world_size=ranks, last="drop", steps=steps) as loader:
             assert sum(1 for _ in islice(loader, steps)) == steps
         most = max(most, sum(counts))
     return {"ratio": most * ranks / whole}
+
+
+ARRANGED = {
+    "best-fit": lambda rows: rows.pack(8192, method="best_fit"),
+    "concat after a mix": lambda rows: plait.mix({"a": rows, "b": rows}).pack(8192),
+    "grouping": lambda rows: rows.group_by_length(),
+    "a mix by tokens": lambda rows: plait.mix({"a": rows, "b": rows}, {"a": 1, "b": 2}, by="tokens"),
+}
+
+
+def planning(way, lanes=None, count=1_000_000):
+    """Seeking through one pass's worth of measured documents, which reads none of them."""
+    ends = np.append(0, (np.random.default_rng(0).lognormal(6, 1, count).astype(np.int64) + 1).cumsum())
+    tokens = pa.LargeListArray.from_arrays(ends, np.zeros(ends[-1], np.int8))
+    data = ARRANGED[way](plait.from_rows(pa.table({"input_ids": tokens})).index().shuffle().repeat())
+    is_packed = way in ("best-fit", "concat after a mix")
+    with plait.Loader(data, 64, lanes=lanes) as loader:
+        start, cpu = time.perf_counter(), time.process_time()
+        loader.seek(int(ends[-1] // 8192 if is_packed else count) // 64)
+        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+    return {"speed": count / seconds, "cpu": cpu / count, "memory": memory(psutil.Process()), "first_batch": seconds}

@@ -168,6 +168,14 @@ RACES = [
     pictures("parquet", "Pictures, Parquet", [IMAGE_COLUMN]),
 ]
 
+SHARED = {
+    f"{'endless' if endless else 'finite'} {method}": {"endless": endless, "method": method}
+    for method in ("concat", "best_fit")
+    for endless in (False, True)
+}
+PLANNED = {way: {"way": way} for way in ("best-fit", "concat after a mix", "grouping", "a mix by tokens")}
+PLANNED["best-fit on 16 lanes"] = {"way": "best-fit", "lanes": 16}
+
 BENCHMARKS = [
     *RACES,
     Benchmark("jsonl-online", "Online, from JSONL", having([OURS], workload="jsonl-online", seconds=5), [], "tokens"),
@@ -201,9 +209,16 @@ BENCHMARKS = [
     Benchmark(
         "share",
         "One rank of 8, indexed",
-        [Run(name, "indexing:share", {"endless": name == "endless"}) for name in ("finite", "endless")],
-        [Target("text tokenized, over its share", "ratio", ("finite", "endless"), at_most=1.3)],
+        [Run(label, "indexing:share", options) for label, options in SHARED.items()],
+        [Target(f"text tokenized, over its share: {label}", "ratio", label, at_most=1.3) for label in SHARED],
         once=True,
+    ),
+    Benchmark(
+        "planning",
+        "Planning over measurements",
+        [Run(label, "indexing:planning", options) for label, options in PLANNED.items()],
+        [Target(f"speed of {label}", "speed", label, at_least=500_000) for label in PLANNED],
+        "rows",
     ),
     Benchmark(
         "images-share",
@@ -380,18 +395,7 @@ BENCHMARKS = [
     ),
 ]
 
-# What --against measures: the workloads that every release can run, and one that no peer is given.
+# What --against measures: the timed workloads that 0.2 can run too, and one that no peer is given.
 WIDE = Benchmark("jsonl-wide", "Rows, wide JSONL", having([OURS], workload="jsonl-wide", seconds=2.5), [], "rows")
-LEFT_OUT = (
-    "indexed",
-    "indexing",
-    "windows",
-    "billions",
-    "share",
-    "compressed",
-    "steering",
-    "changes",
-    "images",
-    "leaks",
-)
+LEFT_OUT = ("share", "planning", "images", "leaks")
 COMPARED = [*(benchmark for benchmark in BENCHMARKS if not benchmark.name.startswith(LEFT_OUT)), WIDE]

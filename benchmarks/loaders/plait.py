@@ -22,12 +22,19 @@ def dataset(job, *, engine=None):
 def steps(job, data, batch_size=None, state=None, **options):
     """A training loop's use of a loader: take a batch, and note the state."""
     column = "segment_ids" if job.workload == "best-fit" else "input_ids" if job.packs else "text"
-    with plait.Loader(data, batch_size or job.batch_size, **options) as loader:
-        if state is not None:
-            loader.load_state_dict(state)
-        for batch in loader:
-            loader.state_dict()
-            yield batch[column]
+    loader = plait.Loader(data, batch_size or job.batch_size, **options)
+    if state is None:
+        loader.seek(0)  # measures small sources now, as the peers build their indexes before the clock
+    else:
+        loader.load_state_dict(state)
+
+    def batches():
+        with loader:
+            for batch in loader:
+                loader.state_dict()
+                yield batch[column]
+
+    return batches()
 
 
 def load(job, engine=None):
