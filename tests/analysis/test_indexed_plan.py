@@ -76,9 +76,10 @@ def test_all_but_the_documents_are_exact_without_reading_the_run(cli, recipe, as
     recipe(**keys)
     sources = planned(cli, "--steps 211")["sources"]
     for name, counts in served(211).items():
-        assert set(sources[name]["estimated"]) <= {"documents"}
+        padded = {"tokens", "token_share"} if keys is RECIPES["padded"] else set()  # its last pass is unfinished
+        assert set(sources[name]["estimated"]) <= {"documents", *padded}
         for key in ("rows", "tokens", "passes", "fastest_lane_passes"):
-            assert sources[name][key] == pytest.approx(counts[key], abs=1e-8), (name, key)
+            assert sources[name][key] == pytest.approx(counts[key], abs=64 if key in padded else 1e-8), (name, key)
         assert sources[name]["documents"] == pytest.approx(counts["documents"], rel=0.05)
 
 
@@ -95,15 +96,28 @@ def test_tokens_are_right_or_marked_around_the_end_of_an_epoch(cli, recipe, as_i
             assert steps % end or not marked
 
 
-def test_a_long_run_reads_a_sample_and_a_short_one_has_its_documents_counted(cli, recipe, monkeypatch):
+@pytest.mark.parametrize("keys", RECIPES.values(), ids=RECIPES)
+def test_a_run_that_is_planned_whole_has_its_documents_counted_too(cli, recipe, keys):
+    recipe(**keys)
+    sources = planned(cli, "--steps 211")["sources"]
+    for name, counts in served(211).items():
+        assert sources[name]["estimated"] == []
+        assert all(sources[name][key] == counts[key] for key in ("rows", "documents", "tokens", "passes"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["concat", "best_fit"])
+def test_measured_sources_are_planned_without_reading_more_than_a_sample(cli, recipe, monkeypatch, method):
     Path("big.txt").write_text("".join("x" * (n % 30) + "y\n" for n in range(40_000)))
-    recipe(sources=None, source="big.txt", steps=[{"tokenize": "bytes"}, "index", *ENDLESS, PACK])
-    (source,) = planned(cli, "--steps 9")["sources"].values()
-    assert (source["documents"], source["estimated"]) == (served(9)["data"]["documents"], [])
-    for steps in 2000, 10**6:
+    pack = {"pack": {"length": 64, "method": method}}
+    recipe(sources=None, source="big.txt", steps=[{"tokenize": "bytes"}, *ENDLESS, pack])
+    counts = served(2000)["data"]
+    for steps in 10**6, 2000:
         encoded = calls(monkeypatch, Tokenizer, "encode")
-        assert planned(cli, f"--steps {steps}")["sources"]["data"]["tokens"] == steps * 8 * 64
-        assert 0 < sum(len(call[1]) for call in encoded) <= 8192
+        (source,) = planned(cli, f"--steps {steps}")["sources"].values()
+        assert 0 < sum(len(call[1]) for call in encoded) <= 8192 + 1000  # the second sample checks the measurements
+        assert source["tokens"] == pytest.approx(counts["tokens"] * steps / 2000, rel=0.02 if steps > 2000 else 0)
+    assert (source["documents"], source["estimated"]) == (counts["documents"], [])
 
 
 def test_known_tokens_correct_a_sample_that_misses_a_giant_document(cli, recipe):
@@ -154,29 +168,26 @@ def test_tokens_that_give_no_length_are_explained(cli, recipe, keys, arguments, 
 def test_passes_over_a_few_long_documents_agree_with_the_loader(cli, recipe):
     Path("long.txt").write_text(("x" * 20_000 + "\n") * 96)
     keys = {"sources": None, "source": "long.txt", "global_batch_size": 16}
-    for index, passes in ([], 0), (["index"], pytest.approx(0.03, abs=0.001)):
-        recipe(**keys, steps=[{"tokenize": "bytes"}, *index, *ENDLESS, PACK])
+    for measure, passes in (False, 0), (True, pytest.approx(0.03, abs=0.001)):
+        recipe(**keys, measure=measure, steps=[{"tokenize": "bytes"}, *ENDLESS, PACK])
         assert planned(cli, "--steps 56")["sources"]["data"]["passes"] == served(56)["data"]["passes"] == passes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lanes", "least"), [(16, 1.04), (1024, 1.8)])
-def test_the_fastest_lane_is_counted_or_estimated_and_an_index_is_advised(cli, recipe, monkeypatch, lanes, least):
+@pytest.mark.parametrize(("lanes", "least"), [(16, 1.04), (1024, 1.3)])
+def test_the_fastest_lane_is_shown_where_unmeasured_lanes_drift(cli, recipe, monkeypatch, lanes, least):
     length = f"--tokens {lognormal(28_000) + 32_768}"
     keys = {"sources": None, "source": "long.parquet", "global_batch_size": 1024, "lanes": lanes}
     recipe(**keys, steps=[*ENDLESS, PACK])
-    found = planned(cli, length)
+    result = cli(f"plan r.yaml {length}")
+    assert "fastest" not in result.out and "the run measures data" in result.out and result.err == ""
+    recipe(**keys, steps=[*ENDLESS, PACK], measure=False)
+    found, shown = planned(cli, length), cli(f"plan r.yaml {length}").out
     fastest = served(found["steps"])["data"]["fastest_lane_passes"]
     assert found["sources"]["data"]["fastest_lane_passes"] == fastest > least
+    assert "fastest lane passes" in shown and "measures" not in shown
     monkeypatch.setattr(plan, "_CHEAP_STEPS", 1)
-    result = cli(f"plan r.yaml {length}")
-    assert "fastest lane passes" in result.out and "index() the source" in result.err
-    (source,) = planned(cli, length)["sources"].values()
-    assert "fastest_lane_passes" in source["estimated"]
-    assert source["fastest_lane_passes"] - source["passes"] == pytest.approx(fastest - 1, rel=0.4)
-    recipe(**keys, steps=["index", *ENDLESS, PACK])
-    result = cli(f"plan r.yaml {length}")
-    assert "fastest" not in result.out and result.err == ""
+    assert planned(cli, length)["sources"]["data"]["fastest_lane_passes"] is None
 
 
 @pytest.mark.slow

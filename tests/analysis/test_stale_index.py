@@ -43,12 +43,33 @@ def test_every_row_that_a_stale_index_is_wrong_about_is_listed(cli, recipe, rule
     recipe(sources=None, source="web", steps=steps)
     assert faults(cli) == []
     rules.update(drop={4, 7}, grow={50, 250})
-    causes = {4: "the filters now keep", 8: "a filter now drops", 51: "the row has", 251: "the row has"}
+    causes = {4: "says that it is", 8: "now is dropped", 51: "says that it has", 251: "says that it has"}
     expected = [(f"web/{file}.jsonl", line) for file in (0, 1) for line in causes][:-1]
     found = faults(cli)
     assert [each[:2] for each in found] == expected
-    assert all(cause.startswith(causes[line]) for _, line, cause in found)
+    assert all(causes[line] in cause for _, line, cause in found)
     assert "An index is stale" in cli("verify r.yaml").err
+
+
+def test_an_index_that_a_run_would_refuse_as_stale_has_all_its_rows_listed(cli, recipe, rules):
+    recipe(sources=None, source="code.parquet", steps=["ruled", TOKENIZE, INDEX])
+    plait.load("r.yaml")
+    rules.update(grow=set(range(120)))
+    with pytest.raises(plait.ConfigError, match="says that it has"):
+        plait.load("r.yaml")
+    assert len(faults(cli)) == 118
+
+
+def test_a_row_that_a_filter_now_fails_on_is_listed_though_the_index_drops_it(cli, recipe, rules):
+    class Fussy(set):
+        def __contains__(self, n):
+            return 1 / (n - 3) and super().__contains__(n)
+
+    recipe(sources=None, source="code.parquet", steps=["ruled", TOKENIZE, INDEX])
+    plait.load("r.yaml")
+    rules.update(drop=Fussy({3, 4, 9}))
+    failed, stale = (cause for _, _, cause in faults(cli))
+    assert "ZeroDivisionError" in failed and "now is dropped" in stale
 
 
 def test_a_split_is_asked_again_by_the_sources_own_row_numbers(cli, recipe):
@@ -94,6 +115,7 @@ def test_inspect_describes_an_index_wherever_it_lies(cli, texts):
         assert (found["rows"], found["kept_rows"]) == (500, 460) and "filter" in found["made_from"]["steps"]
         assert found["tokens"] == sum(len(row["input_ids"]) for row in data)
     assert "460 of 500 rows kept" in cli("inspect web.index").out
-    with pytest.raises(plait.PlaitError):
-        plait.read("web").filter(lambda row: 1 / ("web/1" not in row["text"])).index("half")
+    Path("long.txt").write_text("".join(f"{n}\n" for n in range(20_000)))
+    with pytest.raises(plait.PlaitError):  # at a row that the sample before the work does not have
+        plait.read("long.txt").filter(lambda row: 1 / (row["text"] != "19990")).index("half")
     assert "is unfinished" in cli("inspect half").err

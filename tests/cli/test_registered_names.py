@@ -60,6 +60,6 @@ def test_peek_looks_for_no_tokenizer_in_a_users_tokenize(cli, recipe):
 def test_only_the_built_in_cache_keeps_verify_from_reading_bad_data(cli, recipe):
     Path("a.jsonl").write_text('{"n": 1}\n{\n{"n": 2}\n')
     recipe(sources=None, source="a.jsonl", steps=[{"cache": "stored"}])
-    assert "No row has gone through the steps" in cli("verify r.yaml").err and not Path("stored").exists()
+    assert "No row has gone through the operations" in cli("verify r.yaml").err and not Path("stored").exists()
     plait.register("cache")(lambda dataset, folder: dataset)
     assert cli("verify r.yaml --json").json["rows"] == 2

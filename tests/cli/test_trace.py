@@ -55,7 +55,7 @@ def test_trace_follows_a_states_changed_weights_and_batch_size(cli, recipe, text
     for step in (2, 5, 8, 9):
         pieces = cli(f"trace r.yaml --step {step} --json --state rank-0.json rank-1.json").lines
         assert rebuilt(pieces, texts) == [*before, *after, *later][step]
-    assert "list of all ranks" in cli("trace r.yaml --step 9 --state rank-0.json").err
+    assert rebuilt(cli("trace r.yaml --step 9 --json --state rank-0.json").lines, texts) == later[0]
 
 
 @pytest.mark.slow
@@ -92,6 +92,7 @@ def test_peek_decodes_cached_and_ready_made_tokens(cli, recipe):
 
 
 def test_state_shows_and_merges_the_ranks_parts(cli, recipe):
+    recipe(measure=False)  # so that its lanes have cursors
     expected, _ = train(7)
     train(6, world_size=2)
     part = cli("state rank-1.json --json").json

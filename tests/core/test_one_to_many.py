@@ -1,4 +1,4 @@
-"""The step that the architecture page builds on GroupReader keeps every promise that the page makes for it."""
+"""The op that the architecture page builds on GroupReader keeps every promise that the page makes for it."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from checker import check, column
 from support.files import write
 
 import plait
-from plait.analysis.plan import plan_of
+from plait.analysis.plan import outlook_of
 from plait.recipe import registry
 from plait.recipe.parse import read_recipe
 
@@ -40,4 +40,4 @@ def test_plan_counts_passes_by_the_source_s_rows(words, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {"words": words})
     write(tmp_path / "a.jsonl", [{"text": "a b c d"}] * 100)
     recipe = write(tmp_path / "r.yaml", "{global_batch_size: 8, source: a.jsonl, steps: [repeat, words]}")
-    assert plan_of(read_recipe(recipe), 25).summary["sources"]["data"]["passes"] == 0.5
+    assert outlook_of(read_recipe(recipe), 25).summary["sources"]["data"]["passes"] == 0.5

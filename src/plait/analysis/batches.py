@@ -7,14 +7,20 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from plait.core import Bound, Context, Late, Traits, Transform
 from plait.errors import ConfigError, SharedLanesWarning, counted
 from plait.io.progress import progress
 from plait.loader.loader import Loader
+from plait.loader.stages import Stages
+from plait.ops.pack import Pack
+from plait.plan.form import Form
+from plait.rows import Rows
 
 # Loader options that give the whole global batch as it is before `collate`, and do not stop at max_steps.
 WHOLE: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "numpy", "collate": None, "steps": None}
@@ -30,6 +36,41 @@ def batches(loader: Loader, count: int) -> Iterator[Any]:
         empty_epochs = empty_epochs + 1 if loader._position.tick == before else 0
         if empty_epochs > 1:
             raise ConfigError("The recipe gives no batches: it has no rows, or too few to fill one.")
+
+
+def running(loader: Loader, change: Callable[[Form], Form]) -> Loader:
+    """Makes a loader run a changed form of its plan. That must give the same rows in the same order."""
+    here = loader._begun()
+    plan = here.epoch.stages.plan
+    loader._move(here._replace(epoch=replace(here.epoch, stages=Stages(replace(plan, form=change(plan.form))))))
+    return loader
+
+
+def needs_no_reading(form: Form) -> bool:
+    """Whether references tell all that `stats()` counts of each source. Only packed ones have their tokens."""
+    return form.root.planned and all(any(isinstance(op, Pack) for op in form.lineage(path)) for path in form.sources)
+
+
+def planning(loader: Loader) -> Loader:
+    """If its counts need no reading, the loader then gives batches without data."""
+    return running(loader, lambda form: Form(_Unfetched(form.root)) if needs_no_reading(form) else form)
+
+
+@dataclass(frozen=True, eq=False)
+class _Unfetched(Transform):
+    @property
+    def planned(self) -> bool:
+        return True
+
+    def derive(self) -> Traits:
+        return self.upstream.traits
+
+    def describe(self) -> str:
+        return "unfetched"
+
+    def bind(self, context: Context) -> Bound:
+        bound = self.upstream.bind(replace(context, references=True, dry=True))
+        return replace(bound, late=Late((lambda rows: Rows({}, rows.origins),)))
 
 
 def simulate(make: Callable[..., Loader], world_size: int, *, steps: int, state: str = "") -> tuple[list[int], str]:

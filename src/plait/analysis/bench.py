@@ -1,28 +1,27 @@
-"""One rank's speed, and the share of its time that each step takes."""
+"""One rank's speed, and the share of its time that each op takes."""
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Set
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from plait.analysis.batches import batches
-from plait.analysis.lengths import pack_in
-from plait.core import Bound, Context, Cursors, Indexed, Op, Reader, RowWise, SourcePath, Traits, Transform, name_of
-from plait.dataset import Dataset
+from plait.analysis.batches import batches, running
+from plait.core import Bound, Context, Cursors, Indexed, Late, Op, Reader, RowWise, SourcePath, name_of
+from plait.core.changes import Change
 from plait.io.progress import progress
 from plait.loader.loader import Loader
-from plait.ops.index import Filtered, Index
-from plait.ops.mix import Mix
-from plait.ops.read import Read
+from plait.plan.form import Form
 from plait.recipe.parse import Recipe
 from plait.rows import Rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Label = tuple[str, str]  # a source, and one of its steps
+Label = tuple[str, str]  # a source, and one of its ops
 
 _BATCHING = "making batches"
 
@@ -31,11 +30,10 @@ def benchmark(recipe: Recipe, seconds: float, world_size: int) -> dict[str, Any]
     options: dict[str, Any] = {"rank": 0, "world_size": world_size, "steps": None}
     speed = _speed(recipe.loader(**options), seconds, "Measuring the speed")
 
-    # Without prefetching, only one step works at any moment, so their times add up to the whole.
+    # Without prefetching, only one op works at any moment, so their times add up to the whole.
     watch = _Stopwatch()
-    timed = Dataset(_timed(recipe.dataset._op, (), watch))
-    loader = Loader(timed, **{**recipe.options, **options, "prefetch": 0})
-    watch.around(("", _BATCHING), _speed)(loader, seconds, "Timing each step")
+    loader = running(recipe.loader(**options, prefetch=0), lambda form: form.rebuilt(partial(_timed, watch, form)))
+    watch.around(("", _BATCHING), _speed)(loader, seconds, "Timing each operation")
     whole = sum(watch.seconds.values())
     steps = [
         {"source": source or None, "step": step, "share": spent / whole}
@@ -85,75 +83,33 @@ class _Stopwatch:
         return timed
 
 
-@dataclass(frozen=True, eq=False)
-class _Timed(RowWise):
-    """It changes no row, so a step with on_error="replace" can fetch its stand-ins past it."""
+def _timed(watch: _Stopwatch, form: Form, path: SourcePath, old: Op, op: Op) -> Op:
+    """A copy of the op, of a subclass that times it. So the other ops treat it as they do the op itself."""
+    is_read = old is form.reads.get(path)
+    name = "read" if is_read else f"read and {op.explain()}" if getattr(op, "by_index", None) else op.explain()
+    timed = partial(watch.around, ("" if not path and path in form.mixes else name_of(path), name))
+    base: Any = type(op)
 
-    watch: _Stopwatch
-    label: Label
+    def change(self: Op, context: Context) -> Change:
+        function = timed(base.change(self, context))
+        return lambda rows: function(rows.decoded())
 
-    def derive(self) -> Traits:
-        return self.upstream.traits
-
-    def describe(self) -> str:
-        return "timed"
-
-    def project(self, names: Set[str]) -> Op:
-        return replace(self, upstream=self.upstream.project(names))
-
-    def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return lambda rows: rows
-
-    def bind(self, context: Context) -> Bound:
-        bound = self.upstream.bind(context)
+    def bind(self: Op, context: Context) -> Bound:
+        bound: Bound = base.bind(self, context)
+        if bound.late.changes:  # the first fetches the data of references
+            bound = replace(bound, late=Late((timed(bound.late.changes[0]), *bound.late.changes[1:])))
+        if is_read:  # so that late decoding counts as reading
+            bound = bound.then(timed(Rows.decoded))
         if isinstance(bound, Indexed):
-            bound = bound.then(Rows.decoded)  # so that late decoding counts as reading
-            return replace(bound, fetch=self.watch.around(self.label, bound.fetch))
+            return replace(bound, fetch=timed(bound.fetch))
 
         def open_lane(lane: int, pass_: int, cursor: Cursors) -> Reader:
             reader = bound.open(lane, pass_, cursor)
-            reader.more = self.watch.around(self.label, reader.more)  # type: ignore[method-assign]
+            reader.more = timed(reader.more)  # type: ignore[method-assign]
             return reader
 
         return replace(bound, open=open_lane)
 
-
-@dataclass(frozen=True, eq=False)
-class _TimedChange(RowWise):
-    """A step before an indexed pack. That pack calls `change` itself, and binds no step."""
-
-    step: RowWise
-    watch: _Stopwatch
-    label: Label
-
-    def derive(self) -> Traits:
-        return self.step.traits
-
-    def describe(self) -> str:
-        return "timed"
-
-    def change(self, context: Context) -> Callable[[Rows], Rows]:
-        change = self.watch.around(self.label, self.step.change(context))
-        return lambda rows: change(rows.decoded())
-
-
-def _timed(pipeline: Op, path: SourcePath, watch: _Stopwatch) -> Op:
-    op, *rest = pipeline.chain()
-    source = "" if not path and isinstance(op, Mix) else name_of(path)
-    name = "read" if isinstance(op, Read) else op.explain()
-    if isinstance(op, Mix):
-        op = replace(op, sources={name: _timed(each, (*path, name), watch) for name, each in op.sources.items()})
-    elif (pack := pack_in(rest)) and pack.traits.indexed:
-        op, *before = pack._input.chain()
-        for each in before:
-            assert isinstance(each, Transform)
-            if isinstance(each, RowWise) and not isinstance(each, Index | Filtered):
-                op = _TimedChange(op, each, watch, (source, each.explain()))
-            else:
-                op = replace(each, upstream=op)
-        op, rest, name = replace(pack, upstream=op), rest[rest.index(pack) + 1 :], f"read and {pack.explain()}"
-    op = _Timed(op, watch, (source, name))
-    for each in rest:
-        assert isinstance(each, Transform)
-        op = _Timed(replace(each, upstream=op), watch, (source, each.explain()))
+    methods = {"change": change} if isinstance(op, RowWise) else {"bind": bind}
+    object.__setattr__(op := copy(op), "__class__", type(base.__name__, (base,), methods))
     return op

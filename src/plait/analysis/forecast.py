@@ -1,118 +1,111 @@
-"""How much of each source a run uses.
-
-Each source is used at a constant rate, taken from its sample, until the weights change or some source ends.
-"""
+"""How much of each source a run of any length uses. It follows from positions, so no row is read or planned."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
-from plait.analysis.legs import Leg
-from plait.analysis.sampling import Sample
-from plait.core import Op, SourcePath
+from plait.analysis.sampling import Sample, live_share
+from plait.analysis.stand_in import stand_in
+from plait.core import SourcePath, from_step
 from plait.errors import ConfigError
-from plait.ops.mix import Mix
-from plait.ops.read import Read
-from plait.ops.repeat import Repeat
+from plait.loader.epoch import Epoch
+from plait.loader.history import History
+from plait.loader.position import next_epoch
+from plait.loader.stats import Passes, passes_in
+from plait.ops.pack import Pack
+from plait.order.mixer import NEVER
 
-Amounts = dict[SourcePath, float]  # in rows as the sources hold them
+UNITS = ("rows", "documents", "tokens")
 
-# Under one set of weights. Data that ends this often is small, so the rest is extrapolated from its average.
-_MOST_INTERVALS = 2000
-
-
-class Interval(NamedTuple):
-    """Steps over which the mixture stays the same."""
-
-    start: float
-    stop: float
-    used: Amounts
+Figures = dict[str, float]  # "passes" and each of the UNITS
 
 
-def forecast(root: Op, samples: dict[SourcePath, Sample], legs: list[Leg]) -> tuple[list[Interval], Amounts]:
-    """What is served, and all the rows that are gone over: the skipped and the excluded ones too."""
-    model = _Model(root, samples)
-    intervals: list[Interval] = []
-    passed: Amounts = defaultdict(float)
-    for leg in legs:
-        phase: list[Interval] = []
-        at, stop = float(leg.start), leg.start + leg.batches
-        while at < stop and len(phase) < _MOST_INTERVALS:
-            rates = model.rates(leg)
-            spent = {path: rate * model.stretch(path, leg) for path, rate in rates.items()}
-            end = min(stop, *(at + model.left[path] / rate for path, rate in spent.items()))
-            phase.append(Interval(at, end, {path: rate * (end - at) for path, rate in rates.items()}))
-            for path, rate in spent.items():
-                model.left[path] -= rate * (end - at)
-            at = end
-        if at < stop:
-            scale = leg.batches / (at - leg.start)
-            phase = [Interval(leg.start, stop, {path: used * scale for path, used in total(phase).items()})]
-        for path, used in total(phase).items():
-            passed[path] += used * model.stretch(path, leg)
-        intervals += [] if leg.skipped else phase
-    return intervals, passed
+class Leg(NamedTuple):
+    """Ticks over which nothing changes."""
+
+    start: int
+    stop: int
+    is_served: bool  # or else skipped
+    size: int
+    growth: float  # its rows' length over the first
 
 
-def total(intervals: list[Interval]) -> Amounts:
-    amounts: Amounts = defaultdict(float)
-    for interval in intervals:
-        for path, used in interval.used.items():
-            amounts[path] += used
-    return amounts
+def legs_of(history: History, steps: int, parts: int = 1) -> list[Leg]:
+    """The run, in so many parts, and cut again at each change."""
+    end, lengths = history.tick_at(steps), history.lengths or [(0, 1)]
+    ticks = {history.tick_at(steps * part // parts) for part in range(parts + 1)} | {*history.stages()}
+    ticks |= {history.tick_at(step) + each for step, count in history.skips for each in (0, count)}
+    for phases in history.batch_sizes, history.jumps, *(chain.weights for chain in history.chains):
+        ticks |= {tick for tick, _ in phases}
+    return [
+        Leg(start, stop, history.after_skip(start) == start, size, from_step(lengths, start)[0][1] / lengths[0][1])
+        for start, stop in pairwise(sorted(tick for tick in ticks if tick <= end))
+        for _, size in from_step(history.batch_sizes, start)[:1]
+    ]
 
 
-class _Model:
-    def __init__(self, root: Op, samples: dict[SourcePath, Sample]) -> None:
-        self._chains, self._samples = dict(root.walk()), samples
-        self.left: Amounts = {}  # for a source, the rows that remain; for a mix, the repeats that remain
-        self._refill((), inclusive=True)
+def is_by_position(epoch: Epoch) -> bool:
+    """Whether the run itself is indexed throughout, and so needs no stand-in."""
+    traits, chains = epoch.stages.plan.form.root.traits, epoch.history.chains
+    return traits.indexed and not traits.gaps and not any(tick for chain in chains for tick, _ in chain.excluded)
 
-    def stretch(self, path: SourcePath, leg: Leg) -> float:
-        """The rows that are gone over for each one that is not excluded."""
-        first = self._chains[path][0]
-        stored = int(first.source.block_rows.sum()) if isinstance(first, Read) and leg.excluded[path] else 1
-        return stored / max(1, stored - leg.excluded[path])
 
-    def rates(self, leg: Leg) -> Amounts:
-        """The rows that each step takes of each source."""
-        if not (shares := self._proportions((), leg)):
-            self._refill((), inclusive=True)  # the next epoch
-            shares = self._proportions((), leg)
-        if not (rates := self._scaled(shares, 0, "rows", leg.size * leg.growth)):
-            raise ConfigError("The recipe gives no rows, or too few to show in a sample. Check its filters.")
-        return rates
+def forecast(epoch: Epoch, samples: Mapping[SourcePath, Sample], legs: list[Leg]) -> list[dict[SourcePath, Figures]]:
+    """What each leg uses of each source. `epoch` is the run's first."""
+    reads, used = epoch.stages.plan.form.reads, []
+    passes = _passes_at(epoch if is_by_position(epoch) else stand_in(epoch, samples), [0, *(leg.stop for leg in legs)])
+    for leg, (before, after) in zip(legs, pairwise(passes), strict=True):
+        reads_then = epoch.stages.at(epoch.history, leg.start, leg.start).reads
+        used.append(dict[SourcePath, Figures]())
+        for path, sample in samples.items():
+            made = after[path] - before[path]
+            figures = {unit: made * leg.is_served * sample.flows[0].get(unit, 0) for unit in UNITS}
+            if made and path in reads:  # the sample has none of the rows that were excluded later
+                made *= live_share(reads[path]) / live_share(reads_then[path])
+            used[-1][path] = figures | {"rows": figures["rows"] / leg.growth, "passes": made}
+    return used
 
-    def _proportions(self, path: SourcePath, leg: Leg) -> Amounts:
-        """The proportions in which the source or mix at `path` now uses its sources. Empty once it has ended."""
-        mix = self._chains[path][0]
-        if not isinstance(mix, Mix):
-            return {path: 1.0} if self.left[path] > 1e-3 else {}
-        shares = self._mixed(mix, path, leg)
-        if not shares and self.left[path] >= 1:
-            self.left[path] -= 1
-            self._refill(path, inclusive=False)
-            shares = self._mixed(mix, path, leg)
-        return shares
 
-    def _mixed(self, mix: Mix, path: SourcePath, leg: Leg) -> Amounts:
-        parts = [
-            self._scaled(self._proportions((*path, name), leg), len(path) + 1, mix.options.by, weight)
-            for name, weight in leg.weights[path].items()
-            if weight
-        ]
-        ended = mix.options.until == "first" and not all(parts)
-        return {} if ended else {leaf: rate for part in parts for leaf, rate in part.items()}
+def exact_keys(epoch: Epoch, path: SourcePath, steps: int) -> set[str]:
+    """Those of a source's figures that the forecast does not just estimate."""
+    form, history = epoch.stages.plan.form, epoch.history
+    # One epoch stands for all that are like it, and one pass for all of a repeated mix.
+    by_chance = [at for at, mix in form.mixes.items() if mix.options.method == "random" or mix.options.per == "batch"]
+    is_repeated = any(not form.mixes[at].traits.endless and form.lineage(at)[-1].traits.endless for at in by_chance)
+    ends_early = epoch.last == "drop" and history.tick_at(steps) > (epoch.end or NEVER)
+    if not is_by_position(epoch) or is_repeated or (by_chance and ends_early):
+        return set()
+    chain, lineage = form.chains[path], form.lineage(path)
+    totals = next((op.by_index for op in chain if isinstance(op, Pack)), None)
+    is_full = not totals.losses["padded_tokens"] if totals else form.root.traits.lengths
+    # Rows of many lengths have known tokens only in whole passes.
+    is_whole = epoch.end and steps % epoch.end == 0 and len(legs_of(history, steps)) == 1 and epoch.last != "drop"
+    is_whole = is_whole and all(mix.options.until == "all" for mix in form.mixes.values())
+    is_known = totals or (chain[-1].traits.length_column == "input_ids" and len(lineage) == len(chain) + len(path))
+    tokens = ["tokens"] if is_full or (is_whole and is_known) else []
+    return {"passes", "rows", *tokens, *([] if totals else ["documents"])}
 
-    def _scaled(self, shares: Amounts, depth: int, unit: str, wanted: float) -> Amounts:
-        given = sum(rate * self._samples[leaf].per_row(depth, unit) for leaf, rate in shares.items())
-        return {leaf: rate * wanted / given for leaf, rate in shares.items()} if given else {}
 
-    def _refill(self, below: SourcePath, inclusive: bool) -> None:
-        for path, (first, *rest) in self._chains.items():
-            if path[: len(below)] == below and (inclusive or path != below):
-                times = math.prod(each.times or math.inf for each in rest if isinstance(each, Repeat))
-                rows = math.inf if first.traits.size is None else first.traits.size
-                self.left[path] = times - 1 if isinstance(first, Mix) else rows and rows * times
+def _passes_at(epoch: Epoch, ticks: list[int]) -> Iterator[Passes]:
+    """The ticks must include every change. Between two of them, all whole epochs are then equally long."""
+    earlier = dict.fromkeys((path for path, _ in epoch.context.sources), 0.0)
+
+    def total(tick: int, times: int = 1) -> Passes:
+        now = passes_in(epoch, tick, epoch.first_cursors())
+        return {path: passes + times * now[path] for path, passes in earlier.items()}
+
+    for previous, tick in pairwise([0, *ticks]):
+        while (end := min(NEVER if epoch.end is None else epoch.end, epoch.jump[0] if epoch.jump else NEVER)) <= tick:
+            if end == epoch.start:
+                raise ConfigError(
+                    "The recipe gives no batches, or too few rows to show in a sample. Check its filters."
+                )
+            times = (tick - epoch.start) // (end - epoch.start) if epoch.start >= previous else 1
+            earlier = total(end, times)
+            epoch = next_epoch(epoch, epoch.start + times * (end - epoch.start))
+        yield total(tick)
+        if epoch.next_stage == tick:
+            epoch = replace(epoch, since=tick)

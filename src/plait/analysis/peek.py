@@ -9,12 +9,10 @@ from functools import cache
 from typing import Any, cast
 
 from plait.analysis.batches import WHOLE, batches
-from plait.analysis.probes import lineages
 from plait.analysis.values import shown_row
 from plait.core import name_of
 from plait.io.progress import progress
 from plait.ops.decode import DecodeAudio
-from plait.ops.read import Read
 from plait.recipe.parse import Recipe
 from plait.sources.shards import SamplePlace, ShardSource
 from plait.tokenizers.tokenizer import load_tokenizer
@@ -25,12 +23,10 @@ def batches_from(recipe: Recipe, step: int, count: int = 1) -> Iterator[tuple[di
     if (end := recipe.options.get("steps")) is not None and step + count > end:
         warnings.warn(f"The recipe ends the run before this step (max_steps: {end}).", stacklevel=1)
     with recipe.resumed(**WHOLE, prefetch=0) as loader:
-        if (
-            not loader._position.epoch.last_stage.indexed
-        ):  # it must read up to the step, so seek in strides to show that
+        if not loader._begun().epoch.last_stage.indexed:  # it must go there step by step, so strides show progress
             start = loader.step if loader.step <= step else 0
             stride = max(1000, (step - start) // 50)
-            with progress(f"Reading up to step {step:,}", step - start) as advance:
+            with progress(f"Going to step {step:,}", step - start) as advance:
                 for stop in range(start + stride, step, stride):
                     loader.seek(stop)
                     advance(stride)
@@ -55,10 +51,10 @@ def decoded_rows(recipe: Recipe, step: int, tokenizer: str | None = None) -> lis
 
 
 def _sample_rates(recipe: Recipe) -> dict[str, int | None]:
-    """By column of decoded audio. The recipe knows the steps before a cache, and the pipeline those that users add."""
+    """By column of decoded audio. The recipe knows the ops before a cache, and the pipeline those that users add."""
     calls = [call.arguments for node in recipe.nodes() for call in node.steps if call.built_in == "decode_audio"]
-    ops = [op for _, chain in recipe.dataset._op.walk() for op in chain if isinstance(op, DecodeAudio)]
-    found = {(call["column"], call.get("sample_rate")) for call in calls} | {(s.name, s.sample_rate) for s in ops}
+    ops = recipe.form.every(DecodeAudio)
+    found = {(call["column"], call.get("sample_rate")) for call in calls} | {(op.name, op.sample_rate) for op in ops}
     names = Counter(name for name, _ in found)
     return {name: rate if names[name] == 1 else None for name, rate in found}
 
@@ -68,8 +64,8 @@ def sample_keys(recipe: Recipe, pieces: list[dict[str, Any]]) -> dict[tuple[str,
     keys, wanted = dict[tuple[str, int], str](), defaultdict(set)
     for piece in pieces:
         wanted[piece["file"]].add(piece["row"])
-    for first, *_ in lineages(recipe.dataset._op).values():
-        if isinstance(first, Read) and isinstance(source := first.source, ShardSource):
+    for read in recipe.form.reads.values():
+        if isinstance(source := read.source, ShardSource):
             rows = [each.in_source[row] for each in source.file_rows() for row in sorted(wanted[each.file])]
             keys |= {(place.file, place.row): cast(SamplePlace, place).key for place in source.places(rows)}
     return keys
@@ -81,12 +77,12 @@ def _holds_tokens(name: str, value: Any) -> bool:
 
 
 def _decoder(recipe: Recipe, source: str) -> Callable[[list[int]], str] | None:
-    ops = [op for path, each in lineages(recipe.dataset._op).items() if name_of(path) == source for op in each]
+    ops = [op for path in recipe.form.sources if name_of(path) == source for op in recipe.form.lineage(path)]
     for op in reversed(ops):
         if hasattr(op, "tokenizer"):
             decode: Callable[[list[int]], str] = op.tokenizer.decode
             return decode
-    # A cache hides the steps before it from the pipeline, but the recipe still names their tokenizer.
+    # A cache hides the ops before it from the pipeline, but the recipe still names their tokenizer.
     calls = [call for each in recipe.sources if source in (each.name, "data") for call in each.steps]
     specs = [call.arguments["tokenizer"] for call in calls if call.built_in in ("tokenize", "chat")]
     return _loaded(specs[-1]) if specs else None

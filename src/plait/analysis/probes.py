@@ -1,4 +1,4 @@
-"""Taking a pipeline apart, and putting it together again with steps that watch it."""
+"""Sending some rows of one source through its ops, and watching them on the way."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from plait.rows import Rows
 from plait.sources.base import Place, Source
 from plait.sources.memory import TableSource
 
-Watch = Callable[[Op, Op], Op]  # takes the pipeline so far and the next step, and may add a Tap between them
+Watch = Callable[[Op, Op], Op]  # takes the pipeline so far and the next op, and may add a Tap between them
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +41,6 @@ class Tap(RowWise):
         return lambda rows: self.see(context, rows) or rows
 
 
-def lineages(op: Op) -> dict[SourcePath, list[Op]]:
-    """For each source, all the steps that its rows go through. The first reads them, and the mixes are included."""
-    chain = op.chain()
-    if not isinstance(chain[0], Mix):
-        return {(): chain}
-    sources = chain[0].sources.items()
-    return {(name, *path): ops + chain for name, source in sources for path, ops in lineages(source).items()}
-
-
 class Excerpt(TableSource):
     """Some rows of another source, with their numbers there."""
 
@@ -61,7 +52,7 @@ class Excerpt(TableSource):
         return self._whole.places(rows)
 
     def renumber(self, _: Context, rows: Rows) -> Rows:
-        """Errors, `split` and the index all go by a row's number in the whole source."""
+        """Errors and `split` go by a row's number in the whole source."""
         origins = rows.origins.copy()
         origins.row[:] = self._numbers[origins.row]
         return Rows(rows.columns, origins)
@@ -76,9 +67,9 @@ def isolated(
     decoders: bool = False,
     watch: Watch = lambda op, _: op,
 ) -> Op:
-    """A pipeline that sends `rows` through `steps` once and in order. Each mix has this one source only.
+    """A pipeline that sends `rows` through `ops` once and in order. Each mix has this one source only.
 
-    Rows that a step would replace go to `failures` instead. With `decoders`, so do all that cannot be decoded.
+    Rows that an op would replace go to `failures` instead. With `decoders`, so do all that cannot be decoded.
     """
     op: Op = Tap(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
     names = list(path)
@@ -87,10 +78,8 @@ def isolated(
         if isinstance(each, Mix):
             name = names.pop()
             op = Mix({name: op}, [(0, {name: 1.0})], MixOptions(), each.label)
-        elif isinstance(each, Index):  # it still checks the rows, but a pack cannot find an excerpt's lengths in it
-            op = Tap(replace(each, upstream=op), lambda *_: None)
         elif isinstance(each, Pack):  # at its first length
             op = replace(each, upstream=op, lengths=None)
-        elif isinstance(each, Transform) and not isinstance(each, Repeat | BufferedShuffle | GroupByLength):
+        elif isinstance(each, Transform) and not isinstance(each, Index | Repeat | BufferedShuffle | GroupByLength):
             op = sieved(each, op, failures, decoders)
     return op

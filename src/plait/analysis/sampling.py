@@ -1,129 +1,134 @@
-"""What becomes of a source's rows on their way to the batch, measured on a sample of them."""
+"""What a pass over a source gives on its way to the batch, worked out from a sample of its rows."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections import Counter, deque
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from plait.analysis.lengths import tokens_in_a_pass
 from plait.analysis.probes import Excerpt, Tap, isolated
 from plait.analysis.sieve import Failures
 from plait.core import Context, Op, SourcePath
 from plait.core.iterate import read_whole
+from plait.ops.filter import Filter
 from plait.ops.mix import Mix
+from plait.ops.overflow import Overflow
 from plait.ops.pack import Pack
 from plait.ops.read import Read
-from plait.order.grouping import offsets_of
+from plait.order.grouping import groups
 from plait.order.hashing import Ints, key_of, permutation
+from plait.plan.plan import Plan
 from plait.rows import Rows
-from plait.rows.buffers import to_numpy
-from plait.sources.base import Source
+from plait.runtime.runtime import Runtime
 from plait.sources.memory import TableSource
 
-_SPOTS, _ROWS_A_SPOT = 32, 256
-SAMPLE_ROWS = _SPOTS * _ROWS_A_SPOT
-_MOST_DECODED, _MOST_SAMPLED = 256 * 2**20, 16 * 2**20  # bytes
+_MOST_ROWS, _FEWEST_ROWS, _FEWEST_SPOTS, _MOST_BYTES = 8192, 64, 32, 16 * 2**20
 
 
-@dataclass
-class Flow:
-    """Counts of the rows, documents and tokens that passed one point of the pipeline."""
-
-    rows: float = 0  # a pack's last row counts as far as it is filled
-    documents: int = 0
-    tokens: float | None = None
-    lengths: list[Ints] = field(default_factory=list)  # of each row: in tokens, or else in characters
-
-    def see(self, _: Context, rows: Rows) -> None:
-        ids, origins = rows.columns.get("input_ids"), rows.origins
-        lengths = None if ids is None else ids.lengths()
-        self.rows += len(rows)
-        self.documents += int((origins.start <= 0).sum())
-        if origins.bounds is not None:
-            lengths = np.diff(offsets_of(origins.stop - origins.start)[origins.bounds])
-        if lengths is not None:
-            self.tokens = (self.tokens or 0) + int(lengths.clip(0).sum())
-            self.lengths.append(lengths.clip(0))
-        elif "text" in rows.columns:
-            texts = rows.columns["text"].to_list()
-            self.lengths.append(np.array([len(text) for text in texts if isinstance(text, str)], np.int64))
-
-
-@dataclass(frozen=True)
-class Sample:
-    rows: int  # drawn from the source, and not replaced
+class Sample(NamedTuple):
+    # The rows, documents and tokens of a pass. The first reach the loader, the second the outermost mix, and so on.
+    flows: list[dict[str, float]]
     row_bytes: float  # decoded
-    flows: list[Flow]  # by depth: flows[0] reaches the loader, flows[1] enters the outermost mix, and so on
-    unpacked: Flow  # the documents, just before they are packed or batched
-
-    def per_row(self, depth: int, unit: str) -> float:
-        """The rows, documents or tokens that each row of the source gives at a depth."""
-        return float(getattr(self.flows[depth], unit) or 0) / max(1, self.rows)
+    lengths: Ints  # of the documents, just before they are packed or batched: in tokens, or else in characters
 
 
-def sample_of(path: SourcePath, lineage: list[Op]) -> Sample:
-    first, *ops = lineage
-    drawn, table = _drawn(first)
-    flows: list[tuple[Flow, int | None]] = []  # each with the length of its rows, if they are packed
-    unpacked, failures = Flow(), Failures()
-    length: int | None = None
+def sample_of(plan: Plan, path: SourcePath) -> Sample:
+    head, *running = plan.form.lineage(path)
+    pack = next((op for op in running if isinstance(op, Pack)), None)
+    table, numbers = _drawn(head)
+    seen, lengths, failures = list[tuple[Counter[str], Pack | None]](), [numbers[:0]], Failures()
+    packed_by: Pack | None = None
 
     def watch(so_far: Op, following: Op | None) -> Op:
-        nonlocal length
-        if isinstance(following, Pack) or (following is None and length is None):
-            so_far = Tap(so_far, unpacked.see)
-            length = None if following is None else following.packer.length
+        nonlocal packed_by
+        if isinstance(following, Pack) or (following is None and pack is None):
+            so_far, packed_by = Tap(so_far, lambda _, rows: lengths.append(_lengths(rows))), pack
         if following is None or isinstance(following, Mix):
-            flows.insert(0, (Flow(), length))
-            so_far = Tap(so_far, flows[0][0].see)
+            seen.insert(0, (counts := Counter[str](), packed_by))
+            so_far = Tap(so_far, lambda _, rows: counts.update(_counts(rows)))
         return so_far
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
-    ops = [replace(each, packer=replace(each.packer, pad_id=0)) if isinstance(each, Pack) else each for each in ops]
-    for _ in read_whole(watch(isolated(drawn, path, ops, failures, watch=watch), None)):
-        pass
-    for flow, full in flows:
-        if full and flow.lengths:
-            flow.rows -= 1 - int(flow.lengths[-1][-1]) / full
-    if (known := tokens_in_a_pass(lineage)) and (sampled := flows[0][0].tokens):  # a sample may miss giant documents
-        assert isinstance(first, Read)
-        left = 1 - len(first.excluded) / int(first.source.block_rows.sum())  # the share of rows that can be drawn
-        scale = known / (first.traits.size or 1) / left * len(table) / sampled
-        for flow, full in flows:
-            flow.tokens, flow.rows = flow.tokens and flow.tokens * scale, flow.rows * (scale if full else 1)
-    rows = len(table) - len(failures.causes)  # in a run, rows like these take the places of those that fail
-    return Sample(rows, table.nbytes / max(1, len(table)), [flow for flow, _ in flows], unpacked)
+    given = plan.given.lineage(path)[1:]
+    ops = [replace(op, packer=replace(op.packer, pad_id=0)) if isinstance(op, Pack) else op for op in given]
+    source = Excerpt(table, head.source, numbers) if isinstance(head, Read) else TableSource(table, "from_iterable")
+    deque(read_whole(watch(isolated(source, path, ops, failures, watch=watch), None)), 0)
+
+    by_rows = by_tokens = 1.0  # how many such samples make a pass
+    if isinstance(head, Read):  # in a run, rows that work take the places of those that fail
+        by_rows = by_tokens = (head.stop - head.start) * live_share(head) / max(1, len(table) - len(failures.causes))
+        if head.extent.tokens is not None and not any(isinstance(op, Filter) for op in running):
+            by_tokens = _by_known_tokens(head, pack, numbers, seen[0][0]["tokens"]) or by_rows
+    flows = []
+    for counts, packed in seen:
+        flow = {unit: count * (by_tokens if unit == "tokens" else by_rows) for unit, count in counts.items()}
+        flows.append(flow | _packed(packed, counts, by_tokens) if packed else flow)
+    return Sample(flows, table.nbytes / max(1, len(table)), np.concatenate(lengths))
 
 
-def _drawn(first: Op) -> tuple[Source, pa.Table]:
-    """Draws all of a small source. From a large one, draws rows at evenly spaced spots, within the byte limits."""
-    if not isinstance(first, Read):
-        table = Rows.concat(list(read_whole(first, SAMPLE_ROWS))).arrow()
-        return TableSource(table, "from_iterable"), table
-    source, index, starts = first.source, first.index, first.extent.kept_starts
-    edges = first.start + np.arange(_SPOTS + 1) * (first.stop - first.start) // _SPOTS
-    parts, numbers, decoded = [], [edges[:0]], dict[int, pa.RecordBatch]()
-    for spot in permutation(key_of("spots"), _SPOTS).tolist():
-        low, high = edges[spot : spot + 2].tolist()
-        if high - low > _ROWS_A_SPOT:  # then only the blocks around the middle of this range are decoded
-            around = starts.searchsorted((low + high + np.array([-1, 1]) * _ROWS_A_SPOT) // 2, "right")
-            low, high = max(low, int(starts[around[0] - 1])), min(high, int(starts[around[1]]))
-        rows = low + permutation(key_of("rows", spot), high - low)[:_ROWS_A_SPOT]
-        blocks = starts.searchsorted(rows, "right") - 1
-        for block in np.unique(blocks).tolist():
-            if block not in decoded:
-                if sum(each.nbytes for each in decoded.values()) > _MOST_DECODED:
-                    break
-                decoded[block] = source.decode(block)
-            within = rows[blocks == block] - starts[block]
-            within = to_numpy(index.load(block).column("row"))[within] if index else within
-            within = within[~first.excluded.holds(first.extent.starts[block] + within)]
-            numbers.append(first.extent.starts[block] + within)
-            parts.append(decoded[block].take(within))
-    table = pa.Table.from_batches(parts, parts[0].schema if parts else source.schema)
-    most = max(64, len(table) * _MOST_SAMPLED // max(1, table.nbytes))
-    chosen = permutation(key_of("order"), len(table))[:most]
-    table = table.take(chosen)
-    return Excerpt(table, source, np.concatenate(numbers)[chosen]), table
+def live_share(read: Read) -> float:
+    """The share of its rows that are not excluded."""
+    return 1 - len(read.excluded) / max(1, int(read.source.block_rows.sum()) - len(read.passed_over))
+
+
+def _drawn(head: Op) -> tuple[pa.Table, Ints]:
+    """Rows from evenly spaced spots of a source, in a random order, and their numbers. Of an iterable, its first rows."""
+    if not isinstance(head, Read):
+        rows = Rows.concat(list(read_whole(head, _MOST_ROWS)))
+        return rows.arrow(), rows.origins.row
+    extent, size, parts = head.extent, head.stop - head.start, [np.empty(0, np.int64)]
+    count = int(np.clip(_MOST_BYTES // max(1, head.source.row_bytes), _FEWEST_ROWS, _MOST_ROWS))
+    spots = size if size <= count else min(count, max(_FEWEST_SPOTS, 2 * count * len(extent.blocks) // size))
+    evenly = head.start + ((np.arange(spots) + 0.5) * size / spots).astype(np.int64)
+    for block, where in groups(extent.kept_starts.searchsorted(evenly, "right") - 1) if size else ():
+        rows = extent.rows(block, extent.index and extent.index.load(block))
+        parts.append(_shuffled(rows)[: count * len(where) // spots])
+    numbers = _shuffled(np.concatenate(parts))
+    if not len(numbers := numbers[~head.excluded.holds(numbers)]):
+        return head.source.schema.empty_table(), numbers
+    with closing(Runtime()) as runtime:
+        return replace(head, by_file=False).fetcher(Context(runtime)).rows(0 * numbers, numbers).arrow(), numbers
+
+
+def _shuffled(numbers: Ints) -> Ints:
+    return numbers[permutation(key_of("sample"), len(numbers))]
+
+
+def _by_known_tokens(read: Read, pack: Pack | None, numbers: Ints, served: int) -> float | None:
+    """A sample may miss giant documents. None if the ops make other lengths than the known ones."""
+    extent, overflow, sampled = read.extent, pack.packer.counting if pack else Overflow(), 0
+    for block, where in groups(extent.starts.searchsorted(numbers, "right") - 1) if len(numbers) else ():
+        rows = extent.rows(block, extent.index and extent.index.load(block))
+        sampled += int(overflow.kept(extent.lengths(block)[rows.searchsorted(numbers[where])]).sum())
+    if not served or served != sampled:
+        return None
+    return int(read.without_excluded(overflow.totals(extent, read.data())[0], overflow).sum()) / served
+
+
+def _packed(pack: Pack, counts: Counter[str], scale: float) -> dict[str, float]:
+    """The rows of a pass. An index tells them, and their tokens."""
+    length, totals = pack.packer.length, pack.by_index
+    if totals is None:  # the last of the sample's rows is padded, where a run would fill it
+        full = counts["tokens"] / length
+        return {"rows": scale * (full if pack.method == "concat" else max(full, counts["rows"] - 0.5))}
+    rows = (totals.rows or 0) / totals.times if totals.times else totals.tokens / length
+    return {"rows": rows, "tokens": rows * length - totals.losses["padded_tokens"] / (totals.times or 1)}
+
+
+def _counts(rows: Rows) -> dict[str, int]:
+    origins = rows.origins
+    counts = {"rows": len(rows), "documents": int((origins.start <= 0).sum())}
+    if origins.bounds is not None:
+        return counts | {"tokens": int((origins.stop - origins.start).sum())}
+    return counts | {"tokens": int(_lengths(rows).sum())} if "input_ids" in rows.columns else counts
+
+
+def _lengths(rows: Rows) -> Ints:
+    if "input_ids" in rows.columns:
+        return rows.columns["input_ids"].lengths().clip(0)
+    texts = rows.columns["text"].to_list() if "text" in rows.columns else []
+    return np.array([len(text) for text in texts if isinstance(text, str)], np.int64)

@@ -1,4 +1,4 @@
-"""Running a step that can fail on rows, noting each such row and going on without it."""
+"""Running an op that can fail on rows, noting each such row and going on without it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Failures:
 
 
 def sieved(op: Transform, upstream: Op, failures: Failures, decoders: bool) -> Op:
-    """`step` after another input, in a `Sieve` if it replaces rows or, with `decoders`, if it decodes files."""
+    """`op` after another input, in a `Sieve` if it replaces rows or, with `decoders`, if it decodes files."""
     if isinstance(op, Fallible) and (op.replaces or (decoders and isinstance(op, Decode))):
         try:
             return Sieve(upstream, op, replace(op, replaces=True), failures)
@@ -50,7 +50,7 @@ class Sieve(Transform):
         return self.op.describe()
 
     def bind(self, context: Context) -> Streaming:
-        inner = context.timed_by(None)
+        inner = context.timed_by(None).looking_at(None)
         upstream = self.upstream.bind(inner).stream(inner)
         return upstream.behind(context, _Cursor, lambda reader, own, *_: _Passed(reader, own, self, context))
 

@@ -5,20 +5,21 @@ from __future__ import annotations
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from plait.analysis.audit import Audit, audited
 from plait.analysis.batches import batches, simulate
-from plait.analysis.probes import Excerpt, isolated, lineages
+from plait.analysis.probes import Excerpt, isolated
 from plait.analysis.scan import Fault, Scanned, scan
 from plait.analysis.sieve import Failures
 from plait.core import Op, SourcePath, name_of
 from plait.core.iterate import read_whole
+from plait.dataset import Dataset
 from plait.errors import (
     ConfigError,
     DataError,
@@ -29,18 +30,25 @@ from plait.errors import (
     reason_of,
 )
 from plait.io.progress import progress
+from plait.ops.index import Index
 from plait.ops.read import Read
 from plait.ops.replace import MOST_ROWS, MOST_SHARE, Fallible
 from plait.order.hashing import Ints
+from plait.plan.form import Form
+from plait.prepare.folder import Folder
+from plait.prepare.gauge import Gauge, Measure
+from plait.prepare.index_tasks import NAME
+from plait.prepare.samples import in_words
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.rows import Rows
 from plait.sources.base import Source
 from plait.sources.folders import FolderSource
+from plait.sources.index import LENGTH, RowIndex
 from plait.sources.shards import ShardSource
 
 _WORLDS = (2, 3, 8)
 _TOGETHER = "these {:,} rows fail together, though not one by one: {}"
-_NOT_READ = "No row has gone through the steps yet. Verify again once these faults are fixed."
+_NOT_READ = "No row has gone through the operations yet. Verify again once these faults are fixed."
 
 
 def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str, bool]]:
@@ -66,17 +74,16 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     if (caches and not sound) or not all(each.readable for each in found.values()):
         warnings.warn(_NOT_READ, stacklevel=1)
         return faults, 0
-    readable, failure = recipe if sound else replace(recipe, root=_readable(recipe.root, found)), None
+    readable, failure = replace(recipe, root=_readable(recipe.root, found)), None
     try:
-        sources = lineages(readable.dataset._op)
+        sources = _lineages(readable.form)
     except ConfigError:
         if all(each.whole for each in found.values()):
             raise
-        warnings.warn(_NOT_READ, stacklevel=1)  # a step may name a file that was left out, or one of its columns
+        warnings.warn(_NOT_READ, stacklevel=1)  # an op may name a file that was left out, or one of its columns
         return faults, 0
     except PlaitError as error:  # an index or a cache cannot be built, and names only the first row at fault
-        sources, failure = dict(each for source in readable.sources for each in _buildable(source)), error
-    sources = {path: audited(lineage) for path, lineage in sources.items()}
+        sources, failure = {path: ops for each in readable.sources for path, ops in _buildable(each).items()}, error
     rows, replaced = sum(first.traits.size or 0 for first, *_ in sources.values()), _Replaced()
     with progress("Reading every row", rows) as advance:
         for path, lineage in sources.items():
@@ -88,27 +95,40 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     if failure:
         if all(fault.tolerated for fault in faults):
             raise failure
-        warnings.warn("The steps after an index or a cache are checked once these faults are fixed.", stacklevel=1)
+        warnings.warn("The operations after an index or a cache are checked once these faults are fixed.", stacklevel=1)
     return faults, rows
 
 
 def _readable(node: SourceRecipe | MixRecipe, found: dict[SourcePath, Scanned]) -> SourceRecipe | MixRecipe:
     if isinstance(node, MixRecipe):
         return replace(node, members={name: _readable(member, found) for name, member in node.members.items()})
-    return found[node.path].readable or node
+    source = found[node.path].readable or node
+    steps = [replace(call, function=_even_if_stale) if call.built_in == "index" else call for call in source.steps]
+    return source if steps == source.steps else replace(source, steps=steps)
 
 
-def _buildable(source: SourceRecipe) -> list[tuple[SourcePath, list[Op]]]:
-    """The lineages of a source alone, up to the first step that fails."""
+def _even_if_stale(dataset: Dataset, path: Any = None, *, version: Any = None, storage_options: Any = None) -> Dataset:
+    """`index` refuses a stored index at the first stale row that it finds, unless a version vouches for it."""
+    if path is not None and version is None and NAME in Folder.at(path, storage_options, "path").entries():
+        version = "any"
+    return dataset.index(path, version=version, storage_options=storage_options)
+
+
+def _buildable(source: SourceRecipe) -> dict[SourcePath, list[Op]]:
+    """The lineages of a source alone, up to the first op that fails."""
     dataset = source.dataset([])
     with suppress(PlaitError):
         for call in source.steps:
             dataset = call(dataset)
-    return [((*source.path, *path), lineage) for path, lineage in lineages(dataset._op).items()]
+    return _lineages(Form(dataset._op), source.path)
+
+
+def _lineages(form: Form, within: SourcePath = ()) -> dict[SourcePath, list[Op]]:
+    return {(*within, *path): form.lineage(path) for path in form.sources}
 
 
 class _Replaced:
-    """For each step with on_error="replace", the rows that reached it and those that it failed on."""
+    """For each op with on_error="replace", the rows that reached it and those that it failed on."""
 
     def __init__(self) -> None:
         self._reached, self._failed, self._sources = Counter[Fallible](), Counter[Fallible](), dict[Fallible, str]()
@@ -132,45 +152,66 @@ class _Replaced:
 def _read(
     path: SourcePath, lineage: list[Op], replaced: _Replaced, advance: Callable[[float], None]
 ) -> Iterator[Fault]:
-    """Decodes each block of a source, and sends its rows through the source's steps."""
+    """Decodes each block of a source, and sends its rows through the source's ops."""
     first, *ops = lineage
     if not isinstance(first, Read):
         message = f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked."
         warnings.warn(message, stacklevel=1)
         return
-    source, starts = first.source, first.extent.starts.tolist()
-    audits = [op.test for op in ops if isinstance(op, Audit)]
+    name, source = name_of(path), first.source
+    faults: dict[int, Fault] = {}  # by the row's number
+    damaged: dict[str, None] = {}  # what is wrong with whole blocks
 
-    def pipeline(failures: Failures, rows: pa.Table, numbers: Ints) -> Op:
-        return isolated(Excerpt(rows, source, numbers), path, ops, failures, decoders=True)
+    def attempt(sieved: Failures, rows: pa.Table, numbers: Ints, start: int, count: int) -> None:
+        excerpt = Excerpt(rows.slice(start, count), source, numbers[start:])
+        deque(read_whole(isolated(excerpt, path, ops, sieved, decoders=True)), 0)
 
-    for block in first.extent.blocks:
-        numbers = np.arange(max(first.start, starts[block]), min(first.stop, starts[block + 1]))
-        advance(len(numbers))
-        if not len(numbers := numbers[~first.excluded.holds(numbers)]):
-            continue
-        try:
-            rows, unreadable = _stored(source, block, starts[block], numbers)
-            for audit in audits:
-                audit.start(block)
-        except DataError as error:
-            yield Fault(name_of(path), str(error))
-            continue
-        sieved = Failures()
-        readable = np.setdiff1d(numbers, list(unreadable)) if unreadable else numbers
-        failed = unreadable | _failures(rows, readable, partial(pipeline, sieved)) if len(rows) else unreadable
-        replaced.add(name_of(path), sieved)
-        faults = {
-            row: Fault(name_of(path), cause, stale=True)
-            for audit in reversed(audits)
-            for row, cause in audit.differences()
-        }
-        faults |= {row: Fault(name_of(path), cause) for row, cause in failed.items()}
+    def read(gauge: Gauge, block: int) -> Iterator[tuple[int, Fault]]:
+        rows, failed = _stored(source, block, int(gauge.extent.starts[block]), numbers := gauge.rows_in(block))
+        readable, sieved = np.setdiff1d(numbers, list(failed)), Failures()
+        failed |= _failures(readable, partial(attempt, sieved, rows, readable))
+        replaced.add(name, sieved)
+        yield from ((row, Fault(name, cause)) for row, cause in failed.items())
         for row, (op, cause) in sieved.causes.items():
-            faults[row] = Fault(name_of(path), cause, tolerated="replaced" * op.replaces)
-        order = np.intersect1d(list(faults), numbers).astype(np.int64).tolist()
-        for row, place in zip(order, source.places(order), strict=True):
-            yield faults[row]._replace(place=place)
+            yield row, Fault(name, cause, tolerated="replaced" if op.replaces else "")
+        advance(len(numbers))
+
+    checks: list[tuple[Op, Any]] = [(op, partial(_audit, name, index)) for op, index in _indexes(lineage)]
+    for op, check in [*checks, (first, read)]:
+        tokens = [] if op is first else [Measure(LENGTH, len(op.chain()), "tokens", "input_ids")]
+        with closing(Gauge(op, tokens, first.excluded)) as gauge:
+            for block in gauge.extent.blocks:
+                try:
+                    faults.update(check(gauge, block) if len(gauge.rows_in(block)) else ())
+                except DataError as error:
+                    damaged[str(error)] = None
+    yield from (Fault(name, cause) for cause in damaged)
+    for row, place in zip(sorted(faults), source.places(sorted(faults)), strict=True):
+        yield faults[row]._replace(place=place)
+
+
+def _indexes(lineage: list[Op]) -> list[tuple[Op, RowIndex]]:
+    """A source's index, and then those that it took the place of. Each comes after the op that it was made from."""
+    op = next((op for op in lineage if isinstance(op, Index)), None)
+    return [(op.made_from, op.index), *_indexes(op.made_from.chain())] if op and op.made_from else []
+
+
+def _audit(name: str, index: RowIndex, gauge: Gauge, block: int) -> Iterator[tuple[int, Fault]]:
+    """Measures a block's rows again, and gives those that fail or come out otherwise than the index says."""
+    numbers, failed = gauge.rows_in(block), {}
+    try:
+        measured = gauge(numbers)
+    except ConfigError:
+        raise
+    except PlaitError:
+        failed = _failures(numbers, lambda start, count: gauge(numbers[start : start + count]))
+        measured = gauge(numbers := np.setdiff1d(numbers, list(failed)))
+    yield from ((row, Fault(name, cause)) for row, cause in failed.items())
+    stored = index.records(block)[numbers - gauge.extent.starts[block]]
+    for at in np.flatnonzero(stored != measured).tolist():
+        then, now = in_words(stored[at][LENGTH]), in_words(measured[at][LENGTH])
+        cause = f"this row now {now}, but the index {index.name} says that it {then}"
+        yield int(numbers[at]), Fault(name, cause, stale=True)
 
 
 def _stored(source: Source, block: int, start: int, numbers: Ints) -> tuple[pa.Table, dict[int, str]]:
@@ -194,20 +235,16 @@ def _stored(source: Source, block: int, start: int, numbers: Ints) -> tuple[pa.T
     return pa.concat_tables(tables), causes
 
 
-def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints], Op]) -> dict[int, str]:
-    """The numbers of the rows that a step fails on, with the reasons."""
-
-    def attempt(start: int, count: int) -> None:
-        deque(read_whole(pipeline(rows.slice(start, count), numbers[start:])), 0)
-
+def _failures(numbers: Ints, attempt: Callable[[int, int], object]) -> dict[int, str]:
+    """The numbers of the rows that an op fails on, with the reasons. `attempt` takes a start and a count."""
     try:
-        attempt(0, len(rows))
+        attempt(0, len(numbers))
     except ConfigError:
         raise
     except PlaitError as whole_error:
         causes, done = {}, 0
         # Each search starts after the last bad row, so that many bad rows do not make the work quadratic.
-        while found := first_bad_row(len(rows) - done, partial(attempt, done), PlaitError):
+        while found := first_bad_row(len(numbers) - done, partial(attempt, done), PlaitError):
             index, error = found
             if isinstance(error, ConfigError):
                 raise error from error.__cause__
@@ -217,7 +254,7 @@ def _failures(rows: pa.Table, numbers: Ints, pipeline: Callable[[pa.Table, Ints]
             else:
                 causes[done] = _TOGETHER.format(index + 1, error)
             done += index + 1
-        causes = causes or {0: _TOGETHER.format(len(rows), whole_error)}
+        causes = causes or {0: _TOGETHER.format(len(numbers), whole_error)}
         return {int(numbers[row]): cause for row, cause in causes.items()}
     return {}
 

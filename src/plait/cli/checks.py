@@ -9,7 +9,7 @@ import typer
 
 from plait.analysis.bench import benchmark
 from plait.analysis.demo import BATCH, FILES, LENGTH, STEPS, STOP, TIMED_STEPS, demonstrate
-from plait.analysis.plan import plan_of, source_table
+from plait.analysis.plan import outlook_of, source_table
 from plait.analysis.report import report_of
 from plait.analysis.verify import check_recipe
 from plait.analysis.wording import byte_size
@@ -28,7 +28,7 @@ from plait.cli.options import (
 from plait.cli.terminal import emit, save, say, table, warn
 from plait.errors import counted
 
-_STEPS_SHOWN = 12
+_OPS_SHOWN = 12
 
 
 def demo(as_json: Json = False) -> None:
@@ -53,7 +53,7 @@ def demo(as_json: Json = False) -> None:
         say(f"{same} of {STEPS} global batches are identical.", "bold green" if same == STEPS else "bold red")
         say(f"Speed: {summary['tokens_per_second'] / 1e6:,.1f} million tokens a second, over {TIMED_STEPS:,} steps.")
         say(
-            f"Op {TIMED_STEPS - 1:,} began with tokens {piece['start']}:{piece['stop']} of "
+            f"Step {TIMED_STEPS - 1:,} began with tokens {piece['start']}:{piece['stop']} of "
             f"{Path(piece['file']).name}, row {piece['row']}."
         )
     if same != STEPS:
@@ -72,7 +72,7 @@ def plan(
 ) -> None:
     """Say how much of each source a run uses, how often it repeats, and what each rank needs."""
     parsed = open_recipe(recipe, imports, states, more)
-    planned = plan_of(parsed, run_length(parsed, steps, tokens), world_size)
+    planned = outlook_of(parsed, run_length(parsed, steps, tokens), world_size)
     summary = planned.summary
     for warning in summary["warnings"]:
         warn(warning)
@@ -82,6 +82,8 @@ def plan(
     table(*source_table(summary))
     if any(source["estimated"] for source in summary["sources"].values()):
         say("~ marks what is estimated from a sample of the source.")
+    if measured := [name for name, source in summary["sources"].items() if source["measured"]]:
+        say(f"Before its first batch, the run measures {', '.join(measured)}. This machine now has the measurements.")
     table(
         ["source", ">rows stored", ">memory per rank", ">read overhead"],
         (
@@ -110,12 +112,12 @@ def verify(
         emit({"ok": ok, "rows": rows, "bad_records": [fault.as_json() for fault in faults], "checks": checks})
     else:
         for fault in faults:
-            say(f"{fault.place or fault.source}: {fault.cause}" + f" ({fault.tolerated})" * bool(fault.tolerated))
+            say(f"{fault.place or fault.source}: {fault.cause}" + (f" ({fault.tolerated})" if fault.tolerated else ""))
         say(f"Read {counted(rows, 'row')} and found {counted(len(faults), 'bad record')}.", "bold")
         for name, agrees in checks.items():
             say(f"{steps} batches, {name}: {'the same' if agrees else 'DIFFERENT'}", "" if agrees else "red")
     if not ok:
-        advice = "A step gives other rows each time it runs." if sound else "Fix or leave out the bad records."
+        advice = "An operation gives other rows each time it runs." if sound else "Fix or leave out the bad records."
         if any(fault.stale for fault in faults):
             advice = "An index is stale. Delete it or give it another `version`, and run `plait index`."
         say(f"The recipe is not sound. {advice}", "red", stderr=True)
@@ -129,7 +131,7 @@ def bench(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Measure one rank's speed, and find the step that limits it."""
+    """Measure one rank's speed, and find the operation that limits it."""
     found = benchmark(open_recipe(recipe, imports), seconds, world_size)
     if as_json:
         return emit(found)
@@ -137,7 +139,7 @@ def bench(
     rates = ", ".join(f"{found[f'{unit}_per_second']:,.0f} {unit}/s" for unit in units)
     say(f"Rank 0 of {world_size}: {rates}; the first batch after {found['first_batch_seconds']:.2f} s", "bold")
     steps, limit = found["steps"], found["limit"]
-    table(["source", "step", ">time"], ([e["source"], e["step"], f"{e['share']:.1%}"] for e in steps[:_STEPS_SHOWN]))
+    table(["source", "operation", ">time"], ([e["source"], e["step"], f"{e['share']:.1%}"] for e in steps[:_OPS_SHOWN]))
     say(f"The limit is {limit}, with {sum(e['share'] for e in steps if e['step'] == limit):.0%} of the time.")
 
 

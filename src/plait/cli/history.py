@@ -73,15 +73,15 @@ def trace(
             emit(piece)
         return
     keys = sample_keys(parsed, listed := list(pieces))
-    rows = [
-        [*([piece["step"]] if len(step) > 1 else []), piece["slot"], piece["source"], piece["file"], *place, *key]
-        for piece in listed
-        for span in [None if piece["start"] is None else f"{piece['start']}:{piece['stop']}"]
-        for place in [(str(piece["row"]), piece["line"] and str(piece["line"]), span)]
-        for key in [[keys.get((piece["file"], piece["row"]))] * bool(keys)]
-    ]
-    headings = [">slot", "source", "file", ">row", ">line", ">tokens"]
-    table([">step"] * (len(step) > 1) + headings + ["key"] * bool(keys), rows)
+    headings = [">step", ">slot", "source", "file", ">row", ">line", ">tokens", "key"]
+    shown = slice(0 if len(step) > 1 else 1, None if keys else -1)
+    table(headings[shown], (_cells(piece, keys)[shown] for piece in listed))
+
+
+def _cells(piece: dict[str, Any], keys: dict[tuple[str, int], str]) -> list[object]:
+    span = None if piece["start"] is None else f"{piece['start']}:{piece['stop']}"
+    place = piece["file"], str(piece["row"]), piece["line"] and str(piece["line"])
+    return [piece.get("step"), piece["slot"], piece["source"], *place, span, keys.get((piece["file"], piece["row"]))]
 
 
 def state(
@@ -112,11 +112,11 @@ def state(
     last = max(states, key=lambda each: each["step"])
     sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in last["batch_sizes"])
     say(f"{last['file']}: seed {last['seed']}, {last['lanes']} lanes, batch size {sizes}", "bold")
-    table(["source", "data", "steps"], ([name, *each.values()] for name, each in last["sources"].items()))
+    table(["source", "data", "operations"], ([name, *each.values()] for name, each in last["sources"].items()))
     for name, phases in last["weights"].items():
         for step, weights in phases:
             shares = ", ".join(f"{key} {weight / sum(weights.values()):.1%}" for key, weight in weights.items())
-            say(f"Weights{f' in {name}' * bool(name)} from step {step:,}: {shares}")
+            say(f"Weights{f' in {name}' if name else ''} from step {step:,}: {shares}")
     for change in last["changes"]:
         if change["change"] not in ("weights", "batch_size"):  # which are shown above
             say(clipped(_WORDS[change["change"]].format(**change), _CHARACTERS_SHOWN))

@@ -67,7 +67,7 @@ def inspect(
     spread = "{min:,} to {max:,} rows (median {median:,})".format(**summary["block_rows"])
     say(f"{counted(summary['blocks'], 'block')} of {spread}; fingerprint {summary['fingerprint']}")
     listed = [[file["path"], byte_size(file["bytes"]), file["rows"], file["blocks"]] for file in files[:_FILES_SHOWN]]
-    more = [[f"... and {len(files) - _FILES_SHOWN:,} more", "", "", ""]] * (len(files) > _FILES_SHOWN)
+    more = [[f"... and {len(files) - _FILES_SHOWN:,} more", "", "", ""]] if len(files) > _FILES_SHOWN else []
     table(["file", ">size", ">rows", ">blocks"], listed + more)
     table(["column", "type"], summary["schema"].items())
     for number, row in enumerate(summary["sample"]):
@@ -114,7 +114,8 @@ def index(
     is_recipe = len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml"))
     recipe = read_recipe(Path(paths[0])) if is_recipe else None
     options = read_options(split, format, format_options)
-    for key in options if recipe else ():
+    if recipe and options:
+        key = next(iter(options))
         raise ConfigError(f"--{key.replace('_', '-')} is for files. In a recipe, give the source a `{key}`.")
     files = {"paths": paths, "catalog": out, **options}
     wanted = _to_scan(recipe, out, engine) if recipe else {"data": ("read", files)}
@@ -147,7 +148,7 @@ def index(
         return emit({"sources": sources, "indexes": indexes})
     if sources:
         headings = ["source", ">files", ">rows", ">blocks", ">size", "fingerprint", "catalog"]
-        headings += [">tokens"] * any(each["tokens"] is not None for each in sources.values())
+        headings += [">tokens"] if any(each["tokens"] is not None for each in sources.values()) else []
         rows = ([name, *{**each, "bytes": byte_size(each["bytes"])}.values()] for name, each in sources.items())
         table(headings, (row[: len(headings)] for row in rows))
     if indexes:
@@ -253,6 +254,6 @@ def cache(action: Annotated[str, typer.Argument(metavar="[show|clear]")] = "show
         return emit({"folder": str(folder), "bytes": total, "limit": limit, "freed": freed, "kinds": kinds})
     say(f"{folder} holds {byte_size(total)}, of at most {byte_size(limit)}.", "bold")
     if clearing:
-        say(f"Freed {byte_size(freed)}.{' What is left is in use.' * bool(entries)}")
+        say(f"Freed {byte_size(freed)}.{' What is left is in use.' if entries else ''}")
     else:
         table(["kind", ">files", ">size"], ([kind, len(each), byte_size(sum(each))] for kind, each in sizes.items()))

@@ -97,8 +97,8 @@ def _difference(gauge: Gauge, rows: Ints, then: Records, now: Records) -> tuple[
     if not len(differing := np.flatnonzero(then != now)):
         return None
     first = differing[0]
-    return gauge.read.source.places([int(rows[first])])[0], _words(then[first][LENGTH]), _words(now[first][LENGTH])
+    return gauge.read.source.places([int(rows[first])])[0], in_words(then[first][LENGTH]), in_words(now[first][LENGTH])
 
 
-def _words(length: int) -> str:
+def in_words(length: int) -> str:
     return {DROPPED: "is dropped", UNMEASURED: "is kept"}.get(length, f"has {length:,} tokens")

@@ -14,6 +14,7 @@ from plait.dataset import Dataset, PathLike, mix, read
 from plait.errors import ConfigError, one_of, suggest, whole_number
 from plait.loader.batches import FORMATS
 from plait.loader.loader import Loader
+from plait.plan.form import Form
 from plait.recipe import registry
 from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of
 from plait.recipe.document import Value, read_document, refuse_others
@@ -80,6 +81,11 @@ class Recipe:
     @cached_property
     def dataset(self) -> Dataset:
         return self.root.dataset()
+
+    @cached_property
+    def form(self) -> Form:
+        """The pipeline as it is written. A loader's plan has the one that runs."""
+        return Form(self.dataset._op)
 
     def loader(self, **options: Any) -> Loader:
         """It stands at step 0."""

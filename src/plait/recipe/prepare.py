@@ -173,7 +173,8 @@ def _training_steps(steps: Sequence[Call]) -> list[Any]:
     names = {step.name for step in kept}
     if "shuffle_buffer" not in names or registry.find("shuffle", registry.STEPS) is not registry.STEPS["shuffle"]:
         return list(map(_written, kept))
-    return ["shuffle"] * ("shuffle" not in names) + [_written(step) for step in kept if step.name != "shuffle_buffer"]
+    others = [_written(step) for step in kept if step.name != "shuffle_buffer"]
+    return others if "shuffle" in names else ["shuffle", *others]
 
 
 def _written(call: Call) -> Any:

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.analysis.report.markup import Markup, tag
-from plait.core import Op, SourcePath, name_of
-from plait.ops.mix import Mix
-from plait.ops.read import Read
+from plait.core import SourcePath, name_of
 from plait.order.hashing import Ints
+from plait.plan.form import Form
 
 Paint = Callable[[str], str]  # a source's colour
 Ticks = Iterable[tuple[float, str]]  # from 0 to 1 along an axis
@@ -123,20 +122,28 @@ def scatter(name: str, points: Iterable[tuple[float, float]], steps: int, colour
     return frame.chart(f"The shuffle of {name}", _round_ticks(steps, 5), _percents(), "step", marks)
 
 
-def pipeline(root: Op, shown: Iterable[str], paint: Paint) -> Markup:
+def line(title: str, values: Sequence[float], colour: str) -> Markup:
+    """A value for each step."""
+    frame, most = _Frame(1060, 170), math.ceil(1.1 * max(values))
+    edges = np.repeat(np.linspace(0, 1, len(values) + 1), 2)[1:-1]
+    points = frame.points(zip(edges, np.repeat(values, 2) / most, strict=True))
+    marks = [tag("polyline", points=points, stroke=colour, class_="line")]
+    return frame.chart(title, _round_ticks(len(values), 10), _round_ticks(most, 4), "step", marks)
+
+
+def pipeline(form: Form, shown: Iterable[str], paint: Paint) -> Markup:
     """A line of boxes for each source that is shown, and curves into the mixes."""
     parts: list[Markup] = []
     names, lines = set(shown), 0
 
-    def draw(op: Op, path: SourcePath) -> tuple[float, float]:
-        """Draws a chain of steps, and returns the point at which it ends."""
+    def draw(path: SourcePath) -> tuple[float, float]:
+        """Draws a chain of ops, and returns the point at which it ends."""
         nonlocal lines
-        first, *rest = op.chain()
-        boxes = [(each.explain(), "") for each in (first, *rest)]
-        if isinstance(first, Mix):
+        first, boxes = form.chains[path][0], [(op.explain(), "") for op in form.chains[path]]
+        if mix := form.mixes.get(path):
             ends = [
-                draw(source, (*path, name))
-                for name, source in first.sources.items()
+                draw((*path, name))
+                for name, source in mix.sources.items()
                 if any(name_of(leaf) in names for leaf, _ in source.walk((*path, name)))
             ]
             x, y = max(end for end, _ in ends) + 30, (ends[0][1] + ends[-1][1]) / 2
@@ -145,7 +152,8 @@ def pipeline(root: Op, shown: Iterable[str], paint: Paint) -> Markup:
             )
         else:
             x, y, lines = 1.0, 18.0 + 36 * lines, lines + 1
-            shuffle = [(f"shuffle({first.window or 'all'})", "")] if isinstance(first, Read) and first.shuffle else []
+            read = form.reads.get(path)
+            shuffle = [(f"shuffle({read.window or 'all'})", "")] if read and read.shuffle else []
             boxes = [(name_of(path), paint(name_of(path))), *shuffle, *boxes[1:]]
         for index, (text, colour) in enumerate(boxes):
             label = _label(text, 16 if colour else 44)
@@ -160,5 +168,5 @@ def pipeline(root: Op, shown: Iterable[str], paint: Paint) -> Markup:
             x += width
         return x, y
 
-    width, _ = draw(root, ())
+    width, _ = draw(())
     return _svg("The pipeline", max(1060, width + 2), 36 * lines, parts)

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.analysis.plan import MANY_PASSES, Plan, source_table
+from plait.analysis.plan import MANY_PASSES, Outlook, source_table
 from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
 from plait.analysis.report.thumbnails import thumbnails
 from plait.analysis.values import summaries_in
 from plait.analysis.wording import clipped
-from plait.core import Op, name_of
+from plait.core import name_of
 from plait.errors import counted
 
 _COLOURS = ("#3b6fd4", "#d9730d", "#1f9470", "#c2447f", "#7d5bd0", "#9a8410", "#1a8fb0", "#c9453a")
 _GREY = "#8b94a3"  # for the smaller sources, when no colour is left
 _SAMPLES_EACH = 2
+_MOST_STEPS_DRAWN = 1000  # one by one
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -32,11 +33,18 @@ class Trial(NamedTuple):
 
     steps: int
     stats: dict[str, Any]
-    positions: dict[str, list[tuple[float, float]]]  # by source: a step, and a place from 0 to 1
     wasted: dict[str, int]  # the tokens of "padding", and those "dropped"
 
 
-def page(title: str, root: Op, plan: Plan, trial: Trial, samples: list[dict[str, Any]]) -> str:
+class Order(NamedTuple):
+    """Which documents the first steps have."""
+
+    steps: int
+    positions: dict[str, list[tuple[float, float]]]  # by source: a step, and a place from 0 to 1
+    documents: list[float]  # in a row of each step, on average, if rows are packed
+
+
+def page(title: str, plan: Outlook, trial: Trial, order: Order, samples: list[dict[str, Any]]) -> str:
     sources = plan.summary["sources"]
     colours = dict(zip(sorted(sources, key=lambda name: -sources[name]["rows"]), _COLOURS, strict=False))
     others = len(sources) - len(colours)
@@ -45,19 +53,18 @@ def page(title: str, root: Op, plan: Plan, trial: Trial, samples: list[dict[str,
         return colours.get(name, _GREY)
 
     tokens = sum(source["tokens"] or 0 for source in sources.values())
-    about = "about " * any("tokens" in source["estimated"] for source in sources.values())
+    about = "about " if any("tokens" in source["estimated"] for source in sources.values()) else ""
     unit = "tokens" if all(source["tokens"] is not None for source in sources.values()) and tokens else "rows"
-    read = f"the first {counted(trial.steps, 'step')}"
     places = [
-        tag("div", _key(name, paint), charts.scatter(name, trial.positions[name], trial.steps, paint(name)))
+        tag("div", _key(name, paint), charts.scatter(name, order.positions[name], order.steps, paint(name)))
         for name in colours
-        if name in trial.positions
+        if name in order.positions
     ]
     sections = [
         _section(
             "Pipeline",
             f"{counted(others, 'smaller source')} not drawn." if others else "",
-            charts.pipeline(root, colours, paint),
+            charts.pipeline(plan.form, colours, paint),
             wide=True,
         ),
         _section(
@@ -65,10 +72,11 @@ def page(title: str, root: Op, plan: Plan, trial: Trial, samples: list[dict[str,
         ),
         _section("Passes", "How often the run goes over each source. The line is one pass.", _passes(sources, paint)),
         _lengths(plan, list(colours), paint),
-        _waste(trial, read),
+        _waste(trial),
+        *([_documents(order.documents[:_MOST_STEPS_DRAWN])] if order.documents else []),
         _section(
             "Shuffle",
-            f"Where each document lies in its source's files, over {read}. "
+            f"Where each document lies in its source's files, over the first {counted(order.steps, 'step')}. "
             "A slope is file order; bands are the blocks in the shuffle's window.",
             tag("div", *places, class_="multiples"),
             wide=True,
@@ -97,13 +105,13 @@ def _key(name: str, paint: Paint) -> Markup:
     return tag("span", tag("i", style=f"background:{paint(name)}"), name, class_="key")
 
 
-def _mixture(plan: Plan, unit: str, shown: list[str], paint: Paint) -> Markup:
-    ends = [0, *(interval.stop for interval in plan.intervals)]
+def _mixture(plan: Outlook, unit: str, shown: list[str], paint: Paint) -> Markup:
+    ends = [0, *(stop for stop, _ in plan.legs)]
     edges = ends if len(ends) <= 400 else np.linspace(0, ends[-1], 101).tolist()
     shares = {}
-    for path, sample in plan.samples.items():
-        given = [interval.used.get(path, 0) * sample.per_row(0, unit) for interval in plan.intervals]
-        shares[name_of(path)] = np.diff(np.interp(edges, ends, np.cumsum([0, *given])))
+    for path in plan.samples:
+        given = np.cumsum([0, *(used[path][unit] for _, used in plan.legs)])
+        shares[name_of(path)] = np.diff(np.interp(edges, ends, given))
     whole = np.maximum(np.sum(list(shares.values()), axis=0), 1e-9)
     shares = {name: each / whole for name, each in shares.items()}
     stacked = {name: shares.pop(name).tolist() for name in shown}
@@ -114,24 +122,29 @@ def _mixture(plan: Plan, unit: str, shown: list[str], paint: Paint) -> Markup:
 
 def _passes(sources: dict[str, Any], paint: Paint) -> Markup:
     rows = [
-        (name, passes, f"{passes:,.2f}{' (heavy)' * (round(passes, 2) > MANY_PASSES)}", paint(name))
+        (name, passes, f"{passes:,.2f}{' (heavy)' if round(passes, 2) > MANY_PASSES else ''}", paint(name))
         for name, source in sources.items()
         if (passes := source["passes"]) is not None
     ]
     return charts.bars("Passes per source", sorted(rows, key=lambda row: -row[1])[:12], mark=1)
 
 
-def _lengths(plan: Plan, shown: list[str], paint: Paint) -> Markup:
-    flows = {name_of(path): sample.unpacked for path, sample in plan.samples.items()}
-    found = {name: np.concatenate(flows[name].lengths) for name in shown if sum(map(len, flows[name].lengths))}
+def _lengths(plan: Outlook, shown: list[str], paint: Paint) -> Markup:
+    samples = {name_of(path): sample for path, sample in plan.samples.items()}
+    found = {name: samples[name].lengths for name in shown if len(samples[name].lengths)}
     if not found:
         return _section("Document lengths", "These rows have neither input_ids nor a text column.")
-    unit = " or ".join(sorted({"characters" if flows[name].tokens is None else "tokens" for name in found}))
+    unit = " or ".join(sorted({"tokens" if "tokens" in samples[name].flows[0] else "characters" for name in found}))
     note = "The share of each source's documents at each length, in a sample."
     return _section("Document lengths", note, charts.lengths(found, unit, paint))
 
 
-def _waste(trial: Trial, read: str) -> Markup:
+def _documents(counts: list[float]) -> Markup:
+    note = "The mean in each step, with parts of documents. A trend or a cycle here may show in the loss too."
+    return _section("Documents in a row", note, charts.line("Documents in a row", counts, _COLOURS[0]), wide=True)
+
+
+def _waste(trial: Trial) -> Markup:
     dropped, counts = trial.stats["dropped"], {"real tokens": trial.stats["tokens"], **trial.wasted}
     lost = (
         f"Left out: {counted(dropped['filtered_rows'], 'filtered row')}, "
@@ -143,10 +156,11 @@ def _waste(trial: Trial, read: str) -> Markup:
         (name, count, f"{count / whole:.1%} ({short(count)})", _GREY if name == "real tokens" else _COLOURS[-1])
         for name, count in counts.items()
     ]
-    return _section("Packing waste", f"Tokens over {read}.", charts.bars("Packing waste", rows), tag("p", lost))
+    note = f"Tokens over the first {counted(trial.steps, 'step')}."
+    return _section("Packing waste", note, charts.bars("Packing waste", rows), tag("p", lost))
 
 
-def _table(plan: Plan) -> Markup:
+def _table(plan: Outlook) -> Markup:
     headings, rows = source_table(plan.summary)
     head = tag("tr", *(tag("th", each.lstrip(">")) for each in headings))
     return tag("table", head, *(tag("tr", *(tag("td", value or "-") for value in row)) for row in rows))
