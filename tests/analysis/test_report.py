@@ -47,3 +47,16 @@ def test_many_sources_share_one_colour_past_the_largest(cli, recipe):
     recipe(sources={f"s{n}": {"from_rows": {"x": [n] * n}} for n in range(1, 21)}, steps=[])
     assert cli("report r.yaml --steps 100").code == 0
     assert "12 others" in Page("report.html").text
+
+
+def test_the_documents_in_a_packed_row_are_drawn_for_each_step(cli, recipe, monkeypatch):
+    monkeypatch.setattr("plait.analysis.plan._CHEAP_TOKENS", 1000)  # so that they are planned, and not read
+    Path("a.txt").write_text(("x" * 62 + "\n") * 80 + ("x" * 14 + "\n") * 320)
+    recipe(sources=None, source="a.txt", steps=[{"tokenize": "bytes"}, {"pack": 64}])
+    assert cli("report r.yaml --steps 20 --json").lines[0]["steps_read"] == 1
+    (points,) = (attrs["points"] for _, attrs in Page("report.html").tags if attrs.get("class") == "line")
+    heights = [132 - float(point.split(",")[1]) for point in points.split()[::2]]  # the axis is at 132
+    assert [round(height / heights[0], 2) for height in heights] == [1] * 10 + [4] * 10
+
+    recipe(steps=["shuffle"])
+    assert cli("report r.yaml --steps 20").code == 0 and "Documents in a row" not in Page("report.html").text

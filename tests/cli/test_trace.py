@@ -110,3 +110,17 @@ def test_a_file_that_is_no_state_is_named(cli, content):
     Path("s.json").write_bytes(content)
     result = cli("state s.json")
     assert result.code == 1 and result.err.startswith("StateError: s.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [[], ["index"]], ids=["cached rows", "packed in training"])
+def test_a_prepared_mix_without_weights_keeps_its_shares_and_needs_no_measuring(cli, recipe, index):
+    steps = [{"filter": "n >= 60"}, {"tokenize": "bytes"}, *index, "shuffle", "repeat", {"pack": 64}]
+    recipe(sources={"web": "web", "code": "code.parquet"}, steps=steps)
+    assert cli("prepare r.yaml --out out --workers 1").code == 0
+    before, after = (
+        cli(f"plan {file} --steps 100 --json").lines[0]["sources"] for file in ("r.yaml", "out/recipe.yaml")
+    )
+    assert after["code"]["share"] == pytest.approx(before["code"]["share"], abs=0.005)
+    assert after["code"]["passes"] == pytest.approx(after["web"]["passes"], rel=0.02)
+    assert not any(source["measured"] for source in after.values())

@@ -141,6 +141,14 @@ steps:
     assert (batch["input_ids"], batch["labels"]) == ([[1, 2]], [[-100, 2]])
 
 
+def test_a_recipe_can_leave_its_sources_unmeasured():
+    text, data = ONE + "max_steps: 5\nsteps: [shuffle, repeat, {tokenize: bytes}, {pack: 8}]\n", plait.read("a.jsonl")
+    assert_same(
+        load(text + "measure: false"), data.shuffle().repeat().tokenize("bytes").pack(8), steps=5, measure=False
+    )
+    assert list(load(text + "measure: false")) != list(load(text))
+
+
 def test_arguments_take_the_place_of_the_recipes_options():
     assert_same(
         load(ONE + "seed: 1\nsteps: [shuffle]", seed=2, steps=3), plait.read("a.jsonl").shuffle(), seed=2, steps=3

@@ -38,13 +38,12 @@ def legs_of(history: History, steps: int, parts: int = 1) -> list[Leg]:
     end, lengths = history.tick_at(steps), history.lengths or [(0, 1)]
     ticks = {history.tick_at(steps * part // parts) for part in range(parts + 1)} | {*history.stages()}
     ticks |= {history.tick_at(step) + each for step, count in history.skips for each in (0, count)}
-    for phases in history.batch_sizes, history.jumps, *(chain.weights for chain in history.chains):
-        ticks |= {tick for tick, _ in phases}
-    return [
-        Leg(start, stop, history.after_skip(start) == start, size, from_step(lengths, start)[0][1] / lengths[0][1])
-        for start, stop in pairwise(sorted(tick for tick in ticks if tick <= end))
-        for _, size in from_step(history.batch_sizes, start)[:1]
-    ]
+    ticks |= {*dict(history.batch_sizes), *dict(history.jumps), *(at for c in history.chains for at, _ in c.weights)}
+    legs = []
+    for start, stop in pairwise(sorted(tick for tick in ticks if tick <= end)):
+        size, length = (from_step(phases, start)[0][1] for phases in (history.batch_sizes, lengths))
+        legs.append(Leg(start, stop, history.after_skip(start) == start, size, length / lengths[0][1]))
+    return legs
 
 
 def is_by_position(epoch: Epoch) -> bool:

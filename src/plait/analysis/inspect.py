@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.analysis.probes import Tap
+from plait.analysis.probes import tapped
 from plait.analysis.values import shown_row
 from plait.analysis.wording import byte_size
 from plait.core import Context
@@ -55,7 +55,7 @@ def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_opt
         "fingerprint": source.fingerprint,
         "schema": {field.name: str(field.type) for field in source.schema},
         "files": list(map(_described, files)),
-        "sample": Dataset(Tap(Read.whole(source), _shown)).head(rows),
+        "sample": Dataset(tapped(Read.whole(source), _shown)).head(rows),
         "advice": _advice(source) if isinstance(source, FileSource | FolderSource) else [],
     }
 
@@ -72,7 +72,7 @@ def index_summary(paths: list[str]) -> dict[str, Any] | None:
         return None
     store = open_store(listing.one_path("paths", paths[0]), {})
     if (node := store.stat(store.root)) and not node.file and all(map(is_hidden, names := store.list(store.root))):
-        if NAME not in names and any(name.endswith(".lengths") for name in store.list(f"{store.root}/{WORK}")):
+        if NAME not in names and any(name.endswith(".records") for name in store.list(f"{store.root}/{WORK}")):
             raise DataError(f"The index {paths[0]} is unfinished. Run the index() or `plait index` that began it.")
         node = store.child(store.root, NAME) if NAME in names else None
     if not (node and node.file and re.fullmatch(rf"{NAME}|index-\w{{32}}\.plait", node.base)):

@@ -1,14 +1,17 @@
-"""Sending some rows of one source through its ops, and watching them on the way."""
+"""Sending some rows of one source through its ops, watching them on the way, and noting those that fail."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 
-from plait.analysis.sieve import Failures, sieved
-from plait.core import Columns, Context, Op, RowWise, SourcePath, Transform
+from plait.core import Columns, Context, Op, SourcePath, Streaming, Traits, Transform
+from plait.core.changes import Change
+from plait.ops.decode import Decode
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.index import Index
 from plait.ops.mix import Mix
@@ -16,29 +19,54 @@ from plait.ops.mix.mixing import MixOptions
 from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
+from plait.ops.replace import Fallible
 from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.order.hashing import Ints
 from plait.rows import Rows
 from plait.sources.base import Place, Source
 from plait.sources.memory import TableSource
 
-Watch = Callable[[Op, Op], Op]  # takes the pipeline so far and the next op, and may add a Tap between them
+
+@dataclass
+class Failures:
+    """Rows are known by their numbers in their source, so reading one twice counts it once."""
+
+    causes: dict[int, tuple[Fallible, str]] = field(default_factory=dict)
+    reached: dict[Fallible, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+    def sieve(self, op: Fallible, context: Context) -> Change:
+        attempt = replace(op, replaces=True).attempt(context)  # which then does not raise
+
+        def sift(rows: Rows) -> Rows:
+            (done, failed), numbers = attempt(rows), rows.origins.row.tolist()
+            self.reached[op].update(numbers)
+            self.causes |= {numbers[index]: (op, reason) for index, reason in failed.items()}
+            context.runtime.made_bytes += done.nbytes
+            return done
+
+        return sift
 
 
 @dataclass(frozen=True, eq=False)
-class Tap(RowWise):
-    """Shows rows to a function. If that returns rows, they go on in their place."""
+class _Probe(Transform):
+    """Any change to rows. It may even drop some, since its pipeline is read once and needs no cursor."""
 
-    see: Callable[[Context, Rows], Rows | None]
+    gives: Columns | None
+    make: Callable[[Context], Change]
 
-    def columns(self) -> Columns | None:
-        return self.upstream.traits.columns
+    def derive(self) -> Traits:
+        return replace(self.upstream.traits, columns=self.gives, size=None, indexed=False)
 
     def describe(self) -> str:
-        return "tap"
+        return "probe"
 
-    def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return lambda rows: self.see(context, rows) or rows
+    def bind(self, context: Context) -> Streaming:
+        return self.upstream.bind(context).stream(context).changed_now(self.make(context))
+
+
+def tapped(op: Op, see: Callable[[Context, Rows], Rows | None]) -> Op:
+    """Shows rows to a function. If that returns rows, they go on in their place."""
+    return _Probe(op, op.traits.columns, lambda context: lambda rows: see(context, rows) or rows)
 
 
 class Excerpt(TableSource):
@@ -65,21 +93,23 @@ def isolated(
     failures: Failures,
     *,
     decoders: bool = False,
-    watch: Watch = lambda op, _: op,
+    watch: Callable[[Op, Op], Op] = lambda op, _: op,
 ) -> Op:
-    """A pipeline that sends `rows` through `ops` once and in order. Each mix has this one source only.
+    """A pipeline that sends `rows` through `ops` once and in order. `watch` may tap it before each of them.
 
     Rows that an op would replace go to `failures` instead. With `decoders`, so do all that cannot be decoded.
     """
-    op: Op = Tap(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
+    op: Op = tapped(Read.whole(rows), rows.renumber) if isinstance(rows, Excerpt) else Read.whole(rows)
     names = list(path)
     for each in ops:
-        op = watch(op, each)
+        op, is_decoder = watch(op, each), decoders and isinstance(each, Decode)
         if isinstance(each, Mix):
             name = names.pop()
             op = Mix({name: op}, [(0, {name: 1.0})], MixOptions(), each.label)
         elif isinstance(each, Pack):  # at its first length
             op = replace(each, upstream=op, lengths=None)
+        elif isinstance(each, Fallible) and (each.replaces or (is_decoder and not each.hides_rows())):
+            op = _Probe(op, each.traits.columns, partial(failures.sieve, each))
         elif isinstance(each, Transform) and not isinstance(each, Index | Repeat | BufferedShuffle | GroupByLength):
-            op = sieved(each, op, failures, decoders)
+            op = replace(each, upstream=op)
     return op

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from plait.analysis.probes import Excerpt, Tap, isolated
-from plait.analysis.sieve import Failures
+from plait.analysis.probes import Excerpt, Failures, isolated, tapped
 from plait.core import Context, Op, SourcePath
 from plait.core.iterate import read_whole
 from plait.ops.filter import Filter
@@ -46,10 +45,10 @@ def sample_of(plan: Plan, path: SourcePath) -> Sample:
     def watch(so_far: Op, following: Op | None) -> Op:
         nonlocal packed_by
         if isinstance(following, Pack) or (following is None and pack is None):
-            so_far, packed_by = Tap(so_far, lambda _, rows: lengths.append(_lengths(rows))), pack
+            so_far, packed_by = tapped(so_far, lambda _, rows: lengths.append(_lengths(rows))), pack
         if following is None or isinstance(following, Mix):
             seen.insert(0, (counts := Counter[str](), packed_by))
-            so_far = Tap(so_far, lambda _, rows: counts.update(_counts(rows)))
+            so_far = tapped(so_far, lambda _, rows: counts.update(_counts(rows)))
         return so_far
 
     # A sample's last row is padded and not dropped, since it may be a large part of the sample.
@@ -76,10 +75,10 @@ def live_share(read: Read) -> float:
 
 
 def _drawn(head: Op) -> tuple[pa.Table, Ints]:
-    """Rows from evenly spaced spots of a source, in a random order, and their numbers. Of an iterable, its first rows."""
+    """Rows from evenly spaced spots, in a random order, and their numbers. Of an iterable, its first rows."""
     if not isinstance(head, Read):
-        rows = Rows.concat(list(read_whole(head, _MOST_ROWS)))
-        return rows.arrow(), rows.origins.row
+        first = Rows.concat(list(read_whole(head, _MOST_ROWS)))
+        return first.arrow(), first.origins.row
     extent, size, parts = head.extent, head.stop - head.start, [np.empty(0, np.int64)]
     count = int(np.clip(_MOST_BYTES // max(1, head.source.row_bytes), _FEWEST_ROWS, _MOST_ROWS))
     spots = size if size <= count else min(count, max(_FEWEST_SPOTS, 2 * count * len(extent.blocks) // size))
@@ -91,7 +90,9 @@ def _drawn(head: Op) -> tuple[pa.Table, Ints]:
     if not len(numbers := numbers[~head.excluded.holds(numbers)]):
         return head.source.schema.empty_table(), numbers
     with closing(Runtime()) as runtime:
-        return replace(head, by_file=False).fetcher(Context(runtime)).rows(0 * numbers, numbers).arrow(), numbers
+        drawn = replace(head, by_file=False).fetcher(Context(runtime)).rows(0 * numbers, numbers)
+        most = max(_FEWEST_ROWS, len(drawn) * _MOST_BYTES // max(1, drawn.nbytes))  # they may have been compressed
+        return drawn.slice(0, most).arrow(), numbers[:most]
 
 
 def _shuffled(numbers: Ints) -> Ints:

@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from plait.analysis.batches import batches, simulate
-from plait.analysis.probes import Excerpt, isolated
+from plait.analysis.probes import Excerpt, Failures, isolated
 from plait.analysis.scan import Fault, Scanned, scan
-from plait.analysis.sieve import Failures
 from plait.core import Op, SourcePath, name_of
 from plait.core.iterate import read_whole
 from plait.dataset import Dataset
@@ -30,6 +29,7 @@ from plait.errors import (
     reason_of,
 )
 from plait.io.progress import progress
+from plait.io.store import open_store
 from plait.ops.index import Index
 from plait.ops.read import Read
 from plait.ops.replace import MOST_ROWS, MOST_SHARE, Fallible
@@ -109,8 +109,10 @@ def _readable(node: SourceRecipe | MixRecipe, found: dict[SourcePath, Scanned]) 
 
 def _even_if_stale(dataset: Dataset, path: Any = None, *, version: Any = None, storage_options: Any = None) -> Dataset:
     """`index` refuses a stored index at the first stale row that it finds, unless a version vouches for it."""
-    if path is not None and version is None and NAME in Folder.at(path, storage_options, "path").entries():
-        version = "any"
+    if path is not None and version is None:
+        folder = Folder.at(path, storage_options, "path")
+        store = open_store(folder.path, folder.options)
+        version = "any" if NAME in store.list(store.root) else None
     return dataset.index(path, version=version, storage_options=storage_options)
 
 
