@@ -55,7 +55,7 @@ def test_trace_follows_a_states_changed_weights_and_batch_size(cli, recipe, text
     for step in (2, 5, 8, 9):
         pieces = cli(f"trace r.yaml --step {step} --json --state rank-0.json rank-1.json").lines
         assert rebuilt(pieces, texts) == [*before, *after, *later][step]
-    assert "list of all ranks" in cli("trace r.yaml --step 9 --state rank-0.json").err
+    assert rebuilt(cli("trace r.yaml --step 9 --json --state rank-0.json").lines, texts) == later[0]
 
 
 @pytest.mark.slow
@@ -92,6 +92,7 @@ def test_peek_decodes_cached_and_ready_made_tokens(cli, recipe):
 
 
 def test_state_shows_and_merges_the_ranks_parts(cli, recipe):
+    recipe(measure=False)  # so that its lanes have cursors
     expected, _ = train(7)
     train(6, world_size=2)
     part = cli("state rank-1.json --json").json
@@ -109,3 +110,17 @@ def test_a_file_that_is_no_state_is_named(cli, content):
     Path("s.json").write_bytes(content)
     result = cli("state s.json")
     assert result.code == 1 and result.err.startswith("StateError: s.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [[], ["index"]], ids=["cached rows", "packed in training"])
+def test_a_prepared_mix_without_weights_keeps_its_shares_and_needs_no_measuring(cli, recipe, index):
+    steps = [{"filter": "n >= 60"}, {"tokenize": "bytes"}, *index, "shuffle", "repeat", {"pack": 64}]
+    recipe(sources={"web": "web", "code": "code.parquet"}, steps=steps)
+    assert cli("prepare r.yaml --out out --workers 1").code == 0
+    before, after = (
+        cli(f"plan {file} --steps 100 --json").lines[0]["sources"] for file in ("r.yaml", "out/recipe.yaml")
+    )
+    assert after["code"]["share"] == pytest.approx(before["code"]["share"], abs=0.005)
+    assert after["code"]["passes"] == pytest.approx(after["web"]["passes"], rel=0.02)
+    assert not any(source["measured"] for source in after.values())

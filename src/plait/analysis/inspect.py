@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.analysis.probes import Tap
+from plait.analysis.probes import tapped
 from plait.analysis.values import shown_row
 from plait.analysis.wording import byte_size
 from plait.core import Context
@@ -56,7 +56,7 @@ def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_opt
         "fingerprint": source.fingerprint,
         "schema": {field.name: str(field.type) for field in source.schema},
         "files": list(map(_described, files)),
-        "sample": Dataset(Tap(Read.whole(source), _shown)).head(rows),
+        "sample": Dataset(tapped(Read.whole(source), _shown)).head(rows),
         "advice": _advice(source) if isinstance(source, FileSource | FolderSource) else [],
     }
 
