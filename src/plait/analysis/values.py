@@ -55,7 +55,7 @@ def _shown(value: Any, longest: int) -> Any:
 
 
 def _recordings(value: Any, rate: Any) -> Any:
-    """One recording or a list of them. None for anything else, which a later step may have put in its place."""
+    """One recording or a list of them. None for anything else, which a later op may have put in its place."""
     if _is_floats(value):
         known = isinstance(rate, int | np.integer) and rate > 0
         return _summary(np.asarray(value, np.float32), f" ({len(value) / rate:,.2f} s at {rate:,} Hz)" if known else "")
