@@ -14,8 +14,6 @@ import plait
 from plait.analysis import plan
 from plait.tokenizers.tokenizer import Tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:The weights of this mix")
-
 INDEXED = [{"filter": "n >= 20"}, {"tokenize": "bytes"}, "index"]
 ENDLESS, PACK, PADDED = ["shuffle", "repeat"], {"pack": 64}, {"pack": {"length": 64, "pad_id": 0}}
 SPLIT = {"split": {"fractions": {"train": 0.8, "val": 0.2}, "part": "train"}}

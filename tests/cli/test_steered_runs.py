@@ -8,7 +8,7 @@ import pytest
 
 import plait
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:By step")]
+pytestmark = pytest.mark.slow
 
 STEPS = 3000
 

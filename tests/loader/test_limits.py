@@ -10,8 +10,6 @@ from checker import column, loaders, numbered, resumed, run, saved
 import plait
 from plait import ConfigError, DataError, StateError
 
-pytestmark = pytest.mark.filterwarnings("ignore:The weights of this mix", "ignore:This mix has no weights")
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("repeats_first", [False, True])

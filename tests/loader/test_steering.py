@@ -9,8 +9,6 @@ from checker import check, column, documents, loaders, numbered, resumed, run, s
 import plait
 from plait import ConfigError, Schedule, StateError
 
-pytestmark = pytest.mark.filterwarnings("ignore:By step", "ignore:The weights of this mix")
-
 LENGTHS = [3, 0, 9, 1, 20, 5, 7, 2] * 40
 KINDS = {"indexed": lambda rows: rows, "streaming": lambda rows: rows.filter(lambda row: True)}
 

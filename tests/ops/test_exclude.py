@@ -8,8 +8,6 @@ from checker import check, column, cursors_of, documents, loaders, numbered, res
 import plait
 from plait import ConfigError, DataError, StateError
 
-pytestmark = pytest.mark.filterwarnings("ignore:By step", "ignore:The weights of this mix")
-
 
 @pytest.fixture
 def shards(tmp_path):

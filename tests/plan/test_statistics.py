@@ -165,3 +165,19 @@ def test_all_ranks_get_rows_of_like_length(name):
     by_rank = (by_step / by_step.mean(axis=1, keepdims=True)).mean(axis=0)
     assert by_rank.max() < 1.12 * by_rank.min()
     assert (by_step[:, 0] > by_step[:, -1]).mean() < 0.6
+
+
+def test_no_lane_that_is_dealt_tokens_is_said_to_be_ahead_because_its_documents_are_short():
+    with plait.Loader(endless(mean=6).pack(LENGTH, method="best_fit"), LANES, lanes=LANES, steps=100) as loader:
+        tokens = sum(np.count_nonzero(batch["input_ids"]) for batch in loader)
+        stats = loader.stats()["sources"]["data"]
+    assert stats["fastest_lane_passes"] == stats["passes"] == pytest.approx(tokens / lengths_of(0, 6).sum(), abs=0.1)
+
+
+def test_a_repeated_mix_that_ends_with_its_first_source_counts_part_of_a_pass_for_the_others():
+    rows = plait.from_rows({"n": list(range(100))})
+    mixed = plait.mix({"a": rows.filter(bool), "b": rows.take(10)}, {"a": 1, "b": 1}, until="first")
+    with plait.Loader(mixed.repeat(5), 2, steps=45, measure=False) as loader:
+        list(loader)
+        a, b = loader.stats()["sources"].values()
+    assert (a["passes"], b["passes"]) == pytest.approx((a["rows"] / 100, b["rows"] / 10), abs=0.05)

@@ -87,7 +87,8 @@ def fastest_passes_in(epoch: Epoch, tick: int, cursors: Cursors) -> Passes:
     """The passes over each source in this epoch, if all lanes stood where this rank's fastest one does."""
     some = cursors[: 0 if epoch.indexed else None : -(-len(cursors) // _MOST_LANES), None]
     by_lane = [passes_in(epoch, tick, cursor) for cursor in some]
-    return {path: max(passes[path] for passes in by_lane) for path in (by_lane[0] if by_lane else ())}
+    together = {path for path, read in epoch.form.reads.items() if read.dealt}  # their lanes end each pass together
+    return {path: max(each[path] for each in by_lane) for path in (by_lane[0].keys() - together if by_lane else ())}
 
 
 def passes_before(epoch: Epoch) -> Passes:

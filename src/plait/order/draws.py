@@ -139,7 +139,7 @@ class RandomDraws:
         start = self._leaf_start(stop)
         total = np.bincount(self._leaf(start)[: stop - start], minlength=len(self._weights))
         while start:
-            # Op back over the widest range of the tree that ends here.
+            # Step back over the widest range of the tree that ends here.
             size = start & -start
             size = size // 2 if size == start > self._FIRST else size
             start -= size

@@ -133,8 +133,13 @@ class Mix(Op):
         return list({-(-count // length): weights for count, weights in self.phases}.items())
 
     def passes(self, path: SourcePath, times: float) -> dict[SourcePath, float]:
-        drawn = [name for name in self.sources if any(weights[name] for _, weights in self.phases)]
-        return {leaf: n for name in drawn for leaf, n in self.sources[name].passes((*path, name), times).items()}
+        used = {name: times for name in self.sources if any(weights[name] for _, weights in self.phases)}
+        if self.options.until == "first" and self.options.by == "rows":  # the others stop where the first runs out
+            weights, traits = self.phases[0][1], {name: self.sources[name].traits for name in used}
+            rows = {name: each.size or each.source_rows for name, each in traits.items() if not each.endless}
+            lasts = {name: count / weights[name] for name, count in rows.items() if count and weights[name]}
+            used |= {name: times * min(lasts.values()) / each for name, each in lasts.items()}
+        return {leaf: n for name in used for leaf, n in self.sources[name].passes((*path, name), used[name]).items()}
 
     def shuffled(self, how: Shuffling) -> Op:
         return replace(self, sources={name: source.shuffled(how) for name, source in self.sources.items()})
