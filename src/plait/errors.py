@@ -23,7 +23,7 @@ class PlaitError(Exception):
 
 
 class ConfigError(PlaitError, ValueError):
-    """An argument, or a combination of steps, cannot work."""
+    """An argument, or a combination of operations, cannot work."""
 
 
 class DataError(PlaitError):
@@ -35,7 +35,7 @@ class StateError(PlaitError):
 
 
 class RowError(Exception):
-    """Item `index` of one call failed. The step that made the call knows its file and line, and says them.
+    """Item `index` of one call failed. The op that made the call knows its file and line, and says them.
 
     Raise it `from` the user's exception, where there is one.
     """

@@ -2,10 +2,12 @@
 
 import json
 import random
+from functools import partial
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from checker import check, cursors_of, documents, history_of, loaders, resumed, run, saved
@@ -229,13 +231,24 @@ def test_a_source_that_comes_out_differently_each_time_streams():
     assert not is_measured(plait.Loader(data, 16))
 
 
-def test_a_filter_that_remembers_rows_streams_and_loses_none():
-    seen = set()
+SEEN = set()
 
-    def is_new(row):
-        return row["id"] % 150 not in seen and not seen.add(row["id"] % 150)
 
-    loader = plait.Loader(documents(LENGTHS).filter(is_new).pack(8, pad_id=0), 4)
+def is_new(row, seen=None):
+    seen = SEEN if seen is None else seen
+    return row["id"] % 150 not in seen and not seen.add(row["id"] % 150)
+
+
+@pytest.mark.parametrize(
+    "deduplicated",
+    [
+        lambda rows: rows.filter(is_new),
+        lambda rows: rows.filter(partial(is_new, seen=set())),
+        lambda rows: rows.map(lambda row, seen=set(): {"new": is_new(row, seen)}).filter(pc.field("new")),  # noqa: B006
+    ],
+)
+def test_a_function_that_remembers_rows_streams_and_loses_none(deduplicated):
+    loader = plait.Loader(deduplicated(documents(LENGTHS)).pack(8, pad_id=0), 4)
     assert sum(np.count_nonzero(batch["input_ids"]) for batch in loader) == sum(LENGTHS[:150])
 
 

@@ -86,9 +86,8 @@ class Context:
     retired: Mapping[SourcePath, Retired] = field(default_factory=dict)
     drop_last: bool = False
     decode_late: bool = True
-    # A mix needs a clock to turn "new weights from step t" into an offset in each lane. An op whose row count
     order: int = ORDER  # 1 for a run or a cache that began in 0.1 or 0.2, and goes on in the order of those
-    # A mix needs a clock to turn "new weights from step t" into an offset in each lane. A step whose row count
+    # A mix needs a clock to turn "new weights from step t" into an offset in each lane. An op whose row count
     # depends on the data, such as a filter, binds its input with none.
     clock: Clock | None = lambda lane, step: step
     path: SourcePath = ()

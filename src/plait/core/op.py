@@ -169,8 +169,8 @@ class Transform(Op):
 
     def refuse_after_batches(self) -> None:
         """For an op that moves rows or changes their number."""
-        if step := self.upstream.traits.by_batch:
-            raise ConfigError(f"{self.explain()} would break up the batches of {step}. Put it before that.")
+        if maker := self.upstream.traits.by_batch:
+            raise ConfigError(f"{self.explain()} would break up the batches of {maker}. Put it before that.")
 
     def refuse_after_lengths(self) -> None:
         """For an op that holds rows back."""

@@ -45,7 +45,8 @@ class Schedule:
 
 
 def format_schedule(entries: Entries) -> str:
-    return f"Schedule({dict(entries.values)}{f', unit={entries.unit!r}' * (entries.unit != 'steps')})"
+    unit = "" if entries.unit == "steps" else f", unit={entries.unit!r}"
+    return f"Schedule({dict(entries.values)}{unit})"
 
 
 def scheduled_numbers(name: str, value: Any) -> Entries:
@@ -65,7 +66,7 @@ def checked_weights(weights: Any) -> dict[str, float]:
         if isinstance(name, int) and isinstance(weight, Mapping):
             raise ConfigError("Weights that change by step go in plait.Schedule({step: weights}).")
         if not is_number(weight) or weight < 0:
-            hint = " Call float() on it." * (getattr(weight, "ndim", None) == 0 and not isinstance(weight, Real))
+            hint = " Call float() on it." if getattr(weight, "ndim", None) == 0 and not isinstance(weight, Real) else ""
             raise wrong(name, f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r}.{hint}")
     if sum(map(float, weights.values())) == math.inf:
         raise ConfigError("These weights are too large to add up. Only their ratios count, so scale them down.")

@@ -226,5 +226,5 @@ def _pinned(before: History, after: History, moment: Moment) -> History:
     same = all(getattr(before, name) == getattr(after, name) for name in ("batch_sizes", "drop_last", "lengths"))
     if same and all((then.weights, then.excluded) == (now.weights, now.excluded) for then, now in pairs):
         return after
-    epoch = moment.epoch_start, moment.epoch
-    return replace(after, jumps=[jump for jump in before.jumps if jump[0] < moment.epoch_start] + [epoch] * any(epoch))
+    jumps, epoch = [jump for jump in before.jumps if jump[0] < moment.epoch_start], (moment.epoch_start, moment.epoch)
+    return replace(after, jumps=[*jumps, epoch] if any(epoch) else jumps)

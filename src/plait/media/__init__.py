@@ -1,1 +1,1 @@
-"""Decoding one picture or one recording. Only the steps that use these modules import them, and their libraries."""
+"""Decoding one picture or one recording. Only the ops that use these modules import them, and their libraries."""

@@ -1,1 +1,1 @@
-"""One file a step of a pipeline."""
+"""One file for each op of a pipeline."""

@@ -123,7 +123,7 @@ class DecodeImages(Decode):
 
     def describe(self) -> str:
         resized = "" if self.size is None else f", size={self.size[0]}x{self.size[1]}, crop={self.crop}"
-        return f"decode_images({self.name}{resized}{', flip' * self.flip})"
+        return f"decode_images({self.name}{resized}{', flip' if self.flip else ''})"
 
     def added(self, lists: bool) -> dict[str, pa.DataType]:
         if self.size is None or lists:
@@ -170,7 +170,7 @@ class DecodeAudio(Decode):
         self._refuse_to_overwrite(self.upstream.traits.columns or {})
 
     def _refuse_to_overwrite(self, columns: Columns | dict[str, Column]) -> None:
-        for name in self.added(False).keys() - {self.name} & columns.keys():
+        if name := min(self.added(False).keys() - {self.name} & columns.keys(), default=None):
             raise ConfigError(f"{self.explain()} would overwrite the column {name!r}. Rename it, or pass sample_rate.")
 
     def describe(self) -> str:

@@ -1,4 +1,4 @@
-"""The first step for rows that a program holds: lists, tables and other libraries' datasets."""
+"""The first op for rows that a program holds: lists, tables and other libraries' datasets."""
 
 from __future__ import annotations
 

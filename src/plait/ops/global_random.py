@@ -16,8 +16,8 @@ _CALLS = 3  # another thread may draw during one call, so a function is blamed o
 class RandomWatch:
     """Calls go through `call` for as long as it is `watching`."""
 
-    def __init__(self, step: str) -> None:
-        self._op, self._calls = step, 0
+    def __init__(self, op: str) -> None:
+        self._op, self._calls = op, 0
         self.watching = {"random", "numpy.random", "torch"}
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

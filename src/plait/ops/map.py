@@ -153,7 +153,7 @@ class _Call:
 
     fn: Callable[..., Any]
     with_rng: bool
-    replacing: str | None  # the step's name, if a failure is a result like any other
+    replacing: str | None  # the op's name, if a failure is a result like any other
     watch: RandomWatch
 
     def __call__(self, item: Any) -> Any:

@@ -49,7 +49,7 @@ Attempt = Callable[[Rows], tuple[Rows, dict[int, str]]]  # gives the rows that w
 
 @dataclass(frozen=True, eq=False)
 class Fallible(RowWise):
-    """A step that can fail on a row, and whose results may be of any size.
+    """An op that can fail on a row, and whose results may be of any size.
 
     `replaces` is no part of `describe`, so that a run which stopped at a bad row can go on with it set.
     """
@@ -61,7 +61,7 @@ class Fallible(RowWise):
             raise wrong(
                 "on_error",
                 f'on_error="replace" takes another row from the source, so it cannot come after {op.explain()}. '
-                "Replace rows before that step, or cache() it first.",
+                "Replace rows before that operation, or cache() it first.",
             )
 
     @cached_property
@@ -70,13 +70,13 @@ class Fallible(RowWise):
         return self.upstream.planned and not (self.replaces and first_late_exclusion(self) is not None)
 
     def hides_rows(self) -> Op | None:
-        """An earlier step past which no other row of the source can be fetched."""
+        """An earlier op past which no other row of the source can be fetched."""
         ops = (op for _, chain in self.upstream.walk() for op in chain)
         return next((op for op in ops if not isinstance(getattr(op, "read", op), _KEEP_ROWS)), None)
 
     @abstractmethod
     def attempt(self, context: Context) -> Attempt:
-        """Unless the step `replaces`, the function raises at the first failure."""
+        """Unless the op `replaces`, the function raises at the first failure."""
 
     @abstractmethod
     def thread_count(self, context: Context) -> int:
@@ -155,16 +155,15 @@ class _Replacer:
 
 
 class _Source:
-    """Gives any row of one source as it would come out of `step`."""
+    """Gives any row of one source as it would come out of `op`."""
 
     def __init__(self, op: Op, context: Context, number: int) -> None:
         self._number, self.path = number, context.sources[number][0]
         read, self._changes = _way_from(self.path, op, context)
         self._extent = read.extent
         self._excluded = RowSet.union(rows for _, rows in read.exclusions(replace(context, path=self.path)))
-        self._fetcher = read.fetcher(
-            replace(context, path=self.path, sources=[])
-        )  # the pipeline has the source already
+        # The pipeline has the source already.
+        self._fetcher = read.fetcher(replace(context, path=self.path, sources=[]))
 
     def blocks(self, key: int, row: int) -> list[int]:
         """The row's own block comes first, because it is in memory. The others are drawn by their number of rows."""
@@ -174,7 +173,7 @@ class _Source:
         return [int(end) - 1 for end in ends]
 
     def rows(self, key: int, block: int, pass_: int, failed: int) -> Iterator[Rows]:
-        """The block's other rows that reach the step, one at a time and in a random order."""
+        """The block's other rows that reach the op, one at a time and in a random order."""
         held = self._fetcher.open([block])
         numbers = self._extent.rows(block, self._fetcher.listing(block))
         numbers = numbers[permutation(key, len(numbers))]
@@ -190,7 +189,7 @@ class _Source:
 
 
 def _way_from(path: SourcePath, op: Op, context: Context) -> tuple[Read, list[Change]]:
-    """The source at `path`, and what is done to each of its rows until it comes out of `step`."""
+    """The source at `path`, and what is done to each of its rows until it comes out of `op`."""
     if isinstance(op, Mix):
         name = path[len(context.path)]
         read, changes = _way_from(path, op.sources[name], replace(context, path=(*context.path, name)))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -41,11 +41,10 @@ def steady_digest(gauge: Gauge) -> str:
     rows, digest = spread(gauge, _DRAWS if draws else _ROWS), xxhash.xxh3_64()
     passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, _MOST_PASSES)) if draws else 2
     # A function that remembers rows, say to drop duplicates, will be left to stream. It must not have seen any by then.
-    if twin := _with_copied_functions(gauge):
-        with closing(twin):
-            _steady(twin, rows[:_FEWEST_ROWS], 2)
-    for some in np.split(rows, range(1, len(rows), _ROWS)):  # one row first, for a function that could not be copied
-        digest.update(_steady(gauge, some, passes).tobytes())
+    twin = _with_copied_functions(gauge)
+    with closing(twin) if twin else nullcontext(gauge) as sampled:
+        for some in np.split(rows, range(1, len(rows), _ROWS)):  # one row first, in case it could not be copied
+            digest.update(_steady(sampled, some, passes).tobytes())
     return digest.hexdigest()
 
 
@@ -63,7 +62,7 @@ def _steady(gauge: Gauge, rows: Ints, passes: int) -> Records:
 
 
 def _with_copied_functions(gauge: Gauge) -> Gauge | None:
-    """None if it has no filter that is a function, or one that is too large or too odd to copy."""
+    """None if no function decides which rows are kept, or if one is too large or too odd to copy."""
 
     def write(data: Any) -> None:
         if pickled.tell() + memoryview(data).nbytes > _MOST_COPIED:
@@ -71,19 +70,29 @@ def _with_copied_functions(gauge: Gauge) -> Gauge | None:
         pickled.write(data)
 
     top, *ops = gauge.op.chain()
-    tests, pickled = [op.test for op in ops if type(op) is Filter and callable(op.test)], io.BytesIO()
-    if not tests:
+    last = max((at for at, op in enumerate(ops) if type(op) is Filter), default=-1)
+    fields = {op: name for op in ops[: last + 1] for name in ("test", "fn") if callable(getattr(op, name, None))}
+    if not fields:
         return None
     try:
-        cloudpickle.dump(tests, SimpleNamespace(write=write))
-        copies = iter(cloudpickle.loads(pickled.getvalue()))
+        pickled = io.BytesIO()
+        cloudpickle.dump([_by_value(getattr(*each)) for each in fields.items()], SimpleNamespace(write=write))
+        copies = dict(zip(fields, cloudpickle.loads(pickled.getvalue()), strict=True))
     except Exception:
         return None
     for op in ops:
         assert isinstance(op, Transform)
-        top = replace(op, upstream=top)
-        top = replace(top, test=next(copies)) if type(top) is Filter and callable(top.test) else top
+        top = replace(op, upstream=top, **({fields[op]: copies[op]} if op in fields else {}))
     return Gauge(top, gauge.measures, gauge.passed_over)
+
+
+def _by_value(function: Any) -> Any:
+    """A function that its module does not have is pickled with the globals that it names, and not as a name."""
+    if not isinstance(function, FunctionType):
+        return function
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def staleness(gauge: Gauge, index: RowIndex, world_size: int) -> str | None:

@@ -161,9 +161,8 @@ class IndexedPacking:
     def progress(self, rows: float) -> dict[SourcePath, float]:
         totals, lanes = self.totals, self._context.lanes
         a_pass = totals.tokens / self.packer.length if totals.times is None else (self._size or 0) / totals.times
-        if (
-            len(self._context.lengths) > 1 and totals.times is None
-        ):  # lanes differ by a row or two, so a few of them tell enough
+        if len(self._context.lengths) > 1 and totals.times is None:
+            # Lanes differ by a row or two, so a few of them tell enough.
             shifts = list(map(self._shift, range(0, lanes, -(-lanes // 16))))
             rows += lanes * sum(shifts) / len(shifts) / self.packer.length
         return {self._context.path: rows / a_pass if a_pass else 0.0}
