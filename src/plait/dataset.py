@@ -35,7 +35,6 @@ from plait.ops.split import Part, Split, checked_fractions, count_of
 from plait.ops.tokenize import Tokenize
 from plait.plan.explain import explain
 from plait.plan.plan import Plan, plan_of
-from plait.plan.shares import changes_with_repeat
 from plait.rows import Rows
 
 PathLike = str | os.PathLike[str]
@@ -79,7 +78,8 @@ class Dataset:
     def repeat(self, times: int | None = None) -> Dataset:
         """Passes over the rows so many times, or forever. A weighted mix that is repeated forever keeps its shares."""
         if times is None:
-            return Dataset(Repeat(self._op, None)) if changes_with_repeat(self._op) else self
+            may_end = not all(chain[-1].traits.endless for _, chain in self._op.walk())  # or one of its sources may
+            return Dataset(Repeat(self._op, None)) if may_end else self
         if self._op.traits.endless:
             raise ConfigError(f"These rows are endless already, so they cannot be repeated {times!r} times.")
         return Dataset(Repeat(self._op, whole_number("times", times)))

@@ -244,7 +244,7 @@ def is_new(row, seen=None):
     [
         lambda rows: rows.filter(is_new),
         lambda rows: rows.filter(partial(is_new, seen=set())),
-        lambda rows: rows.map(lambda row, seen=set(): {"new": is_new(row, seen)}).filter(pc.field("new")),  # noqa: B006
+        lambda rows: rows.map(lambda row, seen=set(): {**row, "new": is_new(row, seen)}).filter(pc.field("new")),  # noqa: B006
     ],
 )
 def test_a_function_that_remembers_rows_streams_and_loses_none(deduplicated):
@@ -264,6 +264,38 @@ def test_a_random_map_is_measured_only_if_it_keeps_the_lengths():
     check(rows.repeat().map(doubled, with_rng=True).pack(8), 24, count=30, worlds=(3,), lanes=4)
     with pytest.raises(plait.ConfigError):
         rows.map(doubled, with_rng=True).index()
+
+
+def test_a_random_map_that_changes_one_length_in_many_thousands_streams():
+    def cropped(row, rng):
+        return {"input_ids": row["input_ids"][: 100 + int(rng.integers(10**3))]}
+
+    rows = documents([2] * 12_345 + [2000] + [2] * 30_000).repeat(2).map(cropped, with_rng=True).pack(512, pad_id=0)
+    tokens = sum(np.count_nonzero(batch["input_ids"]) for batch in plait.Loader(rows, 4, seed=1))
+    assert 2 * 100 <= tokens - 2 * 2 * 42_345 <= 2 * 1100
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_change_that_no_sample_shows_is_never_served_and_is_measured_anew(tmp_path, packed):
+    (blocked := tmp_path / "blocked.json").write_text("[]")
+
+    def served():
+        rows = documents([4] * 20_000).filter(lambda row: str(row["id"]) != blocked.read_text()).repeat(2)
+        return np.concatenate(
+            [np.ravel(batch["input_ids"]) for batch in plait.Loader(rows.pack(4) if packed else rows, 1000)]
+        )
+
+    everything = served()
+    blocked.write_text("12345")
+    with pytest.raises(plait.DataError, match="rejects this row, but kept it.*will measure again"):
+        served()
+    assert len(served()) == len(everything) - 2 * 4
+
+
+def test_a_bad_row_of_a_source_with_no_weight_stops_nothing():
+    sources = {"a": documents(LENGTHS), "b": documents(LENGTHS).map(lambda row: 1 / 0)}
+    mixed = plait.mix({name: rows.repeat().pack(8) for name, rows in sources.items()}, {"a": 1, "b": 0})
+    assert len(list(plait.Loader(mixed, 4, steps=5))) == 5
 
 
 def test_rows_are_grouped_before_an_op_that_leaves_their_column_alone(monkeypatch):

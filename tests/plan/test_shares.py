@@ -91,3 +91,58 @@ def test_a_second_shuffle_with_other_settings_is_refused():
     for settings in {"window": 20}, {"unit": "file"}:
         with pytest.raises(plait.ConfigError, match=r"shuffle\(window=10\) already.*leave out the later"):
             plait.mix({"a": once, "b": numbered(9)}).shuffle(**settings)
+
+
+def finite(weights, names="ab"):
+    sources = {"a": numbered(34).shuffle(), "b": numbered(66, 100).shuffle(), "c": numbered(20, 200)}
+    return plait.mix({name: sources[name] for name in names}, weights).repeat()
+
+
+def half_repeated(weights):
+    return plait.mix({"a": numbered(34).repeat(), "b": numbered(66, 100)}, weights).repeat()
+
+
+def ids(loader, steps):
+    return [batch["id"].tolist() for batch in islice(loader, steps)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "share_of_a"),
+    [
+        (finite({"a": 1, "b": 1}), finite({"a": 34, "b": 66}), 0.34),
+        (finite({"a": 1, "b": 1}), finite({"a": 1, "b": 0}), 1),
+        (finite({"a": 1, "b": 1}), finite({"a": 1}, "a"), 1),
+        (finite({"a": 1, "b": 1}), finite({"a": 1, "b": 1, "c": 2}, "abc"), 0.25),
+        (half_repeated({"a": 1, "b": 0}), half_repeated({"a": 1, "b": 3}), 0.25),
+        (half_repeated({"a": 1, "b": 1}), half_repeated({"a": 1, "b": 0}), 1),
+    ],
+)
+def test_a_repeated_mix_takes_new_weights_and_keeps_its_past(before, after, share_of_a):
+    first, second = plait.Loader(before, 8), plait.Loader(after, 8)
+    past = ids(first, 50)
+    second.load_state_dict(first.state_dict())
+    assert sum(id < 100 for batch in ids(second, 100) for id in batch) / 800 == pytest.approx(share_of_a, abs=0.02)
+    if "b" in second.stats()["sources"]:
+        second.seek(0)
+        assert ids(second, 50) == past
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (finite(None), finite({"a": 9, "b": 1})),
+        (
+            half_repeated({"a": 1, "b": 1}),
+            plait.mix({"a": numbered(34).repeat(), "b": numbered(66, 100)}, {"a": 1, "b": 1}),
+        ),
+    ],
+)
+def test_a_change_of_what_is_repeated_is_refused(before, after):
+    ids(first := plait.Loader(before, 8), 50)
+    with pytest.raises(plait.StateError, match="repeat"):
+        plait.Loader(after, 8).load_state_dict(first.state_dict())
+
+
+def test_finite_filtered_sources_are_measured_for_their_weights():
+    few, all_ = numbered(1000).filter(lambda row: row["id"] % 10 == 0), numbered(100, 1000).filter(bool)
+    assert shares(plait.mix({"a": few, "b": all_}, until="first"), 10)["a"] == pytest.approx(0.5, abs=0.01)

@@ -49,6 +49,7 @@ ARRANGED = {
     "concat, in windows": lambda: endless(window=1000).pack(LENGTH),
     "concat, after a map": lambda: endless().map(same).pack(LENGTH),
     "concat, after a buffer": lambda: source().shuffle().shuffle_buffer(160).repeat().pack(LENGTH),
+    "concat, between buffers": lambda: endless().shuffle_buffer(1000).pack(LENGTH).shuffle_buffer(100),
     "concat, truncated": lambda: endless().pack(2 * LENGTH, overflow="truncate"),
     "concat, filtered": lambda: endless().pack(LENGTH).filter(bool),
     "concat, by chance": lambda: endless().map(shorter_by_chance, with_rng=True).pack(LENGTH),

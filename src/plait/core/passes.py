@@ -9,6 +9,7 @@ from plait.order.hashing import Ints
 from plait.rows import Origins
 
 _NONE = np.empty(0, np.int64)
+_MOST_PASSES = 2  # that a source may begin in one buffer, and still cut it
 
 
 class PassStarts:
@@ -34,3 +35,14 @@ class PassStarts:
         near = slice(*self._rows.searchsorted((start, stop)).tolist())
         inside = self._earlier[near] >= start
         return _NONE if (self._steps[near][inside] < 0).any() else self._rows[near][inside]
+
+    def cuts(self, start: int, stop: int) -> Ints:
+        """Where a buffer is cut, so that no row comes beside its own repeat.
+
+        A tiny source in a mix would leave nothing to rearrange, so it cuts only if all the others are tiny too.
+        """
+        cuts = self.within(start, stop)
+        sources = self.sources[cuts]
+        often = np.bincount(sources)[sources] > _MOST_PASSES
+        only_tiny = np.isin(self.sources[start:stop], sources[often]).all()
+        return cuts if only_tiny else cuts[~often]

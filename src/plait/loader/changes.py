@@ -49,6 +49,7 @@ def new_history(plan: Plan, seed: int, lanes: int, sizes: Entries, drop_last: bo
         if mix := plan.given.mixes.get(path):
             asked = json.dumps(mix.phases) + ("" if mix.unit == "steps" else mix.unit)
             chain = replace(chain, asked=xxhash.xxh32_hexdigest(asked.encode()))
+            chain = replace(chain, repeats_sources=path in plan.repeats_sources)
         chains.append(chain)
     history = History(seed, 1 if plan.one_stream else lanes, [], chains, drop_last, order=plan.order)
     first_length = lengths.values[0][1] if lengths and plan.form.every(Pack) else None

@@ -43,6 +43,7 @@ class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     plan: Entries | None = None  # weights by rows or tokens, which move when the batch size or the length does
     excluded: list[tuple[int, str]] = []  # (first tick, the rows that were added to the excluded ones then)
     measured: Measurement | None = None
+    repeats_sources: bool = False  # a mix's repeat() is applied to each of its sources
     # So that a source which comes back under another name can be told, for a source in a mix:
     files: str = ""  # the hashes of some of its files
     rows: str = ""  # its range, if it is not all of those files
@@ -113,7 +114,8 @@ class History(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, forbid
     def decided(self) -> Decided:
         """The defaults that the run began with, from which its plan is made again."""
         measurements = {chain.path: chain.measured for chain in self.chains}
-        return Decided(self.lanes, True, self.order, self.one_stream, measurements)
+        repeats = {chain.path: chain.repeats_sources for chain in self.chains if chain.weights}
+        return Decided(self.lanes, True, self.order, self.one_stream, measurements, repeats)
 
     def stages(self) -> list[int]:
         """The ticks from which rows have another length, or more are excluded."""
@@ -164,4 +166,6 @@ class History(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, forbid
     def _is_endless(self, chain: Chain) -> bool:
         """Whether it is certain that a retired source or mix never ends."""
         sources = [each for each in self.chains if each.path and each.path[:-1] == chain.path]
-        return "repeat()" in chain.steps.split() or (bool(sources) and all(map(self._is_endless, sources)))
+        is_repeated = any(each.repeats_sources and each.path == chain.path[:-1] for each in self.chains)
+        is_repeated = is_repeated or "repeat()" in chain.steps.split()
+        return is_repeated or (bool(sources) and all(map(self._is_endless, sources)))

@@ -43,12 +43,8 @@ def resumed(here: Position, state: State, request: Request, runtime: Runtime) ->
 
     history = resumed_history(plan.form, saved, ours, Moment(state.tick, start, state.epoch))
     stages, since = here.epoch.stages, max(start, state.tick - 1)
-    if (stages.plan.order, stages.plan.one_stream, stages.plan.measurements, here.epoch.history.lanes) != (
-        plan.order,
-        plan.one_stream,
-        plan.measurements,
-        history.lanes,
-    ) or stages.plan.is_draft != plan.is_draft:  # else the runtime keeps the blocks and workers that it has
+    # With the same stages, the runtime keeps the blocks and workers that it has.
+    if stages.plan != plan or here.epoch.history.lanes != history.lanes:
         stages = Stages(plan)
     epoch = Epoch(stages, request.rank, request.last, runtime, history, state.epoch, start, since)
     if epoch.mixes_batches and epoch.short_rows and saved.drop_last != ours.drop_last:
@@ -89,6 +85,8 @@ def _compare(plan: Plan, saved: History, ours: History, request: Request, step: 
                 served, planned = (each.lengths or [(0, each.first_length or 0)] for each in (saved, ours))
                 refuse_lengths(plan.form, saved, message, served, planned, step)
             raise StateError(message)
+        if before.repeats_sources and not chain.repeats_sources:
+            raise StateError(f"When this state was saved, {_called(chain)} was repeated. Put that repeat() back.")
         if read := plan.given.reads.get(chain.path):
             _compare_data(read, before, chain)
 

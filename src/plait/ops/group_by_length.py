@@ -19,8 +19,6 @@ from plait.ops.sizes import sizes_of_column
 from plait.order.hashing import Ints, hashes, key_of, permutation
 from plait.rows import Rows
 
-_MOST_PASSES = 2  # that a source may begin in one buffer, and still cut it
-
 
 @dataclass(frozen=True, eq=False)
 class GroupByLength(Transform):
@@ -64,7 +62,7 @@ class GroupByLength(Transform):
                 stop = min(len(rows), start + size)
                 # The key leaves out the lane, so that all lanes give their long rows at the same step.
                 key = context.key("lengths", pass_, number)
-                cuts = [] if context.order == 1 else _cuts(passes, start, stop)
+                cuts = [] if context.order == 1 else passes.cuts(start, stop).tolist()
                 order = np.concatenate(list(_batches(sizes, start, stop, cuts, width, key)))
                 if context.order > 1:  # or the first rank would always get a batch's longest rows
                     keys = hashes(context.key("slots", lane, pass_, number), np.arange(len(order) // width))
@@ -85,18 +83,6 @@ class GroupByLength(Transform):
             return values_of(rows, self.measure).astype(float)
         with context.locate_errors(rows):
             return sizes_of_column(self.name, rows.columns[self.name])
-
-
-def _cuts(passes: PassStarts, start: int, stop: int) -> list[int]:
-    """Where a buffer is cut, so that no row is sorted beside its own repeat.
-
-    A tiny source in a mix would leave nothing to sort, so it cuts only if all the others are tiny too.
-    """
-    cuts = passes.within(start, stop)
-    sources = passes.sources[cuts]
-    often = np.bincount(sources)[sources] > _MOST_PASSES
-    only_tiny = np.isin(passes.sources[start:stop], sources[often]).all()
-    return list((cuts if only_tiny else cuts[~often]).tolist())
 
 
 def _batches(sizes: npt.NDArray[Any], start: int, stop: int, cuts: list[int], width: int, key: int) -> Iterator[Ints]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from plait.core import Columns, Context, Op, RowWise, Transform
 from plait.errors import RowError
+from plait.io.atomic import discard
 from plait.ops.filter import Filter
 from plait.ops.read import Read
 from plait.order.grouping import distinct
@@ -17,6 +19,8 @@ from plait.order.hashing import Ints
 from plait.rows import Rows
 from plait.sources.extent import Extent
 from plait.sources.index import RowIndex
+
+_CHANGED = "An operation before this point has changed, or gives other results each time."
 
 
 def with_index(op: Op, index: RowIndex) -> Index:
@@ -38,6 +42,7 @@ class Filtered(RowWise):
     """Stands for a filter whose verdicts are in the index."""
 
     filter: Filter
+    is_checked: bool = False  # it asks the filter again about each row that is served
 
     def columns(self) -> Columns | None:
         return self.upstream.traits.columns
@@ -52,10 +57,17 @@ class Filtered(RowWise):
         return self.filter.explain()
 
     def project(self, names: Set[str]) -> Op:
-        return replace(self, upstream=self.upstream.project(names))
+        return self if self.is_checked else replace(self, upstream=self.upstream.project(names))
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return lambda rows: rows
+        def check(rows: Rows) -> Rows:
+            if len(kept := self.filter.kept(rows := rows.decoded(), context)) < len(rows):
+                cause = f"{self.explain()} rejects this row, but kept it when it was measured."
+                with context.locate_errors(rows):
+                    raise RowError(int(np.delete(np.arange(len(rows)), kept)[0]), f"{cause} {_forget(self)}")
+            return rows
+
+        return check if self.is_checked else lambda rows: rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,13 +123,16 @@ def check_lengths(op: Transform, rows: Rows, name: str, expected: Ints, context:
     if not len(wrong := np.flatnonzero(lengths != expected)):
         return
     row = int(wrong[0])
-    says, advice = "it was measured at", "In a new run, pass Loader(measure=False)."
-    index = next((each for each in op.chain() if isinstance(each, Index)), None)
-    if index and index.made_from:
-        says, advice = f"the index {index.index.name} says", "Delete the index, or give index() another version."
+    index = next((each for each in op.chain() if isinstance(each, Index) and each.made_from), None)
+    says = f"the index {index.index.name} says" if index else "it was measured at"
+    advice = f"{_CHANGED} Delete the index, or give index() another version." if index else _forget(op)
     with context.locate_errors(rows):
-        raise RowError(
-            row,
-            f"the row has {max(0, lengths[row]):,} tokens, but {says} {expected[row]:,}. An operation before this "
-            f"point has changed, or gives other lengths each time. {advice}",
-        )
+        raise RowError(row, f"the row has {max(0, lengths[row]):,} tokens, but {says} {expected[row]:,}. {advice}")
+
+
+def _forget(op: Op) -> str:
+    """Deletes the measurements that a loader has taken of these rows, and says what to do."""
+    for _, (head, *_) in op.walk():
+        if isinstance(head, Read) and head.index and head.is_measured:
+            discard(Path(head.index.name))
+    return f"{_CHANGED} A new run will measure again. If the results vary, give it Loader(measure=False)."

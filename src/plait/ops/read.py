@@ -34,9 +34,10 @@ class Read(Op):
     excluded: RowSet = NOTHING  # by their numbers in the source
     excluded_later: tuple[tuple[int, RowSet], ...] = ()  # more, each from a step within the epoch
     by_file: bool = False  # the shuffle permutes files, and not blocks
-    # A plan sets these three. Each of the measures of its references is a column of the index, or a number.
+    # A plan sets these four. Each of the measures of its references is a column of the index, or a number.
     measures: Mapping[str, str | int] = field(default_factory=dict)
     dealt: Overflow | None = None  # lanes get equal tokens, counted in this way, and not equal rows
+    is_measured: bool = False  # by the loader, whose index then lies in the cache
     passed_over: RowSet = NOTHING  # rows that were excluded when it was measured, and so are not in the index
 
     @staticmethod

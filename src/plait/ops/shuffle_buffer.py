@@ -8,7 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from plait.core import Context, Streaming, Traits, Transform
+from plait.core.passes import PassStarts
 from plait.ops.buffers import in_buffers
+from plait.ops.read import Read
 from plait.order.hashing import Ints, hashes, permutation
 from plait.rows import Rows
 
@@ -33,11 +35,20 @@ class BufferedShuffle(Transform):
 
     def bind(self, context: Context) -> Streaming:
         size = -(-self.size // context.lanes)
+        # The rows of a measured source's pass all come before those of its next.
+        heads = {path: chain[0] for path, chain in self.walk(context.path) if context.order > 1}
+        measured = {path for path, head in heads.items() if isinstance(head, Read) and head.extent.measurements}
 
         def arrange(rows: Rows, first: int, lane: int, pass_: int) -> Ints:
             whole, rest = divmod(len(rows), size)
             keys = hashes(context.key("buffer", len(self.chain()), lane, pass_), first + np.arange(whole + 1))
             orders = permutation(keys[:whole, None], size if whole else 0) + size * np.arange(whole)[:, None]
-            return np.concatenate([orders.ravel(), permutation(keys[whole:], rest) + size * whole])
+            order: Ints = np.concatenate([orders.ravel(), permutation(keys[whole:], rest) + size * whole])
+            if not measured:
+                return order
+            passes, by_source = PassStarts(rows.origins), np.array([path in measured for path, _ in context.sources])
+            cuts = np.concatenate([passes.cuts(start, start + size) for start in range(0, len(rows), size)])
+            cuts = cuts[by_source[passes.sources[cuts]]]
+            return order[np.lexsort((cuts.searchsorted(order, "right"), order // size))] if len(cuts) else order
 
         return in_buffers(self, self.upstream.bind, context, size, arrange)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from plait.core import RowWise, SourcePath, name_of
-from plait.errors import ConfigError, StateError
+from plait.errors import ConfigError, PlaitError, StateError
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
@@ -65,11 +65,20 @@ def _is_required(needs: Needs) -> bool:
     """Whether rows would repeat early without it. Otherwise it only spares the ranks work."""
     has_filter = bool(needs.filters) or any(need.kind == "verdict" for need in needs.needs)
     has_lengths = [need for need in needs.needs if need.kind == "length" and need.after]
-    return (has_filter and (needs.is_repeated or bool(has_lengths))) or any(need.known is None for need in has_lengths)
+    return (has_filter and (needs.is_counted or bool(has_lengths))) or any(need.known is None for need in has_lengths)
 
 
 def measure_anew(form: Form, path: SourcePath, needs: Needs, lanes: int, by: Measuring) -> Measured | None:
-    """None if the source is left to stream."""
+    """None if the source is left to stream. One with a weight of 0 is, wherever another would stop the run."""
+    try:
+        return _measured(form, path, needs, lanes, by)
+    except PlaitError:
+        if needs.is_drawn:
+            raise
+        return None
+
+
+def _measured(form: Form, path: SourcePath, needs: Needs, lanes: int, by: Measuring) -> Measured | None:
     from plait.prepare.measuring import bytes_to_measure
 
     passed_over, most = needs.read.excluded, _BYTES_A_LANE * max(_FEWEST_LANES, lanes)
@@ -137,5 +146,5 @@ def _suits_indexed_pack(form: Form, path: SourcePath, needs: Needs) -> bool:
     ):
         return False
     if pack.traits.endless:
-        return all(map(keeps_time, after))
+        return all(map(keeps_time, after)) and not (path and pack.traits.resized)
     return pack.traits.shuffled and all(isinstance(op, RowWise) for op in after)  # it can then have several lanes

@@ -56,7 +56,11 @@ class Needs:
         self.read, self.needs = read, list[Need]()
         self.filters: list[Filter] = []  # before any mix. An index leaves out the rows that they reject.
         self.spender = next(filter(spends_tokens, rest), None)
-        self.is_repeated = any(isinstance(op, Repeat) for op in rest)
+        # Whether it matters how many of its rows are kept, and whether any is served with the weights as they are.
+        self.is_counted = any(isinstance(op, Repeat) or (isinstance(op, Mix) and op.needs_sizes) for op in rest)
+        self.is_drawn = all(
+            any(weights[name] for _, weights in form.mixes[path[:depth]].phases) for depth, name in enumerate(path)
+        )
         self._row_wise: list[Op] = [read]
         self._measured_ops = 1
         last_index = max((at for at, op in enumerate(lineage) if isinstance(op, Index)), default=0)

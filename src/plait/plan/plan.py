@@ -5,7 +5,7 @@ Defaults are decided once, when a run begins. Its state records them, and a resu
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from plait.ops.deal import Deal
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.index import Filtered, Index
+from plait.ops.map import Map
 from plait.ops.mix import Mix
 from plait.ops.overflow import Overflow
 from plait.ops.pack import Pack
@@ -23,7 +24,7 @@ from plait.ops.repeat import Repeat
 from plait.plan.form import Form
 from plait.plan.measurements import Measured, Measurement, Measuring, is_to_be_measured, measure_again, measure_anew
 from plait.plan.needs import Needs, looks_at, spends_tokens
-from plait.plan.shares import no_weights, weighed_by_rows, with_sources_repeated
+from plait.plan.shares import Repeating, no_weights, weighed_by_rows
 from plait.sources.row_set import RowSet
 
 
@@ -35,30 +36,32 @@ class Decided(NamedTuple):
     order: int = ORDER
     one_stream: bool | None = None
     measurements: Mapping[SourcePath, Measurement | None] = {}  # for each source that the run has had
+    repeats_sources: Mapping[SourcePath, bool] = {}  # for each mix that it has had
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Plan:
-    given: Form  # as the user wrote it. States describe this one.
-    form: Form  # as it runs
+    """Two plans of one pipeline are equal if they have decided alike."""
+
+    given: Form = field(compare=False)  # as the user wrote it. States describe this one.
+    form: Form = field(compare=False)  # as it runs
     order: int
     one_stream: bool = False  # it has one lane, which every rank plans, however many were asked for
     measurements: Mapping[SourcePath, Measurement] = field(default_factory=dict)
+    repeats_sources: Set[SourcePath] = frozenset()  # the mixes whose repeat() is applied to each of their sources
     unmeasured: tuple[SourcePath, ...] = ()  # in a draft: the sources that its run would measure
     is_draft: bool = False  # a run must make it again, and may measure or refuse
 
     def describe(self, path: SourcePath) -> str:
-        """A chain's ops, as a state has them. In order 1, repeating endless rows was nothing."""
-        ops = self.given.chains[path]
-        if self.order == 1:
-            ops = [op for op in ops if not (isinstance(op, Repeat) and op.upstream.traits.endless)]
+        """A chain's ops, as a state has them. A repeat of endless rows is left out."""
+        ops = (op for op in self.given.chains[path] if not (isinstance(op, Repeat) and op.upstream.traits.endless))
         return " ".join(op.describe() for op in ops)
 
 
 def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | None = None) -> Plan:  # noqa: B008
     """Without `measuring` it reads no row, and gives a draft if that would have mattered."""
     given, lanes = Form(pipeline), decided.lanes
-    form = with_sources_repeated(given, decided.order)
+    form = (repeating := Repeating(given, decided.order, decided.repeats_sources)).form
     arranged = (path for path in form.reads if any(looks_at(op) or isinstance(op, Filter) for op in form.lineage(path)))
     needs, measured = {path: Needs(form, path) for path in arranged}, dict[SourcePath, Measured]()
     is_new = [path for path in needs if decided.order > 1 and path not in decided.measurements]
@@ -92,8 +95,8 @@ def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | N
 
     run, records = run.rebuilt(weighed), {path: each.record for path, each in measured.items()}
     if measuring is None and (wanted or unweighed):
-        return Plan(given, run, decided.order, unmeasured=wanted, is_draft=True)
-    return Plan(given, run, decided.order, one_stream, records)
+        return Plan(given, run, decided.order, repeats_sources=repeating.mixes, unmeasured=wanted, is_draft=True)
+    return Plan(given, run, decided.order, one_stream, records, repeating.mixes)
 
 
 def _suits_one_stream(form: Form, lanes_given: bool) -> bool:
@@ -156,7 +159,9 @@ class _Rewriting:
     def _op(self, path: SourcePath, old: Op, op: Op) -> Op:
         if measured := self._measured.get(path):
             if isinstance(op, Filter) and old in measured.needs.filters:
-                return Filtered(op.upstream, op)
+                # A function can come to reject a few more rows without its digest or a sample showing it.
+                by_function = callable(op.test) or any(isinstance(each, Map) for each in op.chain())
+                return Filtered(op.upstream, op, by_function)
             if isinstance(op, Index):  # the new index takes its place
                 return op.upstream
             if isinstance(op, Pack) and measured.record.indexed_pack:
@@ -179,7 +184,8 @@ class _Rewriting:
         if measured:
             passed_over, index = RowSet.parse(measured.record.passed_over), measured.index
             excluded = read.excluded - passed_over
-            read = replace(read, index=index, start=0, stop=index.rows, excluded=excluded, passed_over=passed_over)
+            read = replace(read, index=index, start=0, stop=index.rows, excluded=excluded)
+            read = replace(read, is_measured=True, passed_over=passed_over)
         if is_cut:
             return read
         if self._met[path]:

@@ -19,50 +19,52 @@ from plait.plan.form import Form
 from plait.sources.index import LENGTH
 
 
-def with_sources_repeated(form: Form, order: int) -> Form:
+class Repeating:
     """An endless repeat of a weighted mix repeats each source, or a pass would hold every row whatever its weight."""
 
-    def change(path: SourcePath, old: Op, op: Op) -> Op:
+    def __init__(self, form: Form, order: int, decided: Mapping[SourcePath, bool]) -> None:
+        """A run keeps what it has `decided` for a mix, whatever the weights become."""
+        self._order, self._decided = order, decided
+        self.mixes: set[SourcePath] = set()  # whose sources it repeats
+        self.form = form.rebuilt(self._change)
+
+    def _change(self, path: SourcePath, old: Op, op: Op) -> Op:
         if not isinstance(op, Repeat) or op.times is not None:
             return op
-        if order > 1 and _loses_shares(op.upstream):
-            return _repeated(op.upstream)
+        if self._order > 1 and self._loses_shares(path, op.upstream):
+            return self._repeated(path, op.upstream)
         return op.upstream if op.upstream.traits.endless else op
 
-    return form.rebuilt(change)
+    def _loses_shares(self, path: SourcePath, op: Op) -> bool:
+        """Whether it is a mix in which some source may run out while the others go on."""
+        mix = op.chain()[0]
+        if not isinstance(mix, Mix):
+            return False
+        if path in self._decided:
+            return self._decided[path]
+        if mix.options.until == "first" or len(mix.phases) > 1:
+            return False
+        if any(self._loses_shares((*path, name), source) for name, source in mix.sources.items()):
+            return True
+        if mix.traits.endless:
+            return not all(source.traits.endless for source in mix.sources.values())
+        weights = {name: weight for name, weight in mix.phases[0][1].items() if weight}
+        if len(weights) == 1 or (mix.weighing.by_size and mix.weighing.temperature is None and mix.limits[0] is None):
+            return False
+        if mix.traits.size is None or mix.options.by == "tokens":
+            return True
+        scale = mix.traits.size / sum(weights.values())
+        return any(abs((mix.sources[name].traits.size or 0) - each * scale) > 1 for name, each in weights.items())
 
-
-def changes_with_repeat(op: Op) -> bool:
-    """Endless rows do not, unless they are a mix with a source that ends."""
-    return not op.traits.endless or (_loses_shares(op) and not isinstance(op, Repeat))
-
-
-def _loses_shares(op: Op) -> bool:
-    """Whether it is a mix in which some source runs out while the others go on."""
-    mix = op.chain()[0]
-    if not isinstance(mix, Mix) or mix.options.until == "first" or len(mix.phases) > 1:
-        return False
-    weights = {name: weight for name, weight in mix.phases[0][1].items() if weight}
-    drawn = {name: mix.sources[name] for name in weights}
-    if any(map(_loses_shares, drawn.values())):
-        return True
-    if mix.traits.endless:
-        return not all(source.traits.endless for source in drawn.values())
-    if len(drawn) == 1 or (mix.weighing.by_size and mix.weighing.temperature is None and mix.limits[0] is None):
-        return False
-    if mix.traits.size is None or mix.options.by == "tokens":
-        return True
-    scale = mix.traits.size / sum(weights.values())
-    return any(abs((source.traits.size or 0) - weights[name] * scale) > 1 for name, source in drawn.items())
-
-
-def _repeated(op: Op) -> Op:
-    if not _loses_shares(op):
-        return op if op.traits.endless or op.traits.size == 0 else Repeat(op, None)
-    if isinstance(op, Mix):
-        return replace(op, sources={name: _repeated(source) for name, source in op.sources.items()})
-    assert isinstance(op, Transform)
-    return _repeated(op.upstream) if isinstance(op, Repeat) else replace(op, upstream=_repeated(op.upstream))
+    def _repeated(self, path: SourcePath, op: Op) -> Op:
+        if not self._loses_shares(path, op):
+            return op if op.traits.endless or op.traits.size == 0 else Repeat(op, None)
+        if isinstance(op, Mix):
+            self.mixes.add(path)
+            return replace(op, sources={name: self._repeated((*path, name), each) for name, each in op.sources.items()})
+        assert isinstance(op, Transform)
+        upstream = self._repeated(path, op.upstream)
+        return upstream if isinstance(op, Repeat) else replace(op, upstream=upstream)
 
 
 def weighed_by_rows(mix: Mix, given: Mix) -> Mix | None:
@@ -72,8 +74,7 @@ def weighed_by_rows(mix: Mix, given: Mix) -> Mix | None:
     sizes = {name: _rows_in_a_pass(source) for name, source in mix.sources.items()}
     known = {name: size for name, size in sizes.items() if size is not None}
     if len(known) < len(sizes):
-        serves_all_once = not mix.traits.endless and mix.options.until == "all" and mix.weighing.temperature is None
-        return mix if serves_all_once else None
+        return None if mix.needs_sizes else mix
     weights = by_size(known, mix.weighing.temperature)
     if mix.limits != (None, None):
         weights = within_passes(weights, given.sources, mix.options.by, *mix.limits)
@@ -84,8 +85,8 @@ def no_weights(path: SourcePath, given: Mix, sources: Mapping[str, Op]) -> Confi
     unknown = next(name for name, source in sources.items() if _rows_in_a_pass(source) is None)
     return ConfigError(
         f"A mix without weights goes by each source's rows, but how many {name_of((*path, unknown))!r} gives after its "
-        "filter or pack is not known, since it is not measured. Give the mix weights, or index() each source before "
-        f"pack. To weigh by the stored rows, pass weights={given.phases[0][1]}."
+        "filter or pack is not known, since it is not measured. Give the mix weights: to weigh by the stored rows, "
+        f"pass weights={given.phases[0][1]}. For a source that is only too large to be measured, index() helps too."
     )
 
 

@@ -13,9 +13,10 @@ from plait.core import Context, Op, RowWise
 from plait.errors import ConfigError, RowError, suggest
 from plait.io.cancel import check_cancelled
 from plait.ops.chat import ApplyChat
-from plait.ops.decode import Decode
+from plait.ops.decode import Decode, DecodeImages
 from plait.ops.filter import Filter
 from plait.ops.filter.formula import Formula
+from plait.ops.map import Map
 from plait.ops.read import Read
 from plait.ops.select_columns import Select
 from plait.ops.sizes import sizes_of_column
@@ -66,6 +67,7 @@ class Gauge:
         needed, self._shortcuts = _plan(op.chain(), measures)
         self.projected = read if needed is None else read.project(needed)
         self.ops_run = [each for each in self._ops if each not in self._shortcuts]
+        self.draws = any(isinstance(each, Map | DecodeImages) and each.with_rng for each in self.ops_run)
 
         self.context = Context(Runtime(world_size=world_size))
         assert isinstance(self.projected, Read)

@@ -23,6 +23,7 @@ from plait.ops.tokenize import Tokenize
 from plait.prepare.build import Engine
 from plait.prepare.folder import Folder
 from plait.prepare.gauge import Gauge
+from plait.prepare.samples import steady
 from plait.runtime.executor import parallel_map
 from plait.sources.index import FORMAT, Footer, Records, write_index
 
@@ -54,7 +55,8 @@ class Measurer:
         first, last = extent.starts.searchsorted([task.start, task.stop - 1], "right") - 1
         rows = np.concatenate([self.gauge.rows_in(block) for block in range(first, last + 1)])
         if len(rows := rows[(rows >= task.start) & (rows < task.stop)]):
-            records[rows - task.start] = self.gauge(rows)
+            # A random op may change so few rows, such as the longest, that no sample has one.
+            records[rows - task.start] = steady(self.gauge, rows, 2 if self.gauge.draws else 1)
         self.work.make()  # the cache may have been cleared meanwhile
         self.work.write(task.name, records.tobytes())
         return len(records)

@@ -15,9 +15,7 @@ import xxhash
 from plait.core import Transform
 from plait.errors import ConfigError
 from plait.io.remote import REQUESTS
-from plait.ops.decode import DecodeImages
 from plait.ops.filter import Filter
-from plait.ops.map import Map
 from plait.order.grouping import groups
 from plait.order.hashing import Ints, hashes
 from plait.prepare.gauge import Gauge
@@ -37,18 +35,18 @@ class Unsteady(ConfigError):
 
 def steady_digest(gauge: Gauge) -> str:
     """A digest of a sample's records, which stands for what the ops do. Raises Unsteady if they vary."""
-    draws = any(isinstance(op, Map | DecodeImages) and op.with_rng for op in gauge.ops_run)
-    rows, digest = spread(gauge, _DRAWS if draws else _ROWS), xxhash.xxh3_64()
-    passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, _MOST_PASSES)) if draws else 2
+    rows, digest = spread(gauge, _DRAWS if gauge.draws else _ROWS), xxhash.xxh3_64()
+    passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, _MOST_PASSES)) if gauge.draws else 2
     # A function that remembers rows, say to drop duplicates, will be left to stream. It must not have seen any by then.
     twin = _with_copied_functions(gauge)
     with closing(twin) if twin else nullcontext(gauge) as sampled:
         for some in np.split(rows, range(1, len(rows), _ROWS)):  # one row first, in case it could not be copied
-            digest.update(_steady(sampled, some, passes).tobytes())
+            digest.update(steady(sampled, some, passes).tobytes())
     return digest.hexdigest()
 
 
-def _steady(gauge: Gauge, rows: Ints, passes: int) -> Records:
+def steady(gauge: Gauge, rows: Ints, passes: int) -> Records:
+    """The rows' records. Raises Unsteady unless they are the same in so many passes."""
     first = gauge(rows) if len(rows) else gauge.dropped(0)
     for pass_ in range(1, passes if len(rows) else 0):
         if found := _difference(gauge, rows, first, gauge(rows, pass_)):

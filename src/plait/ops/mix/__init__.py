@@ -90,6 +90,12 @@ class Mix(Op):
         has_lengths = self.options.by == "rows" or self.measure is not None
         return has_lengths and all(source.planned for source in self.sources.values())
 
+    @property
+    def needs_sizes(self) -> bool:
+        """Whether its sources' numbers of rows decide which rows it gives, and not only their order."""
+        gives_all_once = not self.traits.endless and self.options.until == "all" and self.weighing.temperature is None
+        return self.weighing.by_size == "rows" and len(self.sources) > 1 and not gives_all_once
+
     def derive(self) -> Traits:
         options, each = self.options, [source.traits for source in self.sources.values()]
         weights = [tuple(phase.values()) for _, phase in self.phases]
