@@ -51,7 +51,7 @@ def endless(draw, depth=1):
         return "repeat", ("filter", draw(sources(40)), keeps), None
     if shape == 1:
         return "filter", ("repeat", draw(sources(40)), None), keeps
-    return "repeat", draw(finite(least=1)), None
+    return "repeat", draw(finite(least=1, depth=0)), None
 
 
 @st.composite
@@ -104,8 +104,9 @@ def indexed_packs(draw, times):
 
 
 def agree(pipeline, folders, seed, lanes, worlds):
+    """A source that a loader measures by itself gets the order of index(), which the indexed packs here stand for."""
     expected = list(islice(Reference(seed, lanes).batches(pipeline, 24), STEPS))
-    batches = check(build(pipeline, folders), 24, seed=seed, lanes=lanes, count=STEPS, worlds=worlds)
+    batches = check(build(pipeline, folders), 24, seed=seed, lanes=lanes, count=STEPS, worlds=worlds, measure=False)
     assert [batch["input_ids"] for batch in batches] == expected
 
 
@@ -161,6 +162,7 @@ def test_a_long_run_in_large_chunks_gives_the_plain_order(tmp_path_factory):
         ("mix", inner, {"a": 3, "b": 1}),
         ("mix", {"a": source(0, 64), "b": source(9000, None)}, {"a": 1, "b": 1}),
     ):
-        loader = plait.Loader(build(pipeline, tmp_path_factory), 16, seed=5, lanes=4, steps=600, format="python")
+        dataset = build(pipeline, tmp_path_factory)
+        loader = plait.Loader(dataset, 16, seed=5, lanes=4, steps=600, format="python", measure=False)
         expected = islice(Reference(5, 4).batches(pipeline, 16), 600)
         assert column(loader, "input_ids") == [row for batch in expected for row in batch]

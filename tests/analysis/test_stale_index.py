@@ -60,7 +60,7 @@ def test_every_row_that_a_stale_index_is_wrong_about_is_listed(cli, recipe, rule
 
 
 def test_an_index_that_a_run_would_refuse_as_stale_has_all_its_rows_listed(cli, recipe, rules):
-    recipe(sources=None, source="code.parquet", steps=["ruled", TOKENIZE, INDEX])
+    recipe(sources=None, source="code.parquet", steps=["ruled", TOKENIZE, {"index": "web.index"}])
     plait.load("r.yaml")
     rules.update(grow=set(range(120)))
     with pytest.raises(plait.ConfigError, match="says that it has"):

@@ -56,8 +56,9 @@ def test_a_rank_parses_only_its_own_rows_and_each_once(tmp_path, parsed, steps, 
     ids=["map", "filter", "expression", "tokenize", "pack", "group_by_length", "mix by tokens"],
 )
 def test_a_step_that_needs_values_parses_each_line_once_and_gives_what_parquet_gives(tmp_path, parsed, step):
-    found, expected = (batches(step(plait.read(write(tmp_path / name, ROWS)))) for name in ("a.jsonl", "a.parquet"))
-    assert found == expected and parsed() == len(ROWS)
+    lines, table = (step(plait.read(write(tmp_path / name, ROWS))) for name in ("a.jsonl", "a.parquet"))
+    assert batches(lines, measure=False) == batches(table, measure=False) and parsed() == len(ROWS)
+    assert batches(lines) == batches(table)
 
 
 def test_encoded_rows_mix_with_other_schemas_and_formats(tmp_path):

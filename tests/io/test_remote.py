@@ -192,11 +192,11 @@ def test_a_rank_fetches_of_a_large_catalog_the_head_and_the_scans_of_its_own_fil
     assert list(unread) == sample(80)
 
 
-def test_opening_an_index_fetches_its_table_once_and_none_of_its_rows(tmp_path, bucket):
+def test_opening_an_index_that_is_vouched_for_fetches_its_table_once_and_none_of_its_rows(tmp_path, bucket):
     data = plait.read(write(tmp_path / "a.arrow", sample(4000), 4)).tokenize("bytes")
     data.index(f"{bucket.url}/index", storage_options=bucket.proxy.options)
     bucket.proxy.reset()
-    assert len(data.index(f"{bucket.url}/index", storage_options=bucket.proxy.options)) == 4000
+    assert len(data.index(f"{bucket.url}/index", version=1, storage_options=bucket.proxy.options)) == 4000
     assert 16_000 < bucket.proxy.sent < 24_000  # the table has 16,000 bytes, and so have the rows' lengths
 
 

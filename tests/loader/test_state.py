@@ -100,7 +100,7 @@ def test_states_are_small_and_an_indexed_one_is_whole_on_every_rank():
     assert len(json.dumps(states[0])) < 2000
 
     packed = {name: documents([900] * 40).shuffle().repeat().filter(bool).pack(64) for name in "abc"}
-    _, (state,) = after(plait.mix(packed), 5, 1)
+    _, (state,) = after(plait.mix(packed, dict.fromkeys(packed, 1)), 5, 1)
     assert len(json.dumps(state)) < 100 * 12 * 3
 
 

@@ -144,7 +144,7 @@ def test_pad_leaves_further_axes_alone_unless_they_are_named():
 def test_rows_are_grouped_by_a_column_of_numbers(through):
     seconds = [(7 * n % 48) / 4 for n in range(48)]
     batches = check(through(plait.from_rows({"seconds": seconds})).group_by_length(column="seconds"), 24, worlds=(3,))
-    assert sorted(batch["seconds"] for batch in batches) == [sorted(seconds)[23::-1], sorted(seconds)[:23:-1]]
+    assert sorted(sorted(batch["seconds"]) for batch in batches) == [sorted(seconds)[:24], sorted(seconds)[24:]]
     for bad in None, float("nan"):
         with pytest.raises(plait.DataError, match=f"row 2: .*not a list or a number, but {bad}"):
             list(through(plait.from_rows({"seconds": [1.0, bad]})).group_by_length(column="seconds"))

@@ -244,7 +244,7 @@ def is_new(row, seen=None):
     [
         lambda rows: rows.filter(is_new),
         lambda rows: rows.filter(partial(is_new, seen=set())),
-        lambda rows: rows.map(lambda row, seen=set(): {**row, "new": is_new(row, seen)}).filter(pc.field("new")),  # noqa: B006
+        lambda rows: rows.map(lambda row, seen=set(): {**row, "new": is_new(row, seen)}).filter(pc.field("new")),
     ],
 )
 def test_a_function_that_remembers_rows_streams_and_loses_none(deduplicated):
@@ -287,7 +287,7 @@ def test_a_change_that_no_sample_shows_is_never_served_and_is_measured_anew(tmp_
 
     everything = served()
     blocked.write_text("12345")
-    with pytest.raises(plait.DataError, match="rejects this row, but kept it.*will measure again"):
+    with pytest.raises(plait.DataError, match=r"rejects this row, but kept it.*will measure again"):
         served()
     assert len(served()) == len(everything) - 2 * 4
 

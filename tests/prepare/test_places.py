@@ -30,7 +30,7 @@ def web(tmp_path, monkeypatch):
 
 
 def traced(data, batch_size=250):
-    loader = plait.Loader(data, batch_size, lanes=1, format="python")
+    loader = plait.Loader(data, batch_size, lanes=1, format="python", measure=False)  # as cache() orders them
     pieces = [piece for _ in loader for piece in loader.trace()]
     return [{**piece, "source": None, "file": piece["file"].removeprefix(f"{Path.cwd()}/")} for piece in pieces]
 

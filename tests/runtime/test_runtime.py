@@ -46,8 +46,10 @@ def test_a_small_source_is_decoded_once_for_all_epochs_seeks_and_loads(tmp_path,
     dataset = steps(plait.read(write(tmp_path / "a.parquet", sample(2000), 100)))
     decodes = calls(monkeypatch, FileSource, "decode")
     with plait.Loader(dataset, 16) as loader:
+        loader.skip(1)  # it has now measured what it must
+        decodes.clear()
         state = loader.state_dict()
-        assert len(list(loader)) == len(list(loader))
+        assert len(list(loader)) + 1 == len(list(loader))
         loader.seek(3)
         list(loader)
         loader.load_state_dict(state)
@@ -61,6 +63,8 @@ def test_a_large_source_keeps_its_windows_through_a_load(wide, monkeypatch, stre
     rows = wide.shuffle(window=4000).repeat()
     decodes = calls(monkeypatch, FileSource, "decode")
     with plait.Loader(rows.filter(bool) if streaming else rows, 16, lanes=4, prefetch=0, memory=2**26) as loader:
+        loader.seek(0)  # it measures the filter
+        decodes.clear()
         for _ in range(20):
             list(islice(loader, 4))
             loader.load_state_dict(loader.state_dict())
@@ -155,7 +159,7 @@ def test_lanes_run_side_by_side(monkeypatch):
 
     monkeypatch.setattr(Tokenizer, "encode", meeting)
     data = plait.from_rows({"text": ["some words"] * 100}).shuffle().repeat().tokenize("bytes").pack(16)
-    assert len(list(plait.Loader(data, 4, steps=3))) == 3
+    assert len(list(plait.Loader(data, 4, steps=3, measure=False))) == 3
 
 
 def test_users_functions_run_one_call_at_a_time_on_lanes_that_run_side_by_side():

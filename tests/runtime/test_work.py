@@ -55,7 +55,7 @@ def test_a_resume_at_step_100_000_does_no_more_work_than_at_step_10(folder, work
     def loader(fn):
         rows = plait.read(folder).shuffle(window=800).repeat()
         rows = (rows.map(fn, batched=True) if fn is dict else rows.map(fn)).tokenize("bytes")
-        return plait.Loader(rows.pack(11) if packed else rows, 4, prefetch=0)
+        return plait.Loader(rows.pack(11) if packed else rows, 4, prefetch=0, measure=False)
 
     costs, walker = [], loader(dict)
     for step in 10, 100_000:
@@ -76,7 +76,7 @@ def test_one_rank_of_8_does_about_an_eighth_of_the_work(folder, work, step):
     dataset = getattr(plait.read(folder).shuffle(window=3200).repeat(), step)(call)
     costs = []
     for rank, world_size in (0, 1), (5, 8):
-        list(plait.Loader(dataset, 64, rank=rank, world_size=world_size, steps=ROWS // 64 - 10))
+        list(plait.Loader(dataset, 64, rank=rank, world_size=world_size, steps=ROWS // 64 - 10, measure=False))
         costs.append(done())
     assert costs[0]["bytes"] < 1.1 * ROWS * 21
     for unit in "calls", "bytes":
@@ -87,7 +87,7 @@ def test_columns_that_packing_or_selecting_leaves_out_are_not_decoded(folder, wo
     _, done = work
     rows, costs = plait.read(folder).shuffle(), []
     for dataset in rows, rows.select_columns("id"), rows.tokenize("bytes").pack(64):
-        list(plait.Loader(dataset, 64))
+        list(plait.Loader(dataset, 64, measure=False))
         costs.append(done()["bytes"])
     assert costs[1] + costs[2] == costs[0]
 

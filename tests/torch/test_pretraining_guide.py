@@ -21,7 +21,7 @@ ROWS, LENGTH, LANES, STEPS = 12, 16, 6, 2
 def guide(folder, *adapter):
     """The names that the guide defines. Each caller has its own copy of the guide's files."""
     os.chdir(tempfile.mkdtemp(dir=folder))
-    code = samples(ROOT / "docs/pretraining.md", "Two small sources", "Read, split and index", "Pack and mix")
+    code = samples(ROOT / "docs/pretraining.md", "Two small sources", "Read and split", "Pack and mix")
     code += samples(ROOT / "docs/adapters.md", *adapter) if adapter else []
     names = {"torch": torch, "LANES": LANES}
     exec("\n".join(code), names)

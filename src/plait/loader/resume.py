@@ -35,6 +35,8 @@ def resumed(here: Position, state: State, request: Request, runtime: Runtime) ->
     _compare(plan, saved, request.history(plan, saved.lanes, runtime), request, state.step)
     if saved.is_draft:
         plan = request.draft(saved.lanes)
+    elif not here.epoch.history.is_draft and here.epoch.history.decided() == saved.decided():
+        plan = here.epoch.stages.plan  # so that going back within a run checks no measurement again
     else:
         plan = plan_of(request.pipeline, saved.decided(), request.measuring)
     check_saved_lanes(plan, request.batch_sizes, saved.lanes)

@@ -15,6 +15,7 @@ from plait.core.passes import PassStarts
 from plait.core.references import values_of, without_measure
 from plait.errors import StateError
 from plait.ops.buffers import in_buffers
+from plait.ops.read import Read
 from plait.ops.sizes import sizes_of_column
 from plait.order.hashing import Ints, hashes, key_of, permutation
 from plait.rows import Rows
@@ -52,9 +53,11 @@ class GroupByLength(Transform):
             raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
         width = context.batches.size(context.first_step) // context.lanes
         size = self.batches * width
+        by_reference = any(isinstance(head, Read) and head.source.by_reference for _, (head, *_) in self.walk())
 
         def bind(inner: Context) -> Bound:
-            return self.upstream.bind(inner).then(self._decoded)
+            upstream = self.upstream.bind(inner)
+            return upstream if self.measure else upstream.then(self._decoded if by_reference else Rows.decoded)
 
         def arrange(rows: Rows, first: int, lane: int, pass_: int) -> Ints:
             sizes, passes, arranged = self._sizes(rows, context), PassStarts(rows.origins), []
@@ -75,7 +78,7 @@ class GroupByLength(Transform):
         return grouped if self.measure is None else grouped.changed_now(partial(without_measure, self.measure))
 
     def _decoded(self, rows: Rows) -> Rows:
-        """The other columns are left for the rank that serves the row to decode."""
+        """The other columns are left for the rank that serves the row to read."""
         return rows.with_columns(Rows({self.name: self.column(rows, self.name)}, rows.origins).decoded().columns)
 
     def _sizes(self, rows: Rows, context: Context) -> npt.NDArray[Any]:

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from plait.core import Op, RowWise, SourcePath, Transform, name_of
+from plait.core import Op, SourcePath, Transform, name_of
 from plait.errors import ConfigError
-from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
 from plait.ops.mix.budget import within_passes
 from plait.ops.mix.weights import by_size
 from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
-from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.plan.form import Form
 from plait.sources.index import LENGTH
 
@@ -85,7 +83,7 @@ def no_weights(path: SourcePath, given: Mix, sources: Mapping[str, Op]) -> Confi
     unknown = next(name for name, source in sources.items() if _rows_in_a_pass(source) is None)
     return ConfigError(
         f"A mix without weights goes by each source's rows, but how many {name_of((*path, unknown))!r} gives after its "
-        "filter or pack is not known, since it is not measured. Give the mix weights: to weigh by the stored rows, "
+        "pack is not known, since it is not measured. Give the mix weights: to weigh by the stored rows, "
         f"pass weights={given.phases[0][1]}. For a source that is only too large to be measured, index() helps too."
     )
 
@@ -101,10 +99,10 @@ def _rows_in_a_pass(op: Op) -> float | None:
     if isinstance(op, Mix):
         sizes = list(map(_rows_in_a_pass, op.sources.values()))
         return None if None in sizes else sum(filter(None, sizes))
-    if isinstance(op, Repeat | RowWise | BufferedShuffle | GroupByLength):
+    if isinstance(op, Transform):  # a filter that is not measured is taken to keep all
         rows = _rows_in_a_pass(op.upstream)
         return rows and rows * (getattr(op, "times", None) or 1)
-    return None
+    return op.traits.source_rows
 
 
 def _tokens_in_a_pass(op: Op, pack: Pack) -> int | None:
