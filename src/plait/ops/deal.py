@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -30,12 +30,14 @@ from plait.core import (
     in_groups,
     sifted,
 )
-from plait.core.references import values_of
+from plait.core.references import values_of, without_measure
 from plait.ops.overflow import Overflow
 from plait.order.hashing import Ints
 from plait.rows import Rows
-from plait.sources.row_set import Mask
+from plait.rows.column import NumpyColumn
+from plait.runtime.weak import WeakValues
 
+_LANE = "\0lane"
 _ROUND = 256  # documents for each lane. The lanes' tokens are counted from 0 in each round, so a cursor needs no count.
 
 
@@ -63,17 +65,21 @@ class Deal(Transform):
         inner, size = replace(context, lanes=1, drop_after_grouping={}), _ROUND * context.lanes
         stream = self.upstream.bind(inner).stream(inner)
 
-        @lru_cache(3)
-        def round_at(pass_: int, cursor: tuple[int, ...]) -> tuple[Rows, Marks, Cursors]:
-            reader = stream.open(0, pass_, np.array(cursor))
-            return *reader.read(size), reader.cursor
+        rounds = WeakValues[tuple[int, ...], _Round]()
 
-        @lru_cache(3)
-        def lanes_of(lengths: bytes) -> Ints:
-            return _to_the_emptiest(self.counting.kept(np.frombuffer(lengths, np.int64)), context.lanes)
+        def round_at(pass_: int, cursor: Cursors) -> _Round:
+            if (found := rounds.get(key := (pass_, *cursor.tolist()))) is None:
+                rows, marks = (reader := stream.open(0, pass_, cursor)).read(size)
+                if len(rows):
+                    lanes = _to_the_emptiest(
+                        self.counting.kept(values_of(rows, self.measure).astype(np.int64)), context.lanes
+                    )
+                    rows = rows.with_columns({_LANE: NumpyColumn(lanes)})
+                found = rounds[key] = _Round(rows, marks, reader.cursor)
+            return found
 
-        def open_lane(rounds: Reader, own: GroupCursor, lane: int, _: int) -> GroupReader:
-            return _Dealt(rounds, own, size, lambda rows: lanes_of(values_of(rows, self.measure).tobytes()) == lane)
+        def open_lane(reader: Reader, own: GroupCursor, lane: int, _: int) -> GroupReader:
+            return _Dealt(reader, own, size, lane)
 
         fields = tuple(_for_all_lanes(field, context.lanes) for field in stream.fields)
         shared = Streaming(fields, lambda _, pass_, cursor: _Rounds(partial(round_at, pass_), cursor), late=stream.late)
@@ -97,28 +103,40 @@ def _for_all_lanes(field: Field, lanes: int) -> Field:
     )
 
 
-class _Rounds(Reader):
-    """The one stream, a round at a time. The lanes share each round, so it is planned once."""
+@dataclass
+class _Round:
+    rows: Rows
+    marks: Marks
+    end: Cursors
+    next: _Round | None = None  # so it lives for as long as a lane has yet to come to it, and is planned once
 
-    def __init__(self, round_at: Callable[[tuple[int, ...]], tuple[Rows, Marks, Cursors]], cursor: Cursors) -> None:
+
+class _Rounds(Reader):
+    """The one stream, a round at a time."""
+
+    def __init__(self, round_at: Callable[[Cursors], _Round], cursor: Cursors) -> None:
         super().__init__(cursor)
-        self._round_at, self._next = round_at, cursor
+        self._round_at, self._end = round_at, cursor
+        self._latest: _Round | None = None
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:
-        rows, marks, self._next = self._round_at(tuple(self._next.tolist()))
-        return (rows, marks) if len(rows) else None
+        found = self._round_at(self._end)
+        if self._latest is not None and self._latest is not found:
+            self._latest.next = found
+        self._latest, self._end = found, found.end
+        return (found.rows, found.marks) if len(found.rows) else None
 
     def at_end(self) -> Cursors:
-        return self._next
+        return self._end
 
 
 class _Dealt(GroupReader):
-    def __init__(self, rounds: Reader, own: GroupCursor, size: int, is_ours: Callable[[Rows], Mask]) -> None:
+    def __init__(self, rounds: Reader, own: GroupCursor, size: int, lane: int) -> None:
         super().__init__(rounds, own)
-        self._size, self._is_ours = size, is_ours
+        self._size, self._lane = size, lane
 
     def next_groups(self, first: int, wanted: int) -> Groups | None:
         if not len(rows := self.upstream.peek(self._size)):
             return None
-        ours = rows.take(np.flatnonzero(self._is_ours(rows)))
+        ours = without_measure(_LANE, rows).take(np.flatnonzero(values_of(rows, _LANE) == self._lane))
         return Groups(ours, np.array([len(ours)]), np.array([0, len(rows)]))
