@@ -55,7 +55,7 @@ def judge(benchmark, target, runs):
     value, ours = side(target.of)
     base, theirs = side(target.against) if target.against else (1, "")
     outcome = None if value is None or base is None else value / base
-    write = times if target.against else lambda bound: shown(target.figure, bound)
+    write = times if target.against else lambda bound: shown(target.figure, bound, benchmark.unit)
     if target.at_least is not None:
         goal, holds = f"≥ {write(target.at_least)}", outcome is not None and outcome >= target.at_least
     elif target.at_most is not None:

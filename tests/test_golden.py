@@ -262,6 +262,7 @@ PIPELINES |= {
         plait.mix({"a": documents(LENGTHS), "b": documents([30] * 9, 500)}, {"a": 9, "b": 1}).shuffle().repeat().pack(6)
     ),
     "one stream, filtered": lambda: plait.mix({"a": rows(), "b": rows(5000)}).filter(lambda row: row["id"] % 3),
+    "best fit, side by side": lambda: summed(documents(LENGTHS * 8).shuffle().map(dict).pack(4, method="best_fit")),
     "best fit, short passes": lambda: summed(documents(LENGTHS[:13]).shuffle().repeat().pack(24, method="best_fit")),
     "by length, short passes": lambda: numbered(21).shuffle().repeat().group_by_length(column="id", batches=4),
     "weighed by rows": lambda: summed(plait.mix({"a": packed(), "b": documents([90] * 9, 500).repeat().pack(6)})),

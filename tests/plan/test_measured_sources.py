@@ -101,6 +101,37 @@ def test_a_rank_does_only_its_share_and_seeks_without_reading(name, calls):
     assert counts[1] <= 1.3 * counts[0] / 8
 
 
+def test_the_pieces_of_long_documents_mostly_go_to_one_rank(calls):
+    data = documents(LENGTHS * 20).shuffle().map(calls).pack(4, method="best_fit")
+    for rank in 0, 5:
+        loader = plait.Loader(data, 64, rank=rank, world_size=8, last="drop")
+        assert len(loader) > 99
+        calls.taken()
+        list(loader)
+        assert calls.taken() < 1.3 * 20 * len(LENGTHS) / 8
+
+
+@pytest.mark.parametrize("change", ["nothing", "exclude", "length", "batch size"])
+def test_groups_that_are_served_side_by_side_give_each_token_once_through_any_change(change):
+    def data(length=4, excluded=()):
+        rows = documents(LENGTHS * 20).exclude(rows={"from_rows": list(excluded)})
+        return rows.shuffle().map(dict).pack(length, method="best_fit")
+
+    def tokens(loader, steps=None):
+        pieces = [piece for _ in islice(loader, steps) for piece in loader.trace()]
+        return [(piece["row"], at) for piece in pieces for at in range(piece["start"], piece["stop"])]
+
+    excluded = range(0, 4000, 7) if change == "exclude" else ()
+    length = plait.Schedule({0: 4, 20: 8}) if change == "length" else 4
+    first, second = plait.Loader(data(), 24), plait.Loader(data(length, excluded), 36 if change == "batch size" else 24)
+    before = tokens(first, 10)
+    second.load_state_dict(first.state_dict())
+    wanted = {(row, at) for row, size in enumerate(LENGTHS * 20) for at in range(size) if row not in excluded}
+    assert sorted(before + tokens(second)) == sorted(wanted | set(before))
+    if change == "nothing":
+        check(data(), 24, count=140, worlds=(3,))
+
+
 @pytest.mark.parametrize("last", ["keep", "drop", "pad"])
 @pytest.mark.parametrize("name", ["finite concat", "finite best fit", "grouped", "ops between mix and pack"])
 def test_finite_data_has_an_exact_length_in_every_epoch(name, last):

@@ -55,6 +55,7 @@ ARRANGED = {
     "concat, by chance": lambda: endless().map(shorter_by_chance, with_rng=True).pack(LENGTH),
     "best fit": lambda: endless().pack(LENGTH, method="best_fit"),
     "best fit, in windows": lambda: endless(window=1000).pack(LENGTH, method="best_fit"),
+    "best fit, side by side": lambda: endless().map(same).pack(LENGTH, method="best_fit"),
     "best fit, indexed": lambda: source().index().shuffle().repeat().pack(LENGTH, method="best_fit"),
     "grouped": lambda: endless().group_by_length(),
     "filtered": lambda: endless().filter(lambda row: row["id"] % 7),

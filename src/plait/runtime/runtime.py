@@ -27,7 +27,7 @@ class Runtime:
     def __init__(self, memory: int | None = None, world_size: int = 1) -> None:
         """`memory` is the budget for decoded blocks: by default, a quarter of the rank's share."""
         share = rank_share(world_size)
-        self.cores, self._pid = share.cores, os.getpid()
+        self.cores, self.world_size, self._pid = share.cores, world_size, os.getpid()
         self.executor = Executor(0)  # the parent of every executor that works for this runtime
         self.blocks = BlockStore(share.memory // 4 if memory is None else memory, share.cores, self.executor)
         self.user_code = threading.Lock()  # users' functions run one call at a time, whichever lane makes the call

@@ -18,6 +18,7 @@ from plait.core import (
     Late,
     Op,
     Reader,
+    RowWise,
     StarvationGuard,
     Traits,
     Transform,
@@ -31,7 +32,7 @@ from plait.ops.chat import ApplyChat
 from plait.ops.index import Index
 from plait.ops.mix import Mix
 from plait.ops.pack.assembly import Assembly
-from plait.ops.pack.best_fit import BestFit, BestFitCursor, GrownCursor
+from plait.ops.pack.best_fit import GROUP_ROWS, SIDE_BY_SIDE, BestFit, BestFitCursor, GrownCursor
 from plait.ops.pack.carry import carried_type
 from plait.ops.pack.concat import Concat, ConcatCursor
 from plait.ops.pack.indexed import IndexedPacking
@@ -173,6 +174,12 @@ class Pack(Transform):
     def _input(self) -> Op:
         return self.upstream.project({*self.packer.names, *self.packer.carry})
 
+    @cached_property
+    def _is_costly(self) -> bool:
+        """Whether an op makes the tokens. Otherwise they are only looked up."""
+        ops = (op for _, chain in self.upstream.walk() for op in chain)
+        return any(isinstance(op, RowWise) and op.source_of(self.packer.tokens) is None for op in ops)
+
     def bind(self, context: Context) -> Bound:
         if totals := self.by_index:
             return self._indexed(totals, context)
@@ -181,10 +188,16 @@ class Pack(Transform):
         if self.method == "best_fit":
             inner = replace(inner, drop_after_grouping={})
         documents, make, late = self._input.bind(inner), packer.rows, Late()
+        slots = 1
         if packer.measure is None:
             documents = documents.then(partial(packer.documents, self, context))
         else:
-            assembly = Assembly(self, packer, documents.late, context)
+            cuts = self.method == "best_fit" and packer.overflow == "split" and self._is_costly
+            if cuts and context.lanes == 1 and not context.path and context.order > 1 and self.traits.shuffled:
+                slots = context.batches.size(context.first_step)
+            groups = SIDE_BY_SIDE if slots > 1 else context.lanes if cuts else 0
+            rows_in_hand = GROUP_ROWS * min(SIDE_BY_SIDE, -(-2 * groups // context.runtime.world_size))
+            assembly = Assembly(self, packer, documents.late, context, self._is_costly, rows_in_hand)
             make, late = assembly.references, Late((assembly.fetch,))
         stream = documents.stream(inner)
 
@@ -193,7 +206,7 @@ class Pack(Transform):
 
         def best_fit(upstream: Reader, own: Any, lane: int, pass_: int) -> BestFit:
             key = context.key("fit", lane, pass_) if context.order > 1 and self.traits.shuffled else None
-            return BestFit(upstream, own, packer, make, StarvationGuard(self, context, lane), inner, key)
+            return BestFit(upstream, own, packer, make, StarvationGuard(self, context, lane), inner, key, slots)
 
         if self.method == "concat":
             return replace(stream.behind(context, ConcatCursor, concat), late=late)
@@ -209,7 +222,10 @@ class Pack(Transform):
                 "depends on the data. Filter before index(), repeat() before pack, and mix by rows with sources that "
                 "are endless."
             )
-        packing, read = IndexedPacking(self, self._input, self.packer, totals, context), self.chain()[0]
+        packing, read = (
+            IndexedPacking(self, self._input, self.packer, totals, context, self._is_costly),
+            self.chain()[0],
+        )
         assert isinstance(read, Read)
         if totals.times is None:
             return skipping(packing, context) if read.excluded_later else packing.bound()

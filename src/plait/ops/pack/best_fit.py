@@ -19,7 +19,10 @@ from plait.rows import Origins
 
 # A group holds just under this many rows' worth of tokens, however short its documents are. So its last row
 # comes out nearly full, and a row that spills over costs about 1%. This is part of the order.
-_GROUP_ROWS = 96
+GROUP_ROWS = 96
+# On one lane, the pieces of a long document would go to many ranks, and each would tokenize all of it. So this many
+# groups are served side by side, each in a few neighbouring slots of the batches. This is part of the order.
+SIDE_BY_SIDE = 32
 
 
 class BestFitCursor(NamedTuple):
@@ -53,11 +56,15 @@ class BestFit(GroupReader):
         guard: StarvationGuard,
         context: Context,
         key: int | None,
+        slots: int,
     ) -> None:
-        """With a `key`, each group's rows are shuffled. `context.drop_after_grouping` has the rows to leave out."""
+        """With a `key`, each group's rows are shuffled. With several `slots`, groups are served side by side in those.
+
+        `context.drop_after_grouping` has the rows to leave out.
+        """
         super().__init__(upstream, own)
         self._packer, self._make, self._guard, self._context, self._key = packer, make, guard, context, key
-        self._lookahead = Lookahead(upstream, packer, guard)
+        self._lookahead, self._slots = Lookahead(upstream, packer, guard), slots
 
     def next_groups(self, first: int, wanted: int) -> Groups | None:
         length, lookahead = self._packer.length, self._lookahead
@@ -66,15 +73,16 @@ class BestFit(GroupReader):
             self.own = self.own._replace(fitted=length)
         if grown := length < self._packer.length:
             lookahead, wanted = Lookahead(self.upstream, replace(self._packer, length=length), self._guard), 1
-        tokens = (-(-wanted // _GROUP_ROWS) * _GROUP_ROWS + 1) * length + 1
+        rows_at_once = GROUP_ROWS * (SIDE_BY_SIDE if self._slots > 1 else 1)
+        tokens = (-(-wanted // rows_at_once) * rows_at_once + 1) * length + 1
         documents, offsets, dropped_documents, dropped_tokens = lookahead.peek(tokens)
         if not len(documents):
             return None
-        fitting = _Fitting(offsets, documents.origins, length, keeps_passes_apart=self._context.order > 1)
+        fitting = _Fitting(offsets, documents.origins, length, self._slots, keeps_passes_apart=self._context.order > 1)
         stops, labels, given = [0], list[Ints](), 0
         while given < wanted and fitting.has_group_at(stops[-1], ended=offsets[-1] < tokens):
             key = None if self._key is None else key_of(self._key, first + len(labels))
-            stop, rows = fitting.group(stops[-1], key)
+            stop, rows = fitting.side_by_side(stops[-1], key)
             labels.append(rows + fitting.first_piece[stops[-1]])
             given += -(-int(offsets[stop] - offsets[stops[-1]]) // length)
             stops.append(stop)
@@ -113,9 +121,10 @@ def _merged(bounds: Ints, used: int, count: int) -> Ints:
 class _Fitting:
     """Some documents as pieces, and the rows that each group of them is fitted into."""
 
-    def __init__(self, offsets: Ints, origins: Origins, length: int, keeps_passes_apart: bool) -> None:
+    def __init__(self, offsets: Ints, origins: Origins, length: int, slots: int, keeps_passes_apart: bool) -> None:
         self._offsets, self._origins, self._length = offsets, origins, length
-        self._budget = _GROUP_ROWS * length - length // 2
+        self._budget, self._slots = GROUP_ROWS * length - length // 2, slots
+        self._beside = (SIDE_BY_SIDE - 1) * self._budget if slots > 1 else 0  # within which further groups may begin
         self._passes = PassStarts(origins) if keeps_passes_apart else None
         # A document longer than a row becomes whole rows and a rest.
         self.lengths = sizes_of(offsets)
@@ -126,10 +135,23 @@ class _Fitting:
 
     def has_group_at(self, start: int, ended: bool) -> bool:
         """Not if documents that have not been seen could still join it."""
-        reach = self._offsets[start] + self._budget + self._length
+        reach = self._offsets[start] + self._beside + self._budget + self._length
         return start < len(self.lengths) and bool(ended or reach < self._offsets[-1])
 
-    def group(self, start: int, key: int | None) -> tuple[int, Ints]:
+    def side_by_side(self, start: int, key: int | None) -> tuple[int, Ints]:
+        """Like `_group`, for the groups that are served together. A pass ends them, and its last row stays last."""
+        stop, rows = self._group(start, key)
+        if not self._beside or key is None or self._passes is None:
+            return stop, rows
+        parts, end = [rows], self._offsets.searchsorted(self._offsets[start] + self._beside)
+        while stop < min(end, len(self.lengths)) and not len(self._passes.within(start, stop + 1)):
+            first, (stop, rows) = self.first_piece[stop], self._group(stop, key_of(key, len(parts)))
+            parts.append(rows + first - self.first_piece[start])
+        labels, rows = np.unique(np.concatenate(parts), return_inverse=True)
+        others = np.arange(len(labels) - 1)
+        return stop, np.append(np.argsort(others % self._slots, kind="stable"), len(others))[rows]
+
+    def _group(self, start: int, key: int | None) -> tuple[int, Ints]:
         """Where the group ends, and for each of its pieces a label, below their number, that sorts them into rows.
 
         A group is the most documents that fit the budget, and at least one. It ends early where a pass begins.

@@ -96,7 +96,9 @@ class Located(NamedTuple):
 
 
 class IndexedPacking:
-    def __init__(self, pack: Transform, upstream: Op, packer: Packer, totals: Totals, context: Context) -> None:
+    def __init__(
+        self, pack: Transform, upstream: Op, packer: Packer, totals: Totals, context: Context, is_costly: bool
+    ) -> None:
         """`upstream` is the pack's input, without the columns that are not packed."""
         read, *ops = upstream.chain()
         assert isinstance(read, Read)
@@ -106,7 +108,7 @@ class IndexedPacking:
         self.left_out, self.skipped = read.excluded, RowSet.union(rows for _, rows in read.excluded_later)
         changes = [op.change(context) for op in ops if isinstance(op, RowWise) and not isinstance(op, Index)]
         fetch = Late((self.fetcher.fetch, *changes))
-        self._assembly = Assembly(pack, replace(packer, measure=LENGTH), fetch, context)
+        self._assembly = Assembly(pack, replace(packer, measure=LENGTH), fetch, context, is_costly)
         self.late = Late((self._assembly.fetch,) if context.references else ())
         first_length = context.lengths[0][1] if context.lengths else packer.length
         self._size = totals.times and packer.rows_in(totals.tokens * totals.times, first_length)
