@@ -109,5 +109,6 @@ def test_a_cache_s_bytes_do_not_depend_on_which_lines_are_read_together(tmp_path
 
 def test_a_function_over_json_lines_stays_on_one_thread(tmp_path):
     threads, rows = set(), plait.read(write(tmp_path / "a.jsonl", ROWS)).shuffle().repeat()
-    assert len(batches(rows.filter(lambda row: not threads.add(threading.current_thread())), 16, steps=50)) == 50
+    kept = rows.filter(lambda row: not threads.add(threading.current_thread()))
+    assert len(batches(kept, 16, steps=50, measure=False)) == 50
     assert len(threads) == 1

@@ -13,7 +13,7 @@ import numpy as np
 from plait.core import Context, Indexed, Late, Op, RowWise, Slots, SourcePath, Transform, from_step, name_of
 from plait.core.references import references
 from plait.errors import DataError
-from plait.ops.index import Index
+from plait.ops.index import Filtered, Index
 from plait.ops.pack.assembly import Assembly
 from plait.ops.pack.layout import Following, Layout
 from plait.ops.pack.packer import Packer
@@ -106,7 +106,8 @@ class IndexedPacking:
         self.fetcher = read.fetcher(context)
         # Rows that are excluded when an epoch begins are no part of its stream. Later ones keep their places in it.
         self.left_out, self.skipped = read.excluded, RowSet.union(rows for _, rows in read.excluded_later)
-        changes = [op.change(context) for op in ops if isinstance(op, RowWise) and not isinstance(op, Index)]
+        ops = [op for op in ops if not isinstance(op, Index | Filtered) or getattr(op, "is_checked", False)]
+        changes = [op.change(context) for op in ops if isinstance(op, RowWise)]
         fetch = Late((self.fetcher.fetch, *changes))
         self._assembly = Assembly(pack, replace(packer, measure=LENGTH), fetch, context, is_costly)
         self.late = Late((self._assembly.fetch,) if context.references else ())
