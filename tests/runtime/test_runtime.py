@@ -173,7 +173,8 @@ def test_users_functions_run_one_call_at_a_time_on_lanes_that_run_side_by_side()
         return running.pop()
 
     rows = plait.from_rows({"text": ["some words"] * 100}).shuffle().repeat()
-    with plait.Loader(rows.map(watched).tokenize("bytes").filter(watched).pack(16), 16, steps=10) as loader:
+    data = rows.map(watched).tokenize("bytes").filter(watched).pack(16)
+    with plait.Loader(data, 16, steps=10, measure=False) as loader:
         list(loader)
     assert len(threads) > 1 and set(overlaps) == {1}
 

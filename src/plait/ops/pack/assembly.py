@@ -50,7 +50,7 @@ class Assembly:
         if not self._is_costly:
             return self._packer.rows(layout._replace(documents=self._made(wanted)))
         keys, in_hand = _keys_of(wanted.origins), self._in_hand.copy()
-        is_held = np.isin(keys, np.array(list(in_hand), np.uint64))
+        is_held = np.isin(keys, np.array(list(in_hand), np.uint64), kind="sort")  # NumPy 2.0's table overflows
         new, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         made = [self._made(wanted.take(new))] if len(new) else []
         documents = Rows.concat([*made, *(in_hand[key][0] for key in keys[held].tolist())])
