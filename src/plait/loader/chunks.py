@@ -95,7 +95,7 @@ class _ChunkReader:
 
     def __init__(self, epoch: Epoch, cursors: Cursors, stop: int | None, threaded: bool) -> None:
         self._late, self._tail = epoch.bound.late.without_threaded_tail()
-        threaded = threaded and len(epoch.form.reads) == len(epoch.form.sources)  # an iterable needs one thread
+        threaded = threaded and not epoch.form.has_iterable  # an iterable needs one thread
         self._epoch, self._stop, self._read = epoch, stop, _reading(epoch, cursors, threaded)
         self._executor = Executor(1, current.scope) if self._tail and threaded else None
         self._ahead: tuple[int, Future[_Read]] | None = None  # its steps, and its rows

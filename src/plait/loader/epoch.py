@@ -92,8 +92,7 @@ class Epoch:
     def reading_threads(self) -> int:
         """How many lanes are best read at once."""
         traits = self.pipeline.traits
-        has_iterable = len(self.form.reads) < len(self.form.sources)
-        if has_iterable or (self.pipeline.planned and not traits.remote):
+        if self.form.has_iterable or (self.pipeline.planned and not traits.remote):
             return 1
         # One thread more than the cores keeps them all busy while a lane runs its Python.
         return max(self.runtime.cores + 1 if traits.releases_gil else 1, _REMOTE_LANES if traits.remote else 1)

@@ -15,7 +15,7 @@ from plait.core import Op
 from plait.errors import ConfigError, suggest, whole_number, wrong
 from plait.ops.from_rows import is_map_style
 from plait.ops.map import Map
-from plait.ops.read import Read
+from plait.ops.read import Read, reads_in
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER
 from plait.sources import listing
@@ -27,7 +27,7 @@ def excluding(op: Op, files: Any, rows: Any) -> Op:
     if isinstance(op, Map) and isinstance(op.upstream, Read) and is_map_style(op):
         return replace(op, upstream=excluding(op.upstream, files, rows))
     if not isinstance(op, Read):
-        has_files = any(isinstance(chain[0], Read) for _, chain in op.walk())
+        has_files = bool(reads_in(op))
         advice = "Put it straight after the source." if has_files else "Use filter."
         raise ConfigError(f"exclude cannot come after {op.explain()}. {advice}")
     excluded = RowSet.union([op.excluded, _found(op.source, _wanted(files, rows))])

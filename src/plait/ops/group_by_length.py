@@ -15,7 +15,7 @@ from plait.core.passes import PassStarts
 from plait.core.references import values_of, without_measure
 from plait.errors import StateError
 from plait.ops.buffers import in_buffers
-from plait.ops.read import Read
+from plait.ops.read import reads_in
 from plait.ops.sizes import sizes_of_column
 from plait.order.hashing import Ints, hashes, key_of, permutation
 from plait.rows import Rows
@@ -53,7 +53,7 @@ class GroupByLength(Transform):
             raise StateError("group_by_length has sorted rows into batches, so their size cannot change mid-epoch.")
         width = context.batches.size(context.first_step) // context.lanes
         size = self.batches * width
-        by_reference = any(isinstance(head, Read) and head.source.by_reference for _, (head, *_) in self.walk())
+        by_reference = any(read.source.by_reference for read in reads_in(self).values())
 
         def bind(inner: Context) -> Bound:
             upstream = self.upstream.bind(inner)

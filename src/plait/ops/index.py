@@ -13,7 +13,7 @@ from plait.core import Columns, Context, Op, RowWise, Transform
 from plait.errors import RowError
 from plait.io.atomic import discard
 from plait.ops.filter import Filter
-from plait.ops.read import Read
+from plait.ops.read import Read, reads_in
 from plait.order.grouping import distinct
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -132,7 +132,7 @@ def check_lengths(op: Transform, rows: Rows, name: str, expected: Ints, context:
 
 def _forget(op: Op) -> str:
     """Deletes the measurements that a loader has taken of these rows, and says what to do."""
-    for _, (head, *_) in op.walk():
-        if isinstance(head, Read) and head.index and head.is_measured:
-            discard(Path(head.index.name))
+    for read in reads_in(op).values():
+        if read.index and read.is_measured:
+            discard(Path(read.index.name))
     return f"{_CHANGED} A new run will measure again. If the results vary, give it Loader(measure=False)."

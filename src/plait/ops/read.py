@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from plait.core import Bound, Context, Entries, Gaps, Indexed, Op, Shuffling, Traits
+from plait.core import Bound, Context, Entries, Gaps, Indexed, Op, Shuffling, SourcePath, Traits
 from plait.errors import ConfigError, byte_count, counted
 from plait.ops.fetcher import Fetcher, RowFetcher
 from plait.ops.overflow import Overflow
@@ -206,9 +206,11 @@ class Read(Op):
         return DealtOrder(*arguments, tokens, partial(self._spent, self.dealt))
 
 
+def reads_in(pipeline: Op, path: SourcePath = ()) -> dict[SourcePath, Read]:
+    """All its sources but iterables."""
+    return {at: head for at, (head, *_) in pipeline.walk(path) if isinstance(head, Read)}
+
+
 def first_late_exclusion(pipeline: Op) -> int | None:
     """The first step within the epoch from which more rows are excluded, if there is one."""
-    reads = (chain[0] for _, chain in pipeline.walk())
-    return min(
-        (read.excluded_later[0][0] for read in reads if isinstance(read, Read) and read.excluded_later), default=None
-    )
+    return min((read.excluded_later[0][0] for read in reads_in(pipeline).values() if read.excluded_later), default=None)

@@ -10,7 +10,7 @@ import numpy as np
 from plait.core import Context, Streaming, Traits, Transform
 from plait.core.passes import PassStarts
 from plait.ops.buffers import in_buffers
-from plait.ops.read import Read
+from plait.ops.read import reads_in
 from plait.order.hashing import Ints, hashes, permutation
 from plait.rows import Rows
 
@@ -36,8 +36,8 @@ class BufferedShuffle(Transform):
     def bind(self, context: Context) -> Streaming:
         size = -(-self.size // context.lanes)
         # The rows of a measured source's pass all come before those of its next.
-        heads = {path: chain[0] for path, chain in self.walk(context.path) if context.order > 1}
-        measured = {path for path, head in heads.items() if isinstance(head, Read) and head.extent.measurements}
+        reads = reads_in(self, context.path) if context.order > 1 else {}
+        measured = {path for path, read in reads.items() if read.extent.measurements}
 
         def arrange(rows: Rows, first: int, lane: int, pass_: int) -> Ints:
             whole, rest = divmod(len(rows), size)

@@ -22,6 +22,7 @@ class Form:
         self.mixes = {path: head for path, head in heads.items() if isinstance(head, Mix)}
         self.sources = {path: head for path, head in heads.items() if path not in self.mixes}
         self.reads = {path: head for path, head in heads.items() if isinstance(head, Read)}  # all but iterables
+        self.has_iterable = len(self.reads) < len(self.sources)
 
     def is_small(self, below: SourcePath = ()) -> bool:
         """Whether it does no harm if every rank loads all the blocks of these sources.

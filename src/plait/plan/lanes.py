@@ -46,7 +46,7 @@ def check_saved_lanes(plan: Plan, batch_sizes: Sequence[int], lanes: int) -> Non
 
 def gains_from_lanes(form: Form) -> bool:
     """Every lane would go through all of an iterable, and would sort only its own part of each batch."""
-    wants_one = len(form.reads) < len(form.sources) or bool(form.every(GroupByLength))
+    wants_one = form.has_iterable or bool(form.every(GroupByLength))
     return form.root.traits.shuffled and not wants_one and not _ends_unevenly(form)
 
 

@@ -166,16 +166,20 @@ class _Rewriting:
                 return op.upstream
             if isinstance(op, Pack) and measured.record.indexed_pack:
                 return replace(op, upstream=Index(op.upstream, measured.index, None, op.packer.tokens))
-        if old not in self._keys or (isinstance(op, Pack) and op.by_index):
-            return _grouped_early(op) if isinstance(op, GroupByLength) else op
-        key, inputs = self._keys[old], op.branches().values() or op.chain()[-2:-1]
-        sources = (met for source, met in self._met.items() if source[: len(path)] == path)
-        if not all(each.planned for each in inputs) or not all(key in met for met in sources):
+        if (key := self._measure_of(path, old, op)) is None:
             return _grouped_early(op) if isinstance(op, GroupByLength) else op
         if isinstance(op, Pack):
             return replace(op, packer=replace(op.packer, measure=key))
         assert isinstance(op, Mix | Filter | GroupByLength)
         return replace(op, measure=key)
+
+    def _measure_of(self, path: SourcePath, old: Op, op: Op) -> str | None:
+        """None unless the op needs a measure, and its inputs can give references that have it."""
+        if old not in self._keys or (isinstance(op, Pack) and op.by_index):
+            return None
+        key, inputs = self._keys[old], op.branches().values() or op.chain()[-2:-1]
+        sources = (met for source, met in self._met.items() if source[: len(path)] == path)
+        return key if all(each.planned for each in inputs) and all(key in met for met in sources) else None
 
     def _read(self, path: SourcePath, read: Read, lanes: int) -> Op:
         needs, measured = self._needs[path], self._measured.get(path)
