@@ -118,10 +118,19 @@ def test_loading_a_state_binds_the_pipeline_once(monkeypatch):
 def test_rows_that_a_filter_keeps_do_not_hold_their_blocks(wide):
     kept = wide.shuffle(window=400).repeat().filter(pc.bit_wise_and(pc.field("id"), 63) == 0).shuffle_buffer(500)
     before = arrow_bytes()
-    with plait.Loader(kept, 4, lanes=2, prefetch=0, memory=2**27) as loader:
+    with plait.Loader(kept, 4, lanes=2, prefetch=0, memory=2**27, measure=False) as loader:
         (batch,) = islice(loader, 1)
         assert arrow_bytes() - before < 12e6  # its buffer has 2 MB of rows, from all 64 MB of blocks
     assert [int(text) for text in batch["text"]] == batch["id"].tolist()
+
+
+@pytest.mark.slow
+def test_a_buffer_of_measured_rows_holds_their_blocks_only_within_the_budget(wide):
+    kept = wide.shuffle(window=400).repeat().filter(pc.bit_wise_and(pc.field("id"), 63) == 0).shuffle_buffer(500)
+    before = arrow_bytes()
+    with plait.Loader(kept, 4, lanes=2, prefetch=0, memory=2**23) as loader:
+        assert len(list(islice(loader, 100))) == 100  # by now every block has been loaded
+        assert arrow_bytes() - before < 12e6
 
 
 @pytest.mark.slow
