@@ -25,6 +25,7 @@ from plait.ops.mix import Mix, Weighing
 from plait.ops.mix.mixing import MixOptions
 from plait.ops.mix.weights import phases_of, unit_of
 from plait.ops.pack import Pack, mix_labels
+from plait.ops.pack.defaults import Asked
 from plait.ops.pack.packer import Packer
 from plait.ops.read import DEFAULT_WINDOW, Read
 from plait.ops.rename_columns import Rename
@@ -219,33 +220,43 @@ class Dataset:
         self,
         length: int | Schedule,
         *,
-        method: str = "concat",
-        columns: Sequence[str] = ("input_ids",),
-        boundaries: bool = False,
+        method: str | None = None,
+        columns: Sequence[str] | None = None,
+        boundaries: bool | None = None,
         pad_id: int | None = None,
-        overflow: str = "split",
+        overflow: str | None = None,
         labels: str | None = None,
         carry: Sequence[str] = (),
     ) -> Dataset:
-        """Packs the per-token `columns` into rows of exactly `length`, and leaves out the other columns.
+        """Packs documents into rows of exactly `length` tokens.
 
-        `labels="next"` adds `labels`: the token that follows each one. A mix's label among the `columns` gives each
-        token the number of its source. With `method="best_fit"`, each column in `carry` gives a row the joined lists of
-        its documents, such as their pictures.
+        Args:
+            method: "concat" joins documents and cuts rows; "best_fit" keeps them whole and pads, as it does for chats.
+            columns: those to pack token by token: `input_ids`, with any `labels` and `loss_mask`. The others are left
+                out. A mix's label among them gives each token the number of its source.
+            boundaries: adds `position_ids` and `segment_ids`, which keep documents apart. Whole documents get them.
+            pad_id: pads a row's tokens. With it, "concat" keeps the last row of finite data.
+            overflow: a document that is longer than a row is "split", "truncate"d or "drop"ped, or can "raise" an
+                error, as a chat does.
+            labels: "next" shifts the labels, or else the tokens, so that each token's label is the one that follows.
+            carry: with "best_fit", columns that give a row the joined lists of its documents, such as their pictures.
         """
-        lengths, names = scheduled_numbers("length", length), column_names("columns", columns)
+        lengths = scheduled_numbers("length", length)
+        asked = Asked(
+            None if method is None else one_of("method", method, ("concat", "best_fit")),
+            None if columns is None else column_names("columns", columns),
+            None if boundaries is None else flag("boundaries", boundaries),
+            None if overflow is None else one_of("overflow", overflow, ("split", "truncate", "drop", "raise")),
+        )
         packer = Packer(
             lengths.values[0][1],
-            names,
-            flag("boundaries", boundaries),
-            None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
-            one_of("overflow", overflow, ("split", "truncate", "drop")),
-            labels is not None and bool(one_of("labels", labels, ["next"])),
-            mix_labels(self._op, names),
-            () if isinstance(carry, list | tuple) and not carry else column_names("carry", carry),
+            asked.columns or (),
+            pad_id=None if pad_id is None else whole_number("pad_id", pad_id, -(2**31)),
+            labels=labels is not None and bool(one_of("labels", labels, ["next"])),
+            mix_labels=mix_labels(self._op, asked.columns or ()),
+            carry=() if isinstance(carry, list | tuple) and not carry else column_names("carry", carry),
         )
-        method = one_of("method", method, ("concat", "best_fit"))
-        return Dataset(Pack(self._op, method, packer, lengths if len(lengths.values) > 1 else None))
+        return Dataset(Pack.of(self._op, asked, packer, lengths if len(lengths.values) > 1 else None))
 
     def group_by_length(self, *, column: str = "input_ids", batches: int = 128) -> Dataset:
         """Sorts so many batches' rows at a time into batches of similar length, and shuffles those."""

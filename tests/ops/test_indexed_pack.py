@@ -143,7 +143,7 @@ def test_with_boundaries_only_the_last_token_of_a_document_and_padding_have_no_l
 
 
 def test_best_fit_labels_run_on_within_a_row_and_within_a_document():
-    rows = list(documents([5, 2, 1]).pack(4, method="best_fit", labels="next"))
+    rows = list(documents([5, 2, 1]).pack(4, method="best_fit", labels="next", boundaries=False))
     assert [row["labels"] for row in rows] == [[1001, 1002, 1003, 1004], [2000, 2001, 3000, -100]]
 
 
@@ -159,10 +159,9 @@ def test_labels_have_a_type_that_holds_minus_100(tokens, labels):
     assert data.schema.field("labels").type == pa.list_(pa.from_numpy_dtype(np.dtype(labels)), 3)
 
 
-def test_labels_cannot_be_both_made_and_packed():
-    data = plait.from_rows({"input_ids": [[1]], "labels": [[1]]})
-    with pytest.raises(plait.ConfigError, match="leave them out of `columns`"):
-        data.pack(3, columns=["input_ids", "labels"], labels="next")
+def test_labels_that_are_given_are_the_ones_shifted():
+    data = plait.from_rows({"input_ids": [[1, 2, 3]], "labels": [[-100, -100, 3]]})
+    assert list(data.pack(3, labels="next")) == [{"input_ids": [1, 2, 3], "labels": [-100, 3, -100]}]
     with pytest.raises(plait.ConfigError, match="Did you mean 'next'"):
         data.pack(3, labels="nxt")
 

@@ -130,7 +130,7 @@ def test_rows_that_cannot_be_packed_are_named():
     with pytest.raises(plait.DataError, match=r"row 2: 'input_ids' has 2 values and 'labels' has 1"):
         list(uneven.pack(2, columns=["input_ids", "labels"]))
     for bad in None, [1, None]:
-        with pytest.raises(plait.DataError, match="row 3: cannot pack"):
+        with pytest.raises(plait.DataError, match="row 3: 'input_ids' must be a list of numbers"):
             list(plait.from_rows({"input_ids": [[1], [2], bad]}).pack(2))
     with pytest.raises(plait.DataError, match="row 1: cannot pack"):
         list(uneven.map(lambda row: {"input_ids": "text"}).pack(2))
@@ -151,15 +151,6 @@ def test_rows_that_cannot_be_packed_are_named():
 def test_wrong_arguments_are_refused_at_once(build, message):
     with pytest.raises(plait.ConfigError, match=message):
         build(documents([3]))
-
-
-def test_packing_warns_when_it_would_leave_out_a_chat_s_labels():
-    chats = plait.from_rows({"prompt": ["a"], "response": ["b"]})
-    chats = chats.chat(
-        "bytes", prompt="prompt", response="response", template="{{ messages | join(attribute='content') }}"
-    )
-    with pytest.warns(UserWarning, match="labels"):
-        chats.pack(8)
 
 
 def test_grouping_by_length_wastes_under_10_percent_and_stays_shuffled():

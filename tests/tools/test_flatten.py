@@ -22,7 +22,7 @@ def plain(batch):
     if isinstance(batch, pa.Table):
         [row] = batch.to_pylist()
         return {name: [row[name]] if pa.types.is_fixed_size_list(batch[name].type) else row[name] for name in row}
-    return {name: listed(value) for name, value in batch.items()}
+    return {name: listed(value) for name, value in batch.items() if name != "use_cache"}
 
 
 def listed(value):
@@ -54,7 +54,7 @@ def test_keys_values_and_types_are_those_of_transformers(format, tensors, labell
     assert len(batches) == 10
     for step, ours in enumerate(batches):
         wanted = theirs(rows[6 * step : 6 * step + 6])
-        assert plain(ours) == plain(wanted)
+        assert plain(ours) == plain(wanted) and ours["use_cache"] is False
         for name, value in wanted.items():
             assert (type(ours[name]), getattr(ours[name], "dtype", 0)) == (type(value), getattr(value, "dtype", 0))
 
@@ -123,7 +123,7 @@ def test_a_loader_refuses_the_class_and_packed_rows_without_boundaries():
     with pytest.raises(plait.ConfigError, match=r"plait\.Flatten\(\)"):
         plait.Loader(data, 2, collate=plait.Flatten)
     with pytest.raises(plait.ConfigError, match="boundaries=True"):
-        plait.Loader(data.pack(4, method="best_fit"), 2, collate=plait.Flatten())
+        plait.Loader(data.pack(4), 2, collate=plait.Flatten())
 
 
 def test_a_recipe_can_flatten(tmp_path):

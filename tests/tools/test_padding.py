@@ -254,3 +254,75 @@ def test_an_empty_row_or_a_plain_list_leaves_token_ids_whole_numbers(library):
 def test_no_gradient_is_lost_silently():
     with pytest.raises(plait.ConfigError, match="'logprobs' would be cut off from its gradient"):
         Pad()({"logprobs": [torch.ones(1), torch.ones(2, requires_grad=True)]})
+
+
+@pytest.mark.parametrize(
+    "name", ["rewards", "advantages", "returns", "value_preds", "rm_scores", "weights", "logprobs"]
+)
+def test_amounts_that_happen_to_be_whole_numbers_get_0_and_no_mask(name):
+    padded = plait.Pad(151643)({"reward_input_ids": [[5], [5, 6]], name: [[1], [1, 0, 1]]})
+    assert padded == {
+        "reward_input_ids": [[5, 151643], [5, 6]],
+        name: [[1, 0, 0], [1, 0, 1]],
+        "reward_attention_mask": [[1, 0], [1, 1]],
+    }
+
+
+@pytest.mark.parametrize("query", ["query", "query_ids", "query_input_ids", "query_tensors"])
+def test_a_column_follows_the_one_that_it_is_named_after(query):
+    batch = {"query_logprobs": [[0.1], [0.2, 0.3, 0.4]], query: [[1], [2, 3, 4]], "query_kl": [[], [0.5]]}
+    batch |= {"response": [[5], [6, 7]], "response_logprobs": [[0.6], [0.7, 0.8]]}
+    padded = plait.Pad(9, side={query: "left"}, length={query: 2}, truncate={query: "left"}, mask=False)(batch)
+    assert padded == {
+        "query_logprobs": [[0, 0.1], [0.3, 0.4]],
+        query: [[9, 1], [3, 4]],
+        "query_kl": [[0], [0.5]],  # it has no value for each token, so it takes only the side
+        "response": [[5, 9], [6, 7]],
+        "response_logprobs": [[0.6, 0], [0.7, 0.8]],
+    }
+
+
+@pytest.mark.parametrize("name", ["audio", "input_values"])
+def test_waveforms_get_a_mask(name):
+    padded = plait.Pad(0)({name: [np.ones(3, "f4"), np.zeros(1, "f4")], "input_ids": [[1], [2]]})
+    assert padded[f"{name}_mask"].tolist() == [[1, 1, 1], [1, 0, 0]]
+
+
+def test_recordings_of_two_rates_are_not_made_one_array():
+    batch = {"audio": [np.ones(3, "f4"), np.ones(9, "f4")], "audio_sample_rate": np.array([16_000, 48_000])}
+    with pytest.raises(plait.DataError, match=r"16,000 and 48,000 .* sample_rate"):
+        plait.Pad()(batch)
+    assert plait.Pad()({**batch, "audio_sample_rate": [8000, 8000]})["audio"].shape == (2, 9)
+
+
+def test_the_mask_and_the_settings_go_with_the_axis_that_varies():
+    mels = [np.arange(1.0, 7).reshape(2, 3), np.full((2, 1), 7.0)]
+    padded = plait.Pad(side={"mel": "left"}, multiple=4)({"mel": mels})
+    assert padded["mel"].tolist() == [[[0, 1, 2, 3], [0, 4, 5, 6]], [[0, 0, 0, 7], [0, 0, 0, 7]]]
+    assert padded["mel_mask"].tolist() == [[0, 1, 1, 1], [0, 0, 0, 1]]
+
+    pictures = plait.Pad(values={"x": 0})({"x": [np.ones((3, 1, 2)), np.ones((3, 2, 1))]})
+    assert pictures["x_mask"].tolist() == pictures["x"][:, 0].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+
+
+def test_where_no_axis_varies_a_length_needs_the_axis_named():
+    batch = {"mel": [np.ones((80, 100))]}
+    with pytest.raises(plait.ConfigError, match=r"axis=\{'mel': 0\} or -1"):
+        plait.Pad(length={"mel": 3000})(batch)
+    padded = plait.Pad(length=3000, axis={"mel": -1})(batch)
+    assert (padded["mel"].shape, padded["mel_mask"].shape, padded["mel_mask"].sum()) == ((1, 80, 3000), (1, 3000), 100)
+    with pytest.raises(plait.ConfigError, match="no axis of 'mel'"):
+        plait.Pad(axis={"mel": 2})(batch)
+
+
+@pytest.mark.parametrize("columns", [["input_ids", "position_ids", "segment_ids"], ["input_ids", "position_ids"]])
+@pytest.mark.parametrize("format", ["numpy", "python", "arrow"])
+def test_packed_rows_with_boundaries_get_no_mask(format, columns):
+    packed = plait.from_rows({"input_ids": [[1, 2], [3]]}).pack(4, method="best_fit").select_columns(columns)
+    [batch] = plait.Loader(packed, 1, format=format, collate=plait.Pad(0))
+    assert (batch.column_names if format == "arrow" else list(batch)) == columns + ["use_cache"] * (format != "arrow")
+
+
+def test_rows_with_positions_of_their_own_keep_their_mask():
+    padded = plait.Pad(0, side="left")({"input_ids": [[1], [2, 3]], "position_ids": [[0], [0, 1]]})
+    assert padded["attention_mask"] == [[0, 1], [1, 1]] and plait.Pad(0)(padded) == padded

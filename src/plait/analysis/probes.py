@@ -15,7 +15,7 @@ from plait.ops.decode import Decode
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.index import Index
 from plait.ops.mix import Mix
-from plait.ops.mix.mixing import MixOptions
+from plait.ops.mix.conform import Conform
 from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
@@ -104,8 +104,7 @@ def isolated(
     for each in ops:
         op, is_decoder = watch(op, each), decoders and isinstance(each, Decode)
         if isinstance(each, Mix):
-            name = names.pop()
-            op = Mix({name: op}, [(0, {name: 1.0})], MixOptions(), each.label)
+            op = Conform(op, each, names.pop())
         elif isinstance(each, Pack):  # at its first length
             op = replace(each, upstream=op, lengths=None)
         elif isinstance(each, Fallible) and (each.replaces or (is_decoder and not each.hides_rows())):

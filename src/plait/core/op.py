@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from plait.core.context import Context, SourcePath, name_of
+from plait.core.meaning import Meaning
 from plait.core.protocols import STARVED_PASSES, Bound
 from plait.core.schedule import Entries
 from plait.errors import ConfigError, DataError, suggest
@@ -41,6 +42,7 @@ class Traits:
     gaps: bool = False  # as long as it is indexed, some of its positions are excluded; `size` counts those too
     scheduled: bool = False  # it has weights that change by step
     by_batch: str | None = None  # the op that arranges whole batches, if any
+    meaning: Meaning = field(default_factory=Meaning)
     # These two decide only how many lanes are read at once. Lanes of pure Python would just contend for the GIL.
     releases_gil: bool = False  # much of its work is in native code
     remote: bool = False  # it waits for a network
@@ -212,12 +214,15 @@ class RowWise(Transform):
         """The input column that the op passes on unchanged as `name`, or None if it makes or may change that."""
         return None
 
+    def meaning(self) -> Meaning:
+        """An op that makes tokens or labels says so here."""
+        return self.upstream.traits.meaning.within(self.columns())
+
     def derive(self) -> Traits:
         traits, columns = self.upstream.traits, self.columns()
         same = traits.packed or (columns or {}).get("input_ids") == (traits.columns or {}).get("input_ids")
-        return replace(
-            traits, columns=columns, length_column=self.length_column(), lengths=traits.lengths if same else None
-        )
+        traits = replace(traits, columns=columns, meaning=self.meaning(), length_column=self.length_column())
+        return traits if same else replace(traits, lengths=None)
 
     def bind(self, context: Context) -> Bound:
         return self.upstream.bind(context).then(self.change(context))

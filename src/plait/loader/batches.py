@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from plait.core import Traits
 from plait.errors import ConfigError, import_extra
 from plait.loader.ranks import Part
 from plait.rows import ArrowColumn, ObjectColumn, Rows, SpanColumn
 from plait.rows.arrays import each_array, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
 from plait.rows.column import pylist
-from plait.rows.conventions import VALID
+from plait.rows.conventions import SHIFTED, USE_CACHE, VALID
 from plait.rows.objects import UNTYPED, StackedColumn
 from plait.rows.spans import Copier
 
@@ -28,8 +29,12 @@ _TOKEN_NAMES = ("ids", "labels", "tokens")  # how the names of token columns end
 
 
 class Formatter:
-    def __init__(self, format: str, packed: bool, pad: bool) -> None:
-        self._format, self._packed, self._pad = format, packed, pad
+    def __init__(self, format: str, traits: Traits, pad: bool, is_collated: bool) -> None:
+        """`is_collated` says that the batches go to a collate of plait's."""
+        self._format, self._packed, self._pad = format, traits.packed, pad
+        # What the columns mean goes into the batch wherever a model, a collate or the Trainer may be its next reader.
+        self._says_shifted = traits.meaning.labels == "next" and (format == "torch" or is_collated)
+        self._says_no_cache = traits.meaning.boundaries and format == "torch"
         self._wrap: Callable[[Any], Any] | None = None
         if format == "torch":
             self._wrap = import_extra("torch", "torch").from_numpy
@@ -56,7 +61,8 @@ class Formatter:
             edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
             slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow").bare()
             if self._format == "arrow":
-                return _tables(slab, edges)
+                is_shifted = self._says_shifted and "labels" in slab.columns
+                return _tables(slab.with_columns({SHIFTED: slab.columns["labels"]}) if is_shifted else slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
             for name, column in slab.columns.items():
                 if varies(column.dtype):
@@ -69,9 +75,21 @@ class Formatter:
                     each = self._array(name, column.arrow(), edges, fresh=False)
                 for batch, values in zip(made, each, strict=True):
                     batch[name] = values
+            if (self._says_shifted or self._says_no_cache) and "labels" in slab.columns:
+                for batch in made:
+                    self._add_meaning(batch)
             return made
 
         return batches
+
+    def _add_meaning(self, batch: dict[str, Any]) -> None:
+        """So that `model(**batch)` has the right loss with a Hugging Face model."""
+        if self._says_shifted:
+            batch.setdefault(SHIFTED, batch["labels"])
+        if self._says_no_cache and "position_ids" in batch:
+            from plait.loader.flags import Flags
+
+            batch.setdefault(USE_CACHE, Flags.off(len(batch["labels"])))
 
     def _objects(self, name: str, column: ObjectColumn) -> Any:
         """Only numbers go through Arrow. It would change other values, such as dicts with different keys."""

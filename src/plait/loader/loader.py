@@ -87,8 +87,9 @@ class Loader:
             raise ConfigError(
                 "collate needs an object, and not the class: collate=plait.Pad(pad_id) or plait.Flatten()."
             )
-        if isinstance(inner := getattr(collate, "__wrapped__", collate), PaddingCollate):
-            inner._check(dataset._op.traits)
+        traits, inner = dataset._op.traits, getattr(collate, "__wrapped__", collate)
+        if isinstance(inner, PaddingCollate):
+            inner._check(traits)
         self._request = request = Request(
             dataset._op,
             scheduled_numbers("global_batch_size", global_batch_size),
@@ -103,7 +104,8 @@ class Loader:
         for size in request.batch_sizes:
             request.rank.check(size)
         self._rank_given, self._stop = world_size is not None, request.stop
-        self._formatter = Formatter(one_of("format", format, FORMATS), dataset._op.traits.packed, last == "pad")
+        format = one_of("format", format, FORMATS)
+        self._formatter = Formatter(format, traits, last == "pad", isinstance(inner, PaddingCollate))
         self._collate, self._prefetch = collate, whole_number("prefetch", prefetch, 0)
         self._waited, self._finished = 0.0, False
         self._feed: Feed | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait.core import Columns, Context, RowWise
+from plait.core import Columns, Context, Meaning, RowWise
 from plait.ops.tokenize import TOKENS
 from plait.rows import Rows, column_of
 
@@ -27,6 +27,9 @@ class ApplyChat(RowWise):
     def columns(self) -> Columns | None:
         known = self.upstream.traits.columns
         return None if known is None else {**known, "input_ids": TOKENS, "labels": TOKENS}
+
+    def meaning(self) -> Meaning:
+        return Meaning(self.tokenizer, "chat")
 
     def source_of(self, name: str) -> str | None:
         return None if name in ("input_ids", "labels") else name

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from plait.core import Columns, Context, RowWise
+from plait.core import Columns, Context, Meaning, RowWise
 from plait.errors import ConfigError
 from plait.rows import Rows
 
@@ -21,6 +21,10 @@ class Rename(RowWise):
     def columns(self) -> Columns | None:
         known = self.upstream.traits.columns
         return None if known is None else dict(zip(self._renamed(known), known.values(), strict=True))
+
+    def meaning(self) -> Meaning:
+        meaning = super().meaning()
+        return meaning if self.source_of("labels") == "labels" else replace(meaning, labels="given")
 
     def length_column(self) -> str | None:
         return (name := self.upstream.traits.length_column) and self.names.get(name, name)

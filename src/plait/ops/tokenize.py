@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from plait.core import Columns, Context, Op, RowWise, Traits
+from plait.core import Columns, Context, Meaning, Op, RowWise, Traits
 from plait.errors import ConfigError, RowError
 from plait.rows import Column, Rows, SpanColumn, column_of
 from plait.rows.spans import Copier
@@ -37,6 +37,9 @@ class Tokenize(RowWise):
     def columns(self) -> Columns | None:
         known = self.upstream.traits.columns
         return None if known is None else {**known, "input_ids": TOKENS}
+
+    def meaning(self) -> Meaning:
+        return Meaning(self.tokenizer, "before")
 
     def derive(self) -> Traits:
         return replace(super().derive(), releases_gil=True)

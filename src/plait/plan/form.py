@@ -39,6 +39,11 @@ class Form:
         """All the ops that the rows of a source or a mix go through, from that one on."""
         return [op for depth in range(len(path), -1, -1) for op in self.chains[path[:depth]]]
 
+    def is_drawn(self, path: SourcePath) -> bool:
+        """Whether any row of a source is served, with the weights as they are."""
+        steps = ((self.mixes[path[:depth]], name) for depth, name in enumerate(path))
+        return all(any(weights[name] for _, weights in mix.phases) for mix, name in steps)
+
     def every(self, op_class: type[T]) -> list[T]:
         return [op for chain in self.chains.values() for op in chain if isinstance(op, op_class)]
 

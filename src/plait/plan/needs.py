@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from plait.core import Columns, Context, Op, RowWise, SourcePath, Transform
+from plait.core import Op, RowWise, SourcePath, Transform
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.index import Index
 from plait.ops.mix import Mix
-from plait.ops.mix.columns import Conformer
+from plait.ops.mix.conform import Conform
 from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
 from plait.ops.replace import Fallible
 from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.plan.form import Form
-from plait.rows import Rows
 from plait.sources.index import LENGTH
 from plait.sources.row_set import NOTHING
 
@@ -58,9 +56,7 @@ class Needs:
         self.spender = next(filter(spends_tokens, rest), None)
         # Whether it matters how many of its rows are kept, and whether any is served with the weights as they are.
         self.is_counted = any(isinstance(op, Repeat) or (isinstance(op, Mix) and op.needs_sizes) for op in rest)
-        self.is_drawn = all(
-            any(weights[name] for _, weights in form.mixes[path[:depth]].phases) for depth, name in enumerate(path)
-        )
+        self.is_drawn = form.is_drawn(path)
         self._row_wise: list[Op] = [read]
         self._measured_ops = 1
         last_index = max((at for at, op in enumerate(lineage) if isinstance(op, Index)), default=0)
@@ -70,7 +66,7 @@ class Needs:
             if by_chance or (isinstance(op, Fallible) and op.replaces):
                 break
             if isinstance(op, Mix):
-                self._row_wise.append(_Conform(self._row_wise[-1], op, next(names)))
+                self._row_wise.append(Conform(self._row_wise[-1], op, next(names)))
             elif isinstance(op, RowWise | Filter):
                 self._row_wise.append(op)
             elif not isinstance(op, Repeat | BufferedShuffle | GroupByLength | Pack):
@@ -138,23 +134,3 @@ def _traced(column: str, ops: list[Op]) -> str | None:
         if name is not None and isinstance(op, RowWise):
             name = op.source_of(name)
     return name
-
-
-@dataclass(frozen=True, eq=False)
-class _Conform(RowWise):
-    """What a mix does to each row of one of its sources."""
-
-    mix: Mix
-    name: str
-
-    def describe(self) -> str:
-        return f"{self.name} in {self.mix.describe()} of {sorted(self.mix.traits.columns or ())}"
-
-    def columns(self) -> Columns | None:
-        return self.mix.traits.columns
-
-    def source_of(self, name: str) -> str | None:
-        return name if name != self.mix.label and name in (self.upstream.traits.columns or [name]) else None
-
-    def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return Conformer(self.mix.sources, self.mix.traits.columns, self.mix.label).of(self.name)

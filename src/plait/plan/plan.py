@@ -19,11 +19,13 @@ from plait.ops.map import Map
 from plait.ops.mix import Mix
 from plait.ops.overflow import Overflow
 from plait.ops.pack import Pack
+from plait.ops.pack.order_1 import in_order_1
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
 from plait.plan.form import Form
 from plait.plan.measurements import Measured, Measurement, Measuring, is_to_be_measured, measure_again, measure_anew
 from plait.plan.needs import Needs, looks_at, spends_tokens
+from plait.plan.overflow import check_documents_fit
 from plait.plan.shares import Repeating, no_weights, weighed_by_rows
 from plait.sources.row_set import RowSet
 
@@ -60,8 +62,10 @@ class Plan:
 
 def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | None = None) -> Plan:  # noqa: B008
     """Without `measuring` it reads no row, and gives a draft if that would have mattered."""
-    given, lanes = Form(pipeline), decided.lanes
-    form = (repeating := Repeating(given, decided.order, decided.repeats_sources)).form
+    given = form = Form(pipeline)
+    if decided.order == 1:
+        given, form = Form(in_order_1(pipeline, False)), Form(in_order_1(pipeline, True))
+    form, lanes = (repeating := Repeating(form, decided.order, decided.repeats_sources)).form, decided.lanes
     arranged = (path for path in form.reads if any(looks_at(op) or isinstance(op, Filter) for op in form.lineage(path)))
     needs, measured = {path: Needs(form, path) for path in arranged}, dict[SourcePath, Measured]()
     is_new = [path for path in needs if decided.order > 1 and path not in decided.measurements]
@@ -78,6 +82,8 @@ def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | N
     run, one_stream = rewriting.form(1), decided.one_stream
     if decided.order == 1:
         return Plan(given, run, decided.order)
+    if measuring:
+        check_documents_fit(run)
     if one_stream is None:
         one_stream = lanes > 1 and _suits_one_stream(run, decided.lanes_given)
     if lanes > 1 and not one_stream and any(each.spender for each in needs.values()):

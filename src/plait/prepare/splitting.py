@@ -15,6 +15,7 @@ from plait.core import Context, Cursors, Op, Reader, RowWise, Streaming, Traits,
 from plait.errors import DataError
 from plait.ops.filter import Filter
 from plait.ops.pack import Pack
+from plait.ops.pack.packer import Packer
 from plait.ops.read import Read
 from plait.order.grouping import offsets_of
 from plait.prepare.folder import WORK, Folder
@@ -120,7 +121,7 @@ def packing_tasks(
     A row depends on all the documents before it, but only on their lengths. Packing moves references, so
     packing blank documents of those lengths finds the cursors without reading a token.
     """
-    packer = replace(pack.packer, names=("blank",), boundaries=False, labels=False, pad_id=pack.packer.pad_id and 0)
+    packer = Packer(pack.packer.length, ("blank",), False, pack.packer.pad_id and 0, pack.packer.overflow)
     with closing(Runtime()) as runtime:
         blanks = Pack(in_place_of(pack.upstream, _Blanks(folder, documents)), pack.method, packer)
         stream = blanks.bind(context := Context(runtime, order=order)).stream(context)

@@ -13,12 +13,12 @@ from plait.core import Traits
 from plait.errors import ConfigError, DataError, suggest
 from plait.loader.feed import PaddingCollate
 from plait.rows.buffers import to_arrow
-from plait.rows.conventions import IGNORED, VALID
-from plait.tools.pad import RaggedColumn, as_ragged, columns_of
+from plait.rows.conventions import IGNORED, SHIFTED, USE_CACHE, VALID
+from plait.tools.documents import VARLEN, edges_of, starts_in
+from plait.tools.ragged import Array, RaggedColumn, as_ragged, columns_of
 
 T = TypeVar("T")
 
-BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _PER_TOKEN = ("input_ids", "labels", "position_ids", "attention_mask")
 
 
@@ -26,13 +26,15 @@ _PER_TOKEN = ("input_ids", "labels", "position_ids", "attention_mask")
 class Flatten(PaddingCollate):
     """A `collate` that joins a batch's documents into one row, as transformers' DataCollatorWithFlattening does.
 
-    It gives `input_ids`, `labels`, `position_ids`, `cu_seq_lens_q` and `_k`, and `max_length_q` and `_k`. Other
-    columns with a number for each token are joined too, and the rest pass through.
+    It gives `input_ids`, `labels`, `position_ids`, `cu_seq_lens_q` and `_k`, `max_length_q` and `_k`, and
+    `use_cache=False`. Other columns with a number for each token are joined too, and the rest pass through.
     """
 
     def __call__(self, batch: T) -> T:
         """The joined batch. An Arrow table comes out with one row, in which a per-row column is a list."""
         columns = columns_of(batch, "Flatten")
+        is_shifted = "labels" in columns and columns.pop(SHIFTED, None) is not None
+        columns.pop(USE_CACHE, None)
         ragged = _per_token(columns)
         ids = ragged["input_ids"]
         flat = {name: column.flat() for name, column in ragged.items()}
@@ -43,28 +45,23 @@ class Flatten(PaddingCollate):
             flat, rows = {name: values[kept] for name, values in flat.items()}, rows[kept]
         flat |= {name: flat[name].astype(np.int64) for name in _PER_TOKEN if name in flat}
 
-        packed = "position_ids" in flat
-        first = np.diff(rows, prepend=-1) != 0  # whether each token begins a document
-        if packed:
-            first[1:] |= np.diff(flat["position_ids"]) != 1
-        edges = np.append(np.flatnonzero(first), len(rows))
-        lengths = np.diff(edges)
-        if packed and "labels" not in flat:
-            padding = flat.get("segment_ids", 1) == 0
-            flat["labels"] = np.where(first | padding, IGNORED, flat["input_ids"])
-        elif not packed:
-            flat["labels"] = np.where(first, IGNORED, flat.get("labels", flat["input_ids"]))
-            flat["position_ids"] = np.arange(len(rows)) - np.repeat(edges[:-1], lengths)
+        starts = starts_in(np.bincount(rows), flat.get("position_ids"))
+        edges, longest = edges_of(starts)
+        if not is_shifted:
+            flat["labels"] = _labels(flat, starts)
+        flat.setdefault("position_ids", np.arange(len(rows)) - np.repeat(edges[:-1], np.diff(edges)))
         if VALID in columns:
             valid = columns[VALID]
             flat["labels"][~np.array(valid.tolist() if hasattr(valid, "tolist") else valid, bool)[rows]] = IGNORED
 
         others = {name: column for name, column in columns.items() if name not in ragged}
         joined = {name: ragged.get(name, ids).restore(values[None]) for name, values in flat.items()}
-        bounds, longest = ids.restore(edges.astype(np.int32)), int(lengths.max(initial=0))
-        result: Any = dict(zip(BOUNDARIES, (bounds, bounds, longest, longest), strict=True))
+        if is_shifted:
+            joined[SHIFTED] = joined["labels"]
+        bounds = ids.restore(edges)
+        result: Any = dict(zip(VARLEN, (bounds, bounds, longest, longest), strict=True))
         if not isinstance(batch, pa.Table):
-            result = joined | result | others
+            result = joined | result | {USE_CACHE: False} | others
         else:
             result = pa.table(joined | {name: _one_row(value) for name, value in (result | others).items()})
         return result  # type: ignore[no-any-return]
@@ -73,32 +70,49 @@ class Flatten(PaddingCollate):
         return 0, 0
 
     def _check(self, traits: Traits) -> None:
-        if traits.packed and traits.columns is not None and "position_ids" not in traits.columns:
+        may_have_them = traits.columns is None and traits.meaning.boundaries is not False
+        if traits.packed and not may_have_them and "position_ids" not in (traits.columns or ()):
             raise ConfigError("Flatten cannot tell these packed rows' documents apart. Use pack(boundaries=True).")
 
     def _emptied(self, collated: Any) -> Any:
         """One row of no tokens, from the result for a single stand-in row."""
         if isinstance(collated, pa.Table):
-            inputs = collated.drop_columns(list(BOUNDARIES))
+            inputs = collated.drop_columns(list(VARLEN))
             lists = {name: inputs[name].combine_chunks() for name in inputs.column_names}
             return self(pa.table({name: _rows_of(column)[:0] for name, column in lists.items()}))
         tokens = len(collated["input_ids"][0])
         result = {}
         for name, value in collated.items():
-            if name in BOUNDARIES:
+            if name == USE_CACHE:
+                result[name] = value
+            elif name in VARLEN:
                 result[name] = 0 if isinstance(value, int) else value[:1]
             elif getattr(value, "shape", None) == (1, tokens):
                 result[name] = value[:, :0]
             else:
-                result[name] = [[]] if name in _PER_TOKEN else value[:0]
+                result[name] = [[]] if name in (*_PER_TOKEN, SHIFTED) else value[:0]
         return result
+
+
+def _labels(flat: dict[str, Array], starts: Array) -> Array:
+    """The given ones or else the tokens, without those that no token of their own document predicts."""
+    tokens, is_target = flat["input_ids"], flat.get("loss_mask", 1) != 0
+    if "labels" not in flat:
+        is_padding = "position_ids" in flat and flat.get("segment_ids", 1) == 0
+        return np.where(starts | is_padding | ~np.asarray(is_target), IGNORED, tokens)
+    labels = flat["labels"]
+    if "position_ids" in flat:  # `pack` has seen to its own. Those that a function has made since may be shifted.
+        if not np.all((labels == tokens) | (labels == IGNORED)):
+            return labels
+        is_target = is_target & (flat.get("segment_ids", 1) != 0)
+    return np.where(starts | ~np.asarray(is_target), IGNORED, labels)
 
 
 def _per_token(columns: Mapping[str, Any]) -> dict[str, RaggedColumn]:
     """input_ids, and the columns of numbers whose rows are as long as its rows."""
     if "input_ids" not in columns:
         raise ConfigError(f"Flatten needs 'input_ids'. Tokenize first. {suggest('input_ids', columns)}")
-    if taken := [name for name in BOUNDARIES if name in columns]:
+    if taken := [name for name in VARLEN if name in columns]:
         raise ConfigError(f"Flatten adds {taken[0]!r}, but the batch has it already. Flatten a batch only once.")
     found: dict[str, RaggedColumn] = {}
     for name in sorted(columns, key=lambda name: name != "input_ids"):

@@ -15,7 +15,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
-from plait.rows.conventions import IGNORED, VALID
+from plait.rows.conventions import IGNORED, SHIFTED, VALID
+from plait.tools.documents import VARLEN, varlen_arguments
 
 B = TypeVar("B")
 ColumnsByPath = dict[str, Any]  # by path, such as "chosen.input_ids"
@@ -84,10 +85,14 @@ def microbatches(
         for name, value in (("size", size), ("max_tokens", max_tokens), ("count", count))
     )
     flag("shift", shift)
+    is_padded_pack = isinstance(batch, dict) and VARLEN[0] in batch and len(batch.get("position_ids", ())) > 1
+    if is_padded_pack:  # each part gets these for its own rows
+        batch = {name: value for name, value in batch.items() if name not in VARLEN}  # type: ignore[attr-defined, assignment]
     columns = _columns(batch)
     rows = _row_count(columns)
     token_paths = _given_paths("tokens", tokens, columns) or _token_paths(columns)
     target_paths = _given_paths("targets", targets, columns) or _paths_named("labels", columns) or token_paths
+    shift = shift and SHIFTED not in columns
     if shift and not target_paths:
         raise ConfigError(f"shift=True needs tokens to count: pass targets=, one of {list(columns)}.")
     for path in token_paths if rows and (tokens or max_tokens) else ():
@@ -113,7 +118,9 @@ def microbatches(
             counts = counts * _counts(columns, [VALID], rows)
         return [int(counts[start:stop].sum()) for start, stop in spans] + [0] * fillers
 
-    parts = [_slice(batch, start, stop) for start, stop in spans]
+    parts: list[Any] = [_slice(batch, start, stop) for start, stop in spans]
+    if is_padded_pack:
+        parts = [part | varlen_arguments(part["position_ids"]) for part in parts]
     return Microbatches(parts + [_filler(batch) for _ in range(fillers)], count_targets)
 
 

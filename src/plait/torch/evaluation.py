@@ -12,7 +12,7 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 from plait.errors import ConfigError
 from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED, VALID
-from plait.tools.flatten import BOUNDARIES
+from plait.tools.documents import VARLEN
 from plait.torch.hosting import FromStart, settings_of
 
 
@@ -48,8 +48,8 @@ class EvaluationBatches(FromStart):
                 raise ConfigError(f"collate must keep the column {VALID!r}, which marks the padding.")
             return torch.as_tensor(batch[VALID])
         size = next(len(value) for value in inputs.values() if isinstance(value, torch.Tensor))
-        documents = size == 1 and BOUNDARIES[0] in batch
-        return torch.ones(len(batch[BOUNDARIES[0]]) - 1 if documents else size // self.sides, dtype=torch.bool)
+        documents = size == 1 and VARLEN[0] in batch
+        return torch.ones(len(batch[VARLEN[0]]) - 1 if documents else size // self.sides, dtype=torch.bool)
 
     def gather(self, tensors: Any) -> Any:
         ours = recursively_apply(lambda tensor: tensor[: len(self.valid)], tensors)

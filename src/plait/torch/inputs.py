@@ -1,21 +1,23 @@
-"""Turning a Loader's batch into the arguments of the Trainer's model."""
+"""Turning a Loader's batch into the arguments of the Trainer's model, so that the loss is that of each document."""
 
 from __future__ import annotations
 
-import warnings
+import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from plait.errors import ConfigError
-from plait.rows.conventions import VALID
-from plait.tools.flatten import BOUNDARIES
+from plait.rows.conventions import BOUNDARIES, IGNORED, SHIFTED, USE_CACHE, VALID
+from plait.tools.documents import VARLEN, is_packed, varlen_arguments
 from plait.torch import trl
 
 # Other layers, such as convolutions and linear attention, reach past a document's start whatever the mask.
-_MASKED_LAYERS = {"full_attention", "sliding_attention"}
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 _Base: Any = transformers.Trainer  # its methods are only partly typed
 
@@ -26,19 +28,27 @@ def model_inputs(trainer: Any, batch: Any) -> dict[str, Any]:
     columns = _model_columns(trainer)
     if trainer._on_pairs:
         batch, columns = trl.stack_pairs(batch, columns), [*columns, "completion_mask"]
-    if BOUNDARIES[0] in batch:
-        _check_flattened(trainer, columns)
-    if "kwargs" in columns:  # flash attention gets the documents' boundaries through these
-        columns = [*columns, *BOUNDARIES]
-    wanted = columns if trainer.args.remove_unused_columns else batch
-    inputs = {name: value for name, value in batch.items() if name in wanted and name != VALID}
+    batch = _with_labels(trainer, {name: value for name, value in batch.items() if name not in (VALID, USE_CACHE)})
+    is_shifted, has_documents = batch.pop(SHIFTED, None) is not None, VARLEN[0] in batch or is_packed(batch)
+    added = _kept_apart(trainer, batch, columns) if has_documents else {}
+    if isinstance(batch.get("labels"), torch.Tensor) and _is_causal(trainer):
+        added |= _shifted(trainer, batch["labels"], columns) if is_shifted else _masked(batch, has_documents)
+    inputs = {name: value for name, value in batch.items() if name in columns or not trainer.args.remove_unused_columns}
     if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
         raise ConfigError(
             f'None of {list(batch)} is a tensor that the model takes. Give the Loader format="torch" '
             "and, unless the rows are packed, collate=plait.Pad(pad_id)."
         )
-    if trainer._trl and not trainer._on_pairs and not {"input_ids", "labels"} <= set(inputs):
-        raise ConfigError("SFTTrainer needs input_ids and labels. Use chat(), or tokenize() with plait.Flatten().")
+    return inputs | added
+
+
+def check_has_labels(trainer: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """For training, where a language model's own loss is used."""
+    if "labels" not in inputs and not trainer._on_pairs and _is_causal(trainer) and _uses_models_loss(trainer):
+        raise ConfigError(
+            'The model needs labels, and the batch has none. chat() makes them, and so do pack(labels="next") and '
+            "collate=plait.Flatten()."
+        )
     return inputs
 
 
@@ -53,20 +63,91 @@ def _model_columns(trainer: Any) -> list[str]:
     return names or []
 
 
-def _check_flattened(trainer: Any, columns: list[str]) -> None:
-    """Warns where a model would let the documents of one row see each other."""
-    config = getattr(trainer.model, "config", None)
-    config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
-    if "position_ids" not in columns and BOUNDARIES[0] not in columns:
-        reason = "takes no position_ids"
-    elif layers := set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
-        reason = f"has {min(layers)} layers"
-    elif trainer.args.use_cache and not trainer._trl:  # TRL turns it off
-        reason = "runs with use_cache=True"
-    else:
-        return
-    warnings.warn(
-        f"This model {reason}, so the documents of a flattened batch may see each other. "
-        "Use collate=plait.Pad(pad_id).",
-        stacklevel=1,
-    )
+def _model_of(trainer: Any) -> Any:
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # that is PEFT's
+
+
+def _is_causal(trainer: Any) -> bool:
+    """Whether the model's loss shifts its labels."""
+    names = {each.__name__ for each in type(_model_of(trainer)).__mro__}
+    return bool(trainer._loss_shifts_labels) or not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+
+
+def _uses_models_loss(trainer: Any) -> bool:
+    own = type(trainer).compute_loss.__module__.startswith(("transformers.", "trl.", "plait."))
+    return own and trainer.compute_loss_func is None
+
+
+def _with_labels(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """`label` and `label_ids` become `labels`, as in transformers' own collators."""
+    name = next((name for name in ("label", "label_ids") if name in batch), None)
+    if name is None or name in inspect.signature(_model_of(trainer).forward).parameters:
+        return batch
+    label = batch.pop(name)
+    if "labels" in batch:
+        return batch
+    if isinstance(label, torch.Tensor):
+        return batch | {"labels": label.float() if label.is_floating_point() else label.long()}
+    if _is_causal(trainer) or all(each is None for each in label):  # it is not this model's, or is left to predict
+        return batch
+    raise ConfigError(f"The column {name!r} must hold numbers, not {label!r:.80}. Turn it into those with map.")
+
+
+def _masked(batch: dict[str, Any], has_documents: bool) -> dict[str, Any]:
+    """The model takes no loss_mask, and labels that were made after `pack` know nothing of its boundaries."""
+    labels = batch["labels"]
+    for marker in map(batch.get, ["loss_mask", *BOUNDARIES] if has_documents else ["loss_mask"]):
+        if isinstance(marker, torch.Tensor) and marker.shape == labels.shape:
+            labels = labels.masked_fill(marker == 0, IGNORED)  # each is 0 at some tokens that are no targets
+    return {"labels": labels}
+
+
+def _shifted(trainer: Any, labels: torch.Tensor, columns: list[str]) -> dict[str, Any]:
+    """For labels that are shifted already. A loss of the user's own gets them as they are."""
+    added = {SHIFTED: labels} if "kwargs" in columns and trainer.label_smoother is None else {}
+    if _uses_models_loss(trainer):  # one that takes no shift_labels then lacks only each row's last target
+        added["labels"] = torch.nn.functional.pad(labels[..., :-1], (1, 0), value=IGNORED)
+    return added
+
+
+def _kept_apart(trainer: Any, batch: dict[str, Any], columns: list[str]) -> dict[str, Any]:
+    """The arguments with which no document sees another. It takes out those with which they would."""
+    model = _model_of(trainer)
+    config = model.config.get_text_config() if isinstance(model, transformers.PreTrainedModel) else None
+    is_flash = "flash" in (getattr(config, "_attn_implementation", None) or "")
+    if reason := _why_they_mix(trainer, model, config, columns, is_flash):
+        raise ConfigError(
+            f"{type(model).__name__} {reason}, so the documents of a row would see each other. Give it a row for each "
+            "with collate=plait.Pad(pad_id) and no pack. To let them, use pack(boundaries=False) without Flatten."
+        )
+    if getattr(batch.get("attention_mask"), "ndim", 0) == 2:
+        del batch["attention_mask"]
+    given = {name: batch.pop(name) for name in VARLEN if name in batch}
+    is_flat = len(batch.get("position_ids", [0])) == 1
+    added = {USE_CACHE: False} if USE_CACHE in columns else {}
+    if VARLEN[0] in columns or ("kwargs" in columns and (is_flash or is_flat)):
+        return added | (given or varlen_arguments(batch["position_ids"]))
+    return added
+
+
+def _why_they_mix(trainer: Any, model: Any, config: Any, columns: list[str], is_flash: bool) -> str | None:
+    if "segment_ids" in columns or VARLEN[0] in columns:
+        return None
+    if config is None:  # a model of the user's own is trusted with what it is given
+        return None if "position_ids" in columns or not trainer.args.remove_unused_columns else "takes no position_ids"
+    if "position_ids" not in columns:
+        return "takes no position_ids"
+    if layers := set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
+        return f"has {min(layers)} layers"
+    if is_flash or (config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES and _masks_by_position(model)):
+        return None
+    return "makes its attention mask without the position_ids"
+
+
+def _masks_by_position(model: Any) -> bool:
+    """transformers' create_causal_mask finds the documents. No attribute says whether a model uses it."""
+    parts = {type(each) for each in (model, model.base_model, model.get_decoder())}
+    theirs = transformers.PreTrainedModel.__mro__, transformers.GenerationMixin.__mro__
+    modules = {base.__module__ for part in parts for base in set(part.__mro__).difference(*theirs)}
+    return any(hasattr(sys.modules.get(name), "create_causal_mask") for name in modules)

@@ -17,14 +17,14 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
-from plait.rows.conventions import IGNORED
+from plait.rows.conventions import IGNORED, SHIFTED
 from plait.tools.microbatches import microbatches
 from plait.torch import trl
 from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import gather_state
 from plait.torch.evaluation import EvaluationBatches
 from plait.torch.hosting import check_ranks, epochs_ahead, has_length, rest_of_epoch, settings_of
-from plait.torch.inputs import model_inputs
+from plait.torch.inputs import check_has_labels, model_inputs
 
 _STATE_FILE = "plait.json"
 
@@ -119,7 +119,7 @@ class Trainer(_Base):  # type: ignore[misc]
             raise ConfigError(
                 f"The Trainer plans for {wanted} batches, but the loader ends at steps={stop}. Leave steps= out."
             )
-        return _TrainingBatches(loader, self._inputs)
+        return _TrainingBatches(loader, lambda batch: check_has_labels(self, self._inputs(batch)))
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         loader, folder = self.train_dataset, resume_from_checkpoint
@@ -295,7 +295,7 @@ class Trainer(_Base):  # type: ignore[misc]
         return torch.tensor(self._targets(batch_samples[0]) * scale, device=device)  # compute_loss multiplies by it
 
     def _targets(self, batch: Mapping[str, Any]) -> int:
-        labels = batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"]
+        labels = batch.get(SHIFTED, batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"])
         return int(labels.ne(IGNORED).sum())
 
     def _check(self, loader: Loader, use: str, rows: int, last: str) -> None:

@@ -28,6 +28,7 @@ from plait.core.schedule import NO_TOKEN_COUNT
 from plait.errors import StateError, wrong
 from plait.ops.mix.columns import Conformer, joint_columns
 from plait.ops.mix.indexed import indexed_mix
+from plait.ops.mix.meaning import joint_meaning
 from plait.ops.mix.mixing import Mixing, MixOptions, runs_forever
 from plait.ops.mix.retired import absent
 from plait.ops.mix.streaming import streaming_mix
@@ -121,6 +122,7 @@ class Mix(Op):
             gaps=gaps,
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
             by_batch='mix(per="batch")' if options.per == "batch" else None,
+            meaning=joint_meaning(self.sources),
             releases_gil=any(traits.releases_gil for traits in each),
             remote=any(traits.remote for traits in each),
         )

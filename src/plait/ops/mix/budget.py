@@ -109,7 +109,7 @@ def _size_of(op: Op) -> TokenSize | None:
 def _after(op: Op, size: TokenSize) -> TokenSize | None:
     if isinstance(op, Repeat):
         return size._replace(tokens=size.tokens * (op.times or 1), passes=size.passes * (op.times or math.inf))
-    if isinstance(op, Pack) and op.packer.overflow == "split":
+    if isinstance(op, Pack) and op.packer.counting.rule == "split":
         return size._replace(per_row=Fraction(op.packer.length))
     if isinstance(op, Pack) and (totals := op.totals):
         times = math.prod(each.times or 1 for each in op.chain() if isinstance(each, Repeat))

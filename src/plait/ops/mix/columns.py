@@ -10,6 +10,7 @@ import pyarrow as pa
 from plait.core import Columns, Op
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
+from plait.ops.mix.meaning import completed, shared_columns
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
 from plait.rows.json_values import JSON, holds, json_array
 from plait.rows.objects import as_before
@@ -56,7 +57,8 @@ class Conformer:
         # Where functions decide some sources' types, those take the others' type if their values fit it.
         typed = {name: op for name, op in sources.items() if op.traits.typed}
         self._hints = joint_columns(typed, None) or {}
-        self._seen: dict[tuple[str, ...], str] = {}  # each list of column names, and a source that had it
+        self._shared = shared_columns(sources)
+        self._orders: dict[str, list[str]] = {}  # each source's columns, once it has shown them
 
     def of(self, source: str) -> Callable[[Rows], Rows]:
         text = np.frombuffer(source.encode(), np.uint8)
@@ -65,6 +67,7 @@ class Conformer:
         def conform(rows: Rows) -> Rows:
             if self._label in rows.columns:
                 raise wrong("label", f"label={self._label!r} would overwrite that column of {source!r}.")
+            rows = completed(rows, self._shared[source])
             if self._label is not None:
                 rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})
             dtypes = self._columns or dict.fromkeys(self._same_names(source, rows))
@@ -77,16 +80,16 @@ class Conformer:
         return conform
 
     def _same_names(self, source: str, rows: Rows) -> list[str]:
-        # Sorted, since which source comes first depends on the rank and the step.
-        names = sorted(rows.columns)
-        self._seen.setdefault(tuple(names), source)
-        for others, other in self._seen.copy().items():
-            if list(others) != names:
+        """In the order that they have in the first source by name, as they do where the types are known."""
+        names = self._orders[source] = list(rows.columns)
+        orders = self._orders.copy()
+        for other, others in orders.items():
+            if set(others) != set(names):
                 raise ConfigError(
-                    f"{source!r} has the columns {names} and {other!r} has {list(others)}. After a map or an "
+                    f"{source!r} has the columns {names} and {other!r} has {others}. After a map or an "
                     "iterable, the sources of a mix need the same columns; end each with select_columns."
                 )
-        return names
+        return orders[min(orders)]
 
 
 def _conformed(source: str, rows: Rows, name: str, dtype: pa.DataType | None, hint: bool) -> Column:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,9 +12,11 @@ import pyarrow as pa
 
 from plait.core import (
     Bound,
+    Columns,
     Context,
     Entries,
     Late,
+    Meaning,
     Op,
     Reader,
     RowWise,
@@ -28,19 +29,20 @@ from plait.core import (
 )
 from plait.core.schedule import format_schedule
 from plait.errors import ConfigError, StateError, wrong
-from plait.ops.chat import ApplyChat
-from plait.ops.index import Index
 from plait.ops.mix import Mix
 from plait.ops.pack.assembly import Assembly
 from plait.ops.pack.best_fit import GROUP_ROWS, SIDE_BY_SIDE, BestFit, BestFitCursor, GrownCursor
 from plait.ops.pack.carry import carried_type
 from plait.ops.pack.concat import Concat, ConcatCursor
+from plait.ops.pack.defaults import Asked
 from plait.ops.pack.indexed import IndexedPacking
-from plait.ops.pack.packer import BOUNDARIES, Packer, label_dtype
+from plait.ops.pack.packer import Packer
 from plait.ops.pack.skipping import skipping
 from plait.ops.pack.totals import Totals, totals_of
+from plait.ops.per_token import label_dtype
 from plait.ops.read import Read, first_late_exclusion
 from plait.rows.buffers import is_list, numpy_dtype
+from plait.rows.conventions import BOUNDARIES
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,17 @@ class Pack(Transform):
     method: str
     packer: Packer
     lengths: Entries | None = None  # a Schedule's. The loader then binds a copy of this op for each length
+    asked: Asked = Asked()  # noqa: RUF009
+
+    @staticmethod
+    def of(upstream: Op, asked: Asked, packer: Packer, lengths: Entries | None) -> Pack:
+        return Pack(upstream, *asked.decided(packer, upstream.traits), lengths, asked)
+
+    def in_order_1(self, with_targets: bool) -> Pack:
+        """With the defaults of a run or a cache that 0.1 or 0.2 began."""
+        asked = self.asked.in_order_1(with_targets)
+        packer = replace(self.packer, names=asked.columns or (), if_present=(), as_given=not with_targets)
+        return Pack.of(self.upstream, asked, packer, self.lengths)
 
     def __post_init__(self) -> None:
         self.need_columns(self.packer.names + self.packer.carry)
@@ -57,8 +70,8 @@ class Pack(Transform):
             raise ConfigError("These rows are packed already. Pack once, or cache() them in between.")
         if self.packer.boundaries and (taken := set(BOUNDARIES) & set(self.packer.names)):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
-        if self.packer.labels and "labels" in self.packer.names:
-            raise ConfigError('labels="next" makes "labels" itself, so leave them out of `columns`.')
+        if self.packer.labels and "labels" in self.packer.names and self.upstream.traits.meaning.labels == "next":
+            raise ConfigError('These labels are shifted already, so leave out labels="next".')
         if self.packer.carry:
             self._check_carry()
         if (longest := max(each for _, each in self.lengths.values) if self.lengths else self.packer.length) >= 2**31:
@@ -69,11 +82,6 @@ class Pack(Transform):
                 self.packer.padding(name, dtype)
         if self.lengths:
             self.check_schedule([length for _, length in self.lengths.values])
-        ops = self.upstream.upstream if isinstance(self.upstream, Index) else self.upstream
-        if isinstance(ops, ApplyChat) and "labels" not in self.packer.names:
-            warnings.warn(
-                'pack leaves out the labels of chat. To keep them, pass columns=("input_ids", "labels").', stacklevel=4
-            )
 
     def _check_carry(self) -> None:
         packer = self.packer
@@ -107,7 +115,8 @@ class Pack(Transform):
             return np.dtype(np.int32)
         if not is_list(dtype) or numpy_dtype(dtype.value_type) is None:
             raise ConfigError(f"pack needs lists of numbers, but column {name!r} holds {dtype}.")
-        return numpy_dtype(dtype.value_type)
+        items = numpy_dtype(dtype.value_type)
+        return label_dtype(items) if name == "labels" and items and items.kind == "u" else items
 
     @property
     def planned(self) -> bool:
@@ -116,7 +125,7 @@ class Pack(Transform):
     def derive(self) -> Traits:
         length, dtypes = self.packer.length, {name: self._item_dtype(name) for name in self.packer.names}
         if self.packer.labels:
-            dtypes["labels"] = (tokens := dtypes[self.packer.tokens]) and label_dtype(tokens)
+            dtypes["labels"] = (tokens := dtypes.get("labels", dtypes[self.packer.tokens])) and label_dtype(tokens)
         columns = {
             name: None if dtype is None else pa.list_(pa.from_numpy_dtype(dtype), length)
             for name, dtype in dtypes.items()
@@ -125,9 +134,9 @@ class Pack(Transform):
             columns |= dict.fromkeys(BOUNDARIES, pa.list_(pa.int32(), length))
         columns |= {name: carried_type((self.upstream.traits.columns or {}).get(name)) for name in self.packer.carry}
         lengths = self.lengths or Entries("steps", [(0, length)])
-        traits = replace(
-            self.upstream.traits, columns=columns, lengths=lengths, packed=True, length_column=None, gaps=False
-        )
+        known = None if self.packer.if_present else columns
+        traits = replace(self.upstream.traits, columns=known, meaning=self._meaning(known), lengths=lengths)
+        traits = replace(traits, packed=True, length_column=None, gaps=False)
         if not (totals := self.by_index):
             return replace(traits, size=None, indexed=False)
         # Excluded tokens count, so that excluding does not change the default weights of a mix.
@@ -135,6 +144,13 @@ class Pack(Transform):
         is_steered = first_late_exclusion(self) is not None
         size = None if is_steered or self.lengths else totals.rows
         return replace(traits, size=size, source_rows=rows, indexed=not (is_steered and traits.endless))
+
+    def _meaning(self, columns: Columns | None) -> Meaning:
+        packer, documents = self.packer, self.upstream.traits
+        has_padding = self.method == "best_fit" or (packer.pad_id is not None and not documents.endless)
+        labels = "next" if packer.labels else documents.meaning.labels
+        meaning = Meaning(documents.meaning.maker, labels, packer.boundaries, has_padding)
+        return meaning if columns is None else meaning.within(columns)
 
     @property
     def by_index(self) -> Totals | None:
@@ -159,9 +175,10 @@ class Pack(Transform):
 
     def _text(self, length: object) -> str:
         packer = self.packer
+        names = [*packer.names, *(f"{name}?" for name in packer.if_present)]
         options = {
             "method": self.method != "concat" and self.method,
-            "columns": packer.names != ("input_ids",) and "+".join(packer.names),
+            "columns": names != ["input_ids"] and "+".join(names),
             "boundaries": packer.boundaries,
             "pad_id": packer.pad_id is not None and str(packer.pad_id),
             "overflow": packer.overflow != "split" and packer.overflow,
@@ -172,7 +189,7 @@ class Pack(Transform):
 
     @cached_property
     def _input(self) -> Op:
-        return self.upstream.project({*self.packer.names, *self.packer.carry})
+        return self.upstream.project({*self.packer.names, *self.packer.if_present, *self.packer.carry})
 
     @cached_property
     def _is_costly(self) -> bool:

@@ -7,35 +7,36 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from plait.core import Context, Transform
-from plait.errors import ConfigError, DataError, RowError
+from plait.errors import ConfigError, RowError
 from plait.ops.overflow import Overflow
 from plait.ops.pack.carry import carried
 from plait.ops.pack.layout import Following, Layout
+from plait.ops.per_token import Array, holds_lists, label_dtype, lists_of, numbers_in, values_in
 from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
-from plait.rows import Column, Rows, SpanColumn, column_of
+from plait.rows import Column, Rows, SpanColumn
 from plait.rows.conventions import IGNORED
-from plait.rows.objects import UNTYPED
 from plait.rows.ragged import RaggedArray
-from plait.rows.spans import Copier
 
-BOUNDARIES = ("position_ids", "segment_ids")
+_TARGETS = ("labels", "loss_mask")  # the columns that say what is trained
+_LEAVE_OUT = ' To pack without it, name the others, as in columns=["input_ids"].'
 
 
 @dataclass(frozen=True)
 class Packer:
     length: int
     names: tuple[str, ...]
-    boundaries: bool
-    pad_id: int | None
-    overflow: str
+    boundaries: bool = False
+    pad_id: int | None = None
+    overflow: str = "split"
     labels: bool = False  # labels="next"
     mix_labels: tuple[tuple[str, tuple[str, ...]], ...] = ()  # columns that name a mix's source, with the sorted names
     carry: tuple[str, ...] = ()
+    if_present: tuple[str, ...] = ()  # more `names`, in case a user's function has made them
+    as_given: bool = False  # it changes no label and shifts no mask. A cache that 0.2 began was made so.
     measure: str | None = None  # a plan sets it, if the documents are references that have their lengths
 
     @property
@@ -46,28 +47,27 @@ class Packer:
 
     @property
     def counting(self) -> Overflow:
-        return Overflow(self.overflow, self.length)
+        return Overflow("split" if self.overflow == "raise" else self.overflow, self.length)
+
+    def too_long(self, tokens: int) -> str:
+        return (
+            f"its {tokens:,} tokens do not fit in a packed row of {self.length:,}. Make the rows longer, cut chats "
+            f'with chat(max_length={self.length}), or give pack overflow="drop", "truncate" or "split".'
+        )
 
     def documents(self, op: Transform, context: Context, rows: Rows) -> Rows:
         """The columns to pack, checked."""
         rows = rows.decoded()
+        found = [name for name in self.if_present if name in rows.columns and holds_lists(rows.columns[name])]
         with context.locate_errors(rows):
-            tokens = _numbers(self.tokens, op.column(rows, self.tokens))
-            given = {name: op.column(rows, name) for name in self.names} | {self.tokens: tokens}
-            given |= {name: _for_each_token(name, given[name], names, tokens) for name, names in self.mix_labels}
-            columns: dict[str, Column] = {name: _numbers(name, column) for name, column in given.items()}
-            first, *others = self.names
-            for name in others:
-                ours, theirs = columns[first].lengths(), columns[name].lengths()
-                if (ours != theirs).any():
-                    row = int(np.argmax(ours != theirs))
-                    raise RowError(
-                        row,
-                        f"{first!r} has {ours[row]} values and {name!r} has {theirs[row]}. "
-                        "Columns that are packed side by side need one value for each token.",
-                    )
-            columns |= {name: op.column(rows, name) for name in self.carry}
-        return Rows(columns, rows.origins)
+            lengths = (tokens := numbers_in(self.tokens, op.column(rows, self.tokens))).lengths()
+            given = {name: op.column(rows, name) for name in (*self.names, *found)} | {self.tokens: tokens}
+            given |= {name: _for_each_token(name, given[name], names, lengths) for name, names in self.mix_labels}
+            columns = {name: _beside(self.tokens, lengths, name, column) for name, column in given.items()}
+            if self.overflow == "raise" and lengths.max(initial=0) > self.length:
+                row = int(np.argmax(lengths > self.length))
+                raise RowError(row, self.too_long(int(lengths[row])))
+            return Rows(columns | {name: op.column(rows, name) for name in self.carry}, rows.origins)
 
     def lengths(self, documents: Rows) -> tuple[Ints, Ints]:
         """How many of each document's tokens are packed, and how many it loses to `overflow`."""
@@ -81,7 +81,7 @@ class Packer:
         """The rows that method="concat" makes of so many tokens."""
         return tokens // length if self.pad_id is None else -(-tokens // length)
 
-    def padding(self, name: str, dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+    def padding(self, name: str, dtype: np.dtype[Any]) -> Array:
         value = (self.pad_id or 0) if name == self.tokens else IGNORED if name == "labels" else 0
         try:
             return np.full(self.length, dtype.type(value))
@@ -89,33 +89,24 @@ class Packer:
             raise ConfigError(f"pack pads {name!r} with {value}, which its type {dtype} cannot hold.") from None
 
     def rows(self, layout: Layout) -> Rows:
-        documents, which, starts, sizes, bounds, following = layout
+        documents, which, starts, sizes, bounds, _ = layout
         room = self.length - sizes_of(offsets_of(sizes)[bounds])
         padded = np.flatnonzero(room)
         pad_at, pad_sizes = bounds[padded + 1], room[padded]  # a piece of padding ends each row with room
         padded_bounds = bounds + offsets_of(np.sign(room))
-        columns: dict[str, Column] = {}
-        for name in self.names:
-            spans = _numbers(name, documents.columns[name])
+        names = [name for name in (*self.names, *self.if_present) if name in documents.columns]
+        given, packed = {name: numbers_in(name, documents.columns[name]) for name in names}, dict[str, SpanColumn]()
+        for name, spans in given.items():
             fields = spans.parts(which, starts, sizes)
             if len(padded):
                 pads = _prefixes(spans.dtype, self.padding(name, spans.item_dtype), pad_sizes)
                 fields = [np.insert(old, pad_at, new) for old, new in zip(fields, pads, strict=True)]
-            columns[name] = SpanColumn(
-                pa.list_(spans.dtype.value_type, self.length), RaggedArray(fields, padded_bounds)
-            )
+            packed[name] = SpanColumn(pa.list_(spans.dtype.value_type, self.length), RaggedArray(fields, padded_bounds))
         if self.labels:
-            labels = self._next_tokens(
-                columns[self.tokens], _numbers(self.tokens, documents.columns[self.tokens]), following
-            )
-            if self.boundaries:
-                # The last token of each piece, unless its row ends there and its document goes on in the next.
-                last = bounds[following.rows + 1] - 1
-                goes_on = last[(which[last] == following.which) & ((starts + sizes)[last] == following.starts)]
-                ends = sizes.cumsum() + offsets_of(room)[:-1].repeat(sizes_of(bounds)) - 1
-                labels.put(np.delete(ends, goes_on), IGNORED)
-            labels[padded] = np.where(np.arange(self.length, 0, -1) > pad_sizes[:, None] + 1, labels[padded], IGNORED)
-            columns["labels"] = self._matrix(labels)
+            packed |= self._next_targets(packed, given, layout, room)
+        elif self.boundaries and "labels" in packed and self.tokens != "labels" and not self.as_given:
+            packed["labels"] = self._within_pieces(packed, layout, room)
+        columns: dict[str, Column] = dict(packed)
         if self.boundaries:
             segments = np.insert(ranges(np.ones_like(room), sizes_of(bounds)), pad_at, 0)
             sizes = np.insert(sizes, pad_at, pad_sizes)
@@ -126,35 +117,77 @@ class Packer:
         columns |= {name: carried(documents.columns[name], which, bounds) for name in self.carry}
         return Rows(columns, layout.origins())
 
-    def _next_tokens(self, packed: Column, documents: SpanColumn, following: Following) -> npt.NDArray[Any]:
-        """[rows, length]"""
-        assert isinstance(packed, SpanColumn)
-        labels = np.empty((len(packed), self.length), label_dtype(packed.item_dtype))
-        labels[:, :-1], labels[:, -1] = _values(packed).reshape(labels.shape)[:, 1:], IGNORED
-        pieces = documents.parts(following.which, following.starts, np.ones_like(following.starts))
-        labels[following.rows, -1] = _values(SpanColumn(documents.dtype, RaggedArray(pieces)))
-        return labels
+    def _within_pieces(self, packed: dict[str, SpanColumn], layout: Layout, room: Ints) -> SpanColumn:
+        """The labels without each piece's first, which the document before it would be trained to predict."""
+        labels, tokens, firsts = values_in(packed["labels"]), values_in(packed[self.tokens]), _places(layout, room)
+        # Labels that were shifted before they came are predicted from within their own document.
+        is_shifted = (labels[firsts] != tokens[firsts]) & (labels[firsts] == tokens[firsts + (layout.sizes > 1)])
+        labels[firsts[~is_shifted]] = IGNORED
+        return self._matrix(labels)
 
-    def _matrix(self, values: npt.NDArray[Any]) -> SpanColumn:
+    def _next_targets(
+        self, packed: dict[str, SpanColumn], given: dict[str, SpanColumn], layout: Layout, room: Ints
+    ) -> dict[str, SpanColumn]:
+        """`labels` and any `loss_mask`, each with the value of the token that follows."""
+        _, which, starts, sizes, bounds, following = layout
+        name = "labels" if "labels" in given else self.tokens
+        labels = self._shifted(packed[name], given[name], following, label_dtype(given[name].item_dtype), IGNORED)
+        if self.boundaries:
+            # The last token of each piece, unless its row ends there and its document goes on in the next.
+            last = bounds[following.rows + 1] - 1
+            goes_on = last[(which[last] == following.which) & ((starts + sizes)[last] == following.starts)]
+            labels.put(np.delete(_places(layout, room) + sizes - 1, goes_on), IGNORED)
+        padded = np.flatnonzero(room)
+        labels[padded] = np.where(np.arange(self.length, 0, -1) > room[padded, None] + 1, labels[padded], IGNORED)
+        if "loss_mask" not in given or self.as_given:
+            return {"labels": self._matrix(labels)}
+        mask = self._shifted(packed["loss_mask"], given["loss_mask"], following, given["loss_mask"].item_dtype, 0)
+        labels[mask == 0] = IGNORED
+        mask[labels == IGNORED] = 0
+        return {"labels": self._matrix(labels), "loss_mask": self._matrix(mask)}
+
+    def _shifted(
+        self, packed: SpanColumn, documents: SpanColumn, following: Following, dtype: np.dtype[Any], last: int
+    ) -> Array:
+        """[rows, length]. A row that nothing follows ends in `last`."""
+        values = np.empty((len(packed), self.length), dtype)
+        values[:, :-1], values[:, -1] = values_in(packed).reshape(values.shape)[:, 1:], last
+        pieces = documents.parts(following.which, following.starts, np.ones_like(following.starts))
+        values[following.rows, -1] = values_in(SpanColumn(documents.dtype, RaggedArray(pieces)))
+        return values
+
+    def _matrix(self, values: Array) -> SpanColumn:
         dtype = pa.list_(pa.from_numpy_dtype(values.dtype), self.length)
         return SpanColumn.over(dtype, values.reshape(-1), np.arange(0, values.size + 1, self.length))
 
 
-def label_dtype(tokens: np.dtype[Any]) -> np.dtype[Any]:
-    """A type for both the tokens and -100."""
-    return np.dtype(np.int64) if tokens == np.uint64 else np.promote_types(tokens, np.int32)
+def _places(layout: Layout, room: Ints) -> Ints:
+    """Where each piece begins, in the padded rows laid end to end."""
+    return offsets_of(layout.sizes)[:-1] + offsets_of(room)[:-1].repeat(sizes_of(layout.bounds))
 
 
-def _values(column: SpanColumn) -> npt.NDArray[Any]:
-    return Copier(column).flat(0, len(column))[0]
-
-
-def _prefixes(dtype: pa.DataType, values: npt.NDArray[Any], sizes: Ints) -> list[npt.NDArray[Any]]:
+def _prefixes(dtype: pa.DataType, values: Array, sizes: Ints) -> list[Array]:
     """Pieces that are each the first so many of the same values."""
     return SpanColumn.over(dtype, values, np.array([0, len(values)])).parts(0 * sizes, 0 * sizes, sizes)
 
 
-def _for_each_token(name: str, label: Column, sources: tuple[str, ...], tokens: SpanColumn) -> Column:
+def _beside(tokens: str, lengths: Ints, name: str, column: Column) -> Column:
+    """A column with one number for each of the tokens, of which the documents have these `lengths`."""
+    advice = _LEAVE_OUT if name in _TARGETS and name != tokens else ""
+    spans = numbers_in(name, column, advice)
+    if (differ := (own := spans.lengths()) != lengths).any():
+        row = int(differ.argmax())
+        raise RowError(
+            row,
+            f"{tokens!r} has {lengths[row]} values and {name!r} has {own[row]}. "
+            f"Columns that are packed side by side need one value for each token.{advice}",
+        )
+    if name == "labels" and spans.item_dtype.kind == "u":
+        return lists_of(values_in(spans).astype(label_dtype(spans.item_dtype)), lengths)
+    return spans
+
+
+def _for_each_token(name: str, label: Column, sources: tuple[str, ...], lengths: Ints) -> Column:
     """The number of each document's source, once for each of its tokens."""
     numbers, labels = {source: number for number, source in enumerate(sources)}, label.to_list()
     if not isinstance(labels[0], str):  # a function has made lists of them already
@@ -163,29 +196,4 @@ def _for_each_token(name: str, label: Column, sources: tuple[str, ...], tokens: 
     if found.min() < 0:
         row = int(found.argmin())
         raise RowError(row, f"cannot pack: {name!r} is {labels[row]!r:.80}, which is no source of its mix.")
-    return SpanColumn.over(pa.large_list(pa.int32()), found.repeat(tokens.lengths()), offsets_of(tokens.lengths()))
-
-
-def _numbers(name: str, column: Column) -> SpanColumn:
-    """A column as lists of numbers, or the first row that is not one."""
-    if isinstance(column, SpanColumn) and hasattr(column.dtype, "value_type"):
-        return column
-    try:
-        array = column.arrow()
-        if getattr(array.type, "value_type", None) == pa.null():
-            array = array.cast(pa.list_(pa.int64()))
-        spans = column_of(array)
-        if not isinstance(spans, SpanColumn):  # its buffers may have nulls outside these rows, which a copy lacks
-            spans = column_of(pa.concat_arrays([array]))
-        if isinstance(spans, SpanColumn) and hasattr(spans.dtype, "value_type"):
-            return spans
-    except UNTYPED:
-        pass
-    for index, value in enumerate(column.to_list()):
-        try:
-            values = np.asarray(value)
-        except ValueError:
-            values = np.empty(())
-        if values.ndim != 1 or values.dtype.kind not in "biuf":
-            raise RowError(index, f"cannot pack: {name!r} must be a list of numbers, not {value!r:.80}.")
-    raise DataError(f"Cannot pack {name!r}: its rows hold numbers of types that do not go together.")
+    return lists_of(found.repeat(lengths), lengths)
