@@ -11,6 +11,7 @@ from plait.dataset import Dataset, from_iterable, from_rows, mix, read, read_blt
 from plait.errors import ConfigError, DataError, PlaitError, StateError
 from plait.formats import Format, register_format
 from plait.loader.loader import Loader
+from plait.ops.batches.rules import Budget
 from plait.recipe import load
 from plait.recipe.registry import register
 from plait.tools.flatten import Flatten
@@ -20,6 +21,7 @@ from plait.tools.rollouts import RolloutStore
 from plait.tools.shuffle_buffer import ShuffleBuffer
 
 __all__ = [
+    "Budget",
     "ConfigError",
     "DataError",
     "Dataset",

@@ -102,6 +102,7 @@ class Context:
     newly_excluded: Mapping[SourcePath, RowSet] = field(default_factory=dict)
     references: bool = False  # whoever reads these rows wants references
     measures: tuple[str, ...] = ()  # the columns that those references must have
+    own_columns: bool = False  # a mix by batch is fetched from one source at a time, and so need not unite their types
     dry: bool = False  # only the cursors are wanted, so nothing will be fetched. It implies `references`
 
     @property

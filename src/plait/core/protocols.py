@@ -58,7 +58,7 @@ class Field(NamedTuple):
 
 
 # Fields that only count, for `stats()`. They carry on from one pass to the next.
-COUNTERS = ("filtered_rows", "dropped_documents", "dropped_tokens", "padded_tokens")
+COUNTERS = ("filtered_rows", "dropped_documents", "dropped_tokens", "padded_tokens", "last_batch_rows")
 
 
 def losses_between(fields: Sequence[Field], before: Cursors, after: Cursors) -> Counter[Any]:

@@ -43,6 +43,9 @@ def new_history(plan: Plan, seed: int, lanes: int, sizes: Entries, drop_last: bo
         # A mix goes on counting a retired source's rows up to its size.
         size = positions_in(last, runtime) if path and not last.traits.endless else None
         chain = Chain(path, plan.describe(path), size=size, measured=plan.measurements.get(path))
+        if plan.rules and plan.rules.chooses_rows:
+            own = plan.rules.size[path[0]] if isinstance(plan.rules.size, Mapping) and len(path) == 1 else 0
+            chain = replace(chain, costs=plan.costs.get(path), batch_size=own)
         if read := plan.given.reads.get(path):
             chain = replace(chain, data=read.data(), excluded=[(0, str(read.excluded))] if read.excluded else [])
             chain = replace(chain, files=noted_files(read), rows=noted_rows(read)) if path else chain
@@ -54,6 +57,7 @@ def new_history(plan: Plan, seed: int, lanes: int, sizes: Entries, drop_last: bo
     history = History(seed, 1 if plan.one_stream else lanes, [], chains, drop_last, order=plan.order)
     first_length = lengths.values[0][1] if lengths and plan.form.every(Pack) else None
     history = replace(history, first_length=first_length, one_stream=plan.one_stream, is_draft=plan.is_draft)
+    history = replace(history, batches=plan.rules.describe() if plan.rules else "", parts=plan.parts)
     return _planned(history, plan.form, 0, sizes, _weights_of(plan.form))
 
 
@@ -69,7 +73,7 @@ def resumed_history(form: Form, saved: History, ours: History, moment: Moment) -
     same = {path for path, chain in old.items() if chain.asked == asked.get(path)}
     weights = {path: plan for path, plan in _weights_of(form).items() if path not in same}
     sizes = None if _sizes_of(ours) == _sizes_of(saved) else _sizes_of(ours)
-    history = replace(saved, chains=chains, drop_last=ours.drop_last, first_length=ours.first_length)
+    history = replace(saved, chains=chains, drop_last=ours.drop_last, first_length=ours.first_length, parts=ours.parts)
     history = _planned(history, form, tick, sizes, weights)
     return _pinned(saved, history, moment).with_fields([Field(*each) for each in saved.cursor_fields()])
 
@@ -146,6 +150,8 @@ def _planned(
         sizes = history.size_plan
     plans: dict[Hashable, Entries] = {chain.path: chain.plan for chain in history.chains if chain.plan}
     plans.update([*weights.items(), *([(SIZES, sizes)] if sizes else [])])
+    if history.batches and any(plan.unit != "steps" for plan in plans.values()):
+        raise ConfigError("With batches by cost or content, a Schedule must count steps.")
     if lengths is None and any(plan.unit == "tokens" for plan in plans.values()):
         raise ConfigError(NO_TOKEN_COUNT)
 

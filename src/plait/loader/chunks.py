@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from plait.io.cancel import current
 from plait.loader.chunk_sizer import ChunkSizer
 from plait.loader.epoch import Epoch
 from plait.loader.ranks import Part
+from plait.loader.tables import Table, tables_of
+from plait.loader.whole import shared_out
+from plait.order.grouping import inverse, ranges
 from plait.order.hashing import Ints
 from plait.rows import Origins, Rows
 from plait.rows.table import NO_ROWS
@@ -31,10 +34,11 @@ class ChunkMetadata(NamedTuple):
     origins: Origins
     tokens: Ints | None  # in each row's input_ids
     cursors: Cursors  # [1 + steps, lanes, fields]: before the chunk, then after each step
+    sums: Any = None  # [steps, whole.SUMS], where the batches have costs
 
 
 class Chunk(NamedTuple):
-    rows: Rows
+    tables: list[Table]
     metadata: ChunkMetadata
 
 
@@ -44,12 +48,22 @@ class EpochEnd(NamedTuple):
 
 
 class _Read(NamedTuple):
-    """Some steps' rows, before the pipeline's threaded tail."""
+    """Some steps' rows, before the pipeline's late changes."""
 
     rows: Rows
     parts: list[Part]  # none if the epoch ended before the first step
     cursors: Cursors
     end: EpochEnd | None = None
+
+
+class _Fetched(NamedTuple):
+    """The same before its threaded tail."""
+
+    tables: list[Table]
+    parts: list[Part]
+    cursors: Cursors
+    end: EpochEnd | None
+    sums: Any = None
 
 
 def read_chunks(
@@ -76,8 +90,12 @@ def read_chunks(
         if chunk is not None:
             count = len(chunk.metadata.parts)
             # Rows hold whole blocks, so a chunk keeps its lanes' rows alive, and not only this rank's slots.
-            rows = count * context.batches.size(tick) * len(epoch.lanes) // context.lanes
-            sizer.end(count, rows, chunk.rows.nbytes * rows / len(chunk.rows))
+            rows, own = (
+                count * context.batches.size(tick) * len(epoch.lanes) // context.lanes,
+                chunk.metadata.bounds[-1],
+            )
+            rows = own * epoch.rank.world_size if epoch.plans_whole else rows
+            sizer.end(count, rows, sum(table.rows.nbytes for table in chunk.tables) * rows / own)
             tick, cursors = tick + count, chunk.metadata.cursors[-1]
             yield chunk
             del chunk
@@ -98,31 +116,41 @@ class _ChunkReader:
         threaded = threaded and not epoch.form.has_iterable  # an iterable needs one thread
         self._epoch, self._stop, self._read = epoch, stop, _reading(epoch, cursors, threaded)
         self._executor = Executor(1, current.scope) if self._tail and threaded else None
-        self._ahead: tuple[int, Future[_Read]] | None = None  # its steps, and its rows
+        self._ahead: tuple[int, Future[_Fetched]] | None = None  # its steps, and its rows
         self.steps = 0  # that the latest `read` was for
 
     def read(self, tick: int, wanted: int) -> tuple[Chunk | None, EpochEnd | None]:
         """Each call must start where the last one ended. If its rows were read ahead, `wanted` is for the next."""
         ahead, self._ahead = self._ahead, None
         self.steps = ahead[0] if ahead else self._limited(tick, wanted)
-        rows, parts, cursors, end = ahead[1].result() if ahead else self._rows(tick, self.steps)
+        tables, parts, cursors, end, sums = ahead[1].result() if ahead else self._rows(tick, self.steps)
         if not parts:
             return None, end
         if self._executor and end is None and (following := tick + len(parts)) != self._stop:
             steps = self._limited(following, wanted)
             self._ahead = steps, self._executor.future(partial(self._rows, following, steps))
-        return _chunk(self._epoch, self._tail(rows) if self._tail else rows, tick, parts, cursors), end
+        tables = [(table.changed(self._tail) if self._tail else table).own() for table in tables]
+        return _chunk(self._epoch, tables, tick, parts, cursors, sums), end
 
     def wait(self) -> None:
         """Until it has stopped reading ahead, since two readers of one lane must not run at once."""
         if self._ahead:
             self._ahead[1].exception()
 
-    def _rows(self, tick: int, steps: int) -> _Read:
+    def _rows(self, tick: int, steps: int) -> _Fetched:
+        rows, parts, cursors, end = self._read(tick, steps)
+        if not parts:
+            return _Fetched([], parts, cursors, end)
+        rows, parts, sums = (
+            shared_out(self._epoch, rows, parts, tick) if self._epoch.plans_whole else (rows, parts, None)
+        )
+        return _Fetched(
+            [each.changed(self._fetch) for each in tables_of(self._epoch, rows, parts)], parts, cursors, end, sums
+        )
+
+    def _fetch(self, rows: Rows) -> Rows:
         """For a tail, it also fetches the bytes that the rows refer to, such as the members of a tar."""
-        got = self._read(tick, steps)
-        rows = self._late(got.rows) if got.parts else got.rows
-        return got._replace(rows=rows.decoded(for_python=True) if self._tail else rows)
+        return self._late(rows).decoded(for_python=True) if self._tail else self._late(rows)
 
     def _limited(self, tick: int, steps: int) -> int:
         """A chunk ends where the batch size changes."""
@@ -177,9 +205,16 @@ def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, tick: int, co
     return _Read(rows, parts, np.stack([marks(edges) for _, marks in reads], axis=1), end)
 
 
-def _chunk(epoch: Epoch, rows: Rows, tick: int, parts: list[Part], cursors: Cursors) -> Chunk:
-    bounds, tokens = [0, *accumulate(len(part.positions) for part in parts)], None
-    if "input_ids" in rows.columns:
-        rows = rows.decoded()
-        tokens = rows.columns["input_ids"].lengths()
-    return Chunk(rows, ChunkMetadata(epoch, tick, parts, bounds, rows.origins, tokens, cursors))
+def _chunk(epoch: Epoch, tables: list[Table], tick: int, parts: list[Part], cursors: Cursors, sums: Any) -> Chunk:
+    bounds = [0, *accumulate(len(part.positions) for part in parts)]
+    tables = [each.changed(Rows.decoded) if "input_ids" in each.rows.columns else each for each in tables]
+    lengths = [ids.lengths() if (ids := each.rows.columns.get("input_ids")) is not None else None for each in tables]
+    origins, tokens = tables[0].rows.origins, lengths[0]
+    if len(tables) > 1:
+        edges = np.array(bounds)
+        places = [ranges(edges[each.steps], np.diff(edges)[each.steps]) for each in tables]
+        origins = Rows.interleave([Rows({}, each.rows.origins) for each in tables], places).origins
+        if any(each is not None for each in lengths):
+            filled = [np.full(len(at), -1) if each is None else each for each, at in zip(lengths, places, strict=True)]
+            tokens = np.concatenate(filled)[inverse(np.concatenate(places))]
+    return Chunk(tables, ChunkMetadata(epoch, tick, parts, bounds, origins, tokens, cursors, sums))

@@ -42,9 +42,12 @@ class Epoch:
         self.pipeline = root = self.form.root
         context = self.history.context(self.form, self.number, self.start, self.since, self.runtime)
         # What an indexed pipeline fetches is the rank's slice already.
-        self.context = replace(context, references=root.planned and not root.traits.indexed)
+        self.plans_whole = self.stages.plan.rules is not None  # every rank then looks at all of each global batch
+        references = root.planned and (self.plans_whole or not root.traits.indexed)
+        self.context = replace(context, references=references, own_columns=True)
+        self.reading = Rank(0, 1, True) if self.plans_whole else self.rank
         self.bound = bound = without_gaps(root.bind(self.context), self.context)
-        self.lanes = self.rank.lanes(self.history.lanes) if self.followed is None else self.followed
+        self.lanes = self.reading.lanes(self.history.lanes) if self.followed is None else self.followed
         self.fields: tuple[Field, ...] = ()
         self.indexed, self.mixes_batches, self.short_rows = False, False, 0  # the rows in batches that are not full
         if isinstance(bound, Indexed):
@@ -101,10 +104,11 @@ class Epoch:
         return np.zeros((len(self.lanes), len(self.fields)), np.int64)
 
     def parts(self, size: int, starts: Ints, filled: Ints) -> tuple[list[Part], Ints]:
-        """This rank's parts of the batches that start at these positions, and all the positions in those parts."""
-        self.rank.check(size)
-        reals = filled.tolist()
-        distinct = {real: self.rank.part(size, self.history.lanes, real, self.last == "pad") for real in set(reals)}
+        """The parts that this rank reads of the batches that start at these positions, and all positions in those."""
+        if not self.history.batches:
+            self.rank.check(size)
+        reals, pad = filled.tolist(), self.last == "pad" and not self.plans_whole
+        distinct = {real: self.reading.part(size, self.history.lanes, real, pad) for real in set(reals)}
         parts = [distinct[real] for real in reals]
         if len(distinct) == 1:
             return parts, (starts[:, None] + parts[0].positions).ravel()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
 from plait.core import Traits
@@ -11,10 +12,11 @@ from plait.errors import DataError, PlaitError
 from plait.io.cancel import shielded
 from plait.loader.batches import Formatter, emptied
 from plait.loader.chunk_sizer import ChunkSizer
-from plait.loader.chunks import Chunk, EpochEnd, read_chunks
+from plait.loader.chunks import Chunk, ChunkMetadata, EpochEnd, read_chunks
 from plait.loader.position import Position
 from plait.loader.ranks import Part
 from plait.loader.stats import Served
+from plait.loader.tables import Table
 from plait.ops.calls import function_name
 from plait.runtime.executor import Executor
 from plait.runtime.prefetch import Prefetcher
@@ -81,24 +83,42 @@ class Feed:
 
     def _slabs_of(self, chunk: Chunk) -> Iterator[Iterable[Item]]:
         """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
-        rows, metadata = chunk
+        tables, metadata = chunk
         self.latest = self.latest._replace(served=Served(self.latest.served.total(), metadata))
         steps, start = len(metadata.parts), 0
-        size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, self._formatter.nbytes(rows))))
-        batches = self._formatter.of(rows, metadata.parts, metadata.bounds)
+        nbytes = sum(self._formatter.nbytes(table.rows) for table in tables)
+        size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, nbytes)))
+        makers = [self._maker(table, metadata) for table in tables]
         while start < steps:
             stop = min(start + size, steps)
             try:
-                with metadata.epoch.context.locate_errors(rows, metadata.bounds[start]):
-                    items = self._items(batches(start, stop), metadata.parts[start:stop])
+                batches: list[Any] = [None] * (stop - start)
+                for make in makers:
+                    make(batches, start)
+                items = self._items(batches, metadata.parts[start:stop])
             except DataError:
                 if size == 1:
                     raise
                 size = 1
                 continue
             yield items
-            del items
+            del items, batches
             start = stop
+
+    def _maker(self, table: Table, metadata: ChunkMetadata) -> Callable[[list[Any], int], None]:
+        """Gives a function that puts the table's batches into a list of those from some step of the chunk on."""
+        steps = table.steps.tolist()
+        parts = [metadata.parts[step] for step in steps]
+        bounds = [0, *accumulate(len(part.positions) for part in parts)]
+        made = self._formatter.of(table.rows, parts, bounds)
+
+        def make(batches: list[Any], start: int) -> None:
+            first, last = bisect_left(steps, start), bisect_left(steps, start + len(batches))
+            with metadata.epoch.context.locate_errors(table.rows, bounds[first]):
+                for step, batch in zip(steps[first:last], made(first, last) if last > first else (), strict=True):
+                    batches[step - start] = batch
+
+        return make
 
     def _items(self, batches: list[Any], parts: list[Part]) -> Iterator[Item]:
         epoch, tick, _, (before, chunk, steps, padded, cut), passes = self.latest

@@ -43,6 +43,8 @@ class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     plan: Entries | None = None  # weights by rows or tokens, which move when the batch size or the length does
     excluded: list[tuple[int, str]] = []  # (first tick, the rows that were added to the excluded ones then)
     measured: Measurement | None = None
+    costs: Measurement | None = None  # of the columns that the batches go by
+    batch_size: int = 0  # of a source of the outermost mix, if each has its own
     repeats_sources: bool = False  # a mix's repeat() is applied to each of its sources
     # So that a source which comes back under another name can be told, for a source in a mix:
     files: str = ""  # the hashes of some of its files
@@ -85,6 +87,8 @@ class History(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, forbid
     order: int = 1  # which release's defaults the run began with: 1 for those of 0.1 and 0.2
     first_length: int | None = None  # of packed rows
     one_stream: bool = False  # it has one lane, however many were asked for
+    batches: str = ""  # the rules that decide which rows a batch has. With any, each row of the one lane is a batch
+    parts: int = 0  # the lanes that those rules and `balance` go by
     is_draft: bool = False  # the run has not begun, and its sources are still to be measured
 
     @cached_property
@@ -115,7 +119,8 @@ class History(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, forbid
         """The defaults that the run began with, from which its plan is made again."""
         measurements = {chain.path: chain.measured for chain in self.chains}
         repeats = {chain.path: chain.repeats_sources for chain in self.chains if chain.weights}
-        return Decided(self.lanes, True, self.order, self.one_stream, measurements, repeats)
+        costs = {chain.path: chain.costs for chain in self.chains}
+        return Decided(self.lanes, True, self.order, self.one_stream, measurements, repeats, self.parts, costs)
 
     def stages(self) -> list[int]:
         """The ticks from which rows have another length, or more are excluded."""

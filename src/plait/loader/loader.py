@@ -7,14 +7,14 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import msgspec
 
-from plait.core.schedule import Schedule, scheduled_numbers
+from plait.core.schedule import Schedule
 from plait.dataset import Dataset
 from plait.errors import ConfigError, PlaitError, flag, one_of, whole_number
 from plait.io.cancel import Cancelled
@@ -30,14 +30,13 @@ from plait.loader.hosts import NOT_A_DATASET, check_host
 from plait.loader.limits import check_epoch, check_lanes_have_rows, check_reach
 from plait.loader.position import Position, next_epoch
 from plait.loader.ranks import Rank, find_rank
-from plait.loader.request import Request
+from plait.loader.request import Request, batches_asked
 from plait.loader.resume import resumed
 from plait.loader.stages import Stages
 from plait.loader.state import StateWriter, read_state
 from plait.loader.stats import Served, report
+from plait.ops.batches.rules import Budget
 from plait.order.mixer import NEVER
-from plait.plan.form import Form
-from plait.plan.lanes import choose_lanes
 from plait.runtime.runtime import Runtime
 
 _END = object()  # in place of a batch
@@ -47,7 +46,10 @@ class Loader:
     """Batches of a dataset: the same global batch at each step, on any number of ranks and after any restart.
 
     Args:
-        global_batch_size: rows in a step, over all ranks, or a Schedule of them.
+        global_batch_size: rows in a step, over all ranks. Or a Schedule of them, a Budget, or with mix(per="batch") a
+            dict of them by source.
+        balance: a column of costs. Each batch is arranged so that the parts of all lanes cost alike.
+        distinct: columns, or True for all of text, of which no value may come in two rows of a batch.
         rank, world_size: the data-parallel ones. Left out, they come from torch.distributed, JAX, or the
             variables RANK and WORLD_SIZE.
         lanes: the independent streams that ranks share out; best the most ranks you expect. Part of the order.
@@ -64,7 +66,7 @@ class Loader:
     def __init__(
         self,
         dataset: Dataset,
-        global_batch_size: int | Schedule,
+        global_batch_size: int | Schedule | Budget | Mapping[str, int],
         *,
         seed: int = 0,
         rank: int | None = None,
@@ -77,6 +79,8 @@ class Loader:
         collate: Callable[[Any], Any] | None = None,
         prefetch: int = 2,
         memory: int | None = None,
+        balance: str | None = None,
+        distinct: Sequence[str] | bool = (),
         measure: bool = True,
     ) -> None:
         if not isinstance(dataset, Dataset):
@@ -92,7 +96,7 @@ class Loader:
             inner._check(traits)
         self._request = request = Request(
             dataset._op,
-            scheduled_numbers("global_batch_size", global_batch_size),
+            *batches_asked(dataset._op, global_batch_size, distinct, balance),
             whole_number("seed", seed, 0),
             lanes,
             Rank(*find_rank(rank, world_size), flag("uneven", uneven)),
@@ -101,7 +105,7 @@ class Loader:
             flag("measure", measure),
         )
         self._memory = None if memory is None else whole_number("memory", memory, 0)
-        for size in request.batch_sizes:
+        for size in request.rows:
             request.rank.check(size)
         self._rank_given, self._stop = world_size is not None, request.stop
         format = one_of("format", format, FORMATS)
@@ -112,14 +116,15 @@ class Loader:
         self._finalizer: Callable[[], object] = lambda: None
         self._cadence = Cadence()
 
-        lanes, runtime = choose_lanes(Form(dataset._op), request.batch_sizes, lanes), self._new_runtime()
-        plan = request.draft(lanes)
+        decided, runtime = request.decide(), self._new_runtime()
+        plan, lanes = request.plan(decided, False), decided.lanes
         self._draft = self._decided = history = request.history(plan, lanes, runtime)
         check_reach(history, plan.form, history.batch_sizes[-1][0])
         epoch = Epoch(Stages(plan), request.rank, request.last, runtime, history)
         check_epoch(epoch, self._stop)
         self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
-        advise_lanes(plan, math.gcd(*request.batch_sizes), lanes, request.rank.world_size)
+        if not plan.rules:  # or every rank plans all lanes, however many
+            advise_lanes(plan, math.gcd(*request.batch_sizes), lanes, request.rank.world_size)
         advise_shuffles(epoch)
 
     @property
@@ -240,7 +245,7 @@ class Loader:
         """Moves on by one batch and gives it, or `_END`."""
         here, feed = self._position, self._feed
         if feed is None or here.tick == feed.stop or here.epoch.runtime.closed:  # as it is in a forked child
-            here = self._begun()
+            self._request.check_ranks((here := self._begun()).epoch.history)
             self._move(here := self._bound_again() if here.epoch.runtime.closed else here)
             self._finished = self._stop is not None and here.step >= self._stop
             if self._finished:
@@ -266,7 +271,7 @@ class Loader:
         here = self._position
         if here.epoch.history.is_draft:
             runtime = self._runtime()
-            plan, self._decided = self._request.begin(here.epoch.history.lanes, runtime)
+            plan, self._decided = self._request.begin(here.epoch.history, runtime)
             history = msgspec.structs.replace(self._decided, jumps=here.epoch.history.jumps)
             epoch = replace(here.epoch, stages=Stages(plan), runtime=runtime, history=history)
             check_epoch(epoch, self._stop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 
@@ -23,7 +24,7 @@ from plait.ops.read import Read
 from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.plan.form import Form
 from plait.plan.lanes import check_saved_lanes
-from plait.plan.plan import Plan, plan_of
+from plait.plan.plan import Plan
 from plait.runtime.runtime import Runtime
 from plait.sources.tokens import TokenSource
 
@@ -31,14 +32,16 @@ from plait.sources.tokens import TokenSource
 def resumed(here: Position, state: State, request: Request, runtime: Runtime) -> Position:
     saved, start = state.history, state.epoch_start
     # Measuring is the one costly part, so all that can be compared without it comes first.
-    plan = plan_of(request.pipeline, saved.decided()._replace(measurements={}))
+    _compare_batches(saved, request)
+    decided = saved.decided()._replace(parts=request.parts_after(saved))
+    plan = request.plan(decided._replace(measurements={}), False)
     _compare(plan, saved, request.history(plan, saved.lanes, runtime), request, state.step)
     if saved.is_draft:
-        plan = request.draft(saved.lanes)
-    elif not here.epoch.history.is_draft and here.epoch.history.decided() == saved.decided():
+        plan = request.plan(request.anew(saved), False)
+    elif not here.epoch.history.is_draft and here.epoch.history.decided() == decided:
         plan = here.epoch.stages.plan  # so that going back within a run checks no measurement again
     else:
-        plan = plan_of(request.pipeline, saved.decided(), request.measuring)
+        plan = request.plan(decided, True)
     check_saved_lanes(plan, request.batch_sizes, saved.lanes)
     ours = request.history(plan, saved.lanes, runtime)
     _compare_sources(plan.given, saved, ours)
@@ -56,16 +59,33 @@ def resumed(here: Position, state: State, request: Request, runtime: Runtime) ->
     check_epoch(epoch, request.stop)
     check_lanes_have_rows(epoch)
     position = here.at(epoch, state.tick, cursors_from(state, epoch))
-    if _has_run_out(position):
+    if history.batches and not history.is_draft:
+        epoch.dry.open(0, 0, position.cursors[0])  # refuses a retired source whose rows are planned already
+    elif _has_run_out(position):
         position = position._replace(epoch=replace(epoch, history=history.with_jump(state.tick, state.epoch + 1)))
     if history != saved and not epoch.pipeline.traits.endless:
         _check_after_skip(position, request)
     return position
 
 
+def _compare_batches(saved: History, request: Request) -> None:
+    then, now = saved.batches, request.rules.describe()
+    sizes = request.rules.size if isinstance(request.rules.size, Mapping) else {}
+    for chain in saved.chains if then == now else ():
+        if chain.batch_size and chain.batch_size != (size := sizes.get(chain.path[0], chain.batch_size)):
+            then, now = (f"{each} rows of {chain.path[0]!r}" for each in (chain.batch_size, size))
+    if then != now:
+        raise StateError(
+            "A run keeps the way in which its batches are chosen.\n"
+            f"  then: {then or 'rows in order'}\n  now:  {now or 'rows in order'}"
+        )
+
+
 def _compare(plan: Plan, saved: History, ours: History, request: Request, step: int) -> None:
-    lanes = saved.lanes if saved.one_stream else request.lanes or saved.lanes
-    for name, then, now in ("seed", saved.seed, ours.seed), ("lanes", saved.lanes, lanes):
+    kept = saved.parts if request.rules.budget else saved.lanes
+    is_free = (saved.one_stream or (saved.lanes == 1 and (saved.parts or ours.parts))) and not request.rules.budget
+    lanes = kept if is_free else request.lanes or kept
+    for name, then, now in ("seed", saved.seed, ours.seed), ("lanes", kept, lanes):
         if then != now:
             raise StateError(f"This state was saved with {name}={then}, but this loader has {name}={now}.")
     old = {chain.path: chain for chain in saved.chains}

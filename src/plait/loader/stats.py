@@ -11,6 +11,7 @@ import numpy as np
 from plait.core import Cursors, Indexed, SourcePath, from_step, losses_between, name_of
 from plait.loader.chunks import ChunkMetadata
 from plait.loader.epoch import Epoch
+from plait.loader.whole import SUMS
 from plait.order.grouping import ranges
 from plait.plan.explain import weighed_unit
 from plait.prepare.tracing import pieces_of
@@ -64,6 +65,8 @@ def _counts_of(chunk: ChunkMetadata, steps: int) -> Counters:
     for unit, each in zip(_UNITS, counts, strict=True):
         counters.update({(unit, sources[i][0]): int(each[i]) for i in np.flatnonzero(each).tolist()})
     counters.update(origins.losses())
+    if chunk.sums is not None:
+        counters.update(dict(zip(SUMS, chunk.sums[:steps].sum(axis=0).tolist(), strict=True)))
     return counters
 
 
@@ -117,6 +120,18 @@ def report(epoch: Epoch, tick: int, counters: Counters, passes: Passes, fastest:
         "tokens": sum(source["tokens"] for source in sources.values()),
         "sources": sources,
         **dropped_and_padded(counters + pipeline.all_losses()),
+        "costs": costs_in(counters),
+    }
+
+
+def costs_in(counters: Counters) -> dict[str, float | None] | None:
+    """Of the global batches, where a Budget or `balance` tells what they cost."""
+    if not counters["cost"]:
+        return None
+    return {
+        "budget_used": counters["cost"] / counters["budget"] if counters["budget"] else None,
+        "padding": 1 - counters["cost"] / counters["padded_cost"],
+        "heaviest_rank": counters["heaviest_rank"] / counters["mean_rank"] if counters["mean_rank"] else 1.0,
     }
 
 
@@ -143,11 +158,13 @@ def _shares(epoch: Epoch, path: SourcePath, tick: int, counters: Counters) -> It
         yield path, 1.0, 1.0
         return
     unit, weights = weighed_unit(epoch.form, path), from_step(epoch.context.weights[path], tick)[0][1]
+    rules = epoch.stages.plan.rules
+    sizes = rules.size if rules and isinstance(rules.size, Mapping) and not path else {}  # it then weighs batches
     served = {
-        name: sum(counters[unit, leaf] for leaf, _ in source.walk((*path, name)))
+        name: sum(counters[unit, leaf] for leaf, _ in source.walk((*path, name))) / sizes.get(name, 1)
         for name, source in mix.sources.items()
     }
-    asked_total, served_total = sum(weights.values()), max(1, sum(served.values()))
+    asked_total, served_total = sum(weights.values()), sum(served.values()) or 1
     for name in mix.sources:
         for leaf, asked, got in _shares(epoch, (*path, name), tick, counters):
             yield leaf, asked * weights.get(name, 0.0) / asked_total, got * served[name] / served_total

@@ -17,6 +17,7 @@ from plait.errors import StateError
 from plait.ops.buffers import in_buffers
 from plait.ops.read import reads_in
 from plait.ops.sizes import sizes_of_column
+from plait.order.batching import by_cost
 from plait.order.hashing import Ints, hashes, key_of, permutation
 from plait.rows import Rows
 
@@ -92,10 +93,8 @@ def _batches(sizes: npt.NDArray[Any], start: int, stop: int, cuts: list[int], wi
     """The rows up to each cut, as batches in a random order. Their shortest share a batch with the next rows."""
     for cut in [*cuts, stop]:
         if cut > start:
-            order = start + np.argsort(-sizes[start:cut], kind="stable")
-            whole = len(order) // width
-            yield order[: whole * width].reshape(whole, width)[permutation(key, whole)].ravel()
-            yield order[whole * width :]
-            start = min(stop, cut + -len(order) % width)
+            whole, _, rest = by_cost(sizes[start:cut], lambda _: width, key)
+            yield start + np.append(whole, rest)
+            start = min(stop, cut + -len(rest) % width)
             yield np.arange(cut, start)
             key = key_of(key, cut - stop)

@@ -1,4 +1,4 @@
-"""The size of a row, by which rows of like cost are brought together."""
+"""What is measured of a row to arrange it: its size or cost, and the hash of a value."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import xxhash
 
 from plait.errors import RowError, is_number
 from plait.rows import Column, ObjectColumn
@@ -21,6 +22,43 @@ def sizes_of_column(name: str, column: Column) -> npt.NDArray[Any]:
     for row in np.flatnonzero(sizes < 0).tolist():
         value = values[row].item() if hasattr(values[row], "item") else values[row]
         if not is_number(value):
-            raise RowError(row, f"cannot group by length: {name!r} is not a list or a number, but {value!r:.80}.")
+            raise RowError(row, f"cannot tell its size: {name!r} is not a list or a number, but {value!r:.80}.")
         sizes[row] = value
     return sizes
+
+
+def costs_of_column(name: str, column: Column) -> npt.NDArray[Any]:
+    sizes = sizes_of_column(name, column)
+    if len(negative := np.flatnonzero(sizes < 0)):
+        raise RowError(int(negative[0]), f"{name!r} is {sizes[negative[0]]:g}, and a cost cannot be negative.")
+    return sizes
+
+
+def keys_of_column(name: str, column: Column) -> npt.NDArray[np.uint64]:
+    """A hash of each value, whatever its column's type, or 0 for a missing one."""
+    keys = np.zeros(len(column), np.uint64)
+    for row, value in enumerate(column.to_list()):
+        if isinstance(value, list) and any(isinstance(each, str) for each in value):
+            raise RowError(
+                row, f"{name!r} is a list of texts, which distinct cannot compare. Give each its own column."
+            )
+        if value is not None:
+            keys[row] = xxhash.xxh3_64_intdigest(_as_bytes(value)) or 1
+    return keys
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, str):
+        return b"s" + value.encode("utf-8", "surrogatepass")
+    if isinstance(value, dict):  # a file is the same under any name
+        return _as_bytes(
+            value["bytes"] if value.get("bytes") else [part for item in sorted(value.items()) for part in item]
+        )
+    if getattr(value, "ndim", 0) > 1 or hasattr(value, "getbands"):  # an array, or a picture of Pillow's
+        return b"a" + np.asarray(value).tobytes()
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return b"l" + b"".join(xxhash.xxh3_64_digest(_as_bytes(each)) for each in value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return b"b" + value if isinstance(value, bytes) else b"v" + str(value).encode()

@@ -17,16 +17,30 @@ def choose_lanes(form: Form, batch_sizes: Sequence[int], lanes: int | None) -> i
     if lanes is None:
         most = _DEFAULT_LANES if gains_from_lanes(form) else 1
         return max(count for count in range(1, most + 1) if math.gcd(*batch_sizes) % count == 0)
-    for size in batch_sizes:
-        if size % whole_number("lanes", lanes):
-            raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {size}.")
-    if lanes > 1 and _ends_unevenly(form):
+    if _dividing(batch_sizes, lanes) > 1 and _ends_unevenly(form):
         raise wrong(
             "lanes",
             f"lanes={lanes} cannot work: this pipeline's lanes would end at different steps. Leave lanes out, so "
             "that every rank follows the one stream; or cache() it, or repeat() each source and pass steps=.",
         )
     return int(lanes)
+
+
+def choose_parts(form: Form, batch_sizes: Sequence[int], lanes: int | None, is_one_stream: bool) -> tuple[int, int]:
+    """For batches by cost and content: the lanes that are read, and the parts that a batch is made of.
+
+    Every rank plans whole batches, so the parts can be as many as were asked for even where only one lane can be read.
+    """
+    most = max(count for count in range(1, _DEFAULT_LANES + 1) if math.gcd(*batch_sizes) % count == 0)
+    parts = (most if batch_sizes else 1) if lanes is None else _dividing(batch_sizes, lanes)
+    return 1 if is_one_stream or _ends_unevenly(form) else choose_lanes(form, batch_sizes, lanes), parts
+
+
+def _dividing(batch_sizes: Sequence[int], lanes: int) -> int:
+    lanes = whole_number("lanes", lanes)
+    if size := next((size for size in batch_sizes if size % lanes), None):
+        raise wrong("lanes", f"lanes={lanes} must divide the global batch size, {size}.")
+    return lanes
 
 
 def check_saved_lanes(plan: Plan, batch_sizes: Sequence[int], lanes: int) -> None:

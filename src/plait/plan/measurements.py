@@ -52,8 +52,11 @@ class Measuring(NamedTuple):
     allowed: bool
 
 
-def is_to_be_measured(needs: Needs, lanes: int) -> bool:
+def is_to_be_measured(needs: Needs, lanes: int | None) -> bool:
+    """The limits on its size grow with the `lanes`. With None there are none."""
     read, spender = needs.read, needs.spender
+    if lanes is None:
+        return read.stop > read.start and bool(needs.filters or needs.unknown())
     is_small = 0 < read.stop - read.start < _ROWS_A_LANE * max(_FEWEST_LANES, lanes)
     if not is_small or (isinstance(spender, Pack) and spender.by_index):
         return False
@@ -68,7 +71,7 @@ def _is_required(needs: Needs) -> bool:
     return (has_filter and (needs.is_counted or bool(has_lengths))) or any(need.known is None for need in has_lengths)
 
 
-def measure_anew(form: Form, path: SourcePath, needs: Needs, lanes: int, by: Measuring) -> Measured | None:
+def measure_anew(form: Form, path: SourcePath, needs: Needs, lanes: int | None, by: Measuring) -> Measured | None:
     """None if the source is left to stream. One with a weight of 0 is, wherever another would stop the run."""
     try:
         return _measured(form, path, needs, lanes, by)
@@ -78,11 +81,11 @@ def measure_anew(form: Form, path: SourcePath, needs: Needs, lanes: int, by: Mea
         return None
 
 
-def _measured(form: Form, path: SourcePath, needs: Needs, lanes: int, by: Measuring) -> Measured | None:
+def _measured(form: Form, path: SourcePath, needs: Needs, lanes: int | None, by: Measuring) -> Measured | None:
     from plait.prepare.measuring import bytes_to_measure
 
-    passed_over, most = needs.read.excluded, _BYTES_A_LANE * max(_FEWEST_LANES, lanes)
-    if (size := bytes_to_measure(needs.pipeline(), _measures(needs))) > most:
+    passed_over, most = needs.read.excluded, lanes and _BYTES_A_LANE * max(_FEWEST_LANES, lanes)
+    if most and (size := bytes_to_measure(needs.pipeline(), _measures(needs))) > most:
         if not _is_required(needs):
             return None
         raise ConfigError(

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from plait.core import Op, RowWise, SourcePath
 from plait.core.context import ORDER
+from plait.ops.batches.measures import Measures
+from plait.ops.batches.rules import Rules
 from plait.ops.deal import Deal
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
@@ -39,6 +41,9 @@ class Decided(NamedTuple):
     one_stream: bool | None = None
     measurements: Mapping[SourcePath, Measurement | None] = {}  # for each source that the run has had
     repeats_sources: Mapping[SourcePath, bool] = {}  # for each mix that it has had
+    parts: int = 0  # the lanes that a Budget or balance goes by, which need not be those that are read
+    costs: Mapping[SourcePath, Measurement | None] = {}  # how the columns that the batches go by were measured
+    measures_all: bool = False  # whatever their size, all sources are measured that could not be planned otherwise
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,11 @@ class Plan:
     repeats_sources: Set[SourcePath] = frozenset()  # the mixes whose repeat() is applied to each of their sources
     unmeasured: tuple[SourcePath, ...] = ()  # in a draft: the sources that its run would measure
     is_draft: bool = False  # a run must make it again, and may measure or refuse
+    # For batches by cost and content:
+    rules: Rules | None = None
+    parts: int = 0
+    costs: Mapping[SourcePath, Measurement] = field(default_factory=dict)
+    measures: Measures | None = field(default=None, compare=False)
 
     def describe(self, path: SourcePath) -> str:
         """A chain's ops, as a state has them. A repeat of endless rows is left out."""
@@ -69,14 +79,13 @@ def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | N
     arranged = (path for path in form.reads if any(looks_at(op) or isinstance(op, Filter) for op in form.lineage(path)))
     needs, measured = {path: Needs(form, path) for path in arranged}, dict[SourcePath, Measured]()
     is_new = [path for path in needs if decided.order > 1 and path not in decided.measurements]
-    wanted = tuple(path for path in is_new if is_to_be_measured(needs[path], lanes))
+    size = None if decided.measures_all else lanes
+    wanted = tuple(path for path in is_new if is_to_be_measured(needs[path], size))
     for path in needs if measuring else ():
         assert measuring is not None
         if record := decided.measurements.get(path):
             measured[path] = measure_again(form, path, record, measuring)
-        elif (
-            path in wanted and measuring.allowed and (found := measure_anew(form, path, needs[path], lanes, measuring))
-        ):
+        elif path in wanted and measuring.allowed and (found := measure_anew(form, path, needs[path], size, measuring)):
             measured[path] = found
     rewriting = _Rewriting(form, needs, measured)
     run, one_stream = rewriting.form(1), decided.one_stream

@@ -19,7 +19,7 @@ from plait.ops.filter.formula import Formula
 from plait.ops.map import Map
 from plait.ops.read import Read
 from plait.ops.select_columns import Select
-from plait.ops.sizes import sizes_of_column
+from plait.ops.sizes import costs_of_column, keys_of_column, sizes_of_column
 from plait.ops.split import Split
 from plait.ops.tokenize import Tokenize
 from plait.order.grouping import distinct
@@ -30,7 +30,7 @@ from plait.sources.index import DROPPED, LENGTH, UNMEASURED, Records, StoredColu
 from plait.sources.row_set import RowSet
 
 # "tokens" is the kind that index() takes: a length, unless the rows turn out to have no such column.
-_DTYPES = {"length": "<u4", "tokens": "<u4", "bulk": "<u4", "size": "<f8", "verdict": "u1"}
+_DTYPES = {"length": "<u4", "tokens": "<u4", "bulk": "<u4", "size": "<f8", "verdict": "u1", "cost": "<f8", "key": "<u8"}
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), None)  # a type that is not known may be text
 _MOST_ROWS, _MOST_BYTES = 1000, 32 * 2**20  # that go through the ops together
 
@@ -40,6 +40,8 @@ class Measure(NamedTuple):
 
     length   that of the list in `column`
     size     that of the list in `column`, or the number there
+    cost     the same, which must not be negative
+    key      a hash of the value in `column`
     bulk     a rough weight: the length of input_ids, or else the bytes of the text columns, and at least 1
     verdict  1 if the filter `op.chain()[after - 1]` keeps the row. A row that it rejects stays in the index, with 0
              here and in all later measures. The rows that any other filter rejects are dropped from the index.
@@ -47,7 +49,7 @@ class Measure(NamedTuple):
 
     name: str  # LENGTH is the index's main column
     after: int  # it is taken after so many ops of `op.chain()`, of which the Read is the first
-    kind: str  # "length", "size", "bulk" or "verdict"
+    kind: str
     column: str = ""
 
 
@@ -198,8 +200,8 @@ def _values(measure: Measure, rows: Rows, op: Op) -> Any:
             return UNMEASURED
         advice = "Call tokenize first." if measure.column == "input_ids" else suggest(measure.column, rows.columns)
         raise ConfigError(f"The rows need a column {measure.column!r} after {op.explain()}. {advice}")
-    if measure.kind == "size":
-        return sizes_of_column(measure.column, column)
+    if of_column := {"size": sizes_of_column, "cost": costs_of_column, "key": keys_of_column}.get(measure.kind):
+        return of_column(measure.column, column)
     lengths = column.lengths()
     if len(bad := np.flatnonzero((lengths < 0) | (lengths >= UNMEASURED))):
         row = int(bad[0])

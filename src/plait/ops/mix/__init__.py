@@ -23,10 +23,10 @@ from plait.core import (
     from_step,
     name_of,
 )
-from plait.core.references import references, without_measure
+from plait.core.references import OWNER, PLACE, references, values_of, without_measure
 from plait.core.schedule import NO_TOKEN_COUNT
 from plait.errors import StateError, wrong
-from plait.ops.mix.columns import Conformer, joint_columns
+from plait.ops.mix.columns import Conformer, joint_columns, with_same_columns
 from plait.ops.mix.indexed import indexed_mix
 from plait.ops.mix.meaning import joint_meaning
 from plait.ops.mix.mixing import Mixing, MixOptions, runs_forever
@@ -53,6 +53,7 @@ class Mix(Op):
     limits: tuple[Any, Any] = (None, None)  # `budget` and `max_passes`, which hold for later weights too
     weighing: Weighing = field(default_factory=Weighing)
     measure: str | None = None  # a plan sets it in a mix by tokens, if references have their lengths
+    batched: bool = False  # a plan sets it where a later op makes the batches. It then streams, and draws row by row
 
     def __post_init__(self) -> None:
         options, traits = self.options, self.traits
@@ -78,7 +79,7 @@ class Mix(Op):
                 )
             if options.by == "tokens" and "input_ids" not in (source.traits.columns or ["input_ids"]):
                 raise wrong("by", f'by="tokens" weighs input_ids, which {name!r} lacks. Call tokenize first.')
-            if options.per == "batch" and not traits.indexed and not source.traits.endless:
+            if traits.by_batch and not traits.indexed and not source.traits.endless:
                 raise wrong(
                     "per",
                     f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix, after '
@@ -104,14 +105,14 @@ class Mix(Op):
         rows = [traits.source_rows for traits in each]
         # Where the first source ends by chance, the length would differ from seed to seed.
         by_chance = options.method == "random" and options.until == "first" and not endless
-        indexed = all(traits.indexed for traits in each) and options.by == "rows" and not by_chance
+        indexed = all(traits.indexed for traits in each) and options.by == "rows" and not (by_chance or self.batched)
         # An endless mix keeps its shares: a source gives its next row in place of an excluded one.
         gaps = any(traits.gaps for traits in each)
         indexed = indexed and not (gaps and (endless or options.per == "batch"))
         sizes = [traits.size for traits, weight in zip(each, weights[0], strict=True) if weight]
         summed = options.until == "all" and len(weights) == 1 and None not in sizes
         return Traits(
-            columns=joint_columns(self.sources, self.label),
+            columns=joint_columns(self.sources, self.label, may_differ=options.per == "batch"),
             source_rows=None if None in rows else sum(filter(None, rows)),
             size=sum(filter(None, sizes)) if summed else None,
             endless=endless,
@@ -121,7 +122,7 @@ class Mix(Op):
             lengths=each[0].lengths if all(traits.lengths == each[0].lengths for traits in each) else None,
             gaps=gaps,
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
-            by_batch='mix(per="batch")' if options.per == "batch" else None,
+            by_batch='mix(per="batch")' if options.per == "batch" and not self.batched else None,
             meaning=joint_meaning(self.sources),
             releases_gil=any(traits.releases_gil for traits in each),
             remote=any(traits.remote for traits in each),
@@ -165,16 +166,22 @@ class Mix(Op):
             )
         by_tokens = self.options.by == "tokens"
         inner = context.looking_at(self.measure) if by_tokens else context
-        mixing = Mixing(inner, names, phases, self.options, self.measure)
-        conformer = Conformer(self.sources, self.traits.columns, self.label)
+        if (
+            is_apart := self.options.per == "batch"
+        ):  # its sources' rows need not fit into one table until they are served
+            inner = replace(inner, references=True)
+        mixing = Mixing(
+            inner, names, phases, self.options._replace(per="row") if self.batched else self.options, self.measure
+        )
+        conformer = Conformer(self.sources, self.traits.columns, self.label, is_apart, context.own_columns)
         contexts, bound = [], []
         for index, name in enumerate(names):
             if (source := self.sources.get(name)) is None:
                 contexts.append(mixing.source_context(index, timed=True))
-                bound.append(absent(contexts[-1], retired[name], by_tokens))
+                bound.append(absent(contexts[-1], retired[name], by_tokens or self.batched))
             else:
                 contexts.append(mixing.source_context(index, self.can_time(source)))
-                bound.append(_bound(source, contexts[-1]).then(conformer.of(name)))
+                bound.append(_bound(source, contexts[-1], is_apart).then(conformer.of(name)))
         late = Late(
             (partial(_fetch_by_source, context, dict(zip(names, bound, strict=True))),) if inner.references else ()
         )
@@ -211,12 +218,22 @@ def _drawn(weights: Mapping[str, float]) -> set[str]:
     return {name for name, weight in weights.items() if weight}
 
 
-def _bound(source: Op, context: Context) -> Bound:
-    """A source that can only give values gives references to nothing where just the cursors are wanted."""
-    bound = source.bind(context)
-    if context.dry and not source.planned and isinstance(bound, Streaming):
-        return bound.changed_now(lambda rows: references(rows.origins))
-    return bound
+def _bound(source: Op, context: Context, is_apart: bool) -> Bound:
+    """A source that can only give values gives references to those, or to nothing where just the cursors are wanted."""
+    if source.planned or not (context.dry or is_apart):
+        return source.bind(context)
+    if context.dry:
+        bound = source.bind(context)
+        return bound.changed_now(lambda rows: references(rows.origins)) if isinstance(bound, Streaming) else bound
+    values = context.looking_at(None)
+    held = source.bind(values).stream(values).changed_now(lambda rows: references(rows.origins, rows))
+    return held.then(_held_values)
+
+
+def _held_values(planned: Rows) -> Rows:
+    owners, places = values_of(planned, OWNER), values_of(planned, PLACE)
+    asked = [at for _, at in groups(np.unique(list(map(id, owners)), return_inverse=True)[1])]
+    return Rows.interleave([owners[at[0]].take(places[at]) for at in asked], asked)
 
 
 def _fetch_by_source(context: Context, sources: Mapping[str, Bound], planned: Rows) -> Rows:
@@ -227,4 +244,4 @@ def _fetch_by_source(context: Context, sources: Mapping[str, Bound], planned: Ro
             branch_of[number] = names.index(path[depth])
     asked = groups(branch_of[planned.origins.firsts().source])
     parts = [sources[names[branch]].late(planned.take(places)) for branch, places in asked]
-    return Rows.interleave(parts, [places for _, places in asked])
+    return Rows.interleave(with_same_columns(parts), [places for _, places in asked])

@@ -17,8 +17,11 @@ from plait.rows.objects import as_before
 from plait.rows.originals import ColumnWithOriginals
 
 
-def joint_columns(sources: Mapping[str, Op], label: str | None) -> Columns | None:
-    """Every source's columns, widened. None if a user's function decides some of them."""
+def joint_columns(sources: Mapping[str, Op], label: str | None, may_differ: bool = False) -> Columns | None:
+    """Every source's columns, widened. None if a user's function decides some of them.
+
+    If the sources' types `may_differ`, a column whose types do not go together has none.
+    """
     joint: dict[str, pa.DataType | None] = {}
     owners: dict[str, str] = {}
     for source, op in sources.items():
@@ -27,7 +30,7 @@ def joint_columns(sources: Mapping[str, Op], label: str | None) -> Columns | Non
                 raise wrong("label", f"label={label!r} would overwrite that column of {source!r}.")
             owner, before = owners.setdefault(name, source), joint.get(name, dtype)
             joint[name] = None if dtype is None or before is None else _widened(before, dtype)
-            if dtype is not None and before is not None and joint[name] is None:
+            if dtype is not None and before is not None and joint[name] is None and not may_differ:
                 raise ConfigError(
                     f"Column {name!r} holds {before} in {owner!r} and {dtype} in {source!r}, which do not go "
                     "together. Leave it out with select_columns, or rename it."
@@ -52,11 +55,24 @@ def _widened(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
 class Conformer:
     """Gives each source's rows the mix's columns, and its label."""
 
-    def __init__(self, sources: Mapping[str, Op], columns: Columns | None, label: str | None) -> None:
-        self._columns, self._label = columns, label
+    def __init__(
+        self,
+        sources: Mapping[str, Op],
+        columns: Columns | None,
+        label: str | None,
+        may_differ: bool = False,
+        keeps_own: bool = False,
+    ) -> None:
+        """If it `keeps_own`, a source's columns come first and as they are."""
+        self._columns, self._label, self._may_differ, self._keeps_own = (
+            columns,
+            label,
+            may_differ,
+            may_differ and keeps_own,
+        )
         # Where functions decide some sources' types, those take the others' type if their values fit it.
         typed = {name: op for name, op in sources.items() if op.traits.typed}
-        self._hints = joint_columns(typed, None) or {}
+        self._hints = joint_columns(typed, None, may_differ) or {}
         self._shared = shared_columns(sources)
         self._orders: dict[str, list[str]] = {}  # each source's columns, once it has shown them
 
@@ -70,7 +86,12 @@ class Conformer:
             rows = completed(rows, self._shared[source])
             if self._label is not None:
                 rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})
-            dtypes = self._columns or dict.fromkeys(self._same_names(source, rows))
+            if self._keeps_own:  # the ops after the mix may look for the others
+                lacking = (name for name in self._columns or () if name not in rows.columns)
+                return rows.with_columns({name: _conformed(source, rows, name, None, True) for name in lacking})
+            dtypes = self._columns or dict.fromkeys(
+                rows.columns if self._may_differ else self._same_names(source, rows)
+            )
             wanted = {name: self._hints.get(name) if dtype is None else dtype for name, dtype in dtypes.items()}
             if any(wanted[name] not in (None, column.dtype) for name, column in rows.encoded().items()):
                 rows = rows.decoded()  # all at once, and not column by column as they are cast
@@ -90,6 +111,14 @@ class Conformer:
                     "iterable, the sources of a mix need the same columns; end each with select_columns."
                 )
         return orders[min(orders)]
+
+
+def with_same_columns(parts: list[Rows]) -> list[Rows]:
+    """Of a mix by batch, whose sources' functions may give different ones."""
+    names = dict.fromkeys(name for part in parts for name in part.columns)
+    if all(len(part.columns) == len(names) for part in parts):
+        return parts
+    return [Rows({name: _conformed("", part, name, None, True) for name in names}, part.origins) for part in parts]
 
 
 def _conformed(source: str, rows: Rows, name: str, dtype: pa.DataType | None, hint: bool) -> Column:

@@ -28,4 +28,5 @@ class Conform(RowWise):
         return name if name != self.mix.label and name in (self.upstream.traits.columns or [name]) else None
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
-        return Conformer(self.mix.sources, self.mix.traits.columns, self.mix.label).of(self.name)
+        is_apart = self.mix.options.per == "batch"
+        return Conformer(self.mix.sources, self.mix.traits.columns, self.mix.label, is_apart, is_apart).of(self.name)
