@@ -115,6 +115,31 @@ def test_a_stand_in_comes_from_the_same_block_unless_that_has_none(tmp_path):
     assert min(got) > 1 and min(got[3000:3008]) >= 2000
 
 
+def test_after_group_by_length_a_stand_in_is_as_long_as_the_row_that_failed(tmp_path):
+    table = pa.table({"id": range(400), "input_ids": [[1] * (1 + n * 7 % 40) for n in range(400)]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    for rows in plait.read(tmp_path).shuffle(), plait.read(tmp_path).filter(lambda row: row["id"] != 9).index():
+        grouped = rows.group_by_length(batches=25).map(lambda row: {"id": row["id"], "n": len(row["input_ids"])})
+        got, plain = check(replacing(grouped), 200, count=2, worlds=(2,)), run(loaders(grouped, 200, 1), 2)
+        assert_only_bad_rows_differ(column(got), column(plain))
+        assert column(got, "n") == column(plain, "n")
+
+
+@pytest.mark.slow
+def test_a_bad_recording_in_a_folder_is_replaced_by_the_nearest_in_duration(tmp_path):
+    from support.media import recorded, tone
+
+    lengths = [10 + n * 37 % 100 for n in range(100)]
+    for n, length in enumerate(lengths):
+        (tmp_path / f"{n}.wav").write_bytes(b"?" if n in BAD else recorded(tone(1)[:length]))
+    lines = (f"{n}.wav,{n},{length}\n" for n, length in enumerate(lengths))
+    (tmp_path / "metadata.csv").write_text("file_name,id,length\n" + "".join(lines))
+    grouped = plait.read(tmp_path).group_by_length(column="length")
+    got, plain = list(plait.Loader(grouped.decode_audio("audio", on_error="replace"), 4)), plait.Loader(grouped, 4)
+    pairs = zip(column(got, "audio"), column(plain, "length"), strict=True)
+    assert sorted(abs(len(samples) - length) for samples, length in pairs) == [0] * 97 + [1] * 3
+
+
 def test_each_replacement_is_counted_traced_and_named_once(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"id": {n}}}\n' for n in range(50)))
     loader = plait.Loader(replacing(plait.read(tmp_path).repeat(2)), 10)

@@ -2,6 +2,7 @@
 
 The stand-in follows from the seed, the epoch and the failed row's origin, so it is the same on any rank and after a
 resume. It goes through all the steps that the failed row went through, and so passes the same filters and splits.
+After `group_by_length`, it is the nearest in length of many such rows, so that it suits its batch.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import islice
@@ -29,12 +30,15 @@ from plait.ops.read import Read, first_late_exclusion
 from plait.ops.repeat import Repeat
 from plait.ops.select_columns import Select
 from plait.ops.shuffle_buffer import BufferedShuffle
-from plait.order.hashing import hashes, key_of, permutation
+from plait.ops.sizes import sizes_of_column
+from plait.order.hashing import Ints, hashes, key_of, permutation
 from plait.rows import Rows
 from plait.sources.row_set import RowSet
 
 MOST_SHARE, MOST_ROWS = 0.01, 10  # failures may pass one of these, but not both
 _BLOCKS, _TRIES = 16, 4  # a stand-in is sought in so many blocks, and so many rows of each may fail
+# After group_by_length, so many rows are compared for each batch of a buffer, and so many are held at a time.
+_ROWS_A_BATCH, _PIECE = 16, 32
 _KEEP_ROWS = (Read, RowWise, Filter, Mix, Repeat, BufferedShuffle, GroupByLength)  # they give only rows of sources
 
 
@@ -44,6 +48,7 @@ class Failed(NamedTuple):
     reason: str
 
 
+Way = list[Change | GroupByLength]  # what is done to a row, and where its size is looked at
 Attempt = Callable[[Rows], tuple[Rows, dict[int, str]]]  # gives the rows that worked, and why each of the others failed
 
 
@@ -144,12 +149,11 @@ class _Replacer:
         number, pass_, row = (int(each[index]) for each in (rows.origins.source, rows.origins.pass_, rows.origins.row))
         source = self._source(number)
         key = self._context.key("replace", *source.path, pass_, row)
-        for visit, block in enumerate(source.blocks(key, row)):
-            for candidate in islice(source.rows(key_of(key, visit), block, pass_, row), _TRIES):
-                done, failures = self._attempt(candidate)
-                if not failures:
-                    done.origins.replaced[:] = 1
-                    return done
+        for candidate in source.candidates(key, pass_, row):
+            done, failures = self._attempt(candidate)
+            if not failures:
+                done.origins.replaced[:] = 1
+                return done
         with self._context.locate_errors(rows):
             raise RowError(index, f"{reason} No other row of its source was found that works.")
 
@@ -158,43 +162,91 @@ class _Source:
     """Gives any row of one source as it would come out of `op`."""
 
     def __init__(self, op: Op, context: Context, number: int) -> None:
-        self._number, self.path = number, context.sources[number][0]
-        read, self._changes = _way_from(self.path, op, context)
+        self._number, self.path, self._context = number, context.sources[number][0], context
+        read, self._way = _way_from(self.path, op, context)
         self._extent = read.extent
         self._excluded = RowSet.union(rows for _, rows in read.exclusions(replace(context, path=self.path)))
         # The pipeline has the source already.
         self._fetcher = read.fetcher(replace(context, path=self.path, sources=[]))
 
-    def blocks(self, key: int, row: int) -> list[int]:
+    def candidates(self, key: int, pass_: int, failed: int) -> Iterator[Rows]:
+        """Other rows that reach the op, one at a time, and the most suitable first."""
+        grouping = next((each for each in self._way if isinstance(each, GroupByLength)), None)
+        if grouping and self._context.order > 1:
+            for block, number in self._nearest(grouping, key, pass_, failed)[:_BLOCKS]:
+                yield from self._rows(block, np.array([[number]]), pass_, self._way)
+        for visit, block in enumerate(self._blocks(key, failed, _BLOCKS)):
+            numbers = self._others(key_of(key, visit), block, failed)
+            yield from islice(self._rows(block, numbers[:, None], pass_, self._way), _TRIES)
+
+    def _nearest(self, grouping: GroupByLength, key: int, pass_: int, failed: int) -> list[tuple[int, int]]:
+        """The blocks and numbers of some rows, by how near their sizes are to that of the failed row."""
+        way, room = self._way[: self._way.index(grouping)], _ROWS_A_BATCH * grouping.batches
+
+        def sized(block: int, pieces: Iterable[Ints]) -> Iterator[tuple[float, int, int]]:
+            for rows in self._rows(block, pieces, pass_, way):
+                alone = Rows({grouping.name: rows.columns[grouping.name]}, rows.origins).decoded()  # no file is read
+                with self._context.locate_errors(rows):
+                    sizes = sizes_of_column(grouping.name, alone.columns[grouping.name])
+                # An earlier op's stand-in may come from any block.
+                numbers = rows.origins.row
+                yield from zip(sizes.tolist(), self._block_of(numbers), numbers.tolist(), strict=True)
+
+        blocks = list(dict.fromkeys(self._blocks(key, failed, room)))
+        wanted = next((size for size, *_ in sized(blocks[0], [np.array([failed])])), 0)
+        found, equals = [], 0
+        for visit, block in enumerate(blocks):
+            numbers = self._others(key_of(key, visit), block, failed)[:room]
+            pieces = (numbers[start : start + _PIECE] for start in range(0, len(numbers), _PIECE))
+            for size, home, number in sized(block, pieces):
+                found.append((abs(size - wanted), size, home, number))
+                equals += size == wanted
+                if equals == _TRIES:  # none could be nearer
+                    room = 0
+                    break
+            if (room := room - len(numbers)) <= 0:
+                break
+        return [(block, number) for *_, block, number in sorted(found, key=lambda each: each[:2])]
+
+    def _block_of(self, rows: Ints) -> list[int]:
+        return cast(list[int], (self._extent.starts.searchsorted(rows, "right") - 1).tolist())
+
+    def _blocks(self, key: int, row: int, count: int) -> list[int]:
         """The row's own block comes first, because it is in memory. The others are drawn by their number of rows."""
         extent = self._extent
-        drawn = extent.start + (hashes(key, np.arange(_BLOCKS - 1)) % (extent.stop - extent.start)).astype(np.int64)
+        drawn = extent.start + (hashes(key, np.arange(count - 1)) % (extent.stop - extent.start)).astype(np.int64)
         ends = [extent.starts.searchsorted(row, "right"), *extent.kept_starts.searchsorted(drawn, "right")]
         return [int(end) - 1 for end in ends]
 
-    def rows(self, key: int, block: int, pass_: int, failed: int) -> Iterator[Rows]:
-        """The block's other rows that reach the op, one at a time and in a random order."""
-        held = self._fetcher.open([block])
+    def _others(self, key: int, block: int, failed: int) -> Ints:
+        """The numbers of the block's other rows, in a random order."""
         numbers = self._extent.rows(block, self._fetcher.listing(block))
         numbers = numbers[permutation(key, len(numbers))]
-        for number in numbers[(numbers != failed) & ~self._excluded.holds(numbers), None]:
+        return numbers.compress((numbers != failed) & ~self._excluded.holds(numbers))
+
+    def _rows(self, block: int, pieces: Iterable[Ints], pass_: int, way: Way) -> Iterator[Rows]:
+        """What comes out at the end of `way` for each piece of the block's rows, if anything does."""
+        held = self._fetcher.open([block])
+        for numbers in pieces:
             check_cancelled()
-            rows = self._fetcher.rows(np.array([pass_]), number)
+            rows = self._fetcher.rows(np.full(len(numbers), pass_), numbers)
             rows.origins.source[:] = self._number
-            for change in self._changes:
-                rows = change(rows) if len(rows) else rows
+            for change in way:
+                rows = change(rows) if len(rows) and callable(change) else rows
             if len(rows):
                 yield rows
         del held
 
 
-def _way_from(path: SourcePath, op: Op, context: Context) -> tuple[Read, list[Change]]:
+def _way_from(path: SourcePath, op: Op, context: Context) -> tuple[Read, Way]:
     """The source at `path`, and what is done to each of its rows until it comes out of `op`."""
     if isinstance(op, Mix):
         name = path[len(context.path)]
-        read, changes = _way_from(path, op.sources[name], replace(context, path=(*context.path, name)))
-        return read, [*changes, Conformer(op.sources, op.traits.columns, op.label).of(name)]
+        read, way = _way_from(path, op.sources[name], replace(context, path=(*context.path, name)))
+        return read, [*way, Conformer(op.sources, op.traits.columns, op.label).of(name)]
     if not isinstance(op, Transform):
         return cast(Read, getattr(op, "read", op)), []  # `cache` wraps it, to read it in ranges
-    read, changes = _way_from(path, op.input if isinstance(op, Select) else op.upstream, context)
-    return read, [*changes, op.change(context)] if isinstance(op, RowWise | Filter) else changes
+    read, way = _way_from(path, op.input if isinstance(op, Select) else op.upstream, context)
+    if isinstance(op, GroupByLength):
+        return read, [*way, op]
+    return read, [*way, op.change(context)] if isinstance(op, RowWise | Filter) else way
