@@ -14,7 +14,8 @@ import pytest
 import yaml
 from PIL import Image
 from support.files import write
-from support.media import encoded, flat, number_in, pixels, recorded, run_with_room, tone
+from support.media import by_ffmpeg, encoded, flat, number_in, pixels, recorded, run_with_room, tone
+from support.servers import Web
 from support.shards import tar
 
 import plait
@@ -171,6 +172,15 @@ def test_verify_holds_few_decoded_pictures_at_a_time(tmp_path):
     assert "(key '159'): cannot decode" in run_with_room(setup, code, 400, tmp_path)
 
 
+def test_verify_reads_no_local_file_that_remote_data_names(cli):
+    write(Path("mine.png"), flat(1))
+    pq.write_table(pa.table({"image": [{"bytes": None, "path": "mine.png"}]}), "a.parquet")
+    with Web() as web:
+        web.files["a.parquet"] = Path("a.parquet").read_bytes()
+        recipe(decoding("image"), source=f"{web.address}/a.parquet")
+        assert places(cli("verify r.yaml --json")) == [(f"{web.address}/a.parquet", 0, None)]
+
+
 @stores
 def test_inspect_gives_a_pictures_format_and_size_in_place_of_its_bytes(cli, store):
     photo = encoded(pixels(48, 64), "JPEG")
@@ -185,8 +195,12 @@ def test_inspect_gives_a_pictures_format_and_size_in_place_of_its_bytes(cli, sto
 def test_inspect_gives_a_recordings_length_and_without_the_libraries_its_size(cli, monkeypatch):
     write(Path("d/a.wav"), recorded(np.zeros((12_000, 2))))
     assert "audio: {'bytes': <WAV 1.50 s at 8,000 Hz, stereo, 48.0 kB>, 'path': 'a.wav'}" in cli("inspect d").out
+    write(Path("e/a.m4a"), by_ffmpeg(tone(1, 16_000), "ipod", "alac"))
+    write(Path("e/b.mp3"), recorded(tone(1), format="MP3") * 2)
+    assert all(each in cli("inspect e").out for each in ("<ALAC 1.00 s at 16,000 Hz, mono", "<MP3 2.00 s at 8,000 Hz"))
     monkeypatch.setitem(sys.modules, "PIL", None)
     monkeypatch.setitem(sys.modules, "soundfile", None)
+    monkeypatch.setitem(sys.modules, "av", None)
     assert "{'bytes': <48.0 kB>" in cli("inspect d").out
 
 

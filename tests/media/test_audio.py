@@ -1,12 +1,15 @@
 """decode_audio."""
 
+import struct
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
 from checker import check
-from support.media import recorded, run_with_room, tone
+from support.media import as_ffmpeg_reads, by_ffmpeg, listed_suffixes, recorded, run_with_room, tone
+from support.servers import Web
 
 import plait
 
@@ -77,10 +80,9 @@ WAV, FLAC = recorded(tone(1)), recorded(tone(1), format="FLAC")
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        (WAV[:9000], "cut short: it has 8,956 of its 16,000 bytes"),
-        *((recorded(tone(1), format=format)[:9000], "cut short") for format in ("AIFF", "RF64", "W64", "AU")),
-        (FLAC[: len(FLAC) * 2 // 3], "damaged"),
-        (FLAC[:22] + bytes(4) + FLAC[26:], "does not say how long"),
+        (WAV[:9000], "cut short: it has 9,000 of at least 16,044 bytes"),
+        (WAV[:36] + b"LIST" + struct.pack("<I", 3004) + b"INFO" + b"ICMT\2\0\0\0a\0" * 300 + WAV[36:9000], "cut short"),
+        (FLAC[: FLAC.rindex(b"\xff\xf8")], "cut short"),
         (b"<html>404</html>", "no format"),
         (None, "missing"),
     ],
@@ -93,13 +95,147 @@ def test_a_bad_recording_is_named_or_replaced(cell, message):
         assert list(map(len, decoded(WAV, cell, on_error="replace")["audio"])) == [8000, 8000]
 
 
-def test_a_wav_file_that_was_written_to_a_pipe_is_whole():
-    assert len(decoded(WAV[:4] + b"\xff" * 4 + WAV[8:40] + b"\xff" * 4 + WAV[44:])["audio"][0]) == 8000
+# Loud noise and then a tone, so that an encoder's first frames are far larger than the others.
+SOUND = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 8000).astype(np.float32), tone(2.5, 16_000)])
+BARE = {"write_xing": "0", "id3v2_version": "0"}
+FILES = {
+    **{name: recorded(SOUND, 16_000, name.upper()) for name in ("wav", "flac", "aiff", "au", "caf", "w64", "rf64")},
+    **{name: recorded(SOUND, 16_000, name.upper()) for name in ("nist", "ogg", "mp3")},
+    "opus": by_ffmpeg(SOUND, "opus", "libopus", 48_000),
+    "oga": by_ffmpeg(SOUND, "oga", "flac"),
+    "m4a": by_ffmpeg(SOUND, "ipod", "aac"),
+    "aac": by_ffmpeg(SOUND, "adts", "aac"),
+    "wma": by_ffmpeg(SOUND, "asf", "wmav2"),
+    "webm": by_ffmpeg(SOUND, "webm", "libopus", 48_000),
+    "tagged.mp3": by_ffmpeg(SOUND, "mp3", "libmp3lame") + b"TAG" + bytes(125),
+    "bare.mp3": by_ffmpeg(SOUND, "mp3", "libmp3lame", **BARE),
+    "variable.mp3": by_ffmpeg(SOUND, "mp3", "libmp3lame", vbr=True, **BARE),
+    "variable-mp3.wav": by_ffmpeg(SOUND, "wav", "libmp3lame", vbr=True),
+    "fragments.m4a": by_ffmpeg(SOUND, "ipod", "aac", movflags="empty_moov", frag_duration="500000"),
+}
+
+
+def samples_of(file, **options):
+    return decoded(file, **options)["audio"][0]
+
+
+def test_every_suffix_that_a_folder_lists_is_decoded(tmp_path):
+    suffixes = listed_suffixes("audio")
+    for suffix in suffixes:
+        (tmp_path / f"{suffix}.{suffix}").write_bytes(FILES[{"aif": "aiff", "sph": "nist"}.get(suffix, suffix)])
+    (batch,) = plait.Loader(plait.read(tmp_path).decode_audio("audio"), len(suffixes))
+    assert len(batch["audio"]) == len(suffixes) > 10 and all(abs(len(each) - 48_000) < 2000 for each in batch["audio"])
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_recording_is_what_ffmpeg_reads_and_two_that_were_joined_are_both(name):
+    ours, theirs = samples_of(FILES[name]), as_ffmpeg_reads(FILES[name])
+    assert abs(len(ours) - len(theirs)) <= 256 * (name == "ogg")  # some versions of FFmpeg keep Vorbis' padding
+    assert np.abs(ours[10_000:47_000] - theirs[10_000:47_000]).mean() < 0.002
+    joined = samples_of(FILES[name] * 2)
+    assert len(joined) == 2 * len(ours) and np.abs(joined[-9000:] - ours[-9000:]).mean() < 0.01
+
+
+def test_libsndfile_alone_would_shorten_the_mp3_of_variable_rate(tmp_path):
+    (tmp_path / "a.mp3").write_bytes(FILES["variable.mp3"])
+    assert len(soundfile.read(tmp_path / "a.mp3")[0]) < len(SOUND) <= len(samples_of(FILES["variable.mp3"]))
+
+
+@pytest.mark.parametrize("format", ["MP3", "OGG"])
+def test_joined_recordings_of_two_rates_get_the_first_or_the_one_asked_for(format):
+    file = recorded(tone(1, 16_000), 16_000, format) + recorded(np.stack([tone(2)] * 2, 1), 8000, format)
+    assert np.abs(samples_of(file) - tone(3, 16_000)).mean() < 0.02
+    assert np.abs(samples_of(file, sample_rate=4000) - tone(3, 4000)).mean() < 0.02
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_cut_recording_is_an_error(name):
+    file = FILES[name]
+    for size in len(file) // 3 + 5, len(file) - 700:
+        with pytest.raises(plait.DataError, match="cut short"):
+            decoded(file[:size])
+
+
+def test_a_cut_between_two_frames_or_a_hole_is_an_error_where_it_can_be_told():
+    ogg, mp3, bare, m4a = (FILES[name] for name in ("ogg", "tagged.mp3", "bare.mp3", "fragments.m4a"))
+    frame = 216  # bytes, at 48 kbit/s and 16 kHz
+    for file, message in [
+        (ogg[: ogg.rindex(b"OggS")], "none is marked as the last"),
+        (ogg[: ogg.rindex(b"OggS")] + ogg, "damaged"),
+        (mp3[: -128 - 10 * frame], r"has \d+ of its \d+ frames"),
+        (bare[:5000] + bytes(2000) + bare[7000:], "the sound is missing"),
+        (m4a[: m4a.rindex(b"mdat") + 4], "cut short"),
+    ]:
+        with pytest.raises(plait.DataError, match=message):
+            decoded(file)
+
+
+@pytest.mark.parametrize("name", ["mp3", "bare.mp3", "flac", "ogg", "wav"])
+def test_tags_and_padding_around_a_recording_are_harmless(name):
+    noise = np.random.default_rng(0).bytes(2**14)  # like a cover picture
+    id3 = b"ID3\3\0\0\0\1\0\0" + noise
+    for file in id3 + FILES[name], FILES[name] + b"APETAGEX" + noise + b"TAG" + bytes(125), FILES[name] + bytes(999):
+        assert np.array_equal(samples_of(file), samples_of(FILES[name]))
+
+
+def test_an_mp3_of_a_free_bit_rate_or_with_a_misstated_tag_is_whole():
+    bare = FILES["bare.mp3"]
+    free = bytearray(bare)
+    free[2::216] = bytes(byte & 15 for byte in bare[2::216])  # no frame names its rate
+    for file in bytes(free), b"ID3\3\0\0\0\0\0\2longer" + bare:
+        assert np.array_equal(samples_of(file), samples_of(bare))
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        WAV[:4] + b"\xff" * 4 + WAV[8:40] + b"\xff" * 4 + WAV[44:],
+        WAV[:4] + struct.pack("<I", 36) + WAV[8:40] + bytes(4) + WAV[44:],
+        (RF64 := recorded(tone(1), format="RF64"))[:20] + bytes(24) + RF64[44:],
+        FLAC[:22] + bytes(4) + FLAC[26:],
+    ],
+    ids=["wav", "wav-of-zero", "rf64", "flac"],
+)
+def test_a_file_that_was_written_to_a_pipe_is_whole(file):
+    assert np.abs(samples_of(file) - tone(1)).max() < 1e-4
+
+
+def test_a_playlist_opens_no_other_file_or_host(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.aac").write_bytes(FILES["aac"])
+    with Web() as web:
+        web.files["a.aac"] = FILES["aac"]
+        playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{web.address}/a.aac\n#EXT-X-ENDLIST\n"
+        for text in "ffconcat version 1.0\nfile a.aac\n", playlist:
+            with pytest.raises(plait.DataError, match="no format of sound"):
+                decoded(text.encode())
+        assert not web.requests
+
+
+@pytest.mark.parametrize("name", ["m4a", "aac", "variable.mp3"])
+def test_the_length_limit_holds_for_ffmpeg_and_for_joined_recordings(name):
+    assert len(samples_of(FILES[name], max_seconds=3.2))
+    for file, seconds in (FILES[name], 1.5), (FILES[name] * 2, 3.2):
+        with pytest.raises(plait.DataError, match=f"more than max_seconds={seconds}"):
+            decoded(file, max_seconds=seconds)
+    with pytest.raises(plait.DataError, match="more than 1,000 recordings"):
+        decoded(recorded(tone(0)) * 1001)
+
+
+@pytest.mark.parametrize("format", ["numpy", "arrow", "python"])
+def test_recordings_of_two_rates_are_never_one_array(format):
+    rows = plait.from_rows({"audio": [recorded(tone(0.1, rate), rate) for rate in (16_000, 48_000)]})
+    for dataset in rows.decode_audio("audio"), rows.decode_audio("audio").select_columns("audio"):
+        with pytest.raises(plait.DataError, match=r"16,000 Hz.*Pass sample_rate"):
+            list(plait.Loader(dataset, 2, collate=plait.Pad(), format=format))
+    for dataset in rows.decode_audio("audio", sample_rate=16_000), rows.take(1).repeat(2).decode_audio("audio"):
+        (batch,) = plait.Loader(dataset.select_columns("audio"), 2, collate=plait.Pad())
+        assert batch["audio"].shape == (2, 1600)
 
 
 def test_the_length_limit_is_exact_and_adjustable():
     assert len(decoded(WAV, max_seconds=1)["audio"][0]) == 8000
-    with pytest.raises(plait.DataError, match=r"lasts 1\.0 seconds, more than max_seconds=0\.99"):
+    with pytest.raises(plait.DataError, match=r"lasts at least 1\.00 seconds, more than max_seconds=0\.99"):
         decoded(WAV, max_seconds=0.99)
     with pytest.raises(plait.DataError, match="10,000 samples in its 10 channels"):
         decoded(recorded(np.zeros((1000, 10)), 10**6), max_seconds=0.01)
@@ -120,7 +256,7 @@ def first(path, **options):
 first("good")"""
     code = "print(first('long.flac'))\nprint(first('long.flac', max_seconds=4000))"
     refused, allowed = run_with_room(setup, code, 150, tmp_path).splitlines()
-    assert "3,600.0 seconds, more than max_seconds=600" in refused and "MemoryError" in allowed
+    assert "3,600.00 seconds, more than max_seconds=600" in refused and "MemoryError" in allowed
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import struct
 import sys
 import threading
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +15,9 @@ import pytest
 from checker import check, column, loaders, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from support.files import calls
-from support.media import encoded, flat, number_in, pixels, run_with_room
+from support.media import encoded, flat, listed_suffixes, number_in, pixels, run_with_room
 
 import plait
 from plait.media import images
@@ -45,12 +46,64 @@ def decodes(monkeypatch):
     return threads
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA"])
 def test_a_picture_is_what_pillow_reads(format):
     file = encoded(pixels(), format)
     (picture,) = decoded(file)
     assert picture.dtype == np.uint8 and picture.flags.writeable
     assert distance(picture, Image.open(io.BytesIO(file)).convert("RGB")) < 0.5
+
+
+SAMPLES = Path(__file__).parents[1] / "samples" / "pictures"  # those that Pillow cannot write
+
+
+@pytest.mark.parametrize(  # JPEG XL needs Python 3.11, and the run on 3.10 leaves out slow tests
+    "suffix", [pytest.param(each, marks=[pytest.mark.slow] * (each == "jxl")) for each in listed_suffixes("images")]
+)
+def test_every_suffix_that_a_folder_lists_is_decoded(tmp_path, suffix):
+    path, sample = tmp_path / f"a.{suffix}", SAMPLES / f"pixels.{suffix.replace('heif', 'heic')}"
+    path.write_bytes(sample.read_bytes()) if sample.exists() else Image.fromarray(pixels()).save(path)
+    (row,) = plait.read(tmp_path).decode_images("image")
+    assert distance(row["image"], pixels()) < 6
+    with pytest.raises(plait.DataError, match="32 x 24 pixels, more than max_pixels=700"):
+        decoded(path.read_bytes(), max_pixels=700)
+    with pytest.raises(plait.DataError, match="cannot decode"):
+        decoded(path.read_bytes()[:-60])
+
+
+@pytest.mark.parametrize("bits", [4, 12])
+def test_a_white_jpeg_2000_is_white_at_any_depth(bits):
+    file = (SAMPLES / f"white-{bits}-bits.jp2").read_bytes()
+    assert decoded(file)[0].min() == 255
+    with pytest.raises(plait.DataError, match="cannot decode"):
+        decoded(file[:-20])
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGB", "RGBA", "I;16"])
+def test_a_png_that_lacks_its_last_rows_is_an_error_whatever_its_last_pixel(mode):
+    for value in 0, 173:
+        file = encoded(Image.new(mode, (4, 4), value))
+        assert decoded(file)[0].shape == (4, 4, 3)
+        header = b"IHDR" + struct.pack(">2I", 4, 8) + file[24:29]
+        with pytest.raises(plait.DataError, match="before its last row"):
+            decoded(file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:])
+
+
+def test_an_interlaced_png_is_decoded():
+    chunks = b"IHDR" + struct.pack(">2I5B", 1, 3, 8, 0, 0, 0, 1), b"IDAT" + zlib.compress(b"\0\1\0\3\0\2"), b"IEND"
+    body = b"".join(struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    assert decoded(PNG[:8] + body)[0][:, 0, 0].tolist() == [1, 2, 3]
+
+
+def test_a_png_with_a_large_colour_profile_or_text_is_decoded_and_pillow_keeps_its_limits():
+    turned, long = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
+    turned.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>')
+    long.add_text("notes", "x" * 1_500_000, zip=True)
+    profiled = encoded(pixels(), icc_profile=bytes(1_500_000), pnginfo=turned)
+    assert np.array_equal(decoded(profiled)[0], np.rot90(pixels(), -1))
+    assert np.array_equal(decoded(encoded(pixels(), pnginfo=long))[0], pixels())
+    with pytest.raises(ValueError, match="too large"):
+        Image.open(io.BytesIO(profiled))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
@@ -95,6 +148,22 @@ def with_palette():
     return image
 
 
+def grey_tiff(order, bits, zero_is_black, data):
+    """Two pixels."""
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: zero_is_black, 273: 8, 277: 1, 278: 1, 279: len(data)}
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 12)
+    return start + data.ljust(4, b"\0") + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("zero_is_black", [0, 1])
+def test_a_deep_grey_tiff_has_its_full_range_either_way_round(order, zero_is_black):
+    for bits, data in (12, b"\xff\xf4\x00"), (16, struct.pack(f"{order}2H", 0xFFFF, 0x4000)):
+        (picture,) = decoded(grey_tiff(order, bits, zero_is_black, data))
+        assert picture[0, :, 0].tolist() == ([255, 64] if zero_is_black else [0, 191])
+
+
 GREYS, WHITE = [[0, 0, 0], [128, 128, 128]], [255, 255, 255]
 
 
@@ -106,6 +175,8 @@ GREYS, WHITE = [[0, 0, 0], [128, 128, 128]], [255, 255, 255]
         (encoded(np.array([[False, True]])), [GREYS[0], WHITE]),
         (encoded(np.uint16([[0, 0x8080]])), GREYS),
         (encoded(np.uint16([[0, 0x8080]]), "TIFF"), GREYS),
+        (encoded(np.uint16([[0, 0x8080]]), transparency=0), [WHITE, GREYS[1]]),
+        (encoded(np.uint8([[[0, 0, 0, 0], [128, 128, 128, 0]]]), "TGA"), GREYS),
         (b"P5 2 1 65535 \0\0\x80\x80", GREYS),
         (encoded(Image.new("CMYK", (2, 1), (0, 255, 255, 0)), "JPEG", quality=100), [[255, 0, 0]] * 2),
         (encoded(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 127]]])), [WHITE, GREYS[1]]),
@@ -123,6 +194,8 @@ GREYS, WHITE = [[0, 0, 0], [128, 128, 128]], [255, 255, 255]
         "1-bit",
         "16-bit",
         "16-bit-tiff",
+        "16-bit-clear",
+        "tga-unused-alpha",
         "16-bit-pgm",
         "cmyk",
         "alpha",
@@ -284,6 +357,7 @@ def test_a_fault_in_rows_that_were_read_ahead_loses_no_earlier_batch():
 
 
 JPEG, PNG = encoded(pixels(64, 64), "JPEG", quality=100), encoded(pixels(64, 64))
+CMYK, TABLES = encoded(Image.fromarray(pixels(64, 64)).convert("CMYK"), "JPEG", quality=100), JPEG.index(b"\xff\xdb")
 
 
 @pytest.mark.parametrize(
@@ -291,6 +365,11 @@ JPEG, PNG = encoded(pixels(64, 64), "JPEG", quality=100), encoded(pixels(64, 64)
     [
         (JPEG[:-400], "cut short"),
         (JPEG[:-400] + b"\xff\xd9", "cut short or damaged"),
+        (JPEG[:TABLES] + b"ab" + JPEG[TABLES:-400] + b"\xff\xd9", "damaged .*premature end"),
+        (CMYK[:-400] + b"\xff\xd9", "damaged .*premature"),
+        (JPEG[:1500] + JPEG[900:], "damaged .*extraneous bytes"),
+        (JPEG[:-300] + bytes(3000) + b"\xff\xd9", "damaged .*data segment"),
+        (JPEG[:-2] + JPEG[JPEG.index(b"\xff\xda") :][:20] * 1001, "1,000 scans"),
         (JPEG[:100], "Truncated"),
         (PNG[:-400], "truncated"),
         (encoded(pixels(64, 64), "WEBP")[:-40], "OSError"),
@@ -315,9 +394,10 @@ def test_a_bad_picture_is_named_and_loses_no_earlier_batch(tmp_path, cell, messa
     assert loader.step == 8
 
 
-def test_stray_bytes_in_a_jpeg_are_harmless():
-    at = JPEG.index(b"\xff\xdb")
-    assert distance(decoded(JPEG[:at] + b"\0\0" + JPEG[at:] + b"trailer")[0], pixels(64, 64)) < 2
+def test_padding_and_a_few_stray_bytes_in_a_jpeg_are_harmless():
+    padded = [JPEG[:-2] + padding + JPEG[-2:] for padding in (b"twelve bytes", bytes(5000), b" " * 99, b"\xff" * 99)]
+    for picture in decoded(JPEG[:TABLES] + b"stray" * 20 + JPEG[TABLES:] + b"trailer", *padded):
+        assert distance(picture, Image.open(io.BytesIO(JPEG))) < 0.5
 
 
 @settings(max_examples=150)
@@ -346,6 +426,8 @@ def test_a_huge_picture_is_refused_from_its_header_under_a_cap_on_memory(tmp_pat
     at = JPEG.index(b"\xff\xc0") + 5
     (tmp_path / "2.jpg").write_bytes(JPEG[:at] + struct.pack(">2H", 9000, 9000) + JPEG[at + 4 :])
     (tmp_path / "good").write_bytes(JPEG)
+    (tmp_path / "wide").write_bytes(encoded(Image.new("1", (10**7, 1))))
+    (tmp_path / "tall").write_bytes(encoded(Image.new("1", (1, 2 * 10**6))))
     setup = """import plait
 def first(path, **options):
     try:
@@ -354,8 +436,9 @@ def first(path, **options):
         return repr(error)
 first("good")"""
     code = "for path in '0.png', '1.png', '2.jpg': print(first(path))\nprint(first('0.png', max_pixels=10**8))"
-    *refused, allowed = run_with_room(setup, code, 150, tmp_path).splitlines()
-    assert len(refused) == 3 and all("max_pixels=67,108,864" in line for line in refused)
+    thin = "for path in 'wide', 'tall': print(first(path, size=224, crop=None))\n"
+    *refused, allowed = run_with_room(setup, thin + code, 150, tmp_path).splitlines()
+    assert len(refused) == 5 and all("max_pixels=67,108,864" in line for line in refused)
     assert "MemoryError" in allowed
 
 
@@ -388,6 +471,26 @@ def test_an_index_refuses_a_filter_that_sees_random_crops():
     assert list(kept.index()) == list(kept) != []
 
 
+@pytest.mark.parametrize("options", [{"crop": "random"}, {"flip": True}])
+def test_a_cache_refuses_to_keep_one_random_crop(tmp_path, options):
+    with pytest.raises(plait.ConfigError, match=r"Put cache\(\) before decode_images"):
+        plait.mix({"a": photos(4).decode_images("image", size=4, **options)}).cache(tmp_path / "a")
+    rows = photos(4).cache(tmp_path / "a").repeat(4).decode_images("image", size=4, **options)
+    assert len({str(row["image"]) for row in rows}) > 4
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_mix_by_batch_may_have_a_size_for_each_source(tmp_path, cached):
+    rows = plait.from_rows({"id": range(8), "image": list(map(flat, range(8)))})
+    sources = {f"s{size}": rows.decode_images("image", size=size) for size in (2, 3)}
+    sources = {name: each.cache(tmp_path / name) if cached else each for name, each in sources.items()}
+    mixed = plait.mix(sources, per="batch", label="from")
+    batches = list(plait.Loader(mixed, 4))
+    assert sorted(batch["image"].shape for batch in batches) == [(4, 2, 2, 3)] * 2 + [(4, 3, 3, 3)] * 2
+    assert all(batch["from"][0] == f"s{batch['image'].shape[1]}" for batch in batches)
+    assert list(map(number_in, column(check(mixed, 4, worlds=(2,)), "image"))) == column(batches)
+
+
 def test_a_recipe_decodes(tmp_path):
     pq.write_table(pa.table({"image": [PNG] * 4}), tmp_path / "a.parquet")
     steps = "[shuffle, {decode_images: {column: image, size: [4, 6], crop: null, on_error: replace}}]"
@@ -398,6 +501,6 @@ def test_a_recipe_decodes(tmp_path):
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "plait.media.images")
-    monkeypatch.setitem(sys.modules, "simplejpeg", None)
-    with pytest.raises(plait.ConfigError, match=r"needs simplejpeg.*plait\[images\]"):
+    monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
+    with pytest.raises(plait.ConfigError, match=r"needs cykooz_resizer.*plait\[images\]"):
         photos(1).decode_images("image")

@@ -4,11 +4,14 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 from checker import check, column
 from support.files import write
 from support.media import encoded, flat, number_in, pixels, recorded, tone
+from support.servers import Web
 from support.shards import tar
 
 import plait
@@ -91,3 +94,54 @@ def test_recordings_are_decoded_too(path, tmp_path):
     name = "wav" if path == "s.tar" else "audio"
     data = plait.read(tmp_path / path).shuffle().repeat().decode_audio(name, sample_rate=1000, on_error="replace")
     assert set(map(len, column(check(data, 4, count=2, worlds=(2,)), name))) == {10, 20, 40, 50, 60, 70, 80}
+
+
+@pytest.mark.parametrize("then", [lambda rows: rows, lambda rows: rows.select_columns(["jpg", "cls"])])
+def test_shards_of_two_suffixes_get_advice_that_gives_every_picture(tmp_path, then):
+    for suffix, numbers in ("jpg", (0, 1)), ("png", (2, 3)):
+        members = [each for n in numbers for each in ((f"{n}.{suffix}", flat(n)), (f"{n}.cls", b"%d" % n))]
+        write(tmp_path / f"{suffix}.tar", tar(members))
+    rows = plait.read(tmp_path)
+    with pytest.raises(plait.DataError, match=r"""key '2'.* decode the column "jpg;png"\.$"""):
+        list(then(rows.decode_images("jpg")))
+    for dataset in rows, rows.map(dict):
+        (batch,) = plait.Loader(then(dataset.shuffle().decode_images("jpg;png;webp", size=2)), 4)
+        assert "png" not in batch and list(map(number_in, batch["jpg"])) == batch["cls"].tolist()
+    kept = rows.decode_images("png;jpg").filter(lambda row: number_in(row["png"]) % 2).index()
+    assert [row["cls"] for row in kept] == [1, 3]
+    with pytest.raises(plait.ConfigError, match="needs a column 'gif'"):
+        rows.decode_images("gif;webp")
+
+
+def test_a_recording_may_be_under_either_suffix_and_the_first_wins(tmp_path):
+    short, long = recorded(tone(0.1)), recorded(tone(0.2), format="FLAC")
+    write(tmp_path / "a.tar", tar([("0.wav", short), ("1.flac", long), ("2.wav", short), ("2.flac", long)]))
+    with pytest.raises(plait.DataError, match='"wav;flac"'):
+        list(plait.read(tmp_path).decode_audio("wav"))
+    (batch,) = plait.Loader(plait.read(tmp_path).decode_audio("wav;flac"), 3)
+    assert list(map(len, batch["wav"])) == [800, 1600, 800] and list(batch) == ["__key__", "wav", "wav_sample_rate"]
+
+
+def test_remote_data_never_names_a_local_file(tmp_path):
+    write(mine := tmp_path / "mine.png", flat(7))
+    cell = {"bytes": None, "path": str(mine)}
+    pq.write_table(pa.table({"image": [cell], "images": [[cell]], "input_ids": [[1]]}), tmp_path / "a.parquet")
+    local = plait.read(tmp_path / "a.parquet")
+    with Web() as web:
+        web.files["a.parquet"] = (tmp_path / "a.parquet").read_bytes()
+        remote = plait.read(f"{web.address}/a.parquet")
+        both = plait.mix({"a": local, "b": remote})
+        for dataset in (
+            remote.decode_images("image"),
+            remote.decode_audio("images"),
+            remote.map(dict).decode_images("image"),
+            remote.cache(tmp_path / "kept").decode_images("image"),
+            plait.read(tmp_path / "kept").decode_images("image"),
+            both.decode_images("image"),
+            both.pack(2, method="best_fit", overflow="drop", pad_id=0, carry="images").decode_images("images"),
+        ):
+            with pytest.raises(plait.DataError, match="remote data may not name a file on this machine"):
+                list(dataset)
+        trusted = remote.map(lambda row: {"image": {"path": Path(row["image"]["path"])}})
+        for dataset in local, local.cache(tmp_path / "own"), trusted:
+            assert [number_in(row["image"]) for row in dataset.decode_images("image")] == [7]

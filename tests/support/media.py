@@ -1,12 +1,16 @@
 """Small pictures and recordings, as files' bytes."""
 
 import io
+import re
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import soundfile
 from PIL import Image
+
+from plait.sources.folders_opening import KINDS
 
 
 def pixels(height=24, width=32, seed=0):
@@ -38,6 +42,38 @@ def recorded(samples, rate=8000, format="WAV", **options):
     file = io.BytesIO()
     soundfile.write(file, samples, rate, format=format, **options)
     return file.getvalue()
+
+
+def by_ffmpeg(samples, format, codec, rate=16_000, vbr=False, **options):
+    """A mono recording. `options` are the muxer's."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format, container_options=options) as container:
+        quality = {"flags": "+qscale", "global_quality": "236"} if vbr else {"b": str(3 * rate)}
+        stream = container.add_stream(codec, rate, quality, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def as_ffmpeg_reads(file):
+    import av
+
+    with av.open(io.BytesIO(file)) as container:
+        converter = av.AudioResampler("fltp")
+        frames = [each for frame in container.decode(audio=0) for each in converter.resample(frame)]
+    return np.concatenate([frame.to_ndarray().mean(0) for frame in frames])
+
+
+def listed_suffixes(kind):
+    """All that a media folder takes, spelled out from their pattern."""
+    found = set()
+    for pattern in KINDS[kind].suffixes.split("|"):
+        letters = re.findall(r"(?:\[(\w+)\]|(\w))(\??)", pattern)
+        found |= set(map("".join, product(*([*some, *one, *[""] * len(maybe)] for some, one, maybe in letters))))
+    return sorted(found)
 
 
 def run_with_room(setup, code, megabytes, cwd):

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from plait.errors import ConfigError
+
 
 class Undecodable(Exception):
     """Says what is wrong with a cell, in words that follow "cannot decode 'image': "."""
@@ -20,11 +22,16 @@ def opened(cell: Any) -> Iterator[BinaryIO]:
     try:
         with _open(data, path) as file:
             yield file
-    except MemoryError:  # it says nothing about the file, so the row must not be replaced for it
+    except (MemoryError, ConfigError):  # no fault of the file, so the row must not be replaced for it
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, Undecodable) else f"{str(error).rstrip('.')} ({type(error).__name__})."
         raise Undecodable(f"{path!r}: {reason}" if path else reason) from None
+
+
+def only_names_a_file(cell: Any) -> bool:
+    """A path that is a `Path` does not count: no stored data can hold one, so the user's program made it."""
+    return isinstance(cell, Mapping) and cell.get("bytes") is None and isinstance(cell.get("path"), str)
 
 
 def _open(data: Any, path: Any) -> BinaryIO:

@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
-import simplejpeg
 from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
+from plait.media import jpeg
 from plait.media.cells import Undecodable, opened
 from plait.media.crops import Box, center_box, random_box
-from plait.media.headers import picture_formats
+from plait.media.pictures import as_rgb, load_jpeg_2000, load_png, open_picture, without_chunks
 
 Pixels = npt.NDArray[np.uint8]  # [height, width, 3]
 
-_FORMATS = picture_formats()
 # By EXIF orientation: whether the axes swap, and then the steps along the rows and the columns.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
-# JPEG's markers. The plain segments are the frame and its tables, comments, and each APPn but APP1, which has metadata.
-_START, _SCAN = b"\xff\xd8", b"\xff\xda"
-_PLAIN_SEGMENTS = {bytes([0xFF, code]) for code in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, *range(0xE2, 0xF0), 0xFE)}
+# Pillow refuses a PNG whose colour profile or texts are large. The texts go last, since one may hold its orientation.
+_LARGE_CHUNKS = ((b"iCCP",), (b"iCCP", b"zTXt", b"iTXt", b"tEXt"))
+_ROOM_TO_RESIZE = 8192 * 8192  # pixels, or max_pixels if that is more
 _BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))  # a convolution antialiases
 
 
@@ -53,6 +50,13 @@ def decode_into(cell: Any, max_pixels: int, flip: bool, crop: str | None, draws:
             box = random_box(height, width, draws)
         else:
             box = center_box(height, width, columns / rows) if crop else Box(0, 0, height, width)
+        # A resize stretches one side first, and has a table for each. It ends the process if it runs out of memory.
+        between = max(box.width * max(rows, 16), box.height * max(columns, 16))
+        if between > max(max_pixels, _ROOM_TO_RESIZE, rows * columns):
+            raise Undecodable(
+                f"it is too long and thin: resizing {box.width:,} x {box.height:,} pixels to {columns:,} x {rows:,} "
+                f"takes room for {between:,}, more than max_pixels={max_pixels:,}."
+            )
         pixels = picture.pixels(spare=min(box.height // rows, box.width // columns))
     scale = max(pixels.shape[:2]) / max(height, width)
     top, left, height, width = (round(each * scale) for each in box)
@@ -74,11 +78,12 @@ class _Picture:
         self._file, self._max_pixels = file, max_pixels
         self._opened: Image.Image | None = None
         # Pillow's reading of a header is a tenth of a photograph's cost, and holds the GIL.
-        plain = _size_of_plain_jpeg(file)
+        plain = jpeg.plain_size(file)
         if plain and plain[0] * plain[1] <= min(max_pixels, Image.MAX_IMAGE_PIXELS or max_pixels):
-            self._size, self._is_rgb_jpeg, orientation = plain, True, 1
+            self._size, self._jpeg_colors, orientation = plain, "RGB", 1
         else:
-            self._is_rgb_jpeg = self._image.format in ("JPEG", "MPO") and self._image.mode != "CMYK"
+            colors = "CMYK" if self._image.mode == "CMYK" else "RGB"
+            self._jpeg_colors = colors if self._image.format in ("JPEG", "MPO") else ""
             self._size, orientation = self._image.size, self._orientation()
         self._swap, self._down, self._across = _TURNS.get(orientation, (0, 1, 1))
         self.height, self.width = self._size if self._swap else self._size[::-1]
@@ -89,23 +94,33 @@ class _Picture:
         return self._opened
 
     def _open(self) -> Image.Image:
+        file = self._file
+        for names in _LARGE_CHUNKS:
+            try:
+                return self._open_within_limits(file)
+            except ValueError as error:
+                if "MAX_TEXT" not in str(error) and "text chunks" not in str(error):
+                    raise
+            file.seek(0)
+            file = without_chunks(file.read(), names)
+        return self._open_within_limits(file)
+
+    def _open_within_limits(self, file: BinaryIO) -> Image.Image:
         try:
-            image = Image.open(self._file, formats=_FORMATS)
-        except UnidentifiedImageError:
-            raise Undecodable(f"it does not start as a picture in {', '.join(_FORMATS)} does.") from None
+            image = open_picture(file)
         except Image.DecompressionBombError as error:
             limits = f"max_pixels={self._max_pixels:,} and PIL.Image.MAX_IMAGE_PIXELS"
             raise Undecodable(f"{error} If it is sound, it needs room under both {limits}.") from None
         width, height = image.size
         if height * width > self._max_pixels:
             raise Undecodable(f"it has {width:,} x {height:,} pixels, more than max_pixels={self._max_pixels:,}.")
-        return image
+        if image.format == "PNG":  # its metadata may follow the pixels
+            load_png(image, file)
+        return load_jpeg_2000(image, file) if image.format == "JPEG2000" else image
 
     def _orientation(self) -> Any:
         if self._image.format == "TIFF":  # Pillow turns these itself
             return None
-        if self._image.format == "PNG":  # its EXIF may follow the pixels, and damage to those must not be hidden below
-            self._image.load()
         try:
             return self._image.getexif().get(ExifTags.Base.Orientation)
         except Exception:  # damaged EXIF is common beside sound pixels
@@ -115,43 +130,16 @@ class _Picture:
         """They may come with sides up to `spare` times shorter, where that is faster."""
         pixels = self._by_simplejpeg(spare)
         if pixels is None:
-            pixels = np.asarray(_as_rgb(self._image))
+            pixels = np.asarray(as_rgb(self._image))
         return (pixels.swapaxes(0, 1) if self._swap else pixels)[:: self._down, :: self._across]
 
     def _by_simplejpeg(self, spare: int) -> Pixels | None:
-        if not self._is_rgb_jpeg:
+        if not self._jpeg_colors:
+            return None
+        self._file.seek(0)
+        if self._jpeg_colors == "CMYK":  # simplejpeg only checks it, since Pillow knows which way its inks are stored
+            jpeg.decode(self._file.read(), 1, 1, "CMYK")
             return None
         factor = next(each for each in (8, 4, 2, 1) if each <= max(1, spare))
         width, height = (-(-side // factor) if factor > 1 else 0 for side in self._size)
-        self._file.seek(0)
-        try:
-            pixels: Pixels = simplejpeg.decode_jpeg(self._file.read(), min_height=height, min_width=width)
-        except ValueError as error:
-            if "premature end" in str(error).lower():
-                raise Undecodable(f"it is cut short or damaged ({error}).") from None
-            return None  # simplejpeg also refuses harmless flaws, such as stray bytes between segments
-        return pixels
-
-
-def _size_of_plain_jpeg(file: BinaryIO) -> tuple[int, int] | None:
-    """The width and height of a gray or color JPEG that has no EXIF or XMP, either of which might turn it."""
-    if file.read(2) != _START:
-        return None
-    while (marker := file.read(2)) in _PLAIN_SEGMENTS and (length := int.from_bytes(file.read(2), "big")) >= 2:
-        file.seek(length - 2, os.SEEK_CUR)
-    if marker == _SCAN:
-        file.seek(0)
-        with suppress(ValueError, KeyError):  # the latter for a sampling that it has no name for, such as 4:4:1
-            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(file.read())
-            return (width, height) if colorspace in ("Gray", "YCbCr", "RGB") else None
-    return None
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):  # Pillow would clip them at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise Undecodable("its pixels are signed or of 32 bits, so nothing says which is white. Decode it in a map.")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return jpeg.decode(self._file.read(), height, width)

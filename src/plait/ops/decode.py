@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Set
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
 from plait.core import Columns, Context, Op
 from plait.errors import ConfigError, RowError, import_extra
+from plait.io.remote import is_url
 from plait.media import crops
-from plait.media.cells import Undecodable
+from plait.media.cells import Undecodable, only_names_a_file
 from plait.ops.calls import row_keys
 from plait.ops.replace import Attempt, Failed, Fallible, without_failures
 from plait.order.hashing import hashes
@@ -22,33 +24,61 @@ from plait.rows import Column, ObjectColumn, Rows
 from plait.rows.arrays import SAMPLES, ArrayType, stacked_type
 from plait.rows.buffers import is_list
 from plait.rows.objects import StackedColumn
+from plait.sources.base import Source
+from plait.sources.folders_opening import KINDS
 
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
 _DRAWS = 1 + crops.DRAWS  # for each picture; the first decides the flip
+_FROM_AFAR = (
+    "it only names a file, and remote data may not name a file on this machine. If you trust it, map each such cell to "
+    '{"path": pathlib.Path(path)}.'
+)
+
+DecodeFile = Callable[[Any, int, int], Any]  # (file, its row, its place in the row's list)
 
 
 @dataclass(frozen=True, eq=False)
 class Decode(Fallible):
     """A cell is one file or a list of files. A row fails if any of its files does."""
 
-    name: str
+    given: str  # a column, or several with semicolons between them, of which each row has one
+    unread: tuple[str, ...] = field(default=(), kw_only=True)  # the input's columns that `project` has left out
+    kind: ClassVar[str]  # of a media folder
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.need_columns([self.name])
-        if self._dtype is not None and not _holds_files(self._dtype.value_type if self._lists else self._dtype):
-            raise ConfigError(
-                f"{self.explain()} needs bytes, {{bytes, path}} or a list of them, but {self.name!r} holds "
-                f'{self._dtype}. For paths, map each to {{"bytes": None, "path": path}}.'
-            )
+        known = self.upstream.traits.columns or {}
+        self.need_columns(self._among(known))
+        for name in self._among(known):
+            dtype = known.get(name)
+            if dtype is not None and not _holds_files(dtype.value_type if is_list(dtype) else dtype):
+                raise ConfigError(
+                    f"{self.explain()} needs bytes, {{bytes, path}} or a list of them, but {name!r} holds "
+                    f'{dtype}. For paths, map each to {{"path": pathlib.Path(path)}}.'
+                )
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The columns that it takes the place of."""
+        return [self.given] if self.given in (self.upstream.traits.columns or ()) else self.given.split(";")
 
     @property
-    def _dtype(self) -> pa.DataType | None:
-        return (self.upstream.traits.columns or {}).get(self.name)
+    def name(self) -> str:
+        """The column that it gives."""
+        return self.names[0]
+
+    def _among(self, columns: Iterable[str]) -> list[str]:
+        """Those of its columns that exist, or else the first, for an error to name."""
+        return [name for name in self.names if name in columns] or [self.name]
+
+    @cached_property
+    def _dtypes(self) -> list[pa.DataType | None]:
+        known = self.upstream.traits.columns or {}
+        return [known.get(name) for name in self._among(known)]
 
     @property
     def _lists(self) -> bool:
-        return is_list(self._dtype)
+        return any(map(is_list, self._dtypes))
 
     @abstractmethod
     def added(self, lists: bool) -> dict[str, pa.DataType]:
@@ -60,13 +90,20 @@ class Decode(Fallible):
 
     def columns(self) -> Columns | None:
         known, added = self.upstream.traits.columns, self.added(self._lists)
-        return None if known is None else {**known, **(dict.fromkeys(added) if self._dtype is None else added)}
+        if known is None:
+            return None
+        kept = {self._renamed(name): dtype for name, dtype in known.items()}
+        return {**kept, **(dict.fromkeys(added) if any(dtype is None for dtype in self._dtypes) else added)}
+
+    def _renamed(self, name: str) -> str:
+        return self.name if name in self.names else name
 
     def source_of(self, name: str) -> str | None:
-        return None if self.replaces or name in self.added(False) else name
+        return None if self.replaces or name in self.added(False) or name in self.names else name
 
     def project(self, names: Set[str]) -> Op:
-        return replace(self, upstream=self.upstream.project(names | {self.name}))
+        unread = (*self.unread, *(self.upstream.traits.columns or ()))
+        return replace(self, upstream=self.upstream.project(names | {*self.names}), unread=unread)
 
     def thread_count(self, context: Context) -> int:
         return context.runtime.cores
@@ -75,30 +112,55 @@ class Decode(Fallible):
         def attempt(rows: Rows) -> tuple[Rows, dict[int, str]]:
             rows = rows.decoded()
             with context.locate_errors(rows):
-                cells = self.column(rows, self.name).to_list()
+                cells, *others = (self.column(rows, name).to_list() for name in self._among(rows.columns))
+                for other in others:
+                    cells = [second if first is None else first for first, second in zip(cells, other, strict=True)]
+                if self.names != [self.name]:
+                    rows = Rows({self._renamed(name): column for name, column in rows.columns.items()}, rows.origins)
                 return self.decode(context, rows, cells, self._lists or list in map(type, cells))
 
         return attempt
 
-    def each_file(self, context: Context, cells: list[Any], decode: Callable[[Any, int, int], Any]) -> list[Any]:
-        """The cells, with `decode(file, its row, its place in the row's list)` for each file."""
+    def each_file(self, context: Context, rows: Rows, cells: list[Any], decode: DecodeFile) -> list[Any]:
+        """The cells, with `decode`'s result for each file."""
+
+        def decode_file(file: Any, row: int, place: int) -> Any:
+            if only_names_a_file(file):
+                numbers = rows.origins.slice(row, row + 1).source.tolist()  # several, if the row is packed
+                if any(_has_remote_rows(context.sources[number][1]) for number in numbers):
+                    raise Undecodable(f"{file['path']!r}: {_FROM_AFAR}")
+            return decode(file, row, place)
 
         def decode_cell(row: int) -> Any:
-            cell, what = cells[row], repr(self.name)
+            cell, what = cells[row], repr(self.given)
             try:
                 if type(cell) is not list:
-                    return None if cell is None and self._lists else decode(cell, row, 0)
+                    return None if cell is None and self._lists else decode_file(cell, row, 0)
                 results = []
                 for place, file in enumerate(cell):
-                    what = f"{self.name!r}[{place}]"
-                    results.append(decode(file, row, place))
+                    what = f"{self.given!r}[{place}]"
+                    results.append(decode_file(file, row, place))
                 return results
             except Undecodable as error:
+                elsewhere = self._elsewhere(rows, row) if cell is None else ""
                 if self.replaces:
-                    return Failed(f"cannot decode {what}: {error}")
-                raise RowError(row, f"cannot decode {what}: {error} {self._way_on()}") from None
+                    return Failed(f"cannot decode {what}: {elsewhere or error}")
+                raise RowError(row, f"cannot decode {what}: {elsewhere or f'{error} {self._way_on()}'}") from None
 
         return context.runtime.threads(context.runtime.cores).map(decode_cell, len(cells))
+
+    def _elsewhere(self, rows: Rows, row: int) -> str:
+        """For a row that lacks the file, and may have it under another suffix, as the samples of a tar shard do."""
+        stem = self.name.rpartition(".")[0]
+        others = [
+            name
+            for name in dict.fromkeys([*rows.columns, *self.unread])
+            if name not in self.names and name.rpartition(".")[0] == stem and KINDS[self.kind].has(f"file.{name}")
+        ]
+        if all(name in rows.columns and rows.columns[name].slice(row, row + 1).to_list() == [None] for name in others):
+            return ""
+        choice = ";".join([*self.names, *others])
+        return f'it is missing. To take whichever of these a row has, decode the column "{choice}".'
 
     def _way_on(self) -> str:
         if self.upstream.traits.packed:
@@ -112,6 +174,7 @@ class DecodeImages(Decode):
     crop: str | None
     flip: bool
     max_pixels: int
+    kind = "images"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,7 +186,7 @@ class DecodeImages(Decode):
 
     def describe(self) -> str:
         resized = "" if self.size is None else f", size={self.size[0]}x{self.size[1]}, crop={self.crop}"
-        return f"decode_images({self.name}{resized}{', flip' if self.flip else ''})"
+        return f"decode_images({self.given}{resized}{', flip' if self.flip else ''})"
 
     def added(self, lists: bool) -> dict[str, pa.DataType]:
         if self.size is None or lists:
@@ -145,7 +208,7 @@ class DecodeImages(Decode):
             images.decode_into(file, self.max_pixels, self.flip and first < 0.5, self.crop, rest, out)
             return out
 
-        rows, results, failures = without_failures(rows, self.each_file(context, cells, decode))
+        rows, results, failures = without_failures(rows, self.each_file(context, rows, cells, decode))
         dtype, stacked = self.added(lists)[self.name], self.size and not lists and not failures
         column = StackedColumn(batch, dtype) if stacked else ObjectColumn.of(results, dtype)
         return rows.with_columns({self.name: column}), failures
@@ -163,6 +226,8 @@ class DecodeImages(Decode):
 class DecodeAudio(Decode):
     sample_rate: int | None
     max_seconds: float
+    drops_rates: bool = field(default=False, kw_only=True)  # a later op keeps the samples without their rates
+    kind = "audio"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,7 +239,30 @@ class DecodeAudio(Decode):
             raise ConfigError(f"{self.explain()} would overwrite the column {name!r}. Rename it, or pass sample_rate.")
 
     def describe(self) -> str:
-        return f"decode_audio({self.name}, sample_rate={self.sample_rate})"
+        return f"decode_audio({self.given}, sample_rate={self.sample_rate})"
+
+    def project(self, names: Set[str]) -> Op:
+        drops_rates = not self.sample_rate and self.name in names and f"{self.name}_sample_rate" not in names
+        return replace(cast(DecodeAudio, super().project(names)), drops_rates=drops_rates)
+
+    def attempt(self, context: Context) -> Attempt:
+        attempt, seen, column = super().attempt(context), set[int](), f"{self.name}_sample_rate"
+
+        def at_one_rate(rows: Rows) -> tuple[Rows, dict[int, str]]:
+            done, failures = attempt(rows)
+            with context.locate_errors(done):
+                for row, cell in enumerate(done.columns[column].to_list()):
+                    rates = seen.union(filter(None, cell if type(cell) is list else [cell]))
+                    if len(rates) > 1:
+                        raise RowError(
+                            row,
+                            f"{self.name!r} has recordings at {min(rates):,} Hz and at {max(rates):,} Hz. Pass "
+                            f"sample_rate to decode_audio, or keep the column {column!r}.",
+                        )
+                    seen.update(rates)
+            return done, failures
+
+        return at_one_rate if self.drops_rates else attempt
 
     def added(self, lists: bool) -> dict[str, pa.DataType]:
         samples = {self.name: pa.large_list(ArrayType(pa.float32())) if lists else SAMPLES}
@@ -186,7 +274,7 @@ class DecodeAudio(Decode):
 
         self._refuse_to_overwrite(rows.columns)
         results = self.each_file(
-            context, cells, lambda file, *_: audio.decode(file, self.sample_rate, self.max_seconds)
+            context, rows, cells, lambda file, *_: audio.decode(file, self.sample_rate, self.max_seconds)
         )
         rows, pairs, failures = without_failures(rows, results)
         added = {
@@ -199,6 +287,19 @@ class DecodeAudio(Decode):
 def _part(index: int, result: Any) -> Any:
     """The samples or the rate of a cell's file, or of each of its files."""
     return [pair[index] for pair in result] if type(result) is list else result and result[index]
+
+
+_remote = WeakKeyDictionary[Source, bool]()
+
+
+def _has_remote_rows(source: Any) -> bool:
+    """Whether any came from another machine, even by way of a local cache."""
+    if not isinstance(source, Source):  # an iterable
+        return False
+    if source not in _remote:
+        outermost = (file.rpartition("::")[2].removeprefix("file://") for file, *_ in source.file_rows())
+        _remote[source] = any(map(is_url, outermost))
+    return _remote[source]
 
 
 def _holds_files(dtype: pa.DataType) -> bool:
