@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -23,7 +23,7 @@ from plait.ops.replace import Fallible
 from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.order.hashing import Ints
 from plait.rows import Rows
-from plait.sources.base import Place, Source
+from plait.sources.base import FileRows, Place, Source
 from plait.sources.memory import TableSource
 
 
@@ -78,6 +78,9 @@ class Excerpt(TableSource):
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         return self._whole.places(rows)
+
+    def file_rows(self) -> Iterator[FileRows]:
+        return self._whole.file_rows()
 
     def renumber(self, _: Context, rows: Rows) -> Rows:
         """Errors and `split` go by a row's number in the whole source."""

@@ -21,6 +21,7 @@ import pyarrow as pa
 from plait.core import Op, Traits
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
 from plait.io.store import Node
+from plait.ops.decode import DecodeImages
 from plait.ops.read import Read
 from plait.prepare import manifest as manifests
 from plait.prepare import places
@@ -72,6 +73,11 @@ def cached(
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
     if op.traits.resized:
         raise ConfigError("Rows whose length has a Schedule cannot be cached. Put cache() before pack.")
+    if any(isinstance(each, DecodeImages) and each.with_rng for _, chain in op.walk() for each in chain):
+        raise ConfigError(
+            "A cache would keep one random crop or flip of each picture for good. Put cache() before decode_images. "
+            f"If {target.path} was written so, and you want those very pictures, read it with plait.read."
+        )
 
     manifest, entries = _examine(target, facts)
     if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only

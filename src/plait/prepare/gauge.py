@@ -174,7 +174,7 @@ def _inputs(op: RowWise | Filter) -> set[str] | None:
     if isinstance(op, Tokenize):
         return {op.text}
     if isinstance(op, Decode):
-        return {op.name}
+        return set(op.names)
     return set(op.names) if isinstance(op, Select) else None
 
 

@@ -110,7 +110,7 @@ class Mix(Op):
         sizes = [traits.size for traits, weight in zip(each, weights[0], strict=True) if weight]
         summed = options.until == "all" and len(weights) == 1 and None not in sizes
         return Traits(
-            columns=joint_columns(self.sources, self.label),
+            columns=joint_columns(self.sources, self.label, options.per == "batch"),
             source_rows=None if None in rows else sum(filter(None, rows)),
             size=sum(filter(None, sizes)) if summed else None,
             endless=endless,

@@ -11,12 +11,13 @@ from plait.core import Columns, Op
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
+from plait.rows.arrays import is_stacked
 from plait.rows.json_values import JSON, holds, json_array
 from plait.rows.objects import as_before
 from plait.rows.originals import ColumnWithOriginals
 
 
-def joint_columns(sources: Mapping[str, Op], label: str | None) -> Columns | None:
+def joint_columns(sources: Mapping[str, Op], label: str | None, by_batch: bool = True) -> Columns | None:
     """Every source's columns, widened. None if a user's function decides some of them."""
     joint: dict[str, pa.DataType | None] = {}
     owners: dict[str, str] = {}
@@ -25,6 +26,8 @@ def joint_columns(sources: Mapping[str, Op], label: str | None) -> Columns | Non
             if name == label:
                 raise wrong("label", f"label={label!r} would overwrite that column of {source!r}.")
             owner, before = owners.setdefault(name, source), joint.get(name, dtype)
+            if by_batch and is_stacked(before) and is_stacked(dtype) and before != dtype:
+                before = None  # pictures of two sizes: each batch has those of one source
             joint[name] = None if dtype is None or before is None else _widened(before, dtype)
             if dtype is not None and before is not None and joint[name] is None:
                 raise ConfigError(
