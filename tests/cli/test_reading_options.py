@@ -1,4 +1,4 @@
-"""`split` and `format_options` in the commands and in recipes."""
+"""`config`, `split` and `format_options` in the commands and in recipes."""
 
 from pathlib import Path
 
@@ -29,6 +29,16 @@ def test_inspect_index_and_a_recipe_read_the_same_rows(cli, sst):
     Path("sst/train.catalog").unlink()
     assert list(plait.load("r.yaml")) == [{"text": ['"Great"', "dull"], "label": [1, 0]}]
     assert cli("verify r.yaml --json").json["ok"]
+
+
+def test_a_config_is_chosen_in_commands_and_recipes(cli):
+    write(Path("d/README.md"), "---\nconfigs: [{config_name: a, data_dir: a}, {config_name: b, data_dir: b}]\n---\n")
+    write(Path("d/a/0.jsonl"), ROWS[:1]), write(Path("d/b/0.jsonl"), ROWS[1:])
+    write(Path("r.yaml"), "global_batch_size: 1\nformat: python\nsource: {path: d, config: b}")
+    assert "pass config=" in cli("inspect d").err
+    assert cli("inspect d --config b --json").json["sample"] == ROWS[1:]
+    assert cli("index d --config b --workers 1 --json").json["sources"]["data"]["rows"] == 1
+    assert list(plait.load("r.yaml")) == [{"text": ["dull"], "label": [0]}]
 
 
 @pytest.mark.parametrize(

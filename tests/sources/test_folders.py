@@ -176,13 +176,23 @@ def test_each_folder_is_listed_once(monkeypatch):
 
 def test_other_data_among_pictures_is_never_left_out_in_silence():
     expected = classes("d", 3)
-    write(Path("d/a/0.txt"), "A caption.")
-    with pytest.warns(match=r"Left out beside d/a/0\.jpg: d/a/0\.txt"):
-        assert rows("d") == expected
-    write(Path("d/rows.jsonl"), [{"n": 1}])
-    with pytest.raises(plait.DataError, match=r'together with d/rows\.jsonl\. Pass format="images"'):
+    for name in "captions.txt", "annotations.json", "rows.jsonl":
+        write(Path("d", name), '{"n": 1}')
+        with pytest.raises(plait.DataError, match=rf'together with d/{name}\. Pass format="images"'):
+            plait.read("d")
+        assert rows("d", format="images") == expected
+        Path("d", name).unlink()
+
+
+def test_videos_are_refused_as_videos():
+    for number in range(2):
+        write(Path(f"d/cat/{number}.MP4"), b"\0\0\0\x18ftypmp42" + bytes(40))
+    with pytest.raises(plait.DataError, match=r"0\.MP4 is a video"):
         plait.read("d")
-    assert rows("d", format="images") == expected
+    (cover,) = pictures("d", ["cover.jpg"])
+    with pytest.raises(plait.DataError, match=r"together with d/cat/0\.MP4"):
+        plait.read("d")
+    assert rows("d", format="images") == [{"image": cover}]
 
 
 def test_what_cannot_be_a_folder_of_pictures_is_refused():
@@ -240,8 +250,7 @@ def test_a_split_does_not_drop_the_metadata_above_it(names):
     Path("d/metadata.csv").write_text("file_name,label\n" + "".join(f"{name},7\n" for name in names))
     with pytest.raises(plait.ConfigError, match=r"metadata\.csv lies above the splits"):
         plait.read("d", split="train")
-    with pytest.warns(UserWarning, match="holds the splits"):
-        assert [row["label"] for row in rows("d")] == [7, 7]
+    assert [row["label"] for row in rows("d", split="all")] == [7, 7]
 
 
 def test_metadata_is_read_as_it_stands_and_only_in_the_columns_that_are_wanted():

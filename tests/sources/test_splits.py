@@ -1,9 +1,10 @@
 """`split=`, and folders whose manifest says which files are data."""
 
 import json
+import re
 
 import pytest
-from support.files import calls, rows, sample, write
+from support.files import calls, rows, sample, state_of, write
 
 import plait
 from plait.sources import scanning
@@ -34,8 +35,8 @@ def test_a_folder_of_several_splits_is_refused_until_one_is_chosen(tmp_path):
         assert (names(path, split="train"), names(path, split="test")) == (TRAIN, TEST)
     assert names([tmp_path / name for name in TRAIN + TEST]) == TRAIN + TEST
     assert names(tmp_path / "data/train-*") == TRAIN
-    with pytest.warns(UserWarning, match="holds the splits"):
-        assert len(names(tmp_path / "data/*")) == 4
+    with pytest.raises(plait.ConfigError, match="holds the splits"):
+        plait.read(tmp_path / "data/*")
     assert names(tmp_path / "data/*", split="test") == names(sorted(tmp_path.glob("data/*")), split="test") == TEST
 
 
@@ -49,13 +50,49 @@ def test_a_folder_of_several_splits_is_refused_until_one_is_chosen(tmp_path):
         },
         {"train": ["en/train/test.jsonl", "train_2/a.jsonl"], "test": ["my test/b/a.jsonl"]},
         {"train": ["main/train-00000-of-00001.parquet"], "test": ["main/test-00000-of-00001.parquet"]},
+        {"train": ["data/train-00000-of-00001.parquet"], "test": ["test.jsonl"]},
+        {"train": ["de/train.jsonl", "en/train/a.jsonl"], "test": ["test.jsonl"]},
+        {"train": ["training_data/a.jsonl", "training_data/train.jsonl"], "test": ["training_data/test.jsonl"]},
+        {"train": ["train_test_split/train/a.jsonl"], "test": ["train_test_split/test/a.jsonl"]},
+        {"train": ["split=train/a.parquet"], "validation": ["split=val/a.parquet"]},
+        {"train": ["TRAIN/a.jsonl"], "test": ["Testing/a.jsonl"], "holdout": ["holdout/a.jsonl"]},
+        {"train": ["a/trainset.jsonl", "b/TrainData.jsonl"], "test": ["c/test_final.jsonl"]},
+        {
+            "train": ["train/bullet_train/a.jsonl", "train/test_tube/a.jsonl"],
+            "validation": ["val/bullet_train/a.jsonl", "val/test_tube/a.jsonl"],
+        },
     ],
 )
-def test_keywords_in_names_warn_and_can_be_chosen(tmp_path, splits):
+def test_keywords_in_names_are_refused_until_a_split_or_all_is_chosen(tmp_path, splits):
     root = folder(tmp_path / "test", "contest/pretrain.jsonl", *(name for each in splits.values() for name in each))
-    with pytest.warns(UserWarning, match=f"holds the splits {', '.join(sorted(splits))}"):
-        assert len(names(root)) == 1 + sum(map(len, splits.values()))
+    for path in root, root / "*", root / "**/*.*":
+        with pytest.raises(plait.ConfigError, match=f'holds the splits {", ".join(sorted(splits))}.*split="all"'):
+            plait.read(path)
+    by_name = plait.read(root.rglob("*.*"))
+    assert (rows(root, split="all"), state_of(plait.read(root, split="all"))) == (list(by_name), state_of(by_name))
     assert {split: names(root, split=split) for split in splits} == splits
+
+
+@pytest.mark.parametrize("held_out", ["test.jsonl", "val/a.jsonl", "validation-00000-of-00001.jsonl"])
+def test_held_out_files_are_not_read_with_files_of_no_split(tmp_path, held_out):
+    folder(tmp_path, "corpus.jsonl", held_out)
+    with pytest.raises(plait.ConfigError, match=r"is named as held-out data, and .*corpus\.jsonl is in no split"):
+        plait.read(tmp_path)
+    assert names(tmp_path, split="all") == ["corpus.jsonl", held_out]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["a_test.jsonl", "b_test.jsonl"],
+        ["dev.to.jsonl", "news.jsonl"],
+        ["more.jsonl", "train.jsonl"],
+        ["DEVICES.jsonl", "contest.jsonl", "pretrain.jsonl", "trainer.jsonl", "évaluation.jsonl"],
+        [*(f"book {number}.jsonl" for number in range(9)), "night train.jsonl", "the test.jsonl"],
+    ],
+)
+def test_a_keyword_alone_or_by_chance_refuses_nothing(tmp_path, files):
+    assert names(folder(tmp_path, *files)) == files
 
 
 def test_a_relative_path_and_a_synonym(tmp_path, monkeypatch):
@@ -71,12 +108,14 @@ def test_a_relative_path_and_a_synonym(tmp_path, monkeypatch):
         ("hub", "trian", "no split 'trian'. Did you mean 'train'"),
         ("plain", "train", "show no splits. Leave split= out"),
         ("both", "train", "train_test.jsonl could be in test or train"),
+        ("nested", "train", "train/val.jsonl could be in train or validation"),
         (f"hub/{TEST[0]}", "train", "No file of .* is in the split 'train'"),
         ("hub", ["train"], "split must be a name"),
     ],
 )
 def test_a_split_that_cannot_be_told_is_refused(tmp_path, path, split, message):
     folder(tmp_path, *(f"hub/{name}" for name in TRAIN + TEST), "plain/a.jsonl", "both/train_test.jsonl")
+    folder(tmp_path / "nested", "train/train.jsonl", "train/val.jsonl", "test/a.jsonl")
     with pytest.raises(plait.ConfigError, match=message):
         plait.read(tmp_path / path, split=split)
 
@@ -106,10 +145,9 @@ def test_a_saved_dataset_is_what_its_last_save_lists(tmp_path):
     assert rows(tmp_path) == sample(40, 100)
 
 
-def test_files_that_a_manifest_lacks_or_misses_are_named(tmp_path):
+def test_a_manifest_decides_and_a_file_that_it_misses_is_named(tmp_path):
     write(folder(tmp_path, "a.arrow", "b.jsonl") / "state.json", json.dumps({"_data_files": [{"filename": "a.arrow"}]}))
-    with pytest.warns(UserWarning, match=r"b\.jsonl is left out"):
-        assert names(tmp_path) == ["a.arrow"]
+    assert names(tmp_path) == ["a.arrow"]
     assert names([tmp_path / "*.arrow", tmp_path / "b.jsonl"]) == ["a.arrow", "b.jsonl"]
     (tmp_path / "a.arrow").rename(tmp_path / "c.arrow")
     with pytest.raises(plait.DataError, match=r"lists a\.arrow, which is missing"):
@@ -120,23 +158,49 @@ def test_files_that_a_manifest_lacks_or_misses_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "log", "data"),
     [
-        ("Delta", "_delta_log/0.json", "lang=en"),
+        ("Hudi", "2024/01/.hoodie_partition_metadata", "2024/01"),
         ("Hudi", ".hoodie/hoodie.properties", "lang=en"),
         ("Iceberg", "metadata/00001-a.metadata.json", "data/lang=en"),
     ],
 )
-def test_a_table_that_keeps_old_files_warns_unless_the_live_ones_are_listed(tmp_path, kind, log, data):
+def test_a_table_that_keeps_old_files_is_refused_unless_the_live_ones_are_listed(tmp_path, kind, log, data):
     write(folder(tmp_path / "table", f"{data}/old.parquet", f"{data}/live.parquet") / log, b"")
     for path in "", "table", "table/**/*.parquet", f"table/{data}":
-        with pytest.warns(UserWarning, match=f"The {kind} table .*table keeps.*list of its live files"):
-            assert len(names(tmp_path / path)) == 2
+        with pytest.raises(plait.ConfigError, match=f"the {kind} table at .*list of its live files"):
+            plait.read(tmp_path / path)
     assert names([tmp_path / f"table/{data}/live.parquet"]) == [f"{data}/live.parquet"]
 
 
-def test_a_file_that_only_its_name_puts_in_the_split_is_not_left_out_in_silence(tmp_path):
+@pytest.mark.parametrize(
+    ("layout", "main", "side"),
+    [
+        ("Dolma", "documents/cc/a.jsonl", "attributes/quality/cc/a.jsonl"),
+        ("Lhotse Shar", "cuts.000000.jsonl", "custom.000000.jsonl"),
+        ("Lhotse Shar", "cuts.000000.jsonl", "recording.000000.tar"),
+        ("Lhotse", "ami_supervisions.jsonl", "ami_recordings.jsonl"),
+        ("BEIR", "corpus.jsonl", "queries.jsonl"),
+    ],
+)
+def test_side_files_are_not_rows_and_the_advice_gives_the_main_part(tmp_path, layout, main, side):
+    write(folder(tmp_path / "set", main) / side, '{"name": "side"}\n')
+    for path in "", "set", "set/**/*":
+        with pytest.raises(plait.ConfigError, match=f"the {layout} layout, in which .*{side} is to be joined") as error:
+            plait.read(tmp_path / path)
+        assert names(re.search(r"such as (\S+)\. ", str(error.value))[1]) == [main]
+
+
+def test_a_split_s_own_folder_and_a_split_of_side_files_are_read(tmp_path):
+    classes = ["train/bullet_train/a.jsonl", "train/test_tube/a.jsonl"]
+    assert names(folder(tmp_path / "a", *classes, "val/a.jsonl") / "train") == classes
+    assert names(folder(tmp_path / "b", "corpus.jsonl", "queries.jsonl", "qrels/dev.jsonl"), split="dev") == [
+        "qrels/dev.jsonl"
+    ]
+
+
+def test_a_state_that_was_saved_with_the_folders_of_a_split_alone_is_told_how_to_load(tmp_path):
     folder(tmp_path, "train.jsonl", "test.jsonl", "extra/train/x.jsonl")
-    with pytest.warns(UserWarning, match=r"train\.jsonl is left out of 'train'"):
-        assert names(tmp_path, split="train") == ["extra/train/x.jsonl"]
+    with pytest.raises(plait.StateError, match="list them by name"):
+        plait.Loader(plait.read(tmp_path, split="train"), 8).load_state_dict(state_of(plait.read(tmp_path / "extra")))
 
 
 def test_a_shard_s_prefix_names_its_split_in_any_folder(tmp_path):

@@ -51,14 +51,17 @@ def _mapping(text: str) -> dict[str, Any]:
     raise typer.BadParameter(f"""{text!r} is not a JSON object such as '{{"encoding": "cp1252"}}'.""")
 
 
-def read_options(split: str | None, format: str | None, format_options: str | None) -> dict[str, Any]:
+def read_options(
+    config: str | None, split: str | None, format: str | None, format_options: str | None
+) -> dict[str, Any]:
     """The arguments of `read` that were given."""
     options = None if format_options is None else _mapping(format_options)
-    arguments = {"split": split, "format": format, "format_options": options}
+    arguments = {"config": config, "split": split, "format": format, "format_options": options}
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-SplitName = Annotated[str | None, typer.Option(metavar="NAME", help="One split of a folder, such as train.")]
+ConfigName = Annotated[str | None, typer.Option(metavar="NAME", help="One config of a dataset card.")]
+SplitName = Annotated[str | None, typer.Option(metavar="NAME", help="One split of a folder, such as train; or all.")]
 FormatName = Annotated[str | None, typer.Option(help="The format, where it cannot be told.")]
 FormatOptions = Annotated[
     str | None, typer.Option(metavar="JSON", help="""What a file cannot say, such as '{"encoding": "cp1252"}'.""")

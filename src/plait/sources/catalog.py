@@ -149,7 +149,7 @@ class Catalog(Summary):
     def file_rows(self) -> Ints:
         return np.diff(offsets_of(self.unit_rows)[offsets_of(self.unit_counts)])
 
-    def check_files(self, name: str, files: Sequence[File]) -> None:
+    def check_files(self, name: str, files: Sequence[File], hint: str = "") -> None:
         """Raises unless this catalog, saved as `name`, was made from files of these names and sizes, anywhere."""
         names, sizes = [base_name(file.url) for file in files], [file.size for file in files]
         sidecars = {index: sidecar_sizes(file) for index, file in enumerate(files) if file.sidecars}
@@ -163,7 +163,7 @@ class Catalog(Summary):
                     had, has = (f"{each[0]} ({each[1]:,} bytes)" if each else "no file" for each in (old, new))
                     raise DataError(
                         f"The catalog {name} does not describe these files: it has {had} where they have {has}. "
-                        "Restore the files, or save the catalog again."
+                        f"Restore the files, or save the catalog again. {hint}".rstrip()
                     )
 
 

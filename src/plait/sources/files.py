@@ -18,6 +18,7 @@ import xxhash
 from plait.errors import DataError, SkippedRecordsWarning
 from plait.formats import unpack
 from plait.formats.base import FileFormat, Unit, is_giant
+from plait.formats.inference import InferredType
 from plait.formats.jsonl import JsonFormat
 from plait.formats.records import Mask
 from plait.formats.schema import conform, read_schema, unite, validate
@@ -31,6 +32,7 @@ from plait.rows.originals import TEXT_OF
 from plait.sources import catalog_file, slices
 from plait.sources.base import FileInfo, Place, SkippedRecord, Source
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
+from plait.sources.listing import TableFile
 from plait.sources.pieces import Pieces
 from plait.sources.scanning import layout_of, reading
 from plait.sources.streams import Streams
@@ -44,6 +46,7 @@ class FileSource(Source):
         catalog: Catalog,
         columns: Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        table_files: Mapping[str, TableFile] | None = None,
     ) -> None:
         self.name, self.file_count, self.remote = name, len(files), any(file.remote for file in files)
         self._files, self._catalog, self._storage_options = files, catalog, storage_options
@@ -61,10 +64,10 @@ class FileSource(Source):
         self._report_bad_records()
         # A file of the same type as the one before it adds nothing to the schema.
         changes = np.flatnonzero(np.diff(catalog.type_numbers, prepend=-1)).tolist()
-        named = ((files[index].name, catalog.type_of(index)) for index in changes)
-        self.schema = unite(
-            ((name, types) for name, each in named if (types := each.schema or each.inferred) is not None), columns
-        )
+        self._in_tables = table_files or {}
+        indexes = range(len(files)) if table_files else changes
+        stated = ((files[index].name, self._types_of(index)) for index in indexes)
+        self.schema = unite(((name, types) for name, types in stated if types is not None), columns)
         # The columns whose JSON text is decoded with them.
         has_json = any(isinstance(format, JsonFormat) for format in of_types)
         self._written = {field.name for field in self.schema if has_json and holds(field.type, pa.StructType)}
@@ -77,6 +80,19 @@ class FileSource(Source):
         pairs = zip(map(catalog.types.__getitem__, catalog.type_numbers.tolist()), catalog.digests, strict=True)
         digest.update("".join([f"{each.format} {of_file};" for each, of_file in pairs if each.has_rows]).encode())
         self.fingerprint = digest.hexdigest()
+
+    def _types_of(self, index: int) -> bytes | InferredType | None:
+        """A table's schema holds for all of its files, whenever they were written."""
+        stored, in_table = self._catalog.type_of(index), self._in_tables.get(self._files[index].url)
+        return in_table.schema if in_table else stored.schema or stored.inferred
+
+    def _with_partition(self, index: int, batch: pa.RecordBatch) -> pa.RecordBatch:
+        in_table = self._in_tables.get(self._files[index].url)
+        for name, value in in_table.partition.items() if in_table else ():
+            if name in self.schema.names:
+                column = pa.repeat(pa.scalar(value, self.schema.field(name).type), batch.num_rows)
+                batch = batch.select([each for each in batch.schema.names if each != name]).append_column(name, column)
+        return batch
 
     def _block_schema(self) -> pa.Schema:
         texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]
@@ -250,7 +266,7 @@ class FileSource(Source):
         format, schema, rows = self._formats[index], self._block_schema(), 0
         with reading(data, format.name):  # or the cache that a giant is decoded into would take the blame
             for batch in format.decode(data, self._scans[index].layout, unit, schema):
-                batch = conform(batch, schema, data.name)
+                batch = conform(self._with_partition(index, batch), schema, data.name)
                 if check and not format.is_text:
                     validate(batch)
                 rows += batch.num_rows

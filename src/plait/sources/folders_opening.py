@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import posixpath
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from plait.errors import ConfigError, DataError, wrong
+from plait.errors import ConfigError, DataError, column_names, wrong
 from plait.formats.detection import refuse_lfs_pointer
-from plait.formats.registry import BUILT_IN, REGISTERED, format_for
+from plait.formats.options import option_hint
+from plait.formats.registry import REGISTERED, format_for
 from plait.io.file import KIB, File
 from plait.io.remote import is_url, sibling
 from plait.io.store import base_name, open_store
@@ -27,23 +27,12 @@ from plait.sources.base import Place, Source
 from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import Contents, FolderSource
+from plait.sources.folders_classes import other_classes
+from plait.sources.folders_fields import Fields, FolderWithFields, samples_of
+from plait.sources.kinds import KINDS, VIDEOS, Kind
 from plait.sources.listing import Listing
 from plait.sources.scanning import Listed
 
-
-class Kind(NamedTuple):
-    format: str
-    column: str
-    suffixes: str  # a regular expression
-
-    def has(self, path: str) -> bool:
-        return bool(re.fullmatch(self.suffixes, os.path.splitext(base_name(path))[1][1:].lower()))
-
-
-KINDS = {
-    "images": Kind("images", "image", "jpe?g|jpe|jfif|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|j2k|p[bgpn]m|tga"),
-    "audio": Kind("audio", "audio", "wav|flac|mp3|ogg|oga|opus|aiff?|au|caf|w64|rf64|sph|nist|m4a|aac|wma"),
-}
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _NAMES_FILES = re.compile(r"(?:(.+)_)?file_name(s?)")
 _OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|\Z)")
@@ -55,6 +44,8 @@ class MediaFolder(Listed[FolderSource]):
 
     kind: Kind
     media: Sequence[File]  # the rows, if there is no metadata; and else the files that it is likely to name
+    fields: Fields | None = None  # of those rows
+    classes: Collection[str] = ()  # those that only other splits have
     # If there is this list, metadata may name files that cannot be had. Each is noted here, and gives None.
     bad_paths: list[tuple[Place, str]] | None = None
 
@@ -63,9 +54,10 @@ class MediaFolder(Listed[FolderSource]):
             needed = _needed(catalog, self.columns)
             contents = _from_metadata(self, FileSource(self.name, self.files, catalog, needed, self.storage_options))
         else:
-            contents = _from_names(self.kind, self.paths, self.media)
+            contents = _from_names(self.kind, self.paths, self.media, self.classes)
         catalog = replace(catalog, options=msgspec.structs.replace(self.options, format=self.kind.format))
-        source = FolderSource(self.name, contents, catalog, self.storage_options)
+        arguments = self.name, contents, catalog, self.storage_options
+        source = FolderWithFields(self.fields, *arguments) if self.fields else FolderSource(*arguments)
         return source if self.columns is None else source.select(self.columns)
 
 
@@ -79,12 +71,14 @@ def kind_of(files: Sequence[File], format: str | None) -> Kind | None:
         raise ConfigError(
             f'{picture} is a picture, and {recording} a recording. Pass format="images" or format="audio".'
         )
-    if not (example := picture or recording):
-        return None
-    kind = KINDS["images" if picture else "audio"]
-    if not any(_is_metadata(file.url) for file in files):
-        _refuse_other_data(kind, example, files)
-    return kind
+    if picture or recording:
+        return KINDS["images" if picture else "audio"]
+    if video := _example(VIDEOS, others):
+        raise DataError(
+            f"{video} is a video, and a folder can hold only pictures or recordings. To get the bytes of videos, put "
+            "them in tar shards. To read other files here, choose them with a glob."
+        )
+    return None
 
 
 def _example(kind: Kind, files: Sequence[File]) -> str | None:
@@ -101,44 +95,88 @@ def _is_metadata(path: str) -> bool:
     return base_name(path).lower() in _METADATA
 
 
-def _refuse_other_data(kind: Kind, example: str, files: Sequence[File]) -> None:
-    """Captions and annotations often lie among pictures. Beside a table, it may be the pictures that are strays."""
-    data = {file.name: format for file in files if (format := format_for(base_name(file.url), None))}
-    choice = f'Pass format="{kind.format}" for the {kind.column} files, or choose the others with a glob.'
-    for name, format in data.items():
-        if format not in (BUILT_IN["text"], BUILT_IN["json"]):
-            raise DataError(f"{example} cannot be read together with {name}. {choice}")
-    if data:
-        warnings.warn(f"Left out beside {example}: {listing.title(list(data))}. {choice}", stacklevel=6)
-
-
-def media_folder(listed: Listed[Source], kind: Kind, listings: Sequence[Listing], split: str | None) -> MediaFolder:
-    """The same source as a folder of this kind. Its files were chosen from `listings`."""
-    tables, media = [file for file in listed.files if _is_metadata(file.url)], listed.files
-    if not tables:
-        if option := next(iter(listed.options.format_options), None):
-            raise ConfigError(f"{listed.name} has no metadata file, so the option {option!r} has nothing to apply to.")
-        if not (media := listing.files_in(listings, partial(_choose, kind=kind, split=split))):
-            raise ConfigError(f"{listed.name} has no {kind.column} files. They are known by their suffixes.")
+def media_folder(
+    listed: Listed[Source],
+    kind: Kind,
+    listings: Sequence[Listing],
+    narrow: Callable[[Listing], Listing],
+    split: str | None,
+) -> MediaFolder:
+    """The same source as a folder of this kind. Its files were chosen from `listings`, by `narrow` and the split."""
+    tables = [file for file in listed.files if _is_metadata(file.url)]
     # The column file_name leaves no doubt which line is the header, so a CSV file is taken as it stands.
     is_csv = all(base_name(file.url).lower().endswith(".csv") for file in tables)
     options = msgspec.structs.replace(listed.options, format="csv" if is_csv else None)
-    return MediaFolder(**vars(replace(listed, files=tables, options=options)), kind=kind, media=media)
+    shared = {name: getattr(listed, name) for name in Listed.__dataclass_fields__}
+    folder = replace(MediaFolder(**shared, kind=kind, media=listed.files), files=tables, options=options)
+    if tables:
+        return folder
+    wanted, skipped = _media_options(listed.name, options.format_options)
+    wholes = [narrow(_with_underscored(found, kind, skipped)) for found in listings]
+    parts = [_choose(whole, split) for whole in wholes]
+    media, fields, strays = samples_of(listing.files_in(parts), kind, wanted)
+    if not media:
+        raise ConfigError(f"{listed.name} has no {kind.column} files. They are known by their suffixes.")
+    if listed.options.format is None:
+        # One picture with a table's name is more likely its plot than its owner.
+        lone = [each[0] for name, each in fields.items() if len(media) == 1 and name not in ("txt", "json")]
+        _refuse_other_data(kind, media, strays + lone)
+    hints = [listed.hint]
+    if any("/_" in file.url for file in media):
+        hints.append(
+            f"To leave out folders whose names start with _, as plait 0.2 did, pass {option_hint(skip_folders='_*')}. "
+            "A glob left out such files too, so list the others by name."
+        )
+    if any(kind.has(f"a.{name}") for name in fields):
+        hints.append(f"To make each {kind.column} file a row, as plait 0.2 did, pass {option_hint(fields=[])}.")
+    classes = {name for name in other_classes(wholes, parts, kind) if not (skipped and fnmatch.fnmatch(name, skipped))}
+    return replace(folder, media=media, fields=fields, classes=classes, hint=" ".join(filter(None, hints)))
 
 
-def _choose(found: Listing, kind: Kind, split: str | None) -> Listing:
-    """The split's files of this kind. Names that start with _ count, since cameras write those like _DSC0001.JPG."""
-    nodes = (found.store.child(*os.path.split(path)) for path in found.underscored if kind.has(path))
-    found = found.having(found.files | {node.path: node.file for node in nodes if node and node.file})
-    chosen = splits.chosen(manifests.applied(found), split)
-    for table in sorted(filter(_is_metadata, found.files)):
+def _media_options(name: str, options: Mapping[str, Any]) -> tuple[Sequence[str] | None, str]:
+    """The options `fields` and `skip_folders`."""
+    if other := min(options.keys() - {"fields", "skip_folders"}, default=None):
+        raise ConfigError(f"{name} has no metadata file, so the option {other!r} has nothing to apply to.")
+    fields, skipped = options.get("fields"), options.get("skip_folders", "")
+    if not isinstance(skipped, str):
+        raise ConfigError(f'format_options["skip_folders"] must be a pattern such as "_*", not {skipped!r}.')
+    return fields if fields in (None, []) else column_names('format_options["fields"]', fields), skipped
+
+
+def _with_underscored(found: Listing, kind: Kind, skipped: str) -> Listing:
+    """Names that start with one _ count here: cameras write _DSC0001.JPG, and _background_ is a usual class."""
+    more = found.underscored_files()
+    folders = {os.path.dirname(path) for path in more if kind.has(path)}
+    found = found.having(found.files | {path: file for path, file in more.items() if os.path.dirname(path) in folders})
+    left_out = (
+        named
+        for folder, named in (found.folders if skipped else {}).items()
+        if fnmatch.filter(manifests.folders_below_root(found, folder), skipped)
+    )
+    return found.without({path for named in left_out for path in named.values()})
+
+
+def _choose(found: Listing, split: str | None) -> Listing:
+    chosen = splits.chosen(found, split)
+    for table in sorted(filter(_is_metadata, found.files.keys() - chosen.files.keys())):
         if any(path.startswith(_folder(table)) for path in chosen.files):
             raise wrong(
                 "split",
                 f"{found.files[table].name} lies above the splits, and split= cannot choose among its rows. Give each "
-                "split a folder with its own metadata file, or leave split= out and filter the rows.",
+                'split a folder with its own metadata file, or pass split="all" and filter the rows.',
             )
-    return chosen.without({path for path, file in chosen.files.items() if not kind.has(file.url)})
+    return chosen
+
+
+def _refuse_other_data(kind: Kind, media: Sequence[File], strays: Sequence[File]) -> None:
+    """These may be the pictures' annotations, which would be lost, or the data, with the pictures as strays."""
+    videos = [file for file in strays if VIDEOS.has(file.url)]
+    data = [file for file in strays if file.size and format_for(base_name(file.url), None)]
+    if data := data or (videos if len(videos) > len(media) else []):
+        raise DataError(
+            f'{media[0].name} cannot be read together with {data[0].name}. Pass format="{kind.format}" for the '
+            f"{kind.column} files alone, or choose the others with a glob."
+        )
 
 
 def _parts(name: str) -> list[str]:
@@ -157,7 +195,7 @@ def _needed(catalog: Catalog, columns: Sequence[str] | None) -> list[str] | None
     return needed or None
 
 
-def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File]) -> Contents:
+def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File], others: Collection[str]) -> Contents:
     folders = {folder: _parts(folder)[:-1] for folder in {_folder(file.url) for file in files}}
     shared = common_prefix_length(min(folders.values()), max(folders.values()))  # the others lie between these
     if len(names) == 1 and files[0].name.startswith(root := names[0].rstrip("/") + "/"):  # one folder was given
@@ -165,7 +203,7 @@ def _from_names(kind: Kind, names: Sequence[str], files: Sequence[File]) -> Cont
     # A name that is not UTF-8 cannot be stored as text. The path only labels the bytes, so it is escaped.
     paths = [os.fsencode("/".join(_parts(file.url)[shared:])).decode(errors="backslashreplace") for file in files]
     columns = {kind.column: pa.array(range(len(files)), pa.int64())}
-    classes = {parts[-1] for parts in folders.values()}
+    classes = {parts[-1] for parts in folders.values()}.union(others)
     if len(classes) > 1 and len(set(map(len, folders.values()))) == 1:
         labels = {name: label for label, name in enumerate(sorted(classes))}
         columns["label"] = pa.array([labels[folders[_folder(file.url)][-1]] for file in files], pa.int64())

@@ -9,21 +9,22 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from plait.errors import ConfigError, suggest
 from plait.formats.base import Sidecar
 from plait.io import remote
 from plait.io.file import File
 from plait.io.remote import REQUESTS
-from plait.io.store import Node, Store, base_name, by_folder, is_hidden, last_part, open_store
+from plait.io.store import LocalStore, Node, Store, base_name, by_folder, is_hidden, last_part, open_store
 from plait.runtime.executor import parallel_map
 
+DELTA_LOG = "_delta_log"
 CACHE_SHARD = re.compile(r"\d{5,}-\d+\.(arrow|written)")
 _DIGITS, _DIGITS_AS_ZEROS = re.compile("([0-9]+)"), str.maketrans("123456789", "0" * 9)
-_WILDCARD = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 _BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{},]*,[^{}]*)\}")
 _MOST_PATHS = 10**6
 _NOT_DATA = re.compile(
@@ -87,6 +88,25 @@ def in_natural_order(paths: Collection[str]) -> list[str]:
     return sorted(paths) if len(shapes) == 1 else sorted(paths, key=natural)
 
 
+class PassedOver(NamedTuple):
+    """A name that was left out only because it starts with _."""
+
+    folder: str
+    name: str
+    pattern: Sequence[str]  # the part of a glob that matched it, and those that are still to match below it
+
+    @property
+    def is_log_of_whole_table(self) -> bool:
+        return self.name == DELTA_LOG and list(self.pattern) == ["*"]
+
+
+class TableFile(NamedTuple):
+    """What a table's log says of one of its files."""
+
+    schema: bytes  # the table's, serialized
+    partition: Mapping[str, Any]  # the values of the columns that the file does not store
+
+
 @dataclass
 class Listing:
     """The files that one path stands for. Manifests and splits then narrow it, without listing anything again."""
@@ -97,17 +117,37 @@ class Listing:
     root: str  # the folder; for a file or a glob, the last folder that is named in full
     files: dict[str, File]  # by their paths in the store
     has_whole_folders: bool  # the path is a folder, or a glob that matches one
-    underscored: tuple[str, ...]  # the paths in those folders that were passed over since their names start with _
+    underscored: Sequence[PassedOver]
+    cards: Mapping[str, File]  # the README.md of each of those folders that has one
+    # What cards and logs say of the files:
+    splits: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by path
+    format_options: Mapping[str, Any] = field(default_factory=dict)
+    table_files: Mapping[str, TableFile] = field(default_factory=dict)  # by URL
+    hint: str = ""  # see `Source.hint`
 
     @cached_property
     def folders(self) -> dict[str, dict[str, str]]:
         return by_folder(self.files)
+
+    def absolute(self, folder: str) -> str:
+        """A path in the store from which the folders above it can be found."""
+        return os.path.abspath(folder) if isinstance(self.store, LocalStore) else folder.rstrip("/")
 
     def having(self, files: dict[str, File]) -> Listing:
         return replace(self, files=files)
 
     def without(self, paths: Collection[str]) -> Listing:
         return self.having({path: file for path, file in self.files.items() if path not in paths}) if paths else self
+
+    def underscored_files(self) -> dict[str, File]:
+        """The files that were left out since a name in their paths starts with one _."""
+        files, waiting = dict[str, File](), list(self.underscored)
+        while waiting:
+            folder, name, pattern = waiting.pop()
+            if not name.startswith("__") and (node := self.store.child(folder, name)):
+                found = _descend(self.store, [node], pattern[1:], waiting)
+                files |= _files_below(self.store, list(filter(is_data, found)), waiting, {})
+        return files
 
     def with_sidecars(self, sidecars: Callable[[str], Mapping[str, Sidecar]]) -> Listing:
         """Gives each file those of its sidecars that exist, which are then no data. The scan reports missing ones."""
@@ -123,24 +163,24 @@ class Listing:
         return self.without(attached)
 
 
-def matches(store: Store, path: str) -> list[Node]:
+def matches(store: Store, path: str, underscored: list[PassedOver] | None = None) -> list[Node]:
     """The file or folder that the store was opened for, or else all that `path` matches as a glob."""
     if literal := None if "*" in store.root else store.stat(store.root):
         return [literal]
-    return _glob(store, store.root) if _WILDCARD.search(store.root) else []
+    return _glob(store, store.root, [] if underscored is None else underscored) if WILDCARD.search(store.root) else []
 
 
 def list_paths(
-    paths: Sequence[str], options: remote.StorageOptions, matches: Callable[[Store, str], list[Node]] = matches
+    paths: Sequence[str], options: remote.StorageOptions, find: Callable[[Store, str], list[Node]] | None = None
 ) -> list[Listing]:
     """A listing for each path, and for each of those that braces stand for. Remote paths are listed side by side."""
 
     def listings(path: str) -> list[Listing]:
-        store = open_store(path, options)
-        if found := matches(store, path):
-            return [_listing(store, path, found)]
+        store, underscored = open_store(path, options), list[PassedOver]()
+        if found := find(store, path) if find else matches(store, path, underscored):
+            return [_listing(store, path, found, underscored)]
         if (expanded := _expanded(path)) != [path]:
-            return list_paths([remote.sibling(path, each) for each in expanded], options, matches)
+            return list_paths([remote.sibling(path, each) for each in expanded], options, find)
         folder, name = os.path.split(store.root.rstrip("/"))
         beside = [] if remote.is_url(path) else sorted(store.list(folder))
         raise ConfigError(f"Nothing matches {path}. {suggest(name, beside) if beside else 'Check the path.'}")
@@ -149,9 +189,9 @@ def list_paths(
     return [each for some in parallel_map(listings, remote.pinned(paths, options), threads) for each in some]
 
 
-def files_in(listings: Sequence[Listing], choose: Callable[[Listing], Listing]) -> list[File]:
+def files_in(listings: Sequence[Listing], choose: Callable[[Listing], Listing] | None = None) -> list[File]:
     """The files that `choose` leaves of each listing, in natural order, end to end."""
-    chosen = parallel_map(choose, listings, max(each.store.threads for each in listings))
+    chosen = parallel_map(choose, listings, max(each.store.threads for each in listings)) if choose else listings
     files = [each.files[path] for each in chosen for path in in_natural_order(each.files)]
     sidecars = {sidecar.url for file in files for sidecar in file.sidecars.values()}  # a shell's * names them too
     return [file for file in files if file.url not in sidecars]
@@ -159,51 +199,77 @@ def files_in(listings: Sequence[Listing], choose: Callable[[Listing], Listing]) 
 
 def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
     """What a folder holds under names that match. Hidden names match only a pattern that is hidden too."""
-    return [node for name in _matching(store.list(folder), pattern) if (node := store.child(folder, name))]
+    return _entries(store, folder, [pattern], [])
 
 
-def _listing(store: Store, path: str, found: list[Node]) -> Listing:
-    nodes, folders, underscored = list(found), [node for node in found if not node.file], []
-    for held, passed_over in _walk(store, folders):
-        nodes += _data_files(held)
-        underscored += passed_over
-    if not (files := {node.path: node.file for node in nodes if node.file}):
+def _listing(store: Store, path: str, found: list[Node], underscored: list[PassedOver]) -> Listing:
+    has_folders, cards = not all(node.file for node in found), dict[str, File]()
+    files = _files_below(store, found, underscored, cards)
+    if not (files or any(each.is_log_of_whole_table for each in underscored)):
         raise ConfigError(
             f"{path} has no data files. Names that start with _ or . are left out, unless a glob such as _* names them."
         )
     kind: Literal["file", "folder", "glob"]
     if found[0].path.strip("/") != store.root.strip("/"):
-        kind, root = "glob", os.path.dirname(_WILDCARD.split(store.root)[0])
+        kind, root = "glob", os.path.dirname(WILDCARD.split(store.root)[0])
     else:
-        kind, root = ("folder", found[0].path) if folders else ("file", os.path.dirname(found[0].path))
-    return Listing(store, path, kind, root, files, bool(folders), tuple(underscored))
+        kind, root = ("folder", found[0].path) if has_folders else ("file", os.path.dirname(found[0].path))
+    return Listing(store, path, kind, root, files, has_folders, underscored, cards)
 
 
-def _walk(store: Store, folders: list[Node]) -> Iterator[tuple[list[Node], list[str]]]:
-    """For these folders and all below them: what each holds, and the paths of the names in it that start with _."""
+def _files_below(
+    store: Store, found: list[Node], underscored: list[PassedOver], cards: dict[str, File]
+) -> dict[str, File]:
+    """These files, and the data files in and below these folders. It adds to `underscored` and to `cards`."""
+    nodes = list(found)
+    for folder, held in _walk(store, [node for node in found if not node.file], underscored):
+        nodes += _data_files(held)
+        if card := next((node.file for node in held if node.path.endswith("/README.md")), None):
+            cards[folder] = card
+    return {node.path: node.file for node in nodes if node.file}
 
-    def entries(folder: Node) -> tuple[list[Node], list[str]]:
-        names = store.list(folder.path)
-        nodes = [node for name in _matching(names, "*") if (node := store.child(folder.path, name))]
-        return nodes, [os.path.join(folder.path, name) for name in names if name.startswith("_")]
+
+def _walk(
+    store: Store, folders: list[Node], underscored: list[PassedOver], pattern: Sequence[str] = ()
+) -> Iterator[tuple[str, list[Node]]]:
+    """These folders and all below them, each with what it holds."""
+
+    def entries(folder: Node) -> tuple[str, list[Node]]:
+        return folder.path, _entries(store, folder.path, ["*", *pattern], underscored)
 
     while folders:
         level = list(parallel_map(entries, folders, store.threads))
         yield from level
-        folders = [node for held, _ in level for node in held if not node.file]
+        folders = [node for _, held in level for node in held if not node.file]
 
 
-def _glob(store: Store, pattern: str) -> list[Node]:
-    parts = pattern.rstrip("/").split("/")
-    first = next(index for index, part in enumerate(parts) if _WILDCARD.search(part))
-    nodes = [Node("/".join(parts[:first]) or ("/" if first else ""))]
-    for part in parts[first:]:
-        folders = [node for node in nodes if not node.file]
+def _entries(store: Store, folder: str, pattern: Sequence[str], underscored: list[PassedOver]) -> list[Node]:
+    """What a folder holds under names that match the pattern's first part."""
+    names = store.list(folder)
+    if not is_hidden(pattern[0]):
+        hidden = fnmatch.filter([name for name in names if name.startswith("_")], pattern[0])
+        underscored += [PassedOver(folder, name, pattern) for name in hidden]
+    return [node for name in _matching(names, pattern[0]) if (node := store.child(folder, name))]
+
+
+def _descend(store: Store, nodes: list[Node], pattern: Sequence[str], underscored: list[PassedOver]) -> list[Node]:
+    """What the parts of a glob match, starting in these folders."""
+    for index, part in enumerate(pattern):
+        folders, rest = [node for node in nodes if not node.file], pattern[index:]
         if part == "**":
-            nodes = folders + [node for held, _ in _walk(store, folders) for node in held if not node.file]
+            below = _walk(store, folders, underscored, rest)
+            nodes = folders + [node for _, held in below for node in held if not node.file]
         else:
-            found = parallel_map(partial(children, store, pattern=part), [node.path for node in folders], store.threads)
+            entries = partial(_entries, store, pattern=rest, underscored=underscored)
+            found = parallel_map(entries, [node.path for node in folders], store.threads)
             nodes = [node for listed in found for node in listed]
+    return nodes
+
+
+def _glob(store: Store, pattern: str, underscored: list[PassedOver]) -> list[Node]:
+    parts = pattern.rstrip("/").split("/")
+    first = next(index for index, part in enumerate(parts) if WILDCARD.search(part))
+    nodes = _descend(store, [Node("/".join(parts[:first]) or ("/" if first else ""))], parts[first:], underscored)
     if not parts[-1].startswith("cache-"):
         parents = {os.path.dirname(node.path) for node in nodes if _MAPPED.fullmatch(node.base)}
         saved = {folder for folder in parents if any(store.stat(os.path.join(folder, name)) for name in _HUGGING_FACE)}

@@ -1,12 +1,13 @@
-"""Folders that say which of their files are data: caches, saved Hugging Face datasets, and table formats."""
+"""Folders that say which of their files are data: caches, saved datasets, tables, and data in several parts."""
 
 from __future__ import annotations
 
 import os
 import re
-import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 import msgspec
@@ -14,15 +15,20 @@ import msgspec
 from plait.errors import ConfigError, DataError, PlaitError
 from plait.io.file import MIB
 from plait.io.store import Store
-from plait.sources.listing import CACHE_SHARD, Listing
+from plait.sources import delta
+from plait.sources.listing import CACHE_SHARD, DELTA_LOG, Listing
 
 T = TypeVar("T")
 
-_SHARD = re.compile(r"data-\d{5,}-of-\d{5,}\.arrow")
 _LIVE_FILES = {
-    "Delta": "deltalake.DeltaTable(path).file_uris()",
     "Iceberg": "[task.file.file_path for task in table.scan().plan_files()] in pyiceberg",
     "Hudi": "the base files of its latest file slices",
+}
+# Layouts in which one folder holds different parts of the same samples: the main part's names, and the others'.
+_PARTS = {
+    "Lhotse Shar": (r"cuts\.\d+\.jsonl(\.gz)?", r"(?!cuts\.)\w+\.\d+\.(tar|jsonl(\.gz)?)", "cuts.*"),
+    "Lhotse": (r".*supervisions.*\.jsonl(\.gz)?", r".*recordings.*\.jsonl(\.gz)?", "*supervisions*"),
+    "BEIR": (r"corpus\.jsonl(\.gz)?", r"queries\.jsonl(\.gz)?", "corpus.jsonl*"),
 }
 
 
@@ -50,13 +56,12 @@ class _SavedDataset(msgspec.Struct):
 
 
 def applied(listing: Listing) -> Listing:
-    """Without the files that a manifest disowns. It warns of manifests that plait cannot follow."""
+    """Without the files that a saved dataset disowns."""
     if listing.kind == "file":
         return listing
-    folders = listing.folders
     if listing.has_whole_folders and _any_ends(listing.files, (".arrow", ".written")):
         _check_caches(listing)
-    _warn_of_tables(listing, [folder for folder, names in folders.items() if _any_ends(names, ".parquet")])
+    folders = listing.folders
     stale = {names[name] for folder, names in folders.items() for name in _unlisted(listing, folder, names)}
     return listing.without(stale)
 
@@ -88,38 +93,85 @@ def _unlisted(listing: Listing, folder: str, names: Iterable[str]) -> set[str]:
     listed, state = {shard.filename for shard in saved.shards}, os.path.join(folder, "state.json")
     if listing.kind == "folder" and (missing := listed.difference(names)):
         raise DataError(f"{state} lists {min(missing)}, which is missing. Restore it, or choose files with a glob.")
-    unlisted = set() if listed.isdisjoint(names) else set(names) - listed  # a glob may ask for other files alone
-    if others := [name for name in unlisted if not _SHARD.fullmatch(name)]:
-        warnings.warn(
-            f"{min(others)} is left out, since {state} does not list it. To read it too, name it in a list.",
-            stacklevel=1,
+    return set() if listed.isdisjoint(names) else set(names) - listed  # a glob may ask for other files alone
+
+
+def refuse_parts(listing: Listing) -> None:
+    """Side files add columns to the rows of other files. Read beside those, they would be rows of their own."""
+    if listing.kind != "file" and (found := next(_side_files(listing), None)):
+        layout, side, main = found
+        raise ConfigError(
+            f"{listing.path} has the {layout} layout, in which {side} is to be joined to other files, and read() does "
+            f"not join files. Read one part alone, such as {main}. To get all parts as rows of their own, list the "
+            "files by name."
         )
-    return unlisted
 
 
-def _warn_of_tables(listing: Listing, folders: list[str]) -> None:
-    for folder in sorted({above for each in folders for above in _possible_tables(listing, each)}):
-        with suppress(PlaitError):  # credentials may not reach a folder above the one that was named
-            if kind := _table_format(listing.store, folder):
-                warnings.warn(
-                    f"The {kind} table {folder or '.'} keeps the files of its old versions, so deleted and "
-                    f"rewritten rows are read too. Pass the list of its live files instead: {_LIVE_FILES[kind]}. If "
-                    "it marks deleted rows in separate files, export it to plain Parquet.",
-                    stacklevel=1,
-                )
-                return
+def _side_files(listing: Listing) -> Iterator[tuple[str, str, str]]:
+    """A layout, the name of a side file in it, and a path for its main part."""
+    for folder, names in listing.folders.items():
+        if not _any_ends(names, (".jsonl", ".gz", ".zst", ".zstd", ".json")):
+            continue
+        example = listing.files[min(names.values())].name
+        dolma = re.fullmatch(r"((?:.*/)?)attributes/[^/]+(/.*)?", folder)
+        if dolma and f"{dolma[1]}documents{dolma[2] or ''}" in listing.folders:
+            yield "Dolma", example, f"{example.rpartition('attributes/')[0]}documents"
+        for layout, (main, side, glob) in _PARTS.items():
+            if any(map(re.compile(main).fullmatch, names)):
+                sides = [name for name in names if re.fullmatch(side, name) and not re.fullmatch(main, name)]
+                if sides:
+                    name = listing.files[names[min(sides)]].name
+                    yield layout, name, name.removesuffix(min(sides)) + glob
 
 
-def _possible_tables(listing: Listing, folder: str) -> Iterator[str]:
-    """A folder and those above it: up to the root, and past it from a partition or from Iceberg's `data`."""
-    yield folder
-    while folders_below_root(listing, folder) or re.fullmatch(r"data|.+=.*", os.path.basename(folder)):
-        yield (folder := os.path.dirname(folder))
+def live_files(listing: Listing, version: int | None) -> Listing:
+    """Of each Delta table, only the files that it holds at this version, or at its latest. It refuses other tables."""
+    if listing.kind == "file":
+        return listing
+    walked = {listing.absolute(each.folder) for each in listing.underscored if each.is_log_of_whole_table}
+    tables = _delta_tables(listing) if _any_ends(listing.files, ".parquet") else {}
+    for table in sorted(walked | tables.keys()):
+        is_whole = listing.kind == "folder" or table in walked
+        listing = delta.live(listing, table, tables.get(table, {}), is_whole, version)
+    return listing
 
 
-def _table_format(store: Store, folder: str) -> str | None:
-    for name, kind in ("_delta_log", "Delta"), (".hoodie", "Hudi"), ("metadata", "Iceberg"):
-        node = store.child(folder, name)
-        if node and not node.file and (kind != "Iceberg" or _any_ends([*store.list(node.path)], ".metadata.json")):
-            return kind
-    return None
+def _delta_tables(listing: Listing) -> dict[str, dict[str, str]]:
+    """For each Delta table, the listing's folders that lie in it, with their paths there."""
+    tables: dict[str, dict[str, str]] = defaultdict(dict)
+    format_of = cache(lambda folder: _table_format(listing.store, folder))
+    for folder, names in listing.folders.items():
+        above = ((each, inner) for each, inner in _possible_tables(listing, folder) if format_of(each))
+        table, inner = next(above, ("", ""))
+        if table and format_of(table) == "Delta":
+            tables[table][folder] = inner
+        elif table and _any_ends(names, ".parquet"):
+            raise ConfigError(
+                f"{listing.path} holds files of the {format_of(table)} table at {table}, whose log plait does not "
+                f"read. Some may hold deleted rows, so pass the list of its live files: {_LIVE_FILES[format_of(table)]}"
+                ". If it marks deleted rows in separate files, export it to plain Parquet."
+            )
+    return tables
+
+
+def _possible_tables(listing: Listing, folder: str) -> Iterator[tuple[str, str]]:
+    """A folder and those above it, each with the way back: up to the root, and past it from a partition."""
+    depth, inner = len(folders_below_root(listing, folder)), list[str]()
+    folder = listing.absolute(folder)
+    yield folder, ""
+    while len(inner) < depth or re.fullmatch(r"data|.+=.*", os.path.basename(folder)):
+        folder, name = os.path.split(folder)
+        inner.insert(0, name)
+        yield folder, "/".join(inner)
+
+
+def _table_format(store: Store, folder: str) -> str:
+    """Empty for a folder that is no table."""
+    with suppress(PlaitError):  # credentials may not reach a folder above the one that was named
+        for name, kind in (DELTA_LOG, "Delta"), (".hoodie", "Hudi"), ("metadata", "Iceberg"):
+            node = store.child(folder, name)
+            if node and not node.file and (kind != "Iceberg" or _any_ends(store.list(node.path), ".metadata.json")):
+                return kind
+        if store.child(folder, ".hoodie_partition_metadata"):  # Hudi's partitions may have any names
+            return "Hudi"
+    return ""

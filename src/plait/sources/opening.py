@@ -6,6 +6,8 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -17,20 +19,25 @@ from plait.formats.options import json_columns, types_option
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.io.file import MIB, File
 from plait.io.store import open_store
-from plait.sources import catalog_file, listing, manifests, splits
+from plait.runtime.executor import parallel_map
+from plait.sources import cards, catalog_file, listing, manifests, splits
 from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
-from plait.sources.folders_opening import KINDS, MediaFolder, kind_of, media_folder
-from plait.sources.listing import Listing
+from plait.sources.folders_opening import MediaFolder, kind_of, media_folder
+from plait.sources.kinds import KINDS
+from plait.sources.listing import Listing, TableFile
 from plait.sources.scanning import Listed, Runner, may_hold_tokens
 from plait.sources.shards import ShardSource
 
 _TAR = re.compile(r"(.*)\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
 class DataFiles(Listed[FileSource]):
     """Files that hold rows, each in one of the formats."""
+
+    table_files: Mapping[str, TableFile] = field(default_factory=dict)  # by URL
 
     def open(self, runner: Runner | None = None) -> FileSource:
         try:
@@ -49,7 +56,7 @@ class DataFiles(Listed[FileSource]):
         # Tars among files of other formats are read a block at a time, like those.
         only_tars = {each.file_format() for each in catalog.types if each.has_rows} == {BUILT_IN["tar"]}
         source_class = ShardSource if only_tars else FileSource
-        return source_class(self.name, self.files, catalog, self.columns, self.storage_options)
+        return source_class(self.name, self.files, catalog, self.columns, self.storage_options, self.table_files)
 
 
 def open_files(paths: Any, *, runner: Runner | None = None, **arguments: Any) -> FileSource | FolderSource:
@@ -60,6 +67,7 @@ def list_files(
     paths: Any,
     *,
     columns: Any = None,
+    config: str | None = None,
     split: str | None = None,
     format: str | None = None,
     format_options: Mapping[str, Any] | None = None,
@@ -73,8 +81,9 @@ def list_files(
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
     storage_options = listing.checked_options(storage_options)
-    if split is not None and not (isinstance(split, str) and split):
-        raise wrong("split", f'split must be a name such as "train", not {split!r}.')
+    for name, given, example in ("config", config, "en"), ("split", split, "train"):
+        if given is not None and not (isinstance(given, str) and given):
+            raise wrong(name, f'{name} must be a name such as "{example}", not {given!r}.')
     limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 256)}
     for name, (value, most) in limits.items():
         if value is not None and whole_number(name, value) > most:
@@ -85,40 +94,71 @@ def list_files(
         format_options=_plain_options(format_options),
         **{name: int(value) for name, (value, _) in limits.items() if value is not None},
     )
+    listings = listing.list_paths(names, storage_options)
+    narrow = partial(_narrowed, config=config, version=options.format_options.get("version"))
+    threads = max(each.store.threads for each in listings)
+    narrowed = list(parallel_map(narrow, listings, threads))
+    options = _with_stated_options(options, narrowed)
     saved_file, saved = None, None
     if catalog is not None:
-        saved_file, saved = _saved_catalog(listing.one_path("catalog", catalog), options, storage_options)
+        saved_file, saved = _saved_catalog(
+            listing.one_path("catalog", catalog), options, storage_options, _hint(narrowed)
+        )
         options = msgspec.structs.replace(saved.options, skip=options.skip)
 
-    listings = listing.list_paths(names, storage_options)
-    files = _data_files(listings, options.format, split)
+    parts = list(parallel_map(partial(_of_split, format=options.format, split=split), narrowed, threads))
+    files = listing.files_in(parts)
+    if not files and split in (None, splits.ALL):
+        raise ConfigError(f"{listing.title(names)} has no files that its table or its last save still holds.")
     if not files:
         cause = f"No file of {listing.title(names)} is in the split {split!r}."
         raise wrong("split", f"{cause} Name other files, or leave it out.")
     not_data = _beside_tars(files, options.format) | ({saved_file.url} if saved_file else set())
     files = [file for file in files if file.url not in not_data]
-    listed: DataFiles | MediaFolder = DataFiles(names, files, storage_options, options, split, columns, saved)
+    choice = split if config is None else (config, split)
+    tables = {url: said for each in narrowed for url, said in each.table_files.items()}
+    listed: DataFiles | MediaFolder
+    listed = DataFiles(names, files, storage_options, options, choice, columns, saved, _hint(parts), tables)
     # The catalog of a media folder has its kind as the format.
     if (options.format or not saved) and (kind := kind_of(files, options.format)):
-        listed = media_folder(listed, kind, listings, split)
+        listed = media_folder(listed, kind, listings, narrow, split)
     if saved and saved_file:
-        saved.check_files(saved_file.name, listed.files)
+        saved.check_files(saved_file.name, listed.files, listed.hint)
     return listed
 
 
-def _data_files(listings: Sequence[Listing], format: str | None, split: str | None) -> list[File]:
+def _hint(listings: Sequence[Listing]) -> str:
+    return next((each.hint for each in listings if each.hint), "")
+
+
+def _narrowed(found: Listing, config: str | None, version: Any) -> Listing:
+    """The files that the cards and manifests among them call data."""
+    return manifests.applied(cards.applied(manifests.live_files(found, version), config))
+
+
+def _with_stated_options(options: ScanOptions, listings: Sequence[Listing]) -> ScanOptions:
+    """With the options of a card, unless the user gave others. A table's version has done its work by now."""
+    stated = listings[0].format_options
+    if other := next((each for each in listings if each.format_options != stated), None):
+        raise ConfigError(f"A card gives {listings[0].path} and {other.path} different options. Read them apart.")
+    merged = {**stated, **options.format_options}
+    if any(each.table_files for each in listings):
+        merged.pop("version", None)
+    return msgspec.structs.replace(options, format_options=_plain_options(merged))
+
+
+def _of_split(found: Listing, format: str | None, split: str | None) -> Listing:
     """The files of the split, with the sidecars that `format`, or else their suffix, asks for."""
-    formats = (*BUILT_IN.values(), *REGISTERED.values())
-    any_has_sidecars = any(type(each).sidecars is not FileFormat.sidecars for each in formats)
 
     def sidecars(name: str) -> Mapping[str, Sidecar]:
         named = format_for(name, format)
         return named.sidecars(name) if named else {}
 
-    def choose(found: Listing) -> Listing:
-        return splits.chosen(manifests.applied(found.with_sidecars(sidecars) if any_has_sidecars else found), split)
-
-    return listing.files_in(listings, choose)
+    formats = (*BUILT_IN.values(), *REGISTERED.values())
+    any_has_sidecars = any(type(each).sidecars is not FileFormat.sidecars for each in formats)
+    part = splits.chosen(found.with_sidecars(sidecars) if any_has_sidecars else found, split)
+    manifests.refuse_parts(part)
+    return part
 
 
 def _beside_tars(files: Sequence[File], format: str | None) -> set[str]:
@@ -135,17 +175,21 @@ def _beside_tars(files: Sequence[File], format: str | None) -> set[str]:
     }
 
 
-def _saved_catalog(path: str, options: ScanOptions, storage_options: Mapping[str, Any]) -> tuple[File, Catalog]:
+def _saved_catalog(
+    path: str, options: ScanOptions, storage_options: Mapping[str, Any], hint: str
+) -> tuple[File, Catalog]:
     """Its file and its content, if it agrees with the options that were given."""
     store = open_store(path, storage_options)
     node = store.stat(store.root)
     if not (node and (file := node.file)):
         raise ConfigError(f"There is no catalog file at {path}. Make one with Dataset.save_catalog().")
     saved = catalog_file.load(file, listing.absolute(path), storage_options)
+    if not saved.names and options.format_options:  # a media folder without metadata, of which nothing is scanned
+        saved = replace(saved, options=msgspec.structs.replace(saved.options, format_options=options.format_options))
     for name in "format", "max_line_bytes", "max_depth", "format_options":
         then, now = getattr(saved.options, name), getattr(options, name)
         if now not in (then, getattr(ScanOptions(), name)):
-            raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}.")
+            raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}. {hint}".rstrip())
     _check_formats(file.name, saved, options.format)
     return file, saved
 

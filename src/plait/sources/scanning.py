@@ -61,6 +61,7 @@ class Listed(ABC, Generic[S]):
     other_arguments: object  # all else that decides which files are scanned, or what is found in them
     columns: Sequence[str] | None = None
     saved: Catalog | None = None  # one that describes these files, and so spares their scans
+    hint: str = ""  # see `Source.hint`
 
     def scanner(self) -> Scanner:
         return partial(scan_file, options=self.options, registered=REGISTERED)
@@ -70,9 +71,10 @@ class Listed(ABC, Generic[S]):
 
     def open(self, runner: Runner | None = None) -> S:
         """`runner` may run the scans anywhere."""
-        if self.saved:
-            return self.source(replace(self.saved, options=self.options))
-        return self.source(Catalog.of(self.options, _scans(self, runner)))
+        saved = self.saved and replace(self.saved, options=self.options)
+        source = self.source(saved or Catalog.of(self.options, _scans(self, runner)))
+        source.hint = self.hint or source.hint
+        return source
 
     @property
     def name(self) -> str:
