@@ -114,7 +114,7 @@ class FolderWithFields(FolderSource):
         super().__init__(*arguments)
         files = [file for by_row in fields.values() for file in by_row.values()]
         self._fields, self._files = fields, [*self._files, *files]
-        self.schema = pa.schema([*self.schema, *((name, tar.field_type(name)) for name in fields)])
+        self.schema = pa.schema([*self.schema, *((name, tar.type_of(name)) for name in fields)])
 
     def _columns(self, rows: Ints, schema: pa.Schema, threads: int) -> list[Column]:
         own = iter(super()._columns(rows, pa.schema(each for each in schema if each.name not in self._fields), threads))
@@ -134,7 +134,7 @@ class FolderWithFields(FolderSource):
         read = partial(
             read_each, lambda each: tar.read_range(held[each.shard], each), remote=self.remote, cores=threads
         )
-        (values,) = tar.values_of(samples, pa.schema([field]), read, held)
+        (values,) = tar.values_of(samples, pa.schema([field]), read, held, self._catalog.options.max_line_bytes)
         if field.type == pa.binary():
             return ObjectColumn.of(values, field.type)
         return column_of(tar.array_of(values, field.type))
