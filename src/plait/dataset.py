@@ -323,6 +323,7 @@ def read(
     paths: PathLike | Sequence[PathLike],
     *,
     columns: Sequence[str] | None = None,
+    config: str | None = None,
     split: str | None = None,
     format: str | None = None,
     format_options: Mapping[str, Any] | None = None,
@@ -336,13 +337,14 @@ def read(
     from plait.prepare.cache import read_cache
     from plait.sources.opening import open_files
 
-    options = split, format, format_options, catalog, max_line_bytes, max_depth
+    options = config, split, format, format_options, catalog, max_line_bytes, max_depth
     as_it_is = on_error == "raise" and all(each is None for each in options)
     if as_it_is and (stored := read_cache(paths, columns, storage_options)):
         return Dataset(stored)
     source = open_files(
         paths,
         columns=columns,
+        config=config,
         split=split,
         format=format,
         format_options=format_options,

@@ -40,7 +40,7 @@ def test_a_state_outlives_commits_that_spare_its_files_and_else_resumes_at_its_c
     hub.commit("me/pets", {"README.md": b"Pets", ".gitattributes": b"*.parquet filter=lfs"})
     hub.reset()
     plait.Loader(hub.read(), 8).load_state_dict(state)
-    assert not [request for request in hub.requests if "/resolve/" in request]  # nor is it scanned again
+    assert not [request for request in hub.requests if request.endswith("/a.jsonl")]  # nor is it scanned again
     hub.commit("me/pets", {"a.jsonl": jsonl(sample(20, 100))})
     with pytest.raises(plait.StateError):
         plait.Loader(hub.read(), 8).load_state_dict(state)

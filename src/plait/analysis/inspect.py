@@ -26,8 +26,8 @@ from plait.sources import listing
 from plait.sources.base import FileInfo, Source
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
-from plait.sources.folders_opening import KINDS
 from plait.sources.index import open_index
+from plait.sources.kinds import KINDS
 from plait.sources.opening import open_files
 from plait.sources.scanning import may_hold_tokens
 from plait.sources.tokens_opening import list_tokens, open_tokens

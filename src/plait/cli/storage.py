@@ -13,6 +13,7 @@ import typer
 from plait.analysis.inspect import index_summary, summary_of
 from plait.analysis.wording import byte_size, clipped
 from plait.cli.options import (
+    ConfigName,
     EngineName,
     FormatName,
     FormatOptions,
@@ -38,6 +39,7 @@ _FILES_SHOWN = 10
 
 def inspect(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, globs or URLs.")],
+    config: ConfigName = None,
     split: SplitName = None,
     format: FormatName = None,
     format_options: FormatOptions = None,
@@ -51,7 +53,7 @@ def inspect(
 ) -> None:
     """Show the format, files, schema, blocks and first rows of some data, and what will make it slow."""
     import_code(imports)
-    options = read_options(split, format, format_options)
+    options = read_options(config, split, format, format_options)
     as_data = options or any(each is not None for each in (dtype, eos, bos, length))
     if not as_data and (summary := index_summary(paths)):
         return emit(summary) if as_json else _show_index(summary)
@@ -94,6 +96,7 @@ def index(
         str | None,
         typer.Option("--out", metavar="PATH", help="The file to save the catalog as; for a recipe, a folder."),
     ] = None,
+    config: ConfigName = None,
     split: SplitName = None,
     format: FormatName = None,
     format_options: FormatOptions = None,
@@ -113,7 +116,7 @@ def index(
     modules = import_code(imports)
     is_recipe = len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml"))
     recipe = read_recipe(Path(paths[0])) if is_recipe else None
-    options = read_options(split, format, format_options)
+    options = read_options(config, split, format, format_options)
     if recipe and options:
         key = next(iter(options))
         raise ConfigError(f"--{key.replace('_', '-')} is for files. In a recipe, give the source a `{key}`.")

@@ -99,6 +99,10 @@ class Tar(FileFormat):
         yield batch_of(list(map(array_of, columns, schema.types)), schema, unit.rows)
 
 
+def type_of(field: str) -> pa.DataType:
+    return _TYPES.get(field.rpartition(".")[2], pa.binary())
+
+
 def digest_of(file: File, details: dict[str, Any]) -> str:
     """It takes the head, which a scan has read anyway, since the tail of a tar is mostly zeros."""
     return sampled_digest(file, details["headers"], lambda file: file.head())
@@ -145,6 +149,7 @@ def values_of(
     schema: pa.Schema,
     read: Callable[[list[Range]], list[list[bytes]]],
     shards: Sequence[File],
+    limit: int = 0,
 ) -> list[list[Any]]:
     """Each column's values. A sample comes with the number of its shard. Members of other columns are not read."""
     columns: dict[str, list[Any]] = {name: [None] * len(samples) for name in schema.names}

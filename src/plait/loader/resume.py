@@ -101,7 +101,7 @@ def _compare_data(read: Read, before: Chain, chain: Chain) -> None:
             f"The data of {_called(chain)} has changed since this state was saved ({before.data} then; "
             f"{chain.data} now). Restore the files. To drop some, keep them in place and name them in "
             "exclude(files=), after any cache(); to add some, make them a source of their own."
-            f"{windows if is_windows else ''}"
+            f"{windows if is_windows else ''} {read.source.hint}".rstrip()
         )
     if back := before.all_excluded() - chain.all_excluded():
         (place,) = read.source.places([back.first()])
