@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from plait.sources.folders_opening import KINDS
+from plait.sources.kinds import KINDS
 
 
 def pixels(height=24, width=32, seed=0):

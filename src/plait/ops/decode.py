@@ -25,7 +25,7 @@ from plait.rows.arrays import SAMPLES, ArrayType, stacked_type
 from plait.rows.buffers import is_list
 from plait.rows.objects import StackedColumn
 from plait.sources.base import Source
-from plait.sources.folders_opening import KINDS
+from plait.sources.kinds import KINDS
 
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
 _DRAWS = 1 + crops.DRAWS  # for each picture; the first decides the flip
