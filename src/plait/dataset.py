@@ -137,7 +137,7 @@ class Dataset:
         self,
         column: str,
         *,
-        size: int | Sequence[int] | None = None,
+        size: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
         crop: str | None = "center",
         flip: bool = False,
         on_error: str = "raise",
@@ -146,12 +146,13 @@ class Dataset:
         """Turns the bytes, `{bytes, path}` or lists of them in `column` into upright RGB arrays, [height, width, 3].
 
         With `size`, one number or (height, width), each picture is cropped ("center", "random" or None) and resized,
-        and a batch is one array. `flip` mirrors half of them. A picture of more than `max_pixels` is an error.
+        and a batch is one array. With a list of such pairs, each picture gets the one nearest to its shape, and each
+        global batch has pictures of one size. `flip` mirrors half of them. A picture over `max_pixels` is an error.
         """
         crop = None if crop is None else one_of("crop", crop, ("center", "random"))
         if size is None and crop == "random":
             raise wrong("crop", 'crop="random" needs a size to resize each crop to.')
-        options = (_sides(size), crop, flag("flip", flip), whole_number("max_pixels", max_pixels))
+        options = (_sizes(size), crop, flag("flip", flip), whole_number("max_pixels", max_pixels))
         return Dataset(DecodeImages(self._op, _one_column(column), *options, replaces=_replaces(on_error)))
 
     def decode_audio(
@@ -458,11 +459,11 @@ def _replaces(on_error: Any) -> bool:
     return one_of("on_error", on_error, ("raise", "replace")) == "replace"
 
 
-def _sides(size: Any) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    height, width = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
-    return whole_number("size", height), whole_number("size", width)
+def _sizes(size: Any) -> tuple[tuple[int, int], ...]:
+    is_list = isinstance(size, list | tuple) and size and all(isinstance(each, list | tuple) for each in size)
+    sizes = size if is_list else [] if size is None else [size]
+    pairs = (each if isinstance(each, list | tuple) and len(each) == 2 else (each, each) for each in sizes)
+    return tuple(dict.fromkeys((whole_number("size", height), whole_number("size", width)) for height, width in pairs))
 
 
 def _one_column(name: Any, argument: str = "column") -> str:

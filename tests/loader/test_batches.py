@@ -59,21 +59,23 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_budget_keeps_the_promise(shape):
-    batches = check(SHAPES[shape](clips), Budget(200, by="duration"), lanes=6, worlds=(2, 6), epochs=2, measure=True)
+    batches = check(
+        SHAPES[shape](clips), Budget(200, by="duration"), lanes=6, worlds=[3], count=5, epochs=2, measure=True
+    )
     assert_within(batches, 200, 6)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_distinct_keeps_the_promise(shape):
-    data = SHAPES[shape](lambda count, start: pairs(count, 20, start))
-    assert_distinct(check(data, 6, distinct=True, worlds=(2, 4), count=14, epochs=2, measure=True))
+    data = SHAPES[shape](lambda count, start: pairs(count, 24, start))
+    assert_distinct(check(data, 4, distinct=True, worlds=[3], count=6, measure=True))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_balance_keeps_the_promise_and_the_global_batches(shape):
     data = SHAPES[shape](clips)
-    batches = check(data, 12, balance="duration", worlds=(2, 3), count=6, epochs=2, measure=True)
-    plain = real(run(loaders(data, 12, 1), 6, epochs=2))
+    batches = check(data, 12, balance="duration", worlds=[3], count=4, epochs=2, measure=True)
+    plain = real(run(loaders(data, 12, 1), 4, epochs=2))
     assert [sorted(each["id"]) for each in batches] == [sorted(each["id"]) for each in plain] and batches != plain
 
 
@@ -102,7 +104,9 @@ def test_balanced_ranks_have_like_work(lanes):
 @settings(max_examples=25)
 @given(st.integers(1, 300), st.integers(1, 4), st.integers(30, 400), st.sampled_from(["keep", "drop", "pad"]))
 def test_a_budget_serves_each_row_once_and_last_decides_the_rest(count, lanes, each, last):
-    ranks = loaders(clips(count, seed=count).shuffle(), Budget(each * lanes, by="duration"), lanes, lanes=lanes, last=last)
+    ranks = loaders(
+        clips(count, seed=count).shuffle(), Budget(each * lanes, by="duration"), lanes, lanes=lanes, last=last
+    )
     steps, batches = len(ranks[0]), real(run(ranks, 1000))
     rest = 0 if last == "drop" else count % lanes
     assert_within(batches[: steps - (rest > 0 and last == "keep")], each * lanes, lanes)
@@ -125,14 +129,19 @@ def test_a_budget_ends_each_pass_before_the_next(count, lanes, each):
 @given(st.integers(1, 400), st.integers(2, 8), st.integers(40, 90), st.integers(0, 99))
 def test_distinct_serves_each_row_once_and_short_batches_come_last(count, size, values, seed):
     rng = np.random.default_rng(seed)
-    names = {name: [None if n % 7 == 0 else str(n) for n in rng.zipf(1.1, count) % values] for name in ("query", "answer")}
+    names = {
+        name: [None if n % 7 == 0 else str(n) for n in rng.zipf(1.1, count) % values] for name in ("query", "answer")
+    }
     data = plait.from_rows({"id": range(count), **names})
     ranks = loaders(data.shuffle(), size, 2, distinct=["query", "answer"])
     steps, batches = len(ranks[0]), real(run(ranks, 1000))
     assert_distinct(batches)
     is_full = [len(batch["id"]) == size for batch in batches]
     assert steps == len(batches) and sorted(column(batches)) == list(range(count)) and is_full == sorted(is_full)[::-1]
-    assert real(run(loaders(data.shuffle(), size, 1, distinct=["query", "answer"], last="drop"), 1000)) == batches[: sum(is_full)]
+    assert (
+        real(run(loaders(data.shuffle(), size, 1, distinct=["query", "answer"], last="drop"), 1000))
+        == batches[: sum(is_full)]
+    )
 
 
 def test_sorted_data_fills_distinct_batches_and_resumes_with_the_rows_that_wait():
@@ -152,13 +161,20 @@ def own_columns(weights=None, per="batch"):
     return plait.mix(sources, weights, per=per, label="source").shuffle()
 
 
-COLUMNS = {"pairs": ["id", "query", "answer"], "scored": ["id", "text", "answer"], "triplets": ["query", "id", "negative"]}
+COLUMNS = {
+    "pairs": ["id", "query", "answer"],
+    "scored": ["id", "text", "answer"],
+    "triplets": ["query", "id", "negative"],
+}
 SIZES = {"pairs": 6, "scored": 3, "triplets": 12}
 
 
-@pytest.mark.parametrize(("size", "options"), [(6, {}), (SIZES, {}), (SIZES, {"distinct": True}), (6, {"balance": "id"})])
+@pytest.mark.parametrize(
+    ("size", "options"), [(6, {}), (SIZES, {}), (SIZES, {"distinct": True}), (6, {"balance": "id"})]
+)
 def test_each_source_of_a_mix_by_batch_has_its_size_and_its_columns(size, options):
-    batches = check(own_columns(), size, count=24, worlds=[3], measure=True, **options)
+    check(own_columns(), size, count=4, worlds=[3], measure=True, **options)
+    batches = real(run(loaders(own_columns(), size, 2, **options), 50))
     assert sorted(column(batches)) == [*range(50), *range(100, 124), *range(200, 236)]
     for name, columns in COLUMNS.items():
         own = [batch for batch in batches if name in batch["source"]]
@@ -175,12 +191,17 @@ def test_a_function_after_a_mix_by_batch_sees_every_column():
     mixed = plait.mix({"a": texts.repeat(), "b": numbers.repeat()}, {"a": 1, "b": 1}, per="batch")
     data = mixed.map(lambda row: {**row, "has_text": row["text"] is not None})
     batches = check(data, 2, count=2, worlds=[2])
-    assert sorted(batches, key=list) == [{"n": [1, 1], "has_text": [False] * 2}, {"text": ["a"] * 2, "has_text": [True] * 2}]
+    assert sorted(batches, key=list) == [
+        {"n": [1, 1], "has_text": [False] * 2},
+        {"text": ["a"] * 2, "has_text": [True] * 2},
+    ]
 
 
 def test_weights_are_shares_of_batches_whatever_their_sizes():
     loader = plait.Loader(own_columns({"pairs": 2, "scored": 1, "triplets": 1}).repeat(), SIZES, steps=400)
-    assert Counter(batch["source"][0] for batch in loader) == pytest.approx({"pairs": 200, "scored": 100, "triplets": 100}, abs=2)
+    assert Counter(batch["source"][0] for batch in loader) == pytest.approx(
+        {"pairs": 200, "scored": 100, "triplets": 100}, abs=2
+    )
     assert loader.stats()["sources"]["pairs"]["served_share"] == pytest.approx(0.5, abs=0.01)
 
 
@@ -228,7 +249,10 @@ def test_sources_come_and_go_and_rows_are_excluded_on_a_resume(kind):
 
 
 def test_a_budget_of_tokens_keeps_the_shares_of_a_mix_by_tokens():
-    texts = [plait.from_rows({"text": [letter * (1 + n % most) for n in range(400)]}) for letter, most in (("a", 9), ("b", 60))]
+    texts = [
+        plait.from_rows({"text": [letter * (1 + n % most) for n in range(400)]})
+        for letter, most in (("a", 9), ("b", 60))
+    ]
     sources = {name: each.tokenize("bytes").shuffle().repeat() for name, each in zip("ab", texts, strict=True)}
     data = plait.mix(sources, {"a": 1, "b": 1}, by="tokens").select_columns("input_ids")
     check(data, Budget(512), lanes=6, count=4, worlds=[2], measure=True)

@@ -14,6 +14,7 @@ from plait.loader.changes import new_history
 from plait.loader.history import History
 from plait.loader.ranks import Rank
 from plait.ops.batches.rules import Budget, Rules
+from plait.ops.decode import DecodeImages
 from plait.plan.batches import check_rules, plan_with
 from plait.plan.form import Form
 from plait.plan.lanes import choose_lanes, choose_parts
@@ -110,7 +111,8 @@ def batches_asked(pipeline: Op, size: Any, distinct: Any, balance: Any) -> tuple
             raise wrong("global_batch_size", f"{size!r} must have the sources' names. For steps, use plait.Schedule.")
         size = {name: whole_number(f"The batch size of {name!r}", rows) for name, rows in size.items()}
     form = Form(pipeline)
-    rules = Rules(size if isinstance(size, Budget | Mapping) else sizes.values[0][1], columns, balance)
+    by_shape = any(len(op.sizes) > 1 for op in form.every(DecodeImages))
+    rules = Rules(size if isinstance(size, Budget | Mapping) else sizes.values[0][1], columns, balance, by_shape)
     check_rules(form, rules)
     if not rules.chooses_rows:
         return sizes, rules

@@ -1,4 +1,4 @@
-"""A chunk's rows, in one table or, for a mix by batch, in one for each source."""
+"""A chunk's rows, in one table, or in one for each source of a mix by batch and each size of picture."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import numpy as np
 
 from plait.loader.epoch import Epoch
 from plait.loader.ranks import Part
+from plait.ops.batches.measures import SHAPE
+from plait.ops.batches.windows import Buckets
+from plait.ops.mix import Mix
 from plait.order.grouping import groups, offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -33,14 +36,18 @@ class Table(NamedTuple):
 
 def tables_of(epoch: Epoch, rows: Rows, parts: list[Part]) -> list[Table]:
     mix = epoch.form.mixes.get(())
-    if mix is None or mix.options.per != "batch":
+    mix = mix if mix and mix.options.per == "batch" else None
+    if mix is None and SHAPE not in rows.columns:
         return [Table(rows, np.arange(len(parts)))]
-    names, counts = list(mix.sources), np.array([len(part.positions) for part in parts])
-    starts, numbers = offsets_of(counts)[:-1], {name: number for number, name in enumerate(names)}
-    branches = np.array([numbers[path[0]] for path, _ in epoch.context.sources])
-    tables = []
-    for branch, steps in groups(branches[rows.origins.firsts().source[starts]]):
-        own = {*(mix.sources[names[branch]].traits.columns or ()), mix.label}
-        lacking = tuple(name for name in mix.traits.columns or () if name not in own)
+    counts, buckets = np.array([len(part.positions) for part in parts]), Buckets(epoch.context, mix is not None)
+    firsts = rows.take(starts := offsets_of(counts)[:-1])
+    tables, sources = [], firsts.origins.firsts().source
+    for _, steps in groups(np.unique(buckets.of(firsts), return_inverse=True)[1]):
+        lacking = () if mix is None else _lacking(mix, epoch.context.sources[sources[steps[0]]][0][0])
         tables.append(Table(rows.take(ranges(starts[steps], counts[steps])), steps, lacking))
     return tables
+
+
+def _lacking(mix: Mix, source: str) -> tuple[str, ...]:
+    own = {*(mix.sources[source].traits.columns or ()), mix.label}
+    return tuple(name for name in mix.traits.columns or () if name not in own)

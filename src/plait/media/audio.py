@@ -41,6 +41,17 @@ def decode(cell: Any, sample_rate: int | None, max_seconds: float) -> tuple[Samp
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays), rate
 
 
+def count_samples(cell: Any, sample_rate: int | None, max_seconds: float) -> int:
+    """At least as many as `decode` gives. It decodes only a recording whose header does not say."""
+    with opened(cell) as file, suppress(soundfile.LibsndfileError):
+        _check_large_file(file, max_seconds)
+        part, *others = parts_of(file.read())
+        with soundfile.SoundFile(io.BytesIO(part.data)) as sound:
+            if not others and (length := length_of(sound, part)) is not None:
+                return int(-(-length * (sample_rate or sound.samplerate) // sound.samplerate))
+    return len(decode(cell, sample_rate, max_seconds)[0])
+
+
 class _Limit:
     """Counts a file's sound, and refuses it once that is too much."""
 

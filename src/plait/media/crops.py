@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 _TRIES = 10
@@ -33,3 +35,14 @@ def random_box(height: int, width: int, draws: Sequence[float]) -> Box:
         if 0 < rows <= height and 0 < columns <= width:
             return Box(int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1)), rows, columns)
     return center_box(height, width, min(max(width / height, _RATIO[0]), _RATIO[1]))
+
+
+@lru_cache(2**14)
+def nearest(sizes: tuple[tuple[int, int], ...], height: int, width: int) -> tuple[int, int]:
+    """The size whose shape is most like that of a picture; of several such, the nearest in area."""
+
+    def distance(size: tuple[int, int]) -> tuple[Fraction, ...]:
+        ratios = Fraction(size[0] * width, size[1] * height), Fraction(size[0] * size[1], height * width)
+        return tuple(max(ratio, 1 / ratio) for ratio in ratios)
+
+    return min(sizes, key=distance)

@@ -40,6 +40,13 @@ def decode(cell: Any, max_pixels: int, flip: bool) -> Pixels:
     return np.require(pixels[:, ::-1] if flip else pixels, requirements=["C", "W"])
 
 
+def sides_of(cell: Any, max_pixels: int) -> tuple[int, int]:
+    """The height and width of the upright picture, by its header."""
+    with opened(cell) as file:
+        picture = _Picture(file, max_pixels, header_only=True)
+    return picture.height, picture.width
+
+
 def decode_into(cell: Any, max_pixels: int, flip: bool, crop: str | None, draws: Sequence[float], out: Pixels) -> None:
     """Crops the picture and resizes it to fill `out`."""
     rows, columns, _ = out.shape
@@ -74,8 +81,8 @@ def decode_into(cell: Any, max_pixels: int, flip: bool, crop: str | None, draws:
 class _Picture:
     """A picture whose header has been read. Its sides and pixels are those after turning it upright."""
 
-    def __init__(self, file: BinaryIO, max_pixels: int) -> None:
-        self._file, self._max_pixels = file, max_pixels
+    def __init__(self, file: BinaryIO, max_pixels: int, header_only: bool = False) -> None:
+        self._file, self._max_pixels, self._header_only = file, max_pixels, header_only
         self._opened: Image.Image | None = None
         # Pillow's reading of a header is a tenth of a photograph's cost, and holds the GIL.
         plain = jpeg.plain_size(file)
@@ -114,6 +121,8 @@ class _Picture:
         width, height = image.size
         if height * width > self._max_pixels:
             raise Undecodable(f"it has {width:,} x {height:,} pixels, more than max_pixels={self._max_pixels:,}.")
+        if self._header_only:
+            return image
         if image.format == "PNG":  # its metadata may follow the pixels
             load_png(image, file)
         return load_jpeg_2000(image, file) if image.format == "JPEG2000" else image
@@ -121,6 +130,8 @@ class _Picture:
     def _orientation(self) -> Any:
         if self._image.format == "TIFF":  # Pillow turns these itself
             return None
+        if self._header_only and self._image.format == "PNG" and "exif" not in self._image.info:
+            return None  # Pillow would decode it, to look for EXIF after the pixels
         try:
             return self._image.getexif().get(ExifTags.Base.Orientation)
         except Exception:  # damaged EXIF is common beside sound pixels

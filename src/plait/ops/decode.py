@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from plait.core import Columns, Context, Op
-from plait.errors import ConfigError, RowError, import_extra
+from plait.errors import ConfigError, RowError, import_extra, wrong
 from plait.io.remote import is_url
 from plait.media import crops
 from plait.media.cells import Undecodable, only_names_a_file
@@ -34,6 +34,7 @@ _FROM_AFAR = (
     '{"path": pathlib.Path(path)}.'
 )
 
+Sides = tuple[int, int]  # height, width
 DecodeFile = Callable[[Any, int, int], Any]  # (file, its row, its place in the row's list)
 
 
@@ -81,12 +82,16 @@ class Decode(Fallible):
         return any(map(is_list, self._dtypes))
 
     @abstractmethod
-    def added(self, lists: bool) -> dict[str, pa.DataType]:
+    def added(self, lists: bool) -> dict[str, pa.DataType | None]:
         """The columns that it gives, for cells that are lists or are not."""
 
     @abstractmethod
     def decode(self, context: Context, rows: Rows, cells: list[Any], lists: bool) -> tuple[Rows, dict[int, str]]:
         """Like an `Attempt`."""
+
+    @abstractmethod
+    def by_header(self, context: Context, rows: Rows) -> list[int]:
+        """For each row, the number by which rows are brought together, as far as can be without decoding."""
 
     def columns(self) -> Columns | None:
         known, added = self.upstream.traits.columns, self.added(self._lists)
@@ -112,14 +117,18 @@ class Decode(Fallible):
         def attempt(rows: Rows) -> tuple[Rows, dict[int, str]]:
             rows = rows.decoded()
             with context.locate_errors(rows):
-                cells, *others = (self.column(rows, name).to_list() for name in self._among(rows.columns))
-                for other in others:
-                    cells = [second if first is None else first for first, second in zip(cells, other, strict=True)]
+                cells = self.cells(rows)
                 if self.names != [self.name]:
                     rows = Rows({self._renamed(name): column for name, column in rows.columns.items()}, rows.origins)
                 return self.decode(context, rows, cells, self._lists or list in map(type, cells))
 
         return attempt
+
+    def cells(self, rows: Rows) -> list[Any]:
+        cells, *others = (self.column(rows, name).to_list() for name in self._among(rows.columns))
+        for other in others:
+            cells = [second if first is None else first for first, second in zip(cells, other, strict=True)]
+        return cells
 
     def each_file(self, context: Context, rows: Rows, cells: list[Any], decode: DecodeFile) -> list[Any]:
         """The cells, with `decode`'s result for each file."""
@@ -170,7 +179,7 @@ class Decode(Fallible):
 
 @dataclass(frozen=True, eq=False)
 class DecodeImages(Decode):
-    size: tuple[int, int] | None  # height, width
+    sizes: tuple[Sides, ...]  # that it may resize a picture to
     crop: str | None
     flip: bool
     max_pixels: int
@@ -185,32 +194,50 @@ class DecodeImages(Decode):
         return self.flip or self.crop == "random"
 
     def describe(self) -> str:
-        resized = "" if self.size is None else f", size={self.size[0]}x{self.size[1]}, crop={self.crop}"
+        sizes = "+".join(f"{height}x{width}" for height, width in self.sizes)
+        resized = f", size={sizes}, crop={self.crop}" if sizes else ""
         return f"decode_images({self.given}{resized}{', flip' if self.flip else ''})"
 
-    def added(self, lists: bool) -> dict[str, pa.DataType]:
-        if self.size is None or lists:
+    def added(self, lists: bool) -> dict[str, pa.DataType | None]:
+        if not self.sizes or lists:
             return {self.name: pa.large_list(ArrayType(pa.uint8())) if lists else ArrayType(pa.uint8())}
-        return {self.name: stacked_type(pa.uint8(), (*self.size, 3))}
+        return {self.name: stacked_type(pa.uint8(), (*self.sizes[0], 3)) if len(self.sizes) == 1 else None}
+
+    def by_header(self, context: Context, rows: Rows) -> list[int]:
+        """Its size, as one number. A picture that cannot be opened, and so will be replaced, has the first."""
+        return [height << 20 | width for height, width in self._nearest(context, rows, self.cells(rows))]
+
+    def for_stand_in(self, context: Context, failed: Rows) -> Fallible:
+        """A stand-in gets the size of its batch."""
+        is_open = len(self.sizes) > 1
+        return replace(self, sizes=(*self._nearest(context, failed, self.cells(failed)),)) if is_open else self
+
+    def _nearest(self, context: Context, rows: Rows, cells: list[Any]) -> list[Sides]:
+        from plait.media import images
+
+        if self._lists or list in map(type, cells):
+            raise wrong("size", f"A list of sizes needs one picture in each row, and {self.given!r} has lists.")
+        found = self.each_file(context, rows, cells, lambda file, *_: images.sides_of(file, self.max_pixels))
+        return [self.sizes[0] if type(each) is Failed else crops.nearest(self.sizes, *each) for each in found]
 
     def decode(self, context: Context, rows: Rows, cells: list[Any], lists: bool) -> tuple[Rows, dict[int, str]]:
         from plait.media import images
 
-        shape = (*(self.size or (0, 0)), 3)
-        batch = np.empty((0 if lists else len(rows), *shape), np.uint8)
-        draws = self._draws(context, rows, cells)
+        sizes = self._nearest(context, rows, cells) if len(self.sizes) > 1 else [*self.sizes] * len(rows)
+        is_stacked, draws = len(set(sizes)) == 1 and not lists, self._draws(context, rows, cells)
+        batch = np.empty((len(rows), *sizes[0], 3) if is_stacked else 0, np.uint8)
 
         def decode(file: Any, row: int, place: int) -> Any:
             first, *rest = draws[row][place]
-            if self.size is None:
+            if not sizes:
                 return images.decode(file, self.max_pixels, self.flip and first < 0.5)
-            out = np.empty(shape, np.uint8) if lists else batch[row]
+            out = batch[row] if is_stacked else np.empty((*sizes[row], 3), np.uint8)
             images.decode_into(file, self.max_pixels, self.flip and first < 0.5, self.crop, rest, out)
             return out
 
         rows, results, failures = without_failures(rows, self.each_file(context, rows, cells, decode))
-        dtype, stacked = self.added(lists)[self.name], self.size and not lists and not failures
-        column = StackedColumn(batch, dtype) if stacked else ObjectColumn.of(results, dtype)
+        dtype = stacked_type(pa.uint8(), batch.shape[1:]) if is_stacked else self.added(lists)[self.name]
+        column = StackedColumn(batch, dtype) if is_stacked and not failures else ObjectColumn.of(results, dtype)
         return rows.with_columns({self.name: column}), failures
 
     def _draws(self, context: Context, rows: Rows, cells: list[Any]) -> Any:
@@ -264,7 +291,17 @@ class DecodeAudio(Decode):
 
         return at_one_rate if self.drops_rates else attempt
 
-    def added(self, lists: bool) -> dict[str, pa.DataType]:
+    def by_header(self, context: Context, rows: Rows) -> list[int]:
+        """The length of its list: the samples of a recording, or the number of recordings."""
+        from plait.media import audio
+
+        def samples(file: Any, *_: int) -> int:
+            return audio.count_samples(file, self.sample_rate, self.max_seconds)
+
+        found = self.each_file(context, rows, self.cells(rows), samples)
+        return [each if isinstance(each, int) else len(each or ()) for each in found]
+
+    def added(self, lists: bool) -> dict[str, pa.DataType | None]:
         samples = {self.name: pa.large_list(ArrayType(pa.float32())) if lists else SAMPLES}
         rates = {f"{self.name}_sample_rate": pa.list_(pa.int64()) if lists else pa.int64()}
         return samples if self.sample_rate else samples | rates

@@ -25,7 +25,6 @@ from plait.io.cancel import check_cancelled
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
-from plait.ops.mix.columns import Conformer
 from plait.ops.read import Read, first_late_exclusion
 from plait.ops.repeat import Repeat
 from plait.ops.select_columns import Select
@@ -86,6 +85,10 @@ class Fallible(RowWise):
     @abstractmethod
     def thread_count(self, context: Context) -> int:
         """The threads of its own that it runs on."""
+
+    def for_stand_in(self, context: Context, failed: Rows) -> Fallible:
+        """The op that is tried on other rows, in place of one that has failed."""
+        return self
 
     def change(self, context: Context) -> Change:
         attempt = self.attempt(context)
@@ -149,8 +152,10 @@ class _Replacer:
         number, pass_, row = (int(each[index]) for each in (rows.origins.source, rows.origins.pass_, rows.origins.row))
         source = self._source(number)
         key = self._context.key("replace", *source.path, pass_, row)
+        op = self._op.for_stand_in(self._context, rows.slice(index, index + 1).decoded())
+        attempt = self._attempt if op is self._op else op.attempt(self._context)
         for candidate in source.candidates(key, pass_, row):
-            done, failures = self._attempt(candidate)
+            done, failures = attempt(candidate)
             if not failures:
                 done.origins.replaced[:] = 1
                 return done
@@ -243,7 +248,7 @@ def _way_from(path: SourcePath, op: Op, context: Context) -> tuple[Read, Way]:
     if isinstance(op, Mix):
         name = path[len(context.path)]
         read, way = _way_from(path, op.sources[name], replace(context, path=(*context.path, name)))
-        return read, [*way, Conformer(op.sources, op.traits.columns, op.label).of(name)]
+        return read, [*way, op.conformer(context.own_columns).of(name)]
     if not isinstance(op, Transform):
         return cast(Read, getattr(op, "read", op)), []  # `cache` wraps it, to read it in ranges
     read, way = _way_from(path, op.input if isinstance(op, Select) else op.upstream, context)

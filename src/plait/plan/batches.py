@@ -10,6 +10,7 @@ from plait.errors import ConfigError, suggest, wrong
 from plait.ops.batches import Batches
 from plait.ops.batches.measures import Measures
 from plait.ops.batches.rules import Rules
+from plait.ops.decode import DecodeImages
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
 from plait.ops.pack import Pack
@@ -44,11 +45,14 @@ def check_rules(form: Form, rules: Rules) -> None:
     for kind, instead in _INSTEAD.items():
         if (rules.chooses_rows or kind is Pack) and (ops := form.every(kind)):
             raise ConfigError(f"{asked} cannot follow {ops[0].explain()}. {instead}")
-    if (rules.budget or rules.distinct) and any(op.replaces for op in form.every(Fallible)):
+    replacing = [op for op in form.every(Fallible) if op.replaces]
+    if (replacing and (rules.budget or rules.distinct)) or (rules.by_shape and not all(map(_has_sizes, replacing))):
         raise ConfigError(
-            f'{asked} cannot follow on_error="replace", since a stand-in has another cost and other values. List the '
+            f'{asked} cannot follow on_error="replace", since a stand-in may not suit its batch. List the '
             "bad rows with `plait verify`, and exclude them."
         )
+    if any(sum(map(_has_sizes, form.lineage(path))) > 1 for path in form.sources):
+        raise wrong("size", "Only one column of a row can have a list of picture sizes.")
     if isinstance(rules.size, Mapping):
         if () not in form.mixes or (mix := form.mixes[()]).options.per != "batch":
             raise wrong("global_batch_size", 'A batch size for each source needs a mix with per="batch".')
@@ -56,6 +60,10 @@ def check_rules(form: Form, rules: Rules) -> None:
             raise wrong(name, f"There is a batch size for {name!r}, but no such source. {suggest(name, mix.sources)}")
         if missing := [name for name in mix.sources if name not in rules.size]:
             raise wrong("global_batch_size", f"Every source needs a batch size, but there is none for {missing}.")
+
+
+def _has_sizes(op: Op) -> bool:
+    return isinstance(op, DecodeImages) and len(op.sizes) > 1
 
 
 def plan_with(rules: Rules, pipeline: Op, decided: Decided, measuring: Measuring | None = None) -> Plan:

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from plait.core import Context, Op, RowWise, SourcePath, name_of
 from plait.errors import ConfigError, StateError, suggest, wrong
-from plait.ops.batches.measures import COST, KEY, WEIGHT, SourceMeasures, Values
+from plait.ops.batches.measures import COST, KEY, SHAPE, WEIGHT, SourceMeasures, Values
 from plait.ops.batches.rules import Rules
-from plait.ops.decode import Decode
+from plait.ops.decode import Decode, DecodeImages
 from plait.ops.filter import Filter
 from plait.ops.map import Map
 from plait.ops.mix import Mix
@@ -47,7 +47,7 @@ def measured(
         return SourceMeasures(read, columns, lambda block: _known(read, columns, block)), Measurement("")
     if not by.allowed:
         raise wrong("measure", f"These batches go by {sorted(set(columns.values()))}, so measure cannot be False.")
-    pipeline = way.ops[max(way.last_filter, *(each.after for each in wanted)) - 1]
+    pipeline = way.up_to(wanted)
     if (index := measure(pipeline, wanted, passed_over=passed_over, rank=by.rank, world_size=by.world_size)) is None:
         raise way.varies(wanted)
     if record and rules.chooses_rows and record.fingerprint != index.fingerprint:
@@ -74,14 +74,17 @@ def _known(read: Read, names: Collection[str], block: int) -> tuple[Ints, Values
 
 
 class _Way:
-    """A source in file order, and the ops that its rows go through one by one. A place counts those, with the source."""
+    """A source in file order, and the ops that its rows go through one by one. A place counts them all."""
 
     def __init__(self, form: Form, path: SourcePath) -> None:
         read, names = form.reads[path], iter(reversed(path))
         self._path, self._read = path, read
+        self._shape: tuple[Measure, Op] | None = None
         self._labels = {op.label for op in form.lineage(path) if isinstance(op, Mix)}
         self.ops: list[Op] = [replace(read, shuffle=False, window=None, by_file=False, excluded=NOTHING)]
         for op in form.lineage(path)[1:]:
+            if isinstance(op, DecodeImages) and len(op.sizes) > 1:
+                self._shape = Measure(SHAPE, len(self.ops), "header", op.name), replace(op, upstream=self.ops[-1])
             if isinstance(op, Fallible) and op.replaces:  # its stand-ins are drawn at random
                 break
             if isinstance(op, Mix):
@@ -93,7 +96,7 @@ class _Way:
     def measures(self, rules: Rules) -> list[Measure]:
         """A column of `distinct` that it lacks is left out, since another source may have it."""
         costs = {COST: rules.budget and rules.budget.by, WEIGHT: rules.balance}
-        found = []
+        found = [self._shape[0]] if self._shape else []
         for name, column in costs.items():
             if column is not None and (place := self._place_of(column)):
                 found.append(Measure(name, place, "cost", column))
@@ -107,9 +110,23 @@ class _Way:
                 found.append(Measure(f"{KEY} {number}", place, "key", column))
         return found
 
+    def up_to(self, wanted: list[Measure]) -> Op:
+        """The pipeline as far as these need it. That of a header ends with its decoder, which is never run."""
+        place = max(self.last_filter, *(each.after for each in wanted))
+        return self._shape[1] if self._shape and self._shape[0].after == place else self.ops[place - 1]
+
     def is_known(self, wanted: Measure) -> bool:
-        op = self.ops[wanted.after - 1]
-        return wanted.kind == "cost" and self.last_filter == 1 and op.traits.length_column == wanted.column
+        return wanted.kind == "cost" and self._has_lengths(wanted.column)
+
+    def _has_lengths(self, column: str | None) -> bool:
+        """Whether the source's own index, or its token files, have this column's lengths."""
+        for op in reversed(self.ops):
+            if column is None or isinstance(op, Filter):
+                return False
+            if op.traits.length_column == column:
+                return True
+            column = op.source_of(column) if isinstance(op, RowWise) else None
+        return False
 
     def varies(self, wanted: list[Measure]) -> ConfigError:
         ops = self.ops[: max(each.after for each in wanted)]
@@ -123,6 +140,8 @@ class _Way:
 
     def _place_of(self, column: str) -> int | None:
         """The last at which the rows have it. If that would take decoding, an earlier one at which it is the same."""
+        if self._has_lengths(column):
+            return len(self.ops)
         decoders = [at for at, op in enumerate(self.ops) if isinstance(op, Decode) and at >= self.last_filter]
         place = next((at for at in range(len(self.ops), 0, -1) if column in self._columns(at)), None)
         if place and decoders and decoders[0] < place and column in self._columns(decoders[0]):

@@ -49,11 +49,12 @@ def _check_costs(source: SourceMeasures, budget: Budget, parts: int) -> None:
         if values and len(over := np.flatnonzero(values[COST] > budget.amount / parts)):
             (place,) = source.read.source.places([int(rows[over[0]])])
             share = f", over {parts} lanes," if parts > 1 else ""
+            cost, most = values[COST][over[0]], budget.amount / parts
             raise located(
                 DataError,
                 place,
-                f"its {budget.by!r} costs {values[COST][over[0]]:,.10g}, but the Budget of {budget.amount:,.10g}{share} "
-                f"leaves a row at most {budget.amount / parts:,.10g}. Filter out or cut such rows, or raise the Budget.",
+                f"its {budget.by!r} costs {cost:,.10g}, but the Budget of {budget.amount:,.10g}{share} leaves a row at "
+                f"most {most:,.10g}. Filter out or cut such rows, or raise the Budget.",
             )
 
 
@@ -76,7 +77,7 @@ def _counted(path: SourcePath, source: SourceMeasures) -> _Counted:
 
 
 def _check_values(form: Form, sources: Mapping[SourcePath, SourceMeasures], size: int) -> None:
-    """Of sources whose rows share batches. A value can be served once a batch, so one that comes more often piles up."""
+    """Of sources whose rows share batches. A value is served once a batch, so one that comes more often piles up."""
     endless = [path for path in sources if any(isinstance(op, Repeat) and not op.times for op in form.lineage(path))]
     counted = [each for path in endless or sources if len((each := _counted(path, sources[path])).rows)]
     weights = [(_share(form, each.path) or 1e-12) / len(each.rows) if endless else each.scale for each in counted]
@@ -97,8 +98,8 @@ def _check_values(form: Form, sources: Mapping[SourcePath, SourceMeasures], size
         DataError,
         place,
         f"its value of {name!r} is in {most / total:.2%} of the rows, and only one row in a batch of {size:,} may have "
-        f"it. Use batches of at most {int(total / most * (1 + 1e-9)):,} rows, filter out such rows, or leave the column "
-        "out of distinct.",
+        f"it. Use batches of at most {int(total / most * (1 + 1e-9)):,} rows, filter out such rows, or leave the "
+        "column out of distinct.",
     )
 
 

@@ -73,7 +73,10 @@ def cached(
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
     if op.traits.resized:
         raise ConfigError("Rows whose length has a Schedule cannot be cached. Put cache() before pack.")
-    if any(isinstance(each, DecodeImages) and each.with_rng for _, chain in op.walk() for each in chain):
+    decoders = [each for _, chain in op.walk() for each in chain if isinstance(each, DecodeImages)]
+    if any(len(each.sizes) > 1 for each in decoders):
+        raise ConfigError("A cache would not know to batch its pictures by size. Put cache() before decode_images.")
+    if any(each.with_rng for each in decoders):
         raise ConfigError(
             "A cache would keep one random crop or flip of each picture for good. Put cache() before decode_images. "
             f"If {target.path} was written so, and you want those very pictures, read it with plait.read."

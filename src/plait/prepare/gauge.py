@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from plait.core import Context, Op, RowWise
 from plait.errors import ConfigError, RowError, suggest
 from plait.io.cancel import check_cancelled
 from plait.ops.chat import ApplyChat
-from plait.ops.decode import Decode, DecodeImages
+from plait.ops.decode import Decode, DecodeAudio, DecodeImages
 from plait.ops.filter import Filter
 from plait.ops.filter.formula import Formula
 from plait.ops.map import Map
@@ -30,7 +30,16 @@ from plait.sources.index import DROPPED, LENGTH, UNMEASURED, Records, StoredColu
 from plait.sources.row_set import RowSet
 
 # "tokens" is the kind that index() takes: a length, unless the rows turn out to have no such column.
-_DTYPES = {"length": "<u4", "tokens": "<u4", "bulk": "<u4", "size": "<f8", "verdict": "u1", "cost": "<f8", "key": "<u8"}
+_DTYPES = {
+    "length": "<u4",
+    "tokens": "<u4",
+    "bulk": "<u4",
+    "size": "<f8",
+    "verdict": "u1",
+    "cost": "<f8",
+    "key": "<u8",
+    "header": "<u8",
+}
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), None)  # a type that is not known may be text
 _MOST_ROWS, _MOST_BYTES = 1000, 32 * 2**20  # that go through the ops together
 
@@ -41,6 +50,7 @@ class Measure(NamedTuple):
     length   that of the list in `column`
     size     that of the list in `column`, or the number there
     cost     the same, which must not be negative
+    header   what the decoder `op.chain()[after]` makes of the rows' headers: a picture's size, or a recording's length
     key      a hash of the value in `column`
     bulk     a rough weight: the length of input_ids, or else the bytes of the text columns, and at least 1
     verdict  1 if the filter `op.chain()[after - 1]` keeps the row. A row that it rejects stays in the index, with 0
@@ -58,6 +68,7 @@ class Gauge:
 
     def __init__(self, op: Op, measures: Sequence[Measure], passed_over: RowSet, world_size: int = 1) -> None:
         self.op, self.measures, self.passed_over = op, measures, passed_over
+        self._taken = [_by_header(each, op.chain()) for each in measures]
         self.columns: list[StoredColumn] = [
             (each.name, _DTYPES[each.kind], ()) for each in measures if each.name != LENGTH
         ]
@@ -66,7 +77,7 @@ class Gauge:
         read, *self._ops = op.chain()
         assert isinstance(read, Read)
         self.read, self.extent = read, read.extent
-        needed, self._shortcuts = _plan(op.chain(), measures)
+        needed, self._shortcuts = _plan(op.chain(), self._taken)
         self.projected = read if needed is None else read.project(needed)
         self.ops_run = [each for each in self._ops if each not in self._shortcuts]
         self.draws = any(isinstance(each, Map | DecodeImages) and each.with_rng for each in self.ops_run)
@@ -119,7 +130,7 @@ class Gauge:
         """Sends rows through the ops. Gives the most bytes that they took on the way."""
         left, largest = np.arange(len(rows)), 1  # which of the records the rows belong to
         for after, op in enumerate([self.read, *self._ops], 1):
-            measures = [each for each in self.measures if each.after == after]
+            measures = [each for each in self._taken if each.after == after]
             if isinstance(op, Filter):
                 kept = op.kept(rows := rows.decoded(), self.context)
                 if all(each.kind != "verdict" for each in measures):
@@ -134,9 +145,27 @@ class Gauge:
                 break
             for measure in measures:
                 with self.context.locate_errors(rows := rows.decoded()):
-                    records[measure.name][left] = _values(measure, rows, op)
+                    is_header = measure.kind == "header"
+                    values = self._headers(after, rows) if is_header else _values(measure, rows, op)
+                    records[measure.name][left] = values
             largest = max(largest, rows.nbytes)
         return largest
+
+    def _headers(self, after: int, rows: Rows) -> list[int]:
+        decoder = self._ops[after - 1]
+        assert isinstance(decoder, Decode)
+        return decoder.by_header(self.context, rows)
+
+
+def _by_header(measure: Measure, chain: list[Op]) -> Measure:
+    """The length of a decoded recording is taken before it is decoded."""
+    column: str | None = measure.column
+    for before in reversed(range(1, measure.after) if measure.kind in ("size", "cost") else ()):
+        if isinstance(op := chain[before], DecodeAudio) and op.name == column:
+            return measure._replace(after=before, kind="header")
+        if column and isinstance(op, RowWise):
+            column = op.source_of(column)
+    return measure
 
 
 def _plan(chain: list[Op], measures: Sequence[Measure]) -> tuple[set[str] | None, dict[Op, dict[str, str]]]:
@@ -149,7 +178,8 @@ def _plan(chain: list[Op], measures: Sequence[Measure]) -> tuple[set[str] | None
     for after, op in reversed(list(enumerate(chain, 1))):
         for measure in measures:
             if measure.after == after:
-                needed = _union(needed, _looked_at(measure, op))
+                is_header = measure.kind == "header"
+                needed = _union(needed, _inputs(cast(Decode, chain[after])) if is_header else _looked_at(measure, op))
         if isinstance(op, Filter):
             needed = _union(needed, _inputs(op))
         elif isinstance(op, RowWise):

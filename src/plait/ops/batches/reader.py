@@ -1,7 +1,7 @@
 """Reading batches a window at a time, with the rows that wait for a later one.
 
-The cursor's upstream part stays at the start of the window in hand. A resume makes that window again, from the rows that
-waited and the same new ones, and drops the batches that are `used`.
+The cursor's upstream part stays at the start of the window in hand. A resume makes that window again, from the rows
+that waited and the same new ones, and drops the batches that are `used`.
 
 A window is drawn with the weights that hold at its first batch. So the input is bound anew for each change of weights,
 with those alone, and every mix in it streams: its cursor then has each source's place, whatever the earlier weights.

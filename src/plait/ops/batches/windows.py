@@ -45,7 +45,7 @@ class Buckets(NamedTuple):
         return [path[0] if self.by_source else "" for path, _ in self.context.sources]
 
     def of(self, rows: Rows) -> Ints:
-        labels = np.unique(self.names(), return_inverse=True)[1][rows.origins.source]
+        labels = np.unique(self.names(), return_inverse=True)[1][rows.origins.firsts().source]
         return labels << 40 | values_of(rows, SHAPE).astype(np.int64) if SHAPE in rows.columns else labels
 
 

@@ -166,14 +166,10 @@ class Mix(Op):
             )
         by_tokens = self.options.by == "tokens"
         inner = context.looking_at(self.measure) if by_tokens else context
-        if (
-            is_apart := self.options.per == "batch"
-        ):  # its sources' rows need not fit into one table until they are served
+        if is_apart := self.options.per == "batch":  # its sources' rows need not fit into one table
             inner = replace(inner, references=True)
-        mixing = Mixing(
-            inner, names, phases, self.options._replace(per="row") if self.batched else self.options, self.measure
-        )
-        conformer = Conformer(self.sources, self.traits.columns, self.label, is_apart, context.own_columns)
+        options = self.options._replace(per="row") if self.batched else self.options
+        mixing, conformer = Mixing(inner, names, phases, options, self.measure), self.conformer(context.own_columns)
         contexts, bound = [], []
         for index, name in enumerate(names):
             if (source := self.sources.get(name)) is None:
@@ -207,6 +203,10 @@ class Mix(Op):
         as_planned = not self.traits.gaps and len(phases) == 1 and _drawn(phases[0][1]) == _drawn(self.phases[0][1])
         mixed = replace(streaming_mix(mixing, streams), size=self.traits.size if as_planned else None, late=late)
         return mixed if self.measure is None else mixed.changed_now(partial(without_measure, self.measure))
+
+    def conformer(self, own_columns: bool) -> Conformer:
+        is_apart = self.options.per == "batch"
+        return Conformer(self.sources, self.traits.columns, self.label, is_apart, is_apart and own_columns)
 
     def can_time(self, source: Op) -> bool:
         """Whether a source can be given a clock: it never ends, and its offset follows from the step alone."""

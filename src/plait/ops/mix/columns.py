@@ -68,7 +68,7 @@ class Conformer:
             columns,
             label,
             may_differ,
-            may_differ and keeps_own,
+            keeps_own,
         )
         # Where functions decide some sources' types, those take the others' type if their values fit it.
         typed = {name: op for name, op in sources.items() if op.traits.typed}

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from plait.core import Columns, Context, RowWise
 from plait.ops.mix import Mix
-from plait.ops.mix.columns import Conformer
 from plait.rows import Rows
 
 
@@ -28,5 +27,4 @@ class Conform(RowWise):
         return name if name != self.mix.label and name in (self.upstream.traits.columns or [name]) else None
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
-        is_apart = self.mix.options.per == "batch"
-        return Conformer(self.mix.sources, self.mix.traits.columns, self.mix.label, is_apart, is_apart).of(self.name)
+        return self.mix.conformer(own_columns=True).of(self.name)
