@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 
 from plait.errors import import_extra
 from plait.rows.buffers import offsets_in
-from plait.tokenizers.fingerprint import PROBES, describe_json, digest
+from plait.tokenizers.fingerprint import PROBES, describe_json, digest, tokens_of
+from plait.tokenizers.vocabulary import digests_of
 
 IntArray = NDArray[np.integer[Any]]  # of any width
 Encoded = tuple[IntArray, IntArray]  # every text's ids end to end, and the number of ids in each text
@@ -49,6 +50,10 @@ class Backend(ABC):
     def describe(self) -> object:
         """The vocabulary, in a form that no library's version changes."""
 
+    @abstractmethod
+    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
+        """The tokens with their ids, spelled as in a tokenizer.json, and those that were added to them."""
+
     def is_token(self, token_id: int) -> bool:
         return 0 <= token_id < 2**31 and self._has_id(token_id)
 
@@ -67,6 +72,10 @@ class Backend(ABC):
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest(self.describe(), [each.tolist() for each in self.encode(PROBES)])
+
+    @functools.cached_property
+    def vocabulary_digests(self) -> tuple[str, str]:
+        return digests_of(*self._tokens())
 
     def _learn_affixes(self, processed: list[int]) -> None:
         """Sets `prefix` and `suffix`, given the first probe's ids after the post-processor."""
@@ -133,6 +142,9 @@ class Bytes(Backend):
 
     def describe(self) -> object:
         return "bytes"
+
+    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
+        return {chr(byte): byte + 4 for byte in range(256)}, ()
 
 
 class _Outline(msgspec.Struct):
@@ -217,6 +229,9 @@ class HuggingFace(Backend):
     def describe(self) -> object:
         return describe_json(self._json, self._added), self._split_specials
 
+    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
+        return tokens_of(msgspec.json.decode(self._json)["model"]), self._added
+
 
 @functools.lru_cache(maxsize=8)
 def from_json(json: bytes, split_specials: bool) -> HuggingFace:
@@ -259,6 +274,12 @@ class Tiktoken(Backend):
         tokens = self._encoding.token_byte_values()  # sorted
         return tokens, list(map(self._encoding.encode_single_token, tokens)), self.specials
 
+    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
+        # A byte-level tokenizer.json spells the bytes that Latin-1 cannot show with the letters from U+0100 on.
+        letters = {byte: 256 + at for at, byte in enumerate([*range(33), *range(127, 161), 173])}
+        tokens, token_id = self._encoding.token_byte_values(), self._encoding.encode_single_token
+        return {token.decode("latin-1").translate(letters): token_id(token) for token in tokens}, ()
+
 
 from_tiktoken = functools.lru_cache(maxsize=8)(Tiktoken)
 
@@ -293,3 +314,6 @@ class PythonTokenizer(Backend):
 
     def describe(self) -> object:
         return self._vocabulary
+
+    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
+        return self._vocabulary, {*self.specials, *self._tokenizer.get_added_vocab()}

@@ -20,6 +20,7 @@ from plait.tokenizers.messages import Message, messages_of, tools_of, variables_
 from plait.tokenizers.resolve import resolve
 from plait.tokenizers.spans import Span, SpanEncoder
 from plait.tokenizers.tokenizer import token_lists
+from plait.tokenizers.vocabulary import Vocabulary
 
 _CHATS_AT_ONCE = 32  # in one call to the tokenizer; few, so that even one batch gives work to two threads
 _TOOLS, _VARIABLES, _SHAREGPT = "tools", "chat_template_kwargs", "conversations"  # the usual names of columns
@@ -107,6 +108,10 @@ class Chat:
         # The usual columns of tools and variables add nothing, so that states from before they were read still load.
         named = [] if (self._tools, self._variables) == (_TOOLS, _VARIABLES) else [self._tools, self._variables]
         return digest(self._backend.fingerprint, template, self._columns, self._max_length, self._truncate, *named)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.name, self._backend.vocabulary_digests)
 
     def describe(self, present: Container[str]) -> str:
         """The fingerprint, with that of a separate template for tools if there is a column of them."""

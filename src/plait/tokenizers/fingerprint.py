@@ -33,15 +33,19 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(parts))
 
 
+def tokens_of(model: dict[str, Any]) -> dict[str, int]:
+    """The vocabulary of a tokenizer.json's model. Unigram's is a list of [token, score]."""
+    tokens = model["vocab"]
+    return tokens if isinstance(tokens, dict) else {token: index for index, (token, _) in enumerate(tokens)}
+
+
 def describe_json(json: bytes, added_ids: dict[str, int]) -> object:
     """The tables of a tokenizer.json, the same whichever version wrote it."""
     file = msgspec.json.decode(json)
     model = file["model"]
-    vocabulary, scores = model["vocab"], b""
-    if isinstance(vocabulary, list):  # Unigram: [token, score]. A round trip can move a double's last digit.
-        scores = np.array([score for _, score in vocabulary], "<f4").tobytes()
-        vocabulary = {token: index for index, (token, _) in enumerate(vocabulary)}
-    vocabulary.update(added_ids)
+    vocabulary, scores = tokens_of(model) | added_ids, b""
+    if isinstance(model["vocab"], list):  # a round trip can move a double's last digit
+        scores = np.array([score for _, score in model["vocab"]], "<f4").tobytes()
     tokens = sorted(vocabulary)
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges") or ()]
     added = sorted(

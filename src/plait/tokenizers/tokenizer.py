@@ -19,6 +19,7 @@ from plait.tokenizers.backends import Backend, Encoded, IntArray
 from plait.tokenizers.fastokens import on_fastokens
 from plait.tokenizers.fingerprint import digest
 from plait.tokenizers.resolve import ResolvedTokenizer, resolve
+from plait.tokenizers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest(self.backend.fingerprint, self.backend.prefix, self.suffix)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.name, self.backend.vocabulary_digests)
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         """Raises RowError for a document that the tokenizer cannot take. Threads may call it at once."""
