@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import plait
 from plait.tokenizers.chat import Chat
 
-pytestmark = [pytest.mark.network, pytest.mark.filterwarnings("ignore:.*teach the model to stop")]
+pytestmark = pytest.mark.network
 
 SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
 PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -136,32 +136,43 @@ def test_chats_that_are_cut_to_no_labels_are_counted_and_the_first_is_named(tmp_
     assert loader.stats()["unlabeled_chats"] == 3
 
 
-def test_the_next_roles_token_is_labelled_where_it_is_what_ends_a_turn(tmp_path, folder):
-    template = (
-        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ '<assistant>' * add_generation_prompt }}"
-    )
-    rows = [{"messages": [*CHAT, user("")]}, {"messages": CHAT}]
-    with pytest.warns(UserWarning, match=r"chats.jsonl, line 2: .*does not teach the model to stop"):
-        made = list(plait.read(write(tmp_path, rows)).chat(folder, template=template))
-    assert [responses(row) for row in made] == [["One<user>", "Two<user>"], ["One<user>", "Two"]]
+OPEN_ENDED = PLAIN.replace("<end>", "")
+END_UNTAGGED = TAGGED.replace("<end>{% endgeneration %}", "{% endgeneration %}<end>")
 
 
 @pytest.mark.parametrize(
-    ("row", "template", "warning", "expected"),
+    ("template", "chat", "expected"),
     [
-        ({"tools": TOOLS}, PLAIN.replace("tools", "others"), "template takes none", ["One<end>", "Two<end>"]),
-        ({"tools": ["hammer"]}, PLAIN, "not a list of JSON schemas", ["One<end>", "Two<end>"]),
-        ({"tools": '[{"name": '}, PLAIN, "not a list of JSON schemas", ["One<end>", "Two<end>"]),
-        ({"messages": [user("Hi"), assistant("One", weight=0.5)]}, PLAIN, "neither 0 nor 1", ["One<end>"]),
-        ({"messages": [user("Hi"), assistant("One", weight=0)]}, PLAIN, "have weight 0", []),
+        (OPEN_ENDED, CHAT, ["One<user>", "Two<user>"]),
+        (OPEN_ENDED, [*CHAT, user("")], ["One<user>", "Two<user>"]),
+        (OPEN_ENDED, [user("Hi"), assistant("One<stop>")], ["One<stop>"]),
+        (OPEN_ENDED, [user("Hi"), assistant("", tool_calls=[{"name": "add"}])], ['[{"name": "add"}]<tool>']),
+        (END_UNTAGGED, CHAT, ["One<end>", "Two<end>"]),
     ],
-    ids=["unused tools", "other tools", "broken tools", "odd weight", "all masked"],
 )
-def test_what_cannot_be_honoured_is_warned_of_by_file_and_line(tmp_path, folder, row, template, warning, expected):
-    path = write(tmp_path, [{"messages": CHAT}, {"messages": CHAT} | row])
-    with pytest.warns(UserWarning, match=f"chats.jsonl, line 2: .*{warning}"):
-        _, made = plait.read(path).chat(folder, template=template)
+def test_a_response_without_a_stop_token_takes_the_one_that_follows(folder, template, chat, expected):
+    [made] = plait.from_rows([{"messages": chat}]).chat(folder, template=template)
     assert responses(made) == expected
+    assert made["labels"][-1] == made["input_ids"][-1]
+
+
+@pytest.mark.parametrize("system", ["Be brief", [{"type": "text", "text": "Be brief"}]], ids=["text", "parts"])
+def test_a_system_column_is_the_system_prompt(tmp_path, folder, system):
+    first = {"role": "system", "content": "Be brief"}
+    wanted, without = (
+        ids(plait.from_rows([{"messages": each}]).chat(folder)) for each in ([first, *CHAT[:2]], CHAT[:2])
+    )
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "One"}]
+    rows = [{"conversations": turns}, {"messages": CHAT[:2]}, {"messages": [first, *CHAT[:2]]}]
+    rows = [row | {"system": system} for row in rows] + [
+        {"conversations": turns, "system": each} for each in (system[:0], None)
+    ]
+    data = plait.read(write(tmp_path, rows))
+    assert ids(data.chat(folder)) == ids(data.chat(folder).index()) == wanted * 3 + without * 2
+    assert ids(data.rename_columns({"system": "other"}).chat(folder))[:2] == without * 2
+    pairs = plait.from_rows([{"q": "Hi", "a": "One", "system": system}]).chat(folder, prompt="q", response="a")
+    assert ids(pairs) == wanted
+    assert list(map(responses, pairs)) == [["One<end>"]]
 
 
 @pytest.mark.parametrize(
@@ -171,6 +182,10 @@ def test_what_cannot_be_honoured_is_warned_of_by_file_and_line(tmp_path, folder,
         ({"messages": [user("Hi"), {"from": "gpt"}]}, "message 2 of 'messages' needs .* a 'value'"),
         ({"messages": [{"from": "function_call", "value": "add(1)"}]}, "JSON of one or more calls"),
         ({"messages": [user("Hi"), None]}, "message 2 of 'messages' needs"),
+        ({"messages": [user("Hi"), assistant("One", weight=0.5)]}, "message 2 of 'messages' has the 'weight' 0.5"),
+        ({"messages": [user("Hi"), assistant("One", weight=0)]}, "nothing to train on"),
+        ({"messages": [user("Hi"), assistant("", tool_calls="add(1)")]}, "'tool_calls' that are a list"),
+        ({"messages": [{"role": "system", "content": "A"}, *CHAT], "system": "B"}, "two different system prompts"),
         ({"t": "hammer"}, "'t' must be a list of tools' JSON schemas"),
         ({"chat_template_kwargs": "[1]"}, "must be a dict of the template's variables"),
         ({"chat_template_kwargs": '{"add_generation_prompt": true}'}, "sets 'add_generation_prompt'"),
@@ -182,6 +197,14 @@ def test_the_first_bad_row_is_named_by_file_and_line(tmp_path, folder, row, mess
     template = "{% if mood == 'refuse' %}{{ raise_exception('Not so') }}{% endif %}" + PLAIN
     with pytest.raises(plait.DataError, match=f"chats.jsonl, line 70.*{message}"):
         list(plait.Loader(plait.read(write(tmp_path, rows)).chat(folder, template=template, tools="t"), 128))
+
+
+@pytest.mark.parametrize("tools", [["hammer"], '[{"name": ', [{"weight": 3}], 2])
+def test_a_tools_column_that_holds_no_schemas_is_refused(tmp_path, folder, tools):
+    data = plait.read(write(tmp_path, [{"messages": CHAT}, {"messages": CHAT, "tools": tools}]))
+    with pytest.raises(plait.DataError, match=r"line 2: 'tools' must be .* pass tools=None"):
+        list(data.chat(folder))
+    assert ids(data.chat(folder, tools=None)) == ids(plait.from_rows([{"messages": CHAT}] * 2).chat(folder))
 
 
 @pytest.mark.parametrize("option", ["tools", "variables"])

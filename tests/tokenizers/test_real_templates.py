@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import json
 import re
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 from support.chats import assistant, user
 
 import plait
+from plait.errors import RowError
+from plait.tokenizers.chat import Chat
 
 pytestmark = [pytest.mark.network, pytest.mark.transformers, pytest.mark.slow]
 
@@ -27,6 +30,9 @@ def call(*cities):
 
 
 # The words that begin with "say" are the model's to learn, and those that begin with "ask" are not.
+# Only sayX, which is an earlier turn's reasoning, may be left out.
+AWKWARD = ' "quoted" it\'s <b>&amp; é 中文 😀 \\n {a: [1]}\n\n\tmore \r\n'
+THINK = "<think>\nsay%s\n</think>\n\nsay%s"
 SYSTEM = {"role": "system", "content": "askS"}
 CHATS = {
     "one turn": [user("askA"), assistant("sayA")],
@@ -38,6 +44,12 @@ CHATS = {
     "parallel": [user("askA"), *call("sayA", "sayB"), *call("sayC"), assistant("sayD")],
     "weights": [user("askA"), assistant("askW", weight=0), user("askB"), assistant("sayB", weight=1)],
     "weighted call": [user("askA"), {**call("askW")[0], "weight": 0}, call("")[1], assistant("sayB")],
+    "awkward": [user(f" askA{AWKWARD}"), assistant(f"\nsayA{AWKWARD}"), user("4"), assistant("sayB 4")],
+    "awkward call": [user("askA"), call(f"sayA{AWKWARD}")[0], {**call("")[1], "content": f"askR{AWKWARD}"}],
+    "flags": [{"role": "system", "content": "askS /no_think askU"}, user("askA /think"), assistant("sayA")],
+    "think": [user("askA"), assistant(THINK % ("X", "A")), user("askB"), assistant(THINK % ("Y", "B"))],
+    "thought before": [user("askA"), assistant(THINK % ("X", "A")), user("askB"), assistant("sayB")],
+    "text and call": [user("askA"), {**call("sayA")[0], "content": "sayT"}],
 }
 
 
@@ -87,36 +99,59 @@ def trained(tokenizer, labels):
     return [tokenizer.decode(list(run)) for kept, run in itertools.groupby(labels, lambda label: label != -100) if kept]
 
 
+def words(text):
+    return set(re.findall("(?:say|ask)[A-WYZ]", text))
+
+
+def encoded(chat, row):
+    """None if the chat is refused."""
+    try:
+        made = chat.encode({name: [value] for name, value in row.items()})
+    except RowError:
+        return None
+    return {"input_ids": made.ids[0].as_py(), "labels": made.labels[0].as_py()}
+
+
 def faults(tokenizer, name, row, made, expected):
-    runs, text = trained(tokenizer, made["labels"]), tokenizer.decode(expected["input_ids"])
-    checks = {"ids": made["input_ids"] == expected["input_ids"]}
-    if expected["labels"] and not any("weight" in message for message in row["messages"]):
+    """A chat is sound if transformers writes all its words. Any other must be refused, or else be served whole."""
+    needed = words(json.dumps(row))
+    sound = expected and needed <= words(tokenizer.decode(expected["input_ids"]))
+    if made is None:
+        return [f"{name} refuses {row}"] if sound else []
+    runs, text = trained(tokenizer, made["labels"]), tokenizer.decode(made["input_ids"])
+    checks = {"whole": needed <= words(text)}
+    if sound:
+        added = made["input_ids"][len(expected["input_ids"]) :]  # GLM writes no stop token after the last response
+        checks["ids"] = made["input_ids"] == expected["input_ids"] + added[: name.startswith("glm")]
+    if sound and expected["labels"] and not any("weight" in message for message in row["messages"]):
         checks["mask"] = made["labels"] == expected["labels"]
-    else:
+    elif not name.endswith("training"):
         checks["words"] = re.findall("(?:say|ask)[A-Z]", "".join(runs)) == re.findall("say[A-Z]", text)
-    if not expected["labels"]:
-        ended = runs[:-1] if name.startswith("glm") else runs  # GLM writes nothing after the last response
-        checks["stop"] = all(re.search(rf"(?:{CONTROL})\s*$", run) for run in ended)
+        checks["stop"] = all(re.search(rf"(?:{CONTROL})\s*$", run) for run in runs)
     return [f"{name}, {check}: {runs} in {text[-300:]!r}" for check, holds in checks.items() if not holds]
 
 
-@pytest.mark.filterwarnings("ignore:.*Other such chats")
-def test_ids_are_transformers_and_labels_are_the_responses(tokenizer, templates):
+def with_text_arguments(chat):
+    chat = json.loads(json.dumps(chat))
+    for each in itertools.chain(*(message.get("tool_calls", ()) for message in chat)):
+        each["function"]["arguments"] = json.dumps(each["function"]["arguments"])
+    return chat
+
+
+def test_sound_chats_get_transformers_ids_and_no_chat_loses_text(tokenizer, templates):
+    rows = [{"messages": chat, "tools": None, "chat_template_kwargs": {}} for chat in CHATS.values()]
+    with_tools = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": False}}
+    rows += [{"messages": CHATS[each], **with_tools} for each in ("one turn", "reasoning", "calls", "weighted call")]
     wrong = []
     for name, template in templates.items():
-        # A template for images may take nothing but lists of parts.
-        for form in list, as_parts:
-            rows = [
-                {"messages": form(chat), "tools": tools, "chat_template_kwargs": variables}
-                for chat in CHATS.values()
-                for tools, variables in [(None, {}), (TOOLS, {"enable_thinking": False})]
-            ]
-            cases = [(row, expected) for row in rows if (expected := by_transformers(tokenizer, template, row))]
-            if any("sayA" in tokenizer.decode(expected["input_ids"]) for _, expected in cases[:1]):
-                break
-        assert cases, name
-        for (row, expected), made in zip(cases, by_plait(tokenizer, template, [row for row, _ in cases]), strict=True):
-            wrong += faults(tokenizer, name, row, made, expected)
+        chat = Chat(tokenizer.name_or_path, template=template)
+        made = dict(zip([*CHATS, 1, 2, 3, 4], (encoded(chat, row) for row in rows), strict=True))
+        assert made["several"], name
+        for row, each in zip(rows, made.values(), strict=True):
+            wrong += faults(tokenizer, name, row, each, by_transformers(tokenizer, template, row))
+        for key, form in ("several", as_parts), ("call", with_text_arguments):
+            if encoded(chat, {"messages": form(CHATS[key])}) != made[key]:
+                wrong.append(f"{name} writes another chat {form.__name__}")
     assert not wrong, "\n".join(wrong)
 
 
@@ -124,14 +159,13 @@ def test_ids_are_transformers_and_labels_are_the_responses(tokenizer, templates)
     ("name", "expected"),
     [
         ("gemma3", ["sayA<end_of_turn>", "sayB<end_of_turn>"]),
-        ("glm4_7", ["sayA<|user|>", "sayB"]),
+        ("glm4_7", ["sayA<|user|>", "sayB<|user|>"]),
         ("gptoss", ["<|channel|>final<|message|>sayA<|end|>", "<|channel|>final<|message|>sayB<|return|>"]),
         ("llama3_1", ["sayA<|eot_id|>", "sayB<|eot_id|>"]),
         ("qwen2_5", ["sayA<|im_end|>", "sayB<|im_end|>"]),
         ("qwen3", ["sayA<|im_end|>", "<think>\n\n</think>\n\nsayB<|im_end|>"]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*teach the model to stop")
 def test_a_response_runs_from_the_generation_prompt_through_the_stop_token(tokenizer, templates, name, expected):
     [made] = by_plait(tokenizer, templates[name], [{"messages": CHATS["system"]}])
     assert trained(tokenizer, made["labels"]) == expected
@@ -139,7 +173,7 @@ def test_a_response_runs_from_the_generation_prompt_through_the_stop_token(token
 
 @pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
 def test_calls_get_whole_labels_where_a_template_takes_no_text_in_their_place(tokenizer, templates, name):
-    twice = [SYSTEM, user("askA"), *call("sayA"), *call("sayA"), assistant("sayB"), user("askB"), assistant("sayC")]
+    twice = [user("askA"), *call("sayA"), *call("sayA"), assistant("sayB"), user("askB"), assistant("sayC")]
     chats = [{"messages": chat, "tools": TOOLS} for chat in (CHATS["call"], twice)]
     [alone], among = (trained(tokenizer, made["labels"]) for made in by_plait(tokenizer, templates[name], chats))
     assert alone.startswith("[TOOL_CALLS]") and alone.endswith("<|im_end|>")

@@ -158,6 +158,8 @@ def test_a_transformers_tokenizer_keeps_its_own_rules():
 
     byt5 = transformers.ByT5Tokenizer()
     assert ids(byt5) == byt5(TEXTS)["input_ids"]
+    assert ids(byt5, ["</s>"], parse_special=False) == [[*(byte + 3 for byte in b"</s>"), 1]] != ids(byt5, ["</s>"])
+    assert fingerprint(byt5, parse_special=False) != fingerprint(byt5)
     splitting = transformers.AutoTokenizer.from_pretrained(Path(file_of(GPT2)).parent, split_special_tokens=True)
     assert ids(splitting, eos=False) == splitting(TEXTS)["input_ids"] != ids(GPT2, eos=False)
     assert fingerprint(splitting) != fingerprint(GPT2)
@@ -174,6 +176,46 @@ def test_a_tiktoken_encoding_reads_special_tokens_in_documents_as_text():
     texts = [*TEXTS, "abc"]
     assert ids(encoding, texts) == [[*encoding.encode_ordinary(text), 300] for text in texts]
     assert fingerprint(encoding) == "121849a3bf0b2a7d" != fingerprint(tiny_tiktoken({"<|endoftext|>": 301}))
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"), [(GPT2, None), (GPT2, "fastokens"), (SMOL, None), (T5, None), (BERT, None)]
+)
+@pytest.mark.network
+@pytest.mark.slow
+def test_without_parse_special_a_special_tokens_text_is_ordinary_text(name, engine):
+    tokenizer = load_tokenizer(name, engine=engine, parse_special=False)
+    specials = {token: at for token, at in load_tokenizer(name).backend.specials.items() if "unk" not in token.lower()}
+    [usual], [literal] = (ids(name, [" ".join(specials)], engine=engine, parse_special=each) for each in (True, False))
+    ends = [*tokenizer.backend.prefix, *tokenizer.suffix]
+    assert set(specials.values()) <= set(usual)
+    assert [each for each in literal if each in specials.values()] == ends
+    assert ids(name, TEXTS[:4], engine=engine, parse_special=False) == ids(name, TEXTS[:4])
+    assert tokenizer.decode(usual) == load_tokenizer(name).decode(usual)
+    assert tokenizer.vocabulary == load_tokenizer(name).vocabulary
+    built = tokenizers.Tokenizer.from_str(tokenizers.Tokenizer.from_file(file_of(name)).to_str())
+    assert (
+        fingerprint(name) != tokenizer.fingerprint == fingerprint(built, eos=tokenizer.suffix[0], parse_special=False)
+    )
+
+
+def test_parse_special_leaves_other_added_tokens_and_a_recipe_can_say_it(tmp_path):
+    file = json.loads((tiny(tmp_path, ["ab", "ca", "cc"]) / "tokenizer.json").read_text())
+    for token, at in zip(file["added_tokens"], (3, 5, 6), strict=True):
+        token.update(id=at, special=at != 6)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    assert ids(tmp_path, ["ab ca cc"], eos="ca") == [[3, 5, 6, 5]]
+    (tmp_path / "a.jsonl").write_text('{"text": "ab ca cc"}')
+    steps = "[{tokenize: {tokenizer: tokenizer.json, eos: ca, parse_special: false}}]"
+    (tmp_path / "recipe.yaml").write_text(f"global_batch_size: 1\nsource: a.jsonl\nsteps: {steps}")
+    [batch] = plait.load(tmp_path / "recipe.yaml", format="python")
+    assert batch["input_ids"] == [[3, 2, 0, 6, 5]]
+
+
+def test_bytes_and_tiktoken_never_parse_special_tokens():
+    for spec in "bytes", tiny_tiktoken({"<|endoftext|>": 300}):
+        assert ids(spec, parse_special=False) == ids(spec)
+        assert fingerprint(spec, parse_special=False) == fingerprint(spec)
 
 
 def test_whatever_changes_the_ids_changes_the_fingerprint(tmp_path):
@@ -287,6 +329,7 @@ def test_editing_a_tokenizer_later_does_not_reach_the_dataset(tmp_path):
         on_hub(GPT2, {"eos": -1}, "not a token id"),
         ("bytes", {"eos": 260}, "not a token id"),
         ("bytes", {"eos": None}, "eos must be"),
+        ("bytes", {"parse_special": "no"}, "parse_special must be"),
         ("bytes", {"eos": 2.0}, "eos must be"),
         (GPT2, {"engine": "fasttokens"}, "Did you mean 'fastokens'"),
         ("bytes", {"engine": "fastokens"}, "needs a tokenizer.json"),

@@ -16,6 +16,8 @@ from plait.rows import Rows, column_of
 if TYPE_CHECKING:
     from plait.tokenizers.chat import Chat
 
+_CUT_OFF = "max_length cuts off all its labels. Raise max_length, change truncate=, or filter such chats out."
+
 
 @dataclass(frozen=True, eq=False)
 class ApplyChat(RowWise):
@@ -41,19 +43,19 @@ class ApplyChat(RowWise):
         return "Name the columns with messages=, or with prompt= and response=."
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
-        warned: set[str] = set()
+        warned = False
         threads = min(2, context.runtime.cores)  # one renders, which holds the GIL, while the other tokenizes
 
         def apply(rows: Rows) -> Rows:
+            nonlocal warned
             rows = rows.decoded()
             with context.locate_errors(rows):
                 inputs = {name: self.column(rows, name).original() for name in self.tokenizer.columns(rows.columns)}
                 chats = self.tokenizer.encode(inputs, threads)
-            for reason in sorted(chats.warnings.keys() - warned):
-                warned.add(reason)
-                origins, index = rows.origins.firsts(), chats.warnings[reason]
+            if not warned and any(chats.unlabeled):
+                warned, origins, index = True, rows.origins.firsts(), chats.unlabeled.index(True)
                 (place,) = context.sources[origins.source[index]][1].places([int(origins.row[index])])
-                warnings.warn(f"{place}: {reason}. Other such chats are not named.", stacklevel=1)
+                warnings.warn(f"{place}: {_CUT_OFF} Other such chats are not named.", stacklevel=1)
             origins = rows.origins.copy()
             origins.cut[:] += np.repeat(chats.cut, origins.counts())
             origins.unlabeled[:] = np.repeat(chats.unlabeled, origins.counts())

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -32,7 +32,8 @@ class Backend(ABC):
     # What the tokenizer's own post-processor puts around a text.
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
-    specials: dict[str, int]
+    added: dict[str, int]  # the tokens that are found in a text before it is split
+    specials: dict[str, int]  # those of them that are no text
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded: ...
@@ -51,8 +52,8 @@ class Backend(ABC):
         """The vocabulary, in a form that no library's version changes."""
 
     @abstractmethod
-    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
-        """The tokens with their ids, spelled as in a tokenizer.json, and those that were added to them."""
+    def _tokens(self) -> dict[str, int]:
+        """The tokens with their ids, spelled as in a tokenizer.json. Added ones may be missing."""
 
     def is_token(self, token_id: int) -> bool:
         return 0 <= token_id < 2**31 and self._has_id(token_id)
@@ -69,13 +70,17 @@ class Backend(ABC):
         """Like `encode`, for text whose special tokens a template wrote."""
         return self.encode(texts)
 
+    def literal(self, tokens: Collection[str]) -> Backend:
+        """A backend whose `encode` takes the text of these added tokens as ordinary text. It is not for decoding."""
+        return self
+
     @functools.cached_property
     def fingerprint(self) -> str:
         return digest(self.describe(), [each.tolist() for each in self.encode(PROBES)])
 
     @functools.cached_property
     def vocabulary_digests(self) -> tuple[str, str]:
-        return digests_of(*self._tokens())
+        return digests_of(self._tokens(), self.added)
 
     def _learn_affixes(self, processed: list[int]) -> None:
         """Sets `prefix` and `suffix`, given the first probe's ids after the post-processor."""
@@ -85,7 +90,7 @@ class Backend(ABC):
         self.prefix, self.suffix = tuple(processed[:start]), tuple(processed[start + len(bare) :])
 
 
-def _from_lists(lists: Iterable[list[int]]) -> Encoded:
+def from_lists(lists: Iterable[list[int]]) -> Encoded:
     ids, lengths = array.array("I"), []
     for each in lists:
         ids.fromlist(each)
@@ -116,7 +121,7 @@ class Bytes(Backend):
     prefix = (1,)
 
     def __init__(self) -> None:
-        self.specials = {}
+        self.specials = self.added = {}
 
     def encode(self, texts: list[str]) -> Encoded:
         data, lengths = _from_arrays([text.encode() for text in texts], np.uint8)
@@ -143,8 +148,8 @@ class Bytes(Backend):
     def describe(self) -> object:
         return "bytes"
 
-    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
-        return {chr(byte): byte + 4 for byte in range(256)}, ()
+    def _tokens(self) -> dict[str, int]:
+        return {chr(byte): byte + 4 for byte in range(256)}
 
 
 class _Outline(msgspec.Struct):
@@ -180,9 +185,9 @@ class HuggingFace(Backend):
             built.no_truncation()
             built.encode_special_tokens = split_specials
         self._built = built
-        self._added = {each["content"]: built.token_to_id(each["content"]) for each in outline.added_tokens}
+        self.added = {each["content"]: built.token_to_id(each["content"]) for each in outline.added_tokens}
         marked = [each["content"] for each in outline.added_tokens if each.get("special")]
-        self.specials = {token: self._added[token] for token in marked}
+        self.specials = {token: self.added[token] for token in marked}
         self.roles = outline.role_to_token or {}
         self._learn_affixes(built.encode(PROBES[0]).ids)
 
@@ -191,7 +196,7 @@ class HuggingFace(Backend):
 
     def encode(self, texts: list[str]) -> Encoded:
         if not self._compiled:
-            return _from_lists(each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False))
+            return from_lists(each.ids for each in self._built.encode_batch_fast(texts, add_special_tokens=False))
         return self._encode_compiled(texts, ((), ()))
 
     def encode_documents(self, texts: pa.LargeStringArray, affixes: Affixes) -> Encoded:
@@ -216,6 +221,28 @@ class HuggingFace(Backend):
             at += len(joined)
         return ids[: len(ids) - len(prefix)], lengths
 
+    def literal(self, tokens: Collection[str]) -> Backend:
+        # To skip them is not enough, since a model such as T5's also has "</s>" among its own pieces. So they get names
+        # that no text holds, which keeps all ids in place. Those that the model needs are just no longer added tokens.
+        file = msgspec.json.decode(self._json)
+        model = file["model"]
+        merged = (
+            merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge)
+            for merge in model.get("merges") or ()
+        )
+        needed = {model.get("unk_token"), *merged, *(token for token in tokens_of(model) if len(token) == 1)} & {
+            *tokens
+        }
+        names = {token: f"\ufdd0{token}\ufdd0" for token in tokens if token not in needed}
+        kept = [each for each in file.get("added_tokens", ()) if each["content"] not in needed]
+        file["added_tokens"] = [each | {"content": names.get(each["content"], each["content"])} for each in kept]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {names.get(token, token): at for token, at in model["vocab"].items()}
+        else:
+            model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
+        file.pop("role_to_token", None)
+        return from_json(msgspec.json.encode(file), False)
+
     def _decode(self, ids: list[int]) -> str:
         return str(self._built.decode(ids, skip_special_tokens=False))
 
@@ -227,10 +254,10 @@ class HuggingFace(Backend):
         return self._built.id_to_token(token_id) is not None
 
     def describe(self) -> object:
-        return describe_json(self._json, self._added), self._split_specials
+        return describe_json(self._json, self.added), self._split_specials
 
-    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
-        return tokens_of(msgspec.json.decode(self._json)["model"]), self._added
+    def _tokens(self) -> dict[str, int]:
+        return tokens_of(msgspec.json.decode(self._json)["model"])
 
 
 @functools.lru_cache(maxsize=8)
@@ -242,18 +269,19 @@ class Tiktoken(Backend):
     def __init__(self, encoding: Any) -> None:
         self._encoding = encoding
         self.specials = {token: encoding.encode_single_token(token) for token in sorted(encoding.special_tokens_set)}
+        self.added = self.specials
         # Before 0.11, encode_to_numpy is missing, or makes special tokens of a document's text.
         probe, to_numpy = " ".join(self.specials), getattr(encoding, "encode_to_numpy", None)
         self._has_arrays = to_numpy and list(to_numpy(probe, disallowed_special=())) == encoding.encode_ordinary(probe)
 
     def encode(self, texts: list[str]) -> Encoded:
         if not self._has_arrays:
-            return _from_lists(map(self._encoding.encode_ordinary, texts))
+            return from_lists(map(self._encoding.encode_ordinary, texts))
         arrays = [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
         return _from_arrays(arrays, np.uint32)
 
     def encode_chats(self, texts: list[str]) -> Encoded:
-        return _from_lists(self._encoding.encode(text, allowed_special="all") for text in texts)
+        return from_lists(self._encoding.encode(text, allowed_special="all") for text in texts)
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._encoding.decode(ids))
@@ -274,11 +302,11 @@ class Tiktoken(Backend):
         tokens = self._encoding.token_byte_values()  # sorted
         return tokens, list(map(self._encoding.encode_single_token, tokens)), self.specials
 
-    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
+    def _tokens(self) -> dict[str, int]:
         # A byte-level tokenizer.json spells the bytes that Latin-1 cannot show with the letters from U+0100 on.
         letters = {byte: 256 + at for at, byte in enumerate([*range(33), *range(127, 161), 173])}
         tokens, token_id = self._encoding.token_byte_values(), self._encoding.encode_single_token
-        return {token.decode("latin-1").translate(letters): token_id(token) for token in tokens}, ()
+        return {token.decode("latin-1").translate(letters): token_id(token) for token in tokens}
 
 
 from_tiktoken = functools.lru_cache(maxsize=8)(Tiktoken)
@@ -289,18 +317,25 @@ class PythonTokenizer(Backend):
 
     # This is a user's code, which may keep state between calls, on the object or on its class.
     _lock = threading.RLock()
+    _is_literal = False
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = copy.deepcopy(tokenizer)
         self._vocabulary: dict[str, int] = dict(sorted(tokenizer.get_vocab().items()))
         self._ids = frozenset(self._vocabulary.values())
         self.specials = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
+        self.added = self.specials | tokenizer.get_added_vocab()
         with self._lock:
             self._learn_affixes(self._tokenizer.encode(PROBES[0], verbose=False))
 
     def encode(self, texts: list[str]) -> Encoded:
         with self._lock:
-            return _from_lists(self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+            return from_lists(self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+
+    def literal(self, tokens: Collection[str]) -> Backend:
+        made = PythonTokenizer(self._tokenizer)
+        made._tokenizer.split_special_tokens = made._is_literal = True
+        return made
 
     def _decode(self, ids: list[int]) -> str:
         with self._lock:
@@ -313,7 +348,7 @@ class PythonTokenizer(Backend):
         return token_id in self._ids
 
     def describe(self) -> object:
-        return self._vocabulary
+        return (self._vocabulary, "literal") if self._is_literal else self._vocabulary
 
-    def _tokens(self) -> tuple[dict[str, int], Container[str]]:
-        return self._vocabulary, {*self.specials, *self._tokenizer.get_added_vocab()}
+    def _tokens(self) -> dict[str, int]:
+        return self._vocabulary

@@ -16,41 +16,22 @@ from plait.rows.conventions import IGNORED
 from plait.runtime.executor import parallel_map
 from plait.tokenizers.backends import IntArray
 from plait.tokenizers.fingerprint import digest
-from plait.tokenizers.messages import Message, messages_of, tools_of, variables_of
+from plait.tokenizers.messages import Message, messages_of, tools_of, variables_of, with_system
 from plait.tokenizers.resolve import resolve
 from plait.tokenizers.spans import Span, SpanEncoder
 from plait.tokenizers.tokenizer import token_lists
 from plait.tokenizers.vocabulary import Vocabulary
 
 _CHATS_AT_ONCE = 32  # in one call to the tokenizer; few, so that even one batch gives work to two threads
-_TOOLS, _VARIABLES, _SHAREGPT = "tools", "chat_template_kwargs", "conversations"  # the usual names of columns
-
-_CUT_OFF = "max_length cuts off all its labels. Raise max_length, change truncate=, or filter such chats out"
-_NO_LABELS = "it has no labels, since its responses are empty or have weight 0. Filter such chats out"
-_NO_STOP = (
-    "a response's labels end with no special token, so it does not teach the model to stop. "
-    "Pass a template= that writes the stop token with each response, and inside any {% generation %} tags"
-)
-_NO_TOOLS = "its tools are left out, since the chat template takes none. Pass another template=, or tools=None"
-_NOT_TOOLS = (
-    "its 'tools' are left out, since they are not a list of JSON schemas or such a list as JSON text. "
-    "Correct them, or pass tools=None if the column holds something else"
-)
-_ODD_WEIGHT = "a response's 'weight' is neither 0 nor 1. It is trained on as if it were 1"
+# The usual names of columns.
+_TOOLS, _VARIABLES, _SHAREGPT, _SYSTEM = "tools", "chat_template_kwargs", "conversations", "system"
 
 
 class EncodedChats(NamedTuple):
     ids: pa.LargeListArray
     labels: pa.LargeListArray
     cut: IntArray  # the tokens that each row lost to max_length
-    unlabeled: list[bool]  # whether each row is left without a label
-    warnings: dict[str, int]  # each with the first row that it is true of
-
-
-class _Rendered(NamedTuple):
-    text: str
-    spans: list[Span]  # the characters of its responses
-    warnings: list[str]
+    unlabeled: list[bool]  # whether each row lost all its labels to max_length
 
 
 class _Tokenized(NamedTuple):
@@ -58,7 +39,6 @@ class _Tokenized(NamedTuple):
     labels: IntArray
     cut: int
     unlabeled: bool
-    warnings: list[str]
 
 
 class Chat:
@@ -77,6 +57,7 @@ class Chat:
     ) -> None:
         self._columns = _columns(messages, prompt, response)
         self._tools, self._variables = tools, variables
+        self._named = (*self._columns, tools, variables)
         for name, column in ("tools", tools), ("variables", variables):
             if not isinstance(column, str | None):
                 raise ConfigError(f"{name} must be a column's name or None, not {column!r:.80}. Add one with map.")
@@ -85,7 +66,7 @@ class Chat:
         if max_length is None and truncate != "right":
             raise ConfigError(f"truncate={truncate!r} needs a max_length.")
         import_extra("jinja2", "tokenizers")
-        from plait.tokenizers.template import Template
+        from plait.tokenizers.renderer import Renderer
 
         resolved = resolve(tokenizer)
         self.name, self._backend = resolved.name, resolved.backend
@@ -95,16 +76,15 @@ class Chat:
             raise ConfigError(f"{self.name} has no chat template. Use an instruction-tuned model's, or pass template=.")
         if not isinstance(source, str):
             raise ConfigError(f"template must be Jinja text, not {source!r}.")
-        self._endings = tuple(self._backend.specials)
-        self._template = Template(source, resolved.text, self._endings)
-        self._tool_template = self._template
+        self._renderer = self._tool_renderer = Renderer(source, resolved)
         if "tool_use" in sources:
-            self._tool_template = Template(sources["tool_use"], resolved.text, self._endings)
-        self._encoder = SpanEncoder(self._backend)
+            self._tool_renderer = Renderer(sources["tool_use"], resolved)
+        sanitizer = self._renderer.sanitizer
+        self._encoder = SpanEncoder(self._backend, sanitizer.encode if sanitizer else self._backend.encode_chats)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        template = self._template.source, self._template.tokens
+        template = self._renderer.describe()
         # The usual columns of tools and variables add nothing, so that states from before they were read still load.
         named = [] if (self._tools, self._variables) == (_TOOLS, _VARIABLES) else [self._tools, self._variables]
         return digest(self._backend.fingerprint, template, self._columns, self._max_length, self._truncate, *named)
@@ -115,15 +95,17 @@ class Chat:
 
     def describe(self, present: Container[str]) -> str:
         """The fingerprint, with that of a separate template for tools if there is a column of them."""
-        if self._tool_template is self._template or self._tools is None or self._tools not in present:
+        if self._tool_renderer is self._renderer or self._tools is None or self._tools not in present:
             return self.fingerprint
-        return digest(self.fingerprint, self._tool_template.source, self._tool_template.tokens)
+        return digest(self.fingerprint, *self._tool_renderer.describe())
 
     def columns(self, present: Container[str]) -> list[str]:
         """The columns to read, given those that are there. Any of them that is not there is an error."""
         names = list(self._columns)
         if names == ["messages"] and _SHAREGPT in present:
             names = [name for name in ("messages", _SHAREGPT) if name in present]
+        if _SYSTEM in present and _SYSTEM not in self._named:
+            names.append(_SYSTEM)
         extras = (self._tools, _TOOLS), (self._variables, _VARIABLES)
         return names + [name for name, usual in extras if name is not None and (name != usual or name in present)]
 
@@ -132,7 +114,8 @@ class Chat:
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
         def some(first: int) -> list[_Tokenized]:
-            return self._tokenize([self._render(i, rows[i]) for i in range(len(rows))[first : first + _CHATS_AT_ONCE]])
+            rendered = [self._render(at, rows[at]) for at in range(len(rows))[first : first + _CHATS_AT_ONCE]]
+            return list(itertools.starmap(self._labeled, self._encoder.encode(rendered)))
 
         chats = list(itertools.chain(*parallel_map(some, range(0, len(rows), _CHATS_AT_ONCE), threads)))
         offsets, empty = offsets_of(np.array([len(chat.ids) for chat in chats], np.int64)), np.zeros(0, np.int32)
@@ -141,51 +124,32 @@ class Chat:
             token_lists(np.concatenate([empty, *(chat.labels for chat in chats)]), offsets),
             np.array([chat.cut for chat in chats], np.int64),
             [chat.unlabeled for chat in chats],
-            {warning: row for row in reversed(range(len(chats))) for warning in chats[row].warnings},
         )
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode(ids)
 
-    def _render(self, index: int, row: dict[Any, Any]) -> _Rendered:
-        warnings: list[str] = []
+    def _render(self, index: int, row: dict[Any, Any]) -> tuple[str, list[Span]]:
         try:
             prompt, rest = self._messages(row)
+            messages = with_system(None if _SYSTEM in self._named else row.get(_SYSTEM), prompt + rest)
             variables = {
-                "tools": self._tools_in(row, warnings),
+                "tools": tools_of(self._tools, row.get(self._tools)),
                 **variables_of(self._variables, row.get(self._variables)),
             }
+            first = len(messages) - len(rest)
+            turns = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
+            masked = {at for at in turns if at < first or messages[at].get("weight") == 0}
+            renderer = self._renderer if variables["tools"] is None else self._tool_renderer
+            text, spans = renderer.render(messages, variables, masked)
         except ValueError as error:
             raise RowError(index, str(error)) from None
-        messages = prompt + rest
-        weights = {at: each.get("weight", 1) for at, each in enumerate(messages) if each["role"] == "assistant"}
-        masked = {at for at, weight in weights.items() if weight == 0 or at < len(prompt)}
-        template = self._template if variables["tools"] is None else self._tool_template
-        try:
-            text, spans = template.apply(messages, variables, masked)
-        except Exception as error:
-            raise RowError(index, f"the chat template fails on it: {type(error).__name__}: {error}") from None
-        if not spans and max(masked, default=-1) < len(prompt):
-            seen = ", ".join(sorted({repr(message["role"]) for message in rest}))
-            raise RowError(index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out")
-        if any(weight not in (0, 1) for weight in weights.values()):
-            warnings.append(_ODD_WEIGHT)
-        starts = {start for start, _ in spans}  # a response may be tagged in several parts
-        if not all(stop in starts or text[start:stop].rstrip().endswith(self._endings) for start, stop in spans):
-            warnings.append(_NO_STOP)
-        return _Rendered(text, spans, warnings)
-
-    def _tools_in(self, row: dict[Any, Any], warnings: list[str]) -> list[dict[str, Any]] | None:
-        try:
-            tools = tools_of(self._tools, row.get(self._tools))
-        except ValueError:
-            if self._tools != _TOOLS:
-                raise
-            warnings.append(_NOT_TOOLS)  # nobody asked for this column, and it may well mean something else
-            return None
-        if tools and not self._tool_template.takes_tools:
-            warnings.append(_NO_TOOLS)
-        return tools
+        if any(start < stop for start, stop in spans):
+            return text, spans
+        if max(turns, default=-1) >= first:
+            raise RowError(index, "it has nothing to train on: its responses are empty or have weight 0. Filter it out")
+        seen = ", ".join(sorted({repr(message["role"]) for message in rest}))
+        raise RowError(index, f"it has no 'assistant' response to train on (its roles: {seen}). Filter it out")
 
     def _messages(self, row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         """Those that are only context, and the rest."""
@@ -195,20 +159,14 @@ class Chat:
         name = _SHAREGPT if row.get(self._columns[0]) is None and _SHAREGPT in row else self._columns[0]
         return [], messages_of(name, row[name])
 
-    def _tokenize(self, chats: list[_Rendered]) -> list[_Tokenized]:
-        found = self._encoder.encode([(chat.text, chat.spans) for chat in chats])
-        return [self._labeled(ids, spans, chat.warnings) for (ids, spans), chat in zip(found, chats, strict=True)]
-
-    def _labeled(self, ids: IntArray, spans: list[Span], warnings: list[str]) -> _Tokenized:
+    def _labeled(self, ids: IntArray, spans: list[Span]) -> _Tokenized:
         labels = np.full(len(ids), IGNORED, np.int32)
         for start, stop in spans:
             labels[start:stop] = ids[start:stop]
         cut = max(0, len(ids) - (self._max_length or len(ids)))
         first, last = (cut, len(ids)) if self._truncate == "left" else (0, len(ids) - cut)
         unlabeled = not any(max(start, first) < min(stop, last) for start, stop in spans)
-        if unlabeled:
-            warnings = [*warnings, _CUT_OFF if any(start < stop for start, stop in spans) else _NO_LABELS]
-        return _Tokenized(ids[first:last], labels[first:last], cut, unlabeled, warnings)
+        return _Tokenized(ids[first:last], labels[first:last], cut, unlabeled)
 
 
 def _columns(messages: Any, prompt: Any, response: Any) -> tuple[str, ...]:

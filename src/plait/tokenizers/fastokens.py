@@ -25,7 +25,7 @@ class Fastokens(HuggingFace):
         file.update(post_processor=None, padding=None, truncation=None)
         library = import_extra("fastokens", "fastokens")
         self._fast = library.Tokenizer.from_json_str(msgspec.json.encode(file).decode())
-        probes = [*PROBES, *(f"{token}a{token}b  {token} \n{token.upper()} {token}" for token in self._added)]
+        probes = [*PROBES, *(f"{token}a{token}b  {token} \n{token.upper()} {token}" for token in self.added)]
         if not all(map(np.array_equal, self.encode(probes), reference.encode(probes))):
             raise ValueError("its ids differ from those of tokenizers")
 

@@ -41,26 +41,18 @@ class TokenizerFiles:
         else:
             raise ConfigError(f"The tokenizer {self.name!r} does not exist. A tokenizer is {ACCEPTED}.")
 
-    def setting(self, key: str, specials: int) -> Any:
-        """The chat templates, or the token for a role such as "eos_token". Files rank as they do in transformers."""
-        config = self._json("tokenizer_config.json")
-        if key != "chat_template":
-            # Beside an older config, special_tokens_map.json decides. Where the config is silent and the tokenizer
-            # has just one special token, as GPT-2 does, there is nothing to decide and so no request is made.
-            decides = "added_tokens_decoder" not in config and (key in config or specials > 1)
-            older = self._json("special_tokens_map.json") if decides else {}
-            return _content(older.get(key, config.get(key)))
+    @property
+    def is_local(self) -> bool:
+        return self._repo is None
+
+    def chat_templates(self) -> dict[str, str]:
+        """Those that have files of their own, by name."""
         if not (default := self._find("chat_template.jinja")):
-            return config.get(key)
+            return {}
         paths = {"default": default, "tool_use": self._find("additional_chat_templates/tool_use.jinja")}
         return {name: path.read_text("utf-8") for name, path in paths.items() if path}
 
-    def fallback_token(self, role: str) -> Any:
-        """The token's id or text, for a role that tokenizer_config.json leaves to a class in transformers."""
-        token_id = self._json("config.json").get(f"{role}_id")
-        return token_id if isinstance(token_id, int) else _content(self._json("special_tokens_map.json").get(role))
-
-    def _json(self, file: str) -> dict[str, Any]:
+    def json(self, file: str) -> dict[str, Any]:
         path = self._find(file)
         try:
             return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path else {}
@@ -77,10 +69,6 @@ class TokenizerFiles:
         if (snapshot.parents[1] / ".no_exist" / snapshot.name / file).exists():
             return None
         return _download(self._repo, file, snapshot.name)
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _cached(repo: str, file: str) -> Path | None:

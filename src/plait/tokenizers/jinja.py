@@ -36,6 +36,13 @@ def variables_in(source: str) -> set[str]:
         raise ConfigError(f"The chat template is wrong at line {error.lineno}: {error.message}") from error
 
 
+def literals_in(source: str) -> str:
+    """The template's own text and its strings, with a null character between them."""
+    tree = compiled(source).environment.parse(source)
+    strings = [node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str)]
+    return "\0".join(strings + [node.data for node in tree.find_all(jinja2.nodes.TemplateData)])
+
+
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     """Jinja's own checks of attributes take most of a render's time. This makes the same choices with less work."""
 

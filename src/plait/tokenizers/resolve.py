@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from plait.errors import ConfigError, PlaitError
 from plait.tokenizers import backends
 from plait.tokenizers.files import ACCEPTED, TokenizerFiles
+from plait.tokenizers.settings import SWITCHES, Settings
 
 # Usual names of the token that ends a document or a turn. If no setting names the EOS and the tokenizer has
 # exactly one of these, that one is taken.
@@ -24,7 +25,7 @@ _ENDINGS = (
 class ResolvedTokenizer:
     name: str
     backend: backends.Backend
-    setting: Callable[[str], Any] = lambda key: None  # "chat_template", or a role such as "eos_token"
+    setting: Callable[[str], Any] = lambda key: None  # as `Settings.get`
     fallback_token: Callable[[str], Any] = lambda role: None
 
     def token(self, role: str) -> int | None:
@@ -58,20 +59,23 @@ def resolve(spec: Any) -> ResolvedTokenizer:
         return ResolvedTokenizer("bytes", backends.Bytes(), {"eos_token": 2}.get)
     if isinstance(spec, str | os.PathLike):
         files = TokenizerFiles(spec)
-        backend = _from_json(files.name, files.main.read_bytes, False).backend
-        setting = partial(files.setting, specials=len(backend.specials))
-        return ResolvedTokenizer(files.name, backend, setting, files.fallback_token)
+        with _loading(files.name):
+            settings = Settings(files)
+            backend = backends.from_json(settings.tokenizer_json(), bool(settings.get("split_special_tokens")))
+        return ResolvedTokenizer(files.name, backend, settings.get, settings.fallback_token)
     name = str(getattr(spec, "name_or_path", "") or type(spec).__name__)
     if isinstance(spec, type):
         raise ConfigError(f"{spec.__name__} is a class. Pass a tokenizer made from it.")
     if hasattr(spec, "encode_single_token"):
         return ResolvedTokenizer(spec.name, backends.from_tiktoken(spec))
     if hasattr(spec, "special_tokens_map"):  # transformers
-        settings = {**spec.special_tokens_map, "chat_template": spec.chat_template}
+        setting = (
+            {key: getattr(spec, key, None) for key in ("chat_template", *SWITCHES)} | spec.special_tokens_map
+        ).get
         if not hasattr(spec, "backend_tokenizer"):
-            return ResolvedTokenizer(name, backends.PythonTokenizer(spec), settings.get)
-        split = bool(getattr(spec, "split_special_tokens", False))
-        return _from_json(name, lambda: spec.backend_tokenizer.to_str().encode(), split, settings.get)
+            return ResolvedTokenizer(name, backends.PythonTokenizer(spec), setting)
+        split = bool(setting("split_special_tokens"))
+        return _from_json(name, lambda: spec.backend_tokenizer.to_str().encode(), split, setting)
     if hasattr(spec, "to_str"):
         split = bool(getattr(spec, "encode_special_tokens", False))
         return _from_json(name, lambda: spec.to_str().encode(), split)
@@ -81,8 +85,14 @@ def resolve(spec: Any) -> ResolvedTokenizer:
 
 
 def _from_json(name: str, json: Callable[[], bytes], split_specials: bool, *lookups: Any) -> ResolvedTokenizer:
-    try:
+    with _loading(name):
         return ResolvedTokenizer(name, backends.from_json(json(), split_specials), *lookups)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except PlaitError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions

@@ -9,22 +9,23 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from plait.order.grouping import offsets_of
-from plait.tokenizers.backends import Backend, IntArray
+from plait.tokenizers.backends import Backend, Encoded, IntArray
+from plait.tokenizers.sanitize import any_of
 
 Span = tuple[int, int]  # a start and a stop
 _Lead = tuple[int, str]  # the token at which it starts, and its text
 
 
 class SpanEncoder:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._special = re.compile("|".join(map(re.escape, sorted(backend.specials, key=len, reverse=True))) or "(?!)")
+    def __init__(self, backend: Backend, encode: Callable[[list[str]], Encoded]) -> None:
+        self._backend, self._encode_texts = backend, encode
+        self._special = re.compile(any_of(backend.specials))
         self._is_special = np.zeros(max(backend.specials.values(), default=-1) + 2, bool)  # the last for all higher ids
         self._is_special[list(backend.specials.values())] = True
 
@@ -39,7 +40,7 @@ class SpanEncoder:
             yield whole, [(start, stop) for (start, _), (_, stop) in zip(edges[::2], edges[1::2], strict=True)]
 
     def _encode(self, texts: list[str]) -> list[IntArray]:
-        ids, lengths = self._backend.encode_chats(texts)
+        ids, lengths = self._encode_texts(texts)
         ids = ids.astype(np.int32, copy=False)
         return [ids[start:stop] for start, stop in pairwise(offsets_of(lengths.astype(np.int64)).tolist())]
 

@@ -26,6 +26,7 @@ from plait.tokenizers.vocabulary import Vocabulary
 class Tokenizer:
     name: str
     backend: Backend
+    original: Backend  # which has the special tokens even if `backend` does not
     suffix: tuple[int, ...]  # follows every document
 
     @functools.cached_property
@@ -34,7 +35,7 @@ class Tokenizer:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.name, self.backend.vocabulary_digests)
+        return Vocabulary(self.name, self.original.vocabulary_digests)
 
     def encode(self, texts: pa.LargeStringArray) -> pa.LargeListArray:
         """Raises RowError for a document that the tokenizer cannot take. Threads may call it at once."""
@@ -47,7 +48,7 @@ class Tokenizer:
         return token_lists(ids, offsets_of(lengths.astype(np.int64)))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode(ids)
+        return self.original.decode(ids)
 
     def _encode(self, texts: pa.LargeStringArray) -> Encoded:
         """A failure is blamed on the last document, which is right for the shortest prefix that fails."""
@@ -59,12 +60,18 @@ class Tokenizer:
             raise RowError(len(texts) - 1, f"the tokenizer {self.name} cannot encode it: {error}") from error
 
 
-def load_tokenizer(spec: Any, *, eos: bool | int | str = True, engine: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    spec: Any, *, eos: bool | int | str = True, engine: str | None = None, parse_special: bool = True
+) -> Tokenizer:
     if engine is not None:
         one_of("engine", engine, ["fastokens"])
     resolved = resolve(spec)
-    backend = resolved.backend if engine is None else on_fastokens(resolved.name, resolved.backend)
-    return Tokenizer(resolved.name, backend, _suffix(resolved, eos))
+    backend = original = resolved.backend
+    if not parse_special:
+        backend = backend.literal(backend.specials)
+    if engine is not None:
+        backend = on_fastokens(resolved.name, backend)
+    return Tokenizer(resolved.name, backend, original, _suffix(resolved, eos))
 
 
 def _suffix(resolved: ResolvedTokenizer, eos: Any) -> tuple[int, ...]:
