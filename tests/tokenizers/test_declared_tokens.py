@@ -60,7 +60,7 @@ def test_ids_are_transformers_for_a_folder_and_for_its_object(tmp_path, files):
 
 @pytest.mark.parametrize("engine", [None, pytest.param("fastokens", marks=pytest.mark.slow)])
 def test_every_engine_has_the_declared_tokens(tmp_path, engine):
-    vocabulary = {each: at for at, each in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
+    vocabulary = {each: at for at, each in enumerate(map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)]))}
     rule = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     file = {"version": "1.0", "model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "pre_tokenizer": rule}
     config = {"added_tokens_decoder": {256: declared("<one>")}, "additional_special_tokens": ["<two>"]}

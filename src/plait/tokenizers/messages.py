@@ -16,8 +16,10 @@ _SHAREGPT_ROLES = {
     "system": "system",
 }
 # These would change what apply_chat_template does, and are no variables for the template to read.
-_OPTIONS = ("messages", "chat_template", "add_generation_prompt", "continue_final_message", "truncation", "padding")
-_OPTIONS += ("sanitize_control_tokens",)
+_OPTIONS = (
+    *("messages", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("truncation", "padding", "sanitize_control_tokens"),
+)
 
 
 def messages_of(column: str, value: Any, role: str | None = None) -> list[Message]:

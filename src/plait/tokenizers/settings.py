@@ -61,8 +61,9 @@ class Settings:
     def tokenizer_json(self) -> bytes:
         """The file, with the tokens that only the settings declare."""
         self._refuse_other_rules()
-        present = {each["content"]: _with_flags(each) for each in self._outline.added_tokens}
-        changes = {each["content"]: each for each in self._declared() if present.get(each["content"]) != each}
+        present = {each["content"]: each for each in self._outline.added_tokens}
+        unchanged = {content: _with_flags(each) for content, each in present.items()}
+        changes = {each["content"]: each for each in self._declared() if each != unchanged.get(each["content"])}
         for each in [*self._named.values(), *self._listed]:
             token = _with_flags({"content": each, "special": True} if isinstance(each, str) else each)
             if token["content"] and token["content"] not in present:
