@@ -178,13 +178,20 @@ class Dataset:
         return {name: Dataset(Split(self._op, Part(name, shares, column, earlier))) for name in fractions}
 
     def tokenize(
-        self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
+        self,
+        tokenizer: Any,
+        *,
+        column: str = "text",
+        eos: bool | int | str = True,
+        engine: str | None = None,
+        parse_special: bool = True,
     ) -> Dataset:
         """Adds `input_ids`. Takes "bytes", a Hugging Face name, a tokenizer.json or a tokenizer object."""
         from plait.tokenizers.tokenizer import load_tokenizer
 
         name = _one_column(column)
-        return Dataset(Tokenize(self._op, load_tokenizer(tokenizer, eos=eos, engine=engine), name))
+        loaded = load_tokenizer(tokenizer, eos=eos, engine=engine, parse_special=flag("parse_special", parse_special))
+        return Dataset(Tokenize(self._op, loaded, name))
 
     def chat(
         self,

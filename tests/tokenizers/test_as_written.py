@@ -67,7 +67,7 @@ def numbered(chats):
 
 
 RETYPED = numbered(map(turns, [{"level": 0.7, "city": "A"}, {"city": "B", "level": 3}, {"city": None}, {}]))
-CLASHING = numbered([turns({"when": "noon"}), turns({"when": 12}, content=[{"type": "text", "text": "Go."}])])
+CLASHING = numbered([turns({"when": "noon"}), turns({"when": 12}, content=[{"type": "data", "data": "Go."}])])
 
 
 class MapStyle:
