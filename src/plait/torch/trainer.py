@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import islice
@@ -18,14 +17,14 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
-from plait.rows.conventions import IGNORED, VALID
-from plait.tools.flatten import BOUNDARIES
+from plait.rows.conventions import IGNORED
 from plait.tools.microbatches import microbatches
 from plait.torch import trl
 from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import gather_state
 from plait.torch.evaluation import EvaluationBatches
 from plait.torch.hosting import check_ranks, epochs_ahead, has_length, rest_of_epoch, settings_of
+from plait.torch.inputs import model_inputs
 
 _STATE_FILE = "plait.json"
 
@@ -52,9 +51,6 @@ _HOOKS = (
     "get_tp_size",
     "set_initial_training_values",
 )
-
-# Other layers, such as convolutions and linear attention, reach past a document's start whatever the mask.
-_MASKED_LAYERS = {"full_attention", "sliding_attention"}
 
 _Base: Any = transformers.Trainer  # its methods are only partly typed
 
@@ -327,53 +323,10 @@ class Trainer(_Base):  # type: ignore[misc]
             trl.check(self._trl, {"eval_packing": getattr(args, "eval_packing", None)})
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
-        if not isinstance(batch, Mapping):
-            raise ConfigError(f"The Trainer needs each batch as a dict, not {type(batch).__name__}.")
-        columns = self._model_columns()
-        if self._on_pairs:
-            batch, columns = trl.stack_pairs(batch, columns), [*columns, "completion_mask"]
-        if BOUNDARIES[0] in batch:
-            self._check_flattened(columns)
-        if "kwargs" in columns:  # flash attention gets the documents' boundaries through these
-            columns = [*columns, *BOUNDARIES]
-        wanted = columns if self.args.remove_unused_columns else batch
-        inputs = {name: value for name, value in batch.items() if name in wanted and name != VALID}
-        if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
-            raise ConfigError(
-                f'None of {list(batch)} is a tensor that the model takes. Give the Loader format="torch" '
-                "and, unless the rows are packed, collate=plait.Pad(pad_id)."
-            )
+        inputs = model_inputs(self, batch)
         if self._trl:
-            trl.check_inputs(inputs, self._on_pairs, self.args.max_length)
+            trl.check_length(inputs, self.args.max_length)
         return inputs
-
-    def _model_columns(self) -> list[str]:
-        if not self._trl:
-            self._set_signature_columns_if_needed()
-            return self._signature_columns or []
-        # TRL's own list names what its collator takes, and not what the model does.
-        theirs, self._signature_columns = self._signature_columns, None
-        _Base._set_signature_columns_if_needed(self)
-        names, self._signature_columns = self._signature_columns, theirs
-        return names or []
-
-    def _check_flattened(self, columns: list[str]) -> None:
-        """Warns where a model would let the documents of one row see each other."""
-        config = getattr(self.model, "config", None)
-        config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
-        if "position_ids" not in columns and BOUNDARIES[0] not in columns:
-            reason = "takes no position_ids"
-        elif layers := set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
-            reason = f"has {min(layers)} layers"
-        elif self.args.use_cache and not self._trl:  # TRL turns it off
-            reason = "runs with use_cache=True"
-        else:
-            return
-        warnings.warn(
-            f"This model {reason}, so the documents of a flattened batch may see each other. "
-            "Use collate=plait.Pad(pad_id).",
-            stacklevel=1,
-        )
 
 
 def _state_in(checkpoint: str) -> Any:

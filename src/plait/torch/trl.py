@@ -91,9 +91,7 @@ def stand_in() -> Any:
     return sys.modules["datasets"].Dataset.from_list([row])
 
 
-def check_inputs(inputs: Mapping[str, Any], pairs: bool, max_length: int | None) -> None:
-    if not pairs and not {"input_ids", "labels"} <= set(inputs):
-        raise ConfigError("SFTTrainer needs input_ids and labels. Use chat(), or tokenize() with plait.Flatten().")
+def check_length(inputs: Mapping[str, Any], max_length: int | None) -> None:
     if max_length is not None and inputs.get("max_length_q", inputs["input_ids"].shape[-1]) > max_length:
         warnings.warn(
             f"TRL's max_length={max_length} does not cut a Loader's rows, and some are longer. Cut them with "
