@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 from itertools import islice
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -60,6 +61,22 @@ def test_a_batch_without_tensors_is_an_error():
 def test_wrong_arguments_are_refused_when_given(device, collate):
     with pytest.raises(plait.ConfigError):
         to_device(device, collate=collate)
+
+
+def test_the_loaders_thread_takes_the_cuda_device_before_anything_runs_on_it(monkeypatch):
+    """CUDA is faked here, so this shows only the order of the calls."""
+    calls, device = [], torch.device("cuda:3")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", lambda *_, **__: SimpleNamespace(device=device))
+        patch.setattr(torch.cuda, "Stream", str)
+        patch.setattr(torch.cuda, "current_stream", str)
+        patch.setattr("plait.torch.device._to_cuda", lambda *args: args[-1])
+        collate = to_device(device, collate=lambda batch: calls.append(("collate", threading.get_ident())) or batch)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: calls.append((device, threading.get_ident())))
+    assert len(list(loader_of("sized", collate=collate))) == 4
+    firsts = {thread: call for call, thread in reversed(calls) if thread != threading.get_ident()}
+    assert set(firsts.values()) == {device}
+    assert (device, threading.get_ident()) not in calls
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import threading
 from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
@@ -31,7 +32,11 @@ def to_device(device: torch.device | str | int, *, collate: Callable[[Any], Any]
     if target.type == "cuda":
         move = partial(_to_cuda, torch.cuda.Stream(target), torch.cuda.current_stream(target))  # type: ignore[no-untyped-call]
 
+    caller = threading.current_thread()
+
     def to_device(batch: Any) -> Any:
+        if target.type == "cuda" and threading.current_thread() is not caller:
+            torch.cuda.set_device(target)  # a new thread starts on device 0, and every rank would make a context there
         tensors: list[torch.Tensor] = []
         moved = _moved(batch if collate is None else collate(batch), move, tensors)
         if not tensors:

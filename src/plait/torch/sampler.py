@@ -69,8 +69,8 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
             raise ConfigError(f"A global batch of {self.batch_size} does not divide among {world_size} ranks.")
         if not drop_last and any(0 < size % self.batch_size < world_size for size in self.dataset_sizes):
             warnings.warn(
-                f"A dataset's last batch has fewer rows than there are ranks ({world_size}), so some get an "
-                "empty list. Allow for that in collate_fn, or pass drop_last=True.",
+                f"drop_last=False keeps a last batch with fewer rows than there are ranks ({world_size}), so some "
+                "get an empty list. Allow for that in collate_fn, or leave drop_last out.",
                 stacklevel=2,
             )
         self._epoch = self._start = 0
