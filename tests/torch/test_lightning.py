@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.tuner import Tuner
 from support.pipelines import PIPELINES, STORED, UNEQUAL, Watched, expected, loader_of
 from support.ranks import on_ranks, side_by_side
@@ -111,6 +111,41 @@ def test_accumulated_batches_are_counted(tmp_path):
     options = {"max_steps": 4, "accumulate_grad_batches": 3}
     fit("endless", tmp_path, {"every_n_train_steps": 2}, **options)
     assert fit("endless", tmp_path, resume=2, **options) == expected("endless", 12)[6:]
+
+
+@pytest.mark.parametrize("kind", PIPELINES)
+def test_a_checkpoint_from_within_a_step_resumes_at_the_start_of_that_step(kind, tmp_path):
+    class Saving(Recorder):
+        def training_step(self, batch):
+            self.trainer.save_checkpoint(tmp_path / f"step={len(self.trained)}-during.ckpt")
+            return super().training_step(batch)
+
+        def on_train_batch_end(self, *_):
+            self.trainer.save_checkpoint(tmp_path / f"step={len(self.trained)}-after.ckpt")
+
+    options = {"max_epochs": 2, "accumulate_grad_batches": 3, "limit_train_batches": 4 if kind == "endless" else None}
+    trainer_of(**options).fit(Saving(), datamodule=DataModule(loader_of(kind)))
+    for name, start in ("2-during", 0), ("3-during", 3), ("3-after", 3), ("5-after", 4), ("7-during", 7):
+        assert fit(kind, tmp_path, resume=name, **options) == expected(kind, 8)[start:], name
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_a_checkpoint_after_an_exception_counts_no_batch_whose_gradients_are_lost(automatic, tmp_path):
+    class Failing(Recorder):
+        def training_step(self, batch):
+            if len(self.trained) == 3:
+                raise MemoryError
+            loss = super().training_step(batch)
+            if not automatic and len(self.trained) % 2 == 0:
+                self.optimizers().step()
+            return loss
+
+    model, trainer = Failing(), trainer_of(max_epochs=2, accumulate_grad_batches=2 if automatic else 1)
+    model.automatic_optimization = automatic
+    trainer.callbacks.append(OnExceptionCheckpoint(tmp_path, "step=1"))
+    with pytest.raises(MemoryError):
+        trainer.fit(model, datamodule=DataModule(loader_of("sized")))
+    assert fit("sized", tmp_path, resume=1, max_epochs=2, accumulate_grad_batches=2) == expected("sized", 8)[2:]
 
 
 def test_a_second_fit_carries_on_and_a_checkpoint_after_it_is_exact(tmp_path):

@@ -10,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
@@ -19,9 +19,9 @@ from plait.torch.hosting import FromStart, check_ranks, epochs_ahead, has_length
 
 # Lightning comes as two packages whose classes do not mix.
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
-    from lightning.pytorch import LightningDataModule
+    from lightning.pytorch import Callback, LightningDataModule
 else:
-    from pytorch_lightning import LightningDataModule
+    from pytorch_lightning import Callback, LightningDataModule
 
 LoaderOrFactory = Loader | Callable[[], Loader]
 
@@ -54,6 +54,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
         if self._fitting:
             loader = self._loader(self._train) if self._training is None else self._training.loader
             self._training = _ResumableBatches(loader, self.trainer)
+            trainer: Any = self.trainer
+            others = [each for each in trainer.callbacks if not isinstance(each, _WholeSteps)]
+            trainer.callbacks = [_WholeSteps(self._training), *others]
 
     def teardown(self, stage: str) -> None:
         if self._fitting and self._training is not None:
@@ -69,7 +72,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
     def state_dict(self) -> dict[str, Any]:
         if self._training is None:
             return {}
-        return {"format": 1, "trained": self._training.trained, "loader": merge_across_ranks(self._training.state())}
+        step = self._training.unfinished_step()
+        trained, state = (step.trained, step.state) if step else (self._training.trained, self._training.state())
+        # After an exception or a signal, the other ranks may never come to save.
+        is_alone = self.trainer is not None and self.trainer.interrupted
+        return {"format": 1, "trained": trained, "loader": state if is_alone else merge_across_ranks(state)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._fitting or self._training is None:
@@ -77,6 +84,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
         if state_dict.get("format") != 1:
             raise StateError(f"This is not a DataModule's state that this plait reads: {state_dict!r:.80}")
         self._training.load(state_dict["loader"], state_dict["trained"])
+        self._training.step_start = None
 
     def _from_start(self, name: str, maker: LoaderOrFactory) -> FromStart:
         if name not in self._evaluations:  # Lightning asks again in each epoch
@@ -91,6 +99,38 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
         return loader
 
 
+class _StepStart(NamedTuple):
+    """Where the data stood before the first batch of an optimizer step."""
+
+    global_step: int
+    trained: int
+    trained_in_epoch: int
+    state: dict[str, Any]
+
+
+class _WholeSteps(Callback):  # type: ignore[misc, unused-ignore]
+    """A checkpoint has no gradients. So one that is saved within an optimizer step must count none of its batches."""
+
+    def __init__(self, batches: _ResumableBatches) -> None:
+        self._batches = batches
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        # A module that steps its optimizers without Lightning's wrappers leaves global_step at 0.
+        if module.automatic_optimization or trainer.global_step > 0:
+            self._batches.begin_step()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if trainer.is_last_batch:  # Lightning cannot go back into an epoch that it has ended
+            self._batches.step_start = None
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if step := self._batches.unfinished_step():
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            progress["total"] = dict.fromkeys(progress["total"], step.trained)
+            progress["current"] = dict.fromkeys(progress["current"], step.trained_in_epoch)
+            progress["is_last_batch"] = False
+
+
 class _ResumableBatches:
     """The training batches. It keeps the latest few states, so as to have the one that Lightning has reached."""
 
@@ -98,6 +138,7 @@ class _ResumableBatches:
         self.loader, self._trainer = loader, trainer
         # Each state goes with the count of batches that Lightning will have trained on by then.
         self._states = deque([(self.trained, loader.state_dict())], maxlen=4)
+        self.step_start: _StepStart | None = None
 
     @property
     def trained(self) -> int:
@@ -111,6 +152,17 @@ class _ResumableBatches:
                 "Resume only from checkpoints that were saved with it, and take one batch in each training_step."
             )
         return state
+
+    def unfinished_step(self) -> _StepStart | None:
+        start = self.step_start
+        return start if start and start.global_step == self._trainer.global_step else None
+
+    def begin_step(self) -> None:
+        """Called before each batch. It notes the place, unless the batch goes on with an optimizer step."""
+        in_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        if in_epoch == 0 or self.unfinished_step() is None:
+            state = dict(self._states).get(self.trained)  # none if the trainer has gone on to other data
+            self.step_start = _StepStart(self._trainer.global_step, self.trained, in_epoch, state) if state else None
 
     def load(self, state: dict[str, Any], trained: int) -> None:
         self.loader.load_state_dict(state)
