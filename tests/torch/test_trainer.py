@@ -1,4 +1,5 @@
 import json
+import signal
 from itertools import chain
 
 import pytest
@@ -54,6 +55,32 @@ def test_a_resume_within_or_between_epochs_trains_on_the_rest(kind, accumulation
     assert train(loader_of(kind), tmp_path, **options, **EVERY_STEP) == whole
     for step in (1, 2, 4, 5):
         assert train(loader_of(kind), tmp_path, step, **options) == whole[step * accumulation :]
+
+
+def interrupted(kind, folder, hook, step, **options):
+    """Trains until a SIGTERM, whose wait ends just before the Trainer's JIT checkpointing is called at `hook`."""
+    args = arguments(folder, enable_jit_checkpoint=True, **options)
+    handler = signal.getsignal(signal.SIGTERM)
+    trainer = Trainer(Recorder(), args, train_dataset=loader_of(kind))
+    [jit] = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
+    usual = getattr(jit, hook)
+
+    def requested(args, state, control, **more):
+        jit.jit_manager.is_checkpoint_requested = state.global_step == step
+        usual(args, state, control, **more)
+
+    setattr(jit, hook, requested)
+    trainer.train()
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.mark.parametrize("kind", PIPELINES)
+def test_a_checkpoint_from_within_a_step_resumes_at_the_start_of_that_step(kind, tmp_path):
+    options, whole = {"max_steps": 4, "gradient_accumulation_steps": 2}, expected(kind, 8)
+    for hook, step in ("on_step_begin", 0), ("on_step_begin", 2), ("on_pre_optimizer_step", 1), ("on_step_end", 3):
+        # Saving by epoch saves once more, after the Trainer has broken off the step.
+        interrupted(kind, tmp_path, hook, step, save_strategy="epoch", **options)
+        assert train(loader_of(kind), tmp_path, str(step), **options) == whole[2 * step :], hook
 
 
 def test_a_batch_size_on_a_schedule_is_followed_through_a_resume(tmp_path):
@@ -167,12 +194,10 @@ def test_other_datasets_work_as_in_any_trainer(tmp_path):
         ({}, {"per_device_train_batch_size": 8}, "per_device_train_batch_size"),
         ({"rank": 0, "world_size": 2}, {}, "rank 0 of 2"),
         ({"last": "pad"}, {}, 'last="drop"'),
-        ({"last": "keep"}, {"dataloader_drop_last": True}, "dataloader_drop_last"),
         ({"steps": 5}, {}, "plans for 3 epochs"),
         ({"steps": 5}, {"max_steps": 6}, "plans for 6 batches"),
         ({"format": "numpy"}, {}, 'format="torch"'),
         ({"collate": list}, {}, "as a dict"),
-        ({}, {"dataloader_num_workers": 2}, "dataloader_num_workers"),
     ],
 )
 def test_what_cannot_work_is_refused_before_a_step(loader, options, message, tmp_path):

@@ -1,6 +1,6 @@
 """TRL's own trainers, given the same rows as a dataset, are the reference."""
 
-import dataclasses
+import warnings
 
 import datasets
 import pytest
@@ -14,6 +14,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import plait
 from plait.torch import Trainer
+from plait.torch.settings import TRL
 
 pytestmark = pytest.mark.slow
 
@@ -179,51 +180,62 @@ def test_arguments_reach_their_own_parameters(tmp_path):
         assert (ours.model, ours.ref_model, ours.args, ours.train_dataset) == (model, frozen, args, data)
 
 
-REFUSED = [
-    ("padded", "packing", True, "best_fit"),
-    ("padded", "eval_packing", True, "best_fit"),
-    ("padded", "packing_strategy", "wrapped", "pack"),
-    ("padded", "padding_free", True, "Flatten"),
-    ("padded", "max_length", 512, "chat"),
-    ("padded", "truncation_mode", "keep_end", "truncate="),
-    ("padded", "assistant_only_loss", True, "labels"),
-    ("padded", "completion_only_loss", False, "labels"),
-    ("padded", "chat_template_path", "template.jinja", "chat_template"),
-    ("padded", "dataset_text_field", "body", "tokenize"),
-    ("padded", "shuffle_dataset", True, r"shuffle\("),
-    ("padded", "eos_token", "w3", "eos_token"),
-    ("pairs", "pad_token", "w3", "Pad"),
-    ("pairs", "dataset_num_proc", 2, "processes"),
-    ("pairs", "pad_to_multiple_of", 8, "Pad"),
-    ("pairs", "max_length", 512, "chat"),
-    ("pairs", "precompute_ref_log_probs", True, "reference model"),
-    ("pairs", "precompute_ref_batch_size", 2, "reference model"),
-]
-# These act on the model or the loss. dataset_kwargs can only say to leave the rows as they are.
-HONOURED = """activation_offloading beta dataset_kwargs disable_dropout discopop_tau f_alpha_divergence_coef
-f_divergence_type label_smoothing ld_alpha loss_type loss_weights model_init_kwargs ref_model_mixup_alpha
-ref_model_sync_steps router_aux_loss_coef sync_ref_model trust_remote_code use_weighting"""
+def test_trl_s_settings_pass_where_the_loader_does_what_they_ask_and_are_refused_elsewhere(tmp_path):
+    rows = plait.from_rows([{"prompt": turns("user", 1), "completion": turns("assistant", 2), "body": "w3"}] * 12)
+    options = {"prompt": "prompt", "response": "completion", "max_length": 16}
+    chats = rows.chat(chat_tokenizer(), **options).select_columns(["input_ids", "labels"])
+    pack = {"columns": ["input_ids", "labels"], "boundaries": True, "overflow": "split"}
+    packed = chats.pack(16, method="best_fit", **pack)
 
+    def over(data, collate=None):
+        return plait.Loader(data, 6, format="torch", collate=collate or plait.Pad(0))
 
-def test_each_of_trl_s_settings_is_either_honoured_or_refused():
-    sft, dpo, usual = (
-        {field.name for field in dataclasses.fields(each)}
-        for each in (trl.SFTConfig, trl.DPOConfig, transformers.TrainingArguments)
-    )
-    assert (sft | dpo) - usual == {*HONOURED.split(), *(name for _, name, _, _ in REFUSED)}
-
-
-@pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")
-@pytest.mark.parametrize(("kind", "name", "value", "advice"), REFUSED)
-def test_a_setting_that_would_be_ignored_is_refused_with_plait_s_way(kind, name, value, advice, tmp_path):
-    with pytest.raises(plait.ConfigError, match=f"{name}={value!r} cannot work with a Loader.*{advice}"):
-        trainer(kind, tmp_path, **{name: value})
+    cases = [
+        ("assistant_only_loss", True, over(packed), "labels"),
+        ("chat_template_path", "template.jinja", None, "chat_template"),
+        ("completion_only_loss", True, over(chats), "labels"),
+        ("completion_only_loss", False, None, "labels"),
+        ("dataset_num_proc", 2, None, "processes"),
+        ("dataset_text_field", "body", over(rows.tokenize("bytes", column="body")), "tokenize"),
+        ("eos_token", "w3", None, "eos_token"),
+        ("eval_packing", True, over(packed), "best_fit"),
+        ("max_length", 16, over(chats), "chat"),
+        ("max_length", 1024, over(packed), "chat"),
+        ("max_length", 8, over(chats, plait.Pad(0, length=8, truncate="right")), "chat"),
+        ("packing", True, over(packed), "best_fit"),
+        ("packing_strategy", "wrapped", over(chats.pack(16, method="concat", **pack)), "pack"),
+        ("pad_to_multiple_of", 8, over(chats, plait.Pad(0, multiple=16)), "multiple="),
+        ("pad_token", "w3", None, "Pad"),
+        ("padding_free", True, over(chats, plait.Flatten()), "Flatten"),
+        ("precompute_ref_batch_size", 2, None, "reference model"),
+        ("precompute_ref_log_probs", True, None, "reference model"),
+        ("shuffle_dataset", True, over(chats.shuffle()), r"shuffle\("),
+        ("truncation_mode", "keep_end", over(rows.chat(chat_tokenizer(), **options, truncate="left")), "truncate="),
+    ]
+    assert {name for name, *_ in cases} == set(TRL) - {"formatting_func"}
+    changed = over(chats.map(dict))  # plait cannot tell what a function does to the chats
+    with pytest.raises(plait.ConfigError, match="max_length=15"):
+        trainer("padded", tmp_path, over(chats), max_length=15)
+    for name, value, sound, advice in cases:
+        kind = "pairs" if name.startswith("precompute") else "padded"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # TRL has deprecated some
+            with pytest.raises(plait.ConfigError, match=f"{name}={value!r} cannot work with a Loader.*{advice}"):
+                trainer(kind, tmp_path, changed, **{name: value})
+            if sound is not None:
+                more = {"processing_class": chat_tokenizer()}
+                trainer(kind, tmp_path, sound, more, **{name: value}).get_train_dataloader()
 
 
 def test_other_things_that_cannot_work_are_refused(tmp_path, monkeypatch):
     class Reward(Trainer, trl.RewardTrainer):
         pass
 
+    class Distiller(trl.SFTTrainer):
+        __module__ = "trl.experimental"
+
+    with pytest.raises(plait.ConfigError, match="Give Distiller a dataset"):
+        type("Mine", (Trainer, Distiller), {})(llama(0), train_dataset=loader("padded", 6, "drop"))
     with pytest.raises(plait.ConfigError, match=r"formatting_func.*map\("):
         trainer("padded", tmp_path, more={"formatting_func": str})
     with pytest.raises(plait.ConfigError, match="collate="):
@@ -242,12 +254,16 @@ def test_other_things_that_cannot_work_are_refused(tmp_path, monkeypatch):
         trainer("padded", tmp_path)
 
 
-def test_rows_over_trl_s_default_length_are_not_cut_and_a_warning_says_so(tmp_path):
-    data = plait.Loader(plait.from_rows({"input_ids": [[3] * 1025], "labels": [[3] * 1025]}), 6, **PADDED)
-    ours = trainer("padded", tmp_path, data, max_steps=1)
-    with pytest.warns(UserWarning, match="max_length=1024 does not cut"):
-        ours.train()
+def test_long_rows_stay_whole_by_default_and_are_refused_under_a_max_length_that_was_set(tmp_path):
+    def long():
+        return plait.Loader(plait.from_rows({"input_ids": [[3] * 1025], "labels": [[3] * 1025]}), 6, **PADDED)
+
+    ours = trainer("padded", tmp_path, long(), max_steps=1)
+    ours.train()
     assert ours.state.log_history[-1]["num_tokens"] == 1025
+    others = datasets.Dataset.from_list([chat(0)])
+    with pytest.raises(plait.ConfigError, match="max_length=1024 cannot cut a Loader's row of 1025"):
+        trainer("padded", tmp_path, others, max_length=1024).evaluate(long())
 
 
 def test_trl_s_settings_keep_their_effect_on_other_datasets(tmp_path):
@@ -272,7 +288,8 @@ def test_loaders_of_unknown_length_train_and_evaluate(kind, tmp_path):
 
 
 TEMPLATE = (
-    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w5 {% endfor %}"
+    "{% for m in messages %}{% if m.role == 'user' %}w3 {{ m.content }} w5 {% else %}"
+    "w4 {% generation %}{{ m.content }} w5{% endgeneration %} {% endif %}{% endfor %}"
     "{{ 'w4 ' if add_generation_prompt }}"
 )
 

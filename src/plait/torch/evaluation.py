@@ -19,9 +19,12 @@ from plait.torch.hosting import FromStart, settings_of
 class EvaluationBatches(FromStart):
     """`valid` tells which of the model's rows in the current batch are real, and which are padding."""
 
-    def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any, sides: int) -> None:
+    def __init__(
+        self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any, sides: int, peers: int
+    ) -> None:
         super().__init__(loader)
         self._inputs, self._accelerator = inputs, accelerator
+        self._counts = accelerator.process_index % peers == 0  # one of the ranks that run the same rows
         self.sides = sides  # the model's rows for each of the loader's: 2 for preference pairs
         self.valid = self._all_valid = torch.ones(0, dtype=torch.bool)
         self.rows = 0
@@ -37,8 +40,8 @@ class EvaluationBatches(FromStart):
             if flattened and valid.any() and not valid.all():
                 _check_padding_has_no_loss(inputs)
             self.valid = valid.any()[None] if flattened else valid.repeat(self.sides)
-            self._all_valid = self._accelerator.gather(self.valid.to(device, torch.int32)).bool()
-            self.rows += int(self._accelerator.reduce(valid.sum().to(device), "sum"))
+            self._all_valid = self._accelerator.gather((self.valid & self._counts).to(device, torch.int32)).bool()
+            self.rows += int(self._accelerator.reduce((valid & self._counts).sum().to(device), "sum"))
             yield inputs
 
     def _real_rows(self, batch: Mapping[str, Any], inputs: Mapping[str, Any]) -> torch.Tensor:

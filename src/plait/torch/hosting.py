@@ -25,13 +25,13 @@ def settings_of(loader: Loader) -> Settings:
     return Settings(ours.rank, ours.world_size, loader._request.batch_sizes[0], epoch.last, loader._stop, endless)
 
 
-def check_ranks(loader: Loader, world_size: int, rank: int | None, advice: str) -> None:
+def check_ranks(loader: Loader, world_size: int, rank: int, advice: str) -> None:
     """Without this, a loader that was made too early would give every rank the same rows."""
     ours = settings_of(loader)
-    if ours.world_size != world_size or rank not in (None, ours.rank):
+    if ours.world_size != world_size or ours.rank != rank:
         raise ConfigError(
             f"This loader is rank {ours.rank} of {ours.world_size}, but this process is "
-            f"{'one' if rank is None else f'rank {rank}'} of {world_size} data-parallel ranks. {advice}"
+            f"rank {rank} of {world_size} data-parallel ranks. {advice}"
         )
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,36 +17,33 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED
+from plait.tools.flatten import BOUNDARIES
 from plait.tools.microbatches import microbatches
 from plait.torch import trl
+from plait.torch.agreement import check_context_parallel, check_loader, peers_of
 from plait.torch.compatibility import positional_names, require
-from plait.torch.distributed import gather_state
+from plait.torch.distributed import merge_across_ranks
+from plait.torch.epochs import TrainingBatches, epochs_trained, progress_in, updates_in_epochs
 from plait.torch.evaluation import EvaluationBatches
-from plait.torch.hosting import check_ranks, epochs_ahead, has_length, rest_of_epoch, settings_of
+from plait.torch.hosting import epochs_ahead, has_length, settings_of
 from plait.torch.inputs import model_inputs
 
 _STATE_FILE = "plait.json"
-
-# Settings that act on a DataLoader, and so could only be ignored: each one's default, and what to do instead.
-_REFUSED = {
-    "auto_find_batch_size": (False, "Choose the Loader's global_batch_size."),
-    "batch_eval_metrics": (False, "Shrink the logits with preprocess_logits_for_metrics."),
-    "dataloader_num_workers": (0, "A Loader has threads of its own; see also map(processes=)."),
-    "train_sampling_strategy": ("random", "The dataset decides the order; see shuffle and group_by_length."),
-}
 
 # What this class overrides or calls, beyond the Trainer's documented methods.
 _HOOKS = (
     "_get_num_items_in_batch",
     "_init_training_state",
     "_inner_training_loop",
+    "_prepare_context_parallel_inputs",
     "_run_epoch",
     "_save_optimizer_and_scheduler",
     "_set_signature_columns_if_needed",
+    "_track_num_input_tokens",
     "_validate_args",
+    "get_batch_samples",
     "get_cp_size",
     "get_resumed_dataloader",
-    "get_sp_size",
     "get_tp_size",
     "set_initial_training_values",
 )
@@ -74,16 +70,23 @@ class Trainer(_Base):  # type: ignore[misc]
         names = positional_names(bases[bases.index(Trainer) + 1 :])
         if self._trl and len(args) <= len(names):
             args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
-        self._has_collator = (dict(zip(names, args, strict=False)) | kwargs).get("data_collator") is not None
+        given = dict(zip(names, args, strict=False)) | kwargs
+        self._preparers = {name: given.get(name) for name in ("data_collator", "formatting_func")}
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
         self._checkpoint: Any = None  # the TrainerState that this call of train() resumes from
+        self._step_begun: tuple[int, dict[str, Any]] | None = None  # global_step, and the state before its batches
         self._evaluation: EvaluationBatches | None = None
 
-        loaders = trl.loaders_among(self._trl, kwargs) if self._trl else {}
+        loaders = {name: each for name, each in kwargs.items() if self._trl and isinstance(each, Loader)}
+        for name, loader in loaders.items():  # before TRL acts on its settings
+            trl.check(self._trl, given.get("args"), self._preparers, loader, name.removesuffix("_dataset"))
+        multiple = getattr(given.get("args"), "pad_to_multiple_of", None)
         self._stand_in = trl.stand_in() if loaders else None
         super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in))
         for name, loader in loaders.items():
             setattr(self, name, loader)
+        if "train_dataset" in loaders:  # TRL has turned "auto" into a number, which nobody asked for
+            self.args.pad_to_multiple_of = multiple
         require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
 
     def _validate_args(self) -> None:
@@ -101,7 +104,7 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is self._stand_in:
-            trl.check(self._trl, {"precompute_ref_log_probs": True})
+            raise ConfigError("precompute_ref_log_probs=True cannot work with a Loader. Set it to False.")
         return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *args: Any) -> None:
@@ -113,17 +116,22 @@ class Trainer(_Base):  # type: ignore[misc]
         loader, args = self.train_dataset, self.args
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
-        self._check(loader, "train", args.train_batch_size, "drop")
+        self._check(loader, "train")
+        if args.eval_strategy != "no":  # now, and not after hours of training
+            for each in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
+                if isinstance(each, Loader):
+                    self._check(each, "eval")
         stop, wanted = settings_of(loader).steps, args.max_steps * args.gradient_accumulation_steps
         if stop is not None and wanted > stop:
             raise ConfigError(
                 f"The Trainer plans for {wanted} batches, but the loader ends at steps={stop}. Leave steps= out."
             )
-        return _TrainingBatches(loader, self._inputs)
+        return TrainingBatches(loader, self._inputs)
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         loader, folder = self.train_dataset, resume_from_checkpoint
         if isinstance(loader, Loader):
+            self._step_begun = None
             self._checkpoint = folder and transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
             # The Trainer counts from 0 in each call of train(), so each starts from the same place.
             state = self._first_state[1] if self._first_state and self._first_state[0] is loader else None
@@ -137,45 +145,15 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The Trainer's own take every epoch to be as long as the first."""
-        ours = isinstance(dataloader, _TrainingBatches)
+        ours = isinstance(dataloader, TrainingBatches)
         if ours and not dataloader.sized and args.max_steps <= 0:
             raise ConfigError("This loader has no length, so num_train_epochs cannot be planned. Set max_steps.")
         epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
         if ours and args.max_steps <= 0:
-            max_steps = self._updates_in_epochs(dataloader.loader)
+            max_steps = updates_in_epochs(dataloader.loader, args, self._checkpoint)
         elif ours:
             epochs = sys.maxsize  # as for data without a length: max_steps ends the run
         return epochs, *others, max_steps
-
-    def _updates_in_epochs(self, loader: Loader) -> int:
-        """The optimizer's steps from the start of training to the end of `num_train_epochs`."""
-        wanted, first, total = self.args.num_train_epochs, 0, 0
-        if self._checkpoint and not self.args.ignore_data_skip:
-            first, total = self._epochs_trained(loader), self._checkpoint.global_step
-        numbers = range(first, math.ceil(wanted))
-        epochs = list(islice(epochs_ahead(loader), len(numbers)))
-        if len(epochs) < len(numbers):
-            raise ConfigError(
-                f"The Trainer plans for {wanted:g} epochs, but the loader ends after {first + len(epochs)}. "
-                "Leave its steps= out, or set max_steps."
-            )
-        for number, steps in zip(numbers, epochs, strict=True):
-            done, updates, _ = self._progress_in(steps, loader.step)
-            total += min(updates, math.ceil(wanted * updates) - number * updates) - done  # the last may be a fraction
-        return total
-
-    def _progress_in(self, steps: range, step: int) -> tuple[int, int, int]:
-        """Of an epoch with these steps: the optimizer's steps that are done, all of them, and the batches in them."""
-        accumulation = self.args.gradient_accumulation_steps
-        left = steps.stop - max(step, steps.start)
-        done = (len(steps) - left) // accumulation
-        return done, done + math.ceil(left / accumulation), done * accumulation + left
-
-    def _epochs_trained(self, loader: Loader) -> int:
-        """The checkpoint's fraction counts as a whole epoch if a skip() has ended that epoch early."""
-        steps = next(epochs_ahead(loader), None)
-        between = not self.args.ignore_data_skip and (steps is None or steps.start == loader.step)
-        return int((math.ceil if between else math.floor)(self._checkpoint.epoch or 0))
 
     def _init_training_state(self, max_steps: int, updates_per_epoch: int, *args: Any) -> Any:
         trained, loader = super()._init_training_state(max_steps, updates_per_epoch, *args), self.train_dataset
@@ -183,30 +161,49 @@ class Trainer(_Base):  # type: ignore[misc]
             return trained
         if self.args.max_steps > 0:  # what the progress bar shows
             self.state.num_train_epochs = math.ceil(max_steps / updates_per_epoch)
-        return self._epochs_trained(loader) if self._checkpoint else 0, 0  # _run_epoch finds the place in the epoch
+        return epochs_trained(loader, self.args, self._checkpoint), 0  # _run_epoch finds the place in the epoch
 
     def _run_epoch(self, **given: Any) -> None:
         batches = given["train_dataloader"]
-        if isinstance(batches, _TrainingBatches) and batches.sized:
+        if isinstance(batches, TrainingBatches) and batches.sized:
             steps, step = next(epochs_ahead(batches.loader), None), batches.loader.step
             if steps is None or self.state.global_step >= self.state.max_steps:
                 self.control.should_training_stop = True
                 return
             if given["resume_from_checkpoint"] is None or given["epoch"] != given["epochs_trained"]:
                 steps = range(step, steps.stop)  # only after a resume can the Trainer begin within an epoch
-            done, given["num_update_steps_per_epoch"], given["steps_in_epoch"] = self._progress_in(steps, step)
-            given["steps_trained_in_current_epoch"] = done * self.args.gradient_accumulation_steps
+            accumulation = self.args.gradient_accumulation_steps
+            done, given["num_update_steps_per_epoch"], given["steps_in_epoch"] = progress_in(steps, step, accumulation)
+            given["steps_trained_in_current_epoch"] = done * accumulation
         super()._run_epoch(**given)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _TrainingBatches):
+        if isinstance(dataloader, TrainingBatches):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes all the batches of an optimizer step. Until that step is done, a checkpoint must not count them."""
+        if not isinstance(self.train_dataset, Loader):
+            return super().get_batch_samples(*args, **kwargs)
+        before = self._step_begun
+        self._step_begun = self.state.global_step, self._trained_state()
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        if not batches:
+            self._step_begun = before
+        return batches, items
+
+    def _trained_state(self) -> dict[str, Any]:
+        """The loader's state as of the last finished optimizer step."""
+        if self._step_begun and self._step_begun[0] == self.state.global_step:
+            return self._step_begun[1]
+        state: dict[str, Any] = self.train_dataset.state_dict()
+        return state
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if isinstance(self.train_dataset, Loader):
-            state = gather_state(self.train_dataset)
+            state = merge_across_ranks(self._trained_state())
             if self.args.should_save:
                 Path(output_dir, _STATE_FILE).write_text(json.dumps(state))
 
@@ -222,12 +219,9 @@ class Trainer(_Base):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
-        if test_dataset is self.train_dataset:
-            raise ConfigError("Evaluating would move the training loader. Make a second Loader for it.")
-        if settings_of(test_dataset).endless:
-            raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
-        self._check(test_dataset, "eval", self.args.eval_batch_size, "pad")
-        return EvaluationBatches(test_dataset, self._inputs, self.accelerator, 2 if self._on_pairs else 1)
+        self._check(test_dataset, "eval")
+        sides = 2 if self._on_pairs else 1
+        return EvaluationBatches(test_dataset, self._inputs, self.accelerator, sides, peers_of(self))
 
     def evaluation_loop(
         self,
@@ -298,35 +292,46 @@ class Trainer(_Base):  # type: ignore[misc]
         labels = batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"]
         return int(labels.ne(IGNORED).sum())
 
-    def _check(self, loader: Loader, use: str, rows: int, last: str) -> None:
-        args, ours = self.args, settings_of(loader)
-        peers = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        ranks = args.world_size // peers
-        advice = "Make it after the TrainingArguments; with a mesh, see data_parallel."
-        check_ranks(loader, ranks, args.process_index if peers == 1 else None, advice)
-        if ours.batch_size != rows * ranks:
-            raise ConfigError(
-                f"The loader's global batch has {ours.batch_size} rows, but per_device_{use}_batch_size makes "
-                f"it {rows * ranks} on {ranks} rank(s). Make them agree; gradient accumulation comes on top."
-            )
-        dropping = args.dataloader_drop_last and ours.last != "drop"
-        if dropping or (ours.last == "keep" and ranks > 1) or (ours.last == "pad" and use == "train"):
-            why = "dataloader_drop_last is set" if dropping else f'The Trainer cannot {use} on last="{ours.last}"'
-            raise ConfigError(f'{why} here. Give the Loader last="{"drop" if dropping else last}".')
-        if self._has_collator:
-            raise ConfigError("A Loader's batches are whole already. Give it collate= in place of data_collator.")
-        for name, (default, instead) in _REFUSED.items():
-            if getattr(args, name) != default:
-                raise ConfigError(f"{name}={getattr(args, name)!r} cannot work with a Loader. {instead}")
+    def _prepare_context_parallel_inputs(self, model: Any, inputs: Any) -> Any:
+        """An evaluation runs whole rows, since the loss and the logits of a rank's share are not those of the rows."""
+        if self._evaluation is not None:
+            return nullcontext, inputs
+        return super()._prepare_context_parallel_inputs(model, inputs)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        real = getattr(inputs, "real_tokens", None)
+        super()._track_num_input_tokens(inputs if real is None else {**inputs, "attention_mask": real})
+
+    def _check(self, loader: Loader, use: str) -> None:
+        check_loader(self, loader, use)
         if self._trl:
+            trl.check(self._trl, self.args, self._preparers, loader, use)
             require("trl", self, ("_metrics",))
-            trl.check(self._trl, {"eval_packing": getattr(args, "eval_packing", None)})
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         inputs = model_inputs(self, batch)
         if self._trl:
-            trl.check_length(inputs, self.args.max_length)
+            trl.check_length(inputs, self.args)
+        if self.get_cp_size() > 1:
+            check_context_parallel(inputs)
+        if self.args.include_num_input_tokens_seen == "non_padding":
+            return _MarkedInputs.of(inputs, batch)
         return inputs
+
+
+class _MarkedInputs(dict[str, Any]):
+    """Packed and flattened rows have no mask. The Trainer would then count by the tokenizer's pad_token."""
+
+    real_tokens: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any], batch: Mapping[str, Any]) -> _MarkedInputs:
+        marked = cls(inputs)
+        if "segment_ids" in batch:
+            marked.real_tokens = batch["segment_ids"] != 0
+        elif BOUNDARIES[0] in batch:
+            marked.real_tokens = torch.ones_like(batch["input_ids"])
+        return marked
 
 
 def _state_in(checkpoint: str) -> Any:
@@ -338,23 +343,3 @@ def _state_in(checkpoint: str) -> Any:
             f"Cannot read the loader's state, {path}: {error}. Resume from another checkpoint, or set "
             "ignore_data_skip=True to start the data anew."
         ) from None
-
-
-class _TrainingBatches:
-    """One epoch for each iterator. Without a length, the Trainer makes only one, which gives the epochs end to end."""
-
-    def __init__(self, loader: Loader, inputs: Callable[[Any], dict[str, Any]]) -> None:
-        self.loader, self._inputs, self.sized = loader, inputs, has_length(loader)
-
-    def __len__(self) -> int:
-        if not (batches := len(self.loader)):
-            raise ConfigError("The loader has no batch in this epoch. Check its data, its batch size and any skip().")
-        return batches
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = None
-        while step != self.loader.step:
-            step = self.loader.step
-            yield from map(self._inputs, rest_of_epoch(self.loader))
-            if self.sized:
-                return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,72 +13,43 @@ from plait.errors import ConfigError
 from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED
 from plait.torch.compatibility import require
+from plait.torch.settings import TRL, check_settings
 
 # The trainers that take a Loader, and what plait needs of each. DPOTrainer got _compute_loss with its stacked batches.
 _HOOKS = {"SFTTrainer": ("_prepare_dataset",), "DPOTrainer": ("_prepare_dataset", "_compute_loss")}
 
-_PACK = 'Use pack(length, method="best_fit", columns=["input_ids", "labels"], boundaries=True).'
-_LABELS = "The batches' labels decide, and chat() labels only the responses."
-
-# Settings with which TRL prepares a dataset: the values that ask for nothing, and what to do instead.
-_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "assistant_only_loss": ((False,), _LABELS),
-    "chat_template_path": ((), "Set the tokenizer's chat_template, and give that tokenizer to chat()."),
-    "completion_only_loss": ((), _LABELS),
-    "dataset_num_proc": ((), "A Loader has threads of its own; see also map(processes=)."),
-    "dataset_text_field": (("text",), "Use tokenize(column=)."),
-    "eos_token": ((), "Set the tokenizer's eos_token, and give that tokenizer to chat() or tokenize()."),
-    "eval_packing": ((False,), _PACK),
-    "formatting_func": ((), "Format the rows with map(), before tokenize() or chat()."),
-    "max_length": ((1024,), "Set it to None, and cut with chat(max_length=) or pack(length)."),
-    "packing": ((False,), _PACK),
-    "packing_strategy": (("bfd",), _PACK),
-    "pad_to_multiple_of": (("auto",), "Use collate=plait.Pad(pad_id, multiple=)."),
-    "pad_token": ((), "Use collate=plait.Pad(pad_id)."),
-    "padding_free": ((False,), "For SFTTrainer, use collate=plait.Flatten()."),
-    "precompute_ref_batch_size": ((), "The reference model runs on each batch."),
-    "precompute_ref_log_probs": ((False,), "The reference model, or a PEFT model's base, runs on each batch."),
-    "shuffle_dataset": ((False,), "Use shuffle()."),
-    "truncation_mode": (("keep_start",), 'Use chat(truncate="left").'),
-}
+_DEFAULT_LENGTH = 1024
 
 _SIDES = ("chosen", "rejected")
 _PAIRED = ("input_ids", "attention_mask", "completion_mask")
 
 
 def trl_base(trainer: object) -> Any:
-    """The class of TRL's that `trainer` inherits from, with SFTTrainer and DPOTrainer before their subclasses."""
-    bases = [each for each in type(trainer).__mro__ if each.__module__.startswith("trl.")]
-    return next((each for each in bases if each.__name__ in _HOOKS), bases[0] if bases else None)
+    """The class of TRL's that `trainer` inherits from, if any."""
+    return next((each for each in type(trainer).__mro__ if each.__module__.startswith("trl.")), None)
 
 
-def check(base: Any, settings: Mapping[str, Any]) -> None:
-    """Refuses a trainer that cannot take a Loader, and settings that could only be ignored."""
+def check_trainer(base: Any) -> None:
+    """TRL's own subclasses of the two, such as GKDTrainer, need other batches."""
     if base.__name__ not in _HOOKS:
         raise ConfigError(
             f"Of TRL's trainers, only SFTTrainer and DPOTrainer take a Loader. Give {base.__name__} a dataset of the "
             "datasets library."
         )
     require("trl", base, _HOOKS[base.__name__])
-    for name, (harmless, instead) in _REFUSED.items():
-        if settings.get(name) not in (None, *harmless):
-            raise ConfigError(f"{name}={settings[name]!r} cannot work with a Loader. {instead}")
 
 
-def loaders_among(base: Any, arguments: Mapping[str, Any]) -> dict[str, Loader]:
-    """The constructor's arguments that are Loaders, once the others are checked.
+def asked_length(config: Any) -> int | None:
+    """The max_length that the user has set. TRL's default is not a wish to cut the rows that the dataset has made."""
+    length: int | None = getattr(config, "max_length", None)
+    # A field that was left out holds the class's own object, and a 1024 that the user wrote is another object.
+    return None if length == _DEFAULT_LENGTH and length is getattr(type(config), "max_length", None) else length
 
-    The settings are not refused if only the evaluation has a Loader, since they have their effect on the training.
-    """
-    loaders = {name: value for name, value in arguments.items() if isinstance(value, Loader)}
-    if "train_dataset" in loaders:
-        config = arguments.get("args")
-        check(base, {**(vars(config) if config else {}), **arguments})
-        if config and hasattr(config, "pad_to_multiple_of"):
-            config.pad_to_multiple_of = None  # TRL would turn "auto" into a number, which the next trainer would refuse
-    elif loaders:
-        check(base, {})
-    return loaders
+
+def check(base: Any, config: Any, arguments: Mapping[str, Any], loader: Loader, use: str) -> None:
+    check_trainer(base)
+    given = {**(vars(config) if config else {}), "max_length": asked_length(config), **arguments}
+    check_settings(TRL, given, loader, use, base.__name__ == "DPOTrainer")
 
 
 def stand_in() -> Any:
@@ -91,12 +61,16 @@ def stand_in() -> Any:
     return sys.modules["datasets"].Dataset.from_list([row])
 
 
-def check_length(inputs: Mapping[str, Any], max_length: int | None) -> None:
-    if max_length is not None and inputs.get("max_length_q", inputs["input_ids"].shape[-1]) > max_length:
-        warnings.warn(
-            f"TRL's max_length={max_length} does not cut a Loader's rows, and some are longer. Cut them with "
-            "chat(max_length=), or set max_length=None to keep them whole.",
-            stacklevel=1,
+def check_length(inputs: Mapping[str, Any], config: Any) -> None:
+    """For what `check` cannot foresee: an evaluation's rows, and a collate of the user's."""
+    if (limit := asked_length(config)) is None:
+        return
+    mask, width = inputs.get("attention_mask"), inputs["input_ids"].shape[-1]
+    longest = int(mask.sum(-1).max()) if mask is not None and mask.ndim == 2 else inputs.get("max_length_q", width)
+    if longest > limit:
+        raise ConfigError(
+            f"max_length={limit} cannot cut a Loader's row of {longest} tokens. Set it to None, or cut with "
+            "chat(max_length=)."
         )
 
 
