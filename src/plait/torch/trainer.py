@@ -327,7 +327,7 @@ class _MarkedInputs(dict[str, Any]):
     @classmethod
     def of(cls, inputs: Mapping[str, Any], batch: Mapping[str, Any]) -> _MarkedInputs:
         marked = cls(inputs)
-        if "segment_ids" in batch:
+        if "segment_ids" in batch and "position_ids" in batch:  # from pack; BERT has segment_ids of another kind
             marked.real_tokens = batch["segment_ids"] != 0
         elif BOUNDARIES[0] in batch:
             marked.real_tokens = torch.ones_like(batch["input_ids"])
