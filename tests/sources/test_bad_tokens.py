@@ -1,6 +1,8 @@
 """`read_tokens` on bad files, and with arguments that cannot work."""
 
 import gzip
+import io
+import pickle
 import struct
 import tracemalloc
 
@@ -8,12 +10,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.files import encoded as encoded_rows
+from support.files import sample
+from support.shards import tar
 from support.tokens import EOS, LAYOUTS, documents_for, encoded, ids, idx, npy, put
 
 import plait
 
 DOCUMENTS = [[1, 2, EOS], [3, EOS], [4, 5, 6, EOS]]
 MEGATRON, DATATROVE, OLMO, NUMPY, RAW, LLMC = (encoded(layout, DOCUMENTS) for layout in LAYOUTS)
+MASKED = {"token_ids_part_0.npy": RAW["a.bin"], "labels_mask_part_0.npy": bytes(9)}
 U16 = {"dtype": "uint16"}
 
 
@@ -48,6 +54,13 @@ BAD_FILES = [
     (cut(RAW, "a.bin", 1), {**U16, "length": 2}, r"a\.bin has 17 bytes, which is no whole number of uint16"),
     ({"a.bin": bytes(2**22 + 1)}, {"dtype": "uint8", "eos": 1}, r"eos=1 is not among the 4,194,305 uint8 .*a\.bin"),
     ({"a.bin": b"version https://git-lfs.github.com/spec/v1"}, {**U16, "length": 2}, "Git LFS pointer"),
+    (RAW, {**U16, "eos": 77}, r"eos=77 is not among the 9 uint16 tokens of .*a\.bin"),
+    (RAW, {**U16, "eos": EOS, "bos": EOS}, "never comes twice in a row .* Pass only eos=9"),
+    (MASKED, {"dtype": "uint8", "length": 2}, r'labels_mask_part_0\.npy does not match .* agree with dtype="uint16"'),
+    (cut(MASKED, "labels_mask_part_0.npy"), {**U16, "length": 2}, "it covers 7 tokens, and the file has 9"),
+    (MASKED | {"labels_mask_part_0.npy": npy(np.ones(9, int))}, {**U16, "length": 2}, "not one byte for each token"),
+    (MASKED | {"token_ids_part_1.npy": RAW["a.bin"]}, {**U16, "length": 2}, "with a loss mask, but"),
+    ({"a.ds": RAW["a.bin"], "a.ds.metadata": b"gpt2|2\n10\n10 T"}, {"eos": EOS}, "it covers 10 tokens"),
     (LLMC, {}, "Pass bos=, the token before each document"),
     (cut(LLMC, "a.bin"), {"bos": EOS}, r"a\.bin has 1,040 bytes, but its header counts 9 tokens"),
     (patched(LLMC, "a.bin", 4, b"\2"), {**U16, "bos": EOS}, r"a\.bin has an llm\.c header of the unknown version 2"),
@@ -84,6 +97,11 @@ BAD_FILES = [
 
 BAD_ARGUMENTS = [
     (RAW, {**U16, "eos": 1, "bos": 2}, "eos and bos each decide where rows end"),
+    (LLMC, {"eos": EOS}, "llm.c put the end-of-text token before each document. Pass bos=9"),
+    ({"labels_mask_part_0.npy": bytes(8)}, {**U16, "length": 2}, "Name the tokens that it belongs to"),
+    ({"a.bin": bytes(8), "a_mask.bin": bytes(8)}, {**U16, "length": 2}, r"holds .*a_mask\.bin beside .*a\.bin"),
+    ({"ids.npy": NUMPY["a.npy"], "labels.npy": NUMPY["a.npy"]}, {"length": 2}, r"holds .*labels\.npy beside"),
+    (RAW, {**U16, "length": 2, "split": 1}, "split must be a name"),
     (RAW, {**U16, "eos": 0, "length": 2}, "eos and length each decide"),
     (RAW, {**U16, "eos": 70_000}, r"eos=70000 does not fit the uint16 tokens of .*a\.bin"),
     (RAW, {**U16, "bos": -1}, "bos must be a whole number of 0 or more"),
@@ -130,12 +148,56 @@ def test_a_prefix_that_is_also_a_folder_is_refused(tmp_path):
     assert ids(plait.read_tokens(f"{tmp_path}/a/")) == [[7]]
 
 
+def with_offsets(settings):
+    """Two samples of tokens, as litdata frames them or, with its settings, MDS."""
+    offsets = 16 + len(settings) + np.array([0, 6, 12])
+    return np.array([2, *offsets], "<u4").tobytes() + settings + np.arange(6, dtype="<u2").tobytes()
+
+
+def saved(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+FOREIGN = {
+    "a chunk of litdata": with_offsets(b""),
+    "an MDS shard": with_offsets(b'{"column_encodings": ["bytes"] }'),
+    "a packed file of lit-gpt": b"LITPKDS" + struct.pack("<QBQ", 1, 8, 9) + RAW["a.bin"],
+    "a zip archive": saved(lambda file: np.savez(file, np.arange(9))),
+    "a pickle": pickle.dumps(DOCUMENTS),
+    "a safetensors file": struct.pack("<Q", 8) + b'{"a": 1}' + RAW["a.bin"],
+    "a Parquet file": encoded_rows(sample(3), "parquet"),
+    "an Arrow file": encoded_rows(sample(3), "arrows"),
+    "a tar": tar([("a.bin", RAW["a.bin"])]),
+    "compressed": gzip.compress(RAW["a.bin"]),
+    "an index": MEGATRON["a.idx"],
+}
+
+
+@pytest.mark.parametrize("what", FOREIGN)
+def test_a_file_of_another_format_is_not_taken_for_tokens(what, tmp_path):
+    put(tmp_path, {"chunk-0-0.bin": FOREIGN[what], "index.json": b"{}"})
+    for options in {}, {**U16, "length": 2}:
+        with pytest.raises(plait.DataError, match=rf"chunk-0-0\.bin is not a plain file of tokens: it is {what}"):
+            plait.read_tokens(tmp_path, **options)
+
+
 @pytest.mark.parametrize(
-    ("files", "eos", "message"), [(RAW, 77, "The eos token never occurs"), (LLMC, EOS, "Pass it as bos=")]
+    ("written", "given"), [("uint16", "uint32"), ("uint32", "uint16"), ("uint64", "int32"), ("uint32", "int64")]
 )
-def test_a_doubtful_eos_is_warned_of(files, eos, message, tmp_path):
-    with pytest.warns(UserWarning, match=message):
-        plait.read_tokens(put(tmp_path, files), dtype="uint16", eos=eos)
+def test_a_dtype_that_the_tokens_contradict_is_refused_with_the_one_that_fits(written, given, tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 50_000, 600).astype(written)
+    path = put(tmp_path, {"a.bin": tokens.tobytes()})
+    with pytest.raises(plait.DataError, match=f'dtype="{written}"'):
+        plait.read_tokens(path, dtype=given, length=100)
+    assert ids(plait.read_tokens(path, dtype=written, length=600)) == [tokens.tolist()]
+
+
+def test_text_is_tokens_only_as_bytes(tmp_path):
+    path = put(tmp_path, {"a.bin": (text := "The quick brown fox jumps over thé lazy dog\n".encode() * 2)})
+    with pytest.raises(plait.DataError, match=r'a\.bin is text.*dtype="uint8"'):
+        plait.read_tokens(path, **U16, length=2)
+    assert ids(plait.read_tokens(path, dtype="uint8", length=len(text))) == [list(text)]
 
 
 @pytest.mark.parametrize("name", MEGATRON)

@@ -107,6 +107,59 @@ def test_a_loss_file_is_a_column_beside_the_tokens(length, tmp_path):
     assert source.select([]).decode(0).num_rows == 2
 
 
+@pytest.mark.parametrize("paths", ["", "token_ids_*.npy", "*"])
+@pytest.mark.parametrize("save", [np.ndarray.tobytes, npy])
+def test_a_labels_mask_is_a_column_beside_its_tokens(paths, save, tmp_path):
+    files = encoded("olmo", [[5, 6], [7, 8, 9]], "token_ids_part_0")
+    before = source_of(plait.read_tokens(put(tmp_path, files), dtype="uint16")).fingerprint
+    put(tmp_path, {"labels_mask_part_0.npy": save(np.array([0, 1, 0, 0, 1], bool))})
+    put(tmp_path / "tokenizer", {"tokenizer.json": b"{}", "chat_template.jinja": b"{{ a }}"})
+    dataset = plait.read_tokens(tmp_path / paths, dtype="uint16")
+    assert list(dataset) == [
+        {"input_ids": [5, 6], "loss_mask": [0, 1]},
+        {"input_ids": [7, 8, 9], "loss_mask": [0, 0, 1]},
+    ]
+    assert source_of(dataset).fingerprint == before  # so states from before masks were read still load
+
+
+@pytest.mark.parametrize("shift", range(5))
+def test_one_token_may_begin_and_end_each_document(shift, tmp_path):
+    bodies = [
+        [1] * (2**20 - 2 - shift),
+        [],
+        [],
+        [2, EOS, 3],
+        [4] * 300_000,
+        [],
+        [5],
+    ]  # a scan's chunk ends among the marks
+    tokens = np.concatenate([[EOS, *body, EOS] for body in bodies]).astype("u1")
+    dataset = plait.read_tokens(put(tmp_path, {"a.npy": npy(tokens)}), eos=EOS, bos=EOS)
+    assert ids(dataset) == [[EOS, *body, EOS] for body in bodies]
+    alone = put(tmp_path, {"b.npy": npy(np.array([EOS, 1, EOS]))})
+    assert ids(plait.read_tokens(alone, eos=EOS, bos=EOS)) == [[EOS, 1, EOS]]
+
+
+@every_layout
+def test_splits_are_not_read_as_one_unless_all_are_asked_for(layout, tmp_path):
+    train, val = documents_for(layout, [3, 4]), documents_for(layout, [5], 1)
+    put(tmp_path, encoded(layout, train, "web_train_00") | encoded(layout, val, "val"))
+    with pytest.raises(plait.ConfigError, match=r'split="train".*split="all"'):
+        plait.read_tokens(tmp_path, **LAYOUTS[layout])
+    for split, documents in {"train": train, "validation": val, "all": val + train}.items():
+        assert ids(plait.read_tokens(tmp_path, split=split, **LAYOUTS[layout])) == documents
+    assert ids(plait.read_tokens(sorted(tmp_path.iterdir()), split="train", **LAYOUTS[layout])) == train
+
+
+def test_megatron_s_own_cache_is_not_data(tmp_path):
+    put(tmp_path, encoded("megatron", [[1], [2]], "web"))
+    names = [
+        f"1f-GPTDataset-{split}-{kind}_index.npy" for split in ("train", "valid") for kind in ("document", "sample")
+    ]
+    put(tmp_path / "web/cache/GPTDataset_indices", dict.fromkeys(names, npy(np.arange(4))))
+    assert ids(plait.read_tokens(tmp_path / "web")) == ids(plait.read_tokens(tmp_path)) == [[1], [2]]
+
+
 @pytest.mark.parametrize("start", [b"\x1f\x8b\x08\0", b"\xff\xfe{\0", b"PAR1", struct.pack("<i", 20240520)])
 def test_tokens_may_begin_like_another_format(start, tmp_path):
     data = start + bytes(range(1, 41))

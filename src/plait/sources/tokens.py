@@ -12,6 +12,7 @@ import xxhash
 from plait.formats.schema import batch_of
 from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Boundaries
+from plait.formats.tokens.headers import mask_of
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
 from plait.sources.base import FileInfo, Place, Source
@@ -27,7 +28,7 @@ class TokenFile(NamedTuple):
 
 def _schema_of(part: TokenFile) -> pa.Schema:
     file, header = part.boundaries.file, part.boundaries.header
-    items = {TOKENS: pa.from_numpy_dtype(header.dtype)} | ({MASK: pa.uint8()} if "loss" in file.sidecars else {})
+    items = {TOKENS: pa.from_numpy_dtype(header.dtype)} | ({MASK: pa.uint8()} if mask_of(file) else {})
     width = part.boundaries.width
     return pa.schema({name: pa.list_(item, width) if width else pa.large_list(item) for name, item in items.items()})
 
@@ -61,6 +62,10 @@ class TokenSource(Source):
         index = int(self._first_block.searchsorted(block, "right")) - 1
         return self._parts[index], int(block - self._first_block[index])
 
+    def advice_on_state(self) -> str:
+        windows = " The length of read_tokens is part of the data; only that of pack can follow a Schedule."
+        return windows if self._parts[0].boundaries.width else ""
+
     def file_blocks(self) -> Ints:
         return self._first_block
 
@@ -89,7 +94,8 @@ class TokenSource(Source):
         buffers = [None] if offsets is None else [None, pa.py_buffer(offsets)]
         columns = []
         for field in self.schema:
-            data = tokens if field.name == TOKENS else file.sidecars["loss"].map(start, stop - start)
+            mask = mask_of(file) if field.name == MASK else None
+            data = mask.map(mask.size - boundaries.header.tokens + start, stop - start) if mask else tokens
             values = pa.Array.from_buffers(field.type.value_type, stop - start, [None, data])
             columns.append(pa.Array.from_buffers(field.type, rows, buffers, children=[values]))
         return batch_of(columns, self.schema, rows)

@@ -13,7 +13,7 @@ import xxhash
 from plait.errors import DataError, wrong
 from plait.formats.ranges import read_ranges, sampled_digest
 from plait.formats.tokens.blocks import Blocks, blocks_of, first_rows, rows_per_block
-from plait.formats.tokens.headers import IDX_HEADER, Header, mismatch
+from plait.formats.tokens.headers import IDX_HEADER, Header, check_count, mismatch
 from plait.formats.tokens.olmo import DocumentLengths
 from plait.io.atomic import discard
 from plait.io.file import MIB, File, FileChanged
@@ -72,6 +72,9 @@ def boundaries_of(file: File, header: Header, options: TokenOptions) -> Boundari
             f"{file.name} has no index of its documents beside it. Pass {how} each document, "
             "or length= for rows of that many tokens."
         )
+    if header.format == "llm.c" and options.eos is not None:
+        cause = f"In {file.name}, llm.c put the end-of-text token before each document."
+        raise wrong("eos", f"{cause} Pass bos={options.eos}, and leave eos out.")
     return Marks(file, header, options)
 
 
@@ -88,48 +91,74 @@ class Runs(Boundaries):
 
 
 class Marks(Boundaries):
-    """Documents that end after each `eos`, or begin at each `bos`."""
+    """Documents that end after each `eos`, or begin at each `bos`. If one token is both, they end between two of it."""
 
     is_quick = False
 
     def __init__(self, file: File, header: Header, options: TokenOptions) -> None:
         super().__init__(file, header, options)
         self.name, self.mark = ("bos", options.bos) if options.eos is None else ("eos", options.eos)
+        self._is_both = options.bos == options.eos
 
     def scan(self) -> Blocks:
-        file, header, marks = self.file, self.header, 0
+        file, header, is_marked = self.file, self.header, False
         if (self.mark or 0) > np.iinfo(header.dtype).max:
             raise wrong(self.name, f"{self.name}={self.mark} does not fit the {header.dtype} tokens of {file.name}.")
 
         def ends() -> Iterator[Ints]:
-            nonlocal marks
-            length = max(file.chunk_bytes, MIB)
+            nonlocal is_marked
+            length, after_eos = max(file.chunk_bytes, MIB), True
             for at in range(0, self.size, length):
                 if file.on_progress:
                     file.on_progress(at)
-                cuts = self._cuts(file.read(header.offset + at, length)) + at // header.itemsize
-                marks += len(cuts)
-                yield cuts[(cuts > 0) & (cuts < header.tokens)]
+                cuts, after_eos = self._cuts(file.read(header.offset + at, length), after_eos)
+                cuts += at // header.itemsize
+                inner = cuts[(cuts > 0) & (cuts < header.tokens)]
+                is_marked |= bool(len(inner if self._is_both else cuts))
+                yield inner
             if header.tokens:
                 yield np.array([header.tokens])
 
         blocks = blocks_of(ends(), self.size)
-        if not marks and header.tokens > _MOST_UNMARKED:
-            raise DataError(
-                f"{self.name}={self.mark} is not among the {header.tokens:,} {header.dtype} tokens of {file.name}. "
-                f"Check {self.name} and dtype, or pass length= in place of {self.name}."
+        if not is_marked and header.tokens > _MOST_UNMARKED:
+            raise self.absence()
+        if not is_marked and self._is_both:  # it may be one whole document
+            is_marked = self._places(self.tokens(0, header.tokens)).tolist() == [0, header.tokens - 1]
+        return blocks._replace(unmarked=not is_marked)
+
+    def absence(self) -> DataError:
+        """The error for a file that would be one document, since nothing in it says where one ends."""
+        among = f"among the {self.header.tokens:,} {self.header.dtype} tokens of {self.file.name}"
+        if self._is_both:
+            return DataError(
+                f"The token {self.mark} never comes twice in a row {among}, as it would between documents that have "
+                f"it at both ends. Pass only eos={self.mark} if it follows each, or only bos={self.mark} if it leads."
             )
-        return blocks._replace(unmarked=not marks)
+        return DataError(
+            f"{self.name}={self.mark} is not {among}. Check {self.name} and dtype, or pass length= in place of "
+            f"{self.name}."
+        )
 
     def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:
-        cuts, count = self._cuts(self.tokens(start, stop) if tokens is None else tokens), stop - start
+        cuts, count = self._cuts(self.tokens(start, stop) if tokens is None else tokens, True)[0], stop - start
         offsets = np.concatenate([[0], cuts[(cuts > 0) & (cuts < count)], [count]])
         if len(offsets) != rows + 1:
             raise FileChanged(self.file.name)
         return offsets
 
-    def _cuts(self, tokens: bytes | pa.Buffer) -> Ints:
-        return np.flatnonzero(np.frombuffer(tokens, self.header.dtype) == self.mark) + (self.name == "eos")
+    def _places(self, tokens: bytes | pa.Buffer) -> Ints:
+        return np.flatnonzero(np.frombuffer(tokens, self.header.dtype) == self.mark)
+
+    def _cuts(self, tokens: bytes | pa.Buffer, after_eos: bool) -> tuple[Ints, bool]:
+        """Where documents begin. `after_eos` says whether one may have ended just before, and is given for the next."""
+        places = self._places(tokens)
+        if not self._is_both:
+            return places + (self.name == "eos"), False
+        # In a run of the token, the first ends a document, the second begins one, and so on: one may be empty.
+        places = np.append(-1, places) if after_eos else places
+        run_starts = np.maximum.accumulate(np.where(np.diff(places, prepend=-3) > 1, places, -1))
+        is_bos = (places - run_starts) % 2 == 1
+        return places[is_bos], len(tokens) // self.header.itemsize - 1 in places[~is_bos][-1:]
 
 
 class MegatronIndex(Boundaries):
@@ -198,9 +227,7 @@ class OlmoTable(Boundaries):
                 yield offsets[1:]
 
         blocks = blocks_of(ends(), self.size)
-        if total != self.header.tokens:
-            holds = f"the file has {self.header.tokens:,} if they are {self.header.dtype}"
-            raise mismatch(table, self.file, f"it covers {total:,} tokens, and {holds}")
+        check_count(table, self.file, self.header, total)
         return blocks._replace(digest=digest.hexdigest())
 
     def offsets(self, first: int, rows: int, start: int, stop: int, tokens: pa.Buffer | None) -> Ints:

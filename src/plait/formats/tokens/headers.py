@@ -8,7 +8,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 from plait.errors import DataError
 from plait.formats.base import Sidecar
 from plait.formats.detection import refuse_lfs_pointer
+from plait.formats.tokens.foreign import check_dtype, refuse_other_formats
 from plait.io.file import KIB, File
 
 SUFFIXES = (".bin", ".npy", ".ds")
@@ -25,6 +26,8 @@ IDX_HEADER = struct.Struct("<9sQBQQ")
 
 _IDX_DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], 1))
 _LLMC = {20240520: (1, "uint16"), 20240801: (7, "uint32")}  # by magic number, the version and the dtype
+_MASKS = {"token_ids": "labels_mask", "input_ids": "label_mask"}  # how the names begin in OLMo-core, and in OLMo
+_HEAD = 10 * KIB  # NumPy reads no longer header either
 _NPY_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0, (3, 0): npy.read_array_header_2_0}
 
 
@@ -49,6 +52,9 @@ def sidecars(name: str) -> Mapping[str, Sidecar]:
         ".npy": {"csv": f"{stem}.csv.gz"},
         ".ds": {key: f"{name}.{key}" for key in ("index", "loss", "metadata")},
     }
+    for tokens, mask in _MASKS.items():
+        if name.startswith(tokens):
+            names[".npy"]["mask"] = mask + name.removeprefix(tokens)
     return {key: Sidecar(each, required=False) for key, each in names.get(suffix, {}).items()}
 
 
@@ -56,9 +62,25 @@ def mismatch(sidecar: File, file: File, cause: str) -> DataError:
     return DataError(f"{sidecar.name} does not match {file.name}: {cause}. Copy both again, or write them again.")
 
 
+def mask_of(file: File) -> File | None:
+    """The sidecar that ends in a byte for each token, which says whether that token is trained."""
+    return file.sidecars.get("loss") or file.sidecars.get("mask")
+
+
+def check_count(sidecar: File, file: File, header: Header, count: int) -> None:
+    """Raises unless the file has as many tokens as its sidecar counts."""
+    if count == header.tokens:
+        return
+    cause = f"it covers {count:,} tokens, and the file has {header.tokens:,} if they are {header.dtype}"
+    if not header.offset and count and file.size in (count, 2 * count, 4 * count, 8 * count):
+        fitting = f"uint{8 * file.size // count}"
+        raise DataError(f'{sidecar.name} does not match {file.name}: {cause}. They agree with dtype="{fitting}".')
+    raise mismatch(sidecar, file, cause)
+
+
 def read_header(file: File, dtype: str | None) -> Header:
     """`dtype` is the user's, which must agree with the file's if that states one."""
-    head = file.read(0, 10 * KIB)  # NumPy reads no longer header either
+    head = file.read(0, _HEAD)
     refuse_lfs_pointer(file, head)
     if "idx" in file.sidecars:
         header = _megatron(file, file.sidecars["idx"])
@@ -67,7 +89,7 @@ def read_header(file: File, dtype: str | None) -> Header:
     elif head.startswith(npy.MAGIC_PREFIX):
         header = _numpy(file, head)
     else:
-        header = _llmc(file, head) or _headerless(file, "olmo" if "csv" in file.sidecars else "raw", dtype)
+        header = _llmc(file, head) or _raw(file, head, dtype)
     if dtype not in (None, header.dtype):
         raise DataError(f"{file.name} is stated to hold {header.dtype}, not {dtype}. Leave dtype out.")
     if (stated := header.offset + header.tokens * header.itemsize) != file.size:
@@ -75,6 +97,25 @@ def read_header(file: File, dtype: str | None) -> Header:
             f"{file.name} has {file.size:,} bytes, but its header counts {header.tokens:,} tokens of {header.dtype}, "
             f"which make {stated:,}. It is cut short or damaged. Copy it again."
         )
+    if mask := mask_of(file):
+        check_count(mask, file, header, mask.size - _mask_header_bytes(mask))
+    return header
+
+
+def _mask_header_bytes(mask: File) -> int:
+    if not (head := mask.read(0, _HEAD)).startswith(npy.MAGIC_PREFIX):
+        return 0
+    _, fortran, dtype, offset = _numpy_header(mask, head)
+    if fortran or dtype.itemsize != 1:
+        raise DataError(f"{mask.name} is not one byte for each token. Save np.ascontiguousarray(mask, bool) instead.")
+    return offset
+
+
+def _raw(file: File, head: bytes, dtype: str | None) -> Header:
+    refuse_other_formats(file, head)
+    header = _headerless(file, "olmo" if file.sidecars else "raw", dtype)
+    if not mask_of(file):  # whose size settles the dtype
+        check_dtype(file, head, header.dtype)
     return header
 
 
@@ -115,28 +156,35 @@ def _megatron(file: File, index: File) -> Header:
 
 
 def _datatrove(file: File, dtype: str | None) -> Header:
-    metadata, index, loss = map(file.sidecars.get, ("metadata", "index", "loss"))
-    if metadata and (stated := re.match(rb".*\|(\d+)\r?$", metadata.read(0, 4 * KIB), re.MULTILINE)):
+    metadata, index = map(file.sidecars.get, ("metadata", "index"))
+    stated = re.match(rb".*\|(\d+)\r?$(?:\n(\d{1,19})\r?$)?", metadata.read(0, 4 * KIB), re.M) if metadata else None
+    if metadata and stated:
         if stated[1] not in (b"2", b"4"):
             raise mismatch(metadata, file, f"it gives {stated[1].decode():.20} bytes for a token, and not 2 or 4")
         dtype = "uint16" if stated[1] == b"2" else "uint32"
     header = _headerless(file, "datatrove", dtype)
-    holds = f"the file has {header.tokens:,} if they are {dtype}"
     if index and index.size % 8:
         raise mismatch(index, file, f"its {index.size:,} bytes are no whole number of 8-byte entries")
-    if index and (end := int.from_bytes(index.read(max(0, index.size - 8), 8), "little")) != header.tokens:
-        raise mismatch(index, file, f"it covers {end:,} tokens, and {holds}")
-    if loss and loss.size != header.tokens:
-        raise mismatch(loss, file, f"it covers {loss.size:,} tokens, and {holds}")
+    if index:
+        check_count(index, file, header, int.from_bytes(index.read(max(0, index.size - 8), 8), "little"))
+    elif metadata and stated and stated[2]:
+        check_count(metadata, file, header, int(stated[2]))
+    elif not stated:
+        check_dtype(file, file.read(0, _HEAD), header.dtype)
     return header
 
 
-def _numpy(file: File, head: bytes) -> Header:
+def _numpy_header(file: File, head: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The array's shape, whether it is in Fortran order, its dtype, and the offset of its data."""
     try:
         version = npy.read_magic(stream := io.BytesIO(head))
-        shape, fortran, dtype = _NPY_READERS[version](stream)
+        return *_NPY_READERS[version](stream), stream.tell()
     except Exception as error:  # NumPy lets the errors of Python's parser through
         raise DataError(f"{file.name} has a NumPy header that is damaged, or too new. Save it again.") from error
+
+
+def _numpy(file: File, head: bytes) -> Header:
+    shape, fortran, dtype, offset = _numpy_header(file, head)
     if dtype.kind not in "iu":
         cause, fix = f"holds {dtype}, not integers", "an array of integers"
     elif not dtype.isnative:
@@ -146,7 +194,7 @@ def _numpy(file: File, head: bytes) -> Header:
     elif len(shape) != 1 and not (len(shape) == 2 and 0 < shape[1] <= MAX_WIDTH):
         cause, fix = f"has the shape {shape}", "one axis of tokens, or a row for each sequence"
     else:
-        return Header("numpy", dtype.name, math.prod(shape), stream.tell(), width=sum(shape[1:]))
+        return Header("numpy", dtype.name, math.prod(shape), offset, width=sum(shape[1:]))
     raise DataError(f"{file.name} {cause}. Save {fix} instead.")
 
 
