@@ -4,6 +4,7 @@ import ast
 import gzip
 import json
 import re
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,21 +48,35 @@ WARNS, RAISES = UserWarning, plait.PlaitError
 
 # The file, the arguments, what they meet with, and the rows that each offer then gives.
 ADVICE = {
-    "stray quotes": ("a.tsv", STRAY_TSV, {}, WARNS, [STRAY, JOINED]),
-    "stray quotes, bars": ("a.csv", STRAY_TSV.replace("\t", "|"), {}, WARNS, [STRAY]),
+    "stray quotes": ("a.tsv", STRAY_TSV, {}, RAISES, [STRAY, JOINED]),
+    "stray quotes, bars": ("a.csv", STRAY_TSV.replace("\t", "|"), {}, RAISES, [STRAY]),
     "open quote": ("a.csv", 'a|b\n"x|y\nz|w\n', {}, RAISES, [table("a b", ('"x', "y"), ("z", "w"))]),
     "closed quote": ("a.csv", 'a,b\n"x" y,z\n', {}, RAISES, [table("a b", ('"x" y', "z"))]),
     "quotes hide cells": ("a.tsv", 'a\tb\n"x\ty\nz\tw"\n', {}, RAISES, [table("a b", ('"x', "y"), ("z", 'w"'))]),
     "no header": ("a.tsv", SST_TSV, {}, RAISES, [SST]),
-    "no header, format": ("a.tsv", SST_TSV, {"format": "tsv"}, WARNS, [SST]),
+    "no header, format": ("a.tsv", SST_TSV, {"format": "tsv"}, RAISES, [SST]),
+    "a year": (
+        "a.csv",
+        "x,2020\ny,5\n",
+        {},
+        RAISES,
+        [table("column_1 column_2", ("x", 2020), ("y", 5)), [{"x": "y", "2020": 5}]],
+    ),
     "no header, other suffix": ("a.csv", SST_TSV, {}, RAISES, [SST]),
     "no header, equal cells": ("a.csv", "x,x\ny,z\n", {}, RAISES, [table("column_1 column_2", "xx", "yz")]),
     "two separators": ("a.csv", "a;b,c\nd;e,f\n", {}, RAISES, [[{"a;b": "d;e", "c": "f"}], [{"a": "d", "b,c": "e,f"}]]),
     "title or header": ("a.csv", "text\nc;d\ne;f\n", {}, RAISES, [table("c d", "ef"), table("text", ["c;d"], ["e;f"])]),
     "title, commas": ("a.csv", "text\nc,d\ne,f\n", {}, RAISES, [table("c d", "ef"), table("text", ["c,d"], ["e,f"])]),
-    "Title": ("a.csv", "Text\nls|wc\nc|d\n", {}, WARNS, [table("ls wc", "cd"), table("Text", ["ls|wc"], ["c|d"])]),
+    "Title": ("a.csv", "Text\nls|wc\nc|d\n", {}, RAISES, [table("ls wc", "cd"), table("Text", ["ls|wc"], ["c|d"])]),
     "bare commas": ("a.csv", "text\nah, yes\nah, no\n", {}, RAISES, [table("text", ["ah, yes"], ["ah, no"])]),
-    "spaces": ("a.csv", "a, b\nx, y\n", {}, RAISES, [[{"a": "x", "b": " y"}]]),
+    "spaces": ("a.csv", "a, b\nx, y\n", {}, RAISES, [table("a b", "xy"), [{"a": "x", "b": " y"}]]),
+    "Title, format": (
+        "a.csv",
+        "Report\na;b\nc;d\n",
+        {"format": "csv"},
+        RAISES,
+        [table("a b", "cd"), table("Report", ["a;b"], ["c;d"])],
+    ),
     "cp1252 header": ("a.csv", "café\nx\n".encode("cp1252"), {}, RAISES, [[{"café": "x"}]]),
     "cp1252 text": ("a.txt", "tea\r\ncafé “noir”\r\n".encode("cp1252"), {}, RAISES, [CAFE]),
     **{
@@ -71,12 +86,12 @@ ADVICE = {
     },
     "cp1252 gzip": ("a.csv.gz", gzip.compress("text\ntea\ncafé “noir”".encode("cp1252")), {}, RAISES, [CAFE]),
     "UTF-16 unmarked": ("a.csv", "text\ntea\ncafé “noir”\n".encode("utf-16-le"), {}, RAISES, [CAFE]),
-    "wrapped": ("a.json", json.dumps(SQUAD), {}, WARNS, [sample(3), [SQUAD]]),
-    "wrapped, format": ("a.json", json.dumps(SQUAD), {"format": "json"}, WARNS, [sample(3), [SQUAD]]),
-    "wrapped, no suffix": ("a", json.dumps(SQUAD), {}, WARNS, [sample(3), [SQUAD]]),
+    "wrapped": ("a.json", json.dumps(SQUAD), {}, RAISES, [sample(3), [SQUAD]]),
+    "wrapped, format": ("a.json", json.dumps(SQUAD), {"format": "json"}, RAISES, [sample(3), [SQUAD]]),
+    "wrapped, no suffix": ("a", json.dumps(SQUAD), {}, RAISES, [sample(3), [SQUAD]]),
     "wrapped, indented": ("a.json", json.dumps(SQUAD, indent=2), {}, RAISES, [sample(3)]),
     "wrapped, by hand": ("a.json", json.dumps(SQUAD).replace(" ", "\n", 3), {}, RAISES, [sample(3)]),
-    "wrapped strings": ("a.json", '{"lines": ["a", "b"]}', {}, WARNS, [table("text", "a", "b")]),
+    "wrapped strings": ("a.json", '{"lines": ["a", "b"]}', {}, RAISES, [table("text", "a", "b")]),
     "two arrays": (
         "a.json",
         json.dumps({"a": sample(1), "b": sample(2)}, indent=1),
@@ -106,17 +121,6 @@ def test_following_the_advice_gives_the_right_rows_without_a_warning(tmp_path, c
         assert rows(path, **{**options, **offer}) == expected
 
 
-def test_a_file_that_is_only_warned_of_keeps_its_rows(tmp_path):
-    for name, content, options, expected in [
-        ("a.tsv", STRAY_TSV, {}, JOINED),
-        ("a.json", json.dumps(SQUAD), {}, [SQUAD]),
-        ("a.csv", "land,2020\nx,5\n", {"format": "csv"}, [{"land": "x", "2020": 5}]),
-    ]:
-        with pytest.warns(UserWarning, match=name) as warned:
-            assert list(plait.read(write(tmp_path / name, content), **options)) == expected
-        assert warned[0].filename == __file__
-
-
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -126,7 +130,7 @@ def test_a_file_that_is_only_warned_of_keeps_its_rows(tmp_path):
         ("a.json", [SQUAD]),
     ],
 )
-def test_sound_files_that_look_like_those_get_no_warning(tmp_path, name, content):
+def test_sound_files_that_look_like_those_are_read(tmp_path, name, content):
     assert rows(write(tmp_path / name, content)) == content
 
 
@@ -147,8 +151,8 @@ def test_a_named_format_is_not_taken_for_another(tmp_path):
     for separator in "|;\t":
         cells = [f"ls{separator}wc", f"cat{separator}grep"]
         path = write(tmp_path / "a.csv", "\n".join(["Text", *cells]))
-        with pytest.warns(UserWarning, match="is read as one column"):
-            assert list(plait.read(path, format="csv")) == [{"Text": cell} for cell in cells]
+        with pytest.raises(plait.DataError, match="could be a title or the header"):
+            plait.read(path, format="csv")
         assert rows(path, format="csv", format_options={"separator": ","}) == [{"Text": cell} for cell in cells]
     assert rows(write(tmp_path / "b.csv", "Report\nname;n\na;1\n"), format="csv") == [{"name": "a", "n": 1}]
     for line in '{"a": 1}', '[{"a": 1}]', "PAR1", "a,b":
@@ -278,6 +282,8 @@ def test_a_field_has_true_lines_small_blocks_and_no_limit_on_its_neighbours(tmp_
         ("a.csv", "a\n", {"seperator": ";"}, "Did you mean 'separator'"),
         ("a.csv", "a\n", {"separator": "::"}, "one ASCII character"),
         ("a.csv", "a\n", {"names": ["a", "a"]}, "different column names"),
+        ("a.csv", "a\n", {"names": ["a"], "header": True}, "without a header"),
+        ("a.csv", "a\n", {"decimal": ";"}, '["decimal"]'),
         ("a.csv", "a\n", {"quoting": 3}, "True or False"),
         ("a.csv", "a\n", {"types": {"a": "flaot64"}}, "Did you mean 'float64'"),
         ("a.csv", "score\n", {"types": {"scor": "int"}}, "Did you mean 'score'"),
@@ -322,3 +328,42 @@ def test_a_registered_format_gets_its_own_options(tmp_path):
 def test_unmarked_big_endian_text_is_offered_its_encoding(tmp_path):
     path = write(tmp_path / "a.csv", "text\ntea\ncafé “noir”\n".encode("utf-16-be"))
     assert rows(path, **offers(complaint(path))[1]) == CAFE
+
+
+# 0.2 read each of these with a warning, or its numbers as text. It saved a catalog, and a state after one batch of two.
+DOUBTS = Path(__file__).parents[1] / "samples" / "doubts"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_refused"),
+    [
+        ("quotes.tsv", {"quoting": True}, True),
+        ("title.csv", {"separator": ";"}, True),
+        ("header.tsv", {"header": True}, True),
+        ("commas.csv", {"decimal": "."}, False),
+        ("apart.tar", {"adjacent": True}, False),
+        ("links.tar", {"adjacent": True}, False),
+    ],
+)
+def test_a_state_from_before_a_doubt_was_settled_loads_with_the_option_that_is_named(name, options, is_refused):
+    saved, path, catalog = (
+        json.loads((DOUBTS / "states.json").read_text())[name],
+        DOUBTS / name,
+        DOUBTS / f"{name}.catalog",
+    )
+    if is_refused:
+        for arguments in {}, {"catalog": catalog}:
+            assert {"format_options": options} in offers(complaint(path, **arguments))
+    elif name.endswith(".tar"):
+        assert rows(path, catalog=catalog) == rows(path)
+        with pytest.raises(plait.StateError) as raised:
+            plait.Loader(plait.read(path).shuffle(), 2).load_state_dict(saved["state"])
+        assert offers(raised.value) == [{"format_options": options}]
+    for arguments in ({}, {"catalog": catalog}) if name != "commas.csv" else ({},):
+        for state in saved["state"], *saved.get("with the option", ()):
+            data = plait.read(path, format_options=options, **arguments).shuffle()
+            with plait.Loader(data, 2, format="python") as loader:
+                loader.load_state_dict(state)
+                again = plait.Loader(data, 2, format="python")
+                again.load_state_dict(loader.state_dict())
+                assert list(loader) == list(again) == saved["rest"]

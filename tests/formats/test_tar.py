@@ -9,6 +9,7 @@ import pickle
 import tarfile
 from itertools import groupby
 from pathlib import Path
+from random import Random
 
 import pyarrow as pa
 import pytest
@@ -34,9 +35,9 @@ def shard(members, name="s.tar", **options):
     return write(Path(name), tar(members, **options))
 
 
-def special(name, kind):
+def special(name, kind, target="a.txt"):
     info = tarfile.TarInfo(name)
-    info.type, info.linkname = kind, "a.txt"
+    info.type, info.linkname = kind, target
     return info
 
 
@@ -47,28 +48,35 @@ def test_rows_are_those_of_webdataset():
     with webdataset.ShardWriter("s-%02d.tar", maxcount=7, verbose=0) as writer:
         for n in range(20):
             sample = {"__key__": f"a/b.c/{'é' * 9 * n}{n}", "seg.PNG": picture(n), "cls": n, "txt": f"line\r\n{n} é"}
+            sample |= {"b.txt.gz": f"é {n}", "json.gz": [n], "bin.gz": picture(n)}
             writer.write(sample | ({"json": {"n": [n, "x", None], "f": 1.0}} if n % 3 else {}))
     theirs = []
     for path in sorted(Path().glob("*.tar")):
         with path.open("rb") as stream:
             members = webdataset.tariterators.tar_file_expander([{"url": str(path), "stream": stream}])
             theirs += map(webdataset.autodecode.Decoder([]), webdataset.tariterators.group_by_keys(members))
-    names = ["__key__", "cls", "seg.png", "txt", "json"]
+    names = ["__key__", "cls", "seg.png", "txt", "json", "b.txt.gz", "json.gz", "bin.gz"]
     assert len(theirs) == 20
     assert rows("s-{00..02}.tar") == [{name: sample.get(name) for name in names} for sample in theirs]
 
 
 def test_the_last_extension_gives_the_type_and_no_pickle_is_loaded():
-    fields = {"a.TEXT": b"\xef\xbb\xbft", "id": b" -7\n", "jsn": b"[3, 3.0]", "txt.gz": b"z", "pkl": pickle.dumps(1)}
+    fields = {
+        "a.TEXT": b"\xef\xbb\xbft",
+        "id": b" -7\n",
+        "jsn": b"[3, 3.0]",
+        "txt.gz": gzip.compress(b"z"),
+        "pkl": pickle.dumps(1),
+    }
     dataset = plait.read(shard([*((f"x.{name}", data) for name, data in fields.items()), ("y.transcript", b"")]))
-    first = {"__key__": "x", "a.text": "t", "id": -7, "jsn": [3, 3.0], "txt.gz": b"z", "pkl": pickle.dumps(1)}
+    first = {"__key__": "x", "a.text": "t", "id": -7, "jsn": [3, 3.0], "txt.gz": "z", "pkl": pickle.dumps(1)}
     expected = [first | {"transcript": None}, dict.fromkeys(first) | {"__key__": "y", "transcript": ""}]
     assert list(dataset) == list(dataset.cache("cached")) == expected
     assert [table.schema for table in plait.Loader(dataset, 1, format="arrow")] == [dataset.schema] * 2
 
 
-def test_only_regular_files_with_a_key_count_and_nothing_is_extracted():
-    kinds = tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE
+def test_only_files_with_a_key_count_and_nothing_is_extracted():
+    kinds = tarfile.DIRTYPE, tarfile.FIFOTYPE
     ignored = [(name, b"no") for name in ("README", "._a.txt", "d/.e.txt", "d.e/f", "__meta__/a.txt", "__a.b__")]
     members = [TWO[0], *(special("b.txt", kind) for kind in kinds), *ignored, ("a.cls", b"1"), ("../up.txt", b"2")]
     expected = [{"__key__": "a", "txt": "one", "cls": 1}, {"__key__": "../up", "txt": "2", "cls": None}]
@@ -77,9 +85,9 @@ def test_only_regular_files_with_a_key_count_and_nothing_is_extracted():
     assert not Path("../up.txt").exists()
 
 
-def test_a_sample_ends_with_its_shard_and_shards_may_differ_in_fields():
-    shard([("a.txt", b"1")], "d/0.tar"), shard([], "d/1.tar"), shard([("a.cls", b"2")], "d/2.tar")
-    expected = [{"__key__": "a", "txt": "1", "cls": None}, {"__key__": "a", "txt": None, "cls": 2}]
+def test_shards_may_differ_in_fields():
+    shard([("a.txt", b"1")], "d/0.tar"), shard([], "d/1.tar"), shard([("b.cls", b"2")], "d/2.tar")
+    expected = [{"__key__": "a", "txt": "1", "cls": None}, {"__key__": "b", "txt": None, "cls": 2}]
     assert rows("d") == list(plait.read("d").cache("cached")) == expected
     write(Path("e.jsonl"), [{"cls": 3}])
     assert rows(["d", "e.jsonl"], columns=["cls"]) == [{"cls": None}, {"cls": 2}, {"cls": 3}]
@@ -169,7 +177,16 @@ def test_a_repeated_field_is_a_bad_record():
 
 @pytest.mark.parametrize(
     ("field", "data"),
-    [("cls", b"cat"), ("cls", b""), ("cls", b"1_0"), ("id", b"9" * 30), ("txt", b"\xff"), ("json", b"{")],
+    [
+        ("gz", b"no"),
+        ("txt.gz", gzip.compress(b"cut")[:-9]),
+        ("cls", b"cat"),
+        ("cls", b""),
+        ("cls", b"1_0"),
+        ("id", b"9" * 30),
+        ("txt", b"\xff"),
+        ("json", b"{"),
+    ],
 )
 def test_a_bad_value_is_named_by_shard_and_key(field, data):
     dataset = plait.read(shard([("a.bin", b""), (f"b.{field}", data)]))
@@ -210,9 +227,79 @@ def test_the_advice_for_text_named_like_a_tar_gives_its_lines():
     assert list(plait.read(path, format="text")) == [{"text": "one"}, {"text": "two"}]
 
 
-def test_scattered_members_get_a_warning():
-    with pytest.warns(match="members of 'a' do not lie together"):
-        assert len(plait.read(shard([("a.txt", b""), ("b.txt", b""), ("a.cls", b"1")]))) == 3
+WHOLE = [{"__key__": f"{n:04}", "cls": n, "txt": f"text {n}"} for n in range(1100)]
+IN_ORDER = [(f"{row['__key__']}.{field}", str(row[field]).encode()) for row in WHOLE for field in ("cls", "txt")]
+UNSORTED = Random(0).sample(IN_ORDER, len(IN_ORDER))
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_members_that_lie_apart_make_whole_samples_however_the_shard_is_read(compress):
+    path = write(Path("s.tar"), compress(tar(UNSORTED, tarfile.USTAR_FORMAT)))
+    for dataset in plait.read(path), plait.read([path, write(Path("e.jsonl"), WHOLE[:1])]).take(1100):
+        assert sorted(dataset, key=lambda row: row["cls"]) == WHOLE
+    keys = [key for batch in batches(plait.read(path).shuffle(unit="file")) for key in batch["__key__"]]
+    assert sorted(keys) == [row["__key__"] for row in WHOLE]
+
+
+def test_a_key_may_come_again_for_another_whole_sample():
+    assert rows(shard(IN_ORDER[:4] + IN_ORDER[:2])) == [*WHOLE[:2], WHOLE[0]]
+    shard(IN_ORDER[:4], "d/0.tar"), shard(IN_ORDER[:4], "d/1.tar")
+    assert rows("d") == WHOLE[:2] * 2
+    with pytest.raises(plait.DataError, match=r'row 1: the sample .0000. lies in parts.*"adjacent": True'):
+        plait.read(shard(IN_ORDER[:4] + IN_ORDER[:1]))
+    assert rows("s.tar", format_options={"adjacent": True}) == [*WHOLE[:2], {**WHOLE[0], "txt": None}]
+
+
+@pytest.mark.parametrize(
+    "members", [IN_ORDER[:202], IN_ORDER[:202:2] + IN_ORDER[1:202:2], Random(0).sample(IN_ORDER[:202], 202)]
+)
+def test_a_sample_that_lies_in_two_shards_is_refused(members):
+    shard(members[:101], "d/0.tar"), shard(members[101:], "d/1.tar")
+    with pytest.raises(plait.DataError, match=r'has its .* in d/0\.tar and its .* in d/1\.tar.*"adjacent": True'):
+        plait.read("d")
+    assert sum(len(row) - 1 for row in present("d", format_options={"adjacent": True})) == 202
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_a_link_gives_the_content_that_tarfile_finds(format):
+    long = "blobs/" + "x" * 120
+    members = [
+        special("./d/first.txt", tarfile.SYMTYPE, "b.txt"),
+        ("./d/a.txt", b"one"),
+        (long, b"two"),
+        ("./d/b.cls", b"1"),
+        special("./d/b.txt", tarfile.LNKTYPE, "./d/a.txt"),
+        special("./d/c.txt", tarfile.LNKTYPE, long),
+        special("./e/d.txt", tarfile.SYMTYPE, f"../{long}"),
+    ]
+    path = shard([*members, special("v.1", tarfile.SYMTYPE, "d")], format=format)
+    with tarfile.open(path) as file:
+        texts = [(each.name[:-4], file.extractfile(each).read().decode()) for each in file if ".txt" in each.name]
+    assert [(row["__key__"], row["txt"]) for row in rows(path)] == texts
+    assert rows(shard([TWO[0], TWO[2], special("a.txt", tarfile.LNKTYPE)])) == rows(shard([TWO[0], TWO[2]], "t.tar"))
+
+
+def test_links_reach_across_a_compressed_shard_of_several_blocks():
+    links = [each for n in range(1100) for each in (IN_ORDER[2 * n], special(f"{n:04}.txt", tarfile.LNKTYPE))]
+    dataset = plait.read(write(Path("s.tgz"), gzip.compress(tar([TWO[0], *links], tarfile.USTAR_FORMAT), 1)))
+    assert {text for batch in batches(dataset.shuffle(unit="file")) for text in batch["txt"]} == {"one"}
+
+
+@pytest.mark.parametrize("target", ["/data/b.txt", "../b.txt", "c.txt"])
+def test_a_link_to_nothing_is_a_bad_record(target):
+    shard(
+        [TWO[0], ("b.cls", b"1"), special("b.txt", tarfile.SYMTYPE, target), special("c.txt", tarfile.SYMTYPE, "b.txt")]
+    )
+    with pytest.raises(plait.DataError, match=r'row 2: .* not in the tar.*--dereference.*"adjacent": True'):
+        plait.read("s.tar")
+    assert present("s.tar", format_options={"adjacent": True})[1:] == [{"__key__": "b", "cls": 1}]
+
+
+def test_a_member_may_not_unpack_past_the_limit():
+    shard([("a.txt.gz", gzip.compress(b"x" * 5000))])
+    with pytest.raises(plait.DataError, match="unpacks to more than max_line_bytes=4,999"):
+        rows("s.tar", max_line_bytes=4999)
+    assert rows("s.tar", max_line_bytes=5000)[0]["txt.gz"] == "x" * 5000
 
 
 def test_a_shard_that_changes_is_refused():
@@ -245,7 +332,7 @@ SAMPLES = st.dictionaries(
 def archive(samples, format):
     members = [special("folder", tarfile.DIRTYPE)]
     for key, fields in samples.items():
-        members += [*((f"{key}.{name}", data) for name, data in fields.items()), special("l.n", tarfile.SYMTYPE)]
+        members += [*((f"{key}.{name}", data) for name, data in fields.items()), special("l.n", tarfile.FIFOTYPE)]
     return tar(members, format)
 
 
@@ -255,8 +342,8 @@ def by_tarfile(data):
     return [{"__key__": key, **{name: data for _, name, data in run}} for key, run in groupby(members, lambda m: m[0])]
 
 
-def present(path):
-    return [{name: value for name, value in row.items() if value is not None} for row in rows(path)]
+def present(path, **options):
+    return [{name: value for name, value in row.items() if value is not None} for row in rows(path, **options)]
 
 
 @settings(max_examples=60)

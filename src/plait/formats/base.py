@@ -77,6 +77,11 @@ class BadRecord(msgspec.Struct, array_like=True):
 _ADVICE = {
     r"byte .* is not valid UTF-8": OTHER_ENCODING,
     r"(a|the line ends inside a|the table has .*, with a) quoted cell": PLAIN_QUOTES,
+    r"the cell '-?\d+,\d+' .* float": 'If its comma is a decimal mark, add "decimal": "," to format_options.',
+    r"the sample .* in parts": f"If each part is a sample of its own, pass {option_hint(adjacent=True)}.",
+    r"the sample .* a link": (
+        f"Write the tar with --dereference. To leave links out, pass {option_hint(adjacent=True)}."
+    ),
     r"the cell ": 'If the column has other such cells, give it the type "string".',
 }
 _ADVICE_AT_START = {
@@ -100,7 +105,7 @@ class FileLayout(msgspec.Struct, omit_defaults=True):
     bad_records: list[BadRecord] = msgspec.field(default_factory=list, name="flaws")
     details: dict[str, Any] = {}  # whatever else the format needs in order to decode
     format_options: dict[str, Any] = {}  # those of the scan, which plait fills in
-    warning: str = ""  # how the file may have been misread; each `read` repeats it after the file's name
+    content: str = ""  # if the digest has options, what it would be without them
 
     @staticmethod
     def pack(units: Iterable[Unit]) -> bytes:
@@ -130,7 +135,6 @@ class FileFormat(ABC):
     option_names: tuple[str, ...] = ()  # the keys that `format_options` may have
     # Text is converted to UTF-8 and LF first. Its units have checksums, and its rows need no validation.
     is_text = False
-    is_sequential = False  # a unit's offset and length are in bytes, and decoding it reads no others
     # Which units are decoded once into the disk cache and cut into blocks. Any other is a block, read in place.
     sliced_units: Literal["none", "giant", "all"] = "none"
     provider = "built-in"  # `register_format` sets it to "Format" or "FileFormat"
@@ -159,6 +163,10 @@ class FileFormat(ABC):
     def records(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> pa.Array:
         """One value for each of a unit's rows: its stored bytes, or whatever tells the decoder where they lie."""
         raise NotImplementedError
+
+    def is_sequential(self, layout: FileLayout) -> bool:
+        """Whether a unit's offset and length are in bytes, and decoding it reads no others."""
+        return False
 
     def is_zero_copy(self, layout: FileLayout) -> bool:
         """Whether the decoded rows only point into `file.map(...)`."""

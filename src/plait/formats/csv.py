@@ -1,69 +1,71 @@
-"""CSV and TSV. Unless it is given a type, a column is a number only if writing the number gives back the cell."""
+"""CSV and TSV."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
-from plait.errors import DataError
+from plait.errors import ConfigError, DataError
+from plait.formats import cells
 from plait.formats.base import FileLayout, ScanOptions
 from plait.formats.dialect import Given, sniff
-from plait.formats.inference import CELL_TYPES, InferredType, integers
+from plait.formats.inference import CELL_TYPES, InferredType
 from plait.formats.options import (
     PLAIN_QUOTES,
+    decimal_option,
+    flag_option,
     names_option,
-    option_hint,
-    quoting_option,
     separator_option,
     types_option,
 )
+from plait.formats.quoting import QuotingSigns, edges_of, quoted_cells, without_spaces
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, TextFormat, positions
 from plait.io.file import File
 from plait.order.hashing import Ints
-
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 class _Unquoted(Exception):
     """A tab-separated file uses quotes as plain characters."""
 
 
-@cache
-def _quoted(separator: str) -> re.Pattern[bytes]:
-    """A quoted cell, to its closing quote or to the end. A quote opens one only at the start of a cell."""
-    return re.compile(rb'"(?<![^\n%b]")[^"]*(?:""[^"]*)*("|\Z)' % re.escape(separator.encode()))
-
-
 class Csv(TextFormat):
-    option_names = ("names", "separator", "quoting", "types", "encoding")
+    option_names = ("names", "header", "separator", "quoting", "skip_spaces", "decimal", "types", "encoding")
 
     def __init__(self, name: str, separator: str, suffixes: tuple[str, ...]) -> None:
         self.name, self.separator, self.suffixes = name, separator, suffixes
 
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
         chosen = options.format_options
-        quoting, types = quoting_option(chosen), types_option(chosen)
-        said = Given(options.format is not None, separator_option(chosen), names_option(chosen), quoting is not False)
+        quoting, header, skip_spaces = (flag_option(chosen, name) for name in ("quoting", "header", "skip_spaces"))
+        types, decimal = types_option(chosen), decimal_option(chosen)
+        is_named, quotes = options.format is not None, quoting is not False
+        said = Given(is_named, separator_option(chosen), names_option(chosen), quoting, header, skip_spaces)
+        if said.names and header:
+            raise ConfigError('format_options["names"] is for a file without a header. Leave "names" or "header" out.')
         try:
             dialect = sniff(file.head(), self.separator, said)
         except ValueError as error:
             raise DataError(f"{file.name}: {error}") from None
         names = [name or f"column_{number}" for number, name in enumerate(dialect.names, 1)]
-        details = {**dialect._asdict(), "names": names, "quotes": said.quotes, "types": types}
+        details = {**dialect._asdict(), "names": names, "quotes": quotes, "types": types, "skip_spaces": skip_spaces}
         # Tables with tabs or bars often have quotes as plain characters. Those with commas or semicolons seldom do.
-        details |= {"has_header": not said.names, "quotes_in_doubt": quoting is None and dialect.separator not in ",;"}
+        details["quotes_in_doubt"] = quoting is None and dialect.separator not in ",;"
+        details["has_header"] = not said.names and header is not False
+        # The columns that may have decimal commas. The scan leaves those that do.
+        details["commas"] = names if decimal == "," or (decimal is None and dialect.separator == ";") else []
         try:
-            layout = self.scan_from(file, details, options)
+            layout = self.scan_from(file, {**details, "signs": QuotingSigns(), "marks": defaultdict(dict)}, options)
         except _Unquoted:
-            layout = self.scan_from(file, {**details, "quotes": False, "warning": dialect.warning}, options)
-        layout.warning = layout.details.pop("warning")
+            details |= {"quotes": False, "signs": QuotingSigns(), "marks": defaultdict(dict)}
+            layout = self.scan_from(file, details, options)
+        layout.details.pop("signs").check(file.name, dialect.header)
         found = layout.inferred.children if layout.inferred else {}
+        cells.settle_commas(file.name, layout.details, found, is_given=decimal is not None)
         # A file with no rows still has its columns; a separator at the end of each line makes none.
         children = {name: found.get(name, InferredType(cell=True)) for name in names}
         children |= {name: InferredType(types[name], dialect.line, cell=True) for name in names if name in types}
@@ -73,13 +75,11 @@ class Csv(TextFormat):
 
     def ends(self, data: bytes, details: Details) -> Ints:
         breaks = positions(data, LF)
-        if details["quotes"]:
-            edges = [edge for cell in _quoted(details["separator"]).finditer(data) for edge in cell.span()]
-            breaks = breaks[np.searchsorted(edges, breaks, "right") % 2 == 0]
+        breaks = breaks[edges_of(quoted_cells(data, details)).searchsorted(breaks, "right") % 2 == 0]
         return breaks + 1
 
     def finish(self, rest: bytes, details: Details) -> None:
-        if details["quotes"] and any(not cell[1] for cell in _quoted(details["separator"]).finditer(rest)):
+        if any(not cell[1] for cell in quoted_cells(rest, details)):
             if details["separator"] == "\t" and details["quotes_in_doubt"]:
                 raise _Unquoted
             if b"\n" in rest.rstrip():  # skipping it would lose an unknown number of rows
@@ -93,9 +93,10 @@ class Csv(TextFormat):
         return records.made_of(b" \t\r\n" + details["separator"].encode())
 
     def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
-        faults = _faults(records, details) | records.encoding_faults()
-        if details["quotes"] and details["quotes_in_doubt"] and not details["warning"]:
-            details["warning"] = _warning_of_joined_lines(records, lines, details)
+        quoted = quoted_cells(records.data, details)
+        faults = _faults(records, quoted, details) | records.encoding_faults()
+        if details["quotes"] and details["quotes_in_doubt"]:
+            details["signs"].count(records, lines, edges_of(quoted), faults, details)
         if details["types"]:
             faults |= self._type_faults(records, details, faults)
         good = np.ones(len(lines), bool)
@@ -104,8 +105,12 @@ class Csv(TextFormat):
             return InferredType("struct"), faults
         texts = pa.schema([(name, pa.string()) for name in details["names"]])
         table = self.parse(records.only(good).data if faults else records.data, details, texts)
-        line = int(lines[good][0])
-        return InferredType("struct", line, {name: _infer(table[name], line) for name in texts.names}), faults
+        found = InferredType("struct", int(lines[good][0]))
+        for name in texts.names:
+            found.children[name], marks = cells.infer(table[name], found.line, bool(details["commas"]))
+            for mark, is_decimal in marks.items():
+                details["marks"][name][mark] = is_decimal or details["marks"][name].get(mark, False)
+        return found, faults
 
     def _type_faults(self, records: Records, details: Details, known: Container[int]) -> dict[int, str]:
         """The records, other than those `known` to be bad, with a cell that cannot have its column's given type."""
@@ -131,21 +136,27 @@ class Csv(TextFormat):
         names = details["names"]
         flat = (f for f in schema if not (pa.types.is_nested(f.type) or isinstance(f.type, pa.JsonType)))
         types = {f.name: f.type for f in flat if f.name in names}
+        with_commas = {name: types[name] for name in details.get("commas", ()) if types.get(name) in cells.FLOATS}
+        types |= dict.fromkeys(with_commas, pa.string())
+        if details.get("skip_spaces"):
+            data = without_spaces(data, details)
         data = b"\n" + data if data[: len(BOM)] == BOM else data  # or Arrow would drop it from the cell
         quote = '"' if details["quotes"] else False
-        return csv.read_csv(
+        table = csv.read_csv(
             pa.BufferReader(data),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             csv.ParseOptions(delimiter=details["separator"], quote_char=quote, newlines_in_values=True),
             csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
         )
+        for name, dtype in with_commas.items():
+            table = table.set_column(table.schema.get_field_index(name), name, cells.floats(table[name], dtype))
+        return table
 
 
-def _faults(records: Records, details: Details) -> dict[int, str]:
+def _faults(records: Records, quoted: list[re.Match[bytes]], details: Details) -> dict[int, str]:
     """Arrow forgives broken quotes, and does not say which of several rows have the wrong width."""
     separator, width, faults = details["separator"], len(details["names"]), {}
-    cells = list(_quoted(separator).finditer(records.data)) if details["quotes"] else []
-    edges = np.array([edge for cell in cells for edge in cell.span()], np.int64)
+    edges = edges_of(quoted)
 
     def outside(byte: int) -> tuple[Ints, Ints]:
         where = positions(records.data, byte)
@@ -171,42 +182,6 @@ def _faults(records: Records, details: Details) -> dict[int, str]:
         raise _Unquoted
     for index in records.ends.searchsorted(broken, "right").tolist():
         faults[index] = 'a quoted cell goes on after its closing quote (write a quote inside one as "")'
-    if cells and not cells[-1][1]:
+    if quoted and not quoted[-1][1]:
         faults[len(records.ends) - 1] = "the line ends inside a quoted cell"
     return faults
-
-
-def _warning_of_joined_lines(records: Records, lines: Ints, details: Details) -> str:
-    """Two stray quotes make one cell of all the rows between them."""
-    if b'"' not in bytes(records.data):
-        return ""
-    breaks = np.bincount(records.ends.searchsorted(positions(records.data, LF), "right"), minlength=len(lines))
-    for index in np.flatnonzero(breaks + (records.codes[records.ends - 1] != LF) > 1).tolist():
-        parts = [part for part in records.record(index).split(b"\n") if part.strip()]
-        if all(part.count(details["separator"].encode()) == len(details["names"]) - 1 for part in parts):
-            return (
-                f"has quotes that join {len(parts):,} lines into one row at line {lines[index]}, though each is as "
-                f"wide as a row. {PLAIN_QUOTES} If not, pass {option_hint(quoting=True)}."
-            )
-    return ""
-
-
-def _infer(column: pa.ChunkedArray, line: int) -> InferredType:
-    if not all(_is_number(cell) for cell in column.slice(0, 4).to_pylist() if cell):  # most text stops here
-        return InferredType("string", line, cell=True)
-    cells = set(column.to_pylist()) - {""}
-    if not cells:
-        return InferredType(cell=True)
-    whole = list(map(int, filter(_INTEGER.fullmatch, cells)))
-    inferred = integers(min(whole, default=0), max(whole, default=0), line, cell=True)
-    if len(whole) == len(cells) and max(-inferred.low, inferred.high) <= 2:
-        return inferred
-    is_float = not inferred.is_wide() and all(map(_is_number, cells))
-    return InferredType("float" if is_float else "string", line, cell=True)
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        return bool(_INTEGER.fullmatch(cell)) or cell in _NON_FINITE or repr(float(cell)) == cell
-    except ValueError:
-        return False

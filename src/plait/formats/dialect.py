@@ -7,15 +7,14 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from plait.formats.options import OTHER_ENCODING, option_hint
+from plait.formats.header_row import NAME, looks_like_data
+from plait.formats.options import EITHER_QUOTES, OTHER_ENCODING, option_hint
 from plait.formats.records import BOM
 from plait.io.file import HEAD_BYTES
 
 SEPARATORS = "\t,;|"
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-/:-@^|~])"?\s*')  # Excel's way to name the separator
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
-_ANY_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
-_NAME = re.compile(r"[^\W\d][\w./()%#-]*( [\w./()%#-]+){0,3}|")
 _STRAY = re.compile(rb"\0|\r(?!\r*\n|\Z)")  # csv takes a bare CR for a line break; 3.10's refuses NUL
 
 
@@ -25,7 +24,6 @@ class Dialect(NamedTuple):
     header: str  # as written; of one with quoted line breaks, the last line
     offset: int  # of the first record
     line: int
-    warning: str = ""
 
 
 class Given(NamedTuple):
@@ -34,7 +32,9 @@ class Given(NamedTuple):
     format: bool  # whether `format=` names it
     separator: str | None
     names: list[str] | None
-    quotes: bool
+    quoting: bool | None
+    header: bool | None = None
+    skip_spaces: bool | None = None
 
 
 class _Row(NamedTuple):
@@ -47,7 +47,7 @@ class _Row(NamedTuple):
 
     @property
     def has_names(self) -> bool:
-        return all(_NAME.fullmatch(cell) for cell in self.cells)
+        return all(NAME.fullmatch(cell) for cell in self.cells)
 
 
 class _Reading(NamedTuple):
@@ -68,6 +68,13 @@ class _Reading(NamedTuple):
     def may_be_one_column(self) -> bool:
         """Whether the title could as well be a column's name."""
         return bool(self.titles and len(cells := self.titles[0].cells) == 1 and re.fullmatch("[a-z_]+", cells[0]))
+
+    @property
+    def may_hide_rows(self) -> bool:
+        """Whether a stray quote may have drawn rows into a title or the header."""
+        cells = (cell for row in (*self.titles, self.header) for cell in row.cells)
+        is_joined = any("\n" in cell and self.separator in cell for cell in cells)
+        return is_joined and (self.separator not in ",;" or not self.rows)
 
     def has_doubtful_title(self, usual: str) -> bool:
         """Whether the file is as good a table of one column under the usual separator, with the title as its header."""
@@ -93,7 +100,7 @@ class _Reading(NamedTuple):
 
 def looks_like_table(head: bytes) -> bool:
     """It asks for strong evidence, since prose has commas too."""
-    readings = (_read(_lines(head), separator, 0, True) for separator in SEPARATORS)
+    readings = (_read(_lines(head), separator, 0, Given(False, None, None, True)) for separator in SEPARATORS)
     tables = (each for each in readings if each and each.is_table and each.rows and not each.titles)
     return any(each.fit >= 0.9 and each.header.has_names for each in tables)
 
@@ -104,36 +111,42 @@ def sniff(head: bytes, usual: str, given: Given) -> Dialect:
     declared = _SEP_LINE.fullmatch(lines[0].removeprefix(BOM)) if lines else None
     separators = given.separator or (declared[1].decode() if declared else usual + SEPARATORS.replace(usual, ""))
     if given.names:
-        return _without_header(head, separators, bool(declared), given.names, given.quotes)
-    readings = [each for separator in separators if (each := _read(lines, separator, bool(declared), given.quotes))]
+        return _without_header(head, separators, bool(declared), given.names, given)
+    readings = [each for separator in separators if (each := _read(lines, separator, bool(declared), given))]
     if not readings:
         if len(head) >= HEAD_BYTES:
             raise ValueError(f"it has no header row in its first {HEAD_BYTES:,} bytes.")
         return Dialect(usual, [], "", len(head), len(lines) + 1)
     chosen = _choose(readings, given)
+    if given.quoting is None and chosen.may_hide_rows:
+        raise ValueError(f"quotes join its lines up to line {chosen.header.last_line} into one. {EITHER_QUOTES}")
+    if given.header is False:
+        return _without_header(head, chosen.separator, bool(declared), _numbered(chosen), given)
     line = chosen.header.last_line
     if _STRAY.search(lines[line - 1]):
         raise ValueError(f"its header on line {line} holds a NUL or a carriage return. Remove it.")
     _check_header(chosen)
-    if not given.format and (doubt := _doubt(chosen, usual, given)):
-        raise ValueError(doubt)
-    warning = ""
+    if chosen.may_be_one_column and not (given.format or given.separator):
+        raise ValueError(f"line {chosen.titles[0].last_line} {_title_or_header(chosen, usual)}")
     if chosen.has_doubtful_title(separators[0]):
-        warning = f"is read without line {line - 1}, which {_title_or_header(chosen, usual)}"
-    elif len(chosen.header.cells) == 1 and (titled := [each for each in readings if _word_title(each, usual)]):
-        warning = f"is read as one column, but line {line} {_title_or_header(titled[0], usual)}"
-    elif _has_no_header(chosen) or _has_no_header(chosen, loosely=True):
-        warning = f"is read with line {line} as its header, but that looks like data. {_naming(chosen)}"
+        raise ValueError(f"line {line - 1} {_title_or_header(chosen, usual)}")
+    if len(separators) > 1 == len(chosen.header.cells) and (titled := [r for r in readings if _word_title(r, usual)]):
+        raise ValueError(f"line {line} {_title_or_header(titled[0], usual)}")
+    if not given.header and looks_like_data(chosen.header.cells, [row.cells for row in chosen.rows]):
+        is_one = f"If it is the header, pass {option_hint(header=True)}."
+        raise ValueError(f"line {line} looks like data, not like a header. {_naming(chosen)} {is_one}")
+    if not given.format and (doubt := _doubt(chosen, given)):
+        raise ValueError(doubt)
     names = [cell.strip() for cell in chosen.header.cells]
     header = lines[line - 1].removeprefix(BOM).rstrip(b"\r\n").decode()
-    return Dialect(chosen.separator, names, header, sum(map(len, lines[:line])), line + 1, warning)
+    return Dialect(chosen.separator, names, header, sum(map(len, lines[:line])), line + 1)
 
 
-def _without_header(head: bytes, separators: str, skip: int, names: list[str], quotes: bool) -> Dialect:
+def _without_header(head: bytes, separators: str, skip: int, names: list[str], given: Given) -> Dialect:
     """Every line is a row, and the separator is the usual one unless another gives nearly all a cell for each name."""
     lines = _lines(head)
     separators = separators if len(names) > 1 else separators[0]
-    readings = [_Reading(each, [], _Row(names, 0), _rows(lines, each, skip, quotes)) for each in separators]
+    readings = [_Reading(each, [], _Row(names, 0), _rows(lines, each, skip, given)) for each in separators]
     best = max(readings, key=lambda each: each.fit)
     separator = best.separator if best.fit >= 0.8 else separators[0]
     offset = len(lines[0]) if skip else len(head) - len(head.removeprefix(BOM))
@@ -145,14 +158,19 @@ def _lines(head: bytes) -> list[bytes]:
     return lines[:-1] if len(head) >= HEAD_BYTES and not head.endswith(b"\n") else lines
 
 
-def _rows(lines: list[bytes], separator: str, skip: int, quotes: bool) -> list[_Row]:
+def _rows(lines: list[bytes], separator: str, skip: int, given: Given) -> list[_Row]:
     texts = (_STRAY.sub(b" ", line.removeprefix(BOM)).decode(errors="surrogateescape") for line in lines[skip:500])
-    reader = csv.reader(texts, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
+    reader = csv.reader(
+        texts,
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if given.quoting is False else csv.QUOTE_MINIMAL,
+        skipinitialspace=bool(given.skip_spaces),
+    )
     return [_Row(cells, reader.line_num + skip) for cells in reader if any(cell.strip() for cell in cells)]
 
 
-def _read(lines: list[bytes], separator: str, skip: int, quotes: bool) -> _Reading | None:
-    if not (rows := _rows(lines, separator, skip, quotes)):
+def _read(lines: list[bytes], separator: str, skip: int, given: Given) -> _Reading | None:
+    if not (rows := _rows(lines, separator, skip, given)):
         return None
     # Above the header may stand lines of one cell, and a few of any other width if an empty line follows.
     first = next((index for index, row in enumerate(rows[:20]) if not row.is_title), 0)
@@ -201,18 +219,14 @@ def _check_header(reading: _Reading) -> None:
         raise ValueError(f"its header on line {line} has {columns}. Rename them. {_naming(reading)}")
 
 
-def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
+def _doubt(reading: _Reading, given: Given) -> str | None:
     """Why this may not be the table that its writer meant, and what settles it each way."""
     cells, line = reading.header.cells, reading.header.last_line
     insist = 'pass format="tsv"' if reading.separator == "\t" else 'pass format="csv"'
-    if reading.may_be_one_column and not given.separator:
-        return f"line {reading.titles[0].last_line} {_title_or_header(reading, usual)}"
-    if _has_no_header(reading):
-        return f"line {line} looks like data, not like a header. {_naming(reading)} If it is one, {insist}."
-    if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+    if given.skip_spaces is None and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         return (
-            f"a space follows each separator on line {line}, and may or may not belong to the values. "
-            f"Remove it, or {insist} to keep it."
+            f"a space follows each separator on line {line}, and may or may not belong to the values. To drop such "
+            f"spaces, pass {option_hint(skip_spaces=True)}. To keep them, pass {option_hint(skip_spaces=False)}."
         )
     if reading.fit < 0.2 and len(reading.rows) > 1:
         one_column = f" If the file has one column, pass {option_hint(separator=_other(reading.separator))}."
@@ -229,19 +243,13 @@ def _doubt(reading: _Reading, usual: str, given: Given) -> str | None:
     return None
 
 
-def _has_no_header(reading: _Reading, loosely: bool = False) -> bool:
-    """Whether the first line has numbers in just the columns in which all other rows have them.
-
-    `loosely` passes over empty cells, and takes numbers such as 1e-05 too. That is worth only a warning.
-    """
-    cells, is_number = reading.header.cells, (_ANY_NUMBER if loosely else _NUMBER).fullmatch
-    columns = zip(*(row.cells for row in reading.rows if len(row.cells) == len(cells)), strict=True)
-    numbers = [any(each) and all(map(is_number, filter(None, each) if loosely else each)) for each in columns]
-    return any(numbers) and numbers == [bool(is_number(cell)) for cell in cells]
+def _numbered(reading: _Reading) -> list[str]:
+    return [f"column_{number + 1}" for number in range(len(reading.header.cells))]
 
 
 def _naming(reading: _Reading) -> str:
-    names = [f"column_{number + 1}" for number in range(len(reading.header.cells))]
+    if len(names := _numbered(reading)) > 8:
+        return f"If the file has no header, pass {option_hint(header=False)}."
     return f"If the file has no header, name its columns, as in {option_hint(names=names)}."
 
 

@@ -24,6 +24,7 @@ def option_hint(**options: Any) -> str:
 
 OTHER_ENCODING = f"If the file has another encoding, name it, as in {option_hint(encoding='cp1252')}."
 PLAIN_QUOTES = f"If quotes are plain characters in this file, pass {option_hint(quoting=False)}."
+EITHER_QUOTES = f"{PLAIN_QUOTES} If they enclose cells, pass {option_hint(quoting=True)}."
 OTHER_SEPARATOR = f"If the file has another separator, name it, as in {option_hint(separator=';')}."
 AS_RECORDS = 'If pandas wrote it, save it again with to_json(orient="records", lines=True).'
 
@@ -67,8 +68,21 @@ def separator_option(options: Mapping[str, Any]) -> str | None:
     return options.get("separator")
 
 
-def quoting_option(options: Mapping[str, Any]) -> bool | None:
-    return flag('format_options["quoting"]', options["quoting"]) if "quoting" in options else None
+def flag_option(options: Mapping[str, Any], name: str) -> bool | None:
+    return flag(f'format_options["{name}"]', options[name]) if name in options else None
+
+
+def decimal_option(options: Mapping[str, Any]) -> str | None:
+    return one_of('format_options["decimal"]', options["decimal"], [".", ","]) if "decimal" in options else None
+
+
+def hashed_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a built-in format that are part of the fingerprint.
+
+    The others only spell out what plait once assumed, so that states from that time load with them.
+    """
+    assumed = {"header": True, "adjacent": True, "skip_spaces": False, "decimal": "."}
+    return {name: value for name, value in options.items() if name not in assumed or value != assumed[name]}
 
 
 def types_option(options: Mapping[str, Any]) -> dict[str, str]:

@@ -109,8 +109,11 @@ def positions(data: bytes | memoryview, byte: int) -> Ints:
 class TextFormat(FileFormat):
     """A text format. By default a record is a line."""
 
-    is_text = is_sequential = True
+    is_text = True
     option_names: tuple[str, ...] = ("encoding",)
+
+    def is_sequential(self, layout: FileLayout) -> bool:
+        return True
 
     def begin(self, file: File) -> Details:
         """What the head of the file shows: the `offset` and `line` of its first record, and any dialect.

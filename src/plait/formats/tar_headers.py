@@ -1,10 +1,11 @@
-"""The regular files of a tar, from its headers alone.
+"""The files and links of a tar, from its headers alone.
 
 Python's tarfile takes a cut or damaged header for the end of the archive, and so would lose rows in silence.
 """
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,15 +15,20 @@ from plait.io.file import MIB, File
 
 BLOCK = 512
 _REGULAR, _WITHOUT_DATA = b"0\x007", b"123456"  # the latter are links, devices, folders and pipes
-_PAX, _LONG_NAME, _SPARSE = b"xX", b"L", b"S"
+_HARD_LINK, _SYMBOLIC_LINK = b"1", b"2"
+_PAX, _LONG_NAME, _LONG_LINK, _SPARSE = b"xX", b"L", b"K", b"S"
 _PAX_LENGTH = re.compile(rb"(\d+) ")
+_END = re.compile(r"/|\Z")  # of a folder's name
 _PIECE = 4 * MIB
+_MOST_HOPS = 40  # from link to link, as in Linux
 
 
 class Member(NamedTuple):
     name: str
     offset: int  # of its data
     size: int
+    target: str | None = None  # of a link, from the root of the tar
+    is_hard: bool = False
 
 
 def is_header(block: bytes) -> bool:
@@ -42,9 +48,9 @@ def members(file: File, on_header: Callable[[bytes], object]) -> Iterator[Member
             kind, size, offset = header[156:157], _number(header[124:136]), offset + BLOCK
             if kind in _PAX:
                 extended |= _pax_records(reader.read(offset, size))
-            elif kind == _LONG_NAME:
-                extended[b"path"] = _text(reader.read(offset, size))
-            elif kind not in b"gK":  # these describe the whole archive, and a link's target
+            elif kind in (_LONG_NAME, _LONG_LINK):
+                extended[b"path" if kind == _LONG_NAME else b"linkpath"] = _text(reader.read(offset, size))
+            elif kind != b"g":  # which describes the whole archive
                 name = (extended.get(b"path") or _name(header)).decode()
                 size = 0 if kind in _WITHOUT_DATA else int(extended.get(b"size", size))
                 if kind == _SPARSE or any(key.startswith(b"GNU.sparse.") for key in extended):
@@ -54,6 +60,11 @@ def members(file: File, on_header: Callable[[bytes], object]) -> Iterator[Member
                     raise ValueError
                 if kind in _REGULAR and not name.endswith("/"):
                     yield Member(name, offset, size)
+                elif kind in (_HARD_LINK, _SYMBOLIC_LINK):
+                    target = (extended.get(b"linkpath") or _text(header[157:257])).decode(errors="replace")
+                    folder = "" if kind == _HARD_LINK else posixpath.dirname(name)
+                    target = posixpath.normpath(posixpath.join(folder, target))
+                    yield Member(name, offset, 0, target, is_hard=kind == _HARD_LINK)
                 extended, where = {}, f"after {name!r}"
             offset += size + -size % BLOCK
         if extended:
@@ -69,6 +80,33 @@ def members(file: File, on_header: Callable[[bytes], object]) -> Iterator[Member
         raise DataError(
             f"{file.name} goes on after the end of its tar, {where}. Copy it again, or save each tar apart."
         )
+
+
+def link_contents(found: list[Member]) -> dict[Member, Member | None]:
+    """The regular file that each link stands for, or None if the tar lacks it.
+
+    Links to folders are left out, and so is the link to itself that tar writes for a file that it is given twice.
+    """
+    if all(member.target is None for member in found):
+        return {}
+    names = [posixpath.normpath(member.name) for member in found]
+    named = [(name, member) for name, member in zip(names, found, strict=True) if member.target != name]
+    folders = {name[: slash.start()] for name in set(map(posixpath.dirname, names)) for slash in _END.finditer(name)}
+    last, so_far, targets = dict(named), dict[str, Member](), dict[Member, Member | None]()
+    for name, member in named:
+        if member.target is not None and member.target not in folders:
+            # A name may come twice. A hard link is to the file that has had it so far, and else to the one that stays.
+            targets[member] = (so_far.get(member.target) if member.is_hard else None) or last.get(member.target)
+        so_far[name] = member
+
+    def followed(member: Member | None) -> Member | None:
+        for _ in range(_MOST_HOPS):
+            if member is None or member.target is None:
+                return member
+            member = targets.get(member)
+        return None
+
+    return {link: followed(target) for link, target in targets.items()}
 
 
 class _Reader:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,7 +10,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from plait.errors import DataError
 from plait.formats import tar
+from plait.formats.options import option_hint
 from plait.formats.ranges import read_each
 from plait.formats.registry import BUILT_IN
 from plait.io.file import FileChanged
@@ -36,13 +37,29 @@ class ShardSource(FileSource):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._late_format = BUILT_IN["tar"]
-        if scattered := self._catalog.where(lambda each: each.is_scattered):
-            file, key = self._files[scattered[0]], self._scans[scattered[0]].layout.details["scattered"]
-            warnings.warn(
-                f"In {file.name}, the members of {key!r} do not lie together, so they make several rows. If they "
-                "are one sample, write the tar with --sort=name.",
-                stacklevel=7,
-            )
+        if isinstance(self._scans, list):  # a large saved catalog was checked when it was made
+            self._refuse_parted_samples()
+
+    def _refuse_parted_samples(self) -> None:
+        """Shards may use the same keys, but then for samples that have a field in common."""
+        seen: dict[str, tuple[int, list[str]]] = {}
+        for index, scan in enumerate(self._scans):
+            for key, fields in scan.layout.details.get("probes", ()):
+                other, known = seen.setdefault(key, (index, fields))
+                if other != index and set(known).isdisjoint(fields):
+                    raise DataError(
+                        f"The sample {key!r} has its {known[0]!r} in {self._files[other].name} and its {fields[0]!r} "
+                        f"in {self._files[index].name}. Write each sample into one shard. If these are two samples, "
+                        f"pass {option_hint(adjacent=True)}."
+                    )
+
+    def advice_on_state(self) -> str:
+        if not any(scan.layout.details.get("regrouped") for scan in self._scans):
+            return ""
+        return (
+            " Up to 0.2, plait left out links, and made several rows of a sample whose members lie apart. To go on "
+            f"with those rows, pass {option_hint(adjacent=True)}."
+        )
 
     def streamed(self, window_rows: int, lanes: int) -> FileSource:
         """A compressed shard cannot be read member by member, so its blocks hold their samples."""
@@ -79,9 +96,10 @@ class ShardSource(FileSource):
 
         assert isinstance(records, SpanColumn)
         samples = list(map(_RECORD.decode, records.views())) if len(records) else []
+        columns = tar.values_of(samples, schema, read_all, self._files, self._options.max_line_bytes)
         return [
             ObjectColumn.of(values, dtype) if dtype == pa.binary() else column_of(tar.array_of(values, dtype))
-            for values, dtype in zip(tar.values_of(samples, schema, read_all, self._files), schema.types, strict=True)
+            for values, dtype in zip(columns, schema.types, strict=True)
         ]
 
     def _check(self, index: int) -> None:
