@@ -75,8 +75,8 @@ class Csv(TextFormat):
 
     def ends(self, data: bytes, details: Details) -> Ints:
         breaks = positions(data, LF)
-        breaks = breaks[edges_of(quoted_cells(data, details)).searchsorted(breaks, "right") % 2 == 0]
-        return breaks + 1
+        outside: Ints = breaks[edges_of(quoted_cells(data, details)).searchsorted(breaks, "right") % 2 == 0]
+        return outside + 1
 
     def finish(self, rest: bytes, details: Details) -> None:
         if any(not cell[1] for cell in quoted_cells(rest, details)):
