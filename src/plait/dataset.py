@@ -358,6 +358,7 @@ def read(
 def read_tokens(
     paths: PathLike | Sequence[PathLike],
     *,
+    split: str | None = None,
     dtype: Any = None,
     eos: int | None = None,
     bos: int | None = None,
@@ -367,7 +368,9 @@ def read_tokens(
     """The documents of token files, or their runs of `length` tokens, in `input_ids`. No token is copied."""
     from plait.sources.tokens_opening import open_tokens
 
-    source = open_tokens(paths, dtype=dtype, eos=eos, bos=bos, length=length, storage_options=storage_options)
+    source = open_tokens(
+        paths, split=split, dtype=dtype, eos=eos, bos=bos, length=length, storage_options=storage_options
+    )
     return Dataset(Read.whole(source))
 
 

@@ -36,7 +36,7 @@ def test_inspect_index_and_a_recipe_read_the_same_rows(cli, sst):
     [
         ("inspect sst --format-options names", "is not a JSON object"),
         ("inspect sst --split trian", "Did you mean 'train'"),
-        ("inspect sst --split train --dtype uint16", "have no --split"),
+        ("inspect sst --format tsv --dtype uint16", "have no --format"),
         ("index r.yaml --split train", "--split is for files"),
     ],
 )

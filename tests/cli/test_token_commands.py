@@ -21,6 +21,13 @@ def test_inspect_counts_the_tokens(layout, cli):
     assert "3 rows, 12 tokens, 3 dropped tokens" in cli("inspect data --dtype uint16 --length 4").out
 
 
+def test_inspect_takes_a_split(cli):
+    put(Path("data"), encoded("megatron", [[1, EOS]], "train") | encoded("megatron", [[EOS]], "val"))
+    assert "holds the splits" in cli("inspect data").err
+    assert cli("inspect data --split train --json").json["tokens"] == 2
+    assert cli("inspect data --split all --dtype uint16 --json").json["tokens"] == 3
+
+
 def test_inspect_takes_a_prefix_and_says_what_other_files_need(cli):
     put(Path(), encoded("megatron", [[1, EOS]]) | encoded("raw", [[50_000, 50_001]], "b") | {"c.bin": b'{"n": 1}\n'})
     assert cli("inspect a --json").json["tokens"] == 2

@@ -36,10 +36,10 @@ from plait.sources.tokens_opening import list_tokens, open_tokens
 def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_options: Any) -> dict[str, Any]:
     """`options` are arguments of `read`. `token_options` are those of `read_tokens`, or None."""
     given = [name for name, value in token_options.items() if value is not None]
-    if given and options:
-        other = next(iter(options)).replace("_", "-")
+    if given and (others := [name for name in options if name != "split"]):
+        other = others[0].replace("_", "-")
         raise ConfigError(f"--{given[0]} is for token files, which have no --{other}. Leave one out.")
-    source = open_tokens(paths, **token_options) if given else _open(paths, options)
+    source = open_tokens(paths, **options, **token_options) if given else _open(paths, options)
     tokens = {}
     if source.block_tokens is not None:
         tokens = {"tokens": int(source.block_tokens.sum()), "dropped_tokens": source.losses.get("dropped_tokens", 0)}
@@ -98,14 +98,14 @@ def _open(paths: list[str], options: dict[str, Any]) -> Source:
             warnings.simplefilter("ignore", SkippedRecordsWarning)  # the advice reports those
             return open_files(paths, **options, on_error="skip")
     except PlaitError:
-        if options or not _are_tokens(paths):
+        if options.keys() - {"split"} or not _are_tokens(paths):
             raise
-        return open_tokens(paths)
+        return open_tokens(paths, **options)
 
 
 def _are_tokens(paths: list[str]) -> bool:
     with suppress(ConfigError):
-        return all(map(may_hold_tokens, list_tokens(paths).files))
+        return all(map(may_hold_tokens, list_tokens(paths, split="all").files))
     return False
 
 

@@ -25,7 +25,6 @@ from plait.plan.form import Form
 from plait.plan.lanes import check_saved_lanes
 from plait.plan.plan import Plan, plan_of
 from plait.runtime.runtime import Runtime
-from plait.sources.tokens import TokenSource
 
 
 def resumed(here: Position, state: State, request: Request, runtime: Runtime) -> Position:
@@ -94,14 +93,15 @@ def _compare(plan: Plan, saved: History, ours: History, request: Request, step: 
 
 
 def _compare_data(read: Read, before: Chain, chain: Chain) -> None:
-    if before.data != chain.data:
-        is_windows = isinstance(read.source, TokenSource) and read.traits.lengths
-        windows = " The length of read_tokens is part of the data; only that of pack can follow a Schedule."
+    source = read.source
+    if before.data != chain.data and not any(
+        before.data == chain.data.replace(source.fingerprint, each) for each in source.former_fingerprints()
+    ):
         raise StateError(
             f"The data of {_called(chain)} has changed since this state was saved ({before.data} then; "
             f"{chain.data} now). Restore the files. To drop some, keep them in place and name them in "
             "exclude(files=), after any cache(); to add some, make them a source of their own."
-            f"{windows if is_windows else ''}"
+            f"{source.advice_on_state()}"
         )
     if back := before.all_excluded() - chain.all_excluded():
         (place,) = read.source.places([back.first()])

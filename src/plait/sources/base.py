@@ -158,6 +158,14 @@ class Source(ABC):
         ]:
             yield FileRows(name, range(rows), range(first, first := first + rows))
 
+    def former_fingerprints(self) -> list[str]:
+        """Those that it had without the options that settle what plait once assumed. Off the hot path."""
+        return []
+
+    def advice_on_state(self) -> str:
+        """What else to say, after a space, of a state that has another fingerprint."""
+        return ""
+
     def stamps(self) -> str:
         """A digest of its files' sizes and modification stamps, as they were listed. Empty for rows in memory."""
         stamps = "".join(f"{file.size} {file.stamp};" for file in self._files)

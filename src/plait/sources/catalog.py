@@ -9,12 +9,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import msgspec
 import numpy as np
 
 from plait.errors import DataError
+from plait.formats import tar
 from plait.formats.base import FileFormat, FileLayout, ScanOptions, Unit
 from plait.formats.inference import InferredType
 from plait.formats.records import Mask
@@ -56,8 +58,9 @@ class FileType(msgspec.Struct, omit_defaults=True):
     inferred: InferredType | None = None
     has_rows: bool = True
     is_zero_copy: bool = False  # as the format says of the file's layout
+    # Only in catalogs of earlier releases: the file may have been misread, or is a tar whose samples lie in parts.
     has_warning: bool = False
-    is_scattered: bool = False  # a tar in which the members of some key do not lie together
+    is_scattered: bool = False
 
     @staticmethod
     def of(scan: Scan) -> FileType:
@@ -66,9 +69,18 @@ class FileType(msgspec.Struct, omit_defaults=True):
         found = FileType(scan.format, provider, scan.transforms, layout.schema, layout.inferred, bool(layout.units))
         format = found.file_format()
         found.is_zero_copy = bool(format and layout.units and format.is_zero_copy(layout))
-        found.has_warning = bool(layout.warning)
-        found.is_scattered = format is BUILT_IN["tar"] and bool(layout.details.get("scattered"))
+        if found.provider == "built-in":  # a catalog of version 1 has no types, so its scans must show these
+            is_from_01 = layout.details.get("quotes") and "quotes_in_doubt" not in layout.details
+            found.has_warning = bool(is_from_01 and layout.details["separator"] not in ",;")
+            found.is_scattered = "scattered" in layout.details
         return found
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether an earlier release found it, and this one may read the file in another way or refuse it."""
+        fields = read_schema(self.schema) if self.schema and self.file_format() is BUILT_IN["tar"] else ()
+        has_gzip = any(field.name.endswith(".gz") and field.type != tar.type_of(field.name) for field in fields)
+        return self.has_warning or self.is_scattered or has_gzip
 
     def file_format(self) -> FileFormat | None:
         """The format that scanned the file, if it is known here. A built-in and a registered one may share a name."""
@@ -133,6 +145,13 @@ class Catalog(Summary):
             sidecars={index: scan.sidecars for index, scan in enumerate(scans) if scan.sidecars},
             scans=scans,
         )
+
+    @cached_property
+    def is_outdated(self) -> bool:
+        """Whether its files must be scanned again. A large catalog is judged by its summary alone."""
+        tars = self.where(lambda each: each.file_format() is BUILT_IN["tar"]) if isinstance(self.scans, list) else []
+        layouts = (self.scans[index].layout for index in tars)
+        return any(each.is_outdated for each in self.types) or any(map(tar.may_lack_members, layouts))
 
     def type_of(self, index: int) -> FileType:
         return self.types[int(self.type_numbers[index])]

@@ -18,6 +18,7 @@ import xxhash
 from plait.errors import DataError, SkippedRecordsWarning
 from plait.formats import unpack
 from plait.formats.base import FileFormat, Unit, is_giant
+from plait.formats.csv import Csv
 from plait.formats.jsonl import JsonFormat
 from plait.formats.records import Mask
 from plait.formats.schema import conform, read_schema, unite, validate
@@ -32,7 +33,7 @@ from plait.sources import catalog_file, slices
 from plait.sources.base import FileInfo, Place, SkippedRecord, Source
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
 from plait.sources.pieces import Pieces
-from plait.sources.scanning import layout_of, reading
+from plait.sources.scanning import digest_with, layout_of, reading
 from plait.sources.streams import Streams
 
 
@@ -57,7 +58,6 @@ class FileSource(Source):
         self._unchecked = set(catalog.where(lambda each: not _format_of(each).is_text))
         self._touched: dict[int, int] = {}  # the `touched()` at which a file was last found unchanged
         self._streams: Streams | None = None
-        self._report_warnings()
         self._report_bad_records()
         # A file of the same type as the one before it adds nothing to the schema.
         changes = np.flatnonzero(np.diff(catalog.type_numbers, prepend=-1)).tolist()
@@ -73,19 +73,27 @@ class FileSource(Source):
         formats = [_format_of(each) for each in catalog.types if each.has_rows]
         late = len(set(formats)) == 1 and formats[0].decoder(1) and not self._sliced.any()
         self._late_format = formats[0] if late else None
+        self.fingerprint = self._fingerprint(catalog.digests)
+
+    def _fingerprint(self, digests: Sequence[str]) -> str:
+        catalog = self._catalog
         digest = xxhash.xxh3_64(np.ascontiguousarray(self.block_rows, "<i8").data)
-        pairs = zip(map(catalog.types.__getitem__, catalog.type_numbers.tolist()), catalog.digests, strict=True)
+        pairs = zip(map(catalog.types.__getitem__, catalog.type_numbers.tolist()), digests, strict=True)
         digest.update("".join([f"{each.format} {of_file};" for each, of_file in pairs if each.has_rows]).encode())
-        self.fingerprint = digest.hexdigest()
+        return digest.hexdigest()
+
+    def former_fingerprints(self) -> list[str]:
+        given = self._options.format_options
+        settling = [name for name in ("separator", "quoting") if given.get(name)]
+        if not (settling and all(isinstance(format, Csv) for format in self._formats)):
+            return []
+        layouts = [scan.layout for scan in self._scans]
+        choices = ({name: given[name] for name in given if name not in left} for left in (*zip(settling), settling))
+        return [self._fingerprint([digest_with(each.content, {}, options) for each in layouts]) for options in choices]
 
     def _block_schema(self) -> pa.Schema:
         texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]
         return pa.schema([*self.schema, *texts]) if texts else self.schema
-
-    def _report_warnings(self) -> None:
-        if found := self._catalog.where(lambda each: each.has_warning):
-            others = f" {len(found) - 1:,} more of the files may be misread." if found[1:] else ""
-            warnings.warn(f"{self._files[found[0]].name} {self._scans[found[0]].layout.warning}{others}", stacklevel=8)
 
     def _report_bad_records(self) -> None:
         self.skipped = int(self._catalog.bad_counts.sum())
@@ -149,7 +157,9 @@ class FileSource(Source):
     def _holding(self, block: int, index: int) -> File:
         """The block's file, or as much of it as the block needs."""
         file = self._unpacked[index]
-        if not (self._streams and isinstance(file, unpack.Unpacked) and self._formats[index].is_sequential):
+        if not (self._streams and isinstance(file, unpack.Unpacked)):
+            return file
+        if not self._formats[index].is_sequential(self._scans[index].layout):
             return file
         run, layout = range(*self._first_block[self._first_unit[index : index + 2]].tolist()), self._scans[index].layout
         return self._streams.take(block, run, lambda: file.stream_ranges(layout.table()[:, [OFFSET, LENGTH]].tolist()))

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -144,8 +145,13 @@ def _saved_catalog(path: str, options: ScanOptions, storage_options: Mapping[str
     saved = catalog_file.load(file, listing.absolute(path), storage_options)
     for name in "format", "max_line_bytes", "max_depth", "format_options":
         then, now = getattr(saved.options, name), getattr(options, name)
-        if now not in (then, getattr(ScanOptions(), name)):
+        if now in (then, getattr(ScanOptions(), name)):
+            continue
+        if not saved.is_outdated:
             raise ConfigError(f"The catalog {file.name} was made with {name}={then!r}, not {now!r}.")
+        # The files are scanned again, and may need an argument that they did not need then.
+        now = dict(sorted((then | now).items())) if name == "format_options" else now
+        saved = replace(saved, options=msgspec.structs.replace(saved.options, **{name: now}))
     _check_formats(file.name, saved, options.format)
     return file, saved
 

@@ -26,6 +26,7 @@ from plait.errors import ConfigError, DataError, suggest
 from plait.formats import unpack
 from plait.formats.base import FileFormat, FileLayout, ScanOptions
 from plait.formats.detection import detect
+from plait.formats.options import hashed_options
 from plait.formats.ranges import full_digest
 from plait.formats.registry import BUILT_IN, REGISTERED, Formats, format_for
 from plait.formats.tokens.headers import SUFFIXES as TOKEN_SUFFIXES
@@ -70,7 +71,7 @@ class Listed(ABC, Generic[S]):
 
     def open(self, runner: Runner | None = None) -> S:
         """`runner` may run the scans anywhere."""
-        if self.saved:
+        if self.saved and not self.saved.is_outdated:
             return self.source(replace(self.saved, options=self.options))
         return self.source(Catalog.of(self.options, _scans(self, runner)))
 
@@ -140,9 +141,15 @@ def layout_of(file: File, format: FileFormat, options: ScanOptions) -> FileLayou
         layout = format.scan(file, options)
     if file.sidecars or options.format_options:
         sidecars = {key: full_digest(each) for key, each in file.sidecars.items()}
-        layout.digest = xxhash.xxh3_64_hexdigest(json.dumps([layout.digest, sidecars, options.format_options]).encode())
-        layout.format_options = options.format_options
+        layout.content, layout.format_options = layout.digest, options.format_options
+        layout.digest = digest_with(layout.content, sidecars, options.format_options, format.provider)
     return layout
+
+
+def digest_with(content: str, sidecars: dict[str, str], options: dict[str, Any], provider: str = "built-in") -> str:
+    options = hashed_options(options) if provider == "built-in" else options
+    facts = json.dumps([content, sidecars, options])
+    return xxhash.xxh3_64_hexdigest(facts.encode()) if sidecars or options else content
 
 
 def cache_path(key: object) -> Path:
