@@ -46,7 +46,7 @@ def test_a_config_is_chosen_in_commands_and_recipes(cli):
     [
         ("inspect sst --format-options names", "is not a JSON object"),
         ("inspect sst --split trian", "Did you mean 'train'"),
-        ("inspect sst --split train --dtype uint16", "have no --split"),
+        ("inspect sst --format tsv --dtype uint16", "have no --format"),
         ("index r.yaml --split train", "--split is for files"),
     ],
 )
