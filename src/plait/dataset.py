@@ -180,13 +180,20 @@ class Dataset:
         return {name: Dataset(Split(self._op, Part(name, shares, column, earlier))) for name in fractions}
 
     def tokenize(
-        self, tokenizer: Any, *, column: str = "text", eos: bool | int | str = True, engine: str | None = None
+        self,
+        tokenizer: Any,
+        *,
+        column: str = "text",
+        eos: bool | int | str = True,
+        engine: str | None = None,
+        parse_special: bool = True,
     ) -> Dataset:
         """Adds `input_ids`. Takes "bytes", a Hugging Face name, a tokenizer.json or a tokenizer object."""
         from plait.tokenizers.tokenizer import load_tokenizer
 
         name = _one_column(column)
-        return Dataset(Tokenize(self._op, load_tokenizer(tokenizer, eos=eos, engine=engine), name))
+        loaded = load_tokenizer(tokenizer, eos=eos, engine=engine, parse_special=flag("parse_special", parse_special))
+        return Dataset(Tokenize(self._op, loaded, name))
 
     def chat(
         self,
@@ -372,6 +379,7 @@ def read(
 def read_tokens(
     paths: PathLike | Sequence[PathLike],
     *,
+    split: str | None = None,
     dtype: Any = None,
     eos: int | None = None,
     bos: int | None = None,
@@ -381,7 +389,9 @@ def read_tokens(
     """The documents of token files, or their runs of `length` tokens, in `input_ids`. No token is copied."""
     from plait.sources.tokens_opening import open_tokens
 
-    source = open_tokens(paths, dtype=dtype, eos=eos, bos=bos, length=length, storage_options=storage_options)
+    source = open_tokens(
+        paths, split=split, dtype=dtype, eos=eos, bos=bos, length=length, storage_options=storage_options
+    )
     return Dataset(Read.whole(source))
 
 

@@ -242,7 +242,7 @@ def _check_one_rate(name: str, columns: Mapping[str, Any]) -> None:
     if (column := columns.get(f"{name}_sample_rate")) is None:
         return
     rates = column.to_pylist() if isinstance(column, pa.ChunkedArray) else column
-    if len(found := sorted({int(rate) for rate in rates})) > 1:
+    if len(found := sorted({int(rate) for each in rates if each is not None for rate in np.ravel(each)})) > 1:
         raise DataError(
             f"The recordings in {name!r} have {found[0]:,} and {found[-1]:,} samples a second, so they cannot be one "
             "array. Give decode_audio a sample_rate."
