@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from plait.core import Entries, Op
 from plait.core.schedule import scheduled_numbers
@@ -104,7 +104,9 @@ def batches_asked(pipeline: Op, size: Any, distinct: Any, balance: Any) -> tuple
     if balance is not None and not isinstance(balance, str):
         raise wrong("balance", f"balance must be a column's name, not {balance!r}.")
     is_none = distinct is None or distinct is False or (isinstance(distinct, list | tuple) and not distinct)
-    columns = () if is_none else True if distinct is True else column_names("distinct", distinct)
+    columns: tuple[str, ...] | Literal[True] = (
+        () if is_none else True if distinct is True else column_names("distinct", distinct)
+    )
     sizes = scheduled_numbers("global_batch_size", 1 if isinstance(size, Budget | Mapping) else size)
     if isinstance(size, Mapping):
         if not all(isinstance(name, str) for name in size):

@@ -20,7 +20,7 @@ from plait.plan.form import Form
 from plait.plan.measurements import Measuring
 from plait.plan.plan import Decided, Plan, plan_of
 
-_INSTEAD = {
+_INSTEAD: dict[type[Op], str] = {
     Pack: "Packed rows all cost the same, and hold many documents. Leave out one or the other.",
     GroupByLength: "A Budget brings rows of like cost together by itself. Leave out one or the other.",
     BufferedShuffle: "Use shuffle().",
@@ -45,7 +45,7 @@ def check_rules(form: Form, rules: Rules) -> None:
     for kind, instead in _INSTEAD.items():
         if (rules.chooses_rows or kind is Pack) and (ops := form.every(kind)):
             raise ConfigError(f"{asked} cannot follow {ops[0].explain()}. {instead}")
-    replacing = [op for op in form.every(Fallible) if op.replaces]
+    replacing = [op for chain in form.chains.values() for op in chain if isinstance(op, Fallible) and op.replaces]
     if (replacing and (rules.budget or rules.distinct)) or (rules.by_shape and not all(map(_has_sizes, replacing))):
         raise ConfigError(
             f'{asked} cannot follow on_error="replace", since a stand-in may not suit its batch. List the '

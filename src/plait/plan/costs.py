@@ -95,7 +95,7 @@ class _Way:
 
     def measures(self, rules: Rules) -> list[Measure]:
         """A column of `distinct` that it lacks is left out, since another source may have it."""
-        costs = {COST: rules.budget and rules.budget.by, WEIGHT: rules.balance}
+        costs = {COST: rules.budget.by if rules.budget else None, WEIGHT: rules.balance}
         found = [self._shape[0]] if self._shape else []
         for name, column in costs.items():
             if column is not None and (place := self._place_of(column)):
