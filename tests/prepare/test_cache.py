@@ -212,7 +212,7 @@ def test_a_finished_folder_is_only_read_even_after_a_move(tmp_path):
     (moved / "README.md").write_text("Notes.")
     moved.chmod(0o555)
     before = moved.stat().st_mtime_ns
-    assert list(plait.read(shutil.copytree(tmp_path / "data", tmp_path / "copy")).map(never).cache(moved)) == rows
+    assert list(plait.read(shutil.copytree(tmp_path / "data", tmp_path / "copy")).map(dict).cache(moved)) == rows
     assert moved.stat().st_mtime_ns == before
 
 
@@ -228,7 +228,7 @@ def test_a_finished_folder_is_only_read_even_after_a_move(tmp_path):
 )
 def test_a_folder_made_from_something_else_is_refused(fact, change, tmp_path):
     pq.write_table(pa.table({"id": range(9), "text": ["a"] * 9}), file := tmp_path / "a.parquet")
-    plait.read(file).cache(tmp_path / "out")
+    plait.read(file).cache(tmp_path / "out", version=1 if fact == "version" else None)
     before = contents(tmp_path / "out")
     with pytest.raises(plait.ConfigError, match=rf"{fact} then: .*\n *{fact} now: "):
         change(file)(tmp_path / "out")
@@ -316,7 +316,7 @@ def test_a_flipped_bit_is_noticed(tmp_path):
         list(texts().cache(tmp_path))
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 3}', "format 3.*Upgrade")])
+@pytest.mark.parametrize(("text", "message"), [("{", "is damaged"), ('{"format": 4}', "format 4.*Upgrade")])
 def test_a_manifest_that_cannot_be_used_says_why(text, message, tmp_path):
     (tmp_path / "_cache.json").write_text(text)
     with pytest.raises(plait.DataError, match=message):
@@ -353,7 +353,7 @@ SCRIPT = """
         def state_dict(self): return {"at": self.at}
         def load_state_dict(self, state): self.at = state["at"]
     rows = plait.from_rows({"id": range(3000), "text": ["word " * (id % 9) for id in range(3000)]}).map(note)
-    print(len(PIPELINE.cache(sys.argv[1])))
+    print(len(PIPELINE.cache(sys.argv[1], version=1)))
 """
 
 
@@ -427,7 +427,7 @@ def unfinished_pipeline(kind, fn):
 def test_an_unfinished_sample_of_format_1_is_finished_without_doing_its_part_again(kind, tmp_path):
     """The packed one was stopped while it stored its documents, as `plait prepare` does."""
     folder, seen = shutil.copytree(SAMPLE.with_name(f"cache-v1-unfinished-{kind}"), tmp_path / "sample"), []
-    stored = unfinished_pipeline(kind, lambda row: seen.append(row["id"]) or row).cache(folder)
+    stored = unfinished_pipeline(kind, lambda row: seen.append(row["id"]) or row).cache(folder, version=1)
     assert list(stored) == list(unfinished_pipeline(kind, dict))
     assert min(seen) > 200 and not (folder / "_work").exists()
 
@@ -449,7 +449,7 @@ def test_a_cache_is_finished_and_repaired_in_the_order_that_it_began_in(order, e
     manifest = tmp_path / "_cache.json"
     (tmp_path / "_work" / "00009.complete").touch()  # so that it counts as begun
     if order == 1:
-        manifest.write_text(manifest.read_text().replace(',"order":2', ""))
+        manifest.write_text(json.dumps({"format": 1, "made_from": json.loads(manifest.read_text())["made_from"]}))
     bound = calls(monkeypatch, Pack, "bind")
     cached(packed(dict), tmp_path, engine=engine)
     before = contents(tmp_path)

@@ -96,7 +96,7 @@ def test_it_is_built_once_and_only_a_sample_is_asked_again(folder, tmp_path, mon
     encoded, tested = calls(monkeypatch, Tokenizer, "encode"), calls(monkeypatch, plait.ops.filter.Filter, "kept")
     again = pipeline(folder).index(path, version=version)
     assert sum(len(texts) for _, texts in encoded) <= sample and batches(again.shuffle(), steps=1) == first
-    assert sum(len(rows) for _, rows, _ in tested) == sample
+    assert sample <= sum(len(rows) for _, rows, _ in tested) <= 2 * sample  # with enough kept rows
 
 
 def test_where_it_is_kept_changes_no_batch_and_no_state(folder, tmp_path):
@@ -186,7 +186,7 @@ def test_any_damage_is_an_error_that_names_the_file(tmp_path):
     data, file = documents([3] * 40), tmp_path / "index" / "_index"
     data.index(file.parent)
     good = file.read_bytes()
-    flipped = (good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(0, len(good), 3))
+    flipped = (good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(len(good)))
     for damaged in (*flipped, *(good[:size] for size in range(0, len(good), 17)), good[4:], bytes(4) + good):
         file.write_bytes(damaged)
         with pytest.raises(plait.DataError, match=f"{file} is (damaged|an index of format)"):
@@ -265,7 +265,7 @@ def test_ranks_that_start_together_build_it_once(folder, tmp_path, has_path):
     arguments = folder, tmp_path / "log", *[tmp_path / "index"] * has_path
     ranks = [start(BUILD, *arguments, RANK=str(rank), WORLD_SIZE="3") for rank in range(3)]
     assert list(map(output, ranks)) == ["2571"] * 3
-    assert (tmp_path / "log").stat().st_size - 2000 in (3000, 3250)  # a rank that finds a finished folder checks it
+    assert 3000 <= (tmp_path / "log").stat().st_size - 2000 < 4300  # a rank that finds a finished folder checks it
 
 
 def test_an_unfinished_index_of_another_pipeline_is_refused(folder, tmp_path):
@@ -291,4 +291,5 @@ def stored(path):
 def test_a_stored_index_opens_and_is_what_a_new_one_would_be(tmp_path):
     shutil.copytree(SAMPLES / "index-v1", tmp_path / "old")
     assert list(stored(tmp_path / "old").pack(5)) == list(stored(tmp_path / "new").pack(5)) != []
-    assert contents(tmp_path / "old") == contents(tmp_path / "new") == contents(SAMPLES / "index-v1")
+    assert contents(tmp_path / "old") == contents(SAMPLES / "index-v1")
+    assert contents(tmp_path / "new")["_index"] == contents(SAMPLES / "index-v1")["_index"]

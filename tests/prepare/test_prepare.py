@@ -66,7 +66,7 @@ def test_every_engine_writes_the_bytes_that_cache_writes(run):
 
 def test_the_equal_python_pipeline_opens_a_prepared_folder():
     command("prepare", recipe([watched(), *TOKENS]), "--out", "out", *IMPORT)
-    stored = plait.read("web").map(lambda row: 1 / 0).tokenize("bytes").pack(64).cache("out/web")
+    stored = plait.read("web").map(lambda row: 1 / 0).tokenize("bytes").pack(64).cache("out/web", version=1)
     assert list(stored) == list(plait.read("web").tokenize("bytes").pack(64))
 
 
@@ -131,7 +131,7 @@ def test_cache_and_prepare_finish_each_others_work():
     path = recipe([{"filter": "id > 9"}, watched(fatal_row=2400, victim="command"), *TOKENS])
     command("prepare", path, "--out", "b", "--workers", 1, *IMPORT, status=-signal.SIGKILL)
     command("prepare", path, "--out", "a", *IMPORT)
-    pipeline(lambda row: row if row["id"] > 250 else None).cache("b/web")
+    pipeline(lambda row: row if row["id"] > 250 else None).cache("b/web", version=1)
     assert contents("a/web") == contents("b/web") == contents("python")
 
 

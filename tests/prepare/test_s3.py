@@ -48,7 +48,7 @@ def test_a_missing_bucket_and_foreign_objects_are_refused(bucket):
 
 SCRIPT = """
 import os, sys, plait
-plait.from_rows({"id": range(900)}).map(lambda row: print(row["id"]) or row).cache(sys.argv[1])
+plait.from_rows({"id": range(900)}).map(lambda row: print(row["id"]) or row).cache(sys.argv[1], version=1)
 """
 
 

@@ -1,4 +1,4 @@
-"""An index is never used after its results have changed, however that came about."""
+"""An index or a cache is never used after its results have changed, however that came about."""
 
 import importlib
 import os
@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checker import documents, numbered
+from checker import numbered
 from support.caches import contents, corpus
 from support.files import calls, sample, write
 
 import plait
 from plait.formats.parquet import Parquet
 from plait.ops.filter import Filter
+from plait.prepare import samples
 
 
 def kept(row):
@@ -71,37 +72,21 @@ def test_a_build_does_not_go_on_with_stale_tasks(tmp_path, monkeypatch, every, h
     assert len(data.index(path)) == 20_000
 
 
-def test_a_damaged_index_in_the_cache_is_built_again(plait_cache):
-    data = documents([3] * 2500)
-    data.index()
-    (entry,) = plait_cache.glob("index-*.plait")
-    good = entry.read_bytes()
-    for at in 0, 9999, 10_010, len(good) - 30, len(good) - 1:
-        entry.unlink()
-        entry.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
-        assert len(data.index().pack(3)) == 2500 and entry.read_bytes() == good
-
-
-def test_a_file_that_is_written_again_is_measured_again(tmp_path, tested):
-    for _ in range(2):
-        plait.read(write(tmp_path / "a.parquet", sample(3000))).filter(kept).index()
-        assert tested() == 3000 + 2 * 1000
-
-
-@pytest.mark.parametrize("has_path", [False, True])
-def test_one_rank_checks_for_each_launch(tmp_path, monkeypatch, tested, every, has_path):
+@pytest.mark.parametrize(("store", "has_path"), [("index", False), ("index", True), ("cache", True)])
+def test_one_rank_checks_for_each_launch(tmp_path, monkeypatch, tested, every, store, has_path):
     def opened(rank):
         monkeypatch.setenv("RANK", str(rank))
-        return len(numbered(6000).filter(kept).index(tmp_path / "index" if has_path else None)), tested()
+        return len(getattr(numbered(6000).filter(kept), store)(tmp_path / "out" if has_path else None)), tested()
 
     opened(0)
     monkeypatch.setenv("WORLD_SIZE", "4")
     for _ in range(2):
-        assert list(map(opened, [2, 0, 3, 1])) == [(3000, 6000 // 16), (3000, 0), (3000, 0), (3000, 0)]
+        (rows, first), *others = map(opened, [2, 0, 3, 1])
+        assert rows == 3000 and 1000 < first < 2000 and others == [(3000, 0)] * 3
     every(3)
     for rank in range(4):
         if has_path:
-            with pytest.raises(plait.ConfigError, match="this row now"):
+            with pytest.raises(plait.ConfigError, match=r"this row now|does not hold|no longer gives"):
                 opened(rank)
         else:
             assert opened(rank)[0] == 4000
@@ -117,15 +102,15 @@ def test_a_rank_that_runs_ahead_does_not_hand_the_others_its_next_pipelines_inde
 
 
 def test_the_sample_reads_few_blocks_of_many(tmp_path, monkeypatch):
-    data = plait.read(write(tmp_path / "a.parquet", sample(30_000), 100)).filter(kept)
+    data = plait.read(write(tmp_path / "a.parquet", sample(10_000), 20)).filter(kept)
     data.index()
     decoded = calls(monkeypatch, Parquet, "decode")
     data.index()
     offsets = [unit.offset for _, _, _, unit, _ in decoded]
-    assert len(offsets) <= 64 and min(offsets) < 10 and max(offsets) > 290
+    assert len(set(offsets)) <= 200 and min(offsets) < 10 and max(offsets) > 490
 
 
-# One row of 20,000 differs, which no sample is likely to hold.
+# One row differs, which the sample does not hold.
 EDITS = {
     "a module's attribute": ("T = {}", "lambda row: row['id'] != settings.T"),
     "a class's attribute": ("class C:\n T = {}", "lambda row: row['id'] != settings.C.T"),
@@ -142,6 +127,43 @@ EDITS = {
     "a dataclass": ("@dataclass(slots=True)\nclass C:\n t: int\nc = C({})", "lambda row: row['id'] != settings.c.t"),
     "a large set": ("T = {{{}, *range(-5000, 0)}}", "lambda row: row['id'] not in settings.T"),
     "an array": ("T = np.array([{}])", "lambda row: row['id'] != settings.T[0]"),
+    "a dict": ("T = dict(limits=dict(id={}))", "lambda row: row['id'] != settings.T['limits']['id']"),
+    "arguments": ("T = argparse.Namespace(t={})", "lambda row: row['id'] != settings.T.t"),
+    "an enum": ("class E(enum.Enum):\n T = {}", "lambda row: row['id'] != settings.E.T.value"),
+    "a partial": ("test = functools.partial(lambda t, row: row['id'] != t, {})", "settings.test"),
+    "a default": ("test = lambda row, t={}: row['id'] != t", "settings.test"),
+    "a closure": ("test = (lambda t: lambda row: row['id'] != t)({})", "settings.test"),
+    "a class method": ("class C:\n T = {}\n ok = classmethod(lambda c, row: row['id'] != c.T)", "settings.C.ok"),
+    "a cached property": (
+        "class C:\n t = functools.cached_property(lambda self: {})\nc = C()",
+        "lambda row: row['id'] != settings.c.t",
+    ),
+    "a named tuple": ("T = collections.namedtuple('T', 't')({})", "lambda row: row['id'] != settings.T.t"),
+    "a read-only dict": ("T = types.MappingProxyType(dict(t={}))", "lambda row: row['id'] != settings.T['t']"),
+    "a set's method": ("has = {{{}}}.__contains__", "lambda row: not settings.has(row['id'])"),
+    "an Arrow array": ("T = pa.array([{}])", "lambda row: row['id'] != settings.T[0].as_py()"),
+    "an attribute by name": ("T = {}", "lambda row: row['id'] != getattr(settings, 'T')"),
+    "a module's __getattr__": (
+        "def __getattr__(name):\n return dict(T={}).get(name)",
+        "lambda row: row['id'] != settings.T",
+    ),
+    "an import inside": (
+        "T = {}",
+        "0\ndef test(row):\n import settings\n return row['id'] != settings.T\ndel settings",
+    ),
+    "a name imported inside": (
+        "T = {}",
+        "0\ndef test(row):\n from settings import T\n return row['id'] != T\ndel settings",
+    ),
+    "a first import inside": (
+        "T = {}",
+        "0\ndef test(row):\n import settings\n return row['id'] != settings.T\n"
+        "del settings, __import__('sys').modules['settings']",
+    ),
+    "a single dispatch": (
+        "@functools.singledispatch\ndef t(x): ...\nt.register(int, lambda x: {})",
+        "lambda row: row['id'] != settings.t(0)",
+    ),
 }
 
 
@@ -149,13 +171,18 @@ EDITS = {
 def test_an_edit_that_changes_one_row_is_seen(tmp_path, monkeypatch, edit):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    imports = "import datetime, functools, re, numpy as np; from dataclasses import *; from decimal import Decimal\n"
+    monkeypatch.setattr(samples, "spread", lambda gauge, count: np.arange(10))
+    monkeypatch.setattr(samples, "with_enough_kept", lambda sample, *_: sample)
+    imports = (
+        "import argparse, collections, datetime, enum, functools, re, types, numpy as np, pyarrow as pa\n"
+        "from dataclasses import dataclass\nfrom decimal import Decimal\n"
+    )
     write(tmp_path / "program.py", f"import settings\ntest = {EDITS[edit][1]}")
-    for dropped in 10_001, 10_002:
+    for dropped in 1501, 1502:
         write(tmp_path / "settings.py", imports + EDITS[edit][0].format(dropped))
         importlib.invalidate_caches()
         try:
-            data = numbered(20_000).filter(importlib.import_module("program").test).index()
+            data = numbered(3000).filter(importlib.import_module("program").test).index()
         finally:
             del sys.modules["program"], sys.modules["settings"]
         assert [row["id"] for row in data.skip(dropped - 1).take(2)] == [dropped - 1, dropped + 1]

@@ -6,8 +6,10 @@ messages' flatbuffer headers itself. Field numbers are those of Arrow's Message.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -23,6 +25,7 @@ from plait.io.file import KIB, File
 MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+_VIEW = re.compile("(string|binary|list)_view")
 
 
 class Arrow(FileFormat):
@@ -66,7 +69,8 @@ class Arrow(FileFormat):
         return FileLayout(sampled_digest(file, headers), FileLayout.pack(units), serialized, details=details)
 
     def is_zero_copy(self, layout: FileLayout) -> bool:
-        return not any(map(layout.details.get, ("compressed", "dictionaries", "big_endian")))
+        needs_work = any(map(layout.details.get, ("compressed", "dictionaries", "big_endian")))
+        return not needs_work and not _has_views(layout.schema)
 
     def decode(self, file: File, layout: FileLayout, unit: Unit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         stored, details = read_schema(layout.schema), layout.details
@@ -103,6 +107,12 @@ def _rows(batch: FlatTable) -> int:
     if rows < 0 or (columns and batch.unpack("I", columns) and batch.unpack("q", columns + 4) != rows):
         raise EOFError
     return rows
+
+
+@lru_cache(64)
+def _has_views(schema: bytes | None) -> bool:
+    """A copy of a view still points at the same bytes, so a batch would change with a mapped file."""
+    return schema is not None and any(_VIEW.search(str(dtype)) for dtype in read_schema(schema).types)
 
 
 def _is_big_endian(schema: FlatTable) -> bool:

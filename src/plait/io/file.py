@@ -61,6 +61,10 @@ class File(ABC):
         """A seekable file for pyarrow."""
         return FileStream(self)
 
+    def version(self) -> str:
+        """Like `stamp`, for this file alone, and the same on every machine that reaches it."""
+        return self.stamp
+
     def touched(self) -> int:
         """0, or the time of a change that the last read saw, but that may have been to permissions or links alone."""
         return 0

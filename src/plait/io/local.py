@@ -8,8 +8,9 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -25,6 +26,7 @@ MAX_MAPS = 30_000  # Linux allows a process about 65,000
 SMALLEST_MAP = 32 * KIB  # less is quicker to copy
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _live_maps: set[weakref.ref[_CalledWhenFreed]] = set()
+_noted: ContextVar[set[LocalFile]] = ContextVar("noted")
 
 
 class _CalledWhenFreed(functools.partial[object]):
@@ -46,6 +48,16 @@ def mapped(path: str | os.PathLike[str], offset: int, length: int) -> pa.Buffer:
     """Maps part of a file, so that its pages leave memory with the buffer. What cannot be mapped is copied."""
     with open(path, "rb", buffering=0) as file:
         return _map(file.fileno(), offset, min(length, os.fstat(file.fileno()).st_size - offset))
+
+
+@contextmanager
+def noting_maps() -> Iterator[set[LocalFile]]:
+    """Gathers the files that this thread maps meanwhile."""
+    token = _noted.set(set())
+    try:
+        yield _noted.get()
+    finally:
+        _noted.reset(token)
 
 
 def _map(descriptor: int, offset: int, length: int) -> pa.Buffer:
@@ -82,7 +94,18 @@ class LocalFile(File):
         return self._use(_read, offset, length)
 
     def map(self, offset: int, length: int) -> pa.Buffer:
+        _noted.get(set()).add(self)
         return self._use(_map, offset, length)
+
+    def check_mapping(self) -> None:
+        """Raises unless what was mapped of it is still what was listed. A deleted file keeps its bytes."""
+        with suppress(OSError):
+            self._check(os.stat(self.url))
+        if self.was_replaced():
+            raise FileChanged(self.name)
+
+    def version(self) -> str:
+        return f"{self.size} {self._modified} {self._listed[0]}"  # some mounts number their files anew each time
 
     def hint(self, offset: int, length: int) -> bool:
         with suppress(AttributeError, DataError):  # not every system has it, and the read reports a file's faults

@@ -18,18 +18,20 @@ from plait.io.remote import REQUESTS
 from plait.ops.pack import Pack
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
-from plait.prepare.manifest import FORMAT, FORMAT_WITH_TEXTS, Manifest, Shard
+from plait.prepare.manifest import FORMAT, Manifest, Shard
+from plait.prepare.replay import refuse_other_rows
 from plait.prepare.shards import plain_type
-from plait.prepare.source import StagedDocuments, broken, joint_schema
-from plait.prepare.tasks import Cursor, Marker, Task, Writer, cannot_repair, marker_name
+from plait.prepare.source import CacheSource, StagedDocuments, broken, joint_schema
+from plait.prepare.tasks import MARKER, Cursor, Marker, Task, Writer, cannot_repair, marker_name
 from plait.runtime.executor import parallel_map
 
 Engine: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # like `map`
+_STAGING = "documents"
 
 
 def finish(op: Op, folder: Folder, begun: Manifest, engine: Engine | None) -> Manifest:
     """Writes the missing shards. Gives the manifest to save."""
-    staging, order = folder / WORK / "documents", begun.order
+    staging, order = folder / WORK / _STAGING, begun.order
     (folder / WORK).make()
     if splitting.is_divisible(op):
         markers = _side_by_side(*splitting.divided(op), folder, order, engine)
@@ -41,8 +43,24 @@ def finish(op: Op, folder: Folder, begun: Manifest, engine: Engine | None) -> Ma
     shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(op, folder, order))]
     joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
     losses = sum((Counter(marker.losses) for marker in markers), op.all_losses())
-    format = FORMAT_WITH_TEXTS if any(shard.texts for shard in shards) else FORMAT
-    return Manifest(format, begun.made_from, dict(sorted(losses.items())), shards, op.traits.packed, order)
+    return Manifest(FORMAT, begun.made_from, dict(sorted(losses.items())), shards, op.traits.packed, order)
+
+
+def check_begun(op: Op, folder: Folder, order: int) -> None:
+    """Refuses to go on from finished tasks whose rows now come out otherwise."""
+    begun = [(op, folder)]
+    if isinstance(op, Pack) and splitting.has_two_stages(op):
+        begun.append((splitting.Documents(op.upstream, op), folder / WORK / _STAGING))
+    for pipeline, place in begun:
+        finished, names = _finished(place), (place / WORK).entries()
+        numbers = sorted(int(match[1]) for name in names if (match := MARKER.fullmatch(name)))
+        found = parallel_map(finished, [Task(each, []) for each in numbers], REQUESTS if place.is_remote else 1)
+        markers = {number: marker for number, marker in zip(numbers, found, strict=True) if marker}
+        if markers:
+            shards = [shard for marker in markers.values() for shard in marker.shards]
+            losses = sum((Counter(marker.losses) for marker in markers.values()), Counter[str]())
+            stored = CacheSource(place, Manifest(FORMAT, {}, losses, shards), place.entries())
+            refuse_other_rows(pipeline, place, stored, order, set(markers))
 
 
 def repair(op: Op, folder: Folder, manifest: Manifest, lost: list[Shard]) -> None:
@@ -51,6 +69,7 @@ def repair(op: Op, folder: Folder, manifest: Manifest, lost: list[Shard]) -> Non
     pipeline, tasks = splitting.divided(op) if divisible else (op, [])
     shards = {shard.name: shard for shard in manifest.shards}
     writer = Writer(pipeline, folder, manifest.order, False, shards, {shard.name for shard in lost})
+    writer.with_kept = divisible and splitting.drops_rows(op)
     with closing(writer):
         if not lost[0].rows:
             _empty_shard(writer)
@@ -67,8 +86,9 @@ def _side_by_side(
 ) -> list[Marker]:
     found = parallel_map(_finished(folder), tasks, REQUESTS if folder.is_remote else 1)
     markers = {task.number: marker for task, marker in zip(tasks, found, strict=True) if marker}
+    with_kept = not isinstance(op, Pack) and splitting.drops_rows(op)
     missing = [task for task in tasks if task.number not in markers]
-    with closing(Writer(op, folder, order, with_lengths)) as writer:
+    with closing(Writer(op, folder, order, with_lengths, with_kept=with_kept)) as writer:
         written = _with_progress((engine or map)(writer, missing), folder, len(missing))
         markers.update(zip([task.number for task in missing], written, strict=True))
     return [markers[task.number] for task in tasks]

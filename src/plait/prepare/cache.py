@@ -1,9 +1,11 @@
 """`Dataset.cache`: a finite pipeline's rows, computed once into Arrow shards and read from there.
 
 _cache.json            what it was made from and, once finished, every shard and block
+_inputs                what its files held; see `inputs`
 00000-0.arrow, ...     the shards
 00000-0.written        for a shard with nested columns, their JSON text
 _places/00000-0.places for each shard, the documents behind its rows
+_places/00000-0.kept   and after a filter, their numbers in the source
 _work/00000.complete   a marker for each finished task, until all are
 """
 
@@ -24,10 +26,14 @@ from plait.io.store import Node
 from plait.ops.read import Read
 from plait.prepare import manifest as manifests
 from plait.prepare import places
-from plait.prepare.build import Engine, finish, repair
+from plait.prepare.build import Engine, check_begun, finish, repair
+from plait.prepare.checks import once, own_rank
 from plait.prepare.folder import WORK, Entries, Folder
+from plait.prepare.functions import functions_digest
 from plait.prepare.index import indexed
+from plait.prepare.inputs import Inputs
 from plait.prepare.manifest import FORMAT, Manifest
+from plait.prepare.replay import refuse_other_rows
 from plait.prepare.source import CacheSource, broken, describe_losses
 from plait.rows.buffers import is_list
 from plait.runtime.executor import parallel_map
@@ -73,16 +79,27 @@ def cached(
     if op.traits.resized:
         raise ConfigError("Rows whose length has a Schedule cannot be cached. Put cache() before pack.")
 
-    manifest, entries = _examine(target, facts)
+    (manifest, entries), inputs, is_new = _examine(target, facts), Inputs(op, facts, engine), False
     if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only
         with target.locked(lambda: _is_whole(*_examine(target, facts))):
             manifest, entries = _examine(target, facts)
             if not _is_whole(manifest, entries):
-                manifest, entries = _complete(op, target, facts, manifest, engine), target.entries()
+                is_new = not (manifest and manifest.shards)
+                manifest, entries = _complete(op, target, facts, manifest, inputs, engine), target.entries()
     elif engine and (target / WORK).exists():  # a writer was killed while clearing up, and left these files
         target.clear_up(WORK)
     assert manifest is not None
-    return ReadCache.over(CacheSource(target, manifest, entries))
+    source, order = CacheSource(target, manifest, entries), manifest.order
+
+    def check(_: str) -> str:
+        inputs.check(target)
+        if version is None:
+            refuse_other_rows(op, target, source, order)
+        return ""
+
+    if not is_new:
+        once((target.path, source.fingerprint, facts, version is None and functions_digest(op)), *own_rank(), check)
+    return ReadCache.over(source)
 
 
 def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
@@ -98,8 +115,8 @@ def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | Non
     del data, tasks
     if not manifest.shards:
         raise DataError(f"The cache {folder.path} is unfinished. Run the cache() or `plait prepare` that began it.")
-    _refuse_foreign(folder, manifest, entries)
     source = CacheSource(folder, manifest, entries)
+    _refuse_foreign(folder, manifest, entries)
     return ReadCache.over(source if columns is None else source.select(column_names("columns", columns)))
 
 
@@ -137,8 +154,12 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
 
 
 def _complete(
-    op: Op, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
+    op: Op, folder: Folder, facts: dict[str, str], manifest: Manifest | None, inputs: Inputs, engine: Engine | None
 ) -> Manifest:
+    if manifest:
+        inputs.check(folder)
+    else:
+        inputs.save(folder)
     if manifest and manifest.shards:
         lost = broken(manifest.shards, folder.entries())
         more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
@@ -146,6 +167,8 @@ def _complete(
         repair(op, folder, manifest, lost)
     else:
         begun = manifest or Manifest(FORMAT, facts, order=manifests.order_of(op))
+        if manifest and facts["version"] == manifests.NO_VERSION:
+            check_begun(op, folder, begun.order)
         begun.save(folder)
         manifest = finish(op, folder, begun, engine)
         names = {file.name for shard in manifest.shards for file in shard.files}

@@ -1,7 +1,8 @@
-"""Checking an index once on a machine for each launch of a job, so that all its ranks go by one outcome."""
+"""Checking an index or a cache once on a machine for each launch of a job, so that all its ranks go by one outcome."""
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -27,6 +28,12 @@ class _Marker(msgspec.Struct):
     world_size: int = 0
     turn: int = 0
     ranks: list[int] = []  # that have relied on it. One that comes again belongs to a new launch.
+
+
+def own_rank() -> tuple[int, int]:
+    """This process's rank and world size, as far as they are known before there is a loader."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() and int(size) else (0, 1)
 
 
 def once(key: object, rank: int, world_size: int, check: Callable[[str], str]) -> str:

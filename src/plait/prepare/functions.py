@@ -5,15 +5,18 @@ What this misses is left to the sample that is computed when an index is opened;
 
 from __future__ import annotations
 
+import dis
+import math
 import os
 import re
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import msgspec
@@ -22,6 +25,7 @@ import xxhash
 
 from plait.core import Op
 from plait.ops.filter import Filter
+from plait.ops.from_iterable import FromIterable
 from plait.ops.map import Map
 
 _PLAIN = (str, int, float, complex, range, type(None), np.generic, re.Pattern, os.PathLike)
@@ -31,13 +35,22 @@ _MOST_IN_A_MEMBER = 20  # values that are followed from each member of a set, wh
 _MOST_NUMBERS = 2**22  # of one array
 
 
+def function_of(op: Op) -> Any:
+    """The user's function that an op calls, if any."""
+    field = {Map: "fn", Filter: "test", FromIterable: "factory"}.get(type(op))
+    return function if field and callable(function := getattr(op, field)) else None
+
+
+def functions_in(op: Op) -> list[Any]:
+    return [each for _, chain in op.walk() for each in map(function_of, chain) if each is not None]
+
+
 def functions_digest(op: Op) -> str:
     """Follows each function's code and all that it names, but not into the code of installed packages.
 
     The digest may differ between versions of Python, which costs no more than building the index again.
     """
-    ops = [each for each in op.chain() if isinstance(each, Map | Filter)]
-    functions = list(filter(callable, [each.fn if isinstance(each, Map) else each.test for each in ops]))
+    functions = functions_in(op)
     homes = {getattr(getattr(each, "func", each), "__module__", None) for each in functions}
     return _Walk(homes).digest(functions)
 
@@ -70,6 +83,8 @@ class _Walk:
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, list | tuple | set | frozenset | dict):
             yield from self._items(value)
+        elif isinstance(value, MappingProxyType):
+            yield dict(value)
         elif isinstance(value, np.ndarray):
             numbers = np.asarray(value.flat[:_MOST_NUMBERS])
             yield from (value.shape, numbers.tolist() if value.dtype.hasobject else numbers.tobytes())
@@ -80,7 +95,8 @@ class _Walk:
         elif isinstance(value, ModuleType):
             yield value.__name__
             if self._is_users(vars(value)):
-                yield {name: vars(value)[name] for name in sorted(self._names & vars(value).keys()) if name[:2] != "__"}
+                names = [name for name in sorted(self._names & vars(value).keys()) if name[:2] != "__"]
+                yield from ({name: vars(value)[name] for name in names}, vars(value).get("__getattr__"))
         elif isinstance(value, type):
             yield value.__qualname__
             if self._is_users(_module_of(value)):
@@ -107,12 +123,25 @@ class _Walk:
         # Its module's name is left out: one file may be run as __main__, given to --import, or imported.
         yield from (function.__qualname__, function.__defaults__, function.__kwdefaults__)
         if self._is_users(function.__globals__):
-            self._names.update(names := _names(function.__code__))
+            codes = _with_inner(function.__code__)
+            names = [name for code in codes for name in code.co_names]
+            self._names.update(names, (each for code in codes for each in code.co_consts if isinstance(each, str)))
             yield function.__code__
             yield from (function.__globals__.get(name) for name in names if name[:2] != "__")
+            yield from (module for code in codes for module in self._imported(code, function.__globals__))
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # it has no value yet
                 yield cell.cell_contents
+
+    def _imported(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[ModuleType]:
+        """The user's modules that a function imports when it runs."""
+        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with suppress(Exception):
+                    spec = None if level.argval else find_spec(step.argval.partition(".")[0])
+                    if level.argval or (spec and self._is_users({"__name__": spec.name, "__file__": spec.origin})):
+                        yield __import__(step.argval, namespace, None, names.argval, level.argval)
 
     def _object(self, value: Any) -> Iterator[Any]:
         yield from (type(value), getattr(value, "__dict__", {}).get("__wrapped__"))
@@ -123,6 +152,8 @@ class _Walk:
             reduced = value.__reduce_ex__(2)  # what `copy` goes by: a name, or how to make it and its state
             yield reduced if isinstance(reduced, str) else reduced[1:3]
             yield from (list(islice(items, _MOST_ITEMS)) for items in reduced[3:5] if isinstance(items, Iterator))
+        elif hasattr(value, "__array__") and math.prod(getattr(value, "shape", None) or [len(value)]) <= _MOST_NUMBERS:
+            yield np.asarray(value)
         else:  # a library's private attributes are weights, caches and connections
             yield {name: each for name, each in vars(value).items() if name[:1] != "_"}
 
@@ -147,5 +178,5 @@ def _plain(value: Any) -> Any:
     return value.resolve() if isinstance(value, Path) else value
 
 
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
+def _with_inner(code: CodeType) -> list[CodeType]:
+    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _with_inner(each))]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Context, Op, RowWise
+from plait.core import Context, Op, RowWise, Transform
 from plait.errors import ConfigError, RowError, suggest
 from plait.io.cancel import check_cancelled
 from plait.ops.chat import ApplyChat
@@ -103,12 +103,13 @@ class Gauge:
         while start < len(numbers):
             check_cancelled()
             stop = min(len(numbers), start + self._piece)
-            if self.projected.traits.columns:
-                self._blocks.held = self._fetcher.open(blocks[which[start] : which[stop - 1] + 2].tolist())
-                rows = self.fetch(numbers[start:stop], pass_)
-            else:
-                rows = Rows({}, Origins.of(0, pass_, numbers[start:stop]))
-            largest = self._fill(records[start:stop], rows)
+            with self.context.runtime.blocks.watching():
+                if self.projected.traits.columns:
+                    self._blocks.held = self._fetcher.open(blocks[which[start] : which[stop - 1] + 2].tolist())
+                    rows = self.fetch(numbers[start:stop], pass_)
+                else:
+                    rows = Rows({}, Origins.of(0, pass_, numbers[start:stop]))
+                largest = self._fill(records[start:stop], rows)
             self._piece = max(self._fewest, min(_MOST_ROWS, 4 * self._piece, len(rows) * _MOST_BYTES // largest))
             start = stop
         return records
@@ -135,6 +136,13 @@ class Gauge:
                     records[measure.name][left] = _values(measure, rows, op)
             largest = max(largest, rows.nbytes)
         return largest
+
+
+def as_run(op: Op) -> list[Op]:
+    """Its chain, in which the ops before a `select_columns` leave out the columns that it drops."""
+    if not isinstance(op, Transform):
+        return [op]
+    return [*as_run(op.input if isinstance(op, Select) else op.upstream), op]
 
 
 def _plan(chain: list[Op], measures: Sequence[Measure]) -> tuple[set[str] | None, dict[Op, dict[str, str]]]:

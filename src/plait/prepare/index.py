@@ -1,6 +1,7 @@
 """`Dataset.index`: going once over a source and its ops, to note which rows are kept and how long they are.
 
 _index                the finished index; see `sources.index`
+_inputs               what its files held; see `inputs`
 _work/made_from.json  until then, what it is being made from
 _work/*.records       and each finished task's records
 
@@ -9,7 +10,6 @@ An index without a path is kept in the cache; see `measuring`.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -29,11 +29,12 @@ from plait.ops.read import Read
 from plait.ops.replace import Fallible
 from plait.prepare import manifest as manifests
 from plait.prepare.build import Engine
-from plait.prepare.checks import once
+from plait.prepare.checks import once, own_rank
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.functions import functions_digest
 from plait.prepare.gauge import Gauge, Measure
 from plait.prepare.index_tasks import NAME, Build
+from plait.prepare.inputs import Inputs
 from plait.prepare.measuring import in_the_cache
 from plait.prepare.samples import staleness, steady_digest
 from plait.prepare.splitting import is_divisible
@@ -50,22 +51,17 @@ def indexed(
     _refuse_other_ops(op)
     if path is None and storage_options is not None:
         raise ConfigError("The storage_options of index() are for its path. Give a path, or leave them out.")
-    in_order, columns, (rank, world_size) = _unshuffled(op), op.traits.columns, _rank()
+    in_order, columns, (rank, world_size) = _unshuffled(op), op.traits.columns, own_rank()
     facts = manifests.made_from(in_order, version)
     tokens = (
         [Measure(LENGTH, len(op.chain()), "tokens", "input_ids")] if columns is None or "input_ids" in columns else []
     )
     with closing(Gauge(in_order, tokens, NOTHING, world_size)) as gauge:
         if path is None:
-            return with_index(op, in_the_cache(gauge, facts, rank, world_size, engine))
+            data = Inputs(gauge.projected, facts, engine).digest()
+            return with_index(op, in_the_cache(gauge, facts, data, rank, world_size, engine))
         folder = Folder.at(path, storage_options, "path")
         return with_index(op, _in_folder(gauge, folder, facts, rank, world_size, engine))
-
-
-def _rank() -> tuple[int, int]:
-    """This process's rank and world size, as far as they are known before there is a loader."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() and int(size) else (0, 1)
 
 
 def _refuse_other_ops(op: Op) -> None:
@@ -104,9 +100,10 @@ def _in_folder(
         return _finished(gauge, folder, facts)
 
     def check(_: str) -> str:
+        inputs.check(folder)
         if found is None:
             return steady_digest(gauge)
-        if difference := staleness(gauge, found, world_size):
+        if not is_vouched_for and (difference := staleness(gauge, found)):
             raise ConfigError(
                 f"{difference} The data or an operation before index() has changed. Delete {folder.path}, or choose "
                 "another folder."
@@ -117,15 +114,13 @@ def _in_folder(
     def locked() -> Iterator[bool]:
         with folder.locked(lambda: finished() is not None):
             if unfinished := finished() is None:
-                _begin(folder, facts)
+                _begin(folder, facts, inputs)
             yield unfinished
 
     found = finished()  # a finished index needs no lock, so its folder may be read-only
-    if found and facts["version"] != manifests.NO_VERSION:
-        return found
-    digest = once(
-        (folder.path, found and found.fingerprint, facts, functions_digest(gauge.op)), rank, world_size, check
-    )
+    inputs, is_vouched_for = Inputs(gauge.projected, facts, engine), facts["version"] != manifests.NO_VERSION
+    functions = None if found and is_vouched_for else functions_digest(gauge.op)
+    digest = once((folder.path, found and found.fingerprint, facts, functions), rank, world_size, check)
     if found:
         return found
     build = Build(gauge, folder / WORK, xxhash.xxh3_64_hexdigest(ascii((facts, digest)).encode()))
@@ -149,7 +144,7 @@ def _finished(gauge: Gauge, folder: Folder, facts: dict[str, str]) -> RowIndex |
     names = store.list(store.root)
     if (found := store.child(store.root, NAME) if NAME in names else None) and found.file:
         opened = open_index(found.file)
-        _refuse_other(folder, opened.footer.made_from, facts)
+        manifests.refuse_other(folder, opened.footer.made_from, facts, "index")
         return RowIndex(opened, gauge.read.source)
     foreign = [name for name in names if not is_hidden(name) or name == manifests.NAME]
     if foreign:
@@ -159,7 +154,7 @@ def _finished(gauge: Gauge, folder: Folder, facts: dict[str, str]) -> RowIndex |
     return None
 
 
-def _begin(folder: Folder, facts: dict[str, str]) -> None:
+def _begin(folder: Folder, facts: dict[str, str], inputs: Inputs) -> None:
     """Makes the work folder, unless it is there already and this pipeline's."""
     work = folder / WORK
     if (begun := work.read(FACTS)) == msgspec.json.encode(facts):
@@ -169,15 +164,9 @@ def _begin(folder: Folder, facts: dict[str, str]) -> None:
         raise ConfigError(f"{folder.path} holds {WORK}, which is no part of an index. Give it a folder of its own.")
     if len(entries) > 1:  # else no task has finished
         try:
-            _refuse_other(folder, msgspec.json.decode(begun or b"", type=dict[str, str]), facts)
+            manifests.refuse_other(folder, msgspec.json.decode(begun or b"", type=dict[str, str]), facts, "index")
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise DataError(f"{work.path}/{FACTS} is damaged. Delete {work.path}, and try again.") from None
+    inputs.save(folder)
     work.make()
     work.write(FACTS, msgspec.json.encode(facts))
-
-
-def _refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str]) -> None:
-    """An index that was made without a version accepts any, so that its user can come to vouch for it."""
-    if then.get("version") == manifests.NO_VERSION:
-        then = {**then, "version": now["version"]}
-    manifests.refuse_other(folder, then, now, "index")

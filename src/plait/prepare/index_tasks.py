@@ -24,6 +24,7 @@ from plait.prepare.build import Engine
 from plait.prepare.folder import Folder
 from plait.prepare.gauge import Gauge
 from plait.prepare.samples import steady
+from plait.prepare.splitting import cut
 from plait.runtime.executor import parallel_map
 from plait.sources.index import FORMAT, Footer, Records, write_index
 
@@ -158,14 +159,10 @@ def _cuts(gauge: Gauge) -> list[int]:
     starts, blocks = gauge.extent.starts, gauge.extent.blocks
     if not blocks:
         return []
-    cuts, end = [int(starts[blocks.start])], int(starts[blocks.stop])
+    start, end = starts[[blocks.start, blocks.stop]].tolist()
     fewest = min(_FEW_ROWS, 1 + _FEW_BYTES // max(1, gauge.read.source.row_bytes))
-    rows = min(_MOST_ROWS, max(fewest, (end - cuts[0]) // _TASKS))
-    while cuts[-1] < end:
-        stop = min(end, cuts[-1] + rows)
-        block_end = int(starts[starts.searchsorted(stop)])
-        cuts.append(block_end if block_end - stop <= rows else stop)  # so that a block is decoded once
-    return cuts
+    rows = min(_MOST_ROWS, max(fewest, (end - start) // _TASKS))
+    return cut(start, end, starts, lambda _: rows)
 
 
 def _rows(tasks: Iterable[Task]) -> int:

@@ -1,10 +1,11 @@
-"""What a cache folder says of itself. This is a stored format: tests/samples/cache-v1 and cache-v2 pin it."""
+"""What a cache folder says of itself. This is a stored format: tests/samples/cache-v1, -v2 and -v3 pin it."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,15 +19,18 @@ from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.prepare.folder import Folder
+from plait.sources.listing import CACHE_SHARD
 
-FORMAT = 1
-FORMAT_WITH_TEXTS = 2  # that of a cache in which some shard has `texts`
+T = TypeVar("T")
+
+FORMAT = 3  # 2 added `texts`, and 3 `order` and `checksum`
 NAME = "_cache.json"
 NO_VERSION = "null"  # as `made_from` writes it
 BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("length", "<i8")])
+_CHECKSUM = b',"checksum":'
 
 
-class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
+class Shard(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One Arrow file."""
 
     name: str  # <task>-<number within it>.arrow
@@ -49,17 +53,26 @@ class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
     def task(self) -> int:
         return int(self.name.partition("-")[0])
 
+    def is_plausible(self) -> bool:
+        if len(self.blocks) % BLOCK.itemsize or not CACHE_SHARD.fullmatch(self.name):
+            return False
+        blocks = np.frombuffer(self.blocks, BLOCK)
+        sizes = [self.start, *blocks["length"].tolist()]
+        return min(sizes) >= 0 and sum(sizes) <= self.size and bool(blocks["rows"].all())
 
-class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     format: int
     made_from: dict[str, str]
     losses: dict[str, int] = {}  # rows and tokens filtered, dropped or padded on the way here
     shards: list[Shard] = []  # none until all are written
     packed: bool = False
     order: int = 1  # `Context.order`, as it was when the cache was begun
+    checksum: str = ""  # of all the bytes before it. `save` writes it last, wherever it stands here.
 
     def save(self, folder: Folder) -> None:
-        folder.write(NAME, msgspec.json.encode(self) + b"\n")
+        body = msgspec.json.encode(msgspec.structs.replace(self, checksum=""))[:-1]
+        folder.write(NAME, b'%b%b"%b"}\n' % (body, _CHECKSUM, xxhash.xxh3_64_hexdigest(body).encode()))
 
 
 class _Versioned(msgspec.Struct):
@@ -73,11 +86,33 @@ def load(folder: Folder) -> Manifest | None:
 
 def decode(folder: Folder, data: bytes) -> Manifest:
     try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) not in (FORMAT, FORMAT_WITH_TEXTS):
-            raise DataError(f"{folder.path} is a cache of format {found}, and this plait reads 1 and 2. Upgrade it.")
-        return msgspec.json.decode(data, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DataError(f"{folder.path}/{NAME} is damaged ({error}). Restore it, or delete the folder.") from None
+        if (found := msgspec.json.decode(data, type=_Versioned).format) not in range(1, FORMAT + 1):
+            raise DataError(f"{folder.path} is a cache of format {found}, and this plait reads 1 to 3. Upgrade it.")
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(folder, error) from None
+    if manifest.checksum or manifest.format >= 3:
+        if manifest.checksum != xxhash.xxh3_64_hexdigest(memoryview(data)[: data.rfind(_CHECKSUM)]):
+            raise damaged(folder, "its checksum does not match")
+    elif not all(file.is_plausible() for shard in manifest.shards for file in shard.files):
+        raise damaged(folder, "a shard cannot be as it says")
+    return manifest
+
+
+def damaged(folder: Folder, how: object) -> DataError:
+    return DataError(f"{folder.path}/{NAME} is damaged ({how}). Restore it, or delete the folder.")
+
+
+def sealed(value: Any) -> bytes:
+    """It in MessagePack, and then the 8 bytes of its XXH3 hash."""
+    return (data := msgspec.msgpack.encode(value)) + xxhash.xxh3_64_digest(data)
+
+
+def unsealed(data: bytes, kind: type[T]) -> T | None:
+    """None if it is damaged."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.msgpack.decode(data[:-8], type=kind) if xxhash.xxh3_64_digest(data[:-8]) == data[-8:] else None
+    return None
 
 
 def checksum(data: Any) -> int:
@@ -114,6 +149,9 @@ def _facts(op: Op) -> Iterator[tuple[str, str]]:
 
 
 def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str], what: str = "cache") -> None:
+    """A store that was made without a version accepts any, so that its user can come to vouch for it."""
+    if then.get("version") == NO_VERSION:
+        then = {**then, "version": now["version"]}
     for fact in {**now, **then}:
         if then.get(fact) != now.get(fact):
             raise ConfigError(

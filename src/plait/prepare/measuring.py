@@ -55,7 +55,9 @@ def measure(op: Op, measures: Sequence[Measure], *, passed_over: RowSet, rank: i
     if any(isinstance(each, Fallible) and each.replaces for each in chain[:last]):  # stand-ins are drawn at random
         return None
     with closing(Gauge(op, measures, passed_over, world_size)) as gauge, suppress(Unsteady):
-        return in_the_cache(gauge, manifests.made_from(op, None), rank, world_size)
+        return in_the_cache(
+            gauge, manifests.made_from(op, None), gauge.read.source.stamps(), rank, world_size, for_loader=True
+        )
     return None
 
 
@@ -77,20 +79,27 @@ def bytes_to_measure(op: Op, measures: Sequence[Measure]) -> int:
 
 
 def in_the_cache(
-    gauge: Gauge, facts: dict[str, str], rank: int, world_size: int, engine: Engine | None = None
+    gauge: Gauge,
+    facts: dict[str, str],
+    data: object,
+    rank: int,
+    world_size: int,
+    engine: Engine | None = None,
+    for_loader: bool = False,
 ) -> RowIndex:
-    """Opens the index, or else builds it with whichever ranks are here. Raises Unsteady if its results vary."""
+    """Opens the index, or else builds it with whichever ranks are here. Raises Unsteady if its results vary.
+
+    `data` must change with any value in the files, which their fingerprint may not.
+    """
     is_vouched_for = facts["version"] != manifests.NO_VERSION
     # Of a map-style dataset plait knows only the length, so without a version nothing says that it is the same.
     functions = uuid.uuid4() if is_map_style(gauge.op) and not is_vouched_for else functions_digest(gauge.op)
-    measures = [tuple(each) for each in gauge.measures]
-    key = disk_cache.path_of(
-        "index", facts, measures, str(gauge.passed_over), functions, gauge.read.source.stamps()
-    ).name
+    measures, shared_by = [tuple(each) for each in gauge.measures], world_size if for_loader else 0
+    key = disk_cache.path_of("index", facts, measures, str(gauge.passed_over), functions, data).name
 
     def check(latest: str) -> str:
         entry = disk_cache.path_of("index", key, latest)
-        if (index := _whole(gauge, entry)) and (is_vouched_for or not staleness(gauge, index, world_size)):
+        if (index := _whole(gauge, entry)) and (is_vouched_for or not staleness(gauge, index, shared_by)):
             return latest
         try:
             digest = steady_digest(gauge)

@@ -1,4 +1,4 @@
-"""A shard's side file, which says where its rows came from. Only `trace` needs it.
+"""A shard's side files, which say where its rows came from. Only `trace` and the check of a cache need them.
 
 This is a stored format, which tests/samples/cache-v1-places pins: a `_Stored` in MessagePack, and then the 8 bytes of
 its XXH3 hash. A later version must keep that frame and the key `format`.
@@ -18,7 +18,7 @@ from plait.errors import DataError
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
 from plait.prepare.folder import Folder
-from plait.prepare.manifest import Shard
+from plait.prepare.manifest import Shard, sealed, unsealed
 from plait.prepare.tracing import pieces_of
 from plait.rows import Origins
 from plait.rows.ragged import RaggedArray
@@ -95,6 +95,27 @@ def load(folder: Folder, shard: Shard) -> Pieces | None:
     fields[:3] = [each.cumsum() for each in fields[:3]]
     files = [each.decode(errors="surrogatepass") for each in stored.files]
     return Pieces(files, RaggedArray(fields, offsets_of(_expanded(stored.counts, shard.rows))))
+
+
+def save_kept(folder: Folder, shard: Shard, origins: Origins) -> None:
+    """Notes which rows of their source a shard's rows are, so that a later check knows what the filters dropped."""
+    rows = np.where(origins.replaced, -1, origins.row)
+    data = sealed((FORMAT, _identity(shard), _compressed(np.diff(rows, prepend=0))))
+    (folder / PLACES).write(_name_of_kept(shard), data)
+
+
+def load_kept(folder: Folder, shard: Shard) -> Ints | None:
+    """A stand-in is -1. None if the shard has no such file."""
+    if (data := (folder / PLACES).read(_name_of_kept(shard))) is None:
+        return None
+    stored = unsealed(data, tuple[int, str, bytes])
+    if stored is None or stored[:2] != (FORMAT, _identity(shard)):
+        raise DataError(f"{folder.path}/{PLACES}/{_name_of_kept(shard)} is damaged. Delete it.")
+    return _expanded(stored[2], shard.rows).cumsum()
+
+
+def _name_of_kept(shard: Shard) -> str:
+    return shard.name.removesuffix(".arrow") + ".kept"
 
 
 def remove_others(folder: Folder, shards: Sequence[Shard]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from types import FunctionType, SimpleNamespace
@@ -16,16 +17,17 @@ from plait.core import Transform
 from plait.errors import ConfigError
 from plait.io.remote import REQUESTS
 from plait.ops.filter import Filter
-from plait.order.grouping import groups
+from plait.ops.read import Read
 from plait.order.hashing import Ints, hashes
 from plait.prepare.gauge import Gauge
 from plait.runtime.executor import parallel_map
 from plait.sources.index import DROPPED, LENGTH, UNMEASURED, Records, RowIndex
 
-_ROWS, _FEWEST_ROWS = 1000, 32
-_DRAWS, _MOST_PASSES = 16_000, 16  # for ops with a generator, so that one which changes 1 row in 1,000 is caught
-# A sample lies in a few blocks, or in more of a local source if those are small. Blocks of few rows take more still.
-_FEW_BLOCKS, _MORE_BLOCKS, _LOCAL_BYTES = 8, 64, 64 * 2**20
+ROWS = 1000  # in a sample. It misses a change to 1 row in 100 with a chance of 1 in 20,000.
+_FEWEST_ROWS = 32
+_DRAWS, MOST_PASSES = 16_000, 16  # for ops with a generator, so that one which changes 1 row in 1,000 is caught
+# A sample lies in so many places that it finds any run of 1 row in 100, or in fewer if those would cost too many bytes.
+_ROWS_A_PLACE, _FEWEST_PLACES, _LOCAL_BYTES, _REMOTE_BYTES = 5, 8, 512 * 2**20, 64 * 2**20
 _MOST_COPIED = 16 * 2**20  # bytes
 
 
@@ -35,12 +37,12 @@ class Unsteady(ConfigError):
 
 def steady_digest(gauge: Gauge) -> str:
     """A digest of a sample's records, which stands for what the ops do. Raises Unsteady if they vary."""
-    rows, digest = spread(gauge, _DRAWS if gauge.draws else _ROWS), xxhash.xxh3_64()
-    passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, _MOST_PASSES)) if gauge.draws else 2
+    rows, digest = spread(gauge, _DRAWS if gauge.draws else ROWS), xxhash.xxh3_64()
+    passes = int(np.clip(_DRAWS // max(1, len(rows)), 2, MOST_PASSES)) if gauge.draws else 2
     # A function that remembers rows, say to drop duplicates, will be left to stream. It must not have seen any by then.
     twin = _with_copied_functions(gauge)
     with closing(twin) if twin else nullcontext(gauge) as sampled:
-        for some in np.split(rows, range(1, len(rows), _ROWS)):  # one row first, in case it could not be copied
+        for some in np.split(rows, range(1, len(rows), ROWS)):  # one row first, in case it could not be copied
             digest.update(steady(sampled, some, passes).tobytes())
     return digest.hexdigest()
 
@@ -93,25 +95,25 @@ def _by_value(function: Any) -> Any:
     return twin
 
 
-def staleness(gauge: Gauge, index: RowIndex, world_size: int) -> str | None:
+def staleness(gauge: Gauge, index: RowIndex, shared_by: int = 0) -> str | None:
     """Says how the first row of a sample that no longer agrees with the index differs, if there is one.
 
     The index was made in pass 0, so a sample that agrees in another pass shows too that the results are steady.
+    A loader checks each row that it serves. So for its measurements, which are `shared_by` so many ranks, the sample is
+    kept small beside one rank's share.
     """
     extent = gauge.extent
-    share = (extent.stop - extent.start) // (4 * min(world_size, 8))  # the rank that checks is to do little more work
-    rows = spread(gauge, _ROWS if world_size == 1 else min(_ROWS, max(_FEWEST_ROWS, share)))
-    if not len(rows):
+    count = ROWS
+    if shared_by > 1:
+        count = int(np.clip((extent.stop - extent.start) // (4 * min(shared_by, 8)), _FEWEST_ROWS, ROWS))
+    if not len(rows := spread(gauge, count)):
         return None
-
-    def stored(part: tuple[int, Ints]) -> Records:
-        block, where = part
-        within: Ints = rows[where] - extent.starts[block]
-        return index.records(block)[within]
-
-    parts = groups(extent.starts.searchsorted(rows, "right") - 1)
-    records = np.concatenate(list(parallel_map(stored, parts, REQUESTS if index.remote else 1)))
-    if found := _difference(gauge, rows, records, gauge(rows, 1)):
+    blocks = np.unique(extent.starts.searchsorted(rows, "right") - 1).tolist()
+    records = np.concatenate(list(parallel_map(index.records, blocks, REQUESTS if index.remote else 1)))
+    numbers = np.concatenate([np.arange(*extent.starts[block : block + 2]) for block in blocks])
+    if not shared_by:
+        rows = with_enough_kept(rows, numbers[records[LENGTH] != DROPPED], count)
+    if found := _difference(gauge, rows, records[numbers.searchsorted(rows)], gauge(rows, 1)):
         place, then, now = found
         return f"{place}: this row now {now}, but the index {index.name} says that it {then}."
     return None
@@ -127,12 +129,38 @@ def spread(gauge: Gauge, count: int) -> Ints:
     if not (total := int(sizes.sum())):
         return np.empty(0, np.int64)
     chosen = np.flatnonzero(sizes)
-    affordable = 0 if source.remote else _LOCAL_BYTES // max(1, source.row_bytes * int(source.block_rows.max()))
-    wanted = max(_FEW_BLOCKS, min(affordable, _MORE_BLOCKS), 2 * count * len(chosen) // total)
+    wanted = max(places_to_sample([gauge.read], count), 2 * count * len(chosen) // total)  # blocks may have few rows
     if wanted < len(chosen):
         chosen = np.unique(sizes.cumsum().searchsorted(_evenly(wanted, total), "right"))
     rows: Ints = np.concatenate([gauge.rows_in(block) for block in blocks[chosen].tolist()])
     return rows[_evenly(min(count, len(rows)), len(rows))]
+
+
+def places_to_sample(reads: Sequence[Read], count: int) -> int:
+    """In how many places a sample of `count` rows lies, if each costs a block of all these sources."""
+    cost = 0.0
+    for read in reads:
+        rows = max(int(read.source.block_rows.max(initial=0)), read.pool_rows() or 0)
+        cost += rows * read.source.row_bytes / (_REMOTE_BYTES if read.source.remote else _LOCAL_BYTES)
+    most = min(count, ROWS) // _ROWS_A_PLACE
+    return max(_FEWEST_PLACES, int(1 / cost) if cost * most > 1 else most)
+
+
+def in_windows(count: int, size: int, windows: int, width: int) -> Ints:
+    """Up to `count` ascending numbers of range(size), from so many spread windows of about `width`."""
+    width = max(width, -(-count // windows))
+    if size <= windows * width:
+        return _evenly(min(count, size), size)
+    window, within = np.divmod(_evenly(count, windows * width), width)
+    numbers: Ints = _evenly(windows, size // width)[window] * width + within
+    return numbers
+
+
+def with_enough_kept(sample: Ints, kept: Ints, count: int) -> Ints:
+    """Adds to a sample until it has `count` of the `kept` rows, since a strict filter leaves it few."""
+    others = kept[~np.isin(kept, sample)]
+    missing = count - (len(kept) - len(others))
+    return np.union1d(sample, others[_evenly(int(np.clip(missing, 0, len(others))), len(others))])
 
 
 def _evenly(count: int, size: int) -> Ints:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 from plait.errors import DataError
+from plait.formats.arrow import Arrow
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io.file import File
@@ -20,7 +23,7 @@ from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
-from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.prepare.manifest import BLOCK, FORMAT, Manifest, Shard, checksum, damaged
 from plait.rows.arrays import joint_array_type
 from plait.rows.buffers import is_list
 from plait.rows.originals import TEXT_OF
@@ -40,7 +43,9 @@ class CacheSource(FileSource):
         if lost := [file.name for shard in manifest.shards for file in shard.files if not _is_whole(file, entries)]:
             what = "has changed size" if lost[0] in entries else "is missing"
             raise DataError(f"{folder.path}/{lost[0]} {what}. {_REPAIR}")
-        shards = manifest.shards
+        shards = self.shards = manifest.shards
+        if manifest.format < FORMAT:
+            _compare_with_files(folder, shards, entries)
         files = [file for shard in shards if (file := entries[shard.name])]
         blocks = np.frombuffer(b"".join([shard.blocks for shard in shards]), BLOCK)
         catalog, schema = _catalog_of(shards, files, blocks), joint_schema([shard.schema for shard in shards])
@@ -61,6 +66,8 @@ class CacheSource(FileSource):
         file, schema = self._files[index], self._shards[index].schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
         rows = self._batch(block, file, data, self._checksums[number], schema)
+        if rows.num_rows != unit.rows:
+            raise damaged(self._folder, f"it miscounts the rows of {self._shards[index].name}")
         texts, beside = self._shards[index].texts, self._texts[index]
         if texts and beside and not self._written.isdisjoint(self.schema.names):
             blocks = np.frombuffer(texts.blocks, BLOCK)[: number - self._first_unit[index] + 1]
@@ -80,6 +87,10 @@ class CacheSource(FileSource):
             raise DataError(f"{file.name} is damaged. Delete it. {_REPAIR}")
         with reading(file, "arrow"):
             return pa.ipc.read_record_batch(data, read_schema(schema))
+
+    def shard_checksums(self) -> list[int]:
+        """One for all the bytes of each shard. The fingerprint covers only samples of them."""
+        return [xxhash.xxh3_64_intdigest(b"".join(file.blocks for file in shard.files)) for shard in self._shards]
 
     def pieces(self, rows: Ints, absolute: bool) -> Pieces:
         def in_shard(part: tuple[int, Ints]) -> Pieces:
@@ -123,6 +134,19 @@ class _ShardScans:
 
     def __iter__(self) -> Iterator[Scan]:
         return map(self.__getitem__, range(len(self.shards)))
+
+
+def _compare_with_files(folder: Folder, shards: list[Shard], entries: Entries) -> None:
+    """Formats 1 and 2 have no checksum. Blocks are checked as they are read, and each schema here, on one shard."""
+    for shard in {file.schema: file for each in shards for file in each.files}.values():
+        file = entries[shard.name]
+        assert file is not None
+        with reading(file, "arrow"):
+            layout, agrees = Arrow().scan(file.for_scan(), ScanOptions()), False
+        with suppress(Exception):  # Arrow raises all kinds for a damaged schema
+            agrees = read_schema(shard.schema).equals(read_schema(layout.schema), check_metadata=True)
+        if not agrees or (layout.digest, int(layout.table()[:, ROWS].sum())) != (shard.digest, shard.rows):
+            raise damaged(folder, f"or else {shard.name} is, since they disagree")
 
 
 def _catalog_of(shards: list[Shard], files: list[File], blocks: npt.NDArray[Any]) -> Catalog:

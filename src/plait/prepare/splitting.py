@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +18,7 @@ from plait.ops.filter import Filter
 from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.order.grouping import offsets_of
+from plait.order.hashing import Ints
 from plait.prepare.folder import WORK, Folder
 from plait.prepare.manifest import Shard
 from plait.prepare.tasks import Task, lengths_name
@@ -47,17 +49,34 @@ def has_two_stages(pack: Pack) -> bool:
     return is_divisible(pack.upstream) and not pack.traits.indexed
 
 
+def cut(start: int, end: int, blocks: Ints, rows_of: Callable[[int], int]) -> list[int]:
+    """Where each task starts, and last where they end. Task n has `rows_of(n)` rows, or goes on to its block's end."""
+    cuts = [start]
+    while cuts[-1] < end:
+        rows = rows_of(len(cuts) - 1)
+        stop = min(end, cuts[-1] + rows)
+        block_end = min(end, int(blocks[blocks.searchsorted(stop)]))
+        cuts.append(block_end if block_end - stop <= rows else stop)  # so that a block is decoded once
+    return cuts
+
+
+def task_cuts(op: Op) -> list[int]:
+    """Those of a divisible pipeline, as positions in its source."""
+    read = op.chain()[0]
+    assert isinstance(read, Read)
+    return cut(0, read.stop - read.start, read.extent.kept_starts - read.start, partial(task_rows, read))
+
+
+def drops_rows(op: Op) -> bool:
+    """Whether a divisible pipeline's rows may lie at other positions than in its source."""
+    return any(isinstance(each, Filter) or each.traits.gaps for each in op.chain())
+
+
 def divided(op: Op) -> tuple[Op, list[Task]]:
     """A task for each range of the source, and the pipeline that ends where a range does."""
     read, *rest = op.chain()
     assert isinstance(read, Read)
-    size, blocks = read.stop - read.start, read.extent.kept_starts - read.start
-    cuts = [0]
-    while cuts[-1] < size:
-        rows = task_rows(read, len(cuts) - 1)
-        stop = min(size, cuts[-1] + rows)
-        block_end = min(size, int(blocks[blocks.searchsorted(stop)]))
-        cuts.append(block_end if block_end - stop <= rows else stop)  # so that a block is decoded once
+    cuts = task_cuts(read)
     op = _Ranges(read, dict(pairwise(cuts)))
     for each in rest:
         assert isinstance(each, Transform)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -23,6 +24,7 @@ from plait.rows.buffers import offsets_in
 from plait.runtime.runtime import Runtime
 
 Cursor = list[int | str]
+MARKER = re.compile(r"(\d+)\.complete")  # a marker's name, with its task's number
 
 
 class Task(NamedTuple):
@@ -53,6 +55,7 @@ class Writer:
     with_lengths: bool = False  # also notes the length of each row's first column, for planning to pack them
     repairing: Mapping[str, Shard] = field(default_factory=dict)  # all shards of a finished cache that has lost some
     lost: Collection[str] = ()  # the names of those, which alone are written again
+    with_kept: bool = False  # also notes which of the source's rows each shard holds
     _open: tuple[Context, Streaming] | None = field(default=None, init=False)
     _reader: Reader | None = field(default=None, init=False)  # kept, or an iterable would start over
 
@@ -69,9 +72,10 @@ class Writer:
 
         shards: list[Shard] = []
         losses: Counter[str] = Counter()
-        for number, (blocks, origins) in enumerate(files_of(context, reader, task.rows)):
-            shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks, origins))
-            losses.update(origins.losses())
+        with context.runtime.blocks.watching():
+            for number, (blocks, origins) in enumerate(files_of(context, reader, task.rows)):
+                shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks, origins))
+                losses.update(origins.losses())
         losses += losses_between(stream.fields, np.array([start], object), reader.cursor[None])
         marker = Marker(shards, +losses, reader.cursor.tolist())
         if not self.repairing:
@@ -98,6 +102,8 @@ class Writer:
                 raise cannot_repair(self.folder, name)
             if origins is not None and self._open:  # before the shard appears, so that a kill leaves none without one
                 places.save(self.folder, shard, self._open[0], origins)
+                if self.with_kept:
+                    places.save_kept(self.folder, shard, origins)
         return shard
 
     def close(self) -> None:

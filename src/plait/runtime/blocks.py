@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import warnings
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -24,6 +25,7 @@ from plait.runtime.weak import WeakValues
 _SMALL_SOURCES = 64 * 2**20  # bytes in all, of sources that are kept whole so that the next epoch finds them
 _MOST_LINGERING = 8192  # blocks, since mapped ones are outside the budget
 _LARGE_BLOCK = 16 * 2**20  # a smaller block is never warned of
+_FEW_FILES, _WATCHING_SHARE = 64, 0.02  # more mapped files than that are looked at for this share of the time at most
 
 
 class BlockSource(Protocol):
@@ -65,7 +67,9 @@ class Block:
 
     def _load(self) -> None:
         if self._rows is None:
-            rows = self.source.load(self.index)
+            with local.noting_maps() as files:
+                rows = self.source.load(self.index)
+            self._store._watch(self, files)
             takes_memory = not (self.source.in_memory or self.source.is_mapped(self.index))
             if takes_memory and not self._store._admit(self, rows.get_total_buffer_size()):
                 rows = _spill(rows)
@@ -115,6 +119,8 @@ class BlockStore:
         self._released = deque[weakref.ref[Block]]()  # a block that is freed is put here, with no lock or Python code
         self._room_to_keep, self._is_small = min(_SMALL_SOURCES, memory // 4), dict[BlockSource, bool]()
         self._warned: set[BlockSource] = set()
+        self._mapped = defaultdict[local.LocalFile, dict[tuple[int, int], weakref.ref[Block]]](dict)  # and their blocks
+        self._look_after = 0.0
 
     def open(self, source: BlockSource, index: int) -> Block:
         """Returns at once. A block keeps its source alive, so the source's id cannot be reused meanwhile."""
@@ -129,6 +135,42 @@ class BlockStore:
             with suppress(Cancelled):  # in a forked child, whoever asks for the rows loads them
                 (self._remote if source.remote else self._local).submit(partial(_prefetch, weakref.ref(block)))
         return block
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For code that reads rows of blocks. It raises before and after that if a mapped file has changed.
+
+        A mapping shows whatever is written to its file, and reading past a new end would kill the process.
+        """
+        self._look()
+        try:
+            yield
+        except Exception:
+            self._look()  # the change is then the likely cause
+            raise
+        self._look()
+
+    def _watch(self, block: Block, files: set[local.LocalFile]) -> None:
+        with self._lock:
+            for file in files:
+                self._mapped[file][id(block.source), block.index] = weakref.ref(block)
+
+    def _look(self) -> None:
+        began = time.monotonic()
+        if not self._mapped or began < self._look_after:
+            return
+        with self._lock:
+            files = list(self._mapped)
+            for file in files:  # one that has lost its last block is looked at once more
+                blocks = self._mapped[file]
+                while blocks and next(reversed(blocks.values()))() is None:
+                    blocks.popitem()
+                if not blocks:
+                    del self._mapped[file]
+        for file in files:
+            file.check_mapping()
+        if len(files) > _FEW_FILES:
+            self._look_after = began + (time.monotonic() - began) / _WATCHING_SHARE
 
     def linger(self) -> None:
         """Says that what was read ahead will be read again, and that this may well happen again soon.
