@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -75,3 +76,46 @@ def test_a_change_of_permissions_or_links_is_no_change(tmp_path, kind):
     while path.stat().st_ctime_ns == listed:
         path.chmod(0o444)
     assert list(dataset) == sample(30)
+
+
+def sevens(folder, kind):
+    tokens = np.full((4000, 64), 7, np.int32)
+    if kind == "tokens":
+        np.save(folder / "a.npy", tokens)
+        return folder / "a.npy"
+    return write(folder / "a.arrow", encoded(pa.table({"input_ids": list(tokens)}), "arrow", 4000))
+
+
+def overwrite(path):
+    with open(path, "r+b") as file:
+        file.seek(path.stat().st_size // 4)
+        file.write(b"\1" * (path.stat().st_size // 2))
+
+
+@pytest.mark.parametrize("damage", [overwrite, lambda path: os.truncate(path, 100)])
+@pytest.mark.parametrize("kind", ["tokens", "arrow"])
+@pytest.mark.parametrize(
+    "reading",
+    [
+        iter,
+        lambda data: iter(plait.Loader(data.shuffle().repeat(), 8, prefetch=0)),
+        lambda data: iter(plait.Loader(data.repeat().shuffle_buffer(4000).pack(100), 8, prefetch=0)),
+    ],
+)
+def test_a_mapped_file_that_is_rewritten_or_cut_gives_no_new_token(tmp_path, kind, damage, reading):
+    path = sevens(tmp_path, kind)
+    os.utime(path, (0, 0))  # or the damage may come within the same tick of the filesystem's clock
+    batches = reading(plait.read_tokens(path) if kind == "tokens" else plait.read(path))
+    served = [next(batches)]
+    damage(path)
+    with pytest.raises(plait.DataError, match=f"{path.name} has changed"):
+        served.extend(islice(batches, 3000))
+    assert all(np.all(np.equal(each["input_ids"], 7)) for each in served)
+
+
+def test_a_batch_does_not_change_with_its_file(tmp_path):
+    table = pa.table({"text": pa.array([f"{row:0100}" for row in range(2000)], pa.string_view())})
+    path = write(tmp_path / "a.arrow", encoded(table, "arrow", 2000))
+    (batch,) = plait.Loader(plait.read(path), 2000, format="arrow")
+    overwrite(path)
+    assert batch.equals(table)

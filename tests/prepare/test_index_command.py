@@ -95,7 +95,7 @@ def test_training_finds_an_index_without_a_path(run):
     (told,) = run("index", recipe([{"noted": "log"}, "index"]), "--import", "train.py")["indexes"]
     assert Path(told["path"]).parent == disk_cache.folder() and told["tokens"] is None
     assert output(start("import runpy; runpy.run_path('train.py', run_name='__main__')")) == "375"
-    assert len(Path("log").read_text()) == 2000 + 3000 + 1000  # a sample twice, every row, and a sample again
+    assert len(Path("log").read_text()) - 2000 - 3000 in range(1000, 2001)  # a sample twice, every row, and a check
 
 
 def test_ray_is_told_that_an_index_needs_a_shared_path(ray_cluster):

@@ -113,12 +113,12 @@ def test_a_killed_driver_costs_the_tasks_in_hand(run):
     run(*arguments, status=-signal.SIGKILL)
     assert not Path("out/recipe.yaml").exists()
     run(*arguments)
-    assert len(times_seen()) == 3000 and sum(times_seen().values()) <= 3000 + 2 * 512
+    assert len(times_seen()) == 3000 and sum(times_seen().values()) <= 3000 + 2 * 512 + 1000  # and the check's sample
     plait.read("web").map(dict).tokenize("bytes").pack(64).cache("python")
     assert contents("out/web") == contents("python")
     before = times_seen()
     run(*arguments)
-    assert times_seen() == before
+    assert 1000 <= (times_seen() - before).total() < 2000
 
 
 def test_cache_and_prepare_finish_each_others_work():
@@ -143,6 +143,20 @@ def test_a_row_that_always_kills_its_worker_ends_the_run(run):
 def test_a_failing_row_is_named_by_file_and_line(run):
     said = run("prepare", recipe([{"divided": 1004}, *TOKENS]), "--out", "out", *IMPORT, status=1)
     assert "part-1.jsonl, line 5" in said and "ZeroDivisionError" in said
+
+
+def test_prepare_and_index_refuse_what_was_stored_before_the_code_was_edited():
+    def edit(limit):
+        step = f"lambda dataset: dataset.filter(lambda row: row['id'] % 100 < {limit})"
+        Path(f"mine{limit}.py").write_text(f"import plait\nplait.register('kept')({step})")
+        return recipe(["kept", {"index": "web.index"}]), "--import", f"mine{limit}.py", "--workers", 1
+
+    for limit, status in (50, 0), (51, 1):
+        said = (
+            command("prepare", *edit(limit), "--out", "out", status=status),
+            command("index", *edit(limit), status=status),
+        )
+    assert "A function before cache() has changed" in said[0] and "this row now is kept" in said[1]
 
 
 def test_other_arguments_of_a_registered_step_are_refused():

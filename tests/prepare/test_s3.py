@@ -89,7 +89,7 @@ def test_prepare_goes_from_s3_to_s3_and_on_after_a_kill(bucket, tmp_path, monkey
     arguments = "prepare", "r.yaml", "--out", f"{bucket.url}/out", "--import", Path(__file__).with_name("steps.py")
     command(*arguments, "--workers", 2, env=bucket.env, status=-signal.SIGKILL)
     command(*arguments, "--workers", 2, env=bucket.env)
-    assert len(Path("rows").read_text().splitlines()) <= 1500 + 2 * 512
+    assert len(Path("rows").read_text().splitlines()) <= 1500 + 2 * 512 + 1000  # and the check's sample
     plait.read(f"{bucket.url}/web", storage_options=bucket.options).map(dict).tokenize("bytes").pack(64).cache("python")
     assert bucket.contents("out/data/") == contents("python")
     assert f"path: {bucket.url}/out/data".encode() in bucket.contents("out/")["recipe.yaml"]
