@@ -80,6 +80,15 @@ def test_an_edit_to_one_in_100_of_the_few_rows_that_are_kept_is_refused(tmp_path
         stored(9000)
 
 
+def test_a_prefix_counts_documents_and_not_their_pieces(tmp_path):
+    def stored(changed):
+        return numbered(100).map(lambda row: {"input_ids": [int(row["id"] == changed)] * 200}).pack(8).cache(tmp_path)
+
+    stored(None)
+    with pytest.raises(plait.ConfigError, match="row 100: 'input_ids' is now"):
+        stored(99)
+
+
 def test_the_refusal_names_the_line_and_both_values(tmp_path):
     data = plait.read(corpus(tmp_path / "data", 90))
     data.map(lambda row: {"n": row["id"]}).cache(tmp_path / "out")

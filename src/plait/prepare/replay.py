@@ -218,7 +218,7 @@ class _Replay:
             yield _Piece(rows, numbers[: len(rows)], numbers[len(rows) :])
             if len(rows) < count:
                 return
-            start, documents = start + count, documents + len(rows.origins.row)
+            start, documents = start + count, documents + int((rows.origins.start <= 0).sum())  # their first pieces
         self._prefix_rows = start
         if start == total and self._tasks is None and len(rows := reader.read(1)[0]):
             yield _Piece(rows, np.array([-1]))
