@@ -2,6 +2,7 @@
 
 import resource
 import struct
+import tempfile
 import time
 import uuid
 from itertools import islice
@@ -28,6 +29,23 @@ def building(workload):
     seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     tokens = sum(len(each.pack(1)) for each in indexed)
     return {"speed": tokens / seconds, "cpu": cpu / tokens, "memory": memory(psutil.Process()), "first_batch": seconds}
+
+
+def checking():
+    """What opening a stored index and a stored cache takes beyond computing as many rows as their checks do."""
+    calls, seconds = [], []
+    rows = plait.read(Job("parquet").folder("prose")).filter(lambda row: calls.append(1) or len(row["text"]) % 10)
+    rows = rows.tokenize(str(TOKENIZER))
+    for store in rows.index, rows.cache:
+        with tempfile.TemporaryDirectory() as folder:
+            store(folder)
+            calls.clear()
+            start = time.perf_counter()
+            store(folder)
+            opened = time.perf_counter()
+            rows.head(len(calls) * 9 // 10)
+            seconds.append(opened - start - (time.perf_counter() - opened))
+    return {"seconds": max(seconds)}
 
 
 def synthetic_files():

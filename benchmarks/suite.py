@@ -200,6 +200,12 @@ BENCHMARKS = [
         "tokens",
     ),
     Benchmark(
+        "checking",
+        "Checking a stored index or cache",
+        [Run(PLAIT, "indexing:checking", {})],
+        [Target("time beyond that of its sample", "seconds", at_most=1)],
+    ),
+    Benchmark(
         "billions",
         "10 billion documents",
         [Run(PLAIT, "indexing:billions", {})],

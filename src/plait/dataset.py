@@ -256,7 +256,7 @@ class Dataset:
     ) -> Dataset:
         """Computes these finite rows once into `folder`, now, and reads them from there as an indexed source.
 
-        plait cannot see into your functions, so change `version` when they change.
+        A folder that is there already is checked by computing a sample again, unless a `version` vouches for it.
         """
         from plait.prepare.cache import cached
 
@@ -268,7 +268,7 @@ class Dataset:
         """Goes once over the rows, now, and notes which are kept and how many tokens each has.
 
         The pipeline is then indexed, filters and all, and stays so through `pack`. The notes go into the folder `path`,
-        or else the cache. plait cannot see all that your functions depend on, so change `version` when they change.
+        or else the cache. Stored ones are checked by computing a sample again, unless a `version` vouches for them.
         """
         from plait.prepare.index import indexed
 

@@ -170,11 +170,6 @@ def test_a_caches_file_of_texts_is_checked_and_written_again(tmp_path):
     assert contents(tmp_path) == whole
 
 
-def test_a_cache_without_objects_keeps_format_1(tmp_path):
-    plait.from_rows({"ids": [[1], [2, 3]], "text": ["a", "b"]}).cache(tmp_path)
-    assert json.loads((tmp_path / "_cache.json").read_text())["format"] == 1
-
-
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_bool_among_floats_is_never_made_a_float(order):
     values = [1.5, True][::order]

@@ -26,7 +26,7 @@ def read_whole(op: Op, limit: int | None = None) -> Iterator[Rows]:
 
 def read_dicts(op: Op, limit: int | None = None) -> Iterator[dict[str, Any]]:
     for context, rows in _read(op, limit):
-        with context.locate_errors(rows):
+        with context.runtime.blocks.watching(), context.locate_errors(rows):
             dicts = rows.plain_dicts()
         yield from dicts
 
@@ -36,7 +36,11 @@ def _read(op: Op, limit: int | None) -> Iterator[tuple[Context, Rows]]:
         stream = op.bind(context := Context(runtime)).stream(context)
         reader = stream.open(0, 0, stream.start())
         count, total, stop = 1, 0, min(NEVER if limit is None else limit, _rows_of_first_length(op))
-        while len(rows := reader.read(min(count, stop - total))[0]):
+        while True:
+            with runtime.blocks.watching():
+                rows = reader.read(min(count, stop - total))[0]
+            if not len(rows):
+                break
             yield context, rows
             total += len(rows)
             # Rows may have been far larger on their way, as when pictures are decoded, mixed and then made small.

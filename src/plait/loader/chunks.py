@@ -65,7 +65,8 @@ def read_chunks(
     failure, failed_until = None, 0
     while stop is None or tick < stop:
         try:
-            chunk, end = reader.read(tick, 1 if failure else sizer.begin())
+            with context.runtime.blocks.watching():
+                chunk, end = reader.read(tick, 1 if failure else sizer.begin())
         except Exception as error:
             if reader.steps == 1:
                 raise

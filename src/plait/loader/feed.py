@@ -83,13 +83,13 @@ class Feed:
         """A slab that fails is made again step by step, so that the batches before a bad row are all handed over."""
         rows, metadata = chunk
         self.latest = self.latest._replace(served=Served(self.latest.served.total(), metadata))
-        steps, start = len(metadata.parts), 0
+        steps, start, context = len(metadata.parts), 0, metadata.epoch.context
         size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, self._formatter.nbytes(rows))))
         batches = self._formatter.of(rows, metadata.parts, metadata.bounds)
         while start < steps:
             stop = min(start + size, steps)
             try:
-                with metadata.epoch.context.locate_errors(rows, metadata.bounds[start]):
+                with context.runtime.blocks.watching(), context.locate_errors(rows, metadata.bounds[start]):
                     items = self._items(batches(start, stop), metadata.parts[start:stop])
             except DataError:
                 if size == 1:
