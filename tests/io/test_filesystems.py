@@ -103,6 +103,27 @@ def test_a_file_is_fetched_about_once_and_scanned_once(place):
     assert place.server.sent < 10_000
 
 
+@on(*BUCKETS)
+def test_a_range_takes_one_request_which_also_checks_the_version(place):
+    place.put("d/a.jsonl", jsonl(noise(3, 10)))
+    for path in "d", "d/a.jsonl":
+        data = place.read(path)
+        place.server.reset()
+        assert list(data) == noise(3, 10) and len(place.server.requests) == 1
+    place.put("d/a.jsonl", jsonl(noise(3, 10)) + b"\n")  # the range itself is as it was
+    place.server.reset()
+    with pytest.raises(plait.DataError, match="has changed"):
+        list(data)
+    assert len(place.server.requests) == 1
+
+
+@on("gs")
+def test_a_bucket_that_refuses_that_request_is_read_in_its_library_s_way(place):
+    place.put("a.jsonl", jsonl(sample(5)))
+    place.server.fault = lambda request: (400, "Zonal") if "ifGenerationMatch" in request.query else None
+    assert list(place.read()) == sample(5)
+
+
 @on(*OVER_HTTP)
 @pytest.mark.parametrize("status", [401, 403])
 def test_denied_access_is_an_error_at_once(place, status):

@@ -60,6 +60,8 @@ class Gcs(Objects):
         if request.command == "DELETE":
             del self.latest[key]
             return 204, {}, b""
+        if query.get("ifGenerationMatch", number) != number:
+            return self.error(412, "Precondition failed")
         if query.get("alt") == "media":
             return ranged(self.versions[key, number], request.headers["Range"], {})
         return 200, {}, json.dumps(self._entry(key, number)).encode()
@@ -93,6 +95,8 @@ class Azure(Objects):
             del self.latest[key]
             return 202, {}, b""
         headers = {"ETag": f'"0x{number}"', "Last-Modified": self.MODIFIED, "x-ms-blob-type": "BlockBlob"}
+        if request.headers.get("If-Match", headers["ETag"]) != headers["ETag"]:
+            return self.error(412, "ConditionNotMet")
         return ranged(self.versions[key, number], request.headers["x-ms-range"], headers)
 
     def _listing(self, query):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from plait.errors import import_extra
@@ -65,11 +66,49 @@ class S3(Bucket):
         return bytes(sync(self.fs.loop, body))
 
 
+class Gcs(Bucket):
+    def read(self, file: Info, start: int, end: int) -> bytes:
+        """One request, which the server refuses unless the object still has the generation that was listed."""
+        if not (generation := versions(file).get("generation")):
+            return super().read(file, start, end)
+        url, headers = self.fs.url(file["name"]), {"Range": f"bytes={start}-{end - 1}"}
+        try:
+            return bytes(self.fs.call("GET", url, headers=headers, ifGenerationMatch=generation)[1])
+        except FileExistsError:  # gcsfs's word for "precondition failed"
+            raise Changed from None
+        except Exception as error:
+            if isinstance(error, ValueError) or reply_of(error).status == 400:  # a zonal bucket is read over gRPC
+                return super().read(file, start, end)
+            raise
+
+
 class Azure(Bucket):
     """adlfs leaves out what lies behind two slashes, or under the name of a blob, so this lists through its client."""
 
     def ls(self, folder: str, commit: str | None = None) -> list[Info]:
         return self._walk(f"{folder.rstrip('/')}/") if folder else super().ls(folder)
+
+    def read(self, file: Info, start: int, end: int) -> bytes:
+        """One request, which the server refuses unless the blob still has the ETag that was listed."""
+        from fsspec.asyn import sync
+
+        if not (etag := versions(file).get("etag")):
+            return super().read(file, start, end)
+        container, name, version = self.fs.split_path(file["name"])
+        options = {"etag": f'"{etag}"', "match_condition": import_module("azure.core").MatchConditions.IfNotModified}
+        options |= {"max_concurrency": self.fs.max_concurrency, **getattr(self.fs, "_timeout_kwargs", {})}
+
+        async def download() -> bytes:
+            async with self.fs.service_client.get_blob_client(container, name) as client:
+                reply = await client.download_blob(start, end - start, version_id=version, **options)
+                return bytes(await reply.readall())
+
+        try:
+            return bytes(sync(self.fs.loop, download))
+        except Exception as error:
+            if reply_of(error).status in (412, 416):
+                raise Changed from None
+            raise
 
     def _keys_after_a_slash(self, folder: str) -> list[str]:
         return [each["name"] for each in self._walk(f"{folder}//")]
