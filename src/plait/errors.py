@@ -7,19 +7,40 @@ import importlib
 import math
 import operator
 import re
+import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+from plait.redact import message_line
+
+# The most that an argument of this name can be, wherever it stands. docs/concepts.md states them.
+MOST = {
+    "lanes": 2**16,
+    "world_size": 2**20,
+    "prefetch": 1024,
+    "threads": 4096,
+    "processes": 1024,
+    "memory": 2**60,
+    "sample_rate": 2**20,
+}
+
 
 class PlaitError(Exception):
-    """The base of every error that plait raises."""
+    """The base of every error that plait raises. Each argument is one line of the message, whatever it quotes."""
 
     # So that no code needs to take a message apart:
     _reason: str | None = None  # of an error about one row: the message without the place
     _subject: str | None = None  # the argument or the source that is wrong
+
+    def __init__(self, *lines: object) -> None:
+        super().__init__(*map(message_line, lines))
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class ConfigError(PlaitError, ValueError):
@@ -62,10 +83,15 @@ class SharedLanesWarning(UserWarning):
     """There are more ranks than lanes."""
 
 
+def warn(*lines: object, category: type[Warning] = UserWarning, stacklevel: int = 1) -> None:
+    """Issues a warning, whose lines are treated like those of an error."""
+    warnings.warn("\n".join(map(message_line, lines)), category, stacklevel=stacklevel + 1)
+
+
 def located(error_class: type[PlaitError], place: object, reason: str) -> PlaitError:
     """An error about one row. `reason_of` gives the reason back without the place."""
     error = error_class(f"{place}: {reason}")
-    error._reason = reason
+    error._reason = message_line(reason)
     return error
 
 
@@ -96,11 +122,21 @@ def first_bad_row(count: int, attempt: Callable[[int], object], errors: Any = Ex
     return found
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
-    with suppress(TypeError):
-        if not isinstance(value, bool) and operator.index(value) >= minimum:
-            return operator.index(value)
-    raise wrong(name, f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+def whole_number(name: str, value: Any, minimum: int = 1, most: int | None = None) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < minimum:
+        raise wrong(name, f"{name} must be a whole number of {minimum} or more, not {value!r:.200}.")
+    if number > (most := most or MOST.get(name, number)):
+        raise wrong(name, f"{name} can be {most:,} at most, not {with_commas(number)}.")
+    return number
+
+
+def with_commas(number: int) -> str:
+    """Python refuses to write the digits of a huge number."""
+    return f"{number:,}" if number < 10**30 else f"about 10**{math.log10(number):.0f}"
 
 
 def byte_count(name: str, text: str) -> int:
@@ -112,7 +148,9 @@ def byte_count(name: str, text: str) -> int:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    with suppress(OverflowError):  # of an integer that no float holds
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    return False
 
 
 def flag(name: str, value: Any) -> bool:
@@ -139,10 +177,18 @@ def column_names(name: str, value: Any) -> tuple[str, ...]:
 
 def suggest(given: object, choices: Iterable[str]) -> str:
     """A sentence that lists the right names, led by the nearest one."""
-    names = list(choices)
-    nearest = difflib.get_close_matches(str(given), names, n=1)
+    names, text = list(choices), str(given)[:200]
     listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
-    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {listed or 'nothing'}."
+    choose = f"Choose from: {listed or 'nothing'}."
+    if not (nearest := difflib.get_close_matches(text, names, n=1)):
+        return choose
+    if nearest[0].isascii() and (odd := re.search(r"[^\x00-\x7f]", text)):  # the two may look alike
+        return f"It has {character_name(odd[0])}. Did you mean {nearest[0]!r}? {choose}"
+    return f"Did you mean {nearest[0]!r}? {choose}"
+
+
+def character_name(character: str) -> str:
+    return f"the character U+{ord(character):04X} ({unicodedata.name(character, 'invisible').lower()})"
 
 
 def counted(count: int, noun: str) -> str:

@@ -111,6 +111,6 @@ class Web(Server):
         if not (names := [quote(key[len(folder) :]) for keys in level(present, folder) for key in keys]):
             return 404, {}, b""
         if path != folder:
-            return 301, {"Location": f"{request.route}/"}, b""
+            return 301, {"Location": request.path.replace(request.route, f"{request.route}/", 1)}, b""
         links = ["?C=N;O=D", "../", "/", "#top", "mailto:someone", *names]
         return 200, {"Content-Type": "text/html"}, "\n".join(f'<a href="{each}">.</a>' for each in links).encode()

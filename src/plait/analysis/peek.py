@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any, cast
 from plait.analysis.batches import WHOLE, batches
 from plait.analysis.values import shown_row
 from plait.core import name_of
+from plait.errors import warn
 from plait.io.progress import progress
 from plait.ops.decode import DecodeAudio
 from plait.recipe.parse import Recipe
@@ -21,7 +21,7 @@ from plait.tokenizers.tokenizer import load_tokenizer
 def batches_from(recipe: Recipe, step: int, count: int = 1) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
     """Each step's batch, and its trace."""
     if (end := recipe.options.get("steps")) is not None and step + count > end:
-        warnings.warn(f"The recipe ends the run before this step (max_steps: {end}).", stacklevel=1)
+        warn(f"The recipe ends the run before this step (max_steps: {end}).")
     with recipe.resumed(**WHOLE, prefetch=0) as loader:
         if not loader._begun().epoch.last_stage.indexed:  # it must go there step by step, so strides show progress
             start = loader.step if loader.step <= step else 0

@@ -27,6 +27,7 @@ from plait.errors import (
     SkippedRecordsWarning,
     first_bad_row,
     reason_of,
+    warn,
 )
 from plait.io.progress import progress
 from plait.io.store import open_store
@@ -72,7 +73,7 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     sound = all(fault.tolerated for fault in faults)
     caches = any(call.built_in == "cache" for node in recipe.nodes() for call in node.steps)
     if (caches and not sound) or not all(each.readable for each in found.values()):
-        warnings.warn(_NOT_READ, stacklevel=1)
+        warn(_NOT_READ)
         return faults, 0
     readable, failure = replace(recipe, root=_readable(recipe.root, found)), None
     try:
@@ -80,7 +81,7 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     except ConfigError:
         if all(each.whole for each in found.values()):
             raise
-        warnings.warn(_NOT_READ, stacklevel=1)  # an op may name a file that was left out, or one of its columns
+        warn(_NOT_READ)  # an op may name a file that was left out, or one of its columns
         return faults, 0
     except PlaitError as error:  # an index or a cache cannot be built, and names only the first row at fault
         sources, failure = {path: ops for each in readable.sources for path, ops in _buildable(each).items()}, error
@@ -95,7 +96,7 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     if failure:
         if all(fault.tolerated for fault in faults):
             raise failure
-        warnings.warn("The operations after an index or a cache are checked once these faults are fixed.", stacklevel=1)
+        warn("The operations after an index or a cache are checked once these faults are fixed.")
     return faults, rows
 
 
@@ -158,7 +159,7 @@ def _read(
     first, *ops = lineage
     if not isinstance(first, Read):
         message = f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked."
-        warnings.warn(message, stacklevel=1)
+        warn(message)
         return
     name, source = name_of(path), first.source
     faults: dict[int, Fault] = {}  # by the row's number

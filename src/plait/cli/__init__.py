@@ -13,7 +13,7 @@ import typer
 from plait.cli.checks import bench, demo, plan, report, verify
 from plait.cli.history import peek, state, trace
 from plait.cli.storage import cache, index, inspect, prepare
-from plait.cli.terminal import say, warn
+from plait.cli.terminal import complain, say
 from plait.errors import PlaitError
 
 COMMANDS = demo, inspect, plan, peek, trace, verify, bench, report, state, index, prepare, cache
@@ -54,8 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: warn(message)
+            warnings.showwarning = lambda message, *_, **__: complain("Warning", message, "yellow")
             app(arguments, prog_name="plait")
     except (PlaitError, OSError) as error:
-        say(f"{type(error).__name__}: {error}", "red", stderr=True)
+        complain(type(error).__name__, error, "red")
         sys.exit(1)

@@ -25,8 +25,8 @@ from plait.cli.options import (
     open_recipe,
     run_length,
 )
-from plait.cli.terminal import emit, save, say, table, warn
-from plait.errors import counted
+from plait.cli.terminal import emit, save, say, table
+from plait.errors import counted, warn
 
 _OPS_SHOWN = 12
 
@@ -46,10 +46,12 @@ def demo(as_json: Json = False) -> None:
                 for name, each in sources.items()
             ),
         )
-        say(f"Each is tokenized, indexed, shuffled and packed; a step is {BATCH} rows of {LENGTH} tokens.\n")
+        say(f"Each is tokenized, indexed, shuffled and packed; a step is {BATCH} rows of {LENGTH} tokens.")
+        say()
         say(f"  1. Ran {STEPS} steps on 1 rank.")
         say(f"  2. Ran again on 2 ranks, and stopped at step {STOP}. Rank 0's state is {state_size} of JSON.")
-        say("  3. Resumed from that state on 3 ranks.\n")
+        say("  3. Resumed from that state on 3 ranks.")
+        say()
         say(f"{same} of {STEPS} global batches are identical.", "bold green" if same == STEPS else "bold red")
         say(f"Speed: {summary['tokens_per_second'] / 1e6:,.1f} million tokens a second, over {TIMED_STEPS:,} steps.")
         say(

@@ -53,7 +53,8 @@ def peek(
             continue
         say(f"slot {row['slot']}: {', '.join(row['sources']) or 'padding'}", "bold cyan")
         for name, value in {**row["columns"], **row["decoded"]}.items():
-            say(f"  {name}: " + clipped(str(value), _CHARACTERS_SHOWN).replace("\n", "\n    | "))
+            for number, line in enumerate(clipped(str(value), _CHARACTERS_SHOWN).split("\n")):
+                say(f"    | {line}" if number else f"  {name}: {line}")
 
 
 def trace(

@@ -24,11 +24,12 @@ from plait.cli.options import (
     import_code,
     read_options,
 )
-from plait.cli.terminal import emit, say, table, warn
-from plait.errors import ConfigError, DroppedRowsWarning, counted, one_of
+from plait.cli.terminal import emit, say, table
+from plait.errors import ConfigError, DroppedRowsWarning, counted, one_of, warn
 from plait.io import disk_cache
 from plait.order.hashing import Ints
 from plait.recipe.parse import Recipe, read_recipe
+from plait.redact import redacted
 
 if TYPE_CHECKING:
     from plait.prepare.build import Engine
@@ -75,7 +76,8 @@ def inspect(
         for name, value in row.items():
             say(f"  {name}: {clipped(repr(value), 200)}")
     for advice in summary["advice"]:
-        say(f"\n{advice}", "yellow")
+        say()
+        say(advice, "yellow")
 
 
 def _show_index(summary: dict[str, Any]) -> None:
@@ -129,7 +131,7 @@ def index(
                 "blocks": len(source.block_rows),
                 "bytes": sum(file.size for file in source.files()),
                 "fingerprint": source.fingerprint,
-                "catalog": arguments.get("catalog"),
+                "catalog": redacted(arguments.get("catalog")),
                 "tokens": _total(source.block_tokens),
             }
         # A worker may run in another folder, so a path that is given to a step must not be relative.

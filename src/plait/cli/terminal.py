@@ -15,15 +15,19 @@ from rich.text import Text
 
 from plait.errors import ConfigError
 from plait.io.atomic import write_whole
-from plait.io.progress import visible
+from plait.redact import message_line, visible
 
 
 def say(text: object = "", style: str = "", *, stderr: bool = False) -> None:
+    """Prints one line, whatever the text holds."""
     Console(stderr=stderr).print(Text(visible(text), style), soft_wrap=True)
 
 
-def warn(text: object) -> None:
-    say(f"Warning: {text}", "yellow", stderr=True)
+def complain(kind: str, message: object, style: str) -> None:
+    """Prints an error or a warning. Its later lines are indented, so that none can pass for a command's own."""
+    first, *rest = map(message_line, str(message).split("\n"))
+    for line in f"{kind}: {first}", *(f"  {each.lstrip()}" for each in rest):
+        say(line, style, stderr=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

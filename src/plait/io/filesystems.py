@@ -6,15 +6,16 @@ import os
 import re
 import sys
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
 
+from plait.errors import warn
 from plait.io.failures import reply_of
 from plait.io.file import MIB
+from plait.redact import url_name
 
 Info = Mapping[str, Any]  # fsspec's entry for a file or a folder
 
@@ -149,18 +150,23 @@ class Http(Filesystem):
         return info
 
     def ls(self, folder: str, commit: str | None = None) -> list[Info]:
-        """Leaves out the links of an index page that sort it, lead up, or lead elsewhere."""
-        inside = len(folder.rstrip("/")) + 1
-        return [each for each in super().ls(folder) if not re.match(r"[?#]|\.\./|\w+:", each["name"][inside:])]
+        """Leaves out the links of an index page that sort it, lead up, or lead elsewhere.
+
+        fsspec puts each link behind the folder's whole address. Here it stands behind the folder's name.
+        """
+        address, name = folder.rstrip("/"), url_name(folder).rstrip("/")
+        links = [
+            each for each in super().ls(folder) if not re.match(r"[?#]|\.\./|\w+:", each["name"][len(address) + 1 :])
+        ]
+        return [{**each, "name": each["name"].replace(address, name, 1)} for each in links]
 
     def _range(self, file: Info, start: int, end: int) -> bytes:
         data = super()._range(file, start, end)
         if len(data) > end - start + MIB:
             server = urlsplit(file["name"]).netloc.rpartition("@")[2]
-            warnings.warn(
+            warn(
                 f"The server {server} ignores ranges, so it sends a whole file for each block of it. "
-                "Download the files, and read the copies.",
-                stacklevel=1,
+                "Download the files, and read the copies."
             )
         return data
 

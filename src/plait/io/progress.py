@@ -1,19 +1,12 @@
-"""The progress bar, and the escaping that keeps users' text from controlling a terminal."""
+"""The progress bar."""
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Control characters but the line feed, those that reorder text, and halves of surrogate pairs.
-_HIDDEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(text: object) -> str:
-    """The text, with every character that a terminal would act on written as its escape code."""
-    return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from plait.redact import visible
 
 
 @contextmanager

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from functools import partial
+
+import xxhash
 
 from plait.errors import DataError
 from plait.io.file import KIB, MIB, TAIL_BYTES, File
 from plait.io.filesystems import Filesystem, Info, best_version
 from plait.io.remote import StorageOptions, retrying
+from plait.redact import split_url
+
+_PASSWORD = re.compile("[^=]*(pass|pwd)", re.IGNORECASE)  # its hash could be cracked
 
 
 class RemoteFile(File):
@@ -16,7 +22,7 @@ class RemoteFile(File):
     chunk_bytes = 8 * MIB
 
     def __init__(self, name: str, root: str, options: StorageOptions, info: Info) -> None:
-        """`root` is any URL on the same filesystem, and `info` is the file's entry in a listing."""
+        """`root` is any address on the same filesystem, and `info` is the file's entry in a listing."""
         if info.get("size") is None:
             raise DataError(f"The server does not say how long {name} is. Download it, and read the copy.")
         self.name = self.url = name
@@ -26,6 +32,8 @@ class RemoteFile(File):
         self._version_key, self._version = key, version = best_version(info)
         # Saved catalogs hold stamps in this form. With no version to go by, no cached catalog can be trusted.
         self.stamp = f"{{'{key}': {version!r}, 'size': {self.size}}}" if key else uuid.uuid4().hex
+        if "?" in root or "@" in root or "?" in self._path:
+            self.stamp += _mark_of_access(f"{self._path}::{root}")
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
@@ -60,3 +68,11 @@ class RemoteFile(File):
         if len(data) != end - start:
             raise ConnectionError(f"{len(data):,} bytes came in place of {end - start:,}")
         return data
+
+
+def _mark_of_access(address: str) -> str:
+    """Unlike a signature, a user or a token may decide which file is sent. The cache must not mix those."""
+    parts = list(map(split_url, address.split("::")))
+    marks = {part.login.partition(":")[0] for part in parts if part.login}
+    marks |= {each for part in parts if not part.is_signed for each in part.parameters if not _PASSWORD.match(each)}
+    return f" {xxhash.xxh3_64_hexdigest(ascii(sorted(marks)).encode())}" if marks else ""

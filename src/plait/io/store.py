@@ -21,6 +21,7 @@ from plait.io.file import File
 from plait.io.filesystems import Filesystem, Info
 from plait.io.local import LocalFile
 from plait.io.remote_file import RemoteFile
+from plait.redact import url_name
 
 T = TypeVar("T")
 Mapper = Callable[[Callable[[str], None], Sequence[str]], Iterable[None]]  # like `map`
@@ -159,15 +160,20 @@ def _is_loop(folder: str) -> bool:
 
 
 class RemoteStore(Store):
-    """It lists afresh, and where the filesystem has commits it sees the one that was current when it was opened."""
+    """It lists afresh, and where the filesystem has commits it sees the one that was current when it was opened.
+
+    On a web server its paths are whole URLs. They get their secrets only for a request.
+    """
 
     threads = remote.REQUESTS
 
     def __init__(self, url: str, options: remote.StorageOptions) -> None:
-        self._url, self._options = str(url), remote.options_of(url, options)
-        self._commit = remote.commit_of(url, self._options)  # this connects, and so checks the URL and the options
-        self._filesystem = remote.retrying(url, self._options, lambda filesystem: filesystem)
-        self.root = remote.path_of(url)
+        self._url, self._options = remote.reached(url, options)
+        self._given = remote.options_of(url, options)
+        self._commit = remote.commit_of(url, options)  # this connects, and so checks the URL and the options
+        self._filesystem = remote.retrying(self._url, self._options, lambda filesystem: filesystem)
+        root = remote.path_of(self._url)
+        self.root = remote.path_of(url) if remote.is_url(root) else root
         self._chain = url[url.index("::") :] if "::" in url else ""
         self._listings: dict[str, dict[str, Info]] = {}  # by folder and name
 
@@ -177,7 +183,7 @@ class RemoteStore(Store):
 
     def stat(self, path: str) -> Node | None:
         try:
-            info = self.call(path, lambda filesystem: filesystem.info(path, self._commit))
+            info = self._info(path)
         except FileNotFoundError:
             return None
         # An object may have a folder's name. Some tools mark folders with empty ones.
@@ -192,7 +198,7 @@ class RemoteStore(Store):
         own = folder.rstrip("/")
 
         def entries(filesystem: Filesystem) -> tuple[Sequence[Info], Sequence[str]]:
-            infos = filesystem.ls(folder, self._commit)
+            infos = filesystem.ls(self._address(folder), self._commit)
             return infos, filesystem.behind_two_slashes(own, infos)
 
         try:
@@ -224,7 +230,7 @@ class RemoteStore(Store):
         return self._node(listed[name]) if name in listed else None
 
     def read(self, path: str) -> bytes:
-        return self.call(path, lambda filesystem: filesystem.read_whole(path, self._commit))
+        return self.call(path, lambda filesystem: filesystem.read_whole(self._address(path), self._commit))
 
     def write(self, path: str, data: bytes) -> None:
         self.call(path, lambda filesystem: filesystem.fs.pipe_file(path, data))
@@ -246,6 +252,13 @@ class RemoteStore(Store):
     def make(self, folder: str) -> None:
         """An object store has no folders to make."""
 
+    def _info(self, path: str) -> Info:
+        info = self.call(path, lambda filesystem: filesystem.info(self._address(path), self._commit))
+        return {**info, "name": path} if remote.is_url(path) else info
+
+    def _address(self, path: str) -> str:
+        return remote.address_of(path, self._given) if remote.is_url(path) else path
+
     def _node(self, info: Info) -> Node:
         if "refusal" in info:
             raise ConfigError(info["refusal"])
@@ -253,14 +266,18 @@ class RemoteStore(Store):
         # A web server's index page gives no sizes, and a link's size is not that of its file.
         if info["type"] != "directory" and (info["type"] != "file" or info.get("size") is None):
             try:
-                info = self.call(path, lambda filesystem: filesystem.info(path, self._commit))
+                info = self._info(path)
             except FileNotFoundError as error:
                 raise DataError(f"{self._url_of(path)} is listed, but is not there. Restore it.") from error
         if info["type"] == "directory":
             return Node(path.rstrip("/"))
         if info["type"] != "file":
             raise DataError(f"{self._url_of(path)} is a link or a device. Name the file that it stands for.")
-        return Node(path, RemoteFile(self._url_of(path), self._url, self._options, info))
+        if remote.is_url(path):
+            return Node(
+                path, RemoteFile(url_name(path), self._url, self._options, {**info, "name": self._address(path)})
+            )
+        return Node(path, RemoteFile(self._filesystem.url_of(path) + self._chain, self._url, self._options, info))
 
     def _url_of(self, path: str) -> str:
-        return path if remote.is_url(path) else self._filesystem.url_of(path) + self._chain
+        return url_name(path) if remote.is_url(path) else self._filesystem.url_of(path) + self._chain

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-
-from plait.errors import SharedLanesWarning
+from plait.errors import SharedLanesWarning, warn
 from plait.io import disk_cache
 from plait.loader.epoch import Epoch
 from plait.ops.read import DEFAULT_WINDOW, Read
@@ -17,18 +15,18 @@ _MUCH_TO_HOLD, _MUCH_TO_READ = 10**9, 250 * 10**6  # bytes, for one rank
 
 def advise_lanes(plan: Plan, batch_size: int, lanes: int, world_size: int) -> None:
     if plan.one_stream and not plan.form.is_small():
-        warnings.warn(
+        warn(
             "This run began on little data, which every rank plans as one stream, so every rank now reads all of its "
             "new sources too. A new run would divide them into lanes.",
-            SharedLanesWarning,
+            category=SharedLanesWarning,
             stacklevel=3,
         )
     elif not plan.one_stream and lanes < min(world_size, batch_size) and gains_from_lanes(plan.given):
         better = next(count for count in range(min(world_size, batch_size), batch_size + 1) if batch_size % count == 0)
-        warnings.warn(
+        warn(
             f"{world_size} ranks share {lanes} lanes, so several ranks read the same data. For a new run, pass "
             f"lanes={better}; a run that has begun keeps its lanes.",
-            SharedLanesWarning,
+            category=SharedLanesWarning,
             stacklevel=3,
         )
 
@@ -37,7 +35,7 @@ def advise_shuffles(epoch: Epoch) -> None:
     for path, source in epoch.context.sources:  # these have only the columns that are used
         if (read := epoch.form.reads.get(path)) and isinstance(source, Source) and read.shuffle:
             for advice in filter(None, [_on_unit(read), _on_window(read, source, epoch)]):
-                warnings.warn(advice, stacklevel=3)
+                warn(advice, stacklevel=3)
 
 
 def _on_unit(read: Read) -> str | None:

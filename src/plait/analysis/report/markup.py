@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from plait.io.progress import visible
+from plait.redact import visible
 
 
 class Markup(str):
@@ -22,4 +22,4 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, Markup) else html.escape(visible(value))
+    return value if isinstance(value, Markup) else html.escape("\n".join(map(visible, str(value).split("\n"))))
