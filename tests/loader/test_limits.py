@@ -1,11 +1,13 @@
-"""Mixes, seeks and resumes at their edges."""
+"""Mixes, seeks, resumes and numbers at their edges."""
 
 import json
+import sys
 
 import numpy as np
 import pyarrow.compute as pc
 import pytest
 from checker import column, loaders, numbered, resumed, run, saved
+from support.files import output, start
 
 import plait
 from plait import ConfigError, DataError, StateError
@@ -94,6 +96,95 @@ def test_the_longest_pipeline_runs_and_a_longer_one_is_refused(add, most):
     assert sorted(column(run(loaders(data.shuffle(), 4, 1), 1))) == [0, 1, 2, 3]
     with pytest.raises(ConfigError, match="250 operations in a row"):
         add(data)
+
+
+HUGE = r"""
+import functools, json, pathlib, resource, sys
+import plait
+from plait.loader.state import StateWriter, read_state
+from msgspec.structs import replace
+
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+rows = plait.from_rows({"text": ["a", "bc"]})
+endless, tokens = rows.repeat(), rows.tokenize("bytes").repeat()
+
+
+def refused(action, words):
+    try:
+        action()
+    except plait.PlaitError as error:
+        assert words in str(error) and len(str(error)) < 1000, (words, str(error)[:1000])
+    else:
+        raise AssertionError(words)
+
+
+for n in 10**12, 10**400:
+    for data in endless, rows.repeat(10**12), plait.from_iterable(list):
+        refused(lambda: plait.Loader(data, n), "16,777,216 at most")
+        refused(lambda: data.shuffle_buffer(n), "over 134,217,728 rows")
+    refused(lambda: plait.Loader(rows, n, last="pad"), "16,777,216 at most")
+    refused(lambda: plait.Loader(endless, plait.Schedule({0: 1, 9: n})), "")
+    refused(lambda: plait.Loader(tokens.group_by_length(batches=n), 2), "over 134,217,728 rows")
+    for name in "lanes", "prefetch", "world_size":
+        refused(lambda: plait.Loader(endless, 2, **{"rank": 0, "world_size": 1, name: n}), f"{name} can be")
+    for name in "threads", "processes":
+        refused(lambda: rows.map(dict, **{name: n}), f"{name} can be")
+    for name in "length", "multiple":
+        refused(lambda: plait.Pad(0, **{name: n}), "67,108,864 at most")
+    refused(lambda: tokens.pack(n), "67,108,864 tokens at most")
+    refused(lambda: rows.decode_images("text", size=n), "16,384 at most")
+    refused(lambda: rows.decode_audio("text", sample_rate=n), "sample_rate can be")
+refused(lambda: plait.Loader(tokens.pack(8192), 4_000_000), "global_batch_size counts rows")
+refused(lambda: plait.mix({"a": rows}, {"a": 10**400}), "finite number")
+
+loader = plait.Loader(endless.shuffle_buffer(4), 2)
+next(iter(loader))
+good = loader.state_dict()
+doubled = functools.reduce(lambda inner, _: [inner, inner], range(100), [])
+for state in doubled, {**good, "setup": doubled}, {**good, "format": 1, "cursors": doubled}:
+    refused(lambda: loader.load_state_dict(state), "state")
+history, cursor = read_state(good).history, read_state(good).lanes[0]
+for change in {"lanes": 10**12}, {"skips": [(0, 10**30)]}, {"batch_sizes": [(10**12, 2)]}:
+    forged = StateWriter(replace(history, **change)).write(1, 0, 0, 0, [cursor])
+    refused(lambda: loader.load_state_dict(forged), "no run")
+refused(lambda: loader.load_state_dict(StateWriter(history).write(1, 0, 0, 0, [[10**12] * len(cursor)])), "no run")
+
+
+def aliased(first, form, levels, width):
+    for n in range(levels):
+        first = form([f"&a{n} {first}", *[f"*a{n}"] * (width - 1)])
+    return first
+
+
+as_list = lambda items: f"[{', '.join(items)}]"
+as_mix = lambda items: "{sources: {%s}}" % ", ".join(f"s{n}: {each}" for n, each in enumerate(items))
+compared = functools.reduce(lambda inner, _: f"(0 < {inner} < 1)", range(40), "n")
+for text, words in [
+    (f"source: a\nsteps: {aliased('shuffle', as_list, 5, 9)}", "too many sources and steps"),
+    (f"sources: {{a: {aliased('a', as_mix, 4, 9)}}}", "too many sources and steps"),
+    (f"sources: {{a: {aliased('a', as_mix, 2, 9)}}}\nsteps: {as_list(['shuffle'] * 30)}", "too many sources and steps"),
+    (f"source: a\nseed: {aliased('x' * 100_000, as_list, 4, 9)}", "4,000,000 characters"),
+    (f"source: {aliased('{path: a}', lambda items: '{<<: %s}' % as_list(items), 9, 9)}", "100,000 values"),
+    (f"source: a\nsteps: [filter: {compared}]", "5,000 terms"),
+    (f"source: a\nsteps: [filter: {'not ' * 10_000}a]", "Cannot read the filter"),
+    (f"source: a{'{a,b}' * 40}", "over 1,000,000 paths"),
+]:
+    (path := pathlib.Path(sys.argv[1])).write_text(f"global_batch_size: 1\n{text}")
+    refused(lambda: plait.load(path), words)
+print("all refused")
+"""
+
+
+@pytest.mark.slow
+def test_small_input_that_asks_for_huge_work_is_refused_within_a_cap_on_memory_and_time(tmp_path):
+    assert output(start(HUGE, tmp_path / "r.yaml", OPENBLAS_NUM_THREADS="1")) == "all refused"
+
+
+def test_a_huge_batch_or_buffer_may_ask_for_all_of_small_data():
+    for data in numbered(9), numbered(9).filter(bool).shuffle_buffer(10**12):
+        for size in 10**12, sys.maxsize:
+            assert [sorted(batch["id"]) for batch in plait.Loader(data, size)] == [list(range(9))]
 
 
 def test_a_state_may_hold_numpy_s_numbers():

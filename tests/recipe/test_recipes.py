@@ -12,6 +12,7 @@ import tokenizers
 
 import plait
 from plait.recipe import registry
+from plait.recipe.parse import read_recipe
 
 ROWS = [
     {
@@ -34,7 +35,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def load(text, **options):
-    Path("r.yaml").write_text(text)
+    Path("r.yaml").write_text(text, encoding="utf-8")
     return plait.load("r.yaml", **{"format": "python", **options})
 
 
@@ -241,7 +242,21 @@ BOMB = "seed:\n- &0 [1, 1]\n" + "".join(f"- &{n + 1} [*{n}, *{n}]\n" for n in ra
         ("source: a.jsonl", 1, "needs a global_batch_size"),
         ("source:\n  from_rows: [{a: 1}]\n  weight: 1", 3, "has no weight"),
         ("- a", 1, "key: value"),
-        pytest.param(BOMB, 20, "over 1,000,000 values", id="aliases"),
+        pytest.param(BOMB, 17, "over 100,000 values", id="aliases"),
+        ("seed:\xa07\n" + ONE, 1, "U+00A0 (no-break space)"),
+        (ONE + "seed:\xa07", 3, "U+00A0"),
+        (ONE + "seed\xa0: 7", 3, "U+00A0"),
+        (ONE + "steps:\u2003\n- shuffle", 3, "U+2003 (em space)"),
+        (ONE + "steps:\n-\xa0shuffle\n- repeat", 4, "U+00A0"),
+        (ONE + "steps:\n\u2013 shuffle\n- repeat", 4, "U+2013 (en dash)"),
+        (ONE + "steps: [{take:\u202f5}]", 3, "U+202F"),
+        (MIX + "\xa0\xa0b: b.jsonl", 5, "U+00A0"),
+        (MIX + "    storage_options: {anon\u200b: true}", 5, "U+200B (zero width space)"),
+        ("seed\uff1a7\n" + ONE, 1, "U+FF1A (fullwidth colon)"),
+        (ONE + "\ufeffseed: 7", 3, "U+FEFF"),
+        (ONE + "s\u0435ed: 7", 3, "U+0435 (cyrillic small letter ie). Did you mean 'seed'"),
+        (ONE + "seed: 7\x1b\nlanes: 1", 3, "U+001B"),
+        (ONE + "steps:\n- filter: n\xa0> 3", 4, "U+00A0"),
     ],
 )
 def test_a_mistake_gets_its_line_and_the_nearest_right_name(text, line, words):
@@ -262,6 +277,20 @@ def test_a_file_that_is_no_recipe_is_named(content):
 def test_a_recipe_saved_on_windows_loads(encoding):
     Path("r.yaml").write_bytes(ONE.replace("\n", "\r\n").encode(encoding))
     assert len(plait.load("r.yaml")) == 15
+
+
+def test_text_may_hold_the_characters_that_are_refused_around_keys():
+    rows = "[{a: 1\xa0000}, {a: '\xa0x:\xa0'}, {a: note\uff1ax \u2013 y}]"
+    batch = next(iter(load(f"global_batch_size: 3  #\xa0\nsource:\n  from_rows: {rows}")))
+    assert batch["a"] == ["1\xa0000", "\xa0x:\xa0", "note\uff1ax \u2013 y"]
+
+
+@pytest.mark.slow
+def test_a_long_recipe_may_have_many_sources_that_share_steps():
+    sources = "".join(f"  s{n}: {{<<: *one, steps: *steps}}\n" for n in range(1000))
+    steps = "steps: &steps [shuffle, repeat, {filter: n > 1}, {tokenize: bytes}, {pack: 64}, {shuffle_buffer: 9}]"
+    Path("r.yaml").write_text(f"{steps}\nsources:\n  a: &one {{path: a.jsonl, columns: [n, text]}}\n{sources}")
+    assert len(read_recipe("r.yaml").sources) == 1001
 
 
 def test_yaml_merges_share_options():

@@ -4,12 +4,34 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from plait.core import from_step
+from plait.core import Op, from_step
 from plait.core.protocols import MOST_POSITIONS
-from plait.errors import ConfigError, DataError, StateError
+from plait.errors import ConfigError, DataError, StateError, with_commas, wrong
 from plait.loader.epoch import Epoch
 from plait.loader.history import History
+from plait.ops.group_by_length import GroupByLength
 from plait.plan.form import Form
+
+MOST_BATCH_ROWS, MOST_BATCH_TOKENS = 2**24, 2**30
+
+
+def check_batch_size(pipeline: Op, size: int, last: str | None) -> None:
+    """A batch must fit in memory. Only the rows that it gets count, so a huge size may ask for all of small data."""
+    name = "global_batch_size"
+    rows = size if last == "pad" else pipeline.at_most(size)
+    if rows > MOST_BATCH_ROWS or size > 2**63 - 1:
+        raise wrong(name, f"{name} can be {MOST_BATCH_ROWS:,} at most, not {with_commas(size)}. It counts rows.")
+    lengths = pipeline.traits.lengths
+    # Where the length has a Schedule, the batch size may shrink as it grows.
+    length = min(each for _, each in lengths.values) if lengths else 1
+    if rows * length > MOST_BATCH_TOKENS and (pipeline.traits.endless or pipeline.traits.size or last == "pad"):
+        raise wrong(
+            name,
+            f"A global batch can have {MOST_BATCH_TOKENS:,} tokens at most, not {rows:,} rows of {length:,}. "
+            f"{name} counts rows.",
+        )
+    for op in Form(pipeline).every(GroupByLength):
+        op.upstream.check_buffer(f"group_by_length(batches={with_commas(op.batches)})", op.batches * size)
 
 
 def check_reach(history: History, form: Form, step: int) -> None:
@@ -63,4 +85,4 @@ def check_lanes_have_rows(epoch: Epoch) -> None:
                 for lane in range(context.lanes):
                     stream.open(lane, 0, stream.start()).peek(1)
             except DataError as error:
-                raise StateError(str(error)) from None
+                raise StateError(*error.args) from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from plait.core import Entries, Op
 from plait.loader.changes import new_history
 from plait.loader.history import History
+from plait.loader.limits import check_batch_size
 from plait.loader.ranks import Rank
 from plait.plan.lanes import choose_lanes
 from plait.plan.measurements import Measuring
@@ -24,6 +25,9 @@ class Request:
     last: str | None
     stop: int | None
     measure: bool
+
+    def __post_init__(self) -> None:
+        check_batch_size(self.pipeline, max(self.batch_sizes), self.last)
 
     @property
     def batch_sizes(self) -> list[int]:

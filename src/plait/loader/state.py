@@ -6,7 +6,9 @@ fresh state has. So a state is flat and always has the same keys, and all that d
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -15,10 +17,14 @@ import msgspec
 import xxhash
 
 from plait.core.context import ORDER
-from plait.errors import StateError
+from plait.errors import MOST, StateError
 from plait.loader.history import History
+from plait.ops.mix.retired import UNKNOWN
 
 FORMAT = 2  # the keys and their meaning
+_MOST_VALUES = 2**21
+_MOST_IN = {"used": 2**31, "offset": 2**62}  # by a cursor's field. A resume makes the used rows of a group again.
+_NESTED = (dict, list, tuple)
 
 Cursor = list[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | str]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -128,11 +134,11 @@ def merge_states(states: Sequence[Any]) -> dict[str, Any]:
 def _read_one(given: Any) -> State:
     try:
         if not isinstance(given, Mapping) or "format" not in given:
-            advice = "\nIf it is JSON or a file's name, read it with json first."
-            raise StateError(
-                f"This is not a state of a plait Loader: {reprlib.repr(given):.80}"
-                f"{advice if isinstance(given, str | bytes) else ''}"
+            advice = (
+                ["If it is JSON or a file's name, read it with json first."] if isinstance(given, str | bytes) else []
             )
+            raise StateError(f"This is not a state of a plait Loader: {reprlib.repr(given):.80}", *advice)
+        _check_size(given)
         given = msgspec.to_builtins(given, enc_hook=_plain)
         if given["format"] not in (1, FORMAT):
             raise _too_new("format", given["format"], FORMAT)
@@ -143,6 +149,16 @@ def _read_one(given: Any) -> State:
     except Exception as error:  # whatever it holds, and however deeply nested
         raise StateError(f"This state is damaged or partial: {error!s:.200}") from None
     return state
+
+
+def _check_size(given: Mapping[str, Any]) -> None:
+    """In what a checkpoint library gives back, a list may stand many times in another, and that in a third."""
+    level: list[Any] = [dict(given)]
+    left = _MOST_VALUES
+    while level := [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, _NESTED)]:
+        if (left := left - sum(map(len, level))) < 0:
+            raise ValueError(f"it holds over {_MOST_VALUES:,} values.")
+        level = list(itertools.chain.from_iterable(level))
 
 
 def _read_format_2(given: dict[str, Any]) -> State:
@@ -183,12 +199,25 @@ def _check_parts(state: State) -> None:
     history = state.history
     if not history.chains or history.lanes < 1 or min((size for _, size in history.batch_sizes), default=0) < 1:
         raise ValueError("it has no source, no lane or no batch size.")
-    width = len(history.cursor_fields())
-    if any(lane >= history.lanes or len(cursor) != width for lane, cursor in state.lanes.items()):
+    fields = [name for _, name in history.cursor_fields()]
+    if any(lane >= history.lanes or len(cursor) != len(fields) for lane, cursor in state.lanes.items()):
         raise ValueError("its cursors do not fit its lanes and fields.")
-    for chain in history.chains:  # these decode the text that it holds
-        chain.phases()
-        chain.all_excluded()
+    places = (pair for cursor in state.lanes.values() for pair in zip(fields, cursor, strict=True))
+    if not _is_possible(history) or not all(
+        UNKNOWN <= value <= _MOST_IN[name] for name, value in places if name in _MOST_IN and isinstance(value, int)
+    ):
+        raise ValueError("it holds a number that no run can have.")
+
+
+def _is_possible(history: History) -> bool:
+    pairs = [*history.batch_sizes, *history.lengths, *history.skips, *((tick, 0) for tick, _ in history.jumps)]
+    for chain in history.chains:
+        chain.all_excluded()  # this and `phases` decode the text that it holds
+        pairs += [(tick, 0) for tick, _ in (*chain.weights, *chain.excluded)]
+        if not all(0 <= weight < math.inf for _, weights in chain.phases() for weight in weights.values()):
+            return False
+    in_range = all(0 <= number < 2**63 for pair in pairs for number in pair)
+    return in_range and history.lanes <= MOST["lanes"] and history.batch_sizes[0][0] == 0
 
 
 def _too_new(name: str, found: object, highest: int) -> StateError:

@@ -81,7 +81,7 @@ def named_call(value: Value, role: str, built_in: dict[str, registry.Function]) 
     if value.is_dict and len(name) == 1:
         ((name, given),) = value.entries(role).items()
     if not isinstance(name, str):
-        raise value.error(f"A {role} is `name`, `name: value` or `name: {{key: value}}`, not {name!r:.80}.")
+        raise value.error(f"A {role} is `name`, `name: value` or `name: {{key: value}}`, not {value.shown()}.")
     with value.locate_errors():
         function = registry.find(name, built_in)
     if function is None:
@@ -118,7 +118,7 @@ def _by_name(name: str, given: Value | None, known: Mapping[str, inspect.Paramet
         if not takes_dict or (plain.keys() == known.keys() and all(isinstance(each, dict) for each in plain.values())):
             return given.entries(name)
     if first is None:
-        raise given.error(f"{name} takes no value, but got {plain!r:.80}.")
+        raise given.error(f"{name} takes no value, but got {given.shown()}.")
     return {first.name: given}
 
 

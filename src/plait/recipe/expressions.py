@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import pyarrow as pa
@@ -25,19 +25,54 @@ _OPERATORS: dict[type, Any] = {
     ast.Mult: operator.mul,
     ast.Div: lambda left, right: left.cast(pa.float64(), safe=False) / right,  # Arrow would round integers
 }
+_MOST_TERMS = 5000
 _EXAMPLE = "such as: score > 0.5 and lang in ['en', 'de'] and utf8_length(text) >= 100"
 
 
 def expression_of(text: Any) -> Any:
     if not isinstance(text, str):
         raise ConfigError(f"filter takes a condition as text, {_EXAMPLE}")
+    return _parsed(text)
+
+
+@lru_cache(maxsize=64)  # many sources may share one
+def _parsed(text: str) -> Any:
     try:
-        return _built(ast.parse(f"({text}\n)", mode="eval").body)
+        tree = ast.parse(f"({text}\n)", mode="eval").body
+        if _terms(tree) > _MOST_TERMS:
+            raise ConfigError(f"A filter can have {_MOST_TERMS:,} terms at most. For many values, write `x in [...]`.")
+        return _built(tree)
     except ConfigError:
         raise
-    except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, pa.ArrowException) as error:
-        reason = "invalid syntax" if isinstance(error, SyntaxError) else error  # Python's own would suggest :=
+    except (
+        SyntaxError,
+        ValueError,
+        TypeError,
+        ArithmeticError,
+        RecursionError,
+        MemoryError,
+        pa.ArrowException,
+    ) as error:
+        reason = error.msg if isinstance(error, SyntaxError) else str(error) or "it is nested too deeply"
+        if isinstance(error, SyntaxError) and "character" not in reason:
+            reason = "invalid syntax"  # Python's own words would suggest :=
         raise ConfigError(f"Cannot read the filter {text!r:.200}: {reason}. Write one {_EXAMPLE}") from None
+
+
+def _terms(node: ast.AST) -> int:
+    """A list of values counts as one. In `a < b < c`, b counts twice, as it is computed twice."""
+    if isinstance(node, ast.List | ast.Tuple):
+        return 1
+    twice = set(node.comparators[:-1]) if isinstance(node, ast.Compare) else set()
+    parts = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+    return 1 + sum(_terms(each) * (2 if each in twice else 1) for each in parts)
+
+
+@cache
+def _functions() -> list[str]:
+    import pyarrow.compute as pc
+
+    return [each for each in pc.list_functions() if pc.get_function(each).kind == "scalar"]
 
 
 def _built(node: ast.expr) -> Any:
@@ -61,10 +96,9 @@ def _built(node: ast.expr) -> Any:
         case ast.Compare(left, signs, rights):
             return reduce(operator.and_, map(_compared, [left, *rights], signs, rights))
         case ast.Call(ast.Name(name), arguments, keywords):
-            known = [each for each in pc.list_functions() if pc.get_function(each).kind == "scalar"]
-            if name not in known or name == "random":
+            if name not in _functions() or name == "random":
                 hint = "utf8_length" if name == "len" else name
-                raise ConfigError(f"A filter has no function {name!r}. {suggest(hint, known)}")
+                raise ConfigError(f"A filter has no function {name!r}. {suggest(hint, _functions())}")
             arity = pc.get_function(name).arity  # what follows are options, such as a pattern
             count = arity if isinstance(arity, int) else len(arguments)
             options = {str(each.arg): ast.literal_eval(each.value) for each in keywords}

@@ -22,6 +22,7 @@ from plait.recipe.document import Value, read_document, refuse_others
 # A recipe's key for each of Loader's arguments. `steps` means the list of steps there, so it becomes max_steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}
 _MIX_KEYS = ("sources", "steps", "mix", "then")
+_MOST_CALLS = 500  # sources and steps in all, and one more for each character of the recipe
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ def read_recipe(path: PathLike) -> Recipe:
     where = read_document(Path(path).expanduser())
     entries = where.entries("A recipe", ["source", *_MIX_KEYS, *_LOADER_KEYS])
     parts = {_LOADER_KEYS[key]: entries.pop(key) for key in list(entries) if key in _LOADER_KEYS}
+    _check_calls(where)
     options = {name: _option(name, part) for name, part in parts.items()}
     if "source" in entries:
         refuse_others(entries, "A recipe with one `source`", ["source", "steps"])
@@ -130,6 +132,28 @@ def read_recipe(path: PathLike) -> Recipe:
     if "sources" not in entries:
         raise where.error("The recipe needs `sources`, or one `source`.")
     return Recipe(where, _mix(entries["sources"], entries, (), []), options, parts)
+
+
+def _check_calls(recipe: Value) -> None:
+    """Aliases and shared steps multiply, so a few lines could ask for a million sources to be opened."""
+    waiting, left = [(recipe, 0)], _MOST_CALLS + recipe.length
+    while waiting:
+        where, shared = waiting.pop()
+        entries = _entries(where)
+        shared = _count_steps(entries["steps"]) if "steps" in entries else shared
+        members = entries["sources"].entries("sources").values() if "sources" in entries else []
+        members = [entries["source"]] if "source" in entries else members
+        waiting += [(each, shared) for each in members]
+        left -= 1 + shared + (_count_steps(entries["then"]) if "then" in entries else 0)
+        if left < len(waiting):
+            raise where.error(
+                f"This stands for too many sources and steps. A recipe can have {_MOST_CALLS} in all, and one more "
+                "for each of its characters. Use fewer aliases."
+            )
+
+
+def _count_steps(value: Value) -> int:
+    return sum(map(_count_steps, value.items())) if value.is_list else 1
 
 
 def _entries(source: Value) -> dict[str, Value]:
