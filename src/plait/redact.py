@@ -22,13 +22,13 @@ _RENEWED = re.compile("x-(amz|goog|oss)-.*|googleaccessid|key-pair-id|policy|exp
 _RENEWED_IN_SAS = re.compile("s([eiprstv]|ip|pr|rt|dd|es|cid|[ad]?uoid|aoid|k([estv]|oid|tid))")
 _TEMPLATE = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")  # braces that stand for several files
 
-# The second form of a login has a password with a slash in it. No port looks so.
+# The second form of a login has a password with a slash in it. No port looks so. A `Path` makes one slash of two.
 _URL = re.compile(
-    r"(?P<scheme>[\w+.-]+://)(?P<login>[^/?#]*@|[^/?#:@\[]*:(?!\d*[/?#])[^@]*@)?"
+    r"(?P<scheme>[\w+.-]{2,}://?)(?P<login>[^/?#]*@|[^/?#:@\[]*:(?!\d*[/?#])[^@]*@)?"
     r"(?P<host>[^/?#]*)(?P<path>[^?#]*)(\?(?P<query>[^#]*))?(?P<fragment>.*)",
     re.DOTALL,
 )
-_URL_IN_TEXT = re.compile(r"""(?<![\w+.-])[\w+.-]+://[^\s'"<>]+""")
+_URL_IN_TEXT = re.compile(r"""(?<![\w+.-])[\w+.-]+:/[^\s'"<>]+(?<![.,:;)])""")
 _SECRET_IN_REPR = re.compile(rf"({_SECRET_NAME}': )('[^']*'?|[^,}}]*)", re.IGNORECASE)
 
 
@@ -61,9 +61,15 @@ def split_url(url: str) -> Split:
     return Split(name, scheme + host, login or "", tuple(each for each, name in pairs.items() if name in secret))
 
 
+def chain_of(url: str) -> list[str]:
+    """The URLs that `::` joins. A server's comes last, and may have `::` in its password or its IPv6 address."""
+    first, *last = re.split("(?:^|::)(?=(?:https?|s?ftp):/)", url, maxsplit=1)
+    return [*first.split("::"), *last] if first else [url]
+
+
 def url_name(url: str) -> str:
     """A URL or a chain of them, as people and stores know it. It stays the same when a signature is renewed."""
-    return "::".join(split_url(part).name for part in url.split("::")) if "@" in url or "?" in url else url
+    return "::".join(split_url(part).name for part in chain_of(url)) if "@" in url or "?" in url else url
 
 
 def visible(text: object) -> str:
@@ -119,6 +125,6 @@ def _secrets(value: object, is_secret: bool = False) -> Iterable[str]:
     elif is_secret and isinstance(value, str | bytes):
         yield value if isinstance(value, str) else value.decode(errors="replace")
     elif isinstance(value, str):
-        for part in map(split_url, value.split("::")):
+        for part in map(split_url, chain_of(value)):
             yield part.login.partition(":")[2] or part.login
             yield from _secrets(dict(each.partition("=")[::2] for each in part.parameters))

@@ -238,6 +238,13 @@ def test_a_mistake_in_a_recipe_does_not_quote_its_secrets(text, cli):  # noqa: F
     assert_clean([result])
 
 
+def test_a_url_in_the_wrong_place_is_not_quoted_whole(cli):  # noqa: F811
+    url = f"http://me:{SECRET}::a@127.0.0.1/r.yaml?token={SECRET}"
+    results = [cli(f"verify {url}"), cli(f"verify r.yaml {url}"), cli(f"state {url}")]
+    assert all("127.0.0.1/r.yaml" in result.err for result in results)
+    assert_clean(results)
+
+
 def test_prepare_writes_no_secret_of_a_recipe(cli):  # noqa: F811
     plait.register("table")(lambda url, storage_options: sample(4))
     options = {"secret": SECRET, "anon": False}

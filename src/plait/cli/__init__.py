@@ -6,17 +6,29 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from plait.cli.checks import bench, demo, plan, report, verify
 from plait.cli.history import peek, state, trace
 from plait.cli.storage import cache, index, inspect, prepare
 from plait.cli.terminal import complain, say
 from plait.errors import PlaitError
+from plait.redact import message_line
 
 COMMANDS = demo, inspect, plan, peek, trace, verify, bench, report, state, index, prepare, cache
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):  # a usage error, which quotes the command line
+                vars(error)["message"] = message_line(vars(error)["message"])
+            raise
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,6 +47,7 @@ def _options(
 
 def application() -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         help="See what a run will train on, and what it did.",
         no_args_is_help=True,
         add_completion=False,

@@ -20,7 +20,7 @@ from plait.io.cancel import check_cancelled
 from plait.io.file import FileChanged
 from plait.io.filesystems import Archive, Changed, Filesystem, Ftp, Http
 from plait.io.hub import Hub
-from plait.redact import masked, split_url, url_name
+from plait.redact import chain_of, masked, split_url, url_name
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None
@@ -91,7 +91,7 @@ def address_of(url: str, options: StorageOptions = None) -> str:
     name, address = options_of(url, options).get(_ADDRESS, (url, url))
     if url == name:
         return str(address)
-    by_server = {each.server: each for each in map(split_url, address.split("::")) if each.server}
+    by_server = {each.server: each for each in map(split_url, chain_of(address)) if each.server}
 
     def with_secrets(part: str) -> str:
         if not (given := by_server.get((own := split_url(part)).server)):
@@ -101,7 +101,7 @@ def address_of(url: str, options: StorageOptions = None) -> str:
         query = query if given.parameters and not own.parameters else ""  # a link may be signed itself
         return start.replace("://", f"://{'' if own.login else given.login}", 1) + query + mark + fragment
 
-    return "::".join(map(with_secrets, url.split("::")))
+    return "::".join(map(with_secrets, chain_of(url)))
 
 
 def reached(url: str, options: StorageOptions) -> tuple[str, dict[str, Any]]:

@@ -12,7 +12,7 @@ from plait.errors import DataError
 from plait.io.file import KIB, MIB, TAIL_BYTES, File
 from plait.io.filesystems import Filesystem, Info, best_version
 from plait.io.remote import StorageOptions, retrying
-from plait.redact import split_url
+from plait.redact import chain_of, split_url
 
 _PASSWORD = re.compile("[^=]*(pass|pwd)", re.IGNORECASE)  # its hash could be cracked
 
@@ -33,7 +33,7 @@ class RemoteFile(File):
         # Saved catalogs hold stamps in this form. With no version to go by, no cached catalog can be trusted.
         self.stamp = f"{{'{key}': {version!r}, 'size': {self.size}}}" if key else uuid.uuid4().hex
         if "?" in root or "@" in root or "?" in self._path:
-            self.stamp += _mark_of_access(f"{self._path}::{root}")
+            self.stamp += _mark_of_access(self._path, root)
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
@@ -70,9 +70,9 @@ class RemoteFile(File):
         return data
 
 
-def _mark_of_access(address: str) -> str:
+def _mark_of_access(*addresses: str) -> str:
     """Unlike a signature, a user or a token may decide which file is sent. The cache must not mix those."""
-    parts = list(map(split_url, address.split("::")))
+    parts = [split_url(part) for address in addresses for part in chain_of(address)]
     marks = {part.login.partition(":")[0] for part in parts if part.login}
     marks |= {each for part in parts if not part.is_signed for each in part.parameters if not _PASSWORD.match(each)}
     return f" {xxhash.xxh3_64_hexdigest(ascii(sorted(marks)).encode())}" if marks else ""
