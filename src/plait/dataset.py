@@ -449,7 +449,7 @@ def _sides(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
     height, width = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
-    return whole_number("size", height), whole_number("size", width)
+    return whole_number("size", height, most=2**14), whole_number("size", width, most=2**14)
 
 
 def _one_column(name: Any, argument: str = "column") -> str:

@@ -124,6 +124,17 @@ class Op(ABC):
     def branches(self) -> Mapping[str, Op]:
         return {}
 
+    def at_most(self, rows: int) -> int:
+        """So many of its rows or, if they end sooner, about as many as there are."""
+        if self.traits.endless or self.traits.source_rows is None:  # an iterable may never end
+            return rows
+        return min(rows, self.traits.size or max(op.traits.size or 0 for _, chain in self.walk() for op in chain))
+
+    def check_buffer(self, name: str, rows: int) -> None:
+        """Refuses an op that would hold too many of its rows at once."""
+        if self.at_most(rows) > 2**27 or rows > 2**63 - 1:
+            raise ConfigError(f"{name} would hold over {2**27:,} rows at a time. Lower that number.")
+
     def walk(self, path: SourcePath = ()) -> Iterator[tuple[SourcePath, list[Op]]]:
         """Every chain of the pipeline with its path, a mix before its sources."""
         chain = self.chain()

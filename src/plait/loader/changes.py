@@ -187,11 +187,11 @@ def _check_lengths(form: Form, history: History, served: Phases[int], planned: P
         then, now = (from_step(each, at)[0][1] for each in (in_steps, planned))
         if then != now:
             message = f"At step {at:,} this run had rows of length {then:,}, where this pipeline has {now:,}."
-            refuse_lengths(form, history, message, served, planned, step)
+            refuse_lengths(form, history, (message,), served, planned, step)
 
 
 def refuse_lengths(
-    form: Form, history: History, message: str, served: Phases[int], planned: Phases[int], step: int
+    form: Form, history: History, message: tuple[str, ...], served: Phases[int], planned: Phases[int], step: int
 ) -> NoReturn:
     past, future = [phase for phase in _in_steps(history, served) if phase[0] < step], from_step(planned, step)
     lengths = past + future[past[-1][1] == future[0][1] :]
@@ -199,9 +199,9 @@ def refuse_lengths(
         try:
             pack.check_schedule([length for _, length in lengths])
         except ConfigError as error:
-            raise StateError(f"{message}\nThis run must keep its length. For a new run: {error}") from None
+            raise StateError(*message, f"This run must keep its length. For a new run: {error}") from None
     schedule = format_schedule(Entries("steps", lengths))
-    raise StateError(f"{message}\nTo change the length from step {step:,} on, give pack the length plait.{schedule}.")
+    raise StateError(*message, f"To change the length from step {step:,} on, give pack the length plait.{schedule}.")
 
 
 def _in_steps(history: History, lengths: Phases[int]) -> Phases[int]:

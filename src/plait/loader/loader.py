@@ -354,5 +354,7 @@ class _Batches:
                 loader.close()
                 if isinstance(error, Cancelled):
                     raise PlaitError("This loader was closed or moved by another thread while it was read.") from None
+                if isinstance(error, MemoryError):
+                    raise PlaitError("Out of memory. Lower the batch size, the rows' length or a buffer.") from error
                 raise
         raise StopIteration

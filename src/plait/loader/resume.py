@@ -80,13 +80,14 @@ def _compare(plan: Plan, saved: History, ours: History, request: Request, step: 
         before = old.get(chain.path, chain)
         if before.steps != chain.steps:
             message = (
-                f"The operations of {_called(chain)} have changed since this state was saved.\n"
-                f"  then: {before.steps}\n  now:  {chain.steps}"
+                f"The operations of {_called(chain)} have changed since this state was saved.",
+                f"  then: {before.steps}",
+                f"  now:  {chain.steps}",
             )
             if step and saved.first_length and ours.first_length not in (None, saved.first_length):
                 served, planned = (each.lengths or [(0, each.first_length or 0)] for each in (saved, ours))
                 refuse_lengths(plan.form, saved, message, served, planned, step)
-            raise StateError(message)
+            raise StateError(*message)
         if before.repeats_sources and not chain.repeats_sources:
             raise StateError(f"When this state was saved, {_called(chain)} was repeated. Put that repeat() back.")
         if read := plan.given.reads.get(chain.path):

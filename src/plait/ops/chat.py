@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait.core import Columns, Context, RowWise
+from plait.errors import warn
 from plait.ops.tokenize import TOKENS
 from plait.rows import Rows, column_of
 
@@ -53,7 +53,7 @@ class ApplyChat(RowWise):
                 warned.add(reason)
                 origins, index = rows.origins.firsts(), chats.warnings[reason]
                 (place,) = context.sources[origins.source[index]][1].places([int(origins.row[index])])
-                warnings.warn(f"{place}: {reason}. Other such chats are not named.", stacklevel=1)
+                warn(f"{place}: {reason}. Other such chats are not named.", stacklevel=1)
             origins = rows.origins.copy()
             origins.cut[:] += np.repeat(chats.cut, origins.counts())
             origins.unlabeled[:] = np.repeat(chats.unlabeled, origins.counts())

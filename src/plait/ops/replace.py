@@ -7,7 +7,6 @@ resume. It goes through all the steps that the failed row went through, and so p
 from __future__ import annotations
 
 import threading
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ import numpy as np
 
 from plait.core import Bound, Context, Op, RowWise, SourcePath, Transform
 from plait.core.changes import Change, Changes
-from plait.errors import ReplacedRowsWarning, RowError, wrong
+from plait.errors import ReplacedRowsWarning, RowError, warn, wrong
 from plait.io.cancel import check_cancelled
 from plait.ops.filter import Filter
 from plait.ops.group_by_length import GroupByLength
@@ -138,7 +137,7 @@ class _Replacer:
                     (place,) = self._context.sources[source][1].places([row])
                     last = " Further such rows are only counted, in stats()." if len(named) > MOST_ROWS else ""
                     message = f"{place}: {failures[index]} Another row takes its place.{last}"
-                    warnings.warn(message, ReplacedRowsWarning, stacklevel=1)
+                    warn(message, category=ReplacedRowsWarning)
 
     def _stand_in(self, rows: Rows, index: int, reason: str) -> Rows:
         number, pass_, row = (int(each[index]) for each in (rows.origins.source, rows.origins.pass_, rows.origins.row))

@@ -22,6 +22,7 @@ class BufferedShuffle(Transform):
     def __post_init__(self) -> None:
         self.refuse_after_batches()
         self.refuse_after_lengths()
+        self.upstream.check_buffer("shuffle_buffer", self.size)
 
     @cached_property
     def planned(self) -> bool:

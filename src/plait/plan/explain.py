@@ -9,6 +9,7 @@ from plait.core.iterate import is_indexed, size_of
 from plait.ops.pack import Pack
 from plait.plan.form import Form
 from plait.plan.plan import Plan
+from plait.redact import visible
 
 
 def explain(plan: Plan) -> str:
@@ -20,7 +21,8 @@ def explain(plan: Plan) -> str:
     if plan.unmeasured:
         names = ", ".join(map(name_of, sorted(plan.unmeasured)))
         lines.append(f"a Loader first measures {names}, and then plans without reading. Until then it is")
-    return "\n".join([*lines, f"{'indexed' if is_indexed(root) else 'streaming'}, {length}; columns: {columns}"])
+    lines.append(f"{'indexed' if is_indexed(root) else 'streaming'}, {length}; columns: {columns}")
+    return "\n".join(map(visible, lines))
 
 
 def weighed_unit(form: Form, path: SourcePath) -> str:

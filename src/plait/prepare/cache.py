@@ -10,7 +10,6 @@ _work/00000.complete   a marker for each finished task, until all are
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +18,7 @@ from typing import Any, cast
 import pyarrow as pa
 
 from plait.core import Op, Traits
-from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
+from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names, warn
 from plait.io.store import Node
 from plait.ops.read import Read
 from plait.prepare import manifest as manifests
@@ -142,7 +141,7 @@ def _complete(
     if manifest and manifest.shards:
         lost = broken(manifest.shards, folder.entries())
         more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
-        warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
+        warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
         repair(op, folder, manifest, lost)
     else:
         begun = manifest or Manifest(FORMAT, facts, order=manifests.order_of(op))
@@ -154,9 +153,9 @@ def _complete(
         places.remove_others(folder, manifest.shards)
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
-            warnings.warn(
+            warn(
                 f"{folder.path} was cached with {describe_losses(dropped)}. Its explain() says so too.",
-                DroppedRowsWarning,
+                category=DroppedRowsWarning,
                 stacklevel=4,
             )
     folder.clear_up(WORK)

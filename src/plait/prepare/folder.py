@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plait.errors import ConfigError, DataError, PlaitError
+from plait.errors import ConfigError, DataError, PlaitError, warn
 from plait.io import disk_cache, remote
 from plait.io.atomic import DRAFTS, discard
 from plait.io.cancel import check_cancelled
@@ -97,7 +96,7 @@ class Folder:
         try:
             self.remove(name)
         except remote.Denied:
-            warnings.warn(
+            warn(
                 f"{self.path}/{name} is no longer needed, but the credentials do not allow deleting it. "
                 "Delete it with other credentials when no job is writing there.",
                 stacklevel=1,

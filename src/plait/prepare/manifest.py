@@ -117,6 +117,7 @@ def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str], what
     for fact in {**now, **then}:
         if then.get(fact) != now.get(fact):
             raise ConfigError(
-                f"The {what} {folder.path} was made from another pipeline. Delete it, or choose another folder.\n"
-                f"  {fact} then: {then.get(fact, 'none')}\n  {fact} now:  {now.get(fact, 'none')}"
+                f"The {what} {folder.path} was made from another pipeline. Delete it, or choose another folder.",
+                f"  {fact} then: {then.get(fact, 'none')}",
+                f"  {fact} now:  {now.get(fact, 'none')}",
             )

@@ -20,6 +20,7 @@ from plait.order.hashing import Ints
 from plait.prepare.folder import Folder
 from plait.prepare.manifest import Shard
 from plait.prepare.tracing import pieces_of
+from plait.redact import url_name
 from plait.rows import Origins
 from plait.rows.ragged import RaggedArray
 from plait.sources.pieces import Pieces
@@ -93,7 +94,7 @@ def load(folder: Folder, shard: Shard) -> Pieces | None:
         raise unusable(f"names no documents, because of this error when it was written: {stored.problem}")
     fields = [_expanded(each, stored.pieces) for each in stored.fields]
     fields[:3] = [each.cumsum() for each in fields[:3]]
-    files = [each.decode(errors="surrogatepass") for each in stored.files]
+    files = [url_name(each.decode(errors="surrogatepass")) for each in stored.files]  # 0.2 stored addresses
     return Pieces(files, RaggedArray(fields, offsets_of(_expanded(stored.counts, shard.rows))))
 
 

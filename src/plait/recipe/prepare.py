@@ -24,6 +24,7 @@ from plait.recipe import registry
 from plait.recipe.calls import Call
 from plait.recipe.index import on_engine
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.redact import redacted
 
 RECIPE = "recipe.yaml"
 _HEADER = b"# Written by plait prepare, which writes it again on every run. To change it, edit a copy.\n"
@@ -41,7 +42,8 @@ def prepare_recipe(recipe: Recipe, out: Folder, engine: Engine) -> dict[str, Cac
     caches, training = {}, {}
     for source in recipe.sources:
         caches[source.name], training[source.path] = _prepare(source, _is_sized(recipe, source), out, engine)
-    out.write(RECIPE, _HEADER + yaml.safe_dump(_training_recipe(recipe, out, training), sort_keys=False).encode())
+    document = redacted(_training_recipe(recipe, out, training))
+    out.write(RECIPE, _HEADER + yaml.safe_dump(document, sort_keys=False).encode())
     return caches
 
 
@@ -70,9 +72,9 @@ def _prepare(source: SourceRecipe, sized: bool, out: Folder, engine: Engine) -> 
     _check_arguments(out, name, [source.opener, *steps])
     training = [*_training_steps(before), *map(_written, after)]
     with source.opener.where.locate_errors():
-        cache = cached(dataset._op, (out / name).path, engine=engine)
+        cache = cached(dataset._op, (out / name).path, storage_options=out.options, engine=engine)
         if may_index and (after or (sized and not cache.traits.packed)):
-            indexed(cache, (out / name / _INDEX).path, engine=engine)
+            indexed(cache, (out / name / _INDEX).path, storage_options=out.options, engine=engine)
             training.insert(0, {"index": {"path": f"{_place(out, name)}/{_INDEX}"}})
     return cache.source, training
 
@@ -128,19 +130,20 @@ def _check_arguments(out: Folder, name: str, calls: Sequence[Call]) -> None:
     """Refuses a cache that was made with other arguments to registered functions, which its manifest cannot show."""
     own = [call for call in calls if not call.built_in]
     now = json.dumps(
-        [{call.name: {key: part.plain() for key, part in call.parts.items()}} for call in own],
+        [redacted({call.name: {key: part.plain() for key, part in call.parts.items()}}) for call in own],
         default=str,
         sort_keys=True,
     )
     try:
         known = dict(json.loads(out.read(_ARGUMENTS) or "{}"))
+        then = json.dumps(redacted(json.loads(known.get(name, now))), sort_keys=True)  # 0.2 stored secrets too
     except (ValueError, TypeError):
         raise ConfigError(f"{out.path}/{_ARGUMENTS} is damaged. Delete it.") from None
-    then = known.get(name, now)
     if then != now and ((out / name).entries() or (out / name / WORK).entries()):
         raise ConfigError(
-            f"The cache {out.path}/{name} was made with other arguments. Delete it, or choose another --out.\n"
-            f"  then: {then}\n  now:  {now}"
+            f"The cache {out.path}/{name} was made with other arguments. Delete it, or choose another --out.",
+            f"  then: {then}",
+            f"  now:  {now}",
         )
     out.make()
     if known.get(name, "[]") != now:

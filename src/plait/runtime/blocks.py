@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Hashable
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from plait.errors import warn
 from plait.io import disk_cache, local
 from plait.io.cancel import Cancelled, check_cancelled
 from plait.io.remote import REQUESTS
@@ -176,7 +176,7 @@ class BlockStore:
                 self.kept.add(block)
         if size > max(_LARGE_BLOCK, self.memory // 4) and source not in self._warned:
             self._warned.add(source)
-            warnings.warn(
+            warn(
                 f"One block of {source.name} decodes to {size:,} bytes. A block is decoded whole, so memory use can "
                 f"go far past the budget of {self.memory:,}. A small file can do this, since Parquet stores a "
                 "repeated value once. Write smaller row groups, or raise Loader(memory=).",

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import DataError, SkippedRecordsWarning
+from plait.errors import DataError, SkippedRecordsWarning, warn
 from plait.formats import unpack
 from plait.formats.base import FileFormat, Unit, is_giant
 from plait.formats.jsonl import JsonFormat
@@ -96,7 +96,7 @@ class FileSource(Source):
             lines = [f"Skipping {self.skipped:,} bad {'records' if first[1:] else 'record'} in {self.name}:"]
             lines += [f"  {bad.place}: {bad.cause}" for bad in first]
             lines += ["  ..." if self.skipped > len(first) else "", first[0].advice]
-            warnings.warn("\n".join(filter(None, lines)), SkippedRecordsWarning, stacklevel=8)
+            warn(*filter(None, lines), category=SkippedRecordsWarning, stacklevel=8)
 
     def _cut_blocks(self) -> None:
         catalog = self._catalog

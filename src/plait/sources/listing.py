@@ -44,7 +44,7 @@ def one_path(name: str, value: Any) -> str:
         raise ConfigError(f"{name} must be a path or a URL, not {value!r}.")
     if not remote.is_url(path.removeprefix("file://")):
         return os.path.expanduser(path.removeprefix("file://"))
-    return remote.Url(path).having(storage_options=dict(value.storage_options)) if is_upath else path
+    return remote.named(path, value.storage_options if is_upath else None)
 
 
 def path_list(name: str, value: Any) -> list[str]:
@@ -54,7 +54,7 @@ def path_list(name: str, value: Any) -> list[str]:
     if not paths:
         raise ConfigError(f"{name} is empty. Give at least one file, folder, glob or URL.")
     # A set, or the generator that Path.glob gives, has another order on another rank.
-    return paths if isinstance(value, Sequence) else sorted(paths, key=natural)
+    return paths if isinstance(value, Sequence) else sorted(paths, key=lambda path: natural(remote.address_of(path)))
 
 
 def checked_options(options: Any) -> dict[str, Any]:
@@ -244,7 +244,8 @@ def _expanded(path: str) -> list[str]:
     """The paths that `{008..011}` and `{a,b}` stand for, as in a shell. Any other brace is a plain character."""
     pieces = _BRACES.split(path)
     ends = {i: piece.split("..") for i, piece in enumerate(pieces) if i % 2 and "," not in piece}
-    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ends.values()) > _MOST_PATHS:
+    ranges = math.prod(abs(int(last) - int(first)) + 1 for first, last in ends.values())
+    if ranges * math.prod(piece.count(",") + 1 for piece in pieces[1::2]) > _MOST_PATHS:
         raise ConfigError(f"{path} stands for over {_MOST_PATHS:,} paths. Check its ranges, or use a glob.")
     choices = [
         _numbers(*ends[i]) if i in ends else each.split(",") if i % 2 else [each] for i, each in enumerate(pieces)

@@ -108,6 +108,6 @@ def _download(repo: str, file: str, revision: str) -> Path | None:
         if refused or hub.constants.HF_HUB_OFFLINE:
             return None
         raise ConfigError(
-            f"{file} of {repo!r} could not be downloaded: {error}\n"
-            "Without a network, set HF_HUB_OFFLINE=1 or pass the tokenizer's folder."
+            f"{file} of {repo!r} could not be downloaded: {error}",
+            "Without a network, set HF_HUB_OFFLINE=1 or pass the tokenizer's folder.",
         ) from error

@@ -203,8 +203,8 @@ def _check_side(name: str, value: Any) -> None:
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "values": _check_value,
     "side": _check_side,
-    "length": whole_number,
-    "multiple": whole_number,
+    "length": lambda name, value: whole_number(name, value, most=2**26),
+    "multiple": lambda name, value: whole_number(name, value, most=2**26),
     "truncate": _check_side,
 }
 

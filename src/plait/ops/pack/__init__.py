@@ -61,8 +61,8 @@ class Pack(Transform):
             raise ConfigError('labels="next" makes "labels" itself, so leave them out of `columns`.')
         if self.packer.carry:
             self._check_carry()
-        if (longest := max(each for _, each in self.lengths.values) if self.lengths else self.packer.length) >= 2**31:
-            raise wrong("length", f"A packed row can have fewer than 2**31 tokens, not {longest:,}.")
+        if (longest := max(each for _, each in self.lengths.values) if self.lengths else self.packer.length) > 2**26:
+            raise wrong("length", f"A packed row can have {2**26:,} tokens at most, not {longest:,}.")
         for name in self.packer.names:
             dtype = self._item_dtype(name)
             if dtype is not None and (self.method == "best_fit" or self.packer.pad_id is not None):
