@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait.core import Columns, Context, Meaning, RowWise
+from plait.errors import warn
 from plait.ops.tokenize import TOKENS
 from plait.rows import Rows, column_of
 
@@ -58,7 +58,7 @@ class ApplyChat(RowWise):
             if not warned and any(chats.unlabeled):
                 warned, origins, index = True, rows.origins.firsts(), chats.unlabeled.index(True)
                 (place,) = context.sources[origins.source[index]][1].places([int(origins.row[index])])
-                warnings.warn(f"{place}: {_CUT_OFF} Other such chats are not named.", stacklevel=1)
+                warn(f"{place}: {_CUT_OFF} Other such chats are not named.", stacklevel=1)
             origins = rows.origins.copy()
             origins.cut[:] += np.repeat(chats.cut, origins.counts())
             origins.unlabeled[:] = np.repeat(chats.unlabeled, origins.counts())
