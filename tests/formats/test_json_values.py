@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -60,12 +61,24 @@ def test_a_functions_results_that_clash_between_shards_are_cached(tmp_path):
     assert same(list(data.cache(tmp_path)), list(data))
 
 
-def test_a_column_that_one_type_holds_keeps_that_type(tmp_path):
-    data = plait.read(write(tmp_path / "a.jsonl", [{"v": {"a": 0.5, "b": "x"}}, {"v": {"c": None, "a": 3}}]))
-    assert data.schema == pa.schema({"v": pa.struct({"a": pa.float64(), "b": pa.string(), "c": pa.null()})})
-    assert same(list(data)[1], {"v": {"a": 3.0, "b": None, "c": None}})
-    (table,) = plait.Loader(data, 2, format="arrow")
-    assert table.schema == data.schema == data.cache(tmp_path / "cache").schema
+@pytest.mark.parametrize("where", ["a.jsonl", "a.json", "from_rows"])
+def test_python_gets_objects_as_written_and_arrow_gets_one_type(where, tmp_path):
+    given = [{"n": 1, "v": {"a": 0.5, "b": "x"}}, {"n": None, "v": {"c": None, "a": 3}}, {"n": 2, "v": None}]
+    typed = [{"a": 0.5, "b": "x", "c": None}, {"a": 3.0, "b": None, "c": None}, None]
+    source = plait.from_rows(given) if where == "from_rows" else plait.read(write(tmp_path / where, given))
+    assert source.schema.field("v").type == pa.struct({"a": pa.float64(), "b": pa.string(), "c": pa.null()})
+    for data in source, source.map(dict), source.filter(bool), source.cache(tmp_path / "cache"):
+        assert same(list(data), given) and data.schema == source.schema
+        assert same(next(iter(plait.Loader(data, 3)))["v"], [row["v"] for row in given])
+        tables = list(plait.Loader(data, 1, format="arrow"))
+        assert same(pa.concat_tables(tables)["v"].to_pylist(), typed)
+        assert same(list(data.filter(pc.field("v", "a") / 2 == 1.5)), given[1:2])
+        assert same(list(data.filter(pc.field("v", "b").is_null())), given[1:])
+
+
+def test_structs_keep_their_nulls_through_a_function_and_a_cache(tmp_path):
+    given = [{"v": {"a": 1, "b": None}}, {"v": {"a": None, "b": "x"}}]
+    assert list(plait.read(write(tmp_path / "a.parquet", given)).map(dict).cache(tmp_path / "cache")) == given
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json"])
@@ -184,6 +197,29 @@ def test_a_bool_among_floats_is_never_made_a_float(order):
         assert repr([row["a"] for row in plait.from_rows({"a": lists})]) == repr(lists)
     (batch,) = plait.Loader(plait.from_rows({"i": [0, 1]}).map(lambda row: {"a": values[row["i"]]}), 2)
     assert repr(batch["a"]) == repr(values)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [np.True_, 2],
+        [np.True_, np.float32(2)],
+        [np.array(True), np.array(2.5)],
+        [np.array([True]), [2]],
+        [np.array([True]), np.array([2.5])],
+        [np.ones((2, 2), bool), np.ones((2, 2))],
+        [np.ones((2, 2), bool), np.ones((3, 2))],
+    ],
+)
+def test_numpys_bools_among_numbers_are_kept_or_refused(values, order, tmp_path):
+    values = values[::order]
+    mapped = plait.from_rows({"i": [0, 1]}).map(lambda row: {"a": values[row["i"]]})
+    (batch,) = plait.Loader(mapped, 2)
+    assert repr(batch["a"]) == repr(values)
+    for refused in lambda: plait.from_rows({"a": values}), lambda: mapped.cache(tmp_path):
+        with pytest.raises(plait.DataError, match="row 2: "):
+            refused()
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -35,7 +35,9 @@ def test_types_widen_far_down_a_file(tmp_path, values, type):
 def test_columns_and_fields_may_be_added_or_in_another_order(tmp_path, kind):
     write(tmp_path / f"1.{kind}", [{"a": 1, "meta": [{"x": 1, "y": "y"}]}])
     write(tmp_path / f"2.{kind}", [{"b": "b", "meta": [{"z": True, "x": 0.5}], "a": 2}])
-    assert rows(tmp_path) == [
+    (table,) = plait.Loader(plait.read(tmp_path), 2, format="arrow")
+    assert [row["b"] for row in rows(tmp_path)] == [None, "b"]
+    assert table.to_pylist() == [
         {"a": 1, "meta": [{"x": 1.0, "y": "y", "z": None}], "b": None},
         {"a": 2, "meta": [{"x": 0.5, "y": None, "z": True}], "b": "b"},
     ]

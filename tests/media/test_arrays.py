@@ -148,3 +148,29 @@ def test_rows_are_grouped_by_a_column_of_numbers(through):
     for bad in None, float("nan"):
         with pytest.raises(plait.DataError, match=f"row 2: .*not a list or a number, but {bad}"):
             list(through(plait.from_rows({"seconds": [1.0, bad]})).group_by_length(column="seconds"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+@pytest.mark.parametrize("library", ["torch", "ml_dtypes"])
+def test_bfloat16_is_stacked_like_float32(library, shape, tmp_path):
+    import ml_dtypes
+    import torch
+
+    exact = np.stack([np.full(shape, value, np.float32) for value in (0.5, 2.0**100)])
+    narrow = torch.from_numpy(exact).bfloat16() if library == "torch" else exact.astype(ml_dtypes.bfloat16)
+
+    class Items:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return {"x": narrow[index]}
+
+    data = plait.from_rows(Items())
+    (tensors,), (arrays,) = plait.Loader(data, 2, format="torch"), plait.Loader(data, 2)
+    assert tensors["x"].dtype == torch.bfloat16 and np.array_equal(tensors["x"].float(), exact)
+    assert arrays["x"].dtype == (np.float32 if library == "torch" else narrow.dtype)
+    for stored in data.cache(tmp_path), plait.from_rows({"x": narrow}):
+        (batch,) = plait.Loader(stored, 2)
+        assert batch["x"].dtype == np.float32 and np.array_equal(batch["x"], exact)

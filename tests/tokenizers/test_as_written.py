@@ -1,5 +1,6 @@
 """A chat's ids are those that transformers gives for its row alone, whatever the other rows and the steps before it."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -242,7 +243,7 @@ def test_chats_are_the_same_on_any_world_size_and_after_any_resume(expected, tmp
 
 def parse_arguments(row):
     for message in row["messages"]:
-        for call in message["tool_calls"] or ():
+        for call in message.get("tool_calls") or ():
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return row
 
@@ -250,13 +251,45 @@ def parse_arguments(row):
 @pytest.mark.parametrize("processes", [0, 1])
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_a_function_keeps_its_own_nulls_but_not_the_schemas(suffix, processes, expected, tmp_path):
-    arguments = [{"city": None, "level": 3}, {"level": 0.7}]
+    arguments = [{"city": None, "name": None, "level": 3}, {"level": 0.7}]
     rows = numbered(turns(json.dumps(each)) for each in arguments)
     rows[0]["messages"][1]["tool_calls"][0]["id"] = "call-1"  # the schema gives the other call a null
     wanted = numbered(map(turns, arguments))
     wanted[0]["messages"][1]["tool_calls"][0]["id"] = "call-1"
     data = plait.read(write(tmp_path / f"a.{suffix}", rows)).map(parse_arguments, processes=processes)
     assert served(data) == expected(wanted)
+
+
+def moved(row):
+    """Makes a new dict of the call's arguments, with one of them changed."""
+    (call,) = row["messages"][1]["tool_calls"]
+    call["function"]["arguments"] = {**call["function"]["arguments"], "city": "Z"}
+    return row
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_other_arguments_of_an_edited_call_stay_as_written(source, expected, tmp_path):
+    wanted = expected(moved(row) for row in copy.deepcopy(RETYPED))
+    edited = SOURCES[source](RETYPED, tmp_path / "data").map(moved)
+    assert served(edited) == served(edited.shuffle_buffer(3).cache(tmp_path / "after")) == wanted
+    assert served(SOURCES[source](RETYPED, tmp_path / "data").cache(tmp_path / "before").map(moved)) == wanted
+
+
+def test_a_worker_builds_chats_from_columns_of_any_name(expected, tmp_path):
+    given = [{"id": id, "x": each} for id, each in enumerate([{"level": 0.7, "city": "A"}, {"city": None, "level": 3}])]
+    data = plait.read(write(tmp_path / "a.jsonl", given))
+    built = data.map(lambda row: {"id": row["id"], "messages": turns(row["x"])}, processes=1)
+    assert served(built) == expected(numbered(turns(row["x"]) for row in given))
+
+
+def test_structs_gain_no_nulls_or_floats_from_a_function_or_a_mix(expected, tmp_path):
+    rows = numbered(map(turns, [{"city": "A"}, {"level": 3}, {"level": 0.7}, {"city": None, "level": 1}]))
+    parts = {"a.parquet": rows[:2], "b.parquet": rows[2:3], "c.jsonl": rows[3:]}
+    mixed = plait.mix({name[0]: plait.read(write(tmp_path / name, each)) for name, each in parts.items()})
+    changed = through(mixed, ["renamed", "buffer", "batched"], tmp_path)
+    assert served(mixed) == served(changed) == served(changed.cache(tmp_path / "cache")) == expected(rows)
+    (table,) = plait.Loader(mixed, 4, format="arrow")
+    assert table.schema == mixed.schema
 
 
 def test_an_iterable_keeps_its_nulls(expected):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from plait.formats.base import FileLayout, ScanOptions
 from plait.formats.inference import InferredType
 from plait.formats.json_decoder import from_python, raw_fields, read_with_arrow, with_texts
 from plait.formats.json_structure import COMMA, arrays_in, structure
-from plait.formats.jsonl import SPACE, JsonFormat, JsonLines, field_advice
+from plait.formats.jsonl import SPACE, JsonFormat, JsonLines
 from plait.formats.options import field_option
 from plait.formats.records import BOM, LF, Checked, Details, Mask, Records, positions
 from plait.io.file import KIB, File
@@ -44,8 +45,6 @@ class JsonArray(JsonFormat):
         return self.scan_from(file, details, options)
 
     def begin(self, file: File) -> Details:
-        if file.head().removeprefix(BOM).lstrip(SPACE).startswith(b"{"):
-            raise _object_error(file)
         before, bracket, _ = file.head().partition(b"[")
         if not bracket or before.removeprefix(BOM).strip(SPACE):
             raise DataError(f"{file.name} is not a JSON array.")
@@ -101,7 +100,10 @@ class JsonArray(JsonFormat):
             rows = [{"text": text} for text in json.loads(b"[%b]" % elements)]
             return self.parse(json.dumps(rows).encode()[1:], {}, schema)
         if JSON in schema.types:
-            return with_texts(raw_fields(b"[%b]" % elements), schema, lambda rest: self.parse(data, details, rest))
+            raw = raw_fields(b"[%b]" % elements)
+            return with_texts(
+                lambda name: (row.get(name, b"null") for row in raw), schema, partial(self.parse, data, details)
+            )
         document = b'{"rows":[%b]}' % elements
         try:
             table = read_with_arrow(document, pa.schema([("rows", pa.list_(pa.struct(schema)))]))
@@ -118,13 +120,6 @@ def _field(file: File, key: str) -> Details:
     if key not in arrays:
         raise ConfigError(f"{file.name} has no array under the key {key!r}. {suggest(key, arrays)}")
     return arrays[key]._asdict()
-
-
-def _object_error(file: File) -> DataError:
-    advice = "Save the rows as an array of objects, or as one object a line."
-    with suppress(ValueError):
-        advice = f"{field_advice(arrays_in(file))} Or save the rows as an array of objects, or as one object a line."
-    return DataError(f"{file.name} is a JSON object that spans several lines. {advice}")
 
 
 def _as_objects(records: Records) -> tuple[Records, dict[int, str]]:

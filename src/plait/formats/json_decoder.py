@@ -8,20 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import jiter
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from plait.formats.records import BOM
 from plait.io.file import MIB
 from plait.rows import Column, ObjectColumn, SpanColumn, column_of
+from plait.rows.buffers import numpy_dtype, to_arrow
 from plait.rows.encoded import EncodedColumn
-from plait.rows.json_values import JSON, holds, text_array
-from plait.rows.originals import TEXT_OF, ColumnWithOriginals
+from plait.rows.json_values import JSON, has_objects, text_array
 from plait.rows.spans import Copier
 from plait.rows.table import concat
+from plait.rows.written import WrittenColumn
 from plait.runtime.executor import parallel_map
 
 _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[dict[str, msgspec.Raw]])
@@ -36,12 +39,12 @@ class JsonDecoder:
 
     def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
         assert isinstance(records, SpanColumn)
-        if for_python and set(schema.types) == {pa.string()}:
+        if for_python and _is_faster_in_python(schema):
             with suppress(ValueError):  # jiter refuses a byte-order mark, and values that are nested 200 deep
                 # It makes Python strings in one pass, where Arrow takes two.
                 rows, names = map(jiter.from_json, map(bytes, records.views())), schema.names
                 values = [row.get(name) for row in rows for name in names]
-                return [ObjectColumn.of(values[index :: len(names)], pa.string()) for index in range(len(names))]
+                return [_from_values(values[index :: len(names)], dtype) for index, dtype in enumerate(schema.types)]
         lines = Copier(records)
 
         def parse(piece: tuple[int, int]) -> pa.Table:
@@ -50,11 +53,25 @@ class JsonDecoder:
         tables = list(parallel_map(parse, list(pairwise(lines.cuts(MIB))), self.threads))
         columns = [concat([column_of(table.column(i).chunk(0)) for table in tables]) for i in range(len(schema))]
         return [
-            ColumnWithOriginals.of(column, EncodedColumn(records, self, name, JSON))
-            if holds(column.dtype, pa.StructType)
+            WrittenColumn(EncodedColumn(records, self, name, JSON), column.dtype, column)
+            if has_objects(column.dtype)
             else column
             for name, column in zip(schema.names, columns, strict=True)
         ]
+
+
+def _is_faster_in_python(schema: pa.Schema) -> bool:
+    """Objects need Python's parser in any case, so it may as well make the single numbers beside them."""
+    others = [dtype for dtype in schema.types if dtype != pa.string()]
+    return not others or (
+        any(map(has_objects, others)) and all(has_objects(each) or numpy_dtype(each) for each in others)
+    )
+
+
+def _from_values(values: list[Any], dtype: pa.DataType) -> Column:
+    if numbers := numpy_dtype(dtype):
+        return column_of(pa.array(values, dtype) if None in values else to_arrow(np.array(values, numbers)))
+    return ObjectColumn.of(values, dtype) if dtype == pa.string() else WrittenColumn(ObjectColumn.of(values), dtype)
 
 
 def trimmed(data: bytes, names: list[str]) -> bytes:
@@ -77,8 +94,7 @@ def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool 
     """Arrow reads -0 as a float with a sign. With `signed_zeros` the fallback does too, so that the value does not
     depend on the lines around it. Whole units go without, since the bytes of caches are fixed."""
     if JSON in schema.types:
-        rows = (raw_fields(line.removeprefix(BOM)) for line in bytes(data).split(b"\n") if line)
-        return with_texts(rows, schema, lambda rest: parse_lines(data, rest, signed_zeros))
+        return with_texts(_raw_lines(data, schema), schema, lambda rest: parse_lines(data, rest, signed_zeros))
     try:
         return read_with_arrow(data, schema)
     except pa.ArrowException:  # it refuses NaN, repeated keys and a byte-order mark
@@ -86,6 +102,17 @@ def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool 
         integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if signed_zeros and b"-0" in text else None
         lines = (line.removeprefix(BOM) for line in text.split(b"\n") if line)
         return from_python([json.loads(line, parse_int=integer) for line in lines], schema)
+
+
+def _raw_lines(data: bytes | memoryview, schema: pa.Schema) -> Callable[[str], Iterable[Any]]:
+    """A function that gives each line's text of a field."""
+    names = [field.name for field in schema if field.type == JSON]
+    try:
+        rows = _raw_parser(*names).decode_lines(data)
+        return lambda name: map(attrgetter(f"_{names.index(name)}"), rows)
+    except ValueError:
+        dicts = [raw_fields(line.removeprefix(BOM)) for line in bytes(data).split(b"\n") if line]
+        return lambda name: (row.get(name, b"null") for row in dicts)
 
 
 def raw_fields(document: bytes) -> Any:
@@ -101,15 +128,17 @@ def raw_fields(document: bytes) -> Any:
         return dumped(parsed) if isinstance(parsed, dict) else list(map(dumped, parsed))
 
 
-def with_texts(rows: Iterable[dict[str, Any]], schema: pa.Schema, parse: Callable[[pa.Schema], pa.Table]) -> pa.Table:
-    """A table whose JSON columns are cut out of `raw_fields`. The other columns come from `parse`."""
-    rows, rest = list(rows), pa.schema([field for field in schema if field.type != JSON])
+def with_texts(
+    texts: Callable[[str], Iterable[Any]], schema: pa.Schema, parse: Callable[[pa.Schema], pa.Table]
+) -> pa.Table:
+    """A table whose JSON columns have these texts. The other columns come from `parse`."""
+    rest = pa.schema([field for field in schema if field.type != JSON])
     parsed = parse(rest) if rest.names else {}
 
-    def texts(key: str) -> pa.Array:
-        return text_array([None if (text := bytes(row.get(key, b"null"))) == b"null" else text for row in rows])
+    def column(name: str) -> pa.Array:
+        return text_array([None if len(text) == 4 and bytes(text) == b"null" else text for text in texts(name)])
 
-    columns = [texts(each.name.removeprefix(TEXT_OF)) if each.type == JSON else parsed[each.name] for each in schema]
+    columns = [column(each.name) if each.type == JSON else parsed[each.name] for each in schema]
     return pa.Table.from_arrays(columns, schema=schema)
 
 

@@ -13,19 +13,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from plait.errors import DataError
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.inference import EXACT, MAX_KEYS, InferredType, capped, integers, join
 from plait.formats.json_decoder import JsonDecoder, parse_lines, read_with_arrow, trimmed
+from plait.formats.json_structure import arrays_in
 from plait.formats.options import AS_RECORDS, json_columns, option_hint
 from plait.formats.records import BOM, CR, LF, Checked, Details, Mask, Records, TextFormat, encoding_fault
 from plait.formats.unpack import suffix_of
-from plait.io.file import File
+from plait.io.file import MIB, File
 from plait.io.store import base_name
 from plait.order.hashing import Ints
 
 SPACE = b" \t\r\n"
 STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+INDENTED = re.compile(rb'\{[ \t]*\r?\n\s*"')
+_LARGE_OBJECT = 16 * MIB
 SAFE_DEPTH = 1_000  # Arrow's recursion overflows the stack at several times this
 
 
@@ -46,37 +50,51 @@ class JsonFormat(TextFormat):
         return layout
 
 
-def field_advice(keys: Iterable[str]) -> str:
-    """How to read a file that is one object, whose rows may be in the arrays under these keys."""
+def object_advice(keys: Iterable[str]) -> str:
+    """Each way to read a file that is one object, whose rows may be in the arrays under these keys."""
     ways = [f"If the rows are in {key!r}, pass {option_hint(field=key)}." for key in islice(keys, 5)]
-    return " ".join([*ways, AS_RECORDS])
+    return " ".join([*ways, AS_RECORDS, 'If the object is one row, pass format="jsonl".'])
 
 
-def _warning_of_one_row(row: InferredType) -> str:
-    """A file's only object may be a wrapper around the rows, or a whole table by column or by index."""
-    items = {name: child.children["item"].kind for name, child in row.children.items() if child.kind == "list"}
-    keys = [name for name, kind in items.items() if kind == "struct" or (kind == "string" and len(items) == 1)]
-    if not keys and not all(child.kind in ("list", "struct", "crowd") for child in row.children.values()):
-        return ""
-    return f'is one JSON object, and so gives one row. {field_advice(keys)} If one row is right, pass format="jsonl".'
+def has_lines_suffix(file: File) -> bool:
+    return suffix_of(base_name(file.url)) in JsonLines.suffixes
 
 
 class JsonLines(JsonFormat):
+    """A file that holds one indented object is a single record, and has "whole" in its details."""
+
     name = "jsonl"
     suffixes = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 
     def scan(self, file: File, options: ScanOptions) -> FileLayout:
-        layout = super().scan(file, options)
-        says_lines = options.format == self.name or suffix_of(base_name(file.url)) in self.suffixes
-        if not says_lines and layout.inferred and layout.table()[:, 0].sum() == 1:
-            layout.warning = _warning_of_one_row(layout.inferred)
-        return layout
+        if not INDENTED.match(file.head().removeprefix(BOM).lstrip(SPACE)):
+            return super().scan(file, options)
+        try:
+            arrays = arrays_in(file)
+        except ValueError as error:
+            raise DataError(
+                f"{file.name} begins with a JSON object that spans several lines, but {error}. Fix it, or save the "
+                "rows as an array of objects, or as one object a line."
+            ) from None
+        # The source judges such objects after the scan, but it trusts this suffix, and a large one parses slowly.
+        is_large = any(span.end > _LARGE_OBJECT for span in arrays.values())
+        if options.format != self.name and (is_large or has_lines_suffix(file)):
+            raise DataError(f"{file.name} is a JSON object that spans several lines. {object_advice(arrays)}")
+        return self.scan_from(file, {**self.begin(file), "whole": True}, options)
+
+    def ends(self, data: bytes, details: Details) -> Ints:
+        return np.empty(0, np.int64) if details.get("whole") else super().ends(data, details)
+
+    def good_bytes(self, file: File, layout: FileLayout, unit: Unit) -> bytes | memoryview:
+        data = super().good_bytes(file, layout, unit)
+        return bytes(data).replace(b"\n", b" ") if layout.details.get("whole") else data
 
     def blanks(self, records: Records, details: Details) -> Mask:
         return records.made_of(SPACE)
 
     def check(self, records: Records, lines: Ints, seen: InferredType, details: Details, max_depth: int) -> Checked:
-        if not seen.has_crowd():  # Arrow would make a column of the unit's length for every key
+        # Of a crowd, Arrow would make a column of the unit's length for every key.
+        if not (seen.has_crowd() or details.get("whole")):
             with suppress(_Unreliable, pa.ArrowException, UnicodeDecodeError):
                 return _check_with_arrow(records, lines, max_depth), {}
         inferred, faults = InferredType("struct"), {}
@@ -195,6 +213,8 @@ def load(record: bytes, max_depth: int) -> dict[str, Any]:
 
 def _syntax_fault(error: json.JSONDecodeError) -> str:
     """What is wrong with a line, going by the text on either side of where the parser stopped."""
+    if error.lineno > 1:
+        return f"its object is not valid JSON at line {error.lineno}, character {error.colno} ({error.msg})"
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if after.startswith('"') and before[-1:] in ("", "{", "[", ",", ":"):  # a string may start here
         return "the line ends inside a string"

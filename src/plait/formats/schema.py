@@ -12,8 +12,8 @@ from plait.errors import ConfigError, DataError, RowError, suggest
 from plait.formats.inference import InferredType, arrow_type, declared, in_file, join
 from plait.rows.arrays import ArrayType, joint_array_type, rows_of, to_varying
 from plait.rows.buffers import without_view_dictionaries
+from plait.rows.column import ArrowColumn
 from plait.rows.json_values import JSON, fits_json, holds, json_array
-from plait.rows.originals import column_in
 
 _CLASH = "{cause} Fix the files, or leave {column!r} out with columns=."
 _Seen = list[tuple[str, pa.DataType | InferredType]]  # each file that has a column, and its type there
@@ -114,7 +114,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, file: str) -> pa.RecordBat
         array = batch.column(index) if index >= 0 else pa.nulls(batch.num_rows, field.type)
         try:
             if array.type != field.type == JSON:
-                array = json_array(column_in(batch, field.name).original())
+                array = json_array(ArrowColumn(array).original())
             arrays.append(array if array.type == field.type else _cast(array, field.type))
         except (pa.ArrowException, RowError) as error:
             raise DataError(

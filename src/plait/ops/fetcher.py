@@ -17,9 +17,9 @@ from plait.order.shuffle import SourceOrder, Visit
 from plait.rows import ArrowColumn, Column, Origins, Rows, SpanColumn
 from plait.rows.buffers import to_numpy
 from plait.rows.encoded import EncodedColumn
-from plait.rows.originals import TEXT_OF, ColumnWithOriginals
 from plait.rows.spans import Flat
 from plait.rows.table import concat
+from plait.rows.written import as_type
 from plait.runtime.blocks import Block
 from plait.sources.base import Source
 from plait.sources.extent import Extent
@@ -68,10 +68,10 @@ class Fetcher:
         within = rows - self.extent.starts[[block.index for block in blocks]][which]
         columns: dict[str, Column]
         if self._decoder is None:
-            columns = {name: _gather(dtype, blocks, i, which, within) for i, (name, dtype) in enumerate(self._columns)}
-            for i in range(len(columns), blocks[0].rows().num_columns):
-                name = (text := blocks[0].rows().field(i)).name.removeprefix(TEXT_OF)
-                columns[name] = ColumnWithOriginals.of(columns[name], _gather(text.type, blocks, i, which, within))
+            columns = {
+                name: as_type(_gather(dtype, blocks, i, which, within), dtype)
+                for i, (name, dtype) in enumerate(self._columns)
+            }
         else:
             records = _gather(blocks[0].rows().schema.types[0], blocks, 0, which, within)
             columns = {name: EncodedColumn(records, self._decoder, name, dtype) for name, dtype in self._columns}
@@ -175,7 +175,7 @@ def _gather(dtype: pa.DataType, blocks: list[Block], index: int, which: Ints, ro
     if all(flats):
         return SpanColumn.gather(dtype, flats, blocks, which, rows)
     first = blocks[0].rows().column(index)
-    if len(blocks) > 1 and pa.types.is_struct(dtype) and first.nbytes > _LARGE_ROW * len(first):
+    if len(blocks) > 1 and pa.types.is_struct(first.type) and first.nbytes > _LARGE_ROW * len(first):
         arrays = [block.rows().column(index) for block in blocks]  # such as pictures, as {bytes, path}
         return concat([ArrowColumn(arrays[part][row : row + 1]) for part, row in np.c_[which, rows].tolist()])
     parts = groups(which)

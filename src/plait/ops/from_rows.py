@@ -9,25 +9,22 @@ import numpy as np
 import pyarrow as pa
 
 from plait.core import Op
-from plait.errors import DataError, wrong
+from plait.errors import wrong
 from plait.ops.map import Map
 from plait.ops.read import Read
 from plait.rows.buffers import to_arrow
 from plait.sources.memory import TableSource
-from plait.sources.tables import table_of
+from plait.sources.tables import source_of
 
 
 def op_over(rows: Any, threads: int = 0, processes: int = 0) -> Op:
-    table = table_of(rows)
-    if table is not None:
+    if (source := source_of(rows)) is not None:
         if threads or processes:
             name = "threads" if threads else "processes"
             raise wrong(
                 name, f"{name} runs a map-style dataset's __getitem__, and these rows are a table. Give it to map."
             )
-        if len(set(table.column_names)) < table.num_columns:
-            raise DataError(f"from_rows: two columns have one name: {table.column_names}.")
-        return Read.whole(TableSource(table))
+        return Read.whole(source)
     # A map-style dataset may be large or lazy, so each rank asks it only for the rows it needs.
     indices = TableSource(pa.table([to_arrow(np.arange(len(rows)))], ["index"]), type(rows).__name__)
     return Map(Read.whole(indices), _GetItem(rows), processes=processes, stack=True, threads=threads)

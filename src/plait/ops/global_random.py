@@ -1,4 +1,8 @@
-"""Noticing that a user's function draws from a global random generator, which no state restores."""
+"""Users' functions that draw from the global generators of `random`, NumPy or torch.
+
+A worker process has its generators to itself, so they are seeded for each row. In the user's own process the training
+loop draws from them at the same time, so plait leaves them alone, and can only notice.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,32 @@ from typing import Any
 import numpy as np
 
 _CALLS = 3  # another thread may draw during one call, so a function is blamed only for all of its first few
+
+
+class Again:
+    """In place of a result that does not follow from its rows' seeds. The rows are to be sent again, one by one."""
+
+
+def call_seeded(function: Callable[[], Any], keys: list[int]) -> Any:
+    """Calls a function in a worker process, for the rows that have these keys."""
+    torch = sys.modules.get("torch")
+    if len(keys) == 1:
+        random.seed(keys[0])
+        np.random.seed(keys[0] >> 32)  # torch takes the other half, since equal seeds would give both the same bits
+        if torch:
+            torch.default_generator.manual_seed(keys[0] & 0xFFFFFFFF)
+    before = _states() if len(keys) > 1 else None
+
+    def was_unseeded() -> bool:
+        return (not torch and "torch" in sys.modules) or (before is not None and before != _states())
+
+    try:
+        result = function()
+    except Exception:
+        if was_unseeded():
+            return Again()
+        raise
+    return Again() if was_unseeded() else result
 
 
 class RandomWatch:
@@ -30,9 +60,10 @@ class RandomWatch:
             names, self.watching = self.watching, set()
             if names:
                 warnings.warn(
-                    f"{self._op} draws from the global generator of {' and '.join(sorted(names))}. Unless it seeds "
-                    "that for each row, its results differ after a resume and on another number of ranks. Draw from "
-                    "the generator that map(with_rng=True) passes.",
+                    f"{self._op} draws from the global generator of {' and '.join(sorted(names))}. The training loop "
+                    "shares that, so the results differ after a resume and on another number of ranks. Give map or "
+                    "from_rows processes=1 or more, and plait seeds it for each row. Or draw from the generator that "
+                    "map(with_rng=True) passes.",
                     stacklevel=1,
                 )
         return result

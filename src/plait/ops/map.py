@@ -13,8 +13,9 @@ import numpy as np
 from plait.core import Context
 from plait.errors import RowError, first_bad_row, wrong
 from plait.ops.calls import call_each, call_on_threads, function_name, row_keys
-from plait.ops.global_random import RandomWatch
+from plait.ops.global_random import Again, RandomWatch, call_seeded
 from plait.ops.replace import Attempt, Failed, Fallible, without_failures
+from plait.order.hashing import key_of
 from plait.rows import Rows
 from plait.rows.dicts import DictReader
 
@@ -43,7 +44,9 @@ class Map(Fallible):
     @cached_property
     def call(self) -> _Call:
         """One object for all epochs, since workers know a function by its identity."""
-        return _Call(self.fn, self.with_rng, self.explain() if self.replaces else None, RandomWatch(self.explain()))
+        earlier = sum(isinstance(each, Map) for each in self.upstream.chain())
+        watch = None if self.processes else RandomWatch(self.explain())
+        return _Call(self.fn, self.with_rng, self.explain() if self.replaces else None, watch, earlier)
 
     def describe(self) -> str:
         return "map(with_rng)" if self.with_rng else "map"
@@ -64,7 +67,8 @@ class _Mapper:
         self._reader = DictReader(op.explain(), op.stack or op.traits.packed)
         # Two functions that draw for the same row must not draw the same numbers.
         earlier = sum(isinstance(each, Map) and each.with_rng for each in op.upstream.chain())
-        self._key = context.key("rng", earlier)
+        self._key, self._needs_keys = context.key("rng", earlier), bool(op.with_rng or op.processes)
+        self._most_rows = _BATCH_ROWS
         self._call_each: Callable[[list[Any]], list[Any]] = partial(call_each, op.call, context=context)
         if op.processes:
             self._call_each = partial(context.runtime.workers.map, op.call, processes=op.processes)
@@ -73,19 +77,23 @@ class _Mapper:
 
     def apply(self, rows: Rows) -> tuple[Rows, dict[int, str]]:
         if self._op.batched:
-            size = min(_BATCH_ROWS, -(-len(rows) // max(1, self._op.processes, self._op.threads)))
+            size = min(self._most_rows, -(-len(rows) // max(1, self._op.processes, self._op.threads)))
             edges = [*range(0, len(rows), size), len(rows)]
             return self._apply_batches([rows.slice(*edge) for edge in pairwise(edges)])
         with self._context.locate_errors(rows):
+            rows = rows.decoded(for_python=True)
             items: list[Any] = rows.dicts()
-            if self._op.with_rng:
+            if self._needs_keys:
                 items = list(zip(items, self._keys(rows), strict=True))
             rows, results, failures = without_failures(rows, self._call(items))
         with self._context.locate_errors(rows):  # those that are left
             return Rows(self._reader.columns(results, rows.columns), rows.origins) if results else rows, failures
 
     def _apply_batches(self, batches: list[Rows]) -> tuple[Rows, dict[int, str]]:
-        items = [self._item(rows) for rows in batches]
+        decoded = [
+            self._decoded(rows) for rows in batches
+        ]  # a second try decodes again: a function may change its input
+        items = list(map(self._item, decoded))
         try:
             results = self._call(items)
         except RowError as failure:
@@ -100,23 +108,28 @@ class _Mapper:
                 )
                 raise RowError(row if alone else 0, error.reason + among) from error.__cause__
         parts, failures, first = [], {}, 0
-        for result, rows in zip(results, batches, strict=True):
-            if type(result) is not Failed:
-                parts.append(self._from_batch(result, rows))
+        for result, rows, given in zip(results, batches, decoded, strict=True):
+            if type(result) not in (Failed, Again):
+                parts.append(self._from_batch(result, given))
             elif len(rows) == 1:
                 failures[first] = result.reason
-            else:  # its halves show which rows are at fault
-                done, failed = self._apply_batches(
-                    [rows.slice(0, len(rows) // 2), rows.slice(len(rows) // 2, len(rows))]
-                )
+            else:
+                if type(result) is Again:  # only a call on one row can be seeded for that row
+                    self._most_rows = 1
+                size = 1 if type(result) is Again else -(-len(rows) // 2)  # halves show which rows are at fault
+                done, failed = self._apply_batches([rows.slice(at, at + size) for at in range(0, len(rows), size)])
                 parts.append(done)
                 failures |= {first + index: reason for index, reason in failed.items()}
             first += len(rows)
         return Rows.concat(parts), failures
 
+    def _decoded(self, rows: Rows) -> Rows:
+        with self._context.locate_errors(rows):
+            return rows.decoded(for_python=True)
+
     def _item(self, rows: Rows) -> Any:
         with self._context.locate_errors(rows):
-            return (rows.lists(), self._keys(rows)) if self._op.with_rng else rows.lists()
+            return (rows.lists(), self._keys(rows)) if self._needs_keys else rows.lists()
 
     def _from_batch(self, result: Any, rows: Rows) -> Rows:
         with self._context.locate_errors(rows):
@@ -139,9 +152,20 @@ class _Mapper:
 
     def _call(self, items: list[Any]) -> list[Any]:
         try:
-            return self._call_each(items)
+            results = self._call_each(items)
+            for index, item in enumerate(items if self._op.processes else ()):
+                while type(results[index]) is Again and (not self._op.batched or len(item[1]) == 1):
+                    results[index] = self._call_again(item, index)
+            return results
         except RowError as error:
             raise RowError(error.index, f"{self._op.explain()} failed: {error.reason}") from error.__cause__
+
+    def _call_again(self, item: Any, index: int) -> Any:
+        """A worker has imported torch during its call, too late to seed it."""
+        try:
+            return self._call_each([item])[0]
+        except RowError as error:
+            raise RowError(index, error.reason) from error.__cause__
 
     def _keys(self, rows: Rows) -> list[int]:
         return row_keys(self._key, rows, self._context)
@@ -154,16 +178,20 @@ class _Call:
     fn: Callable[..., Any]
     with_rng: bool
     replacing: str | None  # the op's name, if a failure is a result like any other
-    watch: RandomWatch
+    watch: RandomWatch | None  # None in a worker process, whose global generators are seeded
+    earlier: int  # functions, from whose seeds this one's must differ
 
     def __call__(self, item: Any) -> Any:
-        fn = partial(self.watch.call, self.fn) if self.watch.watching else self.fn
+        data, keys = item if self.with_rng or self.watch is None else (item, None)
+        arguments = [data]
+        if self.with_rng:
+            arguments.append(list(map(_generator, keys)) if isinstance(keys, list) else _generator(keys))
         try:
-            if self.with_rng:
-                data, keys = item
-                result = fn(data, list(map(_generator, keys)) if isinstance(keys, list) else _generator(keys))
+            if self.watch is None:
+                seeds = [key_of(key, self.earlier) for key in (keys if isinstance(keys, list) else [keys])]
+                result = call_seeded(partial(self.fn, *arguments), seeds)
             else:
-                result = fn(item)
+                result = self.watch.call(self.fn, *arguments) if self.watch.watching else self.fn(*arguments)
         except Exception as error:
             if self.replacing is None or isinstance(error, MemoryError):  # which says nothing about the row
                 raise

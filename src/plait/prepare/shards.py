@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +17,11 @@ from plait.formats.schema import conform
 from plait.io.file import MIB
 from plait.io.local import LocalFile
 from plait.prepare.manifest import BLOCK, Shard, checksum
-from plait.prepare.source import joint_schema
+from plait.prepare.source import TEXT_OF, joint_schema
 from plait.rows import ArrowColumn, Column, Origins, Rows
 from plait.rows.buffers import is_list, offsets_in, with_leaves
-from plait.rows.json_values import JSON, fits_json, holds
-from plait.rows.originals import TEXT_OF, has_originals, texts_of
+from plait.rows.json_values import JSON, has_objects, json_array
+from plait.rows.objects import UNTYPED
 
 _BLOCK_BYTES, _BLOCK_ROWS = 4 * MIB, 4096
 _SAMPLE_ROWS = 32  # that size the first block; each later one is sized by the one before
@@ -75,7 +76,7 @@ def plain_type(dtype: pa.DataType) -> pa.DataType:
 
 def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:
     try:
-        table = rows.arrow()
+        table = (rows := rows.decoded()).arrow()
     except DataError as error:
         first, _ = first_bad_row(len(rows), lambda count: rows.slice(0, count).arrow()) or (0, error)
         with context.locate_errors(rows):
@@ -84,15 +85,23 @@ def _block_of(context: Context, rows: Rows) -> pa.RecordBatch:
     plain = [array if (dtype := plain_type(array.type)) == array.type else array.cast(dtype) for array in arrays]
     columns = dict(zip(table.column_names, plain, strict=True))
     with context.locate_errors(rows):
-        written = {name: each.original() for name, each in rows.columns.items() if _needs_text(each, columns[name])}
-    return pa.RecordBatch.from_pydict(columns | texts_of(written))
+        texts = {TEXT_OF + name: _text_of(each, columns[name]) for name, each in rows.columns.items()}
+    return pa.RecordBatch.from_pydict(columns | {name: text for name, text in texts.items() if text is not None})
 
 
-def _needs_text(column: Column, stored: pa.Array) -> bool:
-    """Whether a column as written may say more than the array that is stored for it."""
-    if isinstance(column, ArrowColumn) or not fits_json(stored.type):
-        return False
-    return holds(stored.type, pa.StructType) or (stored.type == JSON and has_originals(column))
+def _text_of(column: Column, stored: pa.Array) -> pa.Array | None:
+    """A column's objects as they were written, if that may say more than the array that is stored for them."""
+    if isinstance(column, ArrowColumn):
+        return None
+    from_structs = (filled := column.filled_keys()) is not None and any(filled)
+    if not (has_objects(stored.type) or (stored.type == JSON and from_structs)):
+        return None
+    with suppress(*UNTYPED):
+        text = json_array(column.original())
+        # Structs that a function has only passed on stay structs, and so keep their nulls.
+        if text.null_count < len(text) and not (from_structs and text == json_array(ArrowColumn(stored).original())):
+            return text
+    return None
 
 
 def _bytes_in(block: pa.RecordBatch) -> int:

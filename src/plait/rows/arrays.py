@@ -5,7 +5,8 @@ Arrays of one axis are plain lists, and arrays of one shape are nested lists of 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,27 @@ def are_arrays(values: Iterable[Any]) -> bool:
     return all(getattr(item, "ndim", 0) > 0 for item in items)
 
 
+@cache
+def is_narrow_float(dtype: Any) -> bool:
+    """Whether it is bfloat16 or a float of 8 bits or fewer, from torch or ml_dtypes. Arrow has no such types."""
+    name = str(dtype).removeprefix("torch.")
+    return name == "bfloat16" or (name.startswith("float") and "_e" in name)
+
+
+def as_numpy(value: Any) -> npt.NDArray[Any]:
+    """An array or a tensor, with narrow floats as float32, which holds all their values."""
+    if is_narrow_float(getattr(value, "dtype", None)):
+        return np.asarray(value.float() if hasattr(value, "float") else value, np.float32)
+    return np.asarray(value)
+
+
+def alike_arrays(arrays: Sequence[npt.NDArray[Any]]) -> Sequence[npt.NDArray[Any]]:
+    """Raises TypeError if joining them would turn True and False into numbers."""
+    if len({array.dtype == bool for array in arrays}) > 1:
+        raise TypeError("some hold True and False, and others numbers")
+    return arrays
+
+
 def to_varying(values: Collection[Any], hint: pa.DataType | None = None) -> pa.Array:
     """Arrays, or lists of arrays, as an Arrow array. `hint` is its type if there is no array to show that."""
     missing = np.array([value is None for value in values], bool)
@@ -126,7 +148,7 @@ def to_varying(values: Collection[Any], hint: pa.DataType | None = None) -> pa.A
     if all(type(value) is list for value in present):
         items = [item for value in present for item in value]
         return lists(list(map(len, present)), to_varying(items, getattr(hint, "value_type", hint)))
-    arrays = list(map(np.asarray, present))
+    arrays = alike_arrays(list(map(as_numpy, present)))
     if any(array.dtype.kind not in "biuf" for array in arrays):
         raise TypeError("only arrays of numbers may differ in shape")
     data = to_arrow(np.concatenate([array.ravel() for array in arrays]))

@@ -1,4 +1,4 @@
-"""The protocol of a column, and its plainest kinds. The others are in spans, objects, encoded and originals."""
+"""The protocol of a column, and its plainest kinds. The others are in spans, objects, encoded and written."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from plait.order.grouping import sizes_of
 from plait.order.hashing import Ints
 from plait.rows.arrays import is_stacked, rows_of
 from plait.rows.buffers import is_list, offsets_in, to_arrow
-from plait.rows.json_values import holds, parser_of
+from plait.rows.json_values import has_objects, holds, null_fields, parser_of, without_nulls
+
+FilledKeys = npt.NDArray[np.object_]  # a frozenset for each row
 
 
 class Column:
@@ -43,14 +45,21 @@ class Column:
     def to_list(self) -> list[Any]:
         return rows_of(self.arrow()) if is_stacked(self.dtype) else pylist(self.arrow())
 
-    def original(self) -> list[Any]:
-        """Each row's value as its author wrote it, as far as that is known. Typed values lose the nulls in their
-        structs, since a schema adds those to give every struct the same keys."""
-        return pylist(self.arrow(), keep_nulls=False)
+    def filled_keys(self) -> FilledKeys | None:
+        """Each row's keys whose None may stand for a missing key, since a struct has every key in every row."""
+        if not has_objects(self.dtype) or not (nulls := list(null_fields(self.arrow(), np.arange(len(self))))):
+            return None
+        filled = np.full(len(self), frozenset(), object)
+        for name, rows in nulls:
+            filled[rows] |= frozenset([name])
+        return filled
 
-    def bare(self) -> Column:
-        """Without the originals that travel beside it."""
-        return self
+    def original(self) -> list[Any]:
+        """The values without the nulls that a struct has filled in, and so as near as can be to what was written."""
+        values, filled = self.to_list(), self.filled_keys()
+        if filled is None:
+            return values
+        return [without_nulls(value, keys) if keys else value for value, keys in zip(values, filled, strict=True)]
 
     def lengths(self) -> Ints:
         """The length of each row's list, and -1 where it has none."""
@@ -121,7 +130,7 @@ class NumpyColumn(Column):
         return self.values
 
 
-def pylist(array: pa.Array, first_row: int = 0, keep_nulls: bool = True) -> list[Any]:
+def pylist(array: pa.Array, first_row: int = 0) -> list[Any]:
     """Bad values of Parquet and Arrow files show up here, since checking them when read would touch every byte."""
     try:
         values: list[Any] = array.to_pylist()
@@ -129,8 +138,8 @@ def pylist(array: pa.Array, first_row: int = 0, keep_nulls: bool = True) -> list
         row, error = first_bad_row(len(array), lambda count: array[:count].to_pylist()) or (0, failure)
         what = "its text is not UTF-8" if isinstance(error, UnicodeError) else f"Python has no such {array.type}"
         raise RowError(first_row + row, f"{what} ({error}).") from None
-    if not keep_nulls or holds(array.type, pa.JsonType):
-        parse = parser_of(array.type, keep_nulls)
+    if holds(array.type, pa.JsonType):
+        parse = parser_of(array.type)
         for row, value in enumerate(values):
             try:
                 values[row] = parse(value)

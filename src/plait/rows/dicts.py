@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from plait.errors import RowError
 from plait.rows.column import Column
-from plait.rows.derived import with_originals
 from plait.rows.objects import ObjectColumn
 
 
@@ -29,8 +30,14 @@ class DictReader:
 
     def from_lists(self, lists: Mapping[str, Any], before: Mapping[str, Column]) -> dict[str, Column]:
         hints = {name: column.dtype for name, column in before.items()}
-        results = {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._firsts[0]}
-        return {name: with_originals(name, result, before) for name, result in results.items()}
+        # The function may have put any of its input's objects into any column.
+        filled = [keys for column in before.values() if (keys := column.filled_keys()) is not None]
+        columns = {name: ObjectColumn.of(lists[name], hints.get(name), self._stack) for name in self._firsts[0]}
+        if filled:
+            joint = reduce(or_, filled)
+            for column in columns.values():
+                column.filled = None if {dict, list}.isdisjoint(map(type, column.values)) else joint
+        return dict(columns)
 
     def check(self, row: Any, index: int) -> None:
         if not isinstance(row, Mapping):

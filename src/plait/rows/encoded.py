@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from plait.order.hashing import Ints
-from plait.rows.column import Column
+from plait.rows.column import Column, FilledKeys
+from plait.rows.json_values import has_objects
 
 
 class Decoder(Protocol):
@@ -50,11 +51,14 @@ class EncodedColumn(Column):
     def arrow(self) -> pa.Array:
         return self._decoded().arrow()
 
-    def original(self) -> list[Any]:
-        return self._decoded().original()
+    def to_list(self) -> list[Any]:
+        return self._decoded().to_list()
+
+    def filled_keys(self) -> FilledKeys | None:
+        return self._decoded().filled_keys() if has_objects(self.dtype) else None
 
     def compact(self) -> Column:
-        return self._decoded().compact()
+        return self._decoded().compact() if len(self) else self.over(self.records.compact())
 
     def _decoded(self) -> Column:
         return self.decoder.decode(self.records, pa.schema({self.field: self.dtype}), False)[0]

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
+import jiter
+import numpy as np
 import pyarrow as pa
+
+from plait.order.grouping import offsets_of
+from plait.order.hashing import Ints
+from plait.rows.buffers import to_numpy
 
 JSON = pa.json_()
 
@@ -30,21 +35,46 @@ def fits_json(dtype: pa.DataType) -> bool:
     return dtype in plain or isinstance(dtype, pa.JsonType) or pa.types.is_integer(dtype) or pa.types.is_floating(dtype)
 
 
-def parser_of(dtype: pa.DataType, keep_nulls: bool) -> Callable[[Any], Any]:
-    """A function that parses the JSON texts within a value of this type. Nulls inside those texts always stay."""
+def has_objects(dtype: pa.DataType | None) -> bool:
+    """Whether a type has structs that could be JSON objects. A media cell, which holds bytes, could not."""
+    return holds(dtype, pa.StructType) and fits_json(dtype)
+
+
+def null_fields(array: pa.Array, rows: Ints) -> Iterator[tuple[str, Ints]]:
+    """The name of each field of its structs, at any depth, and the rows where it is null. `rows` has each value's."""
+    if pa.types.is_struct(array.type):
+        present = to_numpy(array.is_valid())
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            if child.null_count > array.null_count:
+                yield field.name, rows[present & to_numpy(child.is_null())]
+            yield from null_fields(child, rows)
+    elif holds(array.type, pa.StructType):  # some kind of list
+        sizes = np.array([size or 0 for size in array.value_lengths().to_pylist()], np.int64)
+        yield from null_fields(array.flatten(), rows.repeat(sizes))
+
+
+def without_nulls(value: Any, keys: Container[str]) -> Any:
+    """Drops those of these keys whose value is None, at any depth."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each, keys) for key, each in value.items() if each is not None or key not in keys}
+    return [without_nulls(each, keys) for each in value] if isinstance(value, list) else value
+
+
+def parser_of(dtype: pa.DataType) -> Callable[[Any], Any]:
+    """A function that parses the JSON texts within a value of this type."""
     parse: Callable[[Any], Any]
     if not holds(dtype, pa.JsonType):
-        return (lambda value: value) if keep_nulls else _without_nulls
+        return lambda value: value
     if isinstance(dtype, pa.JsonType):
-        parse = json.loads
-    elif pa.types.is_struct(dtype):
-        fields = {field.name: parser_of(field.type, keep_nulls) for field in dtype}
+        return _parsed
+    if pa.types.is_struct(dtype):
+        fields = {field.name: parser_of(field.type) for field in dtype}
 
         def parse(value: Any) -> Any:
-            return {key: fields[key](each) for key, each in value.items() if keep_nulls or each is not None}
+            return {key: fields[key](each) for key, each in value.items()}
     else:
         is_map = pa.types.is_map(dtype)
-        item = parser_of(dtype.item_type if is_map else dtype.field(0).type, keep_nulls)
+        item = parser_of(dtype.item_type if is_map else dtype.field(0).type)
 
         def parse(value: Any) -> Any:
             return [(key, item(each)) for key, each in value] if is_map else list(map(item, value))
@@ -52,11 +82,13 @@ def parser_of(dtype: pa.DataType, keep_nulls: bool) -> Callable[[Any], Any]:
     return lambda value: None if value is None else parse(value)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Drops keys whose value is None: a schema adds them to give all messages, or all tool calls, the same keys."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+def _parsed(text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        return jiter.from_json(text.encode(), cache_mode="keys")
+    except ValueError:  # it refuses values that are nested 200 deep
+        return json.loads(text)
 
 
 def json_array(values: Iterable[Any]) -> pa.Array:
@@ -64,14 +96,14 @@ def json_array(values: Iterable[Any]) -> pa.Array:
     return text_array([None if value is None else _dumped(value) for value in values])
 
 
-def text_if_possible(value: Any) -> bytes | None:
-    with suppress(TypeError, ValueError):
-        return None if value is None else _dumped(value)
-    return None
-
-
-def text_array(texts: list[bytes | None]) -> pa.Array:
-    return JSON.wrap_array(pa.array(texts, pa.string()))
+def text_array(texts: list[Any]) -> pa.Array:
+    """Each is a buffer of JSON text, or None. `pa.array` would import pandas."""
+    sizes = np.array([0 if text is None else len(text) for text in texts], np.int64)
+    if sizes.sum() >= 2**31:
+        raise ValueError("together these values have over 2 GiB of JSON text")
+    valid = None if sizes.all() else pa.py_buffer(np.packbits(sizes > 0, bitorder="little"))
+    buffers = [valid, pa.py_buffer(offsets_of(sizes).astype(np.int32)), pa.py_buffer(b"".join(filter(None, texts)))]
+    return JSON.wrap_array(pa.Array.from_buffers(pa.string(), len(texts), buffers))
 
 
 def _dumped(value: Any) -> bytes:

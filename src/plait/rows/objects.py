@@ -17,25 +17,41 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from plait.order.hashing import Ints
-from plait.rows.arrays import are_arrays, each_array, is_samples, is_stacked, shapes_differ, to_varying, varies
+from plait.rows.arrays import (
+    alike_arrays,
+    are_arrays,
+    as_numpy,
+    each_array,
+    is_samples,
+    is_stacked,
+    shapes_differ,
+    to_varying,
+    varies,
+)
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow
-from plait.rows.column import Column
-from plait.rows.json_values import holds, json_array
+from plait.rows.column import Column, FilledKeys
+from plait.rows.json_values import has_objects, holds, json_array
 
 UNTYPED = (pa.ArrowException, TypeError, ValueError, OverflowError)  # Arrow has no type for these values
+_SCALARS = {np.dtype(code).type for code in np.typecodes["All"]}  # NumPy's own, which Arrow knows
 
 
 class ObjectColumn(Column):
-    __slots__ = ("dtype", "stack", "values")
+    __slots__ = ("dtype", "filled", "stack", "values")
 
-    def __init__(self, values: npt.NDArray[np.object_], hint: pa.DataType | None, stack: bool) -> None:
+    def __init__(
+        self, values: npt.NDArray[np.object_], hint: pa.DataType | None, stack: bool, filled: FilledKeys | None = None
+    ) -> None:
         self.values = values
+        self.filled = filled  # those of the columns that the values were made from
         self.dtype = hint  # the type that the column had before it went through Python
         self.stack = stack  # whether lists of one length form a matrix, as they do after packing
 
     @staticmethod
-    def of(values: Sequence[Any], hint: pa.DataType | None = None, stack: bool = False) -> ObjectColumn:
-        return ObjectColumn(np.fromiter(values, object, len(values)), hint, stack)
+    def of(
+        values: Sequence[Any], hint: pa.DataType | None = None, stack: bool = False, filled: FilledKeys | None = None
+    ) -> ObjectColumn:
+        return ObjectColumn(np.fromiter(values, object, len(values)), hint, stack, filled)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -47,17 +63,21 @@ class ObjectColumn(Column):
         return sum(map(_size_of, sample)) * len(self) // max(1, len(sample))
 
     def take(self, rows: Ints) -> ObjectColumn:
-        return ObjectColumn(self.values[rows], self.dtype, self.stack)
+        return self._at(rows)
 
     def slice(self, start: int, stop: int) -> ObjectColumn:
-        return ObjectColumn(self.values[start:stop], self.dtype, self.stack)
+        return self._at(np.s_[start:stop])
+
+    def _at(self, rows: Any) -> ObjectColumn:
+        filled = None if self.filled is None else self.filled[rows]
+        return ObjectColumn(self.values[rows], self.dtype, self.stack, filled)
 
     def to_list(self) -> list[Any]:
         values: list[Any] = self.values.tolist()
         return values
 
-    def original(self) -> list[Any]:
-        return self.to_list()
+    def filled_keys(self) -> FilledKeys | None:
+        return self.filled
 
     def by_value(self) -> ObjectColumn:
         """Free to take the type of its values, even if it was JSON-valued before."""
@@ -85,6 +105,9 @@ class ObjectColumn(Column):
             with suppress(*UNTYPED):
                 return json_array(self.values)
         array = typed(self.values.tolist())
+        if has_objects(self.dtype) and array.type != self.dtype and _is_within(array.type, self.dtype):
+            with suppress(*UNTYPED):  # these rows may lack keys that others have
+                return pa.array(self.values.tolist(), self.dtype)
         if self.stack and isinstance(array.type, pa.ListType) and len(array) and not array.null_count:
             lengths = np.diff(offsets_in(array))
             if lengths.min() == lengths.max() > 0:
@@ -129,17 +152,17 @@ def typed(values: Sequence[Any]) -> pa.Array:
 def _in_one_type(values: Sequence[Any]) -> pa.Array:
     if shapes_differ(values) and are_arrays(values):
         return to_varying(values)
-    if any(hasattr(each, "__array__") and not issubclass(each, np.generic) for each in set(map(type, values))):
-        values = [np.asarray(value) if hasattr(value, "__array__") else value for value in values]
+    if any(hasattr(each, "__array__") and each not in _SCALARS for each in set(map(type, values))):
+        values = [as_numpy(value) if hasattr(value, "__array__") else value for value in values]
         shapes = {getattr(value, "shape", None) for value in values}
         if len(shapes) == 1 and values[0].ndim != 1 and values[0].dtype.kind in "biuf":
-            return to_arrow(np.stack(values))
+            return to_arrow(np.stack(alike_arrays(values)))
         if any(getattr(value, "size", 0) for value in values):  # np.array([]) says float, and means nothing by it
             values = [[] if getattr(value, "shape", None) == (0,) else value for value in values]
     array = pa.array(values)
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-    if _has_bool_among_floats(values, array.type):
-        raise TypeError("Arrow would turn True into 1.0, and False into 0.0")
+    if _has_bool_among_numbers(values, array.type):
+        raise TypeError("Arrow would turn True and False into numbers")
     # Arrow would turn text beside bytes into bytes, and drop a time or a zone to match the first date.
     lenient = array.type in (pa.binary(), pa.date32()) or pa.types.is_timestamp(array.type)
     if (
@@ -150,15 +173,16 @@ def _in_one_type(values: Sequence[Any]) -> pa.Array:
     return array
 
 
-def _has_bool_among_floats(values: Iterable[Any], dtype: pa.DataType) -> bool:
-    """Arrow refuses that mix only if the bool comes first."""
+def _has_bool_among_numbers(values: Iterable[Any], dtype: pa.DataType) -> bool:
+    """Arrow refuses that mix only in some orders, and only for some kinds of number."""
     if pa.types.is_struct(dtype):
         dicts = [each for each in values if isinstance(each, dict)]
-        return any(_has_bool_among_floats(map(methodcaller("get", field.name), dicts), field.type) for field in dtype)
-    if is_list(dtype):  # Arrow does check arrays of numbers
-        lists = (each for each in values if isinstance(each, Iterable) and getattr(each, "dtype", "O") == "O")
-        return _has_bool_among_floats(chain.from_iterable(lists), dtype.value_type)
-    return pa.types.is_floating(dtype) and not {bool, np.bool_}.isdisjoint(map(type, values))
+        return any(_has_bool_among_numbers(map(methodcaller("get", field.name), dicts), field.type) for field in dtype)
+    if is_list(dtype):  # an array of numbers is alike throughout, so its first stands for all
+        lists = (each if getattr(each, "dtype", "O") == "O" else each[:1] for each in values if each is not None)
+        return _has_bool_among_numbers(chain.from_iterable(lists), dtype.value_type)
+    is_number = pa.types.is_floating(dtype) or pa.types.is_integer(dtype) or pa.types.is_decimal(dtype)
+    return is_number and not {bool, np.bool_}.isdisjoint(map(type, values))
 
 
 def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
@@ -174,6 +198,15 @@ def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:
     except UNTYPED:
         return array
     return restored if same else array
+
+
+def _is_within(new: pa.DataType, old: pa.DataType) -> bool:
+    """Whether the old type has all of the new one's fields, and holds their values."""
+    if pa.types.is_struct(new) and pa.types.is_struct(old):
+        return all(field.name in old.names and _is_within(field.type, old.field(field.name).type) for field in new)
+    if is_list(new) and is_list(old):
+        return _is_within(new.value_type, old.value_type)
+    return new in (pa.null(), old) or (new, old) == (pa.int64(), pa.float64())
 
 
 def _alike(new: pa.DataType, old: pa.DataType) -> bool:

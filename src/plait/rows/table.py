@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,12 @@ from plait.order.hashing import Ints
 from plait.rows.arrays import is_stacked, varies
 from plait.rows.buffers import is_list
 from plait.rows.column import ArrowColumn, Column, NumpyColumn
-from plait.rows.derived import Derived
 from plait.rows.encoded import EncodedColumn
 from plait.rows.objects import UNTYPED, ObjectColumn
-from plait.rows.originals import ColumnWithOriginals, has_originals, originals_in
 from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
 from plait.rows.spans import SpanColumn
+from plait.rows.written import WrittenColumn, stored
 
 
 class Rows:
@@ -67,10 +65,6 @@ class Rows:
         columns = first.decoder.decode(first.records, schema, for_python)
         return self.with_columns(dict(zip(encoded, columns, strict=True)))
 
-    def bare(self) -> Rows:
-        """Without the originals that travel beside nested columns."""
-        return Rows({name: column.bare() for name, column in self.columns.items()}, self.origins)
-
     def lists(self) -> dict[str, list[Any]]:
         return {name: column.to_list() for name, column in self.decoded(for_python=True).columns.items()}
 
@@ -84,16 +78,17 @@ class Rows:
         """Like `dicts`, with lists in place of the NumPy arrays and tensors that a function returned."""
         objects = {
             name: _as_objects(column)
-            for name, column in self.bare().columns.items()
+            for name, column in self.columns.items()
             if isinstance(column, ObjectColumn) or varies(column.dtype) or is_stacked(column.dtype)
         }
         return self.with_columns({name: ObjectColumn.of(each.plain()) for name, each in objects.items()}).dicts()
 
-    def arrow(self) -> pa.Table:
+    def arrow(self, keep_text: bool = False) -> pa.Table:
+        """With `keep_text`, objects that are known as they were written stay JSON text, as in a block."""
         arrays = []
         for name, column in self.decoded().columns.items():
             try:
-                arrays.append(column.arrow())
+                arrays.append(stored(column) if keep_text else column.arrow())
             except UNTYPED as error:
                 raise DataError(f"The values of column {name!r} have no Arrow type: {error}") from error
         return pa.Table.from_arrays(arrays, names=list(self.columns))
@@ -143,20 +138,11 @@ def concat(parts: Sequence[Column]) -> Column:
     """Joins columns of any kinds. If their types differ, the result holds Python objects."""
     if arrays := [part.values for part in parts if isinstance(part, NumpyColumn)]:
         return NumpyColumn(np.concatenate(arrays))
-    joined = _concat([part.bare() for part in parts])
-    if isinstance(joined, ObjectColumn) and any(map(has_originals, parts)):
-        # Typed parts have just become Python objects, which a function may change in place.
-        objects = (joined.slice(*edge) for edge in pairwise(accumulate(map(len, parts), initial=0)))
-        parts = [
-            part if isinstance(part.bare(), ObjectColumn) else Derived(made, [part])
-            for part, made in zip(parts, objects, strict=True)
-        ]
-    elif not any(isinstance(part, ColumnWithOriginals) for part in parts):
-        return joined
-    return ColumnWithOriginals(joined, RaggedArray.concat(list(map(originals_in, parts))))
-
-
-def _concat(parts: Sequence[Column]) -> Column:
+    if written := [part for part in parts if isinstance(part, WrittenColumn)]:
+        return _concat_written(parts, written[0].dtype)
+    lazy = [part for part in parts if isinstance(part, EncodedColumn)]
+    if len(lazy) == len(parts) and len({(part.decoder, part.field) for part in lazy}) == 1:
+        return lazy[0].over(concat([part.records for part in lazy]))
     known = [part.dtype for part in parts if part.dtype is not None]
     if known and known.count(known[0]) < len(known):  # lists that are all empty show no type
         known = [part.dtype for part in parts if part.dtype is not None and not _has_only_empty_lists(part)]
@@ -168,7 +154,20 @@ def _concat(parts: Sequence[Column]) -> Column:
         with suppress(pa.ArrowInvalid):  # dictionaries whose joint size their index type cannot count
             return ArrowColumn(pa.concat_arrays([part.arrow() for part in parts]))
     objects = list(map(_as_objects, parts))
-    return ObjectColumn(np.concatenate([part.values for part in objects]), dtype, all(part.stack for part in objects))
+    joined = ObjectColumn(np.concatenate([part.values for part in objects]), dtype, all(part.stack for part in objects))
+    if any(part.filled is not None for part in objects):
+        joined.filled = np.concatenate(
+            [np.full(len(part), frozenset(), object) if part.filled is None else part.filled for part in objects]
+        )
+    return joined
+
+
+def _concat_written(parts: Sequence[Column], dtype: pa.DataType) -> Column:
+    if any(part.dtype != dtype or isinstance(part, ObjectColumn) for part in parts):
+        return concat(list(map(_as_objects, parts)))
+    values = concat([part.values if isinstance(part, WrittenColumn) else part for part in parts])
+    typed = [each for part in parts if (each := part.typed if isinstance(part, WrittenColumn) else part) is not None]
+    return WrittenColumn(values, dtype, concat(typed) if len(typed) == len(parts) else None)
 
 
 def _has_only_empty_lists(column: Column) -> bool:
@@ -178,4 +177,5 @@ def _has_only_empty_lists(column: Column) -> bool:
 def _as_objects(column: Column) -> ObjectColumn:
     if isinstance(column, ObjectColumn):
         return column
-    return ObjectColumn.of(column.to_list(), column.dtype, stack=isinstance(column.dtype, pa.FixedSizeListType))
+    stack = isinstance(column.dtype, pa.FixedSizeListType)
+    return ObjectColumn.of(column.to_list(), column.dtype, stack, column.filled_keys())

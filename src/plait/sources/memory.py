@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,6 @@ import pyarrow as pa
 import xxhash
 
 from plait.rows.buffers import without_view_dictionaries
-from plait.rows.originals import TEXT_OF
 from plait.sources.base import Place, Source
 
 _BLOCK_ROWS = 1000  # part of the order
@@ -21,13 +20,12 @@ class TableSource(Source):
     in_memory = True
     file_count = 0
 
-    def __init__(self, table: pa.Table, name: str = "from_rows") -> None:
-        """The table's last columns may hold the JSON text of others."""
+    def __init__(self, table: pa.Table, name: str = "from_rows", texts: Mapping[str, pa.Array] | None = None) -> None:
+        """`texts` has the JSON text of columns of objects, which blocks hold in their place."""
         for index, field in enumerate(table.schema):
             if (dtype := without_view_dictionaries(field.type)) != field.type:
                 table = table.set_column(index, field.with_type(dtype), table.column(index).cast(dtype))
-        self._table, self.name = table, name
-        self.schema = table.select([each for each in table.column_names if not each.startswith(TEXT_OF)]).schema
+        self._table, self._texts, self.name, self.schema = table, texts or {}, name, table.schema
         self.block_rows = np.diff(np.append(np.arange(0, table.num_rows, _BLOCK_ROWS), table.num_rows))
 
     @cached_property
@@ -41,15 +39,19 @@ class TableSource(Source):
         return digest.hexdigest()
 
     def decode(self, block: int) -> pa.RecordBatch:
-        schema = self._table.schema
-        return pa.RecordBatch.from_arrays([self._array(name, block) for name in schema.names], schema=schema)
+        arrays = [
+            self._texts[name].slice(block * _BLOCK_ROWS, _BLOCK_ROWS)
+            if name in self._texts
+            else self._array(name, block)
+            for name in self._table.column_names
+        ]
+        return pa.RecordBatch.from_arrays(arrays, self._table.column_names)
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         return [Place(self.name, row) for row in rows]
 
     def select(self, columns: Sequence[str]) -> TableSource:
-        texts = [TEXT_OF + name for name in columns if TEXT_OF + name in self._table.column_names]
-        return TableSource(self._table.select([*columns, *texts]), self.name)
+        return TableSource(self._table.select(list(columns)), self.name, self._texts)
 
     def _array(self, name: str, block: int) -> pa.Array:
         column = self._table[name].slice(block * _BLOCK_ROWS, _BLOCK_ROWS)

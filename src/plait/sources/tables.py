@@ -1,28 +1,34 @@
-"""Lists, dicts of columns and other libraries' tables, as Arrow tables."""
+"""Lists, dicts of columns and other libraries' tables, as sources."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, first_bad_row
+from plait.rows.arrays import as_numpy
 from plait.rows.buffers import to_arrow
-from plait.rows.json_values import fits_json, holds
+from plait.rows.json_values import has_objects, json_array
 from plait.rows.objects import UNTYPED, typed
-from plait.rows.originals import texts_of
+from plait.sources.memory import TableSource
 
 
-def table_of(rows: Any) -> pa.Table | None:
+def source_of(rows: Any) -> TableSource | None:
     """None for a map-style dataset."""
     if isinstance(rows, pa.Table | pa.RecordBatch):
-        return pa.table(rows)
+        return _from_table(rows)
     if hasattr(rows, "with_format") and hasattr(rows, "format"):  # a Hugging Face Dataset
-        return None if rows.format["type"] == "custom" else rows.with_format("arrow", rows.format["columns"])[:]
+        return (
+            None
+            if rows.format["type"] == "custom"
+            else _from_table(rows.with_format("arrow", rows.format["columns"])[:])
+        )
     if hasattr(rows, "__arrow_c_stream__"):
-        return pa.table(rows)
+        return _from_table(rows)
     if isinstance(rows, Mapping):
         return _from_columns(rows)
     if isinstance(rows, str | bytes) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
@@ -40,7 +46,14 @@ def table_of(rows: Any) -> pa.Table | None:
     return _from_columns({name: [record.get(name) for record in records] for name in names})
 
 
-def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
+def _from_table(rows: Any) -> TableSource:
+    table = rows if isinstance(rows, pa.Table) else pa.table(rows)
+    if len(set(table.column_names)) < table.num_columns:
+        raise DataError(f"from_rows: two columns have one name: {table.column_names}.")
+    return TableSource(table)
+
+
+def _from_columns(columns: Mapping[Any, Any]) -> TableSource:
     for name, values in columns.items():
         if not isinstance(name, str):
             raise ConfigError(f"from_rows: a column's name must be a string, not {name!r}.")
@@ -50,9 +63,12 @@ def _from_columns(columns: Mapping[Any, Any]) -> pa.Table:
     if len(set(lengths.values())) > 1:
         raise ConfigError(f"from_rows: the columns differ in length: {lengths}.")
     arrays = {name: _array_of(name, values) for name, values in columns.items()}
-    made = {name: array.type for name, array in arrays.items() if array is not columns[name]}
-    nested = [name for name, dtype in made.items() if holds(dtype, pa.StructType) and fits_json(dtype)]
-    return pa.table(arrays | texts_of({name: columns[name] for name in nested}))
+    texts = {}
+    for name, array in arrays.items():
+        if array is not columns[name] and has_objects(array.type):
+            with suppress(*UNTYPED):  # Arrow takes a few things that JSON does not, such as sets
+                texts[name] = json_array(columns[name])
+    return TableSource(pa.table(arrays), texts=texts)
 
 
 def _array_of(name: str, values: Any) -> pa.Array:
@@ -60,7 +76,7 @@ def _array_of(name: str, values: Any) -> pa.Array:
         return values
     if isinstance(values, np.ma.MaskedArray):
         return pa.array(values.copy())
-    if hasattr(values, "__array__") and (array := np.asarray(values)).dtype.kind in "biuf":
+    if hasattr(values, "__array__") and (array := as_numpy(values)).dtype.kind in "biuf":
         return to_arrow(array.copy())  # a dataset is immutable, whatever becomes of the caller's array
     values = list(values)
     try:
