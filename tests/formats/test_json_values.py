@@ -76,6 +76,10 @@ def test_python_gets_objects_as_written_and_arrow_gets_one_type(where, tmp_path)
         assert same(list(data.filter(pc.field("v", "b").is_null())), given[1:])
 
 
+def test_numpys_true_in_a_list_of_integers_stays_true():
+    assert same(list(plait.from_rows({"a": [[1, 2], [3, np.True_]]})), [{"a": [1, 2]}, {"a": [3, True]}])
+
+
 def test_structs_keep_their_nulls_through_a_function_and_a_cache(tmp_path):
     given = [{"v": {"a": 1, "b": None}}, {"v": {"a": None, "b": "x"}}]
     assert list(plait.read(write(tmp_path / "a.parquet", given)).map(dict).cache(tmp_path / "cache")) == given
@@ -207,6 +211,7 @@ def test_a_bool_among_floats_is_never_made_a_float(order):
         [np.True_, np.float32(2)],
         [np.array(True), np.array(2.5)],
         [np.array([True]), [2]],
+        [np.array([1]), np.array([True])],
         [np.array([True]), np.array([2.5])],
         [np.ones((2, 2), bool), np.ones((2, 2))],
         [np.ones((2, 2), bool), np.ones((3, 2))],

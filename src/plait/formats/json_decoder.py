@@ -39,13 +39,17 @@ class JsonDecoder:
 
     def decode(self, records: Column, schema: pa.Schema, for_python: bool) -> list[Column]:
         assert isinstance(records, SpanColumn)
-        if for_python and _is_faster_in_python(schema):
+        if for_python and set(schema.types) == {pa.string()}:
             with suppress(ValueError):  # jiter refuses a byte-order mark, and values that are nested 200 deep
                 # It makes Python strings in one pass, where Arrow takes two.
                 rows, names = map(jiter.from_json, map(bytes, records.views())), schema.names
                 values = [row.get(name) for row in rows for name in names]
-                return [_from_values(values[index :: len(names)], dtype) for index, dtype in enumerate(schema.types)]
+                return [ObjectColumn.of(values[index :: len(names)], pa.string()) for index in range(len(names))]
         lines = Copier(records)
+        if for_python and _is_faster_in_python(schema):
+            with suppress(ValueError):  # msgspec refuses NaN, and some characters in a name
+                parsed = _parser(Any, *schema.names).decode_lines(lines.flat(0, len(records))[0].data)
+                return [_column(list(_field(parsed, index)), dtype) for index, dtype in enumerate(schema.types)]
 
         def parse(piece: tuple[int, int]) -> pa.Table:
             return parse_lines(lines.flat(*piece)[0].data, schema, signed_zeros=True)
@@ -61,14 +65,12 @@ class JsonDecoder:
 
 
 def _is_faster_in_python(schema: pa.Schema) -> bool:
-    """Objects need Python's parser in any case, so it may as well make the single numbers beside them."""
-    others = [dtype for dtype in schema.types if dtype != pa.string()]
-    return not others or (
-        any(map(has_objects, others)) and all(has_objects(each) or numpy_dtype(each) for each in others)
-    )
+    """Objects need Python's parser in any case, so it may as well make the single values beside them."""
+    nested = [dtype for dtype in schema.types if dtype != pa.string() and not numpy_dtype(dtype)]
+    return bool(nested) and all(dtype == JSON or has_objects(dtype) for dtype in nested)
 
 
-def _from_values(values: list[Any], dtype: pa.DataType) -> Column:
+def _column(values: list[Any], dtype: pa.DataType) -> Column:
     if numbers := numpy_dtype(dtype):
         return column_of(pa.array(values, dtype) if None in values else to_arrow(np.array(values, numbers)))
     return ObjectColumn.of(values, dtype) if dtype == pa.string() else WrittenColumn(ObjectColumn.of(values), dtype)
@@ -77,17 +79,22 @@ def _from_values(values: list[Any], dtype: pa.DataType) -> Column:
 def trimmed(data: bytes, names: list[str]) -> bytes:
     """The lines with only these fields, each as it was written, if the first line shows that this halves them."""
     with suppress(ValueError):  # msgspec refuses NaN, and some characters in a name
-        parser, first = _raw_parser(*names), data[: data.index(b"\n")]
+        parser, first = _parser(msgspec.Raw, *names), data[: data.index(b"\n")]
         if 2 * len(msgspec.json.encode(parser.decode(first))) < len(first):
             return msgspec.json.Encoder().encode_lines(parser.decode_lines(data))
     return data
 
 
 @lru_cache(64)
-def _raw_parser(*names: str) -> msgspec.json.Decoder[Any]:
+def _parser(kind: Any, *names: str) -> msgspec.json.Decoder[Any]:
+    """It skips all but these fields, which it gives as `msgspec.Raw` or as `Any` value."""
     renamed = {f"_{index}": name for index, name in enumerate(names)}
-    fields = [(field, msgspec.Raw, msgspec.Raw(b"null")) for field in renamed]
+    fields = [(field, kind, None if kind is Any else msgspec.Raw(b"null")) for field in renamed]
     return msgspec.json.Decoder(msgspec.defstruct("Row", fields, rename=renamed, gc=False))
+
+
+def _field(rows: list[Any], index: int) -> Iterable[Any]:
+    return map(attrgetter(f"_{index}"), rows)
 
 
 def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool = False) -> pa.Table:
@@ -108,8 +115,8 @@ def _raw_lines(data: bytes | memoryview, schema: pa.Schema) -> Callable[[str], I
     """A function that gives each line's text of a field."""
     names = [field.name for field in schema if field.type == JSON]
     try:
-        rows = _raw_parser(*names).decode_lines(data)
-        return lambda name: map(attrgetter(f"_{names.index(name)}"), rows)
+        rows = _parser(msgspec.Raw, *names).decode_lines(data)
+        return lambda name: _field(rows, names.index(name))
     except ValueError:
         dicts = [raw_fields(line.removeprefix(BOM)) for line in bytes(data).split(b"\n") if line]
         return lambda name: (row.get(name, b"null") for row in dicts)

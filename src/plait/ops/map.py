@@ -182,7 +182,7 @@ class _Call:
     earlier: int  # functions, from whose seeds this one's must differ
 
     def __call__(self, item: Any) -> Any:
-        data, keys = item if self.with_rng or self.watch is None else (item, None)
+        data, keys = item if self.with_rng or self.watch is None else (item, 0)
         arguments = [data]
         if self.with_rng:
             arguments.append(list(map(_generator, keys)) if isinstance(keys, list) else _generator(keys))

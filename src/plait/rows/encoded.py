@@ -52,7 +52,7 @@ class EncodedColumn(Column):
         return self._decoded().arrow()
 
     def to_list(self) -> list[Any]:
-        return self._decoded().to_list()
+        return self._decoded(for_python=True).to_list()
 
     def filled_keys(self) -> FilledKeys | None:
         return self._decoded().filled_keys() if has_objects(self.dtype) else None
@@ -60,5 +60,5 @@ class EncodedColumn(Column):
     def compact(self) -> Column:
         return self._decoded().compact() if len(self) else self.over(self.records.compact())
 
-    def _decoded(self) -> Column:
-        return self.decoder.decode(self.records, pa.schema({self.field: self.dtype}), False)[0]
+    def _decoded(self, for_python: bool = False) -> Column:
+        return self.decoder.decode(self.records, pa.schema({self.field: self.dtype}), for_python)[0]

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
-from operator import methodcaller
+from operator import is_not, methodcaller
 from typing import Any
 
 import numpy as np
@@ -179,10 +180,19 @@ def _has_bool_among_numbers(values: Iterable[Any], dtype: pa.DataType) -> bool:
         dicts = [each for each in values if isinstance(each, dict)]
         return any(_has_bool_among_numbers(map(methodcaller("get", field.name), dicts), field.type) for field in dtype)
     if is_list(dtype):  # an array of numbers is alike throughout, so its first stands for all
-        lists = (each if getattr(each, "dtype", "O") == "O" else each[:1] for each in values if each is not None)
+        values = filter(_may_have_bools if pa.types.is_integer(dtype.value_type) else partial(is_not, None), values)
+        lists = (each if getattr(each, "dtype", "O") == "O" else each[:1] for each in values)
         return _has_bool_among_numbers(chain.from_iterable(lists), dtype.value_type)
     is_number = pa.types.is_floating(dtype) or pa.types.is_integer(dtype) or pa.types.is_decimal(dtype)
     return is_number and not {bool, np.bool_}.isdisjoint(map(type, values))
+
+
+def _may_have_bools(items: Any) -> bool:
+    """Passes quickly over lists of tokens. Arrow refuses True among those, and np.True_ retypes their sum."""
+    if type(items) is list and items and type(items[0]) is int:
+        with suppress(TypeError, OverflowError), np.errstate(over="ignore"):
+            return type(sum(items)) is not int
+    return items is not None
 
 
 def as_before(array: pa.Array, hint: pa.DataType) -> pa.Array:

@@ -36,7 +36,9 @@ class WrittenColumn(Column):
         return WrittenColumn(self.values.slice(start, stop), self.dtype, self.typed and self.typed.slice(start, stop))
 
     def arrow(self) -> pa.Array:
-        return pa.array(self.to_list(), self.dtype) if self.typed is None else self.typed.arrow()
+        if self.typed is not None:
+            return self.typed.arrow()
+        return json_array(self.to_list()) if self.dtype == JSON else pa.array(self.to_list(), self.dtype)
 
     def to_list(self) -> list[Any]:
         return self.values.to_list()
