@@ -135,7 +135,7 @@ def test_an_lfs_pointer_says_so(tmp_path):
     [
         ("a.csv", b"PK\3\4" + b"zip" * 50, "not in a format that plait knows"),
         ("a.txt", "no mark\n".encode("utf-16-le"), "byte-order mark"),
-        ("a.json", b'{\n "rows": [\n  {"a": 1}\n ]\n}', "spans several lines"),
+        ("a.json", b'{\n "rows": [\n  {"a": 1}\n ]\n}', "may hold many rows"),
         ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "extra data after the array"),
         ("a.arrows", encoded(CLEAN, "arrows") * 2, "goes on after the end"),
     ],

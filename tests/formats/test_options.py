@@ -71,12 +71,12 @@ ADVICE = {
     },
     "cp1252 gzip": ("a.csv.gz", gzip.compress("text\ntea\ncafé “noir”".encode("cp1252")), {}, RAISES, [CAFE]),
     "UTF-16 unmarked": ("a.csv", "text\ntea\ncafé “noir”\n".encode("utf-16-le"), {}, RAISES, [CAFE]),
-    "wrapped": ("a.json", json.dumps(SQUAD), {}, WARNS, [sample(3), [SQUAD]]),
-    "wrapped, format": ("a.json", json.dumps(SQUAD), {"format": "json"}, WARNS, [sample(3), [SQUAD]]),
-    "wrapped, no suffix": ("a", json.dumps(SQUAD), {}, WARNS, [sample(3), [SQUAD]]),
+    "wrapped": ("a.json", json.dumps(SQUAD), {}, RAISES, [sample(3), [SQUAD]]),
+    "wrapped, format": ("a.json", json.dumps(SQUAD), {"format": "json"}, RAISES, [sample(3), [SQUAD]]),
+    "wrapped, no suffix": ("a", json.dumps(SQUAD), {}, RAISES, [sample(3), [SQUAD]]),
     "wrapped, indented": ("a.json", json.dumps(SQUAD, indent=2), {}, RAISES, [sample(3)]),
     "wrapped, by hand": ("a.json", json.dumps(SQUAD).replace(" ", "\n", 3), {}, RAISES, [sample(3)]),
-    "wrapped strings": ("a.json", '{"lines": ["a", "b"]}', {}, WARNS, [table("text", "a", "b")]),
+    "wrapped strings": ("a.json", '{"lines": ["a", "b"]}', {}, RAISES, [table("text", "a", "b")]),
     "two arrays": (
         "a.json",
         json.dumps({"a": sample(1), "b": sample(2)}, indent=1),
@@ -109,7 +109,6 @@ def test_following_the_advice_gives_the_right_rows_without_a_warning(tmp_path, c
 def test_a_file_that_is_only_warned_of_keeps_its_rows(tmp_path):
     for name, content, options, expected in [
         ("a.tsv", STRAY_TSV, {}, JOINED),
-        ("a.json", json.dumps(SQUAD), {}, [SQUAD]),
         ("a.csv", "land,2020\nx,5\n", {"format": "csv"}, [{"land": "x", "2020": 5}]),
     ]:
         with pytest.warns(UserWarning, match=name) as warned:

@@ -23,6 +23,7 @@ from plait.ops.replace import Fallible
 from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.order.hashing import Ints
 from plait.rows import Rows
+from plait.rows.json_values import JSON
 from plait.sources.base import Place, Source
 from plait.sources.memory import TableSource
 
@@ -75,6 +76,8 @@ class Excerpt(TableSource):
     def __init__(self, table: pa.Table, whole: Source, numbers: Ints) -> None:
         super().__init__(table)
         self._whole, self._numbers = whole, numbers
+        # The table may hold objects as JSON text, as a block does.
+        self.schema = pa.schema(whole.schema.field(each.name) if each.type == JSON else each for each in self.schema)
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         return self._whole.places(rows)

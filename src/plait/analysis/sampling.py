@@ -92,7 +92,7 @@ def _drawn(head: Op) -> tuple[pa.Table, Ints]:
     with closing(Runtime()) as runtime:
         drawn = replace(head, by_file=False).fetcher(Context(runtime)).rows(0 * numbers, numbers)
         most = max(_FEWEST_ROWS, len(drawn) * _MOST_BYTES // max(1, drawn.nbytes))  # they may have been compressed
-        return drawn.slice(0, most).arrow(), numbers[:most]
+        return drawn.slice(0, most).arrow(keep_text=True), numbers[:most]
 
 
 def _shuffled(numbers: Ints) -> Ints:

@@ -11,7 +11,7 @@ from plait.errors import DataError
 from plait.formats import unpack
 from plait.formats.base import FileFormat, ScanOptions
 from plait.formats.dialect import looks_like_table
-from plait.formats.jsonl import SPACE, load
+from plait.formats.jsonl import INDENTED, SPACE, load
 from plait.formats.options import encoding_option, option_hint
 from plait.formats.records import BOM
 from plait.formats.registry import BUILT_IN, Formats
@@ -86,8 +86,8 @@ def _by_text(file: File, named: FileFormat | None, forced: bool, registered: For
         return BUILT_IN["json"]
     if _has_objects(text, cut=len(head) >= HEAD_BYTES):
         return BUILT_IN["jsonl"]
-    if json_named and re.match(rb'\{[ \t]*\r?\n\s*"', text):
-        return BUILT_IN["json"]  # which says what to do with an object
+    if json_named and INDENTED.match(text):
+        return BUILT_IN["jsonl"]
     if named and named.is_text and not json_named:
         return named
     if not forced and not text.startswith((b"{", b"[")) and looks_like_table(head):

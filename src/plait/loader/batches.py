@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ import pyarrow as pa
 from plait.errors import ConfigError, import_extra
 from plait.loader.ranks import Part
 from plait.rows import ArrowColumn, ObjectColumn, Rows, SpanColumn
-from plait.rows.arrays import each_array, varies
+from plait.rows.arrays import each_array, is_narrow_float, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
 from plait.rows.column import pylist
 from plait.rows.conventions import VALID
 from plait.rows.objects import UNTYPED, StackedColumn
 from plait.rows.spans import Copier
+from plait.rows.written import WrittenColumn
 
 FORMATS = ("numpy", "torch", "python", "arrow")
 
@@ -54,7 +56,7 @@ class Formatter:
         def batches(first: int, last: int) -> list[Any]:
             start, stop = bounds[first], bounds[last]
             edges = list(pairwise(bound - start for bound in bounds[first : last + 1]))
-            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow").bare()
+            slab = rows.slice(start, stop).decoded(for_python=self._format != "arrow")
             if self._format == "arrow":
                 return _tables(slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
@@ -63,6 +65,9 @@ class Formatter:
                     column = ObjectColumn.of(column.to_list(), column.dtype)
                 if isinstance(column, ObjectColumn):
                     each = [self._objects(name, column.slice(*edge)) for edge in edges]
+                elif isinstance(column, WrittenColumn):
+                    values = column.to_list()
+                    each = [values[slice(*edge)] for edge in edges]
                 elif name in copiers:
                     each = self._array(name, copiers[name].copy(start, stop, wide=True), edges, fresh=True)
                 else:
@@ -86,8 +91,18 @@ class Formatter:
         with suppress(*UNTYPED):
             array = column.by_value().arrow()
             if _is_numbers(array.type.value_type if is_list(array.type) else array.type):
-                return self._array(name, array, [(0, len(column))], fresh=True)[0]
+                return self._narrowed(self._array(name, array, [(0, len(column))], fresh=True)[0], column)
         return column.to_list()
+
+    def _narrowed(self, batch: Any, column: ObjectColumn) -> Any:
+        """Arrow has carried bfloat16 as float32. It gets its type back, if the batch's library has that."""
+        dtype = getattr(column.values[0], "dtype", None)
+        if not is_narrow_float(dtype) or any(getattr(each, "dtype", None) != dtype for each in column.values):
+            return batch
+        if self._wrap:
+            narrow = getattr(import_extra("torch", "torch"), str(dtype).removeprefix("torch."), None)
+            return each_array(methodcaller("to", narrow), batch) if narrow else batch
+        return each_array(methodcaller("astype", dtype), batch) if isinstance(dtype, np.dtype) else batch
 
     def _tensor(self, array: Any) -> Any:
         if self._wrap is None or not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":

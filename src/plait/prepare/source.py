@@ -21,9 +21,10 @@ from plait.order.hashing import Ints
 from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
 from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.rows import ArrowColumn
 from plait.rows.arrays import joint_array_type
 from plait.rows.buffers import is_list
-from plait.rows.originals import TEXT_OF
+from plait.rows.json_values import JSON, json_array
 from plait.runtime.executor import parallel_map
 from plait.sources.base import FileRows
 from plait.sources.catalog import LENGTH, OFFSET, ROWS, Catalog, FileType, Scan
@@ -31,6 +32,7 @@ from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
 from plait.sources.scanning import reading
 
+TEXT_OF = "\x1ftext of "  # and a column's name, in a shard's file of texts
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
 _PLAIN = {"compressed": False, "dictionaries": False}
 
@@ -50,8 +52,6 @@ class CacheSource(FileSource):
         self._verified: set[int] = set()
         self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())
         self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
-        texts = {shard.texts.schema for shard in shards if shard.texts}
-        self._written = {name.removeprefix(TEXT_OF) for each in texts for name in read_schema(each).names}
 
     def is_zero_copy(self, block: int) -> bool:
         return block in self._verified and super().is_zero_copy(block)  # the first read computes a checksum
@@ -61,18 +61,19 @@ class CacheSource(FileSource):
         file, schema = self._files[index], self._shards[index].schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
         rows = self._batch(block, file, data, self._checksums[number], schema)
-        texts, beside = self._shards[index].texts, self._texts[index]
-        if texts and beside and not self._written.isdisjoint(self.schema.names):
+        texts, beside, stored = self._shards[index].texts, self._texts[index], self.schema
+        if texts and beside and any(TEXT_OF + name in read_schema(texts.schema).names for name in stored.names):
             blocks = np.frombuffer(texts.blocks, BLOCK)[: number - self._first_unit[index] + 1]
             data = beside.map(texts.start + int(blocks["length"][:-1].sum()), int(blocks["length"][-1]))
-            more = self._batch(block, beside, data, blocks["checksum"][-1], texts.schema)
-            rows = pa.RecordBatch.from_arrays(
-                rows.columns + more.columns, schema=pa.schema([*rows.schema, *more.schema])
-            )
+            with reading(beside, "arrow"):
+                validate(rows)
+                rows = _with_texts(rows, self._batch(block, beside, data, blocks["checksum"][-1], texts.schema))
+            written = {field.name for field in rows.schema if field.type == JSON}
+            stored = pa.schema(field.with_type(JSON) if field.name in written else field for field in stored)
         self._verified.add(block)
         with reading(file, "arrow"):
             rows = rows.slice(unit.rows * part // parts, self.block_rows[block])
-            validate(rows := conform(rows, self._block_schema(), file.name))
+            validate(rows := conform(rows, stored, file.name))
         return rows
 
     def _batch(self, block: int, file: File, data: Any, expected: int, schema: bytes | None) -> pa.RecordBatch:
@@ -103,6 +104,20 @@ class CacheSource(FileSource):
     def _untraced(self, rows: Ints) -> Pieces:
         """The rows of a shard without a side file stand for themselves."""
         return super().pieces(rows, absolute=True)
+
+
+def _with_texts(rows: pa.RecordBatch, texts: pa.RecordBatch) -> pa.RecordBatch:
+    """The texts in place of their columns. A row may have no text, and so may a whole block."""
+    validate(texts)
+    for name, text in zip(texts.schema.names, texts.columns, strict=True):
+        index = rows.schema.get_field_index(name := name.removeprefix(TEXT_OF))
+        if text.null_count == len(text):
+            continue
+        if text.null_count > rows.column(index).null_count:
+            pairs = zip(ArrowColumn(text).to_list(), ArrowColumn(rows.column(index)).original(), strict=True)
+            text = json_array(typed if written is None else written for written, typed in pairs)
+        rows = rows.set_column(index, name, text)
+    return rows
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ from plait.io.file import File, FileChanged
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
-from plait.rows.json_values import JSON, holds
-from plait.rows.originals import TEXT_OF
+from plait.rows.json_values import JSON, has_objects
 from plait.sources import catalog_file, slices
 from plait.sources.base import FileInfo, Place, SkippedRecord, Source
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
@@ -65,9 +64,9 @@ class FileSource(Source):
         self.schema = unite(
             ((name, types) for name, each in named if (types := each.schema or each.inferred) is not None), columns
         )
-        # The columns whose JSON text is decoded with them.
+        # The columns that blocks hold as JSON text.
         has_json = any(isinstance(format, JsonFormat) for format in of_types)
-        self._written = {field.name for field in self.schema if has_json and holds(field.type, pa.StructType)}
+        self._written = {field.name for field in self.schema if has_json and has_objects(field.type)}
         self._cut_blocks()
         # Rows are decoded late only if one format can do that for all of them.
         formats = [_format_of(each) for each in catalog.types if each.has_rows]
@@ -79,8 +78,7 @@ class FileSource(Source):
         self.fingerprint = digest.hexdigest()
 
     def _block_schema(self) -> pa.Schema:
-        texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]
-        return pa.schema([*self.schema, *texts]) if texts else self.schema
+        return pa.schema(field.with_type(JSON) if field.name in self._written else field for field in self.schema)
 
     def _report_warnings(self) -> None:
         if found := self._catalog.where(lambda each: each.has_warning):

@@ -18,7 +18,7 @@ from plait.io.file import KIB, File
 from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
-from plait.rows.originals import TEXT_OF, ColumnWithOriginals
+from plait.rows.written import as_type, stored
 from plait.sources import catalog_file
 from plait.sources.base import Fetcher, FileInfo, FileRows, Place, SkippedRecord, Source
 from plait.sources.catalog import Catalog
@@ -63,8 +63,7 @@ class FolderSource(Source):
         self._files = [*(self._metadata._files if self._metadata else ()), *files]
         self.schema = pa.schema(
             (each.name, (pa.list_(CELL) if is_list(each.type) else CELL) if each.name in contents.media else each.type)
-            for each in table.schema
-            if not each.name.startswith(TEXT_OF)
+            for each in map(self._declared, table.schema)
         )
         self.block_rows = np.diff(np.append(np.arange(0, len(table), _BLOCK_ROWS), len(table)))
         self.file_count, self.remote = len(files), any(file.remote for file in files)
@@ -77,6 +76,11 @@ class FolderSource(Source):
         for data in read_each(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self.remote, 1):
             digest.update(data)
         self.fingerprint = digest.hexdigest()
+
+    def _declared(self, field: pa.Field) -> pa.Field:
+        """The table holds the metadata's objects as JSON text."""
+        schema = self._metadata.schema if self._metadata else pa.schema([])
+        return schema.field(field.name) if field.name in schema.names else field
 
     def _rows_of(self, block: int) -> Ints:
         return np.arange(self.block_rows[block]) + block * _BLOCK_ROWS
@@ -101,18 +105,12 @@ class FolderSource(Source):
     def decode(self, block: int) -> pa.RecordBatch:
         columns = self._columns(rows := self._rows_of(block), self.schema, 1)
         arrays = [
-            pa.array(column.to_list(), column.dtype) if isinstance(column, ObjectColumn) else column.arrow()
+            pa.array(column.to_list(), column.dtype) if isinstance(column, ObjectColumn) else stored(column)
             for column in columns
         ]
-        texts = self._texts(rows, self.schema)
-        schema = pa.schema([*self.schema, *((TEXT_OF + name, text.type) for name, text in texts.items())])
-        return batch_of([*arrays, *texts.values()], schema, len(rows))
-
-    def _texts(self, rows: Ints, schema: pa.Schema) -> dict[str, pa.Array]:
-        """The JSON text of those columns that have it."""
-        table = self._contents.table
-        names = [name for name in schema.names if TEXT_OF + name in table.schema.names]
-        return {name: table[TEXT_OF + name].take(to_arrow(rows)) for name in names}
+        return batch_of(
+            arrays, pa.schema(zip(self.schema.names, (each.type for each in arrays), strict=True)), len(rows)
+        )
 
     def _fetch(self, records: Column, schema: pa.Schema, threads: int) -> list[Column]:
         return self._columns(to_numpy(records.arrow().flatten()), schema, threads)
@@ -130,13 +128,12 @@ class FolderSource(Source):
                 return list(map(cell, number))
             return None if number is None else {"bytes": data[number], "path": contents.paths[number]}
 
-        columns = {
-            name: ObjectColumn.of(cell(array.to_pylist()), dtype) if name in contents.media else column_of(array)
+        return [
+            ObjectColumn.of(cell(array.to_pylist()), dtype)
+            if name in contents.media
+            else as_type(column_of(array), dtype)
             for (name, array), dtype in zip(arrays.items(), schema.types, strict=True)
-        }
-        for name, text in self._texts(rows, schema).items():
-            columns[name] = ColumnWithOriginals.of(columns[name], column_of(text))
-        return list(columns.values())
+        ]
 
     def places(self, rows: Sequence[int]) -> list[Place]:
         if self._metadata:

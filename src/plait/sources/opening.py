@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -25,6 +26,7 @@ from plait.sources.folders_opening import KINDS, MediaFolder, kind_of, media_fol
 from plait.sources.listing import Listing
 from plait.sources.scanning import Listed, Runner, may_hold_tokens
 from plait.sources.shards import ShardSource
+from plait.sources.single_objects import refuse_doubtful_objects
 
 _TAR = re.compile(r"(.*)\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
 
@@ -46,6 +48,7 @@ class DataFiles(Listed[FileSource]):
         if len(self.files) > len(self.paths):
             _refuse_stray_text(self.files, catalog)
             _refuse_stray_json(self.files, catalog)
+        refuse_doubtful_objects(self.files, catalog, is_listed=len(self.files) <= len(self.paths))
         # Tars among files of other formats are read a block at a time, like those.
         only_tars = {each.file_format() for each in catalog.types if each.has_rows} == {BUILT_IN["tar"]}
         source_class = ShardSource if only_tars else FileSource
@@ -142,6 +145,8 @@ def _saved_catalog(path: str, options: ScanOptions, storage_options: Mapping[str
     if not (node and (file := node.file)):
         raise ConfigError(f"There is no catalog file at {path}. Make one with Dataset.save_catalog().")
     saved = catalog_file.load(file, listing.absolute(path), storage_options)
+    if options.format == "jsonl" and all(each.format == "jsonl" for each in saved.types):  # as the scans found
+        saved = replace(saved, options=msgspec.structs.replace(saved.options, format="jsonl"))
     for name in "format", "max_line_bytes", "max_depth", "format_options":
         then, now = getattr(saved.options, name), getattr(options, name)
         if now not in (then, getattr(ScanOptions(), name)):

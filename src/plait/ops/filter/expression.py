@@ -48,7 +48,7 @@ class Expression:
         return ""
 
     def kept(self, rows: Rows) -> Ints:
-        columns = {name: column.bare() for name, column in rows.columns.items() if name in self.columns}
+        columns = {name: column for name, column in rows.columns.items() if name in self.columns}
         objects = {name: column.by_value() for name, column in columns.items() if isinstance(column, ObjectColumn)}
         rows, untyped = Rows(columns | objects, rows.origins), [column.values for column in objects.values()]
         numbers = [np.arange(len(rows))]

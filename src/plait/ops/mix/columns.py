@@ -11,9 +11,9 @@ from plait.core import Columns, Op
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
-from plait.rows.json_values import JSON, holds, json_array
+from plait.rows.json_values import JSON, json_array
 from plait.rows.objects import as_before
-from plait.rows.originals import ColumnWithOriginals
+from plait.rows.written import unchanged
 
 
 def joint_columns(sources: Mapping[str, Op], label: str | None) -> Columns | None:
@@ -96,14 +96,12 @@ def _conformed(source: str, rows: Rows, name: str, dtype: pa.DataType | None, hi
         return ObjectColumn.of([None] * len(rows)) if dtype is None else ArrowColumn(pa.nulls(len(rows), dtype))
     if dtype is None or column.dtype == dtype:
         return column
-    if isinstance(bare := column.bare(), ObjectColumn):
-        widened: Column = ObjectColumn(bare.values, dtype, bare.stack)
-    elif dtype == JSON:
+    if isinstance(column, ObjectColumn):
+        return ObjectColumn(column.values, dtype, column.stack, column.filled)
+    if dtype == JSON:
         return ArrowColumn(json_array(column.original()))
-    else:
-        widened = column_of(as_before(column.arrow(), dtype)) if hint else _cast(source, name, bare, dtype)
-    has_objects = any(holds(each, pa.StructType | pa.JsonType) for each in (column.dtype, dtype))
-    return ColumnWithOriginals.of(widened, column) if has_objects else widened
+    widened = column_of(as_before(column.arrow(), dtype)) if hint else _cast(source, name, column, dtype)
+    return unchanged(column, widened)
 
 
 def _cast(source: str, name: str, column: Column, dtype: pa.DataType) -> Column:
