@@ -43,6 +43,8 @@ BETWEEN = {
     "filter": lambda data, folder: data.filter(bool).shuffle(),
     "index": lambda data, folder: data.index(),
     "mix": lambda data, folder: plait.mix({"a": data.take(9), "b": data.skip(9).map(dict)}),
+    "cache": lambda data, folder: data.cache(folder / "cache"),
+    "stored": lambda data, folder: data.cache(folder / "cache") and plait.read(folder / "cache"),
 }
 
 

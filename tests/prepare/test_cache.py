@@ -432,17 +432,12 @@ def test_an_unfinished_sample_of_format_1_is_finished_without_doing_its_part_aga
     assert min(seen) > 200 and not (folder / "_work").exists()
 
 
-@pytest.mark.parametrize("name", ["packed", "best fit", "buffered"])
-def test_a_cache_records_its_order_only_where_that_decides_its_rows(name, tmp_path):
-    PIPELINES[name]().cache(tmp_path)
-    assert json.loads((tmp_path / "_cache.json").read_text()).get("order") == (None if name == "packed" else 2)
-
-
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("engine", [None, map])
 def test_a_cache_is_finished_and_repaired_in_the_order_that_it_began_in(order, engine, tmp_path, monkeypatch):
     def packed(function):
-        return texts(600).shuffle().map(function).tokenize("bytes").pack(64, method="best_fit", overflow="drop")._op
+        documents = texts(600).shuffle().map(function).tokenize("bytes")
+        return documents.pack(64, method="best_fit", overflow="drop", columns=["input_ids"], boundaries=False)._op
 
     with pytest.raises(plait.PlaitError, match="computed again"):
         cached(packed(never), tmp_path, engine=engine)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from plait.core import Cursors
 from plait.core.grouped import AHEAD
-from plait.errors import PlaitError, StateError
+from plait.errors import PlaitError, StateError, warn
 from plait.io.progress import progress
 from plait.loader.epoch import Epoch
 from plait.loader.state import State
@@ -43,7 +42,7 @@ def cursors_from(state: State, epoch: Epoch) -> Cursors:
 def _worked_out(first: Epoch, state: State, missing: list[int]) -> Cursors:
     ticks = state.tick - first.start
     if ticks and not first.last_stage.pipeline.planned:
-        warnings.warn(
+        warn(
             f"This state lacks {len(missing)} of this rank's lanes, and the pipeline is not measured, so the rank "
             f"reads {ticks:,} batches to find their places. Saving plait.torch.gather_state(loader), or the list of "
             "all ranks' states, would spare it that.",

@@ -18,7 +18,7 @@ from plait.io.remote import REQUESTS
 from plait.ops.pack import Pack
 from plait.prepare import splitting
 from plait.prepare.folder import WORK, Folder
-from plait.prepare.manifest import FORMAT, Manifest, Shard
+from plait.prepare.manifest import FORMAT, Manifest, Shard, StoredMeaning
 from plait.prepare.replay import refuse_other_rows
 from plait.prepare.shards import plain_type
 from plait.prepare.source import CacheSource, StagedDocuments, broken, joint_schema
@@ -43,7 +43,8 @@ def finish(op: Op, folder: Folder, begun: Manifest, engine: Engine | None) -> Ma
     shards = [shard for marker in markers for shard in marker.shards] or [_empty_shard(Writer(op, folder, order))]
     joint_schema([shard.schema for shard in shards])  # rows that cannot be read back make no finished cache
     losses = sum((Counter(marker.losses) for marker in markers), op.all_losses())
-    return Manifest(FORMAT, begun.made_from, dict(sorted(losses.items())), shards, op.traits.packed, order)
+    meaning = StoredMeaning.of(op.traits.meaning)
+    return Manifest(FORMAT, begun.made_from, dict(sorted(losses.items())), shards, op.traits.packed, order, meaning)
 
 
 def check_begun(op: Op, folder: Folder, order: int) -> None:

@@ -20,9 +20,11 @@ from typing import Any, cast
 import pyarrow as pa
 
 from plait.core import Op, Traits
+from plait.core.context import ORDER
 from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names, warn
 from plait.io.store import Node
 from plait.ops.decode import DecodeImages
+from plait.ops.pack.order_1 import in_order_1
 from plait.ops.read import Read
 from plait.prepare import manifest as manifests
 from plait.prepare import places
@@ -50,7 +52,8 @@ class ReadCache(Read):
         return ReadCache(source, 0, int(source.block_rows.sum()))
 
     def derive(self) -> Traits:
-        return replace(super().derive(), packed=self.source.packed)
+        meaning = self.source.meaning.within(self.source.schema.names)
+        return replace(super().derive(), packed=self.source.packed, meaning=meaning)
 
     def tokens(self, served: bool = False) -> int | None:
         """A manifest does not count tokens, so rows of several lengths are indexed once for that."""
@@ -73,7 +76,7 @@ def cached(
     op: Op, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
 ) -> ReadCache:
     """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
-    target, facts = Folder.at(folder, storage_options), manifests.made_from(op, version)
+    target = Folder.at(folder, storage_options)
     if op.traits.endless:
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
     if op.traits.resized:
@@ -84,10 +87,19 @@ def cached(
             f"If {target.path} was written so, and you want those very pictures, read it with plait.read."
         )
 
-    (manifest, entries), inputs, is_new = _examine(target, facts), Inputs(op, facts, engine), False
-    if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only
-        with target.locked(lambda: _is_whole(*_examine(target, facts))):
-            manifest, entries = _examine(target, facts)
+    manifest, entries = _examine(target)
+    op = in_order_1(op, with_targets=False) if manifest and manifest.order == 1 else op
+    facts, is_new = manifests.made_from(op, version), False
+    inputs = Inputs(op, facts, engine)
+
+    def ours(manifest: Manifest | None, entries: Entries) -> tuple[Manifest | None, Entries]:
+        if manifest:
+            manifests.refuse_other(target, manifest.made_from, facts)
+        return manifest, entries
+
+    if not _is_whole(*ours(manifest, entries)):  # a finished folder needs no lock, so it may be read-only
+        with target.locked(lambda: _is_whole(*ours(*_examine(target)))):
+            manifest, entries = ours(*_examine(target))
             if not _is_whole(manifest, entries):
                 is_new = not (manifest and manifest.shards)
                 manifest, entries = _complete(op, target, facts, manifest, inputs, engine), target.entries()
@@ -129,7 +141,7 @@ def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
     return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
 
 
-def _examine(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
+def _examine(folder: Folder) -> tuple[Manifest | None, Entries]:
     """The manifest, unless nothing has been made yet, and what the folder holds."""
     # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
     entries, has_work, manifest = folder.entries(), (folder / WORK).exists(), manifests.load(folder)
@@ -138,8 +150,6 @@ def _examine(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, En
     if manifest and manifest.shards and broken(manifest.shards, entries):
         entries = folder.entries()
     begun = manifest if manifest and (manifest.shards or entries or (folder / WORK).entries()) else None
-    if begun:
-        manifests.refuse_other(folder, begun.made_from, facts)
     _refuse_foreign(folder, manifest, entries)
     return begun, entries
 
@@ -171,7 +181,7 @@ def _complete(
         warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
         repair(op, folder, manifest, lost)
     else:
-        begun = manifest or Manifest(FORMAT, facts, order=manifests.order_of(op))
+        begun = manifest or Manifest(FORMAT, facts, order=ORDER)
         if manifest and facts["version"] == manifests.NO_VERSION:
             check_begun(op, folder, begun.order)
         begun.save(folder)

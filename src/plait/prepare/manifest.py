@@ -5,25 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 import xxhash
 
-from plait.core import Context, Op, name_of
+from plait.core import Op, name_of
+from plait.core.meaning import Labels, Meaning
 from plait.errors import ConfigError, DataError
-from plait.ops.group_by_length import GroupByLength
 from plait.ops.mix import Mix
-from plait.ops.pack import Pack
 from plait.ops.read import Read
-from plait.ops.shuffle_buffer import BufferedShuffle
 from plait.prepare.folder import Folder
 from plait.sources.listing import CACHE_SHARD
+from plait.tokenizers.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
-FORMAT = 3  # 2 added `texts`, and 3 `order` and `checksum`
+FORMAT = 3  # 2 added `texts`, and 3 `order`, `meaning` and `checksum`
 NAME = "_cache.json"
 NO_VERSION = "null"  # as `made_from` writes it
 BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("length", "<i8")])
@@ -61,6 +60,34 @@ class Shard(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         return min(sizes) >= 0 and sum(sizes) <= self.size and bool(blocks["rows"].all())
 
 
+class StoredMeaning(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A `Meaning`, with the vocabulary in place of the tokenizer."""
+
+    labels: Labels = "given"
+    boundaries: bool | None = False
+    padded: bool = False
+    vocabulary: Vocabulary | None = None
+
+    @staticmethod
+    def of(meaning: Meaning) -> StoredMeaning:
+        vocabulary = meaning.maker.vocabulary if meaning.maker else None
+        return StoredMeaning(meaning.labels, meaning.boundaries, meaning.padded, vocabulary)
+
+    @staticmethod
+    def shown_by(made_from: dict[str, str]) -> StoredMeaning:
+        """Formats 1 and 2 say only which ops made the rows."""
+        ops = " ".join(text for fact, text in made_from.items() if fact.startswith("steps"))
+        labels: Labels = "next" if "labels=next" in ops else "chat" if " chat(" in ops else "given"
+        return StoredMeaning(labels, "boundaries=" in ops, "method=best_fit" in ops or "pad_id=" in ops)
+
+    def restored(self) -> Meaning:
+        return Meaning(self.vocabulary and _Maker(self.vocabulary), self.labels, self.boundaries, self.padded)
+
+
+class _Maker(NamedTuple):
+    vocabulary: Vocabulary
+
+
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     format: int
     made_from: dict[str, str]
@@ -68,6 +95,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     shards: list[Shard] = []  # none until all are written
     packed: bool = False
     order: int = 1  # `Context.order`, as it was when the cache was begun
+    meaning: StoredMeaning | None = None
     checksum: str = ""  # of all the bytes before it. `save` writes it last, wherever it stands here.
 
     def save(self, folder: Folder) -> None:
@@ -117,13 +145,6 @@ def unsealed(data: bytes, kind: type[T]) -> T | None:
 
 def checksum(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 32
-
-
-def order_of(op: Op) -> int:
-    """That of a new cache. It is 1 wherever both orders give the same rows, so that such a cache's bytes stay."""
-    ops = [each for _, chain in op.walk() for each in chain]
-    best_fit = any(isinstance(each, Pack) and each.method == "best_fit" for each in ops)
-    return Context.order if best_fit or any(isinstance(each, GroupByLength | BufferedShuffle) for each in ops) else 1
 
 
 def made_from(op: Op, version: Any) -> dict[str, str]:

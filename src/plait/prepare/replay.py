@@ -130,8 +130,9 @@ class _Replay:
             if isinstance(error, ConfigError) and any(isinstance(op[0], FromIterable) for _, op in self._op.walk()):
                 return  # an iterator that is used up gives nothing to compare
             raise ConfigError(
-                f"{error}\nThat row was computed again to check the cache {self._folder.path}. To use the cache "
-                "without that, pass version=, or read() the folder."
+                *error.args,
+                f"That row was computed again to check the cache {self._folder.path}. To use the cache "
+                "without that, pass version=, or read() the folder.",
             ) from error
 
     @cached_property
