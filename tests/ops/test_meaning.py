@@ -1,6 +1,7 @@
 """What a column means travels with the pipeline, so that `pack` and `mix` do the right thing or refuse."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -189,11 +190,15 @@ def test_a_mix_keeps_the_order_of_the_columns(per, format):
             assert (batch.column_names if format == "arrow" else list(batch)) == ["anchor", "positive", "negative"]
 
 
-def earlier_pipelines():
-    """Those of packed.json, which 0.2 wrote."""
+def earlier_chats():
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     pairs = plait.from_rows([{"ask": f"{n}?", "say": "ha" * (n % 9) + "!"} for n in range(60)])
-    data = pairs.chat("bytes", prompt="ask", response="say", template=template)
+    return pairs.chat("bytes", prompt="ask", response="say", template=template)
+
+
+def earlier_pipelines():
+    """Those of packed.json, which 0.2 wrote."""
+    data = earlier_chats()
     return {
         "concat": data.shuffle().repeat().pack(16),
         "best fit": data.shuffle().repeat().pack(32, method="best_fit"),
@@ -209,3 +214,28 @@ def test_a_run_that_began_with_other_defaults_keeps_its_rows_and_gains_their_lab
     assert [batch["input_ids"] for batch in batches] == sample["after"]
     assert list(batches[0]) == ["input_ids", "labels"]
     assert 0.1 < np.mean(np.array(column(batches, "labels")) != -100) < 0.6
+
+
+def test_a_cache_that_was_packed_with_other_defaults_opens_and_is_repaired_with_them(tmp_path):
+    folder = shutil.copytree(SAMPLES / "packed-cache", tmp_path / "old")
+    packed, stored = earlier_chats().take(9).pack(48, method="best_fit", labels="next"), list(plait.read(folder))
+    assert list(packed.cache(folder)) == stored and list(stored[0]) == ["input_ids", "labels"]
+    (folder / "00000-0.arrow").unlink()
+    with pytest.warns(UserWarning, match="again"):
+        assert list(packed.cache(folder)) == stored
+    assert "segment_ids" in packed.cache(tmp_path / "new").schema.names
+
+
+def test_an_earlier_cache_still_says_what_its_labels_are():
+    assert "best_fit" in plait.read(SAMPLES / "cache").pack(4096).explain()
+    with pytest.raises(plait.ConfigError, match="shifted already"):
+        plait.read(SAMPLES / "packed-cache").pack(96, labels="next")
+
+
+def test_a_cache_remembers_whose_tokens_it_has(tokenizer, tmp_path):
+    texts = plait.from_rows({"text": ["ab", "ba"]})
+    texts.tokenize(tokenizer).cache(tmp_path / "cache")
+    stored = plait.read(tmp_path / "cache")
+    assert len(plait.mix({"a": stored, "b": texts.tokenize(tokenizer)})) == 4
+    with pytest.raises(plait.ConfigError, match="one id would mean two things"):
+        plait.mix({"a": stored, "b": texts.tokenize("bytes")})
