@@ -275,7 +275,7 @@ class Dataset:
     ) -> Dataset:
         """Computes these finite rows once into `folder`, now, and reads them from there as an indexed source.
 
-        plait cannot see into your functions, so change `version` when they change.
+        A folder that is there already is checked by computing a sample again, unless a `version` vouches for it.
         """
         from plait.prepare.cache import cached
 
@@ -287,7 +287,7 @@ class Dataset:
         """Goes once over the rows, now, and notes which are kept and how many tokens each has.
 
         The pipeline is then indexed, filters and all, and stays so through `pack`. The notes go into the folder `path`,
-        or else the cache. plait cannot see all that your functions depend on, so change `version` when they change.
+        or else the cache. Stored ones are checked by computing a sample again, unless a `version` vouches for them.
         """
         from plait.prepare.index import indexed
 
@@ -473,7 +473,11 @@ def _sizes(size: Any) -> tuple[tuple[int, int], ...]:
     is_list = isinstance(size, list | tuple) and size and all(isinstance(each, list | tuple) for each in size)
     sizes = size if is_list else [] if size is None else [size]
     pairs = (each if isinstance(each, list | tuple) and len(each) == 2 else (each, each) for each in sizes)
-    return tuple(dict.fromkeys((whole_number("size", height), whole_number("size", width)) for height, width in pairs))
+    return tuple(dict.fromkeys((_side(height), _side(width)) for height, width in pairs))
+
+
+def _side(pixels: Any) -> int:
+    return whole_number("size", pixels, most=2**14)
 
 
 def _one_column(name: Any, argument: str = "column") -> str:

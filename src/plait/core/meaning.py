@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Literal, Protocol
 if TYPE_CHECKING:
     from plait.tokenizers.vocabulary import Vocabulary
 
+Labels = Literal["given", "before", "chat", "next"]
+
 
 class TokenMaker(Protocol):
     @property
@@ -23,7 +25,7 @@ class Meaning:
     maker: TokenMaker | None = None  # of the tokens
     # What `labels` holds, if there is such a column: whatever it was "given", something from "before" the text was
     # tokenized, the responses of a "chat", or the "next" token of each.
-    labels: Literal["given", "before", "chat", "next"] = "given"
+    labels: Labels = "given"
     boundaries: bool | None = False  # they mark the documents in a row; None if a user's function may have added them
     padded: bool = False  # a row may end in padding
 

@@ -93,9 +93,10 @@ class Feed:
             stop = min(start + size, steps)
             try:
                 batches: list[Any] = [None] * (stop - start)
-                for make in makers:
-                    make(batches, start)
-                items = self._items(batches, metadata.parts[start:stop])
+                with metadata.epoch.context.runtime.blocks.watching():
+                    for make in makers:
+                        make(batches, start)
+                    items = self._items(batches, metadata.parts[start:stop])
             except DataError:
                 if size == 1:
                     raise

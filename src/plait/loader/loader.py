@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ import msgspec
 
 from plait.core.schedule import Schedule
 from plait.dataset import Dataset
-from plait.errors import ConfigError, PlaitError, flag, one_of, whole_number
+from plait.errors import ConfigError, PlaitError, flag, one_of, warn, whole_number
 from plait.io.cancel import Cancelled
 from plait.loader.advice import advise_lanes, advise_shuffles
 from plait.loader.batches import FORMATS, Formatter
@@ -215,7 +214,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         check_host(self._position.epoch.rank, self._rank_given)
         if self._finished and self._stop is not None and self.step >= self._stop:
-            warnings.warn(f"This run has reached steps={self._stop}. To go over it again, seek(0).", stacklevel=2)
+            warn(f"This run has reached steps={self._stop}. To go over it again, seek(0).", stacklevel=2)
         return _Batches(self)
 
     def __len__(self) -> int:
@@ -361,5 +360,7 @@ class _Batches:
                 loader.close()
                 if isinstance(error, Cancelled):
                     raise PlaitError("This loader was closed or moved by another thread while it was read.") from None
+                if isinstance(error, MemoryError):
+                    raise PlaitError("Out of memory. Lower the batch size, the rows' length or a buffer.") from error
                 raise
         raise StopIteration

@@ -12,6 +12,7 @@ from plait.core.schedule import scheduled_numbers
 from plait.errors import column_names, whole_number, wrong
 from plait.loader.changes import new_history
 from plait.loader.history import History
+from plait.loader.limits import check_batch_size
 from plait.loader.ranks import Rank
 from plait.ops.batches.rules import Budget, Rules
 from plait.ops.decode import DecodeImages
@@ -34,6 +35,9 @@ class Request:
     last: str | None
     stop: int | None
     measure: bool
+
+    def __post_init__(self) -> None:
+        check_batch_size(self.pipeline, max(self.rows, default=1), self.last)
 
     @property
     def batch_sizes(self) -> list[int]:

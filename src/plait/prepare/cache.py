@@ -1,16 +1,17 @@
 """`Dataset.cache`: a finite pipeline's rows, computed once into Arrow shards and read from there.
 
 _cache.json            what it was made from and, once finished, every shard and block
+_inputs                what its files held; see `inputs`
 00000-0.arrow, ...     the shards
 00000-0.written        for a shard with nested columns, their JSON text
 _places/00000-0.places for each shard, the documents behind its rows
+_places/00000-0.kept   and after a filter, their numbers in the source
 _work/00000.complete   a marker for each finished task, until all are
 """
 
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,16 +20,22 @@ from typing import Any, cast
 import pyarrow as pa
 
 from plait.core import Op, Traits
-from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names
+from plait.core.context import ORDER
+from plait.errors import ConfigError, DataError, DroppedRowsWarning, column_names, warn
 from plait.io.store import Node
 from plait.ops.decode import DecodeImages
+from plait.ops.pack.order_1 import in_order_1
 from plait.ops.read import Read
 from plait.prepare import manifest as manifests
 from plait.prepare import places
-from plait.prepare.build import Engine, finish, repair
+from plait.prepare.build import Engine, check_begun, finish, repair
+from plait.prepare.checks import once, own_rank
 from plait.prepare.folder import WORK, Entries, Folder
+from plait.prepare.functions import functions_digest
 from plait.prepare.index import indexed
+from plait.prepare.inputs import Inputs
 from plait.prepare.manifest import FORMAT, Manifest
+from plait.prepare.replay import refuse_other_rows
 from plait.prepare.source import CacheSource, broken, describe_losses
 from plait.rows.buffers import is_list
 from plait.runtime.executor import parallel_map
@@ -45,7 +52,8 @@ class ReadCache(Read):
         return ReadCache(source, 0, int(source.block_rows.sum()))
 
     def derive(self) -> Traits:
-        return replace(super().derive(), packed=self.source.packed)
+        meaning = self.source.meaning.within(self.source.schema.names)
+        return replace(super().derive(), packed=self.source.packed, meaning=meaning)
 
     def tokens(self, served: bool = False) -> int | None:
         """A manifest does not count tokens, so rows of several lengths are indexed once for that."""
@@ -68,7 +76,7 @@ def cached(
     op: Op, folder: Any, *, version: Any = None, storage_options: Any = None, engine: Engine | None = None
 ) -> ReadCache:
     """`engine` works like `map`, and may run the tasks anywhere. It changes no byte of the result."""
-    target, facts = Folder.at(folder, storage_options), manifests.made_from(op, version)
+    target = Folder.at(folder, storage_options)
     if op.traits.endless:
         raise ConfigError("These rows are endless, so they cannot be cached. Put cache() before repeat().")
     if op.traits.resized:
@@ -82,16 +90,36 @@ def cached(
             f"If {target.path} was written so, and you want those very pictures, read it with plait.read."
         )
 
-    manifest, entries = _examine(target, facts)
-    if not _is_whole(manifest, entries):  # a finished folder needs no lock, so it may be read-only
-        with target.locked(lambda: _is_whole(*_examine(target, facts))):
-            manifest, entries = _examine(target, facts)
+    manifest, entries = _examine(target)
+    op = in_order_1(op, with_targets=False) if manifest and manifest.order == 1 else op
+    facts, is_new = manifests.made_from(op, version), False
+    inputs = Inputs(op, facts, engine)
+
+    def ours(manifest: Manifest | None, entries: Entries) -> tuple[Manifest | None, Entries]:
+        if manifest:
+            manifests.refuse_other(target, manifest.made_from, facts)
+        return manifest, entries
+
+    if not _is_whole(*ours(manifest, entries)):  # a finished folder needs no lock, so it may be read-only
+        with target.locked(lambda: _is_whole(*ours(*_examine(target)))):
+            manifest, entries = ours(*_examine(target))
             if not _is_whole(manifest, entries):
-                manifest, entries = _complete(op, target, facts, manifest, engine), target.entries()
+                is_new = not (manifest and manifest.shards)
+                manifest, entries = _complete(op, target, facts, manifest, inputs, engine), target.entries()
     elif engine and (target / WORK).exists():  # a writer was killed while clearing up, and left these files
         target.clear_up(WORK)
     assert manifest is not None
-    return ReadCache.over(CacheSource(target, manifest, entries))
+    source, order = CacheSource(target, manifest, entries), manifest.order
+
+    def check(_: str) -> str:
+        inputs.check(target)
+        if version is None:
+            refuse_other_rows(op, target, source, order)
+        return ""
+
+    if not is_new:
+        once((target.path, source.fingerprint, facts, version is None and functions_digest(op)), *own_rank(), check)
+    return ReadCache.over(source)
 
 
 def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | None:
@@ -107,8 +135,8 @@ def read_cache(path: Any, columns: Any, storage_options: Any) -> ReadCache | Non
     del data, tasks
     if not manifest.shards:
         raise DataError(f"The cache {folder.path} is unfinished. Run the cache() or `plait prepare` that began it.")
-    _refuse_foreign(folder, manifest, entries)
     source = CacheSource(folder, manifest, entries)
+    _refuse_foreign(folder, manifest, entries)
     return ReadCache.over(source if columns is None else source.select(column_names("columns", columns)))
 
 
@@ -116,7 +144,7 @@ def _is_whole(manifest: Manifest | None, entries: Entries) -> bool:
     return bool(manifest and manifest.shards and not broken(manifest.shards, entries))
 
 
-def _examine(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, Entries]:
+def _examine(folder: Folder) -> tuple[Manifest | None, Entries]:
     """The manifest, unless nothing has been made yet, and what the folder holds."""
     # Another rank may be writing. It saves a manifest before any shard, and lists shards only once they exist.
     entries, has_work, manifest = folder.entries(), (folder / WORK).exists(), manifests.load(folder)
@@ -125,8 +153,6 @@ def _examine(folder: Folder, facts: dict[str, str]) -> tuple[Manifest | None, En
     if manifest and manifest.shards and broken(manifest.shards, entries):
         entries = folder.entries()
     begun = manifest if manifest and (manifest.shards or entries or (folder / WORK).entries()) else None
-    if begun:
-        manifests.refuse_other(folder, begun.made_from, facts)
     _refuse_foreign(folder, manifest, entries)
     return begun, entries
 
@@ -146,15 +172,21 @@ def _refuse_foreign(folder: Folder, manifest: Manifest | None, entries: Entries)
 
 
 def _complete(
-    op: Op, folder: Folder, facts: dict[str, str], manifest: Manifest | None, engine: Engine | None
+    op: Op, folder: Folder, facts: dict[str, str], manifest: Manifest | None, inputs: Inputs, engine: Engine | None
 ) -> Manifest:
+    if manifest:
+        inputs.check(folder)
+    else:
+        inputs.save(folder)
     if manifest and manifest.shards:
         lost = broken(manifest.shards, folder.entries())
         more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
-        warnings.warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
+        warn(f"Writing {lost[0].name}{more} of {folder.path} again: missing or damaged.", stacklevel=4)
         repair(op, folder, manifest, lost)
     else:
-        begun = manifest or Manifest(FORMAT, facts, order=manifests.order_of(op))
+        begun = manifest or Manifest(FORMAT, facts, order=ORDER)
+        if manifest and facts["version"] == manifests.NO_VERSION:
+            check_begun(op, folder, begun.order)
         begun.save(folder)
         manifest = finish(op, folder, begun, engine)
         names = {file.name for shard in manifest.shards for file in shard.files}
@@ -163,9 +195,9 @@ def _complete(
         places.remove_others(folder, manifest.shards)
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
-            warnings.warn(
+            warn(
                 f"{folder.path} was cached with {describe_losses(dropped)}. Its explain() says so too.",
-                DroppedRowsWarning,
+                category=DroppedRowsWarning,
                 stacklevel=4,
             )
     folder.clear_up(WORK)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import xxhash
 
 from plait.errors import DataError
+from plait.formats.arrow import Arrow
 from plait.formats.base import FileLayout, ScanOptions, Unit
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io.file import File
@@ -20,10 +23,11 @@ from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
-from plait.prepare.manifest import BLOCK, Manifest, Shard, checksum
+from plait.prepare.manifest import BLOCK, FORMAT, Manifest, Shard, StoredMeaning, checksum, damaged
+from plait.rows import ArrowColumn
 from plait.rows.arrays import joint_array_type
 from plait.rows.buffers import is_list
-from plait.rows.originals import TEXT_OF
+from plait.rows.json_values import JSON, json_array
 from plait.runtime.executor import parallel_map
 from plait.sources.base import FileRows
 from plait.sources.catalog import LENGTH, OFFSET, ROWS, Catalog, FileType, Scan
@@ -31,6 +35,7 @@ from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
 from plait.sources.scanning import reading
 
+TEXT_OF = "\x1ftext of "  # and a column's name, in a shard's file of texts
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
 _PLAIN = {"compressed": False, "dictionaries": False}
 
@@ -40,18 +45,19 @@ class CacheSource(FileSource):
         if lost := [file.name for shard in manifest.shards for file in shard.files if not _is_whole(file, entries)]:
             what = "has changed size" if lost[0] in entries else "is missing"
             raise DataError(f"{folder.path}/{lost[0]} {what}. {_REPAIR}")
-        shards = manifest.shards
+        shards = self.shards = manifest.shards
+        if manifest.format < FORMAT:
+            _compare_with_files(folder, shards, entries)
         files = [file for shard in shards if (file := entries[shard.name])]
         blocks = np.frombuffer(b"".join([shard.blocks for shard in shards]), BLOCK)
         catalog, schema = _catalog_of(shards, files, blocks), joint_schema([shard.schema for shard in shards])
         super().__init__(folder.path, files, catalog, None, folder.options)
         self.schema, self.packed, self._checksums = schema, manifest.packed, blocks["checksum"].copy()
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
+        self.meaning = (manifest.meaning or StoredMeaning.shown_by(manifest.made_from)).restored()
         self._verified: set[int] = set()
         self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())
         self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
-        texts = {shard.texts.schema for shard in shards if shard.texts}
-        self._written = {name.removeprefix(TEXT_OF) for each in texts for name in read_schema(each).names}
 
     def is_zero_copy(self, block: int) -> bool:
         return block in self._verified and super().is_zero_copy(block)  # the first read computes a checksum
@@ -61,18 +67,21 @@ class CacheSource(FileSource):
         file, schema = self._files[index], self._shards[index].schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
         rows = self._batch(block, file, data, self._checksums[number], schema)
-        texts, beside = self._shards[index].texts, self._texts[index]
-        if texts and beside and not self._written.isdisjoint(self.schema.names):
+        if rows.num_rows != unit.rows:
+            raise damaged(self._folder, f"it miscounts the rows of {self._shards[index].name}")
+        texts, beside, stored = self._shards[index].texts, self._texts[index], self.schema
+        if texts and beside and any(TEXT_OF + name in read_schema(texts.schema).names for name in stored.names):
             blocks = np.frombuffer(texts.blocks, BLOCK)[: number - self._first_unit[index] + 1]
             data = beside.map(texts.start + int(blocks["length"][:-1].sum()), int(blocks["length"][-1]))
-            more = self._batch(block, beside, data, blocks["checksum"][-1], texts.schema)
-            rows = pa.RecordBatch.from_arrays(
-                rows.columns + more.columns, schema=pa.schema([*rows.schema, *more.schema])
-            )
+            with reading(beside, "arrow"):
+                validate(rows)
+                rows = _with_texts(rows, self._batch(block, beside, data, blocks["checksum"][-1], texts.schema))
+            written = {field.name for field in rows.schema if field.type == JSON}
+            stored = pa.schema(field.with_type(JSON) if field.name in written else field for field in stored)
         self._verified.add(block)
         with reading(file, "arrow"):
             rows = rows.slice(unit.rows * part // parts, self.block_rows[block])
-            validate(rows := conform(rows, self._block_schema(), file.name))
+            validate(rows := conform(rows, stored, file.name))
         return rows
 
     def _batch(self, block: int, file: File, data: Any, expected: int, schema: bytes | None) -> pa.RecordBatch:
@@ -80,6 +89,10 @@ class CacheSource(FileSource):
             raise DataError(f"{file.name} is damaged. Delete it. {_REPAIR}")
         with reading(file, "arrow"):
             return pa.ipc.read_record_batch(data, read_schema(schema))
+
+    def shard_checksums(self) -> list[int]:
+        """One for all the bytes of each shard. The fingerprint covers only samples of them."""
+        return [xxhash.xxh3_64_intdigest(b"".join(file.blocks for file in shard.files)) for shard in self._shards]
 
     def pieces(self, rows: Ints, absolute: bool) -> Pieces:
         def in_shard(part: tuple[int, Ints]) -> Pieces:
@@ -105,6 +118,20 @@ class CacheSource(FileSource):
         return super().pieces(rows, absolute=True)
 
 
+def _with_texts(rows: pa.RecordBatch, texts: pa.RecordBatch) -> pa.RecordBatch:
+    """The texts in place of their columns. A row may have no text, and so may a whole block."""
+    validate(texts)
+    for name, text in zip(texts.schema.names, texts.columns, strict=True):
+        index = rows.schema.get_field_index(name := name.removeprefix(TEXT_OF))
+        if text.null_count == len(text):
+            continue
+        if text.null_count > rows.column(index).null_count:
+            pairs = zip(ArrowColumn(text).to_list(), ArrowColumn(rows.column(index)).original(), strict=True)
+            text = json_array(typed if written is None else written for written, typed in pairs)
+        rows = rows.set_column(index, name, text)
+    return rows
+
+
 @dataclass(frozen=True)
 class _ShardScans:
     """What a scan of each shard would find. It is worked out from the manifest when it is asked for."""
@@ -123,6 +150,19 @@ class _ShardScans:
 
     def __iter__(self) -> Iterator[Scan]:
         return map(self.__getitem__, range(len(self.shards)))
+
+
+def _compare_with_files(folder: Folder, shards: list[Shard], entries: Entries) -> None:
+    """Formats 1 and 2 have no checksum. Blocks are checked as they are read, and each schema here, on one shard."""
+    for shard in {file.schema: file for each in shards for file in each.files}.values():
+        file = entries[shard.name]
+        assert file is not None
+        with reading(file, "arrow"):
+            layout, agrees = Arrow().scan(file.for_scan(), ScanOptions()), False
+        with suppress(Exception):  # Arrow raises all kinds for a damaged schema
+            agrees = read_schema(shard.schema).equals(read_schema(layout.schema), check_metadata=True)
+        if not agrees or (layout.digest, int(layout.table()[:, ROWS].sum())) != (shard.digest, shard.rows):
+            raise damaged(folder, f"or else {shard.name} is, since they disagree")
 
 
 def _catalog_of(shards: list[Shard], files: list[File], blocks: npt.NDArray[Any]) -> Catalog:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from plait.errors import DataError, SkippedRecordsWarning
+from plait.errors import DataError, SkippedRecordsWarning, warn
 from plait.formats import unpack
 from plait.formats.base import FileFormat, Unit, is_giant
 from plait.formats.csv import Csv
@@ -28,8 +27,7 @@ from plait.io.file import File, FileChanged
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
-from plait.rows.json_values import JSON, holds
-from plait.rows.originals import TEXT_OF
+from plait.rows.json_values import JSON, has_objects
 from plait.sources import catalog_file, slices
 from plait.sources.base import FileInfo, Place, SkippedRecord, Source
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
@@ -68,9 +66,9 @@ class FileSource(Source):
         indexes = range(len(files)) if table_files else changes
         stated = ((files[index].name, self._types_of(index)) for index in indexes)
         self.schema = unite(((name, types) for name, types in stated if types is not None), columns)
-        # The columns whose JSON text is decoded with them.
+        # The columns that blocks hold as JSON text.
         has_json = any(isinstance(format, JsonFormat) for format in of_types)
-        self._written = {field.name for field in self.schema if has_json and holds(field.type, pa.StructType)}
+        self._written = {field.name for field in self.schema if has_json and has_objects(field.type)}
         self._cut_blocks()
         # Rows are decoded late only if one format can do that for all of them.
         formats = [_format_of(each) for each in catalog.types if each.has_rows]
@@ -108,8 +106,7 @@ class FileSource(Source):
         return batch
 
     def _block_schema(self) -> pa.Schema:
-        texts = [pa.field(TEXT_OF + name, JSON) for name in self.schema.names if name in self._written]
-        return pa.schema([*self.schema, *texts]) if texts else self.schema
+        return pa.schema(field.with_type(JSON) if field.name in self._written else field for field in self.schema)
 
     def _report_bad_records(self) -> None:
         self.skipped = int(self._catalog.bad_counts.sum())
@@ -120,7 +117,7 @@ class FileSource(Source):
             lines = [f"Skipping {self.skipped:,} bad {'records' if first[1:] else 'record'} in {self.name}:"]
             lines += [f"  {bad.place}: {bad.cause}" for bad in first]
             lines += ["  ..." if self.skipped > len(first) else "", first[0].advice]
-            warnings.warn("\n".join(filter(None, lines)), SkippedRecordsWarning, stacklevel=8)
+            warn(*filter(None, lines), category=SkippedRecordsWarning, stacklevel=8)
 
     def _cut_blocks(self) -> None:
         catalog = self._catalog

@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import json
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from plait.errors import ConfigError, DataError, suggest
+from plait.errors import ConfigError, DataError, suggest, warn
 from plait.formats import unpack
 from plait.formats.base import FileFormat, FileLayout, ScanOptions
 from plait.formats.detection import detect
@@ -212,7 +211,7 @@ def _optional_cache() -> Iterator[None]:
     try:
         yield
     except disk_cache.CacheError as error:
-        warnings.warn(f"{error} Until then, every run scans its files again.", stacklevel=1)
+        warn(f"{error} Until then, every run scans its files again.", stacklevel=1)
 
 
 def _scan_all(files: list[File], task: Scanner, runner: Runner | None) -> Iterator[Scan]:

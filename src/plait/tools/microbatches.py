@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -14,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from plait.errors import ConfigError, DataError, column_names, flag, suggest, whole_number
+from plait.errors import ConfigError, DataError, column_names, flag, suggest, warn, whole_number
 from plait.rows.conventions import IGNORED, SHIFTED, VALID
 from plait.tools.documents import VARLEN, varlen_arguments
 
@@ -127,7 +126,7 @@ def microbatches(
 def _edges_by_tokens(lengths: list[int], max_tokens: int, size: int | None) -> list[int]:
     if max(lengths, default=0) > max_tokens:
         message = f"A row is longer than max_tokens={max_tokens}, so it gets a micro-batch of its own."
-        warnings.warn(message, stacklevel=3)
+        warn(message, stacklevel=3)
     edges: list[int] = []
     held = 0
     for row, length in enumerate(lengths):

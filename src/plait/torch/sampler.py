@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Iterator, Sequence, Sized
 from functools import cache, partial
 from itertools import accumulate
@@ -13,7 +12,7 @@ import msgspec
 import numpy as np
 import torch
 
-from plait.errors import ConfigError, StateError, flag, whole_number
+from plait.errors import ConfigError, StateError, flag, warn, whole_number
 from plait.order.draws import ExactDraws
 from plait.order.hashing import hashes, key_of, permutation
 from plait.order.mixer import Mixer, Phase
@@ -68,7 +67,7 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
         if self.batch_size % world_size:
             raise ConfigError(f"A global batch of {self.batch_size} does not divide among {world_size} ranks.")
         if not drop_last and any(0 < size % self.batch_size < world_size for size in self.dataset_sizes):
-            warnings.warn(
+            warn(
                 f"drop_last=False keeps a last batch with fewer rows than there are ranks ({world_size}), so some "
                 "get an empty list. Allow for that in collate_fn, or leave drop_last out.",
                 stacklevel=2,
