@@ -64,16 +64,29 @@ def test_a_functions_results_that_clash_between_shards_are_cached(tmp_path):
 @pytest.mark.parametrize("where", ["a.jsonl", "a.json", "from_rows"])
 def test_python_gets_objects_as_written_and_arrow_gets_one_type(where, tmp_path):
     given = [{"n": 1, "v": {"a": 0.5, "b": "x"}}, {"n": None, "v": {"c": None, "a": 3}}, {"n": 2, "v": None}]
+    filled = [{"a": 0.5, "b": "x", "c": None}, {"c": None, "a": 3, "b": None}, None]
+    served = [{**row, "v": each} for row, each in zip(given, filled, strict=True)]
     typed = [{"a": 0.5, "b": "x", "c": None}, {"a": 3.0, "b": None, "c": None}, None]
     source = plait.from_rows(given) if where == "from_rows" else plait.read(write(tmp_path / where, given))
     assert source.schema.field("v").type == pa.struct({"a": pa.float64(), "b": pa.string(), "c": pa.null()})
     for data in source, source.map(dict), source.filter(bool), source.cache(tmp_path / "cache"):
-        assert same(list(data), given) and data.schema == source.schema
-        assert same(next(iter(plait.Loader(data, 3)))["v"], [row["v"] for row in given])
+        assert same(list(data), served) and data.schema == source.schema
+        assert same(next(iter(plait.Loader(data, 3)))["v"], filled)
         tables = list(plait.Loader(data, 1, format="arrow"))
         assert same(pa.concat_tables(tables)["v"].to_pylist(), typed)
-        assert same(list(data.filter(pc.field("v", "a") / 2 == 1.5)), given[1:2])
-        assert same(list(data.filter(pc.field("v", "b").is_null())), given[1:])
+        assert same(list(data.filter(pc.field("v", "a") / 2 == 1.5)), served[1:2])
+        assert same(list(data.filter(pc.field("v", "b").is_null())), served[1:])
+
+
+@pytest.mark.parametrize("where", ["a.jsonl", "from_rows"])
+def test_a_missing_key_is_none_at_any_depth_but_not_within_a_list(where, tmp_path):
+    given = [{"v": {"in": {"a": 1}, "all": [{"a": 1}, {"b": 2}]}}, {"v": {"in": {"b": 2}}}, {"v": {}}]
+    source = plait.from_rows(given) if where == "from_rows" else plait.read(write(tmp_path / where, given))
+    assert [row["v"] for row in source] == [
+        {"in": {"a": 1, "b": None}, "all": [{"a": 1}, {"b": 2}]},
+        {"in": {"a": None, "b": 2}, "all": None},
+        {"in": None, "all": None},
+    ]
 
 
 def test_numpys_true_in_a_list_of_integers_stays_true():

@@ -355,3 +355,10 @@ def test_balance_can_be_turned_on_and_off_in_a_run():
     balanced = resumed(saved(ranks), data, 8, 2, balance="duration")
     assert [sorted(each["id"]) for each in run(balanced, 3)] == [sorted(each["id"]) for each in run(ranks, 3)]
     assert run(resumed(saved(balanced), data, 8, 1), 2) == run(ranks, 2)
+
+
+def test_a_function_after_a_mix_by_batch_gets_each_sources_own_columns():
+    sources = {"pairs": pairs(8, 8).map(dict), "clips": clips(8, 100).map(dict)}
+    data = plait.mix(sources, per="batch").map(lambda row: {**row, "twice": 2 * row["id"]})
+    found = {tuple(batch) for batch in plait.Loader(data, 4)}
+    assert found == {("id", "query", "answer", "twice"), ("id", "duration", "twice")}

@@ -257,5 +257,5 @@ def test_no_schedule_is_advised_where_it_would_be_refused():
     state = saved([one(packed(16, method="best_fit"), steps=2)])
     with pytest.raises(StateError, match=r"must keep its length.*can shrink only"):
         one(packed(8, method="best_fit")).load_state_dict(state)
-    with pytest.raises(ConfigError, match=r"2\*\*31"):
+    with pytest.raises(ConfigError, match="67,108,864 tokens at most"):
         packed(2**70)

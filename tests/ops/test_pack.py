@@ -132,7 +132,7 @@ def test_rows_that_cannot_be_packed_are_named():
     for bad in None, [1, None]:
         with pytest.raises(plait.DataError, match="row 3: 'input_ids' must be a list of numbers"):
             list(plait.from_rows({"input_ids": [[1], [2], bad]}).pack(2))
-    with pytest.raises(plait.DataError, match="row 1: cannot pack"):
+    with pytest.raises(plait.DataError, match="row 1: 'input_ids' must be a list of numbers"):
         list(uneven.map(lambda row: {"input_ids": "text"}).pack(2))
 
 

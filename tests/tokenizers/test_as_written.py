@@ -156,7 +156,7 @@ def chats(draw):
                 lambda each, content: turns(*each, content=content), st.lists(objects, min_size=1, max_size=3), contents
             ),
             "tools": st.none() | tools,
-            "chat_template_kwargs": st.none() | objects.map(lambda each: {"style": each}),
+            "chat_template_kwargs": st.none() | objects.map(lambda each: {"style": [each]}),
         }
     )
     return draw(st.lists(row, min_size=1, max_size=5))
@@ -310,3 +310,9 @@ def test_nan_a_byte_order_mark_and_crlf_change_nothing(expected, tmp_path):
 def test_the_saved_cache_of_format_2_gives_chats_as_written(expected, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "samples" / "cache-v2", tmp_path / "sample")
     assert served(plait.read(folder)) == expected(RETYPED)
+
+
+def test_a_column_of_objects_that_a_map_makes_a_call_of_is_as_written(expected, tmp_path):
+    given = [{"level": 0.7, "city": "A"}, {"city": "B", "level": 3}, {"city": None}, {}]
+    data = plait.read(write(tmp_path / "a.jsonl", [{"id": id, "args": each} for id, each in enumerate(given)]))
+    assert served(data.map(lambda row: {"id": row["id"], "messages": turns(row["args"])})) == expected(RETYPED)

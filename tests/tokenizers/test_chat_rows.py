@@ -128,7 +128,7 @@ def test_chats_that_are_cut_to_no_labels_are_counted_and_the_first_is_named(tmp_
     data = plait.read(write(tmp_path, [{"messages": chat} for chat in chats])).chat(folder, max_length=50)
     data = data.select_columns(["input_ids", "labels"])
     data = data.filter(bool) if then == "filter" else data
-    data = data.pack(32, columns=["input_ids", "labels"], pad_id=0) if then == "pack" else data
+    data = data.pack(32, method="concat", pad_id=0) if then == "pack" else data
     loader = plait.Loader(data, 1)
     with pytest.warns(UserWarning, match=r"chats.jsonl, line 42: max_length cuts off all its labels") as warned:
         list(loader)

@@ -302,7 +302,8 @@ def test_the_mask_and_the_settings_go_with_the_axis_that_varies():
     assert padded["mel_mask"].tolist() == [[0, 1, 1, 1], [0, 0, 0, 1]]
 
     pictures = plait.Pad(values={"x": 0})({"x": [np.ones((3, 1, 2)), np.ones((3, 2, 1))]})
-    assert pictures["x_mask"].tolist() == pictures["x"][:, 0].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    assert pictures["x"][:, 0].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    assert pictures["x_mask"].tolist() == [[1, 0], [1, 1]]
 
 
 def test_where_no_axis_varies_a_length_needs_the_axis_named():

@@ -64,7 +64,7 @@ class Map(Fallible):
 class _Mapper:
     def __init__(self, op: Map, context: Context) -> None:
         self._op, self._context = op, context
-        self._reader = DictReader(op.explain(), op.stack or op.traits.packed)
+        self._readers: dict[frozenset[str], DictReader] = {}
         # Two functions that draw for the same row must not draw the same numbers.
         earlier = sum(isinstance(each, Map) and each.with_rng for each in op.upstream.chain())
         self._key, self._needs_keys = context.key("rng", earlier), bool(op.with_rng or op.processes)
@@ -87,12 +87,15 @@ class _Mapper:
                 items = list(zip(items, self._keys(rows), strict=True))
             rows, results, failures = without_failures(rows, self._call(items))
         with self._context.locate_errors(rows):  # those that are left
-            return Rows(self._reader.columns(results, rows.columns), rows.origins) if results else rows, failures
+            return Rows(self._reader(rows).columns(results, rows.columns), rows.origins) if results else rows, failures
+
+    def _reader(self, rows: Rows) -> DictReader:
+        """One for each set of input columns, since the sources of a mix by batch may differ in theirs."""
+        new = DictReader(self._op.explain(), self._op.stack or self._op.traits.packed)
+        return self._readers.setdefault(frozenset(rows.columns), new)
 
     def _apply_batches(self, batches: list[Rows]) -> tuple[Rows, dict[int, str]]:
-        decoded = [
-            self._decoded(rows) for rows in batches
-        ]  # a second try decodes again: a function may change its input
+        decoded = list(map(self._decoded, batches))  # a second try decodes again: a function may change its input
         items = list(map(self._item, decoded))
         try:
             results = self._call(items)
@@ -133,7 +136,7 @@ class _Mapper:
 
     def _from_batch(self, result: Any, rows: Rows) -> Rows:
         with self._context.locate_errors(rows):
-            self._reader.check(result, 0)
+            self._reader(rows).check(result, 0)
             for name, values in result.items():
                 is_column = (
                     hasattr(values, "__len__")
@@ -148,7 +151,7 @@ class _Mapper:
                         "A map gives one row for each row; use filter to drop rows.",
                     )
         lists = {name: getattr(values, "to_pylist", values.__iter__)() for name, values in result.items()}
-        return Rows(self._reader.from_lists({k: list(v) for k, v in lists.items()}, rows.columns), rows.origins)
+        return Rows(self._reader(rows).from_lists({k: list(v) for k, v in lists.items()}, rows.columns), rows.origins)
 
     def _call(self, items: list[Any]) -> list[Any]:
         try:

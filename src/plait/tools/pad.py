@@ -132,7 +132,9 @@ class Pad(PaddingCollate):
             real = real[:, ::-1]
         padded = _filled(name, (*real.shape, *flat.shape[1:]), self._value(name, column.rows), flat.dtype)
         padded[real] = flat
-        return column.rows.in_shape(padded, real) if isinstance(column.rows, RaggedArrays) else (padded, real)
+        if isinstance(column.rows, RaggedArrays):
+            padded = np.ascontiguousarray(np.moveaxis(padded, 1, 1 + column.rows.axis))
+        return padded, real
 
     def _named(self) -> list[str]:
         settings = (getattr(self, argument) for argument in _CHECKS)
@@ -181,7 +183,7 @@ class Pad(PaddingCollate):
             varying = [axis % shapes.shape[1]]
         elif not varying:
             self._check_first_axis(name, shapes[0])
-        first, *others = varying or [0]
+        first = min(varying, default=0)
         arrays = [np.moveaxis(each, first, 0) for each in arrays]
         dtype = np.result_type(*{each.dtype for each in arrays})
 
@@ -192,14 +194,12 @@ class Pad(PaddingCollate):
                 part[tuple(map(slice, array.shape))] = array
             return whole
 
-        sizes = {axis: shapes[:, axis] for axis in others}
-        rows = RaggedArrays(shapes[:, first], dtype.kind in "iu", flat, restore, first, sizes)
+        rows = RaggedArrays(shapes[:, first], dtype.kind in "iu", flat, restore, first)
         return rows
 
     def _check_first_axis(self, name: str, shape: Array) -> None:
-        """Where no axis varies, the first is padded, unless a longer one may be what the settings are for."""
-        length, multiple = _setting(self.length, [name]), _setting(self.multiple, [name])
-        if (length or multiple) and any(shape[0] < size <= (length or size) for size in shape[1:]):
+        """Where no axis varies, the first is padded, unless a longer one may be what `length` is for."""
+        if (length := _setting(self.length, [name])) and any(shape[0] < size <= length for size in shape[1:]):
             raise ConfigError(
                 f"All rows of {name!r} have the shape {tuple(shape.tolist())} here, which does not show the axis to "
                 f"pad. Name it, as in axis={{{name!r}: 0}} or -1."
@@ -244,8 +244,8 @@ def _check_one_rate(name: str, columns: Mapping[str, Any]) -> None:
     rates = column.to_pylist() if isinstance(column, pa.ChunkedArray) else column
     if len(found := sorted({int(rate) for each in rates if each is not None for rate in np.ravel(each)})) > 1:
         raise DataError(
-            f"The recordings in {name!r} have {found[0]:,} and {found[-1]:,} samples a second, so they cannot be one "
-            "array. Give decode_audio a sample_rate."
+            f"The recordings in {name!r} are at {found[0]:,} Hz and at {found[-1]:,} Hz, so they cannot be one array. "
+            "Pass sample_rate to decode_audio."
         )
 
 

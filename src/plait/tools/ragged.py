@@ -44,14 +44,6 @@ class RaggedArrays(RaggedColumn):
     """Rows with several axes, of which `axis` has been moved to the front."""
 
     axis: int
-    sizes: dict[int, Array]  # of each row, along each later axis that the mask has too
-
-    def in_shape(self, padded: Array, mask: Array) -> tuple[Array, Array]:
-        """The padded rows with that axis in its place again, and the mask with all its axes."""
-        padded = np.ascontiguousarray(np.moveaxis(padded, 1, 1 + self.axis))
-        for axis, sizes in self.sizes.items():
-            mask = mask[..., None] & (np.arange(padded.shape[1 + axis]) < sizes.reshape(-1, *[1] * mask.ndim))
-        return padded, mask
 
 
 def arrays_in(name: str, column: Any) -> tuple[list[Array], Callable[[Array], Any]]:
