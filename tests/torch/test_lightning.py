@@ -226,3 +226,19 @@ def test_lightning_sets_the_samplers_epoch():
 def test_a_dataset_in_place_of_a_loader_is_refused():
     with pytest.raises(plait.ConfigError, match="not Dataset"):
         DataModule(PIPELINES["sized"]())
+
+
+def test_batches_that_vary_in_size_are_trained_and_resumed_but_not_accumulated(tmp_path):
+    def loader():
+        return plait.Loader(plait.from_rows({"id": range(1, 13)}).shuffle(), plait.Budget(24, by="id"), format="torch")
+
+    def trained(path=None, **options):
+        trainer_of(max_epochs=2, **options).fit(model := Recorder(), datamodule=DataModule(loader), ckpt_path=path)
+        return model.trained
+
+    plain = loader()
+    whole = [batch["id"].tolist() for _ in range(2) for batch in plain]
+    assert trained(folder=tmp_path, saving={"every_n_train_steps": 1}) == whole and len(set(map(len, whole))) > 1
+    assert trained(tmp_path / "step=2.ckpt") == whole[2:]
+    with pytest.raises(plait.ConfigError, match="weighs all batches alike"):
+        trained(accumulate_grad_batches=2)

@@ -32,7 +32,10 @@ def check_loader(trainer: Any, loader: Loader, use: str) -> None:
     advice = "Make it after the TrainingArguments; with a mesh, see data_parallel."
     check_ranks(loader, ranks, args.process_index // peers, advice)
     rows, is_split = getattr(args, f"{use}_batch_size"), args.accelerator_config.split_batches
-    if ours.batch_size != (wanted := rows if is_split else rows * ranks):
+    if ours.batch_size is None:  # the loader alone decides the sizes
+        if uneven := [size for size in loader._request.rows if size % ranks]:
+            raise ConfigError(f"The Trainer needs equal parts, but {uneven[0]} rows do not divide among {ranks} ranks.")
+    elif ours.batch_size != (wanted := rows if is_split else rows * ranks):
         raise ConfigError(
             f"The loader's global batch has {ours.batch_size} rows, but per_device_{use}_batch_size makes it {wanted} "
             f"{'with split_batches' if is_split else f'on {ranks} rank(s)'}. Make them agree; gradient accumulation "
@@ -46,9 +49,12 @@ def check_loader(trainer: Any, loader: Loader, use: str) -> None:
 def _settings(trainer: Any) -> dict[str, Any]:
     """Those in force, which `accelerate launch` may have set where the arguments do not."""
     deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    # sentence-transformers' collator is used. On several ranks it turns on drop_last itself, so that none is left idle.
+    exempt = ["data_collator", "dataloader_drop_last"] if trainer.args.world_size > 1 else ["data_collator"]
     return {
         **vars(trainer.args),
         **trainer._preparers,
+        **dict.fromkeys(exempt if trainer._embeds else []),
         "parallelism_config": trainer.accelerator.parallelism_config,
         "deepspeed": getattr(deepspeed, "deepspeed_config", None),
         "distributed_config": getattr(getattr(trainer.model, "config", None), "distributed_config", None),

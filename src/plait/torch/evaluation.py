@@ -13,17 +13,24 @@ from plait.errors import ConfigError
 from plait.loader.loader import Loader
 from plait.rows.conventions import IGNORED, VALID
 from plait.tools.documents import VARLEN
-from plait.torch.hosting import FromStart, settings_of
+from plait.torch.hosting import FromStart, last_batch, settings_of
 
 
 class EvaluationBatches(FromStart):
     """`valid` tells which of the model's rows in the current batch are real, and which are padding."""
 
     def __init__(
-        self, loader: Loader, inputs: Callable[[Any], dict[str, Any]], accelerator: Any, sides: int, peers: int
+        self,
+        loader: Loader,
+        inputs: Callable[[Any], dict[str, Any]],
+        accelerator: Any,
+        sides: int,
+        peers: int,
+        is_opaque: bool,
     ) -> None:
+        """`is_opaque` says that the inputs have no padding rows, and that their shapes do not show their rows."""
         super().__init__(loader)
-        self._inputs, self._accelerator = inputs, accelerator
+        self._inputs, self._accelerator, self.is_opaque = inputs, accelerator, is_opaque
         self._counts = accelerator.process_index % peers == 0  # one of the ranks that run the same rows
         self.sides = sides  # the model's rows for each of the loader's: 2 for preference pairs
         self.valid = self._all_valid = torch.ones(0, dtype=torch.bool)
@@ -46,6 +53,9 @@ class EvaluationBatches(FromStart):
 
     def _real_rows(self, batch: Mapping[str, Any], inputs: Mapping[str, Any]) -> torch.Tensor:
         """For each of the loader's rows, whether it is real. A flattened batch shows only its documents."""
+        if self.is_opaque:
+            rows, _ = last_batch(self.loader)
+            return torch.arange(len(batch[VALID]) if settings_of(self.loader).last == "pad" else rows) < rows
         if settings_of(self.loader).last == "pad":
             if VALID not in batch:
                 raise ConfigError(f"collate must keep the column {VALID!r}, which marks the padding.")

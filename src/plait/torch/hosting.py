@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from plait.errors import ConfigError
@@ -12,7 +12,7 @@ from plait.loader.loader import Loader
 class Settings(NamedTuple):
     rank: int
     world_size: int
-    batch_size: int
+    batch_size: int | None  # the first; None for a Budget, and where each source has its own
     last: str | None
     steps: int | None
     endless: bool
@@ -21,8 +21,35 @@ class Settings(NamedTuple):
 def settings_of(loader: Loader) -> Settings:
     epoch = loader._position.epoch
     endless = epoch.pipeline.traits.endless and loader._stop is None
-    ours = epoch.rank
-    return Settings(ours.rank, ours.world_size, loader._request.batch_sizes[0], epoch.last, loader._stop, endless)
+    ours, size = epoch.rank, loader._request.rules.size
+    rows = size if isinstance(size, int) else None
+    return Settings(ours.rank, ours.world_size, rows, epoch.last, loader._stop, endless)
+
+
+def last_batch(loader: Loader) -> tuple[int, str | None]:
+    """Of this rank's latest batch, whatever a collate has made of it: the real rows, and the first one's source."""
+    served = loader._position.served
+    chunk, index = served.chunk, served.steps - 1
+    assert chunk is not None
+    first = chunk.origins.slice(chunk.bounds[index], chunk.bounds[index] + 1)
+    path = chunk.epoch.context.sources[first.source[0]][0] if len(first.source) else ()
+    return chunk.parts[index].real, path[0] if path else None
+
+
+def has_sizes_by_content(loader: Loader) -> bool:
+    """Whether the data decides how many rows a batch has, beyond one short batch at its end."""
+    rules, epoch = loader._request.rules, loader._position.epoch
+    if rules.budget or (isinstance(rules.size, Mapping) and len(set(rules.size.values())) > 1):
+        return True
+    return rules.chooses_rows and epoch.last != "drop" and not epoch.pipeline.traits.endless
+
+
+def rows_in_epoch(loader: Loader) -> int | None:
+    """Before any short batch is dropped, and only where that is known without reading."""
+    traits, ours = loader._request.pipeline.traits, settings_of(loader)
+    if traits.endless:
+        return ours.steps * rows[0] if ours.steps and len(rows := loader._request.rows) == 1 else None
+    return None if traits.gaps else traits.size
 
 
 def check_ranks(loader: Loader, world_size: int, rank: int, advice: str) -> None:

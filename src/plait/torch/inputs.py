@@ -31,7 +31,7 @@ def model_inputs(trainer: Any, batch: Any) -> dict[str, Any]:
     batch = _with_labels(trainer, {name: value for name, value in batch.items() if name not in (VALID, USE_CACHE)})
     is_shifted, has_documents = batch.pop(SHIFTED, None) is not None, VARLEN[0] in batch or is_packed(batch)
     added = _kept_apart(trainer, batch, columns) if has_documents else {}
-    if isinstance(batch.get("labels"), torch.Tensor) and _is_causal(trainer):
+    if isinstance(batch.get("labels"), torch.Tensor) and is_causal(trainer):
         added |= _shifted(trainer, batch["labels"], columns) if is_shifted else _masked(batch, has_documents)
     inputs = {name: value for name, value in batch.items() if name in columns or not trainer.args.remove_unused_columns}
     if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
@@ -44,7 +44,7 @@ def model_inputs(trainer: Any, batch: Any) -> dict[str, Any]:
 
 def check_has_labels(trainer: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """For training, where a language model's own loss is used."""
-    if "labels" not in inputs and not trainer._on_pairs and _is_causal(trainer) and _uses_models_loss(trainer):
+    if "labels" not in inputs and not trainer._on_pairs and is_causal(trainer) and uses_models_loss(trainer):
         raise ConfigError(
             'The model needs labels, and the batch has none. chat() makes them, and so do pack(labels="next") and '
             "collate=plait.Flatten()."
@@ -63,18 +63,18 @@ def _model_columns(trainer: Any) -> list[str]:
     return names or []
 
 
-def _model_of(trainer: Any) -> Any:
+def model_of(trainer: Any) -> Any:
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # that is PEFT's
 
 
-def _is_causal(trainer: Any) -> bool:
+def is_causal(trainer: Any) -> bool:
     """Whether the model's loss shifts its labels."""
-    names = {each.__name__ for each in type(_model_of(trainer)).__mro__}
+    names = {each.__name__ for each in type(model_of(trainer)).__mro__}
     return bool(trainer._loss_shifts_labels) or not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
-def _uses_models_loss(trainer: Any) -> bool:
+def uses_models_loss(trainer: Any) -> bool:
     own = type(trainer).compute_loss.__module__.startswith(("transformers.", "trl.", "plait."))
     return own and trainer.compute_loss_func is None
 
@@ -82,14 +82,14 @@ def _uses_models_loss(trainer: Any) -> bool:
 def _with_labels(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """`label` and `label_ids` become `labels`, as in transformers' own collators."""
     name = next((name for name in ("label", "label_ids") if name in batch), None)
-    if name is None or name in inspect.signature(_model_of(trainer).forward).parameters:
+    if name is None or name in inspect.signature(model_of(trainer).forward).parameters:
         return batch
     label = batch.pop(name)
     if "labels" in batch:
         return batch
     if isinstance(label, torch.Tensor):
         return batch | {"labels": label.float() if label.is_floating_point() else label.long()}
-    if _is_causal(trainer) or all(each is None for each in label):  # it is not this model's, or is left to predict
+    if is_causal(trainer) or all(each is None for each in label):  # it is not this model's, or is left to predict
         return batch
     raise ConfigError(f"The column {name!r} must hold numbers, not {label!r:.80}. Turn it into those with map.")
 
@@ -106,14 +106,14 @@ def _masked(batch: dict[str, Any], has_documents: bool) -> dict[str, Any]:
 def _shifted(trainer: Any, labels: torch.Tensor, columns: list[str]) -> dict[str, Any]:
     """For labels that are shifted already. A loss of the user's own gets them as they are."""
     added = {SHIFTED: labels} if "kwargs" in columns and trainer.label_smoother is None else {}
-    if _uses_models_loss(trainer):  # one that takes no shift_labels then lacks only each row's last target
+    if uses_models_loss(trainer):  # one that takes no shift_labels then lacks only each row's last target
         added["labels"] = torch.nn.functional.pad(labels[..., :-1], (1, 0), value=IGNORED)
     return added
 
 
 def _kept_apart(trainer: Any, batch: dict[str, Any], columns: list[str]) -> dict[str, Any]:
     """The arguments with which no document sees another. It takes out those with which they would."""
-    model = _model_of(trainer)
+    model = model_of(trainer)
     config = model.config.get_text_config() if isinstance(model, transformers.PreTrainedModel) else None
     is_flash = "flash" in (getattr(config, "_attn_implementation", None) or "")
     if reason := _why_they_mix(trainer, model, config, columns, is_flash):

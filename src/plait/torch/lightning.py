@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.torch.distributed import merge_across_ranks, require_loader
-from plait.torch.hosting import FromStart, check_ranks, epochs_ahead, has_length, rest_of_epoch
+from plait.torch.hosting import FromStart, check_ranks, epochs_ahead, has_length, has_sizes_by_content, rest_of_epoch
 
 # Lightning comes as two packages whose classes do not mix.
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
@@ -115,6 +115,12 @@ class _WholeSteps(Callback):  # type: ignore[misc, unused-ignore]
         self._batches = batches
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        if trainer.accumulate_grad_batches > 1 and has_sizes_by_content(self._batches.loader):
+            raise ConfigError(
+                "accumulate_grad_batches weighs all batches alike, but this loader's differ in size. Set it to 1 and "
+                "make the batches larger, split by plait.microbatches if need be. Where only the last batches of an "
+                'epoch are short, last="drop" will do.'
+            )
         # A module that steps its optimizers without Lightning's wrappers leaves global_step at 0.
         if module.automatic_optimization or trainer.global_step > 0:
             self._batches.begin_step()

@@ -5,7 +5,7 @@ So each of them must ask for nothing, or for what the loader does anyway. Any ot
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plait.core import Op, RowWise
@@ -19,6 +19,8 @@ from plait.plan.form import Form
 from plait.tools.flatten import Flatten
 from plait.tools.pad import Pad
 from plait.torch.hosting import settings_of
+
+LABELS = ("label", "labels", "score", "scores")  # the columns that sentence-transformers does not take for text
 
 
 class _Pipeline:
@@ -92,6 +94,31 @@ class _Pipeline:
 
     def tokenizes(self, column: str) -> bool:
         return {op.text for op in self._form.every(Tokenize)} == {column}
+
+    def samples_as(self, sampler: object) -> bool:
+        distinct = self._loader._request.rules.distinct
+        if sampler not in ("no_duplicates", "no_duplicates_hashed") or not distinct:
+            return False
+        texts = (name for name in self._traits.columns or () if not is_mix_label(self._form, name))
+        return distinct is True or {*texts} <= {*distinct, *LABELS}
+
+    def alternates_as(self, sampler: object) -> bool:
+        if (mix := self._form.mixes.get(())) is None:
+            return True  # as in the library, it has no effect on one dataset
+        is_equal = not mix.weighing.by_size and all(len(set(weights.values())) == 1 for _, weights in mix.phases)
+        in_turn = mix.options.per == "batch" and mix.options.method == "exact" and is_equal
+        return sampler == "round_robin" and in_turn and (mix.options.until == "first" or mix.traits.endless)
+
+
+def is_mix_label(form: Form, column: str, values: Sequence[Any] = ("",)) -> bool:
+    """Whether a column has the sources' names, also if it was renamed. A function may have made numbers of them."""
+    for path, mix in form.mixes.items():
+        name = column
+        for op in reversed(form.lineage(path)):
+            name = (op.source_of(name) if isinstance(op, RowWise) else None) or name
+        if name == mix.label:
+            return isinstance(values[0], str)
+    return False
 
 
 def _maker(lineage: list[Op], column: str) -> Op | None:
@@ -170,6 +197,14 @@ TRL = {
     "precompute_ref_log_probs": _Rule("both", False, None, "The reference model runs on each batch."),
     "shuffle_dataset": _Rule("train", False, _Pipeline.is_shuffled, "Use shuffle()."),
     "truncation_mode": _Rule("train", "keep_start", _Pipeline.keeps_ends, 'Use chat(truncate="left").'),
+}
+
+_SAMPLER = "For no_duplicates, give it distinct=True. A Loader has no other sampler; see shuffle and plait.Budget."
+_TURNS = 'Use mix(per="batch") with weights. For round_robin, make them equal and pass until="first".'
+
+SENTENCE_TRANSFORMERS = {
+    "batch_sampler": _Rule("both", "batch_sampler", _Pipeline.samples_as, _SAMPLER),
+    "multi_dataset_batch_sampler": _Rule("train", "proportional", _Pipeline.alternates_as, _TURNS),
 }
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,22 +17,23 @@ from accelerate.utils import recursively_apply  # type: ignore[import-untyped, u
 
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
-from plait.rows.conventions import IGNORED, SHIFTED
 from plait.tools.documents import VARLEN
 from plait.tools.microbatches import microbatches
-from plait.torch import trl
+from plait.torch import sentence_transformers, trl
 from plait.torch.agreement import check_context_parallel, check_loader, peers_of
 from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import merge_across_ranks
 from plait.torch.epochs import TrainingBatches, epochs_trained, progress_in, updates_in_epochs
 from plait.torch.evaluation import EvaluationBatches
-from plait.torch.hosting import epochs_ahead, has_length, settings_of
+from plait.torch.hosting import epochs_ahead, has_length, last_batch, rows_in_epoch, settings_of
 from plait.torch.inputs import check_has_labels, model_inputs
+from plait.torch.weights import Share, items_in, own_count, shares_of, weighed
 
 _STATE_FILE = "plait.json"
 
 # What this class overrides or calls, beyond the Trainer's documented methods.
 _HOOKS = (
+    "_finalize_training",
     "_get_num_items_in_batch",
     "_init_training_state",
     "_inner_training_loop",
@@ -45,6 +47,7 @@ _HOOKS = (
     "get_cp_size",
     "get_resumed_dataloader",
     "get_tp_size",
+    "loss_is_scaled_for_ga",
     "set_initial_training_values",
 )
 
@@ -55,7 +58,8 @@ class Trainer(_Base):  # type: ignore[misc]
     """transformers' Trainer, which also takes a `plait.Loader` wherever it takes a dataset.
 
     Each of the loader's batches is one forward pass. Its state is saved in each checkpoint, as plait.json.
-    It combines with TRL's SFTTrainer and DPOTrainer: `class Mine(plait.torch.Trainer, trl.SFTTrainer)`.
+    It combines with TRL's SFTTrainer and DPOTrainer, and with the trainers of sentence-transformers:
+    `class Mine(plait.torch.Trainer, trl.SFTTrainer)`.
     """
 
     gather_function: Callable[[Any], Any]
@@ -66,9 +70,10 @@ class Trainer(_Base):  # type: ignore[misc]
         require("transformers", _Base, _HOOKS)
         self._trl = trl.trl_base(self)
         self._on_pairs = self._trl is not None and self._trl.__name__ == "DPOTrainer"
+        self._embeds = sentence_transformers.is_base_of(self)
         bases = type(self).__mro__
         names = positional_names(bases[bases.index(Trainer) + 1 :])
-        if self._trl and len(args) <= len(names):
+        if (self._trl or self._embeds) and len(args) <= len(names):
             args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         self._preparers = {name: given.get(name) for name in ("data_collator", "formatting_func")}
@@ -76,13 +81,19 @@ class Trainer(_Base):  # type: ignore[misc]
         self._checkpoint: Any = None  # the TrainerState that this call of train() resumes from
         self._step_begun: tuple[int, dict[str, Any]] | None = None  # global_step, and the state before its batches
         self._evaluation: EvaluationBatches | None = None
+        self._shares: deque[Share] = deque()  # of this optimizer step's batches that are still to be trained on
+        self._rows_trained = 0  # by this rank, in this call of train()
+        self._eval_names: dict[Loader, str] = {}  # their keys in a dict of loaders
 
         loaders = {name: each for name, each in kwargs.items() if self._trl and isinstance(each, Loader)}
         for name, loader in loaders.items():  # before TRL acts on its settings
             trl.check(self._trl, given.get("args"), self._preparers, loader, name.removesuffix("_dataset"))
         multiple = getattr(given.get("args"), "pad_to_multiple_of", None)
         self._stand_in = trl.stand_in() if loaders else None
-        super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in))
+        withheld = sentence_transformers.withheld(kwargs) if self._embeds else {}
+        super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in) | withheld)
+        for name in withheld:
+            setattr(self, name, self.preprocess_dataset(kwargs[name], name.removesuffix("_dataset")))
         for name, loader in loaders.items():
             setattr(self, name, loader)
         if "train_dataset" in loaders:  # TRL has turned "auto" into a number, which nobody asked for
@@ -112,24 +123,35 @@ class Trainer(_Base):  # type: ignore[misc]
         others = {name: each for name, each in datasets.items() if not isinstance(each, Loader)}
         super()._reject_skip_prepare_without_labels(others, *args)
 
+    def preprocess_dataset(self, dataset: Any = None, dataset_name: str | None = None) -> Any:
+        """sentence-transformers calls this to give the rows of each dataset in a dict their key."""
+        if isinstance(dataset, Loader):
+            return dataset
+        if not sentence_transformers.has_loader(dataset):
+            return super().preprocess_dataset(dataset, dataset_name)
+        self._eval_names.update({each: name for name, each in dataset.items() if isinstance(each, Loader)})
+        others = {name: each for name, each in dataset.items() if not isinstance(each, Loader)}
+        return {**dataset, **super().preprocess_dataset(sentence_transformers.as_datasets(others), dataset_name)}
+
     def get_train_dataloader(self) -> Any:
         loader, args = self.train_dataset, self.args
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
-        self._check(loader, "train")
+        inputs = self._checked(loader, "train")
         if args.eval_strategy != "no":  # now, and not after hours of training
             for each in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
                 if isinstance(each, Loader):
-                    self._check(each, "eval")
+                    self._checked(each, "eval")
         stop, wanted = settings_of(loader).steps, args.max_steps * args.gradient_accumulation_steps
         if stop is not None and wanted > stop:
             raise ConfigError(
                 f"The Trainer plans for {wanted} batches, but the loader ends at steps={stop}. Leave steps= out."
             )
-        return TrainingBatches(loader, lambda batch: check_has_labels(self, self._inputs(batch)))
+        return TrainingBatches(loader, inputs if self._embeds else lambda batch: check_has_labels(self, inputs(batch)))
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         loader, folder = self.train_dataset, resume_from_checkpoint
+        self._shares, self._rows_trained = deque(), 0
         if isinstance(loader, Loader):
             self._step_begun = None
             self._checkpoint = folder and transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
@@ -148,12 +170,30 @@ class Trainer(_Base):  # type: ignore[misc]
         ours = isinstance(dataloader, TrainingBatches)
         if ours and not dataloader.sized and args.max_steps <= 0:
             raise ConfigError("This loader has no length, so num_train_epochs cannot be planned. Set max_steps.")
-        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        values = super().set_initial_training_values(args, dataloader)
+        epochs, updates, examples, samples, step_rows, batches, max_steps = values
+        if ours:  # these two are only logged
+            examples = self.num_examples(dataloader)
+            step_rows = step_rows if settings_of(dataloader.loader).batch_size else _Unknown()
         if ours and args.max_steps <= 0:
             max_steps = updates_in_epochs(dataloader.loader, args, self._checkpoint)
         elif ours:
             epochs = sys.maxsize  # as for data without a length: max_steps ends the run
-        return epochs, *others, max_steps
+        return epochs, updates, examples, samples, step_rows, batches, max_steps
+
+    def num_examples(self, dataloader: Any) -> Any:
+        if not isinstance(dataloader, TrainingBatches | EvaluationBatches):
+            return super().num_examples(dataloader)
+        return rows_in_epoch(dataloader.loader) or _Unknown()
+
+    def _finalize_training(self, trial: Any, num_train_samples: float, start_time: float) -> Any:
+        """For the samples in a second, it takes the part of `num_train_samples` that this call's steps stand for."""
+        if isinstance(self.train_dataset, Loader):
+            rows = int(self.accelerator.reduce(torch.tensor(self._rows_trained, device=self.args.device), "sum"))
+            steps = self.state.global_step - self._initial_global_step
+            num_train_samples = rows / peers_of(self) * self.state.max_steps / max(steps, 1)
+        self._shares.clear()
+        return super()._finalize_training(trial, num_train_samples, start_time)
 
     def _init_training_state(self, max_steps: int, updates_per_epoch: int, *args: Any) -> Any:
         trained, loader = super()._init_training_state(max_steps, updates_per_epoch, *args), self.train_dataset
@@ -182,16 +222,29 @@ class Trainer(_Base):  # type: ignore[misc]
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Takes all the batches of an optimizer step. Until that step is done, a checkpoint must not count them."""
         if not isinstance(self.train_dataset, Loader):
-            return super().get_batch_samples(*args, **kwargs)
-        before = self._step_begun
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        before, rows = self._step_begun, []
+
+        def counted() -> Iterator[Any]:
+            for batch in epoch_iterator:
+                rows.append(last_batch(self.train_dataset)[0])
+                yield batch
+
         self._step_begun = self.state.global_step, self._trained_state()
-        batches, items = super().get_batch_samples(*args, **kwargs)
+        batches, items = super().get_batch_samples(counted(), *args, **kwargs)
         if not batches:
             self._step_begun = before
+        self._shares = deque(shares_of(self, batches, rows[: len(batches)]))
         return batches, items
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if not self._shares or self.loss_is_scaled_for_ga:  # with that, a subclass says that it weighs its loss itself
+            return super().training_step(model, inputs, num_items_in_batch)
+        with weighed(self, self._shares[0]):
+            return super().training_step(model, inputs, own_count(self._shares[0], num_items_in_batch))
 
     def _trained_state(self) -> dict[str, Any]:
         """The loader's state as of the last finished optimizer step."""
@@ -209,7 +262,8 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
+        if isinstance(name := chosen, str) and isinstance(chosen := self.eval_dataset[name], Loader):
+            self._eval_names[chosen] = name
         return (
             self.get_test_dataloader(chosen)
             if isinstance(chosen, Loader)
@@ -219,9 +273,8 @@ class Trainer(_Base):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
-        self._check(test_dataset, "eval")
-        sides = 2 if self._on_pairs else 1
-        return EvaluationBatches(test_dataset, self._inputs, self.accelerator, sides, peers_of(self))
+        inputs, sides = self._checked(test_dataset, "eval"), 2 if self._on_pairs else 1
+        return EvaluationBatches(test_dataset, inputs, self.accelerator, sides, peers_of(self), self._embeds)
 
     def evaluation_loop(
         self,
@@ -255,7 +308,7 @@ class Trainer(_Base):  # type: ignore[misc]
         # A rank that has only padding runs one row of it, since sharded models need every rank in each pass.
         real, run = int(evaluation.valid.sum()), evaluation.valid.cpu().clone()
         run.view(evaluation.sides, -1)[:, 0] = True
-        if run.all():
+        if run.all() or evaluation.is_opaque:
             rows = inputs
         elif self._on_pairs:
             rows = {name: value[run] for name, value in inputs.items()}
@@ -271,26 +324,24 @@ class Trainer(_Base):  # type: ignore[misc]
             evaluation.add(name, mean, self._weight(name, rows, real) if real else 0)
         if not run.all():  # gathering needs as many rows on every rank
             outputs = recursively_apply(lambda tensor: tensor[run.cumsum(0) - 1], outputs)
-        # The loop repeats the loss for each row of the loader, and a pair has two rows in the outputs.
-        return loss.repeat(2) if self._on_pairs else loss, *outputs
+        # The loop gathers the loss once for each row, but repeats it only per_device_eval_batch_size times.
+        return None if loss is None else loss.repeat(len(run)), *outputs
 
     def _weight(self, metric: str, batch: Mapping[str, Any], rows: int) -> int:
         if self._on_pairs:
             return trl.pair_weight(metric, batch)
-        return self._targets(batch) if "labels" in batch else rows
+        return items_in(self, batch, rows)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        if self._evaluation is None:
-            return super()._get_num_items_in_batch(batch_samples, device)
+        if self._evaluation is None:  # it would take the first batch's columns for those of all
+            labeled = [batch for batch in batch_samples if "labels" in batch]
+            return super()._get_num_items_in_batch(labeled or batch_samples, device)
         # In evaluation each rank's loss stays its own mean, to be weighed later. A model takes the mean by itself.
         if self.compute_loss_func is None or "labels" not in batch_samples[0]:
             return None
         scale = self.args.world_size // self.get_tp_size() if self.args.average_tokens_across_devices else 1
-        return torch.tensor(self._targets(batch_samples[0]) * scale, device=device)  # compute_loss multiplies by it
-
-    def _targets(self, batch: Mapping[str, Any]) -> int:
-        labels = batch.get(SHIFTED, batch["labels"][..., 1:] if self._loss_shifts_labels else batch["labels"])
-        return int(labels.ne(IGNORED).sum())
+        items = items_in(self, batch_samples[0], len(batch_samples[0]["labels"]))
+        return torch.tensor(items * scale, device=device)  # compute_loss multiplies by it
 
     def _prepare_context_parallel_inputs(self, model: Any, inputs: Any) -> Any:
         """An evaluation runs whole rows, since the loss and the logits of a rank's share are not those of the rows."""
@@ -299,14 +350,20 @@ class Trainer(_Base):  # type: ignore[misc]
         return super()._prepare_context_parallel_inputs(model, inputs)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
+        """The loop calls this once for each batch that it has trained on."""
+        self._rows_trained += self._shares.popleft().rows if self._shares else 0
         real = getattr(inputs, "real_tokens", None)
         super()._track_num_input_tokens(inputs if real is None else {**inputs, "attention_mask": real})
 
-    def _check(self, loader: Loader, use: str) -> None:
+    def _checked(self, loader: Loader, use: str) -> Callable[[Any], dict[str, Any]]:
+        """Refuses a loader that cannot work, or gives the function that makes the model's inputs of its batches."""
         check_loader(self, loader, use)
+        if self._embeds:
+            return sentence_transformers.Features(self, loader, use, self._eval_names.get(loader))
         if self._trl:
             trl.check(self._trl, self.args, self._preparers, loader, use)
             require("trl", self, ("_metrics",))
+        return self._inputs
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         inputs = model_inputs(self, batch)
@@ -317,6 +374,13 @@ class Trainer(_Base):  # type: ignore[misc]
         if self.args.include_num_input_tokens_seen == "non_padding":
             return _MarkedInputs.of(inputs, batch)
         return inputs
+
+
+class _Unknown(int):
+    """Stands in the Trainer's log for a count that it would make up."""
+
+    def __format__(self, _: str) -> str:
+        return "not known in advance"
 
 
 class _MarkedInputs(dict[str, Any]):
