@@ -293,10 +293,10 @@ def test_packed_rows_with_boundaries_give_the_loss_of_the_documents_one_by_one(m
     loader = plait.Loader(packed, 6, format="torch", collate=within_documents)
     [batch] = loader
     loss = loss_one_by_one(model, data)
-    assert model(**batch, use_cache=False).loss.item() == pytest.approx(loss, 1e-5)
+    assert model(**batch).loss.item() == pytest.approx(loss, 1e-5)
     assert Trainer(model, arguments(tmp_path)).evaluate(loader)["eval_loss"] == pytest.approx(loss, 1e-5)
     del batch["position_ids"]
-    assert model(**batch, use_cache=False).loss.item() != pytest.approx(loss, 1e-3)
+    assert model(**batch).loss.item() != pytest.approx(loss, 1e-3)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -307,9 +307,9 @@ def test_a_flattened_batch_gives_the_loss_of_the_documents_one_by_one(packed, at
     rows = data.pack(32, method="best_fit", boundaries=True) if packed else data
     [batch] = plait.Loader(rows, 16, format="torch", last="pad", collate=plait.Flatten())
     loss = loss_one_by_one(model, data)
-    assert model(**batch, use_cache=False).loss.item() == pytest.approx(loss, 1e-5)
+    assert model(**batch).loss.item() == pytest.approx(loss, 1e-5)
     del batch["position_ids"]
-    assert model(**batch, use_cache=False).loss.item() != pytest.approx(loss, 1e-3)
+    assert model(**batch).loss.item() != pytest.approx(loss, 1e-3)
 
 
 def flattened_evaluation(folder):

@@ -240,7 +240,7 @@ def test_other_things_that_cannot_work_are_refused(tmp_path, monkeypatch):
         trainer("padded", tmp_path, more={"formatting_func": str})
     with pytest.raises(plait.ConfigError, match="collate="):
         trainer("padded", tmp_path, more={"data_collator": dict}).train()
-    with pytest.raises(plait.ConfigError, match="SFTTrainer needs input_ids and labels"):
+    with pytest.raises(plait.ConfigError, match="The model needs labels"):
         trainer("padded", tmp_path, plait.Loader(plait.from_rows({"input_ids": [[3]] * 6}), 6, **PADDED)).train()
     with pytest.raises(plait.ConfigError, match=r"DPOTrainer needs.*chosen_input_ids"):
         trainer("pairs", tmp_path, loader("padded", 6, "drop")).train()

@@ -6,7 +6,7 @@ Their own collator still makes the model's inputs, from rows of text. A mix by b
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,8 +65,10 @@ class Features:
         check_settings(SENTENCE_TRANSFORMERS, vars(args), loader, use, False)
         if loader._collate is not None:
             raise ConfigError("This trainer's data_collator tokenizes the rows, so give the Loader no collate.")
-        self._check_names()
-        if settings_of(loader).last == "pad" and args.world_size > 1 and any(map(_gathers, self._losses())):
+        names = set(map(self._name_of, self._sources)) or {name}
+        self._check_names(names)
+        gathers = any(_gathers(self._loss_of(each)) for each in names)
+        if gathers and args.world_size > 1 and settings_of(loader).last == "pad":
             raise ConfigError('gather_across_devices needs as many real rows on every rank. Use last="drop".')
 
     def __call__(self, batch: Any) -> dict[str, Any]:
@@ -88,8 +90,7 @@ class Features:
         known = {name for each in self._by_name.values() for name in each}
         return source if self._sources and (source in known or self._name not in known) else self._name
 
-    def _check_names(self) -> None:
-        names = set(map(self._name_of, self._sources or [None]))
+    def _check_names(self, names: set[str | None]) -> None:
         mixed = {name for mix in self._form.mixes.values() for name in mix.sources} - {*self._sources, self._name}
         for setting, values in self._by_name.items():
             is_by_name = setting == "loss" or any(isinstance(each, dict) for each in values.values())
@@ -102,9 +103,6 @@ class Features:
                 )
         if missing := sorted(map(str, names.difference(self._by_name.get("loss", names)))):
             raise ConfigError(f"There is no loss for {missing}, but only for {list(self._by_name['loss'])}.")
-
-    def _losses(self) -> Iterator[Any]:
-        return map(self._loss_of, map(self._name_of, self._sources or [None]))
 
     def _loss_of(self, name: str | None) -> Any:
         loss = self._trainer.loss
