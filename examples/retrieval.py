@@ -1,7 +1,8 @@
 """Trains a tiny retriever from queries to pictures of pages, as ColPali does: late interaction, in-batch negatives.
 
-A page shows words from one package's docstrings, and its query names three of them. The model sees only the pixels.
+A page shows words from one package's docstrings, and its queries each name three. The model sees only the pixels.
 Each batch comes from one package, so that no negative can be told apart by its paper or its subject alone.
+A page has two queries, and `distinct` keeps them out of one batch, where each would count its own page as a negative.
 
     python examples/retrieval.py
 """
@@ -24,7 +25,7 @@ import plait
 LINES, COLUMNS, PATCH = 4, 2, (16, 48)  # a word takes one patch of pixels
 SIZE = (LINES * PATCH[0], COLUMNS * PATCH[1])
 PAPERS = dict(zip(corpus.PACKAGES, ["white", "ivory", "azure", "mistyrose"], strict=True))
-SHARDS, PAGES, EPOCHS = ["train-0", "train-1", "test"], 64, 3
+SHARDS, PAGES, EPOCHS = ["train-0", "train-1", "test"], 32, 3
 
 
 def common_words(package):
@@ -46,8 +47,8 @@ def write_shard(path, words, paper):
     """A WebDataset shard: 0.jpg and its query 0.txt, 1.jpg and 1.txt, and so on."""
     rng = random.Random(path.name)
     with tarfile.open(path, "w") as shard:
-        for key in range(PAGES):
-            shown = rng.sample(words, LINES * COLUMNS)
+        pages = [rng.sample(words, LINES * COLUMNS) for _ in range(PAGES)]
+        for key, shown in enumerate(pages * 2):
             for field, data in {"jpg": scanned(shown, paper), "txt": " ".join(rng.sample(shown, 3)).encode()}.items():
                 member = tarfile.TarInfo(f"{key}.{field}")
                 member.size = len(data)
@@ -80,8 +81,8 @@ def train(folder, vocabulary):
         sources = {package: plait.read(folder / package / shards).map(with_query) for package in PAPERS}
         return plait.mix(sources, per="batch", label="source").shuffle().decode_images("jpg", size=SIZE, crop=None)
 
-    options = {"format": "torch", "collate": plait.Pad(0, mask=False)}
-    loader = plait.Loader(batches_of("train-*.tar"), 16, last="drop", **options)
+    options = {"distinct": ["jpg"], "last": "drop", "format": "torch", "collate": plait.Pad(0, mask=False)}
+    loader = plait.Loader(batches_of("train-*.tar"), 16, **options)
     held_out = plait.Loader(batches_of("test.tar"), 16, **options)
 
     torch.manual_seed(0)
@@ -95,17 +96,18 @@ def train(folder, vocabulary):
         held_out.seek(0)
         return torch.stack([model(batch) for batch in held_out]).mean().item()
 
-    before, batches = held_out_loss(), Counter()
+    before, batches, repeats = held_out_loss(), Counter(), 0
     for _ in range(EPOCHS):
         for batch in loader:
             batches["+".join(sorted(set(batch["source"])))] += 1
+            repeats += len(batch["jpg"]) - len({page.numpy().tobytes() for page in batch["jpg"]})
             model(batch).backward()
             optimizer.step()
             optimizer.zero_grad()
     after = held_out_loss()
-    print(f"{len(loader)} batches an epoch. By source, in all: {dict(batches)}")
+    print(f"{len(loader)} batches an epoch. By source, in all: {dict(batches)}. Pages twice in a batch: {repeats}")
     print(f"Held-out loss: {before:.2f} before, {after:.2f} after")
-    return before, after, batches
+    return before, after, batches, repeats
 
 
 def main():

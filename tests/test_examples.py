@@ -48,10 +48,10 @@ def test_chat_fine_tuning_evaluates_exactly_on_2_ranks_and_resumes_to_the_same_l
     assert on_ranks(3, main_of, "chat.py", str(tmp_path))[0] == pytest.approx(first, 1e-4)
 
 
-def test_retrieval_learns_from_page_images_in_batches_of_one_source():
-    before, after, batches = main_of("retrieval.py")
+def test_retrieval_learns_from_page_images_in_batches_of_one_source_and_distinct_pages():
+    before, after, batches, repeats = main_of("retrieval.py")
     assert set(batches) == {"asyncio", "email", "logging", "unittest"}
-    assert after < 0.8 * before
+    assert after < 0.8 * before and repeats == 0
 
 
 def test_reinforcement_learning_trains_on_each_rollout_once_across_a_restart():
