@@ -163,10 +163,17 @@ class _Way:
                     is_text = any(isinstance(each, str) for each in self._sample[place - 1].columns[name].to_list())
                 else:
                     is_text = getattr(dtype, "value_type", dtype) in _TEXT
-                names += [name] if is_text and name not in self._labels else []
+                names += [name] if is_text and self._first_name(name, place) not in self._labels else []
             if names:
                 return names
         return []
+
+    def _first_name(self, column: str, place: int) -> str:
+        """The name that a column had before it was renamed."""
+        for op in reversed(self.ops[:place]):
+            if column not in self._labels and isinstance(op, RowWise):
+                column = op.source_of(column) or column
+        return column
 
     def _is_same(self, column: str, *places: int) -> bool:
         before, after = (self._sample[place - 1].columns[column].to_list() for place in places)
