@@ -1,5 +1,6 @@
 import dataclasses
 from collections import OrderedDict, defaultdict, namedtuple
+from functools import partial
 from types import MappingProxyType
 
 import numpy as np
@@ -78,7 +79,7 @@ def test_a_batch_encoding_keeps_its_type_and_each_rows_offsets():
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="_")
     batch = tokenizer(["a", "a b", "b b a"], padding=True, return_tensors="pt")
-    first, second = microbatches(batch, max_tokens=3)
+    first, second = microbatches(batch, max_tokens=6)
     assert type(second) is transformers.BatchEncoding
     assert (second.input_ids.tolist(), second.tokens(0)) == ([[2, 2, 1]], ["b", "b", "a"])
     assert (len(first.input_ids), len(batch.input_ids), len(batch.encodings)) == (2, 3, 3)
@@ -108,10 +109,38 @@ def test_no_row_is_lost_and_every_limit_holds(lengths, size, max_tokens, extra):
     assert sum(parts.weights()) == pytest.approx(min(sum(lengths), 1))
 
 
-def test_a_token_budget_is_filled_and_counts_no_padding():
+def test_a_token_budget_is_filled_and_counts_the_padding_that_is_there():
+    def rows(batch, **options):
+        return [len(part["input_ids"]) for part in microbatches(batch, max_tokens=20, **options)]
+
     batch = ragged(6, 4, 1, 5, 5, 10)
-    for each in (batch, plait.Pad(0)(batch)):
-        assert [len(part["input_ids"]) for part in microbatches(each, max_tokens=10)] == [2, 2, 1, 1]
+    padded = plait.Pad(0)(batch)
+    assert rows(batch) == rows(padded, padding=False) == [4, 2]
+    assert rows(batch, padding=True) == [3, 2, 1]
+    for each in padded, pa.table(padded), {name: torch.tensor(values) for name, values in padded.items()}:
+        assert rows(each) == rows(each, padding=True) == [2, 2, 2]
+
+
+@given(
+    ranks=st.lists(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6)), min_size=1, max_size=12), max_size=3),
+    size=st.none() | st.integers(1, 5),
+    max_tokens=st.integers(15, 60),
+    is_padded=st.booleans(),
+)
+def test_every_rank_has_as_many_parts_and_each_fits_once_it_is_padded(ranks, size, max_tokens, is_padded):
+    pad, names = plait.Pad(0), ("chosen_input_ids", "rejected_input_ids")
+    cut = partial(microbatches, size=size, max_tokens=max_tokens, padding=None if is_padded else True)
+    batches = []
+    for pairs in ranks:
+        ids = {name: [np.ones(pair[side], int) for pair in pairs] for side, name in enumerate(names)}
+        batch = {**ids, "row": np.arange(len(pairs)), "_valid": np.ones(len(pairs), bool)}
+        batches.append(pad(batch) if is_padded else batch)
+    for batch in batches:
+        parts = cut(batch, count=(count := max(len(cut(each)) for each in batches)))
+        assert len(parts) == count
+        assert [row for part in parts for row in part["row"][part["_valid"]]] == batch["row"].tolist()
+        for part in parts if is_padded else map(pad, parts):
+            assert sum(part[name].size for name in names) <= max_tokens and len(part["row"]) <= (size or 12)
 
 
 def test_a_token_budget_adds_up_several_columns():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import cached_property
@@ -66,17 +67,20 @@ def microbatches(
     tokens: str | Iterable[str] | None = None,
     targets: str | Iterable[str] | None = None,
     shift: bool = False,
+    padding: bool | None = None,
 ) -> Microbatches[B]:
     """Cuts `batch` into consecutive slices of its own type. Scalars, strings and None go to every slice.
 
     Args:
         batch: Columns in a mapping, dataclass, tuple or Arrow table, nested at will.
         size: The most rows in a micro-batch.
-        max_tokens: The most tokens in a micro-batch, padding aside. A longer row goes alone, with a warning.
+        max_tokens: The most tokens in a micro-batch. A longer row goes alone, with a warning.
         count: Exactly this many micro-batches. If rows run out, copies of the first fill up, weighing 0.
         tokens: The columns that `max_tokens` counts: by default `attention_mask`, else `input_ids`.
         targets: The columns that weights count: by default `labels`, else the tokens, else the rows.
         shift: Whether the loss skips each row's first label, as Hugging Face's causal models do.
+        padding: What `max_tokens` counts beside the tokens. By default the padding that the rows have. With True, also
+            that up to each micro-batch's longest row, for those that are padded later. With False, none.
     """
     if size is None and max_tokens is None and count is None:
         raise ConfigError("Say how to cut the batch: pass size, max_tokens or count.")
@@ -85,6 +89,7 @@ def microbatches(
         for name, value in (("size", size), ("max_tokens", max_tokens), ("count", count))
     )
     flag("shift", shift)
+    padding = None if padding is None else flag("padding", padding)
     is_padded_pack = isinstance(batch, dict) and VARLEN[0] in batch and len(batch.get("position_ids", ())) > 1
     if is_padded_pack:  # each part gets these for its own rows
         batch = {name: value for name, value in batch.items() if name not in VARLEN}  # type: ignore[attr-defined, assignment]
@@ -104,7 +109,11 @@ def microbatches(
     elif max_tokens is None:
         edges = [*range(0, rows, size or 1), rows]
     elif token_paths:
-        edges = _edges_by_tokens(_counts(columns, token_paths, rows).tolist(), max_tokens, size)
+        lengths = [
+            _counts(columns, [path], rows).tolist() if padding is False else _widths(columns[path])
+            for path in token_paths
+        ]
+        edges = _edges_by_tokens(list(zip(*lengths, strict=True)), max_tokens, size, bool(padding))
     else:
         raise ConfigError(f"max_tokens needs to know what to count: pass tokens=, one of {list(columns)}.")
     if count is not None:
@@ -124,17 +133,20 @@ def microbatches(
     return Microbatches(parts + [_filler(batch) for _ in range(fillers)], count_targets)
 
 
-def _edges_by_tokens(lengths: list[int], max_tokens: int, size: int | None) -> list[int]:
-    if max(lengths, default=0) > max_tokens:
+def _edges_by_tokens(lengths: list[tuple[int, ...]], max_tokens: int, size: int | None, pad: bool) -> list[int]:
+    """Each row has a length for each column. With `pad`, it counts as much as the longest of its part there."""
+    if max(map(sum, lengths), default=0) > max_tokens:
         message = f"A row is longer than max_tokens={max_tokens}, so it gets a micro-batch of its own."
         warnings.warn(message, stacklevel=3)
     edges: list[int] = []
-    held = 0
-    for row, length in enumerate(lengths):
-        if not edges or held + length > max_tokens or row - edges[-1] == size:
+    held, longest = 0, tuple[int, ...]()
+    for row, own in enumerate(lengths):
+        if edges:
+            longest = tuple(map(max, longest, own))
+            held = (row + 1 - edges[-1]) * sum(longest) if pad else held + sum(own)
+        if not edges or held > max_tokens or row - edges[-1] == size:
             edges.append(row)
-            held = 0
-        held += length
+            held, longest = sum(own), own
     return [*edges, len(lengths)]
 
 
@@ -268,6 +280,15 @@ def _token_paths(columns: ColumnsByPath) -> list[str]:
     masks = [path for path in _paths_named("attention_mask", columns) if getattr(columns[path], "ndim", 2) == 2]
     ids = _paths_named("input_ids", columns)
     return masks + [path for path in ids if path.removesuffix("input_ids") + "attention_mask" not in masks]
+
+
+def _widths(column: Any) -> list[int]:
+    """Per row, all its entries, be they tokens or padding."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        column = column.to_numpy(zero_copy_only=False)
+    if _is_array(column) and str(column.dtype) != "object":
+        return [math.prod(column.shape[1:])] * len(column)
+    return [math.prod(row.shape if hasattr(row, "shape") else np.shape(row)) for row in column]
 
 
 def _counts(columns: ColumnsByPath, paths: list[str], rows: int, shift: bool = False) -> npt.NDArray[np.int64]:
