@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from plait.dataset import Dataset, PathLike, mix, read
 from plait.errors import ConfigError, one_of, suggest, whole_number
 from plait.loader.batches import FORMATS
 from plait.loader.loader import Loader
+from plait.loader.position import Position
+from plait.loader.request import batches_asked
+from plait.ops.batches.rules import Budget, Rules
 from plait.plan.form import Form
 from plait.recipe import registry
 from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of
@@ -58,6 +62,16 @@ class MixRecipe:
         return _applied(mixed, self.steps)
 
 
+class _Loader(Loader):
+    """Some mistakes show only once the sources are measured. They get their line in the recipe too."""
+
+    _locate_errors: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def _begun(self) -> Position:
+        with self._locate_errors():
+            return super()._begun()
+
+
 @dataclass(frozen=True)
 class Recipe:
     where: Value
@@ -87,6 +101,20 @@ class Recipe:
         """The pipeline as it is written. A loader's plan has the one that runs."""
         return Form(self.dataset._op)
 
+    @cached_property
+    def rules(self) -> Rules:
+        """What its batches must be like."""
+        op, size = self.dataset._op, self.options.get("global_batch_size", 1)
+        with self.locate_errors():
+            return batches_asked(op, size, self.options.get("distinct"), self.options.get("balance"))[1]
+
+    def locate_errors(self, replaced: Collection[str] = ()) -> AbstractContextManager[None]:
+        """Gives the line to an error about a loader's option, unless that is one of the `replaced`."""
+        written = {name: part for name, part in self.parts.items() if name not in replaced}
+        size = written.get("global_batch_size")
+        by_source = size.entries("") if size and isinstance(self.options["global_batch_size"], dict) else {}
+        return self.where.locate_errors(by_source | written, only_parts=True)
+
     def loader(self, **options: Any) -> Loader:
         """It stands at step 0."""
         loader = self.resumed(**options)
@@ -103,9 +131,9 @@ class Recipe:
         if "global_batch_size" not in merged:
             raise self.where.error("The recipe needs a global_batch_size.")
         dataset = self.dataset
-        written = {name: part for name, part in self.parts.items() if name not in options}
-        with self.where.locate_errors(written, only_parts=True):
-            loader = Loader(dataset, **merged)
+        with self.locate_errors(options):
+            loader = _Loader(dataset, **merged)
+        loader._locate_errors = partial(self.locate_errors, set(options))
         if self.states:
             loader.load_state_dict(list(self.states))
         return loader
@@ -118,7 +146,8 @@ def read_recipe(path: PathLike) -> Recipe:
     where = read_document(Path(path).expanduser())
     entries = where.entries("A recipe", ["source", *_MIX_KEYS, *_LOADER_KEYS])
     parts = {_LOADER_KEYS[key]: entries.pop(key) for key in list(entries) if key in _LOADER_KEYS}
-    options = {name: _option(name, part) for name, part in parts.items()}
+    names = entries["sources"].entries("sources") if "sources" in entries else ()
+    options = {name: _option(name, part, names) for name, part in parts.items()}
     if "source" in entries:
         refuse_others(entries, "A recipe with one `source`", ["source", "steps"])
         own = _entries(entries["source"])
@@ -210,18 +239,40 @@ def _steps(value: Value | None) -> list[Call]:
     ]
 
 
-def _option(name: str, value: Value) -> Any:
+def _option(name: str, value: Value, sources: Collection[str]) -> Any:
     plain = value.plain()
     if name == "collate" and plain is not None:
         return named_call(value, "collate", registry.COLLATES).with_arguments()
     if name == "global_batch_size" and value.is_dict:
-        return schedule_of(value)
+        return _batch_size(value, sources)
     with value.locate_errors():  # the commands override these two options, so no Loader would check them
         if name == "format":
             one_of("format", plain, FORMATS)
         if name == "steps" and plain is not None:
             whole_number("max_steps", plain, 0)
     return plain
+
+
+def _batch_size(value: Value, sources: Collection[str]) -> Any:
+    """A Budget, a Schedule, or rows by source.
+
+    A source may have any name, since its size is a number. Only a Budget's `by` is text, and a Schedule has the key 0.
+    """
+    plain, entries = value.plain(), value.entries("global_batch_size")
+    if isinstance(plain.get("by"), str) or ("budget" in plain and "budget" not in sources):
+        refuse_others(entries, "A budget", ["budget", "by"])
+        if "budget" not in entries:
+            raise value.error("A budget needs its amount, as in {budget: 1440, by: duration}.")
+        with value.locate_errors({**entries, "amount": entries["budget"]}):
+            return Budget(plain.pop("budget"), **plain)
+    is_counts = all(key == "unit" or not isinstance(key, str) for key in plain)
+    if 0 in plain or (is_counts and not any(name in sources for name in entries)):
+        return schedule_of(value)
+    sizes = {name: part.plain() for name, part in entries.items()}
+    for name, part in entries.items():
+        with part.locate_errors():
+            whole_number(f"The batch size of {name!r}", sizes[name])
+    return sizes
 
 
 def _applied(dataset: Dataset, steps: Sequence[Call]) -> Dataset:
