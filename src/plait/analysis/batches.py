@@ -12,15 +12,21 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from plait.core import Bound, Context, Late, Traits, Transform
 from plait.errors import ConfigError, SharedLanesWarning, counted
 from plait.io.progress import progress
+from plait.loader.batches import Formatter
 from plait.loader.loader import Loader
 from plait.loader.stages import Stages
+from plait.ops.batches.measures import COST, WEIGHT
 from plait.ops.pack import Pack
+from plait.ops.replace import Fallible
+from plait.order.grouping import offsets_of
 from plait.plan.form import Form
-from plait.rows import Rows
+from plait.plan.plan import Plan
+from plait.rows import ArrowColumn, Rows
 
 # Loader options that give the whole global batch as it is before `collate`, and do not stop at max_steps.
 WHOLE: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "numpy", "collate": None, "steps": None}
@@ -46,18 +52,35 @@ def running(loader: Loader, change: Callable[[Form], Form]) -> Loader:
     return loader
 
 
-def needs_no_reading(form: Form) -> bool:
-    """Whether references tell all that `stats()` counts of each source. Only packed ones have their tokens."""
-    return form.root.planned and all(any(isinstance(op, Pack) for op in form.lineage(path)) for path in form.sources)
+def needs_no_reading(plan: Plan) -> bool:
+    """Whether references tell the rows of each source. Those of packed rows tell their tokens too."""
+    form = plan.form
+    is_packed = all(any(isinstance(op, Pack) for op in form.lineage(path)) for path in form.sources)
+    return form.root.planned and (is_packed or plan.rules is not None)
+
+
+def token_measure(plan: Plan) -> str | None:
+    """The measure that has the rows' tokens, if the batches go by those. A stand-in has tokens of its own."""
+    rules, ops = plan.rules, (op for chain in plan.form.chains.values() for op in chain)
+    if any(isinstance(op, Fallible) and op.replaces for op in ops):
+        return None
+    if rules and rules.budget and rules.budget.by == "input_ids":
+        return COST
+    return WEIGHT if rules and rules.balance == "input_ids" else None
 
 
 def planning(loader: Loader) -> Loader:
     """If its counts need no reading, the loader then gives batches without data."""
-    return running(loader, lambda form: Form(_Unfetched(form.root)) if needs_no_reading(form) else form)
+    if not needs_no_reading(plan := loader._begun().epoch.stages.plan):
+        return loader
+    loader._formatter = Formatter("arrow", plan.form.root.traits, False, False)  # which leaves blank tokens alone
+    return running(loader, lambda form: Form(_Unfetched(form.root, plan)))
 
 
 @dataclass(frozen=True, eq=False)
 class _Unfetched(Transform):
+    plan: Plan
+
     @property
     def planned(self) -> bool:
         return True
@@ -69,8 +92,18 @@ class _Unfetched(Transform):
         return "unfetched"
 
     def bind(self, context: Context) -> Bound:
+        measure, measures = token_measure(self.plan), self.plan.measures
+
+        def blank(rows: Rows) -> Rows:
+            """Where their tokens are measured, they get as many nulls, which take no memory."""
+            if not (measure and measures):
+                return Rows({}, rows.origins)
+            offsets = offsets_of(measures.of(rows.origins, context)[measure].astype(np.int64))
+            nulls = pa.Array.from_buffers(pa.null(), int(offsets[-1]), [None])
+            return Rows({"input_ids": ArrowColumn(pa.LargeListArray.from_arrays(offsets, nulls))}, rows.origins)
+
         bound = self.upstream.bind(replace(context, references=True, dry=True))
-        return replace(bound, late=Late((lambda rows: Rows({}, rows.origins),)))
+        return replace(bound, late=Late((blank,)))
 
 
 def simulate(make: Callable[..., Loader], world_size: int, *, steps: int, state: str = "") -> tuple[list[int], str]:

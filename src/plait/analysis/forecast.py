@@ -33,6 +33,14 @@ class Leg(NamedTuple):
     growth: float  # its rows' length over the first
 
 
+class Pace(NamedTuple):
+    """A run whose batches go by cost or content, as one in which each tick is a single row."""
+
+    history: History
+    ticks: list[int]  # at which the first leg starts, and each one stops
+    served: list[float]  # the share of each leg's rows that last="drop" leaves
+
+
 def legs_of(history: History, steps: int, parts: int = 1) -> list[Leg]:
     """The run, in so many parts, and cut again at each change."""
     end, lengths = history.tick_at(steps), history.lengths or [(0, 1)]
@@ -52,16 +60,19 @@ def is_by_position(epoch: Epoch) -> bool:
     return traits.indexed and not traits.gaps and not any(tick for chain in chains for tick, _ in chain.excluded)
 
 
-def forecast(epoch: Epoch, samples: Mapping[SourcePath, Sample], legs: list[Leg]) -> list[dict[SourcePath, Figures]]:
+def forecast(
+    epoch: Epoch, samples: Mapping[SourcePath, Sample], legs: list[Leg], pace: Pace | None
+) -> list[dict[SourcePath, Figures]]:
     """What each leg uses of each source. `epoch` is the run's first."""
     reads, used = epoch.stages.plan.form.reads, []
-    passes = _passes_at(epoch if is_by_position(epoch) else stand_in(epoch, samples), [0, *(leg.stop for leg in legs)])
-    for leg, (before, after) in zip(legs, pairwise(passes), strict=True):
+    history, ticks, shares = pace or (epoch.history, [0, *(leg.stop for leg in legs)], [1.0] * len(legs))
+    passes = _passes_at(epoch if is_by_position(epoch) else stand_in(epoch, history, samples), ticks)
+    for leg, served, (before, after) in zip(legs, shares, pairwise(passes), strict=True):
         reads_then = epoch.stages.at(epoch.history, leg.start, leg.start).reads
         used.append(dict[SourcePath, Figures]())
         for path, sample in samples.items():
             made = after[path] - before[path]
-            figures = {unit: made * leg.is_served * sample.flows[0].get(unit, 0) for unit in UNITS}
+            figures = {unit: made * served * leg.is_served * sample.flows[0].get(unit, 0) for unit in UNITS}
             if made and path in reads:  # the sample has none of the rows that were excluded later
                 made *= live_share(reads[path]) / live_share(reads_then[path])
             used[-1][path] = figures | {"rows": figures["rows"] / leg.growth, "passes": made}

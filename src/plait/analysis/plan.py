@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from plait.analysis.batches import WHOLE, batches, needs_no_reading, planning
+from plait.analysis.batches import WHOLE, batches, needs_no_reading, planning, token_measure
 from plait.analysis.forecast import UNITS, Figures, exact_keys, forecast, legs_of
 from plait.analysis.sampling import Sample, sample_of
+from plait.analysis.trials import costs_of, pace_of
 from plait.core import SourcePath, name_of
 from plait.errors import ConfigError, StateError, counted
 from plait.io.progress import progress
 from plait.loader.epoch import Epoch
+from plait.loader.loader import Loader
 from plait.loader.ranks import Rank
+from plait.ops.batches.rules import Budget, Rules
 from plait.ops.decode import Decode
 from plait.plan.form import Form
+from plait.plan.plan import Plan
 from plait.recipe.parse import Recipe
 from plait.runtime.runtime import Runtime
 from plait.sources.tokens import TokenSource
@@ -52,12 +57,19 @@ def source_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str | No
     return headings, [[name, *(cell(source, key) for key in formats)] for name, source in sources.items()]
 
 
+def cost_figures(summary: dict[str, Any]) -> dict[str, float]:
+    costs = summary["costs"].items()
+    return {name.replace("_", " "): value for name, value in costs if name != "steps" and value is not None}
+
+
 def steps_for(recipe: Recipe, tokens: float) -> int:
-    """The most steps that hold no more than so many tokens, padding included."""
-    if not (lengths := recipe.dataset._op.traits.lengths):
+    """The most steps that hold no more than so many tokens, padding included. A Budget's counts as full."""
+    if (budget := recipe.rules.budget) and budget.by == "input_ids":
+        return _within_reach(int(tokens // budget.amount), tokens, budget.amount)
+    if recipe.rules.chooses_rows or not (lengths := recipe.dataset._op.traits.lengths):
         raise ConfigError(
-            "The tokens in a step are not known, since the rows may differ in length. Pass --steps, or pack every "
-            "source to one length."
+            "The tokens in a step are not known, since the rows may differ in length or in number. Pass --steps, or "
+            "pack every source to one length."
         )
     with recipe.loader(**WHOLE) as loader:
         epoch, length, steps, left = loader._begun().epoch, lengths.values[0][1], 0, int(tokens)
@@ -70,9 +82,13 @@ def steps_for(recipe: Recipe, tokens: float) -> int:
     if epoch.end and epoch.bound.size and epoch.last != "drop" and len(epoch.history.batch_sizes) == 1:
         epochs, rest = divmod(steps * leg.size + left // length, epoch.bound.size)  # each may end in a short batch
         steps = epochs * epoch.end + rest // leg.size
+    return _within_reach(steps, tokens, each)
+
+
+def _within_reach(steps: int, tokens: float, each: float) -> int:
     if not 0 < steps <= MOST_STEPS:
         raise ConfigError(
-            f"{tokens:,.0f} tokens make {counted(steps, 'step')} of {each:,} tokens, and a run has from "
+            f"{tokens:,.0f} tokens make {counted(steps, 'step')} of {each:,.0f} tokens, and a run has from "
             f"1 to {MOST_STEPS:,}."
         )
     return steps
@@ -80,7 +96,8 @@ def steps_for(recipe: Recipe, tokens: float) -> int:
 
 def outlook_of(recipe: Recipe, steps: int, world_size: int = 1, parts: int = 1) -> Outlook:
     """It has at least so many `parts` as legs."""
-    recipe.resumed(**{**WHOLE, "world_size": world_size, "steps": steps}).close()  # raises what the job would
+    with recipe.resumed(**{**WHOLE, "world_size": world_size, "steps": steps}) as job, recipe.locate_errors():
+        job._request.check_ranks(job._position.epoch.history)  # both raise what the job would
     with recipe.loader(**WHOLE) as loader:
         epoch = loader._begun().epoch
         plan, history, samples = epoch.stages.plan, epoch.history, {}
@@ -90,45 +107,72 @@ def outlook_of(recipe: Recipe, steps: int, world_size: int = 1, parts: int = 1) 
                 samples[path] = sample_of(plan, path)
                 advance(1)
         legs = legs_of(history, steps, parts)
-        used = forecast(epoch, samples, legs)
+        rules = plan.rules if plan.rules and plan.rules.chooses_rows else None
+        used = forecast(epoch, samples, legs, pace_of(recipe, rules, history, legs) if rules else None)
         totals = {path: {key: sum(each[path][key] for each in used) for key in ("passes", *UNITS)} for path in samples}
         sources = {name_of(path): _estimate(epoch, path, steps, samples[path], totals[path]) for path in samples}
 
-        reading_cost, planning_cost = _costs(plan.form, steps, samples, totals)
-        if planning_cost <= 1:
-            with progress("Counting", steps) as advance:
-                for _ in batches(planning(loader), steps):
-                    advance(1)
-            for name, counts in loader.stats()["sources"].items():
-                known = [key for key in ("passes", *UNITS) if sources[name][key] is not None]
-                sources[name] |= {key: counts[key] for key in known} | {"estimated": []}
-                sources[name][_FASTEST] = counts[_FASTEST] if "passes" in known else None
+        reading_cost, planning_cost = _costs(plan, steps, samples, totals)
+        if min(reading_cost, planning_cost) <= 1:
+            _count(loader, steps, sources, may_read=reading_cost <= 1)
     _add_shares(sources)
+    read_steps, planned_steps = (max(1, int(steps / max(1, cost))) for cost in (reading_cost, planning_cost))
 
-    lanes, served = history.lanes, [leg for leg in legs if leg.is_served]
-    overhead = (lanes + world_size - math.gcd(lanes, world_size)) / lanes
+    lanes, served = history.parts or history.lanes, [leg for leg in legs if leg.is_served]
+    overhead = world_size if plan.rules else (lanes + world_size - math.gcd(lanes, world_size)) / lanes
     for path, sample in samples.items():
         memory, reads = _needs(epoch, path, sample, world_size, overhead) if sources[name_of(path)]["rows"] else (0, 0)
         sources[name_of(path)] |= {"memory_bytes": round(memory), "read_overhead": reads}
-    lengths = plan.form.root.traits.lengths
+    lengths, size = plan.form.root.traits.lengths, rules.size if rules else served[-1].size
+    length = round(lengths.values[0][1] * served[-1].growth) if lengths else None
+    has_costs = plan.rules and (plan.rules.budget or plan.rules.balance)
     summary = {
         "steps": steps,
-        "global_batch_size": served[-1].size,
-        "tokens_per_step": lengths and served[-1].size * round(lengths.values[0][1] * served[-1].growth),
+        "global_batch_size": {"budget": size.amount, "by": size.by} if isinstance(size, Budget) else size,
+        "tokens_per_step": size * length if length and isinstance(size, int) else None,
         "world_size": world_size,
         "lanes": lanes,
         "sources": sources,
         "memory_bytes": sum(source["memory_bytes"] for source in sources.values()),
         "memory_budget_bytes": Runtime(recipe.options.get("memory"), world_size).blocks.memory,
         "lane_overhead": overhead,
+        "costs": costs_of(recipe, planned_steps, world_size) if has_costs else None,
     }
     summary["warnings"] = _warnings(summary)
     smallest, largest = min(leg.size for leg in served), max(leg.size for leg in served)
     in_a_step = (f"{smallest:,} to " if smallest < largest else "") + counted(largest, "row")
+    in_a_step = _in_words(rules, sum(each["rows"] for each in sources.values()) / steps) if rules else in_a_step
     heading = f"{counted(steps, 'step')} of {in_a_step} in {counted(lanes, 'lane')}"
     by_step = [(history.step_at(leg.stop), each) for leg, each in zip(legs, used, strict=True) if leg.is_served]
-    cheap_steps = (max(1, int(steps / max(1, cost))) for cost in (reading_cost, planning_cost))
-    return Outlook(summary, heading, plan.given, samples, by_step, *cheap_steps)
+    return Outlook(summary, heading, plan.given, samples, by_step, read_steps, planned_steps)
+
+
+def _in_words(rules: Rules, mean_rows: float) -> str:
+    size, mean = rules.size, f"{mean_rows:,.1f} rows on average"
+    if isinstance(size, Budget):
+        return f"a budget of {size.amount:,.10g} by {size.by} ({mean})"
+    if isinstance(size, Mapping):
+        return f"each source's own size ({mean})"
+    return counted(size, "row")
+
+
+def _count(loader: Loader, steps: int, sources: dict[str, dict[str, Any]], may_read: bool) -> None:
+    """Puts the loader's own counts in place of the estimates. Tokens that nothing has measured take reading."""
+    plan = loader._position.epoch.stages.plan
+    lacks_tokens = (
+        plan.rules and not token_measure(plan) and any(each["tokens"] is not None for each in sources.values())
+    )
+    is_read = not needs_no_reading(plan) or (lacks_tokens and may_read)
+    with progress("Counting", steps) as advance:
+        for _ in batches(loader if is_read else planning(loader), steps):
+            advance(1)
+    for name, counts in loader.stats()["sources"].items():
+        source, estimated = sources[name], []
+        if lacks_tokens and not is_read and source["tokens"] is not None:
+            counts["tokens"], estimated = round(source["tokens"] * counts["rows"] / max(1, source["rows"])), ["tokens"]
+        known = [key for key in ("passes", *UNITS) if source[key] is not None]
+        source |= {key: counts[key] for key in known} | {"estimated": estimated}
+        source[_FASTEST] = counts[_FASTEST] if "passes" in known else None
 
 
 def _refuse_missing_sources(epoch: Epoch, steps: int) -> None:
@@ -150,7 +194,7 @@ def _estimate(epoch: Epoch, path: SourcePath, steps: int, sample: Sample, total:
     }
     return {
         "stored_rows": stored,
-        "measured": path in plan.measurements,
+        "measured": path in plan.measurements or (path in plan.costs and bool(plan.costs[path].fingerprint)),
         **figures,
         _FASTEST: figures["passes"] if "passes" in exact else None,
         "estimated": [key for key, value in figures.items() if value is not None and key not in exact],
@@ -158,16 +202,17 @@ def _estimate(epoch: Epoch, path: SourcePath, steps: int, sample: Sample, total:
 
 
 def _costs(
-    form: Form, steps: int, samples: dict[SourcePath, Sample], totals: dict[SourcePath, Figures]
+    plan: Plan, steps: int, samples: dict[SourcePath, Sample], totals: dict[SourcePath, Figures]
 ) -> tuple[float, float]:
     """Of reading the run, and of counting it in the quickest way. At 1, that takes a few seconds."""
+    form = plan.form
     gone_over = {path: totals[path]["passes"] * (head.traits.size or 0) for path, head in form.sources.items()}
     rows = sum(max(gone_over[path], each["rows"], each["documents"]) for path, each in totals.items())
     decoded = sum(gone_over[path] for path in totals if any(isinstance(op, Decode) for op in form.lineage(path)))
     stored = sum(gone_over[path] * sample.row_bytes for path, sample in samples.items())
     tokens = sum(each["tokens"] for each in totals.values())
     reading = max(rows / _CHEAP_ROWS, tokens / _CHEAP_TOKENS, decoded / _CHEAP_DECODED, stored / _CHEAP_BYTES)
-    counting = rows / _CHEAP_PLANNED_ROWS if needs_no_reading(form) else reading
+    counting = rows / _CHEAP_PLANNED_ROWS if needs_no_reading(plan) else reading
     return max(reading, steps / _CHEAP_STEPS), max(counting, steps / _CHEAP_STEPS)
 
 
@@ -189,7 +234,8 @@ def _needs(epoch: Epoch, path: SourcePath, sample: Sample, world_size: int, over
         rows = rows * read.index.stored_rows // max(1, read.index.rows)
     window, reads = (read.window or rows) if read.shuffle else 0, float(world_size)
     if window < rows:  # a lane holds its window and the next one, and shares a block with its neighbour
-        held = max(len(Rank(rank, world_size, True).lanes(lanes)) for rank in range(world_size))
+        readers = 1 if epoch.plans_whole else world_size  # that share out the lanes
+        held = max(len(Rank(rank, readers, True).lanes(lanes)) for rank in range(readers))
         reads = min(world_size, overhead + (world_size - 1) * block / rows)
         rows = min(rows, round(held * (2 * max(window / lanes, block) + block)))
     if isinstance(source, TokenSource):

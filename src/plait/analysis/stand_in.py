@@ -53,9 +53,9 @@ class _Blank(Op):
         return Indexed(self.traits.size, lambda _: NO_ROWS, progress)
 
 
-def stand_in(epoch: Epoch, samples: Mapping[SourcePath, Sample]) -> Epoch:
+def stand_in(epoch: Epoch, history: History, samples: Mapping[SourcePath, Sample]) -> Epoch:
     """If the length of rows changes, each blank row stands for one token, and longer rows make a larger batch."""
-    form, history = epoch.stages.plan.form, epoch.history
+    form = epoch.stages.plan.form
     lengths = history.lengths or [(0, 1)]
     weights = {chain.path: chain.phases() for chain in history.chains if chain.path in form.mixes}
 
@@ -93,7 +93,7 @@ def stand_in(epoch: Epoch, samples: Mapping[SourcePath, Sample]) -> Epoch:
         curve = progress(op, path, _POINTS)  # a filter or a pack follows the mix, whose weights therefore never change
         return _Blank([given(each, depth) for each in curve], curve, op.traits.endless)
 
-    stages = Stages(replace(epoch.stages.plan, form=Form(blank(()))))
+    stages = Stages(replace(epoch.stages.plan, form=Form(blank(())), rules=None))
     ticks = sorted({at for at, _ in history.batch_sizes + lengths})
     sizes = [(at, from_step(history.batch_sizes, at)[0][1] * from_step(lengths, at)[0][1]) for at in ticks]
     chains = [Chain(path, "", weights=list(weights[path])) for path in stages.plan.form.mixes]

@@ -25,15 +25,21 @@ from plait.errors import (
     PlaitError,
     ReplacedRowsWarning,
     SkippedRecordsWarning,
+    counted,
     first_bad_row,
     reason_of,
+    whole_number,
 )
 from plait.io.progress import progress
 from plait.io.store import open_store
+from plait.ops.batches.measures import COST
+from plait.ops.batches.rules import Budget
 from plait.ops.index import Index
 from plait.ops.read import Read
 from plait.ops.replace import MOST_ROWS, MOST_SHARE, Fallible
 from plait.order.hashing import Ints
+from plait.plan.costs import Way
+from plait.plan.feasible import too_dear
 from plait.plan.form import Form
 from plait.prepare.folder import Folder
 from plait.prepare.gauge import Gauge, Measure
@@ -43,8 +49,10 @@ from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.rows import Rows
 from plait.sources.base import Source
 from plait.sources.folders import FolderSource
-from plait.sources.index import LENGTH, RowIndex
+from plait.sources.index import LENGTH, Records, RowIndex
 from plait.sources.shards import ShardSource
+
+Check = tuple[Op, list[Measure], Callable[[Gauge, int], Iterator[tuple[int, Fault]]]]  # of each block, with a gauge
 
 _WORLDS = (2, 3, 8)
 _TOGETHER = "these {:,} rows fail together, though not one by one: {}"
@@ -90,7 +98,8 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
             # A folder's row whose file is missing has been listed, and would now fail to decode too.
             is_folder = isinstance(lineage[0], Read) and isinstance(lineage[0].source, FolderSource)
             listed = {fault.place for fault in found[path].faults} if is_folder and path in found else set()
-            faults += [fault for fault in _read(path, lineage, replaced, advance) if fault.place not in listed]
+            own = _read(path, lineage, [] if failure else _batch_checks(readable, path), replaced, advance)
+            faults += [fault for fault in own if fault.place not in listed]
     faults += replaced.past_the_limit()
     if failure:
         if all(fault.tolerated for fault in faults):
@@ -152,7 +161,7 @@ class _Replaced:
 
 
 def _read(
-    path: SourcePath, lineage: list[Op], replaced: _Replaced, advance: Callable[[float], None]
+    path: SourcePath, lineage: list[Op], more: list[Check], replaced: _Replaced, advance: Callable[[float], None]
 ) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's ops."""
     first, *ops = lineage
@@ -178,10 +187,13 @@ def _read(
             yield row, Fault(name, cause, tolerated="replaced" if op.replaces else "")
         advance(len(numbers))
 
-    checks: list[tuple[Op, Any]] = [(op, partial(_audit, name, index)) for op, index in _indexes(lineage)]
-    for op, check in [*checks, (first, read)]:
-        tokens = [] if op is first else [Measure(LENGTH, len(op.chain()), "tokens", "input_ids")]
-        with closing(Gauge(op, tokens, first.excluded)) as gauge:
+    audits: list[Check] = [
+        (op, [Measure(LENGTH, len(op.chain()), "tokens", "input_ids")], partial(_audit, name, index))
+        for op, index in _indexes(lineage)
+    ]
+    checks: list[Check] = [*more, *audits, (first, [], read)]
+    for op, measures, check in checks:
+        with closing(Gauge(op, measures, first.excluded)) as gauge:
             for block in gauge.extent.blocks:
                 try:
                     faults.update(check(gauge, block) if len(gauge.rows_in(block)) else ())
@@ -198,8 +210,34 @@ def _indexes(lineage: list[Op]) -> list[tuple[Op, RowIndex]]:
     return [(op.made_from, op.index), *_indexes(op.made_from.chain())] if op and op.made_from else []
 
 
-def _audit(name: str, index: RowIndex, gauge: Gauge, block: int) -> Iterator[tuple[int, Fault]]:
-    """Measures a block's rows again, and gives those that fail or come out otherwise than the index says."""
+def _batch_checks(recipe: Recipe, path: SourcePath) -> list[Check]:
+    """The check of the columns that the batches go by, if there are any."""
+    rules, read = recipe.rules, recipe.form.reads.get(path)
+    if not (rules.chooses_rows or rules.balance) or read is None or read.start == read.stop:
+        return []
+    with recipe.locate_errors():
+        way, lanes = Way(recipe.form, path), whole_number("lanes", recipe.options.get("lanes") or 1)
+        try:
+            wanted = way.measures(rules)
+        except ConfigError:
+            raise
+        except PlaitError:  # an op fails on one of the first rows, which is listed
+            warnings.warn("The columns that the batches go by are checked once these faults are fixed.", stacklevel=1)
+            return []
+    return [(way.up_to(wanted), wanted, partial(_weigh, name_of(path), rules.budget, lanes))] if wanted else []
+
+
+def _weigh(name: str, budget: Budget | None, lanes: int, gauge: Gauge, block: int) -> Iterator[tuple[int, Fault]]:
+    """Gives the rows of a block that have no sound cost or key, and those that no batch has room for."""
+    numbers, measured, failed = _measured(gauge, block)
+    yield from ((row, Fault(name, cause)) for row, cause in failed.items())
+    if budget:
+        for at in np.flatnonzero(measured[COST] > budget.amount / lanes).tolist():
+            yield int(numbers[at]), Fault(name, too_dear(measured[COST][at], budget, lanes))
+
+
+def _measured(gauge: Gauge, block: int) -> tuple[Ints, Records, dict[int, str]]:
+    """The numbers and the records of a block's rows, apart from any that fail, and the reasons why those do."""
     numbers, failed = gauge.rows_in(block), {}
     try:
         measured = gauge(numbers)
@@ -208,6 +246,12 @@ def _audit(name: str, index: RowIndex, gauge: Gauge, block: int) -> Iterator[tup
     except PlaitError:
         failed = _failures(numbers, lambda start, count: gauge(numbers[start : start + count]))
         measured = gauge(numbers := np.setdiff1d(numbers, list(failed)))
+    return numbers, measured, failed
+
+
+def _audit(name: str, index: RowIndex, gauge: Gauge, block: int) -> Iterator[tuple[int, Fault]]:
+    """Measures a block's rows again, and gives those that fail or come out otherwise than the index says."""
+    numbers, measured, failed = _measured(gauge, block)
     yield from ((row, Fault(name, cause)) for row, cause in failed.items())
     stored = index.records(block)[numbers - gauge.extent.starts[block]]
     for at in np.flatnonzero(stored != measured).tolist():
@@ -264,7 +308,12 @@ def _failures(numbers: Ints, attempt: Callable[[int, int], object]) -> dict[int,
 def _agreement(recipe: Recipe, steps: int) -> dict[str, bool]:
     make = partial(recipe.loader, last=recipe.options.get("last") or "keep")
     expected, _ = simulate(make, 1, steps=steps)
-    checks = {f"on {size} ranks": simulate(make, size, steps=steps)[0] == expected for size in _WORLDS}
-    before, state = simulate(make, 2, steps=steps // 2)
-    after, _ = simulate(make, 3, steps=steps - steps // 2, state=state)
-    return {**checks, "saved on 2 ranks and resumed on 3": before + after == expected}
+    worlds = list(_WORLDS)
+    if recipe.rules.budget:  # it runs only on those that divide its lanes
+        lanes = recipe.options.get("lanes") or 1
+        worlds = [size for size in sorted({*worlds, lanes}) if lanes % size == 0 and 1 < size <= max(_WORLDS)]
+    checks = {f"on {size} ranks": simulate(make, size, steps=steps)[0] == expected for size in worlds}
+    first, second, *_ = *worlds, 1, 1
+    before, state = simulate(make, first, steps=steps // 2)
+    after, _ = simulate(make, second, steps=steps - steps // 2, state=state)
+    return {**checks, f"saved on {counted(first, 'rank')} and resumed on {second}": before + after == expected}

@@ -9,7 +9,7 @@ import typer
 
 from plait.analysis.bench import benchmark
 from plait.analysis.demo import BATCH, FILES, LENGTH, STEPS, STOP, TIMED_STEPS, demonstrate
-from plait.analysis.plan import outlook_of, source_table
+from plait.analysis.plan import cost_figures, outlook_of, source_table
 from plait.analysis.report import report_of
 from plait.analysis.verify import check_recipe
 from plait.analysis.wording import byte_size
@@ -82,6 +82,10 @@ def plan(
     table(*source_table(summary))
     if any(source["estimated"] for source in summary["sources"].values()):
         say("~ marks what is estimated from a sample of the source.")
+    if costs := summary["costs"]:
+        figures = ", ".join(f"{name} {value:.1%}" for name, value in cost_figures(summary).items())
+        first = "the first " if costs["steps"] < summary["steps"] else ""
+        say(f"Over {first}{counted(costs['steps'], 'step')} on {counted(world_size, 'rank')}: {figures} of the mean.")
     if measured := [name for name, source in summary["sources"].items() if source["measured"]]:
         say(f"Before its first batch, the run measures {', '.join(measured)}. This machine now has the measurements.")
     table(
@@ -150,12 +154,13 @@ def report(
     more: MoreStates = None,
     states: States = None,
     out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("report.html"),
+    world_size: WorldSize = 1,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Write one self-contained page of charts on what a run will train on."""
     parsed = open_recipe(recipe, imports, states, more)
-    html, figures = report_of(parsed, run_length(parsed, steps, tokens))
+    html, figures = report_of(parsed, run_length(parsed, steps, tokens), world_size)
     save(out, html)
     if as_json:
         return emit({"out": str(out), **figures})

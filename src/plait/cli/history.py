@@ -110,9 +110,11 @@ def state(
         ([each["file"], each["step"], each["epoch"], "{} to {}".format(*each["lanes_held"])] for each in states),
     )
     last = max(states, key=lambda each: each["step"])
-    sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in last["batch_sizes"])
+    sizes = last["batches"] or ", ".join(f"{size:,} from step {step:,}" for step, size in last["batch_sizes"])
     say(f"{last['file']}: seed {last['seed']}, {last['lanes']} lanes, batch size {sizes}", "bold")
     table(["source", "data", "operations"], ([name, *each.values()] for name, each in last["sources"].items()))
+    if own := last["source_batch_sizes"]:
+        say("Rows in a batch: " + ", ".join(f"{name} {size:,}" for name, size in own.items()))
     for name, phases in last["weights"].items():
         for step, weights in phases:
             shares = ", ".join(f"{key} {weight / sum(weights.values()):.1%}" for key, weight in weights.items())
@@ -123,19 +125,23 @@ def state(
     if problem:
         say(f"This is not one whole state. {problem}", "yellow")
     else:
-        say(f"Merged into {out}." if out else "This is a whole state: it resumes on any number of ranks.")
+        dividing = f" that divides {last['lanes']}" if (last["batches"] or "").startswith("Budget") else ""
+        say(f"Merged into {out}." if out else f"This is a whole state: it resumes on any number of ranks{dividing}.")
 
 
 def _described(file: Path, state: State) -> dict[str, Any]:
     history = state.history
+    lanes, held = history.parts or history.lanes, () if history.parts else state.lanes  # each rank then plans all
     return {
         "file": str(file),
         "step": state.step,
         "epoch": state.epoch,
         "seed": history.seed,
-        "lanes": history.lanes,
-        "lanes_held": [min(state.lanes, default=0), max(state.lanes, default=history.lanes - 1)],
-        "batch_sizes": _in_steps(history, history.batch_sizes),
+        "lanes": lanes,
+        "lanes_held": [min(held, default=0), max(held, default=lanes - 1)],
+        "batch_sizes": [] if history.batches else _in_steps(history, history.batch_sizes),
+        "batches": history.batches or None,
+        "source_batch_sizes": {name_of(each.path): each.batch_size for each in history.chains if each.batch_size},
         "sources": {name_of(c.path): {"data": c.data, "steps": c.steps} for c in history.chains if not c.weights},
         "weights": {"/".join(each.path): _in_steps(history, each.phases()) for each in history.chains if each.weights},
         "changes": _changes(history),

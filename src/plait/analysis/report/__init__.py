@@ -23,9 +23,9 @@ _DOTS = 1500  # for each source
 _PARTS = 100  # of the run, in each of which the mixture is worked out
 
 
-def report_of(recipe: Recipe, steps: int) -> tuple[str, dict[str, Any]]:
+def report_of(recipe: Recipe, steps: int, world_size: int = 1) -> tuple[str, dict[str, Any]]:
     """The page's HTML, and the figures behind it."""
-    outlook, pad = outlook_of(recipe, steps, parts=_PARTS), recipe.options.get("collate")
+    outlook, pad = outlook_of(recipe, steps, world_size, _PARTS), recipe.options.get("collate")
     with recipe.loader(**{**WHOLE, "collate": pad if isinstance(pad, Pad) else None}) as loader:
         order = _order(loader, outlook.read_steps, "Reading")
         stats, form = loader.stats(), loader._position.epoch.form
@@ -40,7 +40,7 @@ def report_of(recipe: Recipe, steps: int) -> tuple[str, dict[str, Any]]:
 
 def _order(loader: Loader, steps: int, description: str) -> Order:
     """Goes through the run's first steps, noting the last document that starts in each row."""
-    seen, documents = defaultdict(list), []
+    seen, documents, rows = defaultdict(list), [], []
     with progress(description, steps) as advance:
         for step, _ in enumerate(batches(loader, steps)):
             chunk, done = loader._position.served.chunk, loader._position.served.steps
@@ -48,6 +48,7 @@ def _order(loader: Loader, steps: int, description: str) -> Order:
             pieces = chunk.origins.slice(*chunk.bounds[done - 1 : done + 1])
             last = np.cumsum(pieces.counts()) - 1
             documents.append(float(pieces.counts().mean()))
+            rows.append(float(chunk.parts[done - 1].real))
             last = last[pieces.start[last] <= 0]
             for source, row in zip(pieces.source[last].tolist(), pieces.row[last].tolist(), strict=True):
                 seen[chunk.epoch.context.sources[source][0]].append((step, row))
@@ -61,7 +62,8 @@ def _order(loader: Loader, steps: int, description: str) -> Order:
             if read.index:  # then those count the kept rows, and origins count all
                 low, high = read.extent.starts[[read.extent.blocks.start, read.extent.blocks.stop]].tolist()
             positions[name_of(path)] = [(step, (row - low) / (high - low)) for step, row in chosen]
-    return Order(steps, positions, documents if form.root.traits.packed else [])
+    is_planned = bool(loader._position.epoch.history.batches)
+    return Order(steps, positions, documents if form.root.traits.packed else [], rows if is_planned else [])
 
 
 def _wasted(form: Form, stats: dict[str, Any], kind: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.analysis.plan import MANY_PASSES, Outlook, source_table
+from plait.analysis.plan import MANY_PASSES, Outlook, cost_figures, source_table
 from plait.analysis.report import charts
 from plait.analysis.report.charts import Paint, short
 from plait.analysis.report.markup import Markup, tag
@@ -42,6 +42,7 @@ class Order(NamedTuple):
     steps: int
     positions: dict[str, list[tuple[float, float]]]  # by source: a step, and a place from 0 to 1
     documents: list[float]  # in a row of each step, on average, if rows are packed
+    rows: list[float]  # in each step, if the batches go by cost or content
 
 
 def page(title: str, plan: Outlook, trial: Trial, order: Order, samples: list[dict[str, Any]]) -> str:
@@ -72,7 +73,8 @@ def page(title: str, plan: Outlook, trial: Trial, order: Order, samples: list[di
         ),
         _section("Passes", "How often the run goes over each source. The line is one pass.", _passes(sources, paint)),
         _lengths(plan, list(colours), paint),
-        _waste(trial),
+        _costs(plan.summary, trial) if plan.summary["costs"] else _waste(trial),
+        *([_rows(order.rows[:_MOST_STEPS_DRAWN])] if len(set(order.rows)) > 1 else []),
         *([_documents(order.documents[:_MOST_STEPS_DRAWN])] if order.documents else []),
         _section(
             "Shuffle",
@@ -144,12 +146,28 @@ def _documents(counts: list[float]) -> Markup:
     return _section("Documents in a row", note, charts.line("Documents in a row", counts, _COLOURS[0]), wide=True)
 
 
-def _waste(trial: Trial) -> Markup:
-    dropped, counts = trial.stats["dropped"], {"real tokens": trial.stats["tokens"], **trial.wasted}
-    lost = (
+def _rows(counts: list[float]) -> Markup:
+    note = "The rows of each global batch."
+    return _section("Rows in a step", note, charts.line("Rows in a step", counts, _COLOURS[0]), wide=True)
+
+
+def _costs(summary: dict[str, Any], trial: Trial) -> Markup:
+    rows = [(name, value, f"{value:.1%}", _GREY) for name, value in cost_figures(summary).items()]
+    steps, ranks = counted(summary["costs"]["steps"], "step"), counted(summary["world_size"], "rank")
+    note = f"Over the first {steps}, on {ranks}. The heaviest rank is set against the mean."
+    return _section("Costs", note, charts.bars("Costs", rows), tag("p", _lost(trial)))
+
+
+def _lost(trial: Trial) -> str:
+    dropped = trial.stats["dropped"]
+    return (
         f"Left out: {counted(dropped['filtered_rows'], 'filtered row')}, "
         f"{counted(dropped['documents'], 'overlong document')}, {counted(dropped['bad_records'], 'bad record')}."
     )
+
+
+def _waste(trial: Trial) -> Markup:
+    counts, lost = {"real tokens": trial.stats["tokens"], **trial.wasted}, _lost(trial)
     if not (whole := sum(counts.values())):
         return _section("Packing waste", f"These rows have no tokens. {lost}")
     rows = [
