@@ -38,18 +38,20 @@ def check_rules(form: Form, rules: Rules) -> None:
     }
     if (asked := next((name for name, is_asked in named.items() if is_asked), None)) is None:
         return
+    option = asked if asked in ("distinct", "balance") else "global_batch_size"  # for its line in a recipe
     if rules.budget and rules.distinct:
         raise wrong("distinct", "distinct needs a number of rows in each batch, and not a Budget.")
     if form.has_iterable:
-        raise ConfigError(f"{asked} needs the rows measured, and those of an iterable cannot be. cache() them first.")
+        raise wrong(option, f"{asked} needs the rows measured, and those of an iterable cannot be. cache() them first.")
     for kind, instead in _INSTEAD.items():
         if (rules.chooses_rows or kind is Pack) and (ops := form.every(kind)):
-            raise ConfigError(f"{asked} cannot follow {ops[0].explain()}. {instead}")
+            raise wrong(option, f"{asked} cannot follow {ops[0].explain()}. {instead}")
     replacing = [op for chain in form.chains.values() for op in chain if isinstance(op, Fallible) and op.replaces]
     if (replacing and (rules.budget or rules.distinct)) or (rules.by_shape and not all(map(_has_sizes, replacing))):
-        raise ConfigError(
+        raise wrong(
+            option,
             f'{asked} cannot follow on_error="replace", since a stand-in may not suit its batch. List the '
-            "bad rows with `plait verify`, and exclude them."
+            "bad rows with `plait verify`, and exclude them.",
         )
     if any(sum(map(_has_sizes, form.lineage(path))) > 1 for path in form.sources):
         raise wrong("size", "Only one column of a row can have a list of picture sizes.")

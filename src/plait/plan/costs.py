@@ -39,7 +39,7 @@ def measured(
     form: Form, path: SourcePath, rules: Rules, record: Measurement | None, by: Measuring
 ) -> tuple[SourceMeasures, Measurement]:
     """A run that has begun has a `record`, and must measure the same again."""
-    read, way = form.reads[path], _Way(form, path)
+    read, way = form.reads[path], Way(form, path)
     passed_over = read.excluded if record is None else RowSet.parse(record.passed_over)
     wanted = way.measures(rules) if read.stop > read.start else []
     columns = {each.name: each.column for each in wanted}
@@ -73,7 +73,7 @@ def _known(read: Read, names: Collection[str], block: int) -> tuple[Ints, Values
     return kept, dict.fromkeys(names, lengths)
 
 
-class _Way:
+class Way:
     """A source in file order, and the ops that its rows go through one by one. A place counts them all."""
 
     def __init__(self, form: Form, path: SourcePath) -> None:
@@ -104,7 +104,8 @@ class _Way:
                 advice = (
                     "Call tokenize first." if column == "input_ids" else suggest(column, self._columns(len(self.ops)))
                 )
-                raise ConfigError(f"The batches go by {column!r}, which {name_of(self._path)!r} lacks. {advice}")
+                option = "global_batch_size" if name == COST else "balance"
+                raise wrong(option, f"The batches go by {column!r}, which {name_of(self._path)!r} lacks. {advice}")
         for number, column in enumerate(self._texts() if rules.distinct is True else sorted(rules.distinct)):
             if place := self._place_of(column):
                 found.append(Measure(f"{KEY} {number}", place, "key", column))

@@ -48,14 +48,15 @@ def _check_costs(source: SourceMeasures, budget: Budget, parts: int) -> None:
     for rows, values in source.blocks():
         if values and len(over := np.flatnonzero(values[COST] > budget.amount / parts)):
             (place,) = source.read.source.places([int(rows[over[0]])])
-            share = f", over {parts} lanes," if parts > 1 else ""
-            cost, most = values[COST][over[0]], budget.amount / parts
-            raise located(
-                DataError,
-                place,
-                f"its {budget.by!r} costs {cost:,.10g}, but the Budget of {budget.amount:,.10g}{share} leaves a row at "
-                f"most {most:,.10g}. Filter out or cut such rows, or raise the Budget.",
-            )
+            raise located(DataError, place, too_dear(values[COST][over[0]], budget, parts))
+
+
+def too_dear(cost: float, budget: Budget, parts: int) -> str:
+    share = f", over {parts} lanes," if parts > 1 else ""
+    return (
+        f"its {budget.by!r} costs {cost:,.10g}, but the Budget of {budget.amount:,.10g}{share} leaves a row at "
+        f"most {budget.amount / parts:,.10g}. Filter out or cut such rows, or raise the Budget."
+    )
 
 
 class _Counted(NamedTuple):
