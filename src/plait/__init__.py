@@ -17,6 +17,7 @@ from plait.recipe.registry import register
 from plait.tools.flatten import Flatten
 from plait.tools.microbatches import microbatches
 from plait.tools.pad import Pad
+from plait.tools.pool import PromptPool
 from plait.tools.rollouts import RolloutStore
 from plait.tools.shuffle_buffer import ShuffleBuffer
 
@@ -30,6 +31,7 @@ __all__ = [
     "Loader",
     "Pad",
     "PlaitError",
+    "PromptPool",
     "RolloutStore",
     "Schedule",
     "ShuffleBuffer",

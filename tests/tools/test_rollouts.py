@@ -134,6 +134,71 @@ def test_stale_and_filtered_groups_go_whole():
     assert (store.drop_older_than(1, field="reward"), ids(store)) == (2, [1, 2, 3, 5])
 
 
+def test_each_group_that_is_dropped_or_evicted_is_reported_whole():
+    rows, gone = [{"id": i, "prompt": i % 4, "version": i} for i in range(8)], []
+    store = store_of(rows, 8, group="prompt")
+    assert store.drop_older_than(2, on_drop=gone.append) == 4
+    assert store.filter(lambda group: group[0]["prompt"] == 2, on_drop=gone.append) == 2
+    assert store.push([{"prompt": 9}] * 7, on_drop=gone.append) == 2
+    assert gone == [rows[prompt::4] for prompt in (0, 1, 3, 2)]
+    with pytest.raises(plait.ConfigError, match="on_drop"):
+        store.filter(lambda group: False, on_drop=gone)
+    assert len(store) == 7
+
+
+@given(st.lists(st.lists(st.integers(0, 5), max_size=5) | st.integers(1, 4), max_size=12))
+def test_pop_takes_the_oldest_groups_whole_or_nothing(calls):
+    store, held = RolloutStore(group="prompt"), []
+    for number, call in enumerate(calls):
+        if isinstance(call, list):
+            store.push(rows := [{"id": [number, at], "prompt": prompt} for at, prompt in enumerate(call)])
+            held += rows
+        elif len(oldest := list(dict.fromkeys(row["prompt"] for row in held))[:call]) < call:
+            assert store.pop(call) is None
+        else:
+            taken = store.pop(call)
+            assert list(taken) == [row for row in held if row["prompt"] in oldest]
+            assert taken.pop(call + 1) is None and len(taken.pop(call)) and not len(taken)
+            held = [row for row in held if row["prompt"] not in oldest]
+        assert list(store) == held
+
+
+def saved_apart(folder, *prompts):
+    for number, each in enumerate(prompts):
+        rows = [{"prompt": prompt, "id": np.array([number, at], np.int8)} for at, prompt in enumerate(each)]
+        store_of(rows, 3, group="prompt").save(folder / str(number))
+    return [folder / str(number) for number in range(len(prompts))]
+
+
+def test_several_files_load_as_one_store_with_room_for_all(tmp_path):
+    store = RolloutStore.load(iter(saved_apart(tmp_path, "aba", "", "ccd")))
+    assert ([row["prompt"] for row in store], store.capacity) == (list("abaccd"), 9)
+    assert [row["prompt"] for row in store.pop(1)] == ["a", "a"]
+    assert len(RolloutStore.load([SAMPLE, *saved_apart(tmp_path, "xy")])) == 5
+
+
+def test_a_group_id_in_two_files_is_refused_until_its_meaning_is_given(tmp_path):
+    paths = saved_apart(tmp_path, [7, 7, 8], [7])
+    with pytest.raises(plait.ConfigError, match=r"0 and .*1 both have .*'prompt' is 7.*join.*rename"):
+        RolloutStore.load(paths)
+    assert [row["prompt"] for row in RolloutStore.load(paths, shared_ids="join").pop(1)] == [7, 7, 7]
+
+    RolloutStore.load(paths, shared_ids="rename").save(tmp_path / "all")
+    store = RolloutStore.load(tmp_path / "all")
+    assert described(store[-1]) == described({"prompt": "1/7", "id": np.array([1, 0], np.int8)})
+    assert [[row["prompt"] for row in store.pop(1)] for _ in range(3)] == [["0/7", "0/7"], ["0/8"], ["1/7"]]
+
+
+def test_files_that_do_not_go_together_are_refused(tmp_path):
+    (first,) = saved_apart(tmp_path, "a")
+    store_of(numbered(2)).save(tmp_path / "plain")
+    for paths, message in ([], "empty"), ([first, str(first)], "2 times"), ([first, tmp_path / "plain"], "group=None"):
+        with pytest.raises(plait.ConfigError, match=message):
+            RolloutStore.load(paths)
+    with pytest.raises(plait.StateError, match="missing"):
+        RolloutStore.load([first, tmp_path / "missing"])
+
+
 def test_a_drop_that_fails_changes_nothing():
     store = store_of([{"id": 0, "version": 0}, {"id": 1, "versoin": 0}])
     with pytest.raises(plait.DataError, match=r"no 'version'.*'versoin'"):
@@ -225,7 +290,7 @@ def test_a_loaders_state_is_refused_on_other_rollouts():
         plait.Loader(store_of(numbered(5)[1:]).dataset(), 2).load_state_dict(state)
 
 
-def test_threads_may_push_while_another_drops_and_clears():
+def test_threads_may_push_while_another_drops_pops_and_clears():
     store, taken = RolloutStore(group="prompt"), []
 
     def generate(worker):
@@ -239,7 +304,7 @@ def test_threads_may_push_while_another_drops_and_clears():
             workers = [pool.submit(generate, worker) for worker in range(4)]
             while not all(worker.done() for worker in workers):
                 store.drop_older_than(1)
-                taken.append(store.clear())
+                taken += [store.pop(2) or [], store.clear()]
     finally:
         sys.setswitchinterval(interval)
     sizes = [size for each in [*taken, store] for size in Counter(row["prompt"] for row in each).values()]
@@ -336,6 +401,8 @@ def test_a_bad_rollout_is_named_and_nothing_of_its_push_is_kept(row, message):
         lambda: RolloutStore().push({"id": [1, 2]}),
         lambda: RolloutStore().push(Element(1, 2, 3, 4)),
         lambda: RolloutStore().drop_older_than("3"),
+        lambda: RolloutStore().pop(0),
+        lambda: RolloutStore.load(SAMPLE, shared_ids="merge"),
         lambda: RolloutStore().save("memory://store"),
     ],
 )

@@ -8,7 +8,7 @@ from plait.errors import import_extra
 import_extra("torch", "torch")
 
 from plait.torch.device import to_device  # noqa: E402
-from plait.torch.distributed import WholeState, data_parallel, gather_state  # noqa: E402
+from plait.torch.distributed import WholeState, data_parallel, gather_state, gather_store  # noqa: E402
 from plait.torch.sampler import SingleDatasetBatchSampler  # noqa: E402
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from plait.torch.trainer import Trainer as Trainer
 
 # Trainer and DataModule are public too. They are left out so that `import *` needs neither framework.
-__all__ = ["SingleDatasetBatchSampler", "WholeState", "data_parallel", "gather_state", "to_device"]
+__all__ = ["SingleDatasetBatchSampler", "WholeState", "data_parallel", "gather_state", "gather_store", "to_device"]
 
 _ON_FIRST_USE = {"DataModule": "plait.torch.lightning", "Trainer": "plait.torch.trainer"}
 

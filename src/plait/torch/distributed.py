@@ -1,4 +1,4 @@
-"""A loader among ranks: which rows are this rank's, and one state for them all."""
+"""A loader among ranks: which rows are this rank's, and one state or one rollout store for them all."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from plait.errors import ConfigError, StateError, one_of
 from plait.loader.loader import Loader
 from plait.loader.state import merge_states
+from plait.tools.rollouts import RolloutStore
 
 
 def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) -> dict[str, int]:
@@ -42,6 +43,30 @@ def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) ->
 def gather_state(loader: Loader, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     """All ranks' states as one, so that no rank has to catch up after a load. Every rank of `group` calls it."""
     return merge_across_ranks(require_loader("gather_state", loader).state_dict(), group)
+
+
+def gather_store(
+    store: RolloutStore, *, group: dist.ProcessGroup | None = None, shared_ids: str = "raise"
+) -> RolloutStore:
+    """A new store with all ranks' rollouts, in the order of the ranks. Every rank of `group` calls it.
+
+    `shared_ids` says what a group id on several ranks means, as in `RolloutStore.load`.
+    """
+    # A rank that has no store still takes part, so that all raise the error and none is left waiting.
+    own = store._saved() if isinstance(store, RolloutStore) else type(store).__name__
+    ranks, parts = [0], [own]
+    if dist.is_initialized():
+        if dist.get_rank(group) < 0:
+            raise ConfigError(f"gather_store takes a group that this rank is in, and {dist.get_rank()} is not.")
+        ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        parts *= len(ranks)
+        dist.all_gather_object(parts, own, group)
+    stores = {}
+    for rank, part in zip(ranks, parts, strict=True):
+        if isinstance(part, str):
+            raise ConfigError(f"gather_store takes a RolloutStore, if only an empty one, but rank {rank} gave {part}.")
+        stores[f"rank {rank}"] = part
+    return RolloutStore._joined(stores, shared_ids)
 
 
 class WholeState:

@@ -1,4 +1,4 @@
-"""`RolloutStore`: a bounded queue of rollouts that evicts whole groups, and the file that it is saved in."""
+"""`RolloutStore`: a bounded queue of rollouts that keeps and lets go of whole groups."""
 
 from __future__ import annotations
 
@@ -8,27 +8,19 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from pathlib import Path
+from itertools import islice
 from typing import Any, NamedTuple, overload
 
 import msgspec
-import xxhash
 
 from plait.dataset import Dataset, from_rows
-from plait.errors import ConfigError, DataError, StateError, suggest, whole_number
-from plait.io.atomic import write_whole
+from plait.errors import ConfigError, DataError, one_of, suggest, whole_number
 from plait.tools.rollouts.codec import as_pushed, as_python, decode, encode, to_table
+from plait.tools.rollouts.file import SavedStore, local_path, read_store, write, write_store
 
 Rollout = dict[str, Any]
-
-# The file is this line, the 128-bit XXH3 of the rest, and a `_SavedStore` in MessagePack.
-MAGIC, VERSION = b"plait rollouts, version ", b"1"
-
-
-class _SavedStore(msgspec.Struct, forbid_unknown_fields=True):
-    capacity: int | None
-    group: str | None
-    rollouts: list[bytes]
+OnDrop = Callable[[list[Rollout]], object]
+PathLike = str | os.PathLike[str]
 
 
 class _StoredRollout(NamedTuple):
@@ -50,7 +42,7 @@ class RolloutStore:
         self._capacity = None if capacity is None else whole_number("capacity", capacity)
         self._group = group
         self._entries: deque[_StoredRollout] = deque()
-        self._sizes: Counter[Hashable] = Counter()  # of the groups in `_entries`
+        self._sizes: Counter[Hashable] = Counter()  # of the groups in `_entries`, oldest first
         self._lock = threading.RLock()
 
     @property
@@ -76,22 +68,36 @@ class RolloutStore:
     def __iter__(self) -> Iterator[Rollout]:
         return (decode(encoded, as_pushed) for encoded in self._snapshot())
 
-    def push(self, rows: Iterable[Any]) -> int:
-        """Adds copies of `rows`, dicts or dataclasses: all or none. Returns how many went to make room."""
+    def push(self, rows: Iterable[Any], *, on_drop: OnDrop | None = None) -> int:
+        """Adds copies of `rows`, dicts or dataclasses: all or none. Returns how many went to make room.
+
+        Here and below, `on_drop` is called with the rollouts of each group that has gone.
+        """
         if not isinstance(rows, Iterable) or isinstance(rows, Mapping) or hasattr(rows, "_fields"):
             raise ConfigError(f"push takes a list of rollouts, not a {type(rows).__name__}: push([rollout]).")
-        return self._add([encode(row, f"rows[{index}]") for index, row in enumerate(rows)])
+        report = _reporter(on_drop)
+        return report(self._add([encode(row, f"rows[{index}]") for index, row in enumerate(rows)]))
 
-    def filter(self, keep: Callable[[list[Rollout]], Any]) -> int:
+    def pop(self, groups: int) -> RolloutStore | None:
+        """Moves so many of the oldest groups into a new store. If there are fewer, it gives None and keeps them."""
+        count, taken = whole_number("groups", groups), RolloutStore(self._capacity, group=self._group)
+        with self._lock:
+            if len(self._sizes) < count:
+                return None
+            taken._entries.extend(self._remove(islice(self._sizes, count)))
+        taken._sizes.update(entry.group for entry in taken._entries)
+        return taken
+
+    def filter(self, keep: Callable[[list[Rollout]], Any], *, on_drop: OnDrop | None = None) -> int:
         """Drops each group for whose rollouts `keep` is false. Returns how many rollouts went.
 
         In a store without `group`, every rollout is a group of one.
         """
         if not callable(keep):
             raise ConfigError(f"filter takes a function of a group's list of rollouts, not {keep!r}.")
-        return self._drop(lambda group: not keep([decode(each, as_pushed) for each in group]))
+        return self._drop(lambda group: not keep([decode(each, as_pushed) for each in group]), on_drop)
 
-    def drop_older_than(self, version: int, *, field: str = "version") -> int:
+    def drop_older_than(self, version: int, *, field: str = "version", on_drop: OnDrop | None = None) -> int:
         """Drops each group that has a rollout whose `field` is below `version`. Returns how many went."""
         version = whole_number("version", version, 0)
 
@@ -101,7 +107,7 @@ class RolloutStore:
                 raise DataError(f"A rollout's {field!r} is {value!r}, but a version must be a number.")
             return value < version
 
-        return self._drop(lambda group: any(map(stale, group)))
+        return self._drop(lambda group: any(map(stale, group)), on_drop)
 
     def clear(self) -> RolloutStore:
         """Empties the store and returns a new one with what it held. This is atomic, so no thread's push is lost."""
@@ -115,51 +121,72 @@ class RolloutStore:
         """The rollouts held now, for any Loader. Later changes to the store do not reach it."""
         return from_rows(to_table(self._snapshot()))
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: PathLike) -> None:
         """Writes the rollouts as a JSON array, or a line each if `path` ends in .jsonl. Bytes are base64."""
         encoder = json.JSONEncoder(ensure_ascii=False, default=lambda data: base64.b64encode(data).decode())
         lines = [encoder.encode(decode(each, as_python)).encode() for each in self._snapshot()]
-        if _local(path).suffix.lower() == ".jsonl":
-            _write(path, (line + b"\n" for line in lines))
+        if local_path(path).suffix.lower() == ".jsonl":
+            write(path, (line + b"\n" for line in lines))
         else:
-            _write(path, [b"[", b",\n".join(lines), b"]\n"])
+            write(path, [b"[", b",\n".join(lines), b"]\n"])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes the store to one file, which is replaced whole or not at all."""
-        body = msgspec.msgpack.encode(_SavedStore(self._capacity, self._group, self._snapshot()))
-        _write(path, [MAGIC + VERSION + b"\n", xxhash.xxh3_128_digest(body), body])
+        write_store(path, self._saved())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> RolloutStore:
-        """The store that `save` wrote, with its capacity and groups."""
-        try:
-            with _local(path).open("rb") as file:
-                line = file.readline(len(MAGIC) + 16)
-                if not line.startswith(MAGIC) or not line.endswith(b"\n"):
-                    raise StateError(f"{path} is not a file that RolloutStore.save wrote.")
-                if (version := line.removeprefix(MAGIC).strip()) != VERSION:
-                    raise StateError(
-                        f"{path} has format version {version.decode(errors='replace')}, and this plait reads "
-                        f"version {VERSION.decode()}. Load it with the plait that saved it, or a later one."
+    def load(cls, path: PathLike | Iterable[PathLike], *, shared_ids: str = "raise") -> RolloutStore:
+        """The store that `save` wrote, or one with the rollouts of several files, in their order.
+
+        A group id in several files is refused, unless `shared_ids` says what it means: "join" for the parts of one
+        group, or "rename" for different groups, whose ids all become "<the file's place in the list>/<id>".
+        """
+        is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
+        paths: list[Any] = [path] if is_one else list(path)  # type: ignore[arg-type]
+        if isinstance(path, set | frozenset):  # it has another order in another process
+            paths.sort(key=str)
+        if not paths:
+            raise ConfigError("load takes the path of a saved store, or a list of them, and this list is empty.")
+        ((file, times),) = Counter(local_path(each).resolve() for each in paths).most_common(1)
+        if times > 1:
+            raise ConfigError(f"{file} is listed {times} times, so its rollouts would be too. List it once.")
+        return cls._joined({str(each): read_store(each) for each in paths}, shared_ids)
+
+    @classmethod
+    def _joined(cls, parts: Mapping[str, SavedStore], shared_ids: str) -> RolloutStore:
+        """One store with room for all the parts, which are named for errors."""
+        one_of("shared_ids", shared_ids, ("raise", "join", "rename"))
+        (first, field), *others = ((name, part.group) for name, part in parts.items())
+        for name, other in others:
+            if other != field:
+                raise ConfigError(f"{first} has group={field!r} and {name} has group={other!r}. They must agree.")
+        capacities = [part.capacity for part in parts.values()]
+        store = cls(None if None in capacities else sum(filter(None, capacities)), group=field)
+        owners: dict[Hashable, str] = {}
+        for number, (name, part) in enumerate(parts.items()):
+            for encoded in part.rollouts:
+                if field is not None and shared_ids == "rename":
+                    encoded = _with_field(encoded, field, f"{number}/{_field(encoded, field, name)}")
+                group = store._group_of(encoded, name)
+                if field is not None and shared_ids == "raise" and owners.setdefault(group, name) != name:
+                    raise ConfigError(
+                        f"{owners[group]} and {name} both have rollouts whose {field!r} is "
+                        f'{_field(encoded, field, name)!r:.80}. If those are one group, pass shared_ids="join". If '
+                        'they are different groups, pass shared_ids="rename", or group by a PromptPool\'s _ticket.'
                     )
-                digest, body = file.read(16), file.read()
-        except OSError as error:
-            raise StateError(f"{path} cannot be read: {error.strerror}.") from error
-        try:
-            if xxhash.xxh3_128_digest(body) != digest:
-                raise ValueError("its checksum does not match")
-            saved = msgspec.msgpack.decode(body, type=_SavedStore)
-            store = cls(saved.capacity, group=saved.group)
-            store._add(saved.rollouts)
-        except (ValueError, msgspec.DecodeError) as error:
-            raise StateError(f"{path} is damaged or cut short: {error}. Load an earlier copy.") from None
+                store._entries.append(_StoredRollout(group, encoded))
+                store._sizes[group] += 1
         return store
+
+    def _saved(self) -> SavedStore:
+        return SavedStore(self._capacity, self._group, self._snapshot())
 
     def _snapshot(self) -> list[bytes]:
         with self._lock:
             return [entry.encoded for entry in self._entries]
 
-    def _add(self, rollouts: list[bytes]) -> int:
+    def _add(self, rollouts: list[bytes]) -> list[_StoredRollout]:
+        """Gives those that went to make room."""
         entries = [_StoredRollout(self._group_of(each, f"rows[{at}]"), each) for at, each in enumerate(rollouts)]
         sizes = Counter(entry.group for entry in entries)
         with self._lock:
@@ -171,32 +198,56 @@ class RolloutStore:
                 )
             self._entries.extend(entries)
             self._sizes.update(sizes)
-            before = len(self._entries)
+            evicted = []
             while self._capacity and len(self._entries) > self._capacity:
-                self._evict_oldest_group()
-            return before - len(self._entries)
+                evicted += self._remove([self._entries[0].group])
+            return evicted
 
     def _group_of(self, encoded: bytes, place: str) -> Hashable:
         if self._group is None:
             return object()
         return msgspec.msgpack.encode(_field(encoded, self._group, place), order="sorted")
 
-    def _evict_oldest_group(self) -> None:
-        group = self._entries[0].group
-        between = []
-        for _ in range(self._sizes.pop(group)):
-            while (entry := self._entries.popleft()).group != group:
-                between.append(entry)
+    def _remove(self, groups: Iterable[Hashable]) -> list[_StoredRollout]:
+        """Takes these groups out. It looks no further than their last rollout, so the oldest go quickly."""
+        unwanted = set(groups)
+        count, removed, between = sum(map(self._sizes.pop, unwanted)), list[_StoredRollout](), list[_StoredRollout]()
+        while len(removed) < count:
+            entry = self._entries.popleft()
+            (removed if entry.group in unwanted else between).append(entry)
         self._entries.extendleft(reversed(between))
+        return removed
 
-    def _drop(self, unwanted: Callable[[list[bytes]], bool]) -> int:
+    def _drop(self, is_unwanted: Callable[[list[bytes]], bool], on_drop: OnDrop | None) -> int:
+        report = _reporter(on_drop)
         with self._lock:
-            groups: dict[Hashable, list[bytes]] = {}
-            for entry in self._entries:
-                groups.setdefault(entry.group, []).append(entry.encoded)
-            dropped = {group for group, members in groups.items() if unwanted(members)}
-            self._entries = deque(entry for entry in self._entries if entry.group not in dropped)
-            return sum(self._sizes.pop(group) for group in dropped)
+            removed = self._remove(group for group, members in _grouped(self._entries).items() if is_unwanted(members))
+        return report(removed)
+
+
+def _grouped(entries: Iterable[_StoredRollout]) -> dict[Hashable, list[bytes]]:
+    groups: dict[Hashable, list[bytes]] = {}
+    for entry in entries:
+        groups.setdefault(entry.group, []).append(entry.encoded)
+    return groups
+
+
+def _reporter(on_drop: OnDrop | None) -> Callable[[list[_StoredRollout]], int]:
+    """Checks `on_drop` before anything goes. The result passes it the groups that went, and counts their rollouts."""
+    if on_drop is not None and not callable(on_drop):
+        raise ConfigError(f"on_drop must be a function of a group's list of rollouts, not {on_drop!r:.80}.")
+
+    def report(removed: list[_StoredRollout]) -> int:
+        if on_drop is not None:
+            for members in _grouped(removed).values():
+                on_drop([decode(each, as_pushed) for each in members])
+        return len(removed)
+
+    return report
+
+
+def _with_field(encoded: bytes, name: str, value: str) -> bytes:
+    return msgspec.msgpack.encode({**msgspec.msgpack.decode(encoded, type=dict[str, msgspec.Raw]), name: value})
 
 
 def _field(encoded: bytes, name: str, place: str) -> Any:
@@ -206,17 +257,3 @@ def _field(encoded: bytes, name: str, place: str) -> Any:
     if value is None:
         raise DataError(f"{place} has no {name!r}. {suggest(name, sorted(fields.keys() - {name}))}")
     return value
-
-
-def _local(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike) or "://" in str(path):
-        raise ConfigError(f"A rollout store needs the path of a local file, not {path!r}.")
-    return Path(path).expanduser()
-
-
-def _write(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> None:
-    target = _local(path).resolve()
-    if target.is_dir():
-        raise ConfigError(f"{path} is a folder. Name a file in it.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(target, chunks)
