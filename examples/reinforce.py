@@ -1,106 +1,129 @@
-"""A reinforcement learning loop: prompts, rollouts, a store, micro-batches. It restarts halfway and loses nothing.
+"""Reinforcement learning under torchrun, which goes on from its last checkpoint on 1, 2, 3 or 6 ranks.
 
-The policy learns to answer each digit of a prompt with the next one.
+The policy learns to answer each digit of a prompt with the next one. Only a response without a mistake is rewarded.
 
-    python examples/reinforce.py
+    torchrun --nproc-per-node 2 examples/reinforce.py RUN
 """
 
-import tempfile
+import argparse
+import json
+import os
+import signal
 from pathlib import Path
 from statistics import fmean
 
 import torch
+import torch.distributed as dist
+from torch.distributions import Categorical
 
 import plait
 
-DIGITS, SAMPLES, ROUNDS = 6, 4, 10
-PROMPTS = [{"query": [(row * row + place) % DIGITS for place in range(2 + row % 5)]} for row in range(50)]
+DIGITS, SAMPLES = 3, 4
+TAKEN, GROUPS, BATCH = 24, 6, 12  # prompts that are sampled at once, groups in a round, and rollouts in a step
+PROMPTS = [{"query": [(row // 6 + place * row) % DIGITS for place in range(1 + row % 6)]} for row in range(60)]
 
 
 class Job:
-    def __init__(self):
+    def __init__(self, run):
         self.policy = torch.nn.Embedding.from_pretrained(torch.zeros(DIGITS, DIGITS), freeze=False)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), 0.2)
-        self.random = torch.Generator().manual_seed(0)
-        self.prompts = plait.Loader(plait.from_rows(PROMPTS).shuffle().repeat(), 6, steps=ROUNDS, format="torch")
-        self.store = plait.RolloutStore(capacity=256, group="prompt")
-        self.rollouts = None  # a loader over this round's store
+        self.model = torch.nn.parallel.DistributedDataParallel(self.policy)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), 0.06)
+        # Every rank has the same pool and the same store, and makes the same calls on them.
+        self.pool = plait.PromptPool(plait.from_rows(PROMPTS).shuffle())
+        self.store = plait.RolloutStore(group="ticket")
+        self.round, self.checkpoint = 0, run / "checkpoint.pt"
+        if self.checkpoint.exists():
+            states = torch.load(self.checkpoint)
+            self.round = states.pop("round")
+            for name, state in states.items():
+                getattr(self, name).load_state_dict(state)
 
-    def run(self):
-        """Yields the ids and rewards of the rollouts that each update used."""
-        if self.rollouts is not None:  # a round that was under way
-            yield from map(self.update, self.rollouts)
-        for batch in self.prompts:
-            self.store.clear()
-            for index, query in enumerate(batch["query"]):
-                self.store.push(self.sample(f"{self.prompts.step}.{index}", query))
-            self.rollouts = self.read_store()
-            yield from map(self.update, self.rollouts)
+    def collect(self, log):
+        """Gives a round's groups. Those that are left over wait in the store, unless they grow too old."""
+        stale = []
+        self.store.drop_older_than(self.round - 1, on_drop=lambda group: stale.append(group[0]["ticket"]))
+        self.pool.requeue(stale)
+        log.update(stale=stale, taken=[], solved=[], dropped=[])
+        while (ready := self.store.pop(GROUPS)) is None:
+            self.refill(log)
+        return ready
 
-    def read_store(self):
-        rollouts = self.store.dataset().shuffle()
-        return plait.Loader(rollouts, 8, seed=self.prompts.step, format="torch", collate=plait.Pad(0))
+    def refill(self, log):
+        prompts, own = self.pool.take(TAKEN), plait.RolloutStore(group="ticket")
+        for prompt in prompts[dist.get_rank() :: dist.get_world_size()]:
+            own.push(self.sample(prompt))
+        sampled, alike = plait.torch.gather_store(own), []
+        log["taken"] += [[prompt["_ticket"], prompt["_row"]] for prompt in prompts]
+        log["reward"] = fmean(rollout["reward"] for rollout in sampled)
 
-    def sample(self, prompt, query):
-        chances = self.policy(query).detach().softmax(-1)
-        responses = torch.multinomial(chances, SAMPLES, replacement=True, generator=self.random).T
-        rewards = (responses == (query + 1) % DIGITS).float().mean(-1)
-        return [
-            {
-                "id": f"{prompt}.{index}",
-                "prompt": prompt,
-                "query": query,
-                "response": response,
-                "reward": reward,
-                "advantage": reward - rewards.mean(),
-            }
-            for index, (response, reward) in enumerate(zip(responses, rewards, strict=True))
-        ]
+        solved = {rollout["row"] for rollout in sampled if rollout["pass_rate"] == 1}
+        self.pool.set_weights({prompt["_row"]: 0.1 if prompt["_row"] in solved else 1 for prompt in prompts})
+        sampled.filter(
+            lambda group: 0 < group[0]["pass_rate"] < 1, on_drop=lambda group: alike.append(group[0]["ticket"])
+        )
+        self.pool.done(alike)  # equal rewards teach nothing
+        self.store.push(sampled)
+        log["solved"] += solved
+        log["dropped"] += alike
 
-    def update(self, batch):
-        parts = plait.microbatches(batch, max_tokens=16, tokens="response_mask", targets="response_mask")
-        for part, weight in zip(parts, parts.weights(), strict=True):
-            logprobs = torch.distributions.Categorical(logits=self.policy(part["query"])).log_prob(part["response"])
-            losses = -part["advantage"][:, None] * logprobs
-            (losses[part["response_mask"].bool()].mean() * weight).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return list(zip(batch["id"], batch["reward"].tolist(), strict=True))
+    def sample(self, prompt):
+        torch.manual_seed(prompt["_ticket"] * 1000 + self.round)
+        query = torch.tensor(prompt["query"])
+        responses = Categorical(logits=self.policy(query)).sample([SAMPLES])
+        rewards = (responses == (query + 1) % DIGITS).all(1).float().tolist()
+        group = {"ticket": prompt["_ticket"], "row": prompt["_row"], "version": self.round, "pass_rate": fmean(rewards)}
+        pairs = zip(responses, rewards, strict=True)
+        return [{**group, "query": query, "response": response, "reward": reward} for response, reward in pairs]
 
-    def save(self, folder):
-        states = {name: getattr(self, name).state_dict() for name in ("policy", "optimizer", "prompts", "rollouts")}
-        self.store.save(folder / "rollouts.plait")
-        torch.save({**states, "random": self.random.get_state()}, folder / "job.pt")
+    def train(self, ready, log):
+        rollouts, log["steps"] = ready.dataset().shuffle(), []
+        options = {"seed": self.round, "balance": "response", "lanes": 6, "format": "torch", "collate": plait.Pad(0)}
+        for batch in plait.Loader(rollouts, BATCH, **options):
+            logprobs = Categorical(logits=self.model(batch["query"])).log_prob(batch["response"])
+            advantages = batch["reward"] - batch["pass_rate"]
+            (-advantages * (logprobs * batch["response_mask"]).sum(1)).mean().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            log["steps"].append({"tickets": batch["ticket"].tolist(), "tokens": int(batch["response_mask"].sum())})
+        self.pool.done({rollout["ticket"] for rollout in ready})
+        self.round += 1
+        log["open"] = sorted({(rollout["ticket"], rollout["row"]) for rollout in self.store})
+        log["policy"] = self.policy.weight.abs().sum().item()
 
-    def load(self, folder):
-        states = torch.load(folder / "job.pt")
-        for name in ("policy", "optimizer", "prompts"):
-            getattr(self, name).load_state_dict(states[name])
-        self.random.set_state(states["random"])
-        self.store = plait.RolloutStore.load(folder / "rollouts.plait")
-        self.rollouts = self.read_store()
-        self.rollouts.load_state_dict(states["rollouts"])
+    def save(self):
+        """The store is left out: the tickets of its rollouts are open, so a resume samples their prompts again."""
+        if dist.get_rank() == 0:
+            states = {name: getattr(self, name).state_dict() for name in ("policy", "optimizer", "pool")}
+            torch.save({**states, "round": self.round}, draft := self.checkpoint.with_suffix(".part"))
+            draft.replace(self.checkpoint)
 
 
-def main():
-    whole = Job()
-    expected = list(whole.run())
-
-    first, second = Job(), Job()
-    running = first.run()
-    updates = [next(running) for _ in range(len(expected) // 2 + 1)]  # one update into a round
-    with tempfile.TemporaryDirectory() as folder:
-        first.save(Path(folder))
-        second.load(Path(folder))
-    updates += second.run()
-
-    ids, rewards = zip(*(rollout for update in updates for rollout in update), strict=True)
-    same = updates == expected and torch.equal(second.policy.weight, whole.policy.weight)
-    print(f"Trained on {len(ids)} rollouts, {len(set(ids))} of them distinct, with a restart in the middle of a round.")
-    print(f"The same updates and weights as without it: {same}")
-    print(f"Mean reward: {fmean(rewards[:24]):.2f} in the first round, {fmean(rewards[-24:]):.2f} in the last")
-    return ids, rewards, same
+def main(run, rounds, kill_at):
+    job = Job(run)
+    while job.round < rounds:
+        log = {"round": job.round}
+        ready = job.collect(log)
+        if job.round == kill_at:
+            dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+        job.train(ready, log)
+        job.save()
+        with open(run / f"rank-{dist.get_rank()}-of-{dist.get_world_size()}.jsonl", "a") as file:
+            print(json.dumps(log), file=file)
+        if dist.get_rank() == 0 and log["taken"]:
+            print(f"Round {log['round']}: sampled {len(log['taken'])} prompts, with a reward of {log['reward']:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("run", type=Path, help="a folder for the checkpoint and the logs")
+    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--kill-at", type=int, help="die of SIGKILL in this round, between sampling and training")
+    parser.add_argument("--rendezvous", default="env://")
+    options = parser.parse_args()
+
+    options.run.mkdir(parents=True, exist_ok=True)
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", options.rendezvous, rank=rank, world_size=world_size)
+    main(options.run, options.rounds, options.kill_at)
+    dist.destroy_process_group()

@@ -1,12 +1,17 @@
+import json
 import os
 import re
 import runpy
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
+from support.docs import ROOT, samples
 from support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -54,10 +59,52 @@ def test_retrieval_learns_from_page_images_in_batches_of_one_source():
     assert after < 0.8 * before
 
 
-def test_reinforcement_learning_trains_on_each_rollout_once_across_a_restart():
-    ids, rewards, same = main_of("reinforce.py")
-    assert same and len(ids) == len(set(ids)) == 240
-    assert sum(rewards[-24:]) > 2 * sum(rewards[:24])
+def test_reinforcement_learning_killed_on_2_ranks_with_rollouts_in_flight_finishes_each_ticket_once_on_3(tmp_path):
+    launch, logs = runpy.run_path(str(EXAMPLES / "launch.py"))["launch"], {}
+    for ranks, options in (2, ["--kill-at=7"]), (3, []):
+        launch(ranks, tmp_path, [EXAMPLES / "reinforce.py", tmp_path, *options], killed=bool(options))
+        files = (tmp_path / f"rank-{rank}-of-{ranks}.jsonl" for rank in range(ranks))
+        logs[ranks] = list(zip(*(map(json.loads, file.read_text().splitlines()) for file in files), strict=True))
+    rounds = logs[2] + logs[3]
+    assert [each[0]["round"] for each in rounds] == list(range(16)) and len(logs[2]) == 7
+
+    in_flight = logs[2][-1][0]["open"]
+    assert in_flight and logs[3][0][0]["taken"][: len(in_flight)] == in_flight
+    finished, spreads = [], []
+    for ranks in rounds:
+        trained = Counter(ticket for rank in ranks for step in rank["steps"] for ticket in step["tickets"])
+        assert list(trained.values()) == [4] * 6
+        assert [[len(step["tickets"]) for step in rank["steps"]] for rank in ranks] == [[12 // len(ranks)] * 2] * len(
+            ranks
+        )
+        assert len({rank["policy"] for rank in ranks}) == 1
+        tokens = np.array([[step["tokens"] for step in rank["steps"]] for rank in ranks])
+        spreads += list(np.ptp(tokens, axis=0))
+        finished += [*trained, *ranks[0]["dropped"]]
+    assert np.mean(spreads) < 2
+
+    firsts = [ranks[0] for ranks in rounds]
+    taken = Counter(ticket for each in firsts for ticket, _ in each["taken"])
+    assert sorted(finished + [ticket for ticket, _ in firsts[-1]["open"]]) == list(range(len(taken)))
+    assert any(each["stale"] for each in firsts) and any(each["dropped"] for each in firsts)
+    assert firsts[-1]["reward"] > 2 * firsts[0]["reward"]
+    solved = {row for each in firsts[:12] for row in each["solved"]}
+    later = [row in solved for each in firsts[12:] for ticket, row in each["taken"] if taken[ticket] == 1]
+    assert np.mean(later) < 0.5 * len(solved) / 60
+
+
+def guide_on_ranks(folder, rounds):
+    os.chdir(folder)
+    code, names = "\n".join(samples(ROOT / "docs/reinforcement-learning.md")), {}
+    with mock.patch("torch.distributed.init_process_group"):  # the ranks have met already
+        exec(code.replace("ROUNDS = 5", f"ROUNDS = {rounds}"), names)
+    return names["first_round"], names["policy"].weight.tolist(), names["pool"].state_dict()
+
+
+def test_the_guide_s_reinforcement_learning_runs_on_2_ranks_and_goes_on_with_3(tmp_path):
+    before, after = on_ranks(2, guide_on_ranks, tmp_path, 2), on_ranks(3, guide_on_ranks, tmp_path, 4)
+    assert before == before[:1] * 2 and after == after[:1] * 3
+    assert (before[0][0], after[0][0]) == (0, 2) and after[0][1] != before[0][1]
 
 
 def test_jax_learns_from_numpy_batches():

@@ -195,7 +195,9 @@ def test_rows_of_weight_1_come_once_in_every_pass_whatever_the_others_weigh(coun
         assert len(set(one_pass)) == len(one_pass) and set(one_pass) <= live
 
 
-@pytest.mark.parametrize(("scale", "at_once"), [(1, 30), (1, 3000), (0.2, 30), (0.2, 3000), (1e-12, 100), (1e-30, 3000)])
+@pytest.mark.parametrize(
+    ("scale", "at_once"), [(1, 30), (1, 3000), (0.2, 30), (0.2, 3000), (1e-12, 100), (1e-30, 3000)]
+)
 def test_served_shares_follow_the_weights(scale, at_once):
     weights, random = np.tile([1, 0.5, 0.25, 0.05, 0], 8), np.random.default_rng(0)
     pool, served = PromptPool(numbered(40).shuffle()), []

@@ -124,6 +124,7 @@ def test_stale_and_filtered_groups_go_whole():
     versions, rewards = [1, 2, 2, 2, np.int64(2), 3], [0, 1, 1, 1, 0, 1]
     rows = [{"id": i, "prompt": i // 2, "version": versions[i], "reward": rewards[i]} for i in range(6)]
     store = store_of(rows, group="prompt")
+    assert store.drop_older_than(-1) == 0
     assert (store.drop_older_than(2), ids(store)) == (2, [2, 3, 4, 5])
     assert (store.filter(lambda group: len({each["reward"] for each in group}) > 1), ids(store)) == (
         2,

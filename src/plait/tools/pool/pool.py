@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 import numpy as np
@@ -103,12 +103,12 @@ class PromptPool:
         """Gives each of these rows, by its `_row`, the chance of being served when its turn comes. At first it is 1."""
         if not isinstance(weights, Mapping):
             raise wrong("weights", f"set_weights takes a dict of _row: chance, not {weights!r:.80}.")
-        rows, chances = [], []
+        rows, chances, size = [], [], len(self)
         for row, weight in weights.items():
-            if (row := whole_number("A row", row, 0)) >= len(self):
-                raise wrong("weights", f"This pool has no row {row}. Its _row goes from 0 to {len(self) - 1}.")
-            chance = weight.item() if getattr(weight, "ndim", None) == 0 else weight  # as of a tensor
-            if not is_number(chance) or not 0 <= chance <= 1:
+            if (row := whole_number("A row", row, 0)) >= size:
+                raise wrong("weights", f"This pool has no row {row}. Its _row goes from 0 to {size - 1}.")
+            chance = cast(Any, weight).item() if getattr(weight, "ndim", None) == 0 else weight  # as of a tensor
+            if not (type(chance) is float or is_number(chance)) or not 0 <= chance <= 1:
                 raise wrong("weights", f"The weight of row {row} must be a number from 0 to 1, not {weight!r:.80}.")
             rows.append(row)
             chances.append(max(chance, _LEAST_WEIGHT) if chance else 0)

@@ -45,6 +45,7 @@ class Prompts:
         self._addresses = np.sort(np.concatenate(found))
         digest = xxhash.xxh3_64_hexdigest(self._addresses.astype("<i8").tobytes())
         self.description = f"{'; '.join(_described(plan))}; {counted(len(self), 'prompt')}, {digest}"
+        self._reading: tuple[int, Reader] | None = None  # with its pass
         self._bind()
 
     def __len__(self) -> int:
@@ -91,7 +92,7 @@ class Prompts:
         self._context = context = self._new_context()
         self._close = weakref.finalize(self, context.runtime.close)
         self._stream = self._root.bind(context).stream(context)
-        self._reading: tuple[int, Reader] | None = None
+        self._reading = None
 
     def _new_context(self) -> Context:
         return Context(Runtime(), self._seed, order=_ORDER, references=True)

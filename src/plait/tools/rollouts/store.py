@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, overload
 import msgspec
 
 from plait.dataset import Dataset, from_rows
-from plait.errors import ConfigError, DataError, one_of, suggest, whole_number
+from plait.errors import ConfigError, DataError, is_number, one_of, suggest, whole_number
 from plait.tools.rollouts.codec import as_pushed, as_python, decode, encode, to_table
 from plait.tools.rollouts.file import SavedStore, local_path, read_store, write, write_store
 
@@ -99,7 +99,8 @@ class RolloutStore:
 
     def drop_older_than(self, version: int, *, field: str = "version", on_drop: OnDrop | None = None) -> int:
         """Drops each group that has a rollout whose `field` is below `version`. Returns how many went."""
-        version = whole_number("version", version, 0)
+        if not (is_number(version) and version < 0):  # as a step less a lag is, early in a run
+            version = whole_number("version", version, 0)
 
         def stale(encoded: bytes) -> bool:
             value = _field(encoded, field, "A rollout")
