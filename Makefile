@@ -49,7 +49,7 @@ test-install: .venv/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 ifndef ARGS
-	for script in storage prepare scale; do .venv-bench/bin/python -m benchmarks.$$script || exit; done
+	for script in storage prepare scale prompt_pool; do .venv-bench/bin/python -m benchmarks.$$script || exit; done
 endif
 
 .venv-demo/ready: PACKAGES = -e .

@@ -82,6 +82,7 @@ def python_face():
         plait.Flatten(),
         plait.Pad(),
         plait.microbatches([1], 1),
+        plait.PromptPool(data),
         plait.RolloutStore(),
         plait.Schedule({0: {"a": 1}}),
         plait.ShuffleBuffer([], 1),
