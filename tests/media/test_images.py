@@ -251,7 +251,7 @@ def test_a_picture_of_any_shape_fills_any_size(height, width, rows, columns, cro
     assert distance(decoded(file, file, size=(rows, columns), crop=crop), np.full((2, rows, columns, 3), 200)) < 1
 
 
-def test_draws_are_keyed_by_seed_epoch_pass_row_and_place():
+def test_draws_are_keyed_by_seed_epoch_pass_and_row():
     def crops(dataset, epoch=0, **options):
         loader = plait.Loader(dataset.decode_images("image", size=8, crop="random"), 4, **options)
         loader.set_epoch(epoch)
@@ -259,7 +259,7 @@ def test_draws_are_keyed_by_seed_epoch_pass_row_and_place():
 
     rows = plait.from_rows({"image": [[encoded(pixels(90, 90))] * 2] * 8})
     assert crops(rows) == crops(rows.shuffle())
-    assert len({*crops(rows.repeat(2)), *crops(rows, seed=1), *crops(rows, epoch=1)}) == 64
+    assert len({*crops(rows.repeat(2)), *crops(rows, seed=1), *crops(rows, epoch=1)}) == 32
 
 
 @pytest.mark.parametrize(
@@ -451,6 +451,13 @@ first("good")"""
         ({"size": (1, 2, 3)}, "size must"),
         ({"size": 4, "crop": "centre"}, "Did you mean 'center'"),
         ({"crop": "random"}, "needs a size"),
+        ({"column": []}, "one or more different column names"),
+        ({"column": ["image", "id"]}, "holds int64"),
+        ({"masks": "imag"}, "Did you mean 'image'"),
+        ({"masks": ["mask;image"]}, "'image' twice"),
+        ({"masks": 1}, "masks must"),
+        ({"size": 4, "scale": (0.5, 1)}, 'needs crop="random"'),
+        *[({"size": 4, "crop": "random", "scale": each}, "scale must") for each in [0.5, (0, 1), (0.6, 0.5), (1, 2)]],
         ({"flip": 0.5}, "True or False"),
         ({"on_error": "skip"}, "'replace'"),
         ({"max_pixels": None}, "max_pixels must"),
