@@ -81,6 +81,16 @@ def crops():
     return enlarged.map(lambda row: {"corners": row["image"][[0, -1], [0, -1], :2].ravel()})
 
 
+def shared_crops():
+    """Each pixel of the mask, which has half the picture's size, says where it lies."""
+    from support.media import encoded
+
+    places = np.arange(30 * 40, dtype=np.uint16).reshape(30, 40)
+    rows = plait.from_rows({"image": [encoded(np.zeros((60, 80), np.uint8))] * 20, "mask": [encoded(places)] * 20})
+    cropped = rows.repeat().decode_images("image", masks="mask", size=8, crop="random", scale=(0.2, 0.6), flip=True)
+    return cropped.map(lambda row: {"corners": row["mask"][[0, -1], [0, -1]]})
+
+
 def recordings():
     from support.media import recorded
 
@@ -255,6 +265,7 @@ REORDERED = [
 ]
 REORDERED += ["by number", "carry", "excluded later, packs", "longer"]
 PIPELINES |= {
+    "shared crops": shared_crops,
     "dealt by tokens": lambda: summed(packed(overflow="truncate")),
     "dealt by tokens, in windows": lambda: summed(indexed(LENGTHS * 16).repeat().pack(3, method="best_fit")),
     "dealt by bulk": lambda: summed(documents(LENGTHS).shuffle().repeat().map(halved_by_chance, with_rng=True).pack(6)),
@@ -271,8 +282,8 @@ PIPELINES |= {
         20
     ),
 }
-# The core tests run without the decoders.
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("random crops", "audio"))) for name in PIPELINES]
+DECODED = ("random crops", "shared crops", "audio")  # the core tests run without the decoders
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in DECODED)) for name in PIPELINES]
 OPTIONS = {"second epoch": {"last": "drop"}}
 # What ran before, for two steps of twice the size. Its "b" is retired since, or rows are excluded.
 EARLIER = {

@@ -13,6 +13,7 @@ from plait.core import Op, Shuffling
 from plait.core.iterate import read_dicts, read_whole, size_of
 from plait.core.schedule import Schedule, scheduled_numbers
 from plait.errors import ConfigError, column_names, flag, is_number, one_of, whole_number, wrong
+from plait.media.crops import SCALE
 from plait.ops.chat import ApplyChat
 from plait.ops.decode import DecodeAudio, DecodeImages
 from plait.ops.exclude import excluding
@@ -135,11 +136,13 @@ class Dataset:
 
     def decode_images(
         self,
-        column: str,
+        column: str | Sequence[str],
         *,
         size: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
         crop: str | None = "center",
         flip: bool = False,
+        masks: str | Sequence[str] = (),
+        scale: Sequence[float] = (0.08, 1.0),
         on_error: str = "raise",
         max_pixels: int = 8192 * 8192,
     ) -> Dataset:
@@ -148,12 +151,17 @@ class Dataset:
         With `size`, one number or (height, width), each picture is cropped ("center", "random" or None) and resized,
         and a batch is one array. With a list of such pairs, each picture gets the one nearest to its shape, and each
         global batch has pictures of one size. `flip` mirrors half of them. A picture over `max_pixels` is an error.
+
+        Several columns, the pictures in one cell and the columns in `masks` share one crop and flip. Masks keep their
+        values, as int64. `scale` is the least and the most of a picture's area that a random crop takes.
         """
         crop = None if crop is None else one_of("crop", crop, ("center", "random"))
         if size is None and crop == "random":
             raise wrong("crop", 'crop="random" needs a size to resize each crop to.')
         options = (_sizes(size), crop, flag("flip", flip), whole_number("max_pixels", max_pixels))
-        return Dataset(DecodeImages(self._op, _one_column(column), *options, replaces=_replaces(on_error)))
+        names, masks = column_names("column", column), () if masks in ((), []) else column_names("masks", masks)
+        shared = (_scale(scale, crop), names[1:], masks)
+        return Dataset(DecodeImages(self._op, names[0], *options, *shared, replaces=_replaces(on_error)))
 
     def decode_audio(
         self, column: str, *, sample_rate: int | None = None, on_error: str = "raise", max_seconds: float = 600
@@ -474,6 +482,15 @@ def _sizes(size: Any) -> tuple[tuple[int, int], ...]:
     sizes = size if is_list else [] if size is None else [size]
     pairs = (each if isinstance(each, list | tuple) and len(each) == 2 else (each, each) for each in sizes)
     return tuple(dict.fromkeys((_side(height), _side(width)) for height, width in pairs))
+
+
+def _scale(scale: Any, crop: str | None) -> tuple[float, float]:
+    is_pair = isinstance(scale, list | tuple) and len(scale) == 2 and all(map(is_number, scale))
+    if not (is_pair and 0 < scale[0] <= scale[1] <= 1):
+        raise wrong("scale", f"scale must be (least, most) of the area, with 0 < least <= most <= 1, not {scale!r}.")
+    if crop != "random" and tuple(scale) != SCALE:
+        raise wrong("scale", 'scale is the area of a random crop, so it needs crop="random" and a size.')
+    return float(scale[0]), float(scale[1])
 
 
 def _side(pixels: Any) -> int:

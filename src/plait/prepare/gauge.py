@@ -187,7 +187,7 @@ def _plan(chain: list[Op], measures: Sequence[Measure]) -> tuple[set[str] | None
         for measure in measures:
             if measure.after == after:
                 is_header = measure.kind == "header"
-                needed = _union(needed, _inputs(cast(Decode, chain[after])) if is_header else _looked_at(measure, op))
+                needed = _union(needed, {*cast(Decode, chain[after]).names} if is_header else _looked_at(measure, op))
         if isinstance(op, Filter):
             needed = _union(needed, _inputs(op))
         elif isinstance(op, RowWise):
@@ -213,6 +213,8 @@ def _inputs(op: RowWise | Filter) -> set[str] | None:
         return set(op.tokenizer.columns(known))
     if isinstance(op, Tokenize):
         return {op.text}
+    if isinstance(op, DecodeImages):
+        return set(op.inputs)
     if isinstance(op, Decode):
         return set(op.names)
     return set(op.names) if isinstance(op, Select) else None
