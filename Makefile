@@ -46,16 +46,18 @@ lint: .venv/ready
 test-install: .venv/ready
 	bash .ci/install
 
-bench: .venv-bench/ready
+bench: .venv-bench/ready $(if $(ARGS),,.venv-samplers/ready)
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 ifndef ARGS
 	for script in storage prepare scale prompt_pool; do .venv-bench/bin/python -m benchmarks.$$script || exit; done
+	.venv-samplers/bin/python -m benchmarks.batches
 endif
 
 .venv-demo/ready: PACKAGES = -e .
 .venv/ready: PACKAGES = -e ".[tokenizers,s3,ray,images,audio]" -r requirements-dev.txt "tokenizers<1"
 .venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
 .venv-bench/ready: PACKAGES = -e ".[fastokens,s3,images]" psutil
+.venv-samplers/ready: PACKAGES = -e . torch==2.13.0 datasets lhotse==1.33.0 sentence-transformers==6.3.0
 
 CORE_TOOLS = hypothesis psutil pytest pytest-xdist
 # boto3 is the release that fits aiobotocore's floor. Left to itself, pip searches for many minutes.

@@ -55,6 +55,12 @@ def summed(dataset):
     return dataset.map(total)
 
 
+def costly(start=0):
+    return plait.from_rows({"id": range(start, start + 96), "cost": [n * n % 23 for n in range(96)]}).shuffle(
+        window=None
+    )
+
+
 def chats():
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }};{% endfor %}"
     pairs = texts().map(lambda row: {"ask": row["text"], "say": row["text"] * 2})
@@ -282,9 +288,21 @@ PIPELINES |= {
         20
     ),
 }
+PIPELINES |= {
+    "within a budget": lambda: plait.mix({"a": costly(), "b": costly(500)}, {"a": 3, "b": 1}).repeat(),
+    "balanced": costly,
+    "distinct": costly,
+    "sizes by source": lambda: plait.mix({"a": costly(), "b": numbered(30, 500)}, per="batch").shuffle(),
+}
+SIZES = {"within a budget": plait.Budget(90, by="cost"), "sizes by source": {"a": 8, "b": 4}}  # all others have 8 rows
 DECODED = ("random crops", "shared crops", "audio")  # the core tests run without the decoders
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in DECODED)) for name in PIPELINES]
-OPTIONS = {"second epoch": {"last": "drop"}}
+OPTIONS = {
+    "second epoch": {"last": "drop"},
+    "within a budget": {"lanes": 4},
+    "balanced": {"balance": "cost"},
+    "distinct": {"distinct": ["cost"]},
+}
 # What ran before, for two steps of twice the size. Its "b" is retired since, or rows are excluded.
 EARLIER = {
     "changed": lambda: plait.mix({"a": rows(), "b": rows(5000)}, {"a": 3, "b": 1}),
@@ -301,7 +319,7 @@ EARLIER["switched"] = lambda: plait.mix({"a": numbered(90).repeat(), "b": rows(5
 
 
 def sample_of(name, **options):
-    ranks = loaders(PIPELINES[name](), 8, 2, seed=7, **OPTIONS.get(name, {}), **options)
+    ranks = loaders(PIPELINES[name](), SIZES.get(name, 8), 2, seed=7, **OPTIONS.get(name, {}), **options)
     if name == "set_epoch":
         for loader in ranks:
             loader.seek(2)
@@ -342,7 +360,8 @@ def test_a_stored_state_goes_on_with_the_same_batches(name):
     for path in [SAMPLES, NEW_SAMPLES] if name in RELEASED else [NEW_SAMPLES]:
         sample, options = json.loads(path.read_text())[name], {"seed": 7, **OPTIONS.get(name, {})}
         for state, world_size in (sample["states"], 4), (sample["states"][0], 1):
-            assert run(resumed(state, PIPELINES[name](), 8, world_size, **options), 6, epochs=2) == sample["after"]
+            ranks = resumed(state, PIPELINES[name](), SIZES.get(name, 8), world_size, **options)
+            assert run(ranks, 6, epochs=2) == sample["after"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import SourcePath
+from plait.core import SourcePath, name_of
 from plait.errors import DataError, located, suggest, wrong
 from plait.ops.batches.measures import COST, KEY, Measures, SourceMeasures
 from plait.ops.batches.rules import Budget, Rules
@@ -85,6 +85,7 @@ def _check_values(form: Form, sources: Mapping[SourcePath, SourceMeasures], size
     keys = np.concatenate([np.empty(0, np.uint64), *(each.keys.ravel() for each in counted)])
     if not keys.any():
         return
+    _check_variety(counted, sources, size)
     values, which = np.unique(keys, return_inverse=True)
     amounts = np.bincount(which, np.repeat(weights, [each.keys.size for each in counted])) * (values > 0)
     total = sum(weight * len(each.rows) for weight, each in zip(weights, counted, strict=True))
@@ -102,6 +103,19 @@ def _check_values(form: Form, sources: Mapping[SourcePath, SourceMeasures], size
         f"it. Use batches of at most {int(total / most * (1 + 1e-9)):,} rows, filter out such rows, or leave the "
         "column out of distinct.",
     )
+
+
+def _check_variety(counted: list[_Counted], sources: Mapping[SourcePath, SourceMeasures], size: int) -> None:
+    """A batch needs as many values in a column as it has rows. Without them, finite data would be all short batches."""
+    if len(counted) > 1 or counted[0].scale > 1 or len((only := counted[0]).rows) < size:
+        return
+    names = [column for name, column in sources[only.path].columns.items() if name.startswith(KEY)]
+    for name, keys in zip(names, only.keys.T, strict=True):
+        if (found := len(np.unique(keys[keys > 0])) + int((keys == 0).sum())) < size:
+            raise DataError(
+                f"{name_of(only.path)!r} has only {found:,} different values in {name!r}, so no batch can be filled "
+                f"with {size:,} rows that differ. Use a batch size of at most {found:,}, or leave it out of distinct."
+            )
 
 
 def _share(form: Form, path: SourcePath) -> float:

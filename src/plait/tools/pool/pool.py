@@ -141,7 +141,9 @@ class PromptPool:
             if saved.data != self._prompts.description:
                 raise StateError(
                     "This state is of other data, so its rows would be other prompts. Restore the files and the "
-                    f"pipeline, or begin a new pool.\n  saved: {saved.data}\n  now:   {self._prompts.description}"
+                    "pipeline, or begin a new pool.",
+                    f"  saved: {saved.data}",
+                    f"  now:   {self._prompts.description}",
                 )
             if saved.seed != self._seed:
                 raise StateError(f"This state was saved with seed={saved.seed}, but the pool has seed={self._seed}.")

@@ -79,7 +79,8 @@ class Prompts:
         if self._context.runtime.closed:  # as it also is in a forked child
             self._bind()
         try:
-            yield
+            with self._context.runtime.blocks.watching():
+                yield
         except BaseException:
             self.close()
             raise
