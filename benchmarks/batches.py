@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 import tracemalloc
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def lhotse_sampler(count):
     from lhotse.dataset import DynamicBucketingSampler
 
     cuts = CutSet([MonoCut(str(row), 0, seconds, 0) for row, seconds in enumerate(durations(count).tolist())])
+    warnings.filterwarnings("ignore", ".*eagerly read CutSet")
     return DynamicBucketingSampler(cuts, max_duration=SECONDS, num_buckets=30, shuffle=True, buffer_size=20_000)
 
 
