@@ -11,6 +11,7 @@ from plait.formats.base import FileFormat, Format
 from plait.formats.csv import Csv
 from plait.formats.json_array import JsonArray
 from plait.formats.jsonl import JsonLines
+from plait.formats.mds import Mds
 from plait.formats.parquet import Parquet
 from plait.formats.plugin import PluginFormat
 from plait.formats.tar import Tar
@@ -21,7 +22,7 @@ Formats = Mapping[str, FileFormat]  # by name
 
 _TABLES = Csv("csv", ",", (".csv",)), Csv("tsv", "\t", (".tsv", ".tab"))
 BUILT_IN: Formats = {
-    each.name: each for each in (JsonLines(), JsonArray(), Parquet(), Arrow(), *_TABLES, Text(), Tar())
+    each.name: each for each in (JsonLines(), JsonArray(), Parquet(), Arrow(), *_TABLES, Text(), Tar(), Mds())
 }
 REGISTERED: dict[str, FileFormat] = {}
 

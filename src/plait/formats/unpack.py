@@ -14,9 +14,11 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from copy import copy as shallow_copy
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import pyarrow as pa
 import xxhash
 
 from plait.errors import DataError, PlaitError
@@ -24,7 +26,7 @@ from plait.formats.base import FileFormat
 from plait.io import disk_cache
 from plait.io.atomic import discard
 from plait.io.cancel import check_cancelled
-from plait.io.file import HEAD_BYTES, BufferedRange, File
+from plait.io.file import HEAD_BYTES, KIB, BufferedRange, File
 from plait.io.store import base_name
 
 T = TypeVar("T")
@@ -38,6 +40,9 @@ _COMPRESSIONS = {
     "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\0"),
 }
+# These have no signature. Only MDS's names are sure, since a .parquet.snappy file is plain Parquet.
+_BY_NAME = {".mds.br": "brotli", ".mds.snappy": "snappy"}
+_METHODS = {*_COMPRESSIONS, *_BY_NAME.values()}
 _BARE_CR = re.compile(rb"[^\r\n]*\r+[^\r\n]")  # as the first line break
 _BINARY = re.compile(rb"[\0-\x08]")
 _BOMS = {
@@ -53,6 +58,8 @@ def decompressed(file: File, binary: FileFormat | None) -> File:
     so, or if the format has a signature of its own and they lack it.
     """
     stem = base_name(file.url).lower()
+    if methods := [method for suffix, method in _BY_NAME.items() if stem.endswith(suffix)]:
+        return Unpacked(file, methods)
     for _ in range(2):
         head, (stem, suffix) = file.head(), os.path.splitext(stem)
         if binary and suffix not in SUFFIXES and (not binary.magic or binary.has_signature(head)):
@@ -78,11 +85,11 @@ def as_plain_text(file: File, encoding: str | None) -> File:
 def suffix_of(name: str) -> str:
     """In lower case, and without a compression's."""
     stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in SUFFIXES else suffix
+    return os.path.splitext(stem)[1] if suffix in SUFFIXES or name.lower().endswith(tuple(_BY_NAME)) else suffix
 
 
 def compression(transforms: Sequence[str]) -> str | None:
-    return next((each for each in transforms if each in _COMPRESSIONS), None)
+    return next((each for each in transforms if each in _METHODS), None)
 
 
 def unpacked(file: File, transforms: Sequence[str]) -> File:
@@ -131,8 +138,15 @@ class Unpacked(File):
 
     def head(self) -> bytes:
         if self._head is None:
-            self._head = _ChunkFile(self._unpack(HEAD_BYTES // 2)).read(HEAD_BYTES)
+            self._head = self.start(HEAD_BYTES)
         return self._head
+
+    def start(self, length: int) -> bytes:
+        """Its first bytes, for which little more than they need is fetched, and nothing is cached."""
+        twin = shallow_copy(self)
+        twin._file = shallow_copy(self._file)
+        twin._file.chunk_bytes = min(self._file.chunk_bytes, max(256 * KIB, length))
+        return _ChunkFile(twin._unpack(HEAD_BYTES // 2)).read(length)
 
     def chunks(self) -> Generator[bytes, None, None]:
         """Fills the cache on the way, so that a scan can stop early and reading need not unpack again."""
@@ -174,7 +188,7 @@ class Unpacked(File):
         for transform in self.transforms:
             if transform == "cr":
                 chunks = _translate_breaks(chunks)
-            elif transform in _COMPRESSIONS:
+            elif transform in _METHODS:
                 chunks = _decompress(chunks, transform, self.name, size)
             else:
                 chunks = _transcode(chunks, transform, self.name)
@@ -187,6 +201,9 @@ class _ChunkFile(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks, self._current = iter(chunks), io.BytesIO()
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> bytes:
         pieces = [self._current.read(size)]
         while (size := size - len(pieces[-1])) > 0 and (chunk := next(self._chunks, None)) is not None:
@@ -196,6 +213,26 @@ class _ChunkFile(io.RawIOBase):
 
 
 def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> Iterator[bytes]:
+    try:
+        if method == "snappy":
+            yield _snappy(b"".join(chunks))
+        elif method == "brotli":
+            stream = pa.CompressedInputStream(_ChunkFile(chunks), method)
+            yield from iter(lambda: stream.read(size), b"")
+        else:
+            yield from _members(chunks, method, size)
+    except (PlaitError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own
+        if "Dictionary mismatch" in str(error):
+            raise DataError(
+                f"{name} was compressed with a zstd dictionary, which plait does not have. Decompress it with "
+                "`zstd -d -D DICTIONARY`."
+            ) from error
+        raise DataError(f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again.") from error
+
+
+def _members(chunks: Iterator[bytes], method: str, size: int) -> Iterator[bytes]:
     # The readers of zstd, bz2 and xz can end in silence on a cut or damaged file. So one more member is
     # put after the file's own: if its text comes out, all before it was whole.
     module = importlib.import_module({"zstd": "zstandard", "xz": "lzma"}.get(method, method))
@@ -207,26 +244,26 @@ def _decompress(chunks: Iterator[bytes], method: str, name: str, size: int) -> I
         reader = _ChunkFile(_xz_streams(chunks, module, size))
     else:
         reader = module.open(feed, "rb")
-    try:
-        held = reader.read(size)
-        while chunk := reader.read(size):
-            if len(chunk) < len(_END):
-                held += chunk
-            else:
-                yield held
-                held = chunk
-        if not held.endswith(_END):
-            raise EOFError("it ends too soon")
-    except (PlaitError, MemoryError):
-        raise
-    except Exception as error:  # each library has its own
-        if "Dictionary mismatch" in str(error):
-            raise DataError(
-                f"{name} was compressed with a zstd dictionary, which plait does not have. Decompress it with "
-                "`zstd -d -D DICTIONARY`."
-            ) from error
-        raise DataError(f"{name} is a {method} file that is cut short or damaged ({error}). Copy it again.") from error
+    held = reader.read(size)
+    while chunk := reader.read(size):
+        if len(chunk) < len(_END):
+            held += chunk
+        else:
+            yield held
+            held = chunk
+    if not held.endswith(_END):
+        raise EOFError("it ends too soon")
     yield held[: -len(_END)]
+
+
+def _snappy(data: bytes) -> bytes:
+    """Unframed snappy is one piece. It begins with its unpacked size, seven bits to a byte."""
+    last = next((at for at, byte in enumerate(data[:5]) if byte < 128), 0)
+    size = sum((byte & 127) << 7 * at for at, byte in enumerate(data[: last + 1]))
+    if size > 22 * len(data):  # three bytes stand for 64 at most
+        raise EOFError(f"{len(data):,} bytes cannot hold {size:,}")
+    whole: bytes = pa.decompress(data, size, "snappy", asbytes=True)
+    return whole
 
 
 def _xz_streams(chunks: Iterator[bytes], lzma: Any, size: int) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ import msgspec
 from plait.errors import ConfigError, DataError, PlaitError
 from plait.io.file import MIB
 from plait.io.store import Store
-from plait.sources import delta
+from plait.sources import delta, mds_index
 from plait.sources.listing import CACHE_SHARD, DELTA_LOG, Listing
 
 T = TypeVar("T")
@@ -56,14 +56,14 @@ class _SavedDataset(msgspec.Struct):
 
 
 def applied(listing: Listing) -> Listing:
-    """Without the files that a saved dataset disowns."""
+    """Without the files that a saved dataset or an MDS index disowns."""
     if listing.kind == "file":
         return listing
     if listing.has_whole_folders and _any_ends(listing.files, (".arrow", ".written")):
         _check_caches(listing)
     folders = listing.folders
     stale = {names[name] for folder, names in folders.items() for name in _unlisted(listing, folder, names)}
-    return listing.without(stale)
+    return mds_index.applied(listing.without(stale))
 
 
 def _any_ends(names: Iterable[str], suffix: str | tuple[str, ...]) -> bool:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 import struct
 import zlib
+from collections.abc import Iterable
 
 import numpy as np
 
-from plait.errors import DataError
+from plait.errors import ConfigError, DataError
+from plait.formats.unpack import suffix_of
 from plait.io.file import MIB, File
 
 _READ, _UNPACK = "Give it to plait.read", "Decompress it"
+_READ_FOLDER = "Give its folder to plait.read"
 _CONVERT = "Load it with the library that wrote it, and save its tokens with np.save"
 # Tokens may begin with any two or three bytes, so only longer signatures count.
 _SIGNATURES = [
@@ -37,6 +40,12 @@ def refuse_other_formats(file: File, head: bytes) -> None:
         raise DataError(f"{file.name} is not a plain file of tokens: it is {found[0]}. {found[1]}, or leave it out.")
 
 
+def refuse_mds(files: Iterable[File]) -> None:
+    """By their names, since compressed shards show nothing else."""
+    if shard := next((file for file in files if ".mds" in file.url and suffix_of(file.url) == ".mds"), None):
+        raise ConfigError(f"{shard.name} is not a plain file of tokens: it is an MDS shard. {_READ_FOLDER}.")
+
+
 def _gzip(head: bytes) -> tuple[str, str] | None:
     try:
         return ("compressed", _UNPACK) if zlib.decompressobj(wbits=31).decompress(head, 1) else None
@@ -53,7 +62,7 @@ def _samples_with_offsets(file: File, head: bytes) -> tuple[str, str] | None:
     size, after = struct.unpack("<I9s", file.read(table - 4, 13).ljust(13, b"\0"))
     if size == file.size and first == table:
         return "a chunk of litdata", _CONVERT
-    return ("an MDS shard", _CONVERT) if size == file.size and after == b'{"column_' else None
+    return ("an MDS shard", _READ_FOLDER) if size == file.size and after == b'{"column_' else None
 
 
 def check_dtype(file: File, head: bytes, dtype: str) -> None:
