@@ -178,6 +178,14 @@ PLANNED["best-fit on 16 lanes"] = {"way": "best-fit", "lanes": 16}
 
 BENCHMARKS = [
     *RACES,
+    Benchmark(
+        "mds",
+        "Rows, MDS",
+        having([speed(PLAIT, "plait:mds"), MOSAIC], workload="arrow"),
+        [Target("speed against mosaicml-streaming", "speed", against=MOSAIC.label, at_least=1)],
+        "rows",
+        before=having([replace(MOSAIC, settings=({},))], workload="arrow"),  # it writes the shards
+    ),
     Benchmark("jsonl-online", "Online, from JSONL", having([OURS], workload="jsonl-online", seconds=5), [], "tokens"),
     *(
         Benchmark(

@@ -255,6 +255,7 @@ REORDERED = [
 ]
 REORDERED += ["by number", "carry", "excluded later, packs", "longer"]
 PIPELINES |= {
+    "mds": lambda: plait.read([FOLDER / "mds" / name for name in ("plain", "merged", "br")]).shuffle(window=32),
     "dealt by tokens": lambda: summed(packed(overflow="truncate")),
     "dealt by tokens, in windows": lambda: summed(indexed(LENGTHS * 16).repeat().pack(3, method="best_fit")),
     "dealt by bulk": lambda: summed(documents(LENGTHS).shuffle().repeat().map(halved_by_chance, with_rng=True).pack(6)),

@@ -41,6 +41,13 @@ def load(job, engine=None):
     return steps(job, dataset(job, engine=engine))
 
 
+def mds(job):
+    """The shards that mosaicml-streaming has written for itself."""
+    data = plait.mix({name: source(job, str(job.scratch("mosaic", name))) for name in SHARES}, SHARES)
+    job.warm_page_cache("mosaic")
+    return steps(job, data)
+
+
 def indexed(job):
     """The same tokens in the same shares. An indexed pack comes before the mix."""
 

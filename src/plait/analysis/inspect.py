@@ -124,7 +124,7 @@ def _advice(source: FileSource | FolderSource) -> list[str]:
     files, blocks = source.files(), len(source.block_rows)
     stored = sum(file.size for file in files)
     compressed = sum(file.compression is not None for file in files)
-    text = sum(file.size for file in files if file.format not in ("parquet", "arrow", "tar", *KINDS))
+    text = sum(file.size for file in files if file.format not in ("parquet", "arrow", "tar", "mds", *KINDS))
     advice = []
     if bad := next(source.bad_records(), None):
         advice.append(

@@ -38,6 +38,7 @@ class File(ABC):
     stamp: str  # changes whenever the content, or that of a sidecar, may have
     size: int
     sidecars: Mapping[str, File] = {}  # under the keys that `FileFormat.sidecars` gave; only those that exist
+    stated_rows: tuple[str, int] | None = None  # the name of an index that lists it, and the rows that it has there
     remote = False
     may_cache = True  # a scan may leave an unpacked copy of it in the cache
     mappable = False  # `map` copies nothing

@@ -20,7 +20,7 @@ from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.io.file import MIB, File
 from plait.io.store import open_store
 from plait.runtime.executor import parallel_map
-from plait.sources import cards, catalog_file, listing, manifests, splits
+from plait.sources import cards, catalog_file, listing, manifests, mds_index, splits
 from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
@@ -49,6 +49,7 @@ class DataFiles(Listed[FileSource]):
             raise
 
     def source(self, catalog: Catalog) -> FileSource:
+        mds_index.check_rows(self.files, catalog)
         if self.options.format_options:
             _check_named_columns(catalog)
         if len(self.files) > len(self.paths):
@@ -115,6 +116,8 @@ def list_files(
     if not files:
         cause = f"No file of {listing.title(names)} is in the split {split!r}."
         raise wrong("split", f"{cause} Name other files, or leave it out.")
+    if not (options.format or options.format_options):
+        mds_index.refuse_indexes(files)
     not_data = _beside_tars(files, options.format) | ({saved_file.url} if saved_file else set())
     files = [file for file in files if file.url not in not_data]
     choice = split if config is None else (config, split)
@@ -159,6 +162,7 @@ def _of_split(found: Listing, format: str | None, split: str | None) -> Listing:
     formats = (*BUILT_IN.values(), *REGISTERED.values())
     any_has_sidecars = any(type(each).sidecars is not FileFormat.sidecars for each in formats)
     part = splits.chosen(found.with_sidecars(sidecars) if any_has_sidecars else found, split)
+    mds_index.refuse_faults(part)
     manifests.refuse_parts(part)
     return part
 

@@ -21,6 +21,7 @@ from plait.formats.ranges import sampled_digest
 from plait.formats.registry import BUILT_IN
 from plait.formats.tokens.blocks import Blocks
 from plait.formats.tokens.boundaries import Marks, TokenOptions, boundaries_of
+from plait.formats.tokens.foreign import refuse_mds
 from plait.formats.tokens.headers import DTYPES, MAX_WIDTH, SUFFIXES, Header, mask_of, read_header, sidecars
 from plait.io.file import File
 from plait.io.remote import is_url
@@ -40,7 +41,7 @@ _COMPANION = re.compile(
     r"(?<![a-z])(masks?|labels?|lengths|lens|offsets|boundaries|positions|(position|type|segment|doc)_ids|idx|indices)"
     r"(?![a-z])"
 )
-_NOT_TOKENS = (*_NOTES, ".mds", *unpack.SUFFIXES, *(suffix for each in BUILT_IN.values() for suffix in each.suffixes))
+_NOT_TOKENS = (*_NOTES, *unpack.SUFFIXES, *(suffix for each in BUILT_IN.values() for suffix in each.suffixes))
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def _matches(store: Store, path: str) -> list[Node]:
 
 def _choose(found: Listing, named: Container[str], split: str | None) -> Listing:
     """An index stands for its tokens, unless those are among the `named` URLs too, as after a shell's *."""
+    refuse_mds(found.files.values())
     implied = {}
     for path, index in found.files.items():
         if path.endswith(".idx") and (tokens := f"{path.removesuffix('.idx')}.bin") not in found.files:
