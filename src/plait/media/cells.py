@@ -1,4 +1,4 @@
-"""A cell holds a media file: its bytes, or `{bytes, path}` as Hugging Face datasets stores it."""
+"""A cell holds a media file: its bytes, `{bytes, path}` as Hugging Face datasets stores it, or one not yet loaded."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from plait.errors import ConfigError
+from plait.errors import ConfigError, DataError
+from plait.io.roots import NoFile
+from plait.rows.files import ListedFile
 
 
 class Undecodable(Exception):
@@ -19,13 +21,18 @@ class Undecodable(Exception):
 def opened(cell: Any) -> Iterator[BinaryIO]:
     """The cell's file. Whatever a decoder raises while it is open becomes `Undecodable`."""
     data, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, Mapping) else (cell, None)
+    if isinstance(cell, ListedFile):
+        path = cell.path
     try:
-        with _open(data, path) as file:
+        with cell.open() if isinstance(cell, ListedFile) else _open(data, path) as file:
             yield file
     except (MemoryError, ConfigError):  # no fault of the file, so the row must not be replaced for it
         raise
     except Exception as error:
-        reason = str(error) if isinstance(error, Undecodable) else f"{str(error).rstrip('.')} ({type(error).__name__})."
+        if isinstance(error, DataError) and isinstance(cell, ListedFile):  # nor for a fault that may pass
+            raise cell.error(error) from None
+        is_own = isinstance(error, Undecodable | NoFile)
+        reason = str(error) if is_own else f"{str(error).rstrip('.')} ({type(error).__name__})."
         raise Undecodable(f"{path!r}: {reason}" if path else reason) from None
 
 

@@ -13,18 +13,21 @@ import pyarrow as pa
 
 from plait.core import Columns, Context, Op
 from plait.errors import ConfigError, RowError
-from plait.io.remote import is_url
+from plait.io.remote import REQUESTS, is_url
 from plait.media.cells import Undecodable, only_names_a_file
+from plait.ops.load_files import LoadFiles
+from plait.ops.read import Read
 from plait.ops.replace import Attempt, Failed, Fallible
 from plait.rows import Rows
 from plait.rows.buffers import is_list
+from plait.rows.files import FileColumn, file_columns, files_in
 from plait.sources.base import Source
 from plait.sources.kinds import KINDS
 
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view(), pa.null())
 _FROM_AFAR = (
-    "it only names a file, and remote data may not name a file on this machine. If you trust it, map each such cell to "
-    '{"path": pathlib.Path(path)}.'
+    "it only names a file, and remote data may not name a file on this machine. Call load_files on the column first, "
+    "with the root= that such files lie in."
 )
 
 DecodeFile = Callable[[Any, int, int], Any]  # (file, its row, its place in the row's list)
@@ -47,7 +50,7 @@ class Decode(Fallible):
             if dtype is not None and not _holds_files(dtype.value_type if is_list(dtype) else dtype):
                 raise ConfigError(
                     f"{self.explain()} needs bytes, {{bytes, path}} or a list of them, but {name!r} holds "
-                    f'{dtype}. For paths, map each to {{"path": pathlib.Path(path)}}.'
+                    f"{dtype}. If those are paths, call load_files({name!r}) first."
                 )
 
     @cached_property
@@ -59,6 +62,20 @@ class Decode(Fallible):
     def name(self) -> str:
         """The column that it gives."""
         return self.names[0]
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """All the columns that it looks at."""
+        return self.names
+
+    @property
+    def header_inputs(self) -> list[str]:
+        """Those that `by_header` looks at."""
+        return self.names
+
+    @property
+    def reads_whole_files(self) -> bool:
+        return True
 
     def _among(self, columns: Iterable[str]) -> list[str]:
         """Those of its columns that exist, or else the first, for an error to name."""
@@ -72,6 +89,14 @@ class Decode(Fallible):
     @property
     def _lists(self) -> bool:
         return any(map(is_list, self._dtypes))
+
+    @cached_property
+    def _may_lack_files(self) -> bool:
+        """Whether None stands for a row without files, as in a manifest. Elsewhere it is a sample that has lost one."""
+        ops = (getattr(op, "read", op) for _, chain in self.upstream.walk() for op in chain)
+        return self._lists or any(
+            isinstance(op, LoadFiles) or (isinstance(op, Read) and op.source.listed) for op in ops
+        )
 
     @abstractmethod
     def added(self, lists: bool) -> dict[str, pa.DataType | None]:
@@ -100,14 +125,14 @@ class Decode(Fallible):
 
     def project(self, names: Set[str]) -> Op:
         unread = (*self.unread, *(self.upstream.traits.columns or ()))
-        return replace(self, upstream=self.upstream.project(names | {*self.names}), unread=unread)
+        return replace(self, upstream=self.upstream.project(names | {*self.inputs}), unread=unread)
 
     def thread_count(self, context: Context) -> int:
         return context.runtime.cores
 
     def attempt(self, context: Context) -> Attempt:
         def attempt(rows: Rows) -> tuple[Rows, dict[int, str]]:
-            rows = rows.decoded()
+            rows = self._fetched(rows.decoded()) if self.reads_whole_files else rows.decoded()
             with context.locate_errors(rows):
                 cells = self.cells(rows)
                 if self.names != [self.name]:
@@ -116,8 +141,16 @@ class Decode(Fallible):
 
         return attempt
 
+    def _fetched(self, rows: Rows) -> Rows:
+        """Remote files are fetched first, on more threads than could decode. A missing one fails as it is decoded."""
+        for name, column in file_columns(rows.columns).items():
+            if name in self.inputs and (files := [file for file in column.files() if file.remote]):
+                rows = rows.with_columns({name: column.loaded(files)[0]})
+        return rows
+
     def cells(self, rows: Rows) -> list[Any]:
-        cells, *others = (self.column(rows, name).to_list() for name in self._among(rows.columns))
+        columns = (self.column(rows, name) for name in self._among(rows.columns))
+        cells, *others = (list(each.cells) if isinstance(each, FileColumn) else each.to_list() for each in columns)
         for other in others:
             cells = [second if first is None else first for first, second in zip(cells, other, strict=True)]
         return cells
@@ -136,7 +169,7 @@ class Decode(Fallible):
             cell, what = cells[row], repr(self.given)
             try:
                 if type(cell) is not list:
-                    return None if cell is None and self._lists else decode_file(cell, row, 0)
+                    return None if cell is None and self._may_lack_files else decode_file(cell, row, 0)
                 results = []
                 for place, file in enumerate(cell):
                     what = f"{self.given!r}[{place}]"
@@ -148,7 +181,8 @@ class Decode(Fallible):
                     return Failed(f"cannot decode {what}: {elsewhere or error}")
                 raise RowError(row, f"cannot decode {what}: {elsewhere or f'{error} {self._way_on()}'}") from None
 
-        return context.runtime.threads(context.runtime.cores).map(decode_cell, len(cells))
+        waits = any(file.remote for cell in cells for file in files_in(cell))  # for a header or a segment
+        return context.runtime.threads(REQUESTS if waits else context.runtime.cores).map(decode_cell, len(cells))
 
     def _elsewhere(self, rows: Rows, row: int) -> str:
         """For a row that lacks the file, and may have it under another suffix, as the samples of a tar shard do."""
