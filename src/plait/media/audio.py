@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -30,13 +30,13 @@ def decode(cell: Any, sample_rate: int | None, max_seconds: float) -> tuple[Samp
     """The samples, and their rate. Without `sample_rate`, recordings that were joined get that of the first."""
     with opened(cell) as file:
         _check_large_file(file, max_seconds)
-        limit = _Limit(max_seconds)
+        limit = Limit(max_seconds)
         pieces = [piece for part in parts_of(file.read()) for piece in _decode_part(part, limit)]
         if not pieces:
             raise Undecodable("it holds no sound.")
         rate = sample_rate or pieces[0][1]
         if not sample_rate:
-            _Limit(max_seconds).add(sum(len(samples) * rate // own for samples, own in pieces), 1, rate)
+            Limit(max_seconds).add(sum(len(samples) * rate // own for samples, own in pieces), 1, rate)
         arrays = [samples if own == rate else soxr.resample(samples, own, rate) for samples, own in pieces]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays), rate
 
@@ -52,7 +52,7 @@ def count_samples(cell: Any, sample_rate: int | None, max_seconds: float) -> int
     return len(decode(cell, sample_rate, max_seconds)[0])
 
 
-class _Limit:
+class Limit:
     """Counts a file's sound, and refuses it once that is too much."""
 
     def __init__(self, max_seconds: float) -> None:
@@ -78,11 +78,11 @@ def _check_large_file(file: BinaryIO, max_seconds: float) -> None:
     if file.seek(0, os.SEEK_END) > _LARGE_BYTES:
         file.seek(0)
         with suppress(soundfile.LibsndfileError), soundfile.SoundFile(file) as sound:
-            _Limit(max_seconds).add(length_of(sound) or 0, sound.channels, sound.samplerate)
+            Limit(max_seconds).add(length_of(sound) or 0, sound.channels, sound.samplerate)
     file.seek(0)
 
 
-def _decode_part(part: Part, limit: _Limit) -> list[tuple[Samples, int]]:
+def _decode_part(part: Part, limit: Limit) -> list[tuple[Samples, int]]:
     try:
         sound = soundfile.SoundFile(io.BytesIO(part.data))
     except soundfile.LibsndfileError:
@@ -91,23 +91,21 @@ def _decode_part(part: Part, limit: _Limit) -> list[tuple[Samples, int]]:
         length = length_of(sound, part)
         if length is None and sound.format == "MP3":  # of a free bit rate, which FFmpeg lacks. That rate is constant.
             limit.add(sound.frames, sound.channels, sound.samplerate)
-            return [(_mean(_read(sound, sound.frames)), sound.samplerate)]
+            return [(mean(read(sound, sound.frames)), sound.samplerate)]
         if length is None or length > sound.frames:  # libsndfile never reads past its own guess
             limit.check_seconds((length or 0) / sound.samplerate)
             return list(_by_ffmpeg(part.data, limit))
         limit.add(length, sound.channels, sound.samplerate)
-        try:
-            channels = _read(sound, length)
-        except soundfile.LibsndfileError as error:
-            raise Undecodable(f"it is cut short or damaged ({error.error_string.rstrip('.')}).") from None
+        with as_damage():
+            channels = read(sound, length)
         if len(channels) < length and part.samples:  # it stops where an MP3 goes from mono to stereo
-            return list(_by_ffmpeg(part.data, _Limit(limit.max_seconds)))
+            return list(_by_ffmpeg(part.data, Limit(limit.max_seconds)))
         if len(channels) < length:
             raise Undecodable(f"it is cut short or damaged: it has {len(channels):,} of its {length:,} samples.")
-        return [(_mean(channels), sound.samplerate)]
+        return [(mean(channels), sound.samplerate)]
 
 
-def _read(sound: Any, length: int) -> Samples:
+def read(sound: Any, length: int) -> Samples:
     """Plain 16-bit samples are scaled here, which gives the same values sooner."""
     is_plain = sound.subtype == "PCM_16" and sound.format != "FLAC"
     channels: Samples = sound.read(length, dtype="int16" if is_plain else "float32", always_2d=True)
@@ -117,28 +115,48 @@ def _read(sound: Any, length: int) -> Samples:
     return channels
 
 
-def _by_ffmpeg(data: bytes, limit: _Limit) -> Iterator[tuple[Samples, int]]:
-    """A piece for each rate and number of channels, since those may change within a stream."""
+def _by_ffmpeg(data: bytes, limit: Limit) -> Iterator[tuple[Samples, int]]:
     with open_with_ffmpeg(data) as container:
         stream = container.streams.audio[0]
         if stream.frames and stream.duration:  # it has an index, so that is no guess. It may count some padding.
             limit.check_seconds(float(stream.duration * stream.time_base) - 1)
-        kinds = groupby(container.decode(stream), lambda each: (each.sample_rate, each.layout.name, each.format.name))
-        try:
-            for (rate, *_), frames in kinds:
-                converter, arrays = av.AudioResampler("flt"), []  # it keeps the rate, and so holds nothing back
+        for rate, frames in ffmpeg_runs(container):
+            converter, arrays = av.AudioResampler("flt"), []
+            with as_damage():
                 for frame in frames:
                     limit.add(frame.samples, frame.layout.nb_channels, rate)
-                    for each in converter.resample(frame):
-                        arrays.append(_mean(np.asarray(each.to_ndarray(), np.float32).reshape(each.samples, -1)))
-                yield np.concatenate(arrays), rate
-        except av.FFmpegError as error:
-            if isinstance(error, MemoryError):
-                raise
-            raise Undecodable(f"it is cut short or damaged ({error.strerror}).") from None
+                    arrays.append(frame_samples(converter, frame))
+            yield np.concatenate(arrays), rate
 
 
-def _mean(channels: Samples) -> Samples:
+def ffmpeg_runs(container: Any) -> Iterator[tuple[int, Iterator[Any]]]:
+    """The rate and the frames of each run. The rate and the number of channels may change within a stream."""
+    frames = container.decode(container.streams.audio[0])
+    with as_damage():
+        for (rate, *_), run in groupby(frames, lambda each: (each.sample_rate, each.layout.name, each.format.name)):
+            yield rate, run
+
+
+def frame_samples(converter: Any, frame: Any) -> Samples:
+    """The converter keeps the rate, and so holds nothing back."""
+    (converted,) = converter.resample(frame)
+    return mean(np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1))
+
+
+@contextmanager
+def as_damage() -> Iterator[None]:
+    """Says what a failure of either library means, once it has opened a file."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except soundfile.LibsndfileError as error:
+        raise Undecodable(f"it is cut short or damaged ({error.error_string.rstrip('.')}).") from None
+    except av.FFmpegError as error:
+        raise Undecodable(f"it is cut short or damaged ({error.strerror}).") from None
+
+
+def mean(channels: Samples) -> Samples:
     if channels.shape[1] == 1:
         return channels[:, 0]
     total: Samples = channels[:, 0] + channels[:, 1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -70,15 +71,29 @@ def after_tags(data: bytes, at: int) -> int:
     return at
 
 
+def states_length(head: bytes, size: int) -> bool:
+    """Whether a file of this size, which begins with `head`, is one MP3 that says how long it is."""
+    with suppress(Undecodable):  # its tags go on beyond the head
+        return (at := first_frame(head, after_tags(head, 0))) is not None and _fills_file(head, at, size)
+    return False
+
+
+def _fills_file(data: bytes, at: int, size: int) -> bool:
+    """Whether the frame there counts the frames and the bytes, and they are all that follows but for an ID3v1 tag."""
+    stated = _LENGTH_FRAME.match(data, at)
+    has_counts = stated and stated[1] and stated[1][0] & 3 == 3
+    return bool(stated and has_counts and size - at - int.from_bytes(stated[3], "big") in (0, 128))
+
+
 def parts_of(data: bytes, at: int) -> Iterator[Part]:
     """A recording is a run of like frames. Its first may hold no sound, but say how many follow."""
     while at < len(data):
         start, frames = at, _mpeg_frames()[data[at : at + 3]]
+        if _fills_file(data, at, len(data)):  # as most do
+            yield Part(data[start:], has_length_frame=True)
+            return
         stated = _LENGTH_FRAME.match(data, at)
         flags = stated[1][0] if stated and stated[1] else 0
-        if stated and flags & 3 == 3 and len(data) - start - int.from_bytes(stated[3], "big") in (0, 128):
-            yield Part(data[start:], has_length_frame=True)  # as most are: it fills the file, but for an ID3v1 tag
-            return
         at += frames.sizes[data[at : at + 3]]
         runs, count = [], 0 if stated else 1
         sound = run = at if stated else start
