@@ -238,6 +238,22 @@ BENCHMARKS = [
         once=True,
     ),
     Benchmark(
+        "segments",
+        "Segments of a ten-minute FLAC",
+        [Run(PLAIT, "manifests:segments", {}), Run("soundfile", "manifests:segments", {"by_hand": True}, BY_HAND)],
+        [
+            Target("CPU time against a seek by hand", "seconds", PLAIT, "soundfile", at_most=1.5),
+            Target("bytes against a seek by hand", "bytes", PLAIT, "soundfile", at_most=1.5),
+        ],
+    ),
+    Benchmark(
+        "manifest-share",
+        "A manifest's files, one rank of 8",
+        [Run(PLAIT, "manifests:one_rank", {})],
+        [Target("bytes read, over its share", "ratio", at_most=1.3)],
+        once=True,
+    ),
+    Benchmark(
         "compressed",
         "Compressed shards, one rank of 8",
         [Run(PLAIT, "compressed:one_rank", {})],

@@ -267,12 +267,26 @@ PIPELINES |= {
     "by length, short passes": lambda: numbered(21).shuffle().repeat().group_by_length(column="id", batches=4),
     "weighed by rows": lambda: summed(plait.mix({"a": packed(), "b": documents([90] * 9, 500).repeat().pack(6)})),
     "cut anew": lambda: summed(tokens_without_some().shuffle().pack(plait.Schedule({0: 6, 4: 9}), labels="next")),
+    "listed files": lambda: (
+        plait.read(FOLDER / "media/described/metadata.jsonl")
+        .shuffle()
+        .load_files("file_name")
+        .map(lambda row: {"n": row["n"], "bytes": len(row["file_name"]["bytes"])})
+    ),
+    "segments": lambda: (
+        plait.from_rows({"audio": ["ramp.wav"] * 40, "at": np.arange(40) / 1000, "for": np.arange(1, 41) / 2000})
+        .load_files("audio", root=FOLDER / "segments")
+        .shuffle()
+        .decode_audio("audio", offset="at", duration="for")
+        .map(lambda row: {"first": round(row["audio"][0] * 2**15), "samples": len(row["audio"])})
+    ),
     "switched": lambda: plait.mix({"a": without_some(90).repeat(), "b": rows(5000)}, {"a": 1, "b": 1}).shuffle_buffer(
         20
     ),
 }
 # The core tests run without the decoders.
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("random crops", "audio"))) for name in PIPELINES]
+DECODED = "random crops", "audio", "segments"
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in DECODED)) for name in PIPELINES]
 OPTIONS = {"second epoch": {"last": "drop"}}
 # What ran before, for two steps of twice the size. Its "b" is retired since, or rows are excluded.
 EARLIER = {

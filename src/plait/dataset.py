@@ -20,6 +20,7 @@ from plait.ops.filter import Filter
 from plait.ops.from_iterable import FromIterable
 from plait.ops.from_rows import op_over
 from plait.ops.group_by_length import GroupByLength
+from plait.ops.load_files import LoadFiles
 from plait.ops.map import Map
 from plait.ops.mix import Mix, Weighing
 from plait.ops.mix.mixing import MixOptions
@@ -37,6 +38,7 @@ from plait.ops.tokenize import Tokenize
 from plait.plan.explain import explain
 from plait.plan.plan import Plan, plan_of
 from plait.rows import Rows
+from plait.sources import listing
 
 PathLike = str | os.PathLike[str]
 
@@ -133,6 +135,22 @@ class Dataset:
         count = whole_number("threads", threads, 0)
         return Dataset(Map(self._op, fn, *options, threads=count, replaces=_replaces(on_error)))
 
+    def load_files(
+        self,
+        column: str,
+        *,
+        root: PathLike | Sequence[PathLike] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Dataset:
+        """Turns the paths in `column`, or lists of them, into `{bytes, path}`. A rank reads those of its own rows.
+
+        Relative paths start at `root`, by default the folder of the row's own file, and no path may lead out of it.
+        With several roots, they start at the first.
+        """
+        roots = () if root is None else tuple(map(listing.absolute, listing.path_list("root", root)))
+        options = None if storage_options is None else listing.checked_options(storage_options)
+        return Dataset(LoadFiles(self._op, _one_column(column), roots, options).check_root())
+
     def decode_images(
         self,
         column: str,
@@ -156,18 +174,27 @@ class Dataset:
         return Dataset(DecodeImages(self._op, _one_column(column), *options, replaces=_replaces(on_error)))
 
     def decode_audio(
-        self, column: str, *, sample_rate: int | None = None, on_error: str = "raise", max_seconds: float = 600
+        self,
+        column: str,
+        *,
+        offset: str | None = None,
+        duration: str | None = None,
+        sample_rate: int | None = None,
+        on_error: str = "raise",
+        max_seconds: float = 600,
     ) -> Dataset:
         """Turns the bytes, `{bytes, path}` or lists of them in `column` into mono float32 samples.
 
         Without `sample_rate`, each keeps its own rate, which is added as `<column>_sample_rate`. A recording longer
-        than `max_seconds` is an error.
+        than `max_seconds` is an error. `offset` and `duration` name columns of seconds, and only that part is decoded.
         """
         rate = None if sample_rate is None else whole_number("sample_rate", sample_rate)
         if not is_number(max_seconds) or max_seconds <= 0:
             raise wrong("max_seconds", f"max_seconds must be a number above 0, not {max_seconds!r}.")
         name = _one_column(column)
-        return Dataset(DecodeAudio(self._op, name, rate, float(max_seconds), replaces=_replaces(on_error)))
+        given = {"offset": offset, "duration": duration}
+        times = (None if each is None else _one_column(each, argument) for argument, each in given.items())
+        return Dataset(DecodeAudio(self._op, name, rate, float(max_seconds), *times, replaces=_replaces(on_error)))
 
     def filter(self, fn_or_arrow_expression: Any) -> Dataset:
         """Keeps the rows for which a function's result is truthy, or an Arrow expression is true."""

@@ -27,7 +27,7 @@ from plait.sources.base import FileInfo, Source
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
 from plait.sources.index import open_index
-from plait.sources.kinds import KINDS
+from plait.sources.kinds import KINDS, is_media
 from plait.sources.opening import open_files
 from plait.sources.scanning import may_hold_tokens
 from plait.sources.tokens_opening import list_tokens, open_tokens
@@ -45,6 +45,11 @@ def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_opt
         tokens = {"tokens": int(source.block_tokens.sum()), "dropped_tokens": source.losses.get("dropped_tokens", 0)}
     files, blocks = source.files(), source.block_rows if len(source.block_rows) else np.zeros(1, np.int64)
     formats = Counter(file.format + (f" ({file.compression})" if file.compression else "") for file in files)
+    sample = Dataset(tapped(Read.whole(source), _shown)).head(rows)
+    paths_in = dict.fromkeys(
+        name for row in sample for name, each in row.items() if type(each) is str and is_media(each)
+    )
+    loading = [f'The column {name!r} names media files. load_files("{name}") reads them.' for name in paths_in]
     return {
         "formats": dict(formats),
         "bytes": sum(file.size for file in files),
@@ -56,8 +61,8 @@ def summary_of(paths: list[str], options: dict[str, Any], rows: int, **token_opt
         "fingerprint": source.fingerprint,
         "schema": {field.name: str(field.type) for field in source.schema},
         "files": list(map(_described, files)),
-        "sample": Dataset(tapped(Read.whole(source), _shown)).head(rows),
-        "advice": _advice(source) if isinstance(source, FileSource | FolderSource) else [],
+        "sample": sample,
+        "advice": _advice(source) + loading if isinstance(source, FileSource | FolderSource) else [],
     }
 
 

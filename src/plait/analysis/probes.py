@@ -76,6 +76,7 @@ class Excerpt(TableSource):
     def __init__(self, table: pa.Table, whole: Source, numbers: Ints) -> None:
         super().__init__(table)
         self._whole, self._numbers = whole, numbers
+        self._files, self.listed = whole._files, whole.listed
         # The table may hold objects as JSON text, as a block does.
         self.schema = pa.schema(whole.schema.field(each.name) if each.type == JSON else each for each in self.schema)
 

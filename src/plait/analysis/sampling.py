@@ -14,6 +14,7 @@ from plait.analysis.probes import Excerpt, Failures, isolated, tapped
 from plait.core import Context, Op, SourcePath
 from plait.core.iterate import read_whole
 from plait.ops.filter import Filter
+from plait.ops.load_files import LoadFiles
 from plait.ops.mix import Mix
 from plait.ops.overflow import Overflow
 from plait.ops.pack import Pack
@@ -38,7 +39,7 @@ class Sample(NamedTuple):
 def sample_of(plan: Plan, path: SourcePath) -> Sample:
     head, *running = plan.form.lineage(path)
     pack = next((op for op in running if isinstance(op, Pack)), None)
-    table, numbers = _drawn(head)
+    table, numbers = _drawn(head, 256 if any(isinstance(op, LoadFiles) for op in running) else _MOST_ROWS)
     seen, lengths, failures = list[tuple[Counter[str], Pack | None]](), [numbers[:0]], Failures()
     packed_by: Pack | None = None
 
@@ -74,13 +75,13 @@ def live_share(read: Read) -> float:
     return 1 - len(read.excluded) / max(1, int(read.source.block_rows.sum()) - len(read.passed_over))
 
 
-def _drawn(head: Op) -> tuple[pa.Table, Ints]:
+def _drawn(head: Op, most_rows: int) -> tuple[pa.Table, Ints]:
     """Rows from evenly spaced spots, in a random order, and their numbers. Of an iterable, its first rows."""
     if not isinstance(head, Read):
         first = Rows.concat(list(read_whole(head, _MOST_ROWS)))
         return first.arrow(), first.origins.row
     extent, size, parts = head.extent, head.stop - head.start, [np.empty(0, np.int64)]
-    count = int(np.clip(_MOST_BYTES // max(1, head.source.row_bytes), _FEWEST_ROWS, _MOST_ROWS))
+    count = int(np.clip(_MOST_BYTES // max(1, head.source.row_bytes), _FEWEST_ROWS, most_rows))
     spots = size if size <= count else min(count, max(_FEWEST_SPOTS, 2 * count * len(extent.blocks) // size))
     evenly = head.start + ((np.arange(spots) + 0.5) * size / spots).astype(np.int64)
     for block, where in groups(extent.kept_starts.searchsorted(evenly, "right") - 1) if size else ():

@@ -32,6 +32,7 @@ from plait.errors import (
 from plait.io.progress import progress
 from plait.io.store import open_store
 from plait.ops.index import Index
+from plait.ops.load_files import check_files
 from plait.ops.read import Read
 from plait.ops.replace import MOST_ROWS, MOST_SHARE, Fallible
 from plait.order.hashing import Ints
@@ -167,7 +168,7 @@ def _read(
 
     def attempt(sieved: Failures, rows: pa.Table, numbers: Ints, start: int, count: int) -> None:
         excerpt = Excerpt(rows.slice(start, count), source, numbers[start:])
-        deque(read_whole(isolated(excerpt, path, ops, sieved, decoders=True)), 0)
+        deque(map(check_files, read_whole(isolated(excerpt, path, ops, sieved, decoders=True))), 0)
 
     def read(gauge: Gauge, block: int) -> Iterator[tuple[int, Fault]]:
         rows, failed = _stored(source, block, int(gauge.extent.starts[block]), numbers := gauge.rows_in(block))

@@ -19,6 +19,7 @@ from plait.rows.arrays import each_array, is_narrow_float, varies
 from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
 from plait.rows.column import pylist
 from plait.rows.conventions import SHIFTED, USE_CACHE, VALID
+from plait.rows.files import FileColumn
 from plait.rows.objects import UNTYPED, StackedColumn
 from plait.rows.spans import Copier
 from plait.rows.written import WrittenColumn
@@ -67,7 +68,7 @@ class Formatter:
                 return _tables(slab.with_columns({SHIFTED: slab.columns["labels"]}) if is_shifted else slab, edges)
             made: list[dict[str, Any]] = [{} for _ in edges]
             for name, column in slab.columns.items():
-                if varies(column.dtype):
+                if varies(column.dtype) or isinstance(column, FileColumn):
                     column = ObjectColumn.of(column.to_list(), column.dtype)
                 if isinstance(column, ObjectColumn):
                     each = [self._objects(name, column.slice(*edge)) for edge in edges]

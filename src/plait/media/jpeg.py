@@ -30,9 +30,9 @@ def plain_size(file: BinaryIO) -> tuple[int, int] | None:
     while (marker := file.read(2)) in _PLAIN_SEGMENTS and (length := int.from_bytes(file.read(2), "big")) >= 2:
         file.seek(length - 2, os.SEEK_CUR)
     if marker == _SCAN:
-        file.seek(0)
+        header, _ = file.tell() + 16, file.seek(0)  # with the scan's own, which is shorter than that
         with suppress(ValueError, KeyError):  # the latter for a sampling that it has no name for, such as 4:4:1
-            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(file.read())
+            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(file.read(header))
             return (width, height) if colorspace in ("Gray", "YCbCr", "RGB") else None
     return None
 

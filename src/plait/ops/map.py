@@ -14,6 +14,7 @@ from plait.core import Context
 from plait.errors import RowError, first_bad_row, wrong
 from plait.ops.calls import call_each, call_on_threads, function_name, row_keys
 from plait.ops.global_random import Again, RandomWatch, call_seeded
+from plait.ops.load_files import without_bad_files
 from plait.ops.replace import Attempt, Failed, Fallible, without_failures
 from plait.order.hashing import key_of
 from plait.rows import Rows
@@ -58,7 +59,8 @@ class Map(Fallible):
         return self.threads
 
     def attempt(self, context: Context) -> Attempt:
-        return _Mapper(self, context).apply
+        apply = _Mapper(self, context).apply
+        return without_bad_files(apply) if self.replaces else apply
 
 
 class _Mapper:

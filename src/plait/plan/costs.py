@@ -16,6 +16,7 @@ from plait.ops.batches.measures import COST, KEY, SHAPE, WEIGHT, SourceMeasures,
 from plait.ops.batches.rules import Rules
 from plait.ops.decode import Decode, DecodeImages
 from plait.ops.filter import Filter
+from plait.ops.load_files import LoadFiles
 from plait.ops.map import Map
 from plait.ops.mix import Mix
 from plait.ops.mix.conform import Conform
@@ -142,7 +143,9 @@ class _Way:
         """The last at which the rows have it. If that would take decoding, an earlier one at which it is the same."""
         if self._has_lengths(column):
             return len(self.ops)
-        decoders = [at for at, op in enumerate(self.ops) if isinstance(op, Decode) and at >= self.last_filter]
+        decoders = [
+            at for at, op in enumerate(self.ops) if isinstance(op, Decode | LoadFiles) and at >= self.last_filter
+        ]
         place = next((at for at in range(len(self.ops), 0, -1) if column in self._columns(at)), None)
         if place and decoders and decoders[0] < place and column in self._columns(decoders[0]):
             ops = self.ops[decoders[0] : place]

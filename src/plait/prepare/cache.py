@@ -34,6 +34,7 @@ from plait.prepare.folder import WORK, Entries, Folder
 from plait.prepare.functions import functions_digest
 from plait.prepare.index import indexed
 from plait.prepare.inputs import Inputs
+from plait.prepare.listed import AllInputs, loads_in
 from plait.prepare.manifest import FORMAT, Manifest
 from plait.prepare.replay import refuse_other_rows
 from plait.prepare.source import CacheSource, broken, describe_losses
@@ -93,7 +94,7 @@ def cached(
     manifest, entries = _examine(target)
     op = in_order_1(op, with_targets=False) if manifest and manifest.order == 1 else op
     facts, is_new = manifests.made_from(op, version), False
-    inputs = Inputs(op, facts, engine)
+    inputs = AllInputs(op, facts, engine, loads_in(op))
 
     def ours(manifest: Manifest | None, entries: Entries) -> tuple[Manifest | None, Entries]:
         if manifest:

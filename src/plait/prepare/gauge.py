@@ -16,6 +16,7 @@ from plait.ops.chat import ApplyChat
 from plait.ops.decode import Decode, DecodeAudio, DecodeImages
 from plait.ops.filter import Filter
 from plait.ops.filter.formula import Formula
+from plait.ops.load_files import LoadFiles
 from plait.ops.map import Map
 from plait.ops.read import Read
 from plait.ops.select_columns import Select
@@ -187,7 +188,8 @@ def _plan(chain: list[Op], measures: Sequence[Measure]) -> tuple[set[str] | None
         for measure in measures:
             if measure.after == after:
                 is_header = measure.kind == "header"
-                needed = _union(needed, _inputs(cast(Decode, chain[after])) if is_header else _looked_at(measure, op))
+                used = {*cast(Decode, chain[after]).header_inputs} if is_header else _looked_at(measure, op)
+                needed = _union(needed, used)
         if isinstance(op, Filter):
             needed = _union(needed, _inputs(op))
         elif isinstance(op, RowWise):
@@ -214,7 +216,9 @@ def _inputs(op: RowWise | Filter) -> set[str] | None:
     if isinstance(op, Tokenize):
         return {op.text}
     if isinstance(op, Decode):
-        return set(op.names)
+        return set(op.inputs)
+    if isinstance(op, LoadFiles):
+        return {op.name}
     return set(op.names) if isinstance(op, Select) else None
 
 

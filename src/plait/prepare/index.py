@@ -35,6 +35,7 @@ from plait.prepare.functions import functions_digest
 from plait.prepare.gauge import Gauge, Measure
 from plait.prepare.index_tasks import NAME, Build
 from plait.prepare.inputs import Inputs
+from plait.prepare.listed import AllInputs, loads_behind
 from plait.prepare.measuring import in_the_cache
 from plait.prepare.samples import staleness, steady_digest
 from plait.prepare.splitting import is_divisible
@@ -58,7 +59,7 @@ def indexed(
     )
     with closing(Gauge(in_order, tokens, NOTHING, world_size)) as gauge:
         if path is None:
-            data = Inputs(gauge.projected, facts, engine).digest()
+            data = AllInputs(gauge.projected, facts, engine, loads_behind(gauge)).digest()
             return with_index(op, in_the_cache(gauge, facts, data, rank, world_size, engine))
         folder = Folder.at(path, storage_options, "path")
         return with_index(op, _in_folder(gauge, folder, facts, rank, world_size, engine))
@@ -118,7 +119,8 @@ def _in_folder(
             yield unfinished
 
     found = finished()  # a finished index needs no lock, so its folder may be read-only
-    inputs, is_vouched_for = Inputs(gauge.projected, facts, engine), facts["version"] != manifests.NO_VERSION
+    inputs = AllInputs(gauge.projected, facts, engine, loads_behind(gauge))
+    is_vouched_for = facts["version"] != manifests.NO_VERSION
     functions = None if found and is_vouched_for else functions_digest(gauge.op)
     digest = once((folder.path, found and found.fingerprint, facts, functions), rank, world_size, check)
     if found:

@@ -10,7 +10,7 @@ its XXH3 hash. A store has none if all its files are text, whose fingerprint cov
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import groupby, islice, pairwise
@@ -97,7 +97,7 @@ class Inputs:
     def _write(self, folder: Folder, parts: list[_Part], contents: list[int]) -> None:
         folder.write(NAME, sealed(_Record(FORMAT, self._pipeline, [part.version for part in parts], contents)))
 
-    def _contents(self, parts: list[_Part]) -> list[int]:
+    def _contents(self, parts: list[Any], read: Callable[..., list[int]] | None = None) -> list[int]:
         """The machine's cache remembers them, so one rank reads a file once."""
         if not parts:
             return []
@@ -110,7 +110,7 @@ class Inputs:
             with suppress(OSError):
                 known = unsealed(path.read_bytes(), dict[int, int]) or {}
             if missing := {key: part for key, part in zip(keys, parts, strict=True) if key not in known}:
-                known.update(zip(missing, _read(list(missing.values()), self._engine), strict=True))
+                known.update(zip(missing, (read or _read)(list(missing.values()), self._engine), strict=True))
                 with suppress(disk_cache.CacheError), disk_cache.writing(path) as file:
                     file.write(sealed({key: known[key] for key in keys}))
         return [known[key] for key in keys]

@@ -29,6 +29,7 @@ from plait.prepare.folder import Folder
 from plait.prepare.functions import functions_digest
 from plait.prepare.gauge import Gauge, Measure
 from plait.prepare.index_tasks import NAME, Build
+from plait.prepare.listed import listed_stamps
 from plait.prepare.samples import Unsteady, staleness, steady_digest
 from plait.prepare.shards import weight
 from plait.sources.files import FileSource
@@ -55,9 +56,8 @@ def measure(op: Op, measures: Sequence[Measure], *, passed_over: RowSet, rank: i
     if any(isinstance(each, Fallible) and each.replaces for each in chain[:last]):  # stand-ins are drawn at random
         return None
     with closing(Gauge(op, measures, passed_over, world_size)) as gauge, suppress(Unsteady):
-        return in_the_cache(
-            gauge, manifests.made_from(op, None), gauge.read.source.stamps(), rank, world_size, for_loader=True
-        )
+        stamps = gauge.read.source.stamps() + listed_stamps(gauge)
+        return in_the_cache(gauge, manifests.made_from(op, None), stamps, rank, world_size, for_loader=True)
     return None
 
 

@@ -16,6 +16,7 @@ from plait.rows.arrays import is_stacked, varies
 from plait.rows.buffers import is_list
 from plait.rows.column import ArrowColumn, Column, NumpyColumn
 from plait.rows.encoded import EncodedColumn
+from plait.rows.files import FileColumn
 from plait.rows.objects import UNTYPED, ObjectColumn
 from plait.rows.origins import Origins
 from plait.rows.ragged import RaggedArray
@@ -138,6 +139,8 @@ def concat(parts: Sequence[Column]) -> Column:
     """Joins columns of any kinds. If their types differ, the result holds Python objects."""
     if arrays := [part.values for part in parts if isinstance(part, NumpyColumn)]:
         return NumpyColumn(np.concatenate(arrays))
+    if any(isinstance(part, FileColumn) for part in parts):
+        return FileColumn.concat(parts)
     if written := [part for part in parts if isinstance(part, WrittenColumn)]:
         return _concat_written(parts, written[0].dtype)
     lazy = [part for part in parts if isinstance(part, EncodedColumn)]

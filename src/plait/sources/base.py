@@ -88,6 +88,7 @@ class Source(ABC):
     in_memory = False  # `decode` only points at rows that are in memory anyway
     remote = False  # `decode` mostly waits for a network
     by_reference = False  # a block only says where its rows lie, and each is read when it is served
+    listed = False  # it is a cache of rows that went through `load_files`
     cached_bytes = 0  # of the unpacked copies that reading its blocks in any order needs
     row_bytes = 0  # on average, in the files and with all columns. A window that is a size makes it part of the order.
     hint = ""  # if a card, a log or a rule chose its files: how to get the others, for a state that was saved with them

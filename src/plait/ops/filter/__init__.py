@@ -30,6 +30,7 @@ from plait.ops.filter.expression import Expression
 from plait.ops.global_random import RandomWatch
 from plait.order.hashing import Ints
 from plait.rows import Rows
+from plait.rows.files import file_columns
 
 _MOST_ROWS, _MOST_BYTES = 16_384, 64 * 2**20  # tested in one go
 _COMPACT_BELOW = 2 / 3  # the share of rows kept
@@ -99,7 +100,8 @@ class Filter(Transform):
         with context.locate_errors(rows):
             try:
                 if callable(self.test):
-                    return np.flatnonzero(call_each(self._passes, rows.dicts(), context))
+                    unread = {name: each.on_demand() for name, each in file_columns(rows.columns).items()}
+                    return np.flatnonzero(call_each(self._passes, rows.with_columns(unread).dicts(), context))
                 return self._expression.kept(rows)
             except RowError as error:
                 raise RowError(error.index, f"{self.explain()} failed: {error.reason}") from error.__cause__
