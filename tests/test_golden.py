@@ -285,6 +285,19 @@ PIPELINES |= {
     "by length, short passes": lambda: numbered(21).shuffle().repeat().group_by_length(column="id", batches=4),
     "weighed by rows": lambda: summed(plait.mix({"a": packed(), "b": documents([90] * 9, 500).repeat().pack(6)})),
     "cut anew": lambda: summed(tokens_without_some().shuffle().pack(plait.Schedule({0: 6, 4: 9}), labels="next")),
+    "listed files": lambda: (
+        plait.read(FOLDER / "media/described/metadata.jsonl")
+        .shuffle()
+        .load_files("file_name")
+        .map(lambda row: {"n": row["n"], "bytes": len(row["file_name"]["bytes"])})
+    ),
+    "segments": lambda: (
+        plait.from_rows({"audio": ["ramp.wav"] * 40, "at": np.arange(40) / 1000, "for": np.arange(1, 41) / 2000})
+        .load_files("audio", root=FOLDER / "segments")
+        .shuffle()
+        .decode_audio("audio", offset="at", duration="for")
+        .map(lambda row: {"first": round(row["audio"][0] * 2**15), "samples": len(row["audio"])})
+    ),
     "switched": lambda: plait.mix({"a": without_some(90).repeat(), "b": rows(5000)}, {"a": 1, "b": 1}).shuffle_buffer(
         20
     ),
@@ -296,7 +309,7 @@ PIPELINES |= {
     "sizes by source": lambda: plait.mix({"a": costly(), "b": numbered(30, 500)}, per="batch").shuffle(),
 }
 SIZES = {"within a budget": plait.Budget(90, by="cost"), "sizes by source": {"a": 8, "b": 4}}  # all others have 8 rows
-DECODED = ("random crops", "shared crops", "audio")  # the core tests run without the decoders
+DECODED = ("random crops", "shared crops", "audio", "segments")  # the core tests run without the decoders
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in DECODED)) for name in PIPELINES]
 OPTIONS = {
     "second epoch": {"last": "drop"},

@@ -105,3 +105,10 @@ def test_recordings_are_measured_without_being_decoded(by, monkeypatch):
     assert sorted(column(batches)) == list(range(100))
     padded = [batch["features"].size * 10 if by == "seconds" else batch["audio"].size for batch in batches]
     assert sum(padded) < 1.1 * 1.5 * sum(column(batches, "seconds")) * 8000 and (by != "audio" or max(padded) <= 12_000)
+
+
+def test_distinct_tells_pictures_apart_by_their_files_whatever_is_cropped():
+    files = [picture(8 + n, 8) for n in range(4)]
+    rows = plait.from_rows({"id": range(16), "jpg": [files[n // 4] for n in range(16)]})
+    loader = plait.Loader(rows.decode_images("jpg", size=4, crop="random", flip=True), 4, distinct=["jpg"])
+    assert [sorted(batch["id"] // 4) for batch in loader] == [[0, 1, 2, 3]] * 4

@@ -237,3 +237,16 @@ def test_each_column_may_be_a_choice_of_suffixes_and_no_mask_is_offered_for_a_pi
         with pytest.raises(plait.DataError, match="'png;bmp': it is missing") as error:
             list(each)
         assert "jpg" not in str(error.value)
+
+
+@pytest.mark.parametrize("size", [None, 4, [(2, 4), (4, 2)]])
+def test_a_row_of_a_manifest_without_files_has_no_pixels(tmp_path, size):
+    write(tmp_path / "a.png", flat(7, 4, 6))
+    write(tmp_path / "b.png", encoded(GRID))
+    paths = {"image": ["a.png", None, "a.png", None], "mask": ["b.png", None, None, None]}
+    pq.write_table(pa.table(paths), tmp_path / "list.parquet")
+    rows = plait.read(tmp_path / "list.parquet").load_files("image").load_files("mask")
+    for batch_size in 1, 4:
+        batches = list(plait.Loader(rows.decode_images("image", masks="mask", size=size, flip=True), batch_size))
+        assert sorted(0 if each is None else number_in(each) for each in column(batches, "image")) == [0, 0, 7, 7]
+        assert [each.dtype for each in column(batches, "mask") if each is not None] == [np.int64]

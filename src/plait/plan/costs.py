@@ -16,6 +16,7 @@ from plait.ops.batches.measures import COST, KEY, SHAPE, WEIGHT, SourceMeasures,
 from plait.ops.batches.rules import Rules
 from plait.ops.decode import Decode, DecodeImages
 from plait.ops.filter import Filter
+from plait.ops.load_files import LoadFiles
 from plait.ops.map import Map
 from plait.ops.mix import Mix
 from plait.ops.mix.conform import Conform
@@ -107,7 +108,7 @@ class Way:
                 option = "global_batch_size" if name == COST else "balance"
                 raise wrong(option, f"The batches go by {column!r}, which {name_of(self._path)!r} lacks. {advice}")
         for number, column in enumerate(self._texts() if rules.distinct is True else sorted(rules.distinct)):
-            if place := self._place_of(column):
+            if place := self._before_decoding(column) or self._place_of(column):
                 found.append(Measure(f"{KEY} {number}", place, "key", column))
         return found
 
@@ -139,11 +140,21 @@ class Way:
             "without chance."
         )
 
+    def _before_decoding(self, column: str) -> int | None:
+        """Pictures and recordings are told apart by their files. A segment is only a part of its file."""
+        for place, op in enumerate(self.ops):
+            if isinstance(op, Decode) and column in op.inputs and op.source_of(column) is None:
+                is_whole = op.reads_whole_files and column in self._columns(place) and op.names == [op.name]
+                return place if is_whole else None
+        return None
+
     def _place_of(self, column: str) -> int | None:
         """The last at which the rows have it. If that would take decoding, an earlier one at which it is the same."""
         if self._has_lengths(column):
             return len(self.ops)
-        decoders = [at for at, op in enumerate(self.ops) if isinstance(op, Decode) and at >= self.last_filter]
+        decoders = [
+            at for at, op in enumerate(self.ops) if isinstance(op, Decode | LoadFiles) and at >= self.last_filter
+        ]
         place = next((at for at in range(len(self.ops), 0, -1) if column in self._columns(at)), None)
         if place and decoders and decoders[0] < place and column in self._columns(decoders[0]):
             ops = self.ops[decoders[0] : place]

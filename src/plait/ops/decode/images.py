@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Columns, Context, Op
+from plait.core import Columns, Context
 from plait.errors import import_extra, wrong
 from plait.media import crops
 from plait.media.crops import Sides, View
@@ -96,10 +96,6 @@ class DecodeImages(Decode):
 
     def source_of(self, name: str) -> str | None:
         return None if name in self.inputs else super().source_of(name)
-
-    def project(self, names: Set[str]) -> Op:
-        """A column that is dropped later is still decoded, since it may set the crop, or make the row a bad one."""
-        return super().project(names | {*self.inputs})
 
     def by_header(self, context: Context, rows: Rows) -> list[int]:
         """Its size, as one number. A picture that cannot be opened, and so will be replaced, has the first."""
