@@ -40,7 +40,8 @@ def test_a_recipe_joins_sources_that_lie_beside_it(cli, folder):
     assert [(each["file"], each["row"]) for each in traced] == [("data/qrels.jsonl", 5), ("data/qrels.jsonl", 7)]
     told = cli("inspect data/corpus.keys --json").json
     assert (told["rows"], told["made_from"]["key"]) == (10, "_id")
-    assert [cli(f"{command} data/r.yaml").code for command in ("plan", "peek", "verify --steps 2")] == [0, 0, 0]
+    for command in "plan --steps 2", "peek", "verify --steps 2":
+        assert cli(f"{command} data/r.yaml").code == 0
 
 
 def test_verify_lists_every_missing_key(cli, folder):
@@ -49,6 +50,12 @@ def test_verify_lists_every_missing_key(cli, folder):
     assert result.code == 1
     for line, keys in (1, "'passage' has 0"), (7, "'others' has 8"), (8, "'others' has 8, 9"):
         assert f"qrels.jsonl, line {line}: {keys}, which no row" in " ".join(result.out.split())
+
+
+def test_verify_lists_every_bad_record_of_the_other_side(cli, folder):
+    Path("data/scores.jsonl").write_text('{"score": 1}\n' * 6 + "{\n{\n")
+    result = cli("verify data/r.yaml")
+    assert result.code == 1 and all(f"scores.jsonl, line {line}: " in result.out for line in (7, 8))
 
 
 @pytest.mark.parametrize(

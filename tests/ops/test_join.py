@@ -113,6 +113,7 @@ def test_the_result_indexes_packs_caches_and_traces_as_one_source(on):
     check(kept.tokenize("bytes").index().shuffle().repeat().pack(8), 6, **FEW)
     assert data.select_columns("score").head(2) == [{"score": 0}, {"score": 1}]
     assert data.select_columns("text").head(1) == [{"text": "document 0"}]
+    assert list(data.exclude(rows={"docs.jsonl": range(39)})) == both([39])
     loader = plait.Loader(kept, 2)
     next(iter(loader))
     assert [(each["file"], each["row"]) for each in loader.trace()] == [("docs.jsonl", 8), ("docs.jsonl", 9)]
@@ -132,6 +133,15 @@ def test_the_result_indexes_packs_caches_and_traces_as_one_source(on):
 def test_rows_keep_their_partners_whatever_comes_before_the_join(on, before, numbers):
     data = before(read("docs.jsonl", docs())).join(read("scores.parquet", scores()), on=on)
     assert sorted(data, key=lambda row: row["id"]) == both(numbers)
+
+
+def test_token_files_with_a_joined_column_still_know_their_lengths():
+    np.array([5, 2, 6, 7, 2], "uint16").tofile("tokens.bin")
+    tokens = plait.read_tokens("tokens.bin", dtype="uint16", eos=2)
+    mixes = [
+        plait.mix({"a": each.pack(2), "b": tokens.pack(2)}, "tokens") for each in (tokens, tokens.join(numbered(2)))
+    ]
+    assert len(mixes[1]) == 4 and list(mixes[0]) == list(mixes[1])
 
 
 def test_ranges_of_one_length_pair_up_from_their_starts():
@@ -168,6 +178,8 @@ def test_lists_of_keys_give_lists_and_missing_keys_nulls(file, either_size):
     data = plait.from_rows({"k": wanted}).join(other, on=("k", "key"), missing="null")
     expected = [{"k": row} | {name: row and [of(key, name) for key in row] for name in names} for row in wanted]
     assert list(data) == expected and data.schema.field("text").type == pa.list_(pa.string())
+    nulls = plait.from_rows({"k": pa.nulls(1, pa.list_(pa.string()))}).join(other, on=("k", "key"), missing="null")
+    assert next(iter(plait.Loader(nulls, 1, format="arrow"))).schema == data.schema
     for size in 1, 4:
         tables = list(plait.Loader(data, size, format="arrow"))
         assert pa.concat_tables(map(pa.table, tables)).to_pylist() == expected
@@ -186,7 +198,7 @@ def test_numbers_match_their_digits_and_nothing_else_is_guessed():
     for missing in "raise", "null":
         with pytest.raises(plait.DataError, match=r"row 1: 'id' is 8, and texts.jsonl, line 2 has '008'.* with map"):
             list(numbered(1, 8).join(texts, on="id", missing=missing))
-    assert list(numbered(1, 8).map(lambda row: {"id": f"{row['id']:03}"}).join(texts, on="id"))[0]["n"] == 2
+    assert numbered(1, 8).map(lambda row: {"id": f"{row['id']:03}"}).join(texts, on="id").head()[0]["n"] == 2
     with pytest.raises(plait.DataError, match=r"row 2: 'id' is 0\.5, and a key must be text or a whole number"):
         numbered(1).join(plait.from_rows({"id": [0, 0.5]}), on="id")
 
@@ -306,7 +318,8 @@ def test_a_change_to_a_side_that_its_fingerprint_misses_is_noticed_too():
 
     before = pipeline(0)
     assert len(before.index("index")) == len(before.index()) == 200_000
-    assert (after := pipeline(1))._op.upstream.describe() == before._op.upstream.describe()
+    after = pipeline(1)
+    assert after._op.upstream.describe() == before._op.upstream.describe(), "the fingerprint must miss this change"
     assert len(after.index()) == 199_999
     with pytest.raises(plait.ConfigError, match=r"side\.arrow has changed"):
         after.index("index")
@@ -325,9 +338,11 @@ def test_each_block_of_a_large_side_is_decoded_once_however_it_is_looked_up(monk
     decoded.clear()
     assert all(row["score"] == row["id"] % 10 for _ in range(2) for row in data)
     assert sorted(decoded) == [("side.parquet", block) for block in range(6)]
-    monkeypatch.setenv("PLAIT_CACHE_LIMIT", "1kB")
-    with pytest.warns(UserWarning, match="Lookups in side.parquet copy about .* Raise PLAIT_CACHE_LIMIT"):
-        numbered(1).join(plait.read("side.parquet"), on="id")
+    monkeypatch.setenv("PLAIT_CACHE_LIMIT", "100")
+    disk_cache.clear()
+    with pytest.warns(UserWarning, match=r"side\.parquet decodes to about .* Raise PLAIT_CACHE_LIMIT") as warned:
+        assert all(row["score"] == row["id"] % 10 for row in data.head(9))
+    assert len(warned) == 1
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-5], lambda data: bytes(len(data)), None])
@@ -398,3 +413,27 @@ def test_the_advice_for_lhotse_gives_segments_with_their_recordings():
         write(f"shar/cuts.00000{shard}.jsonl.gz", [{"id": f"c{shard}"}])
         write(f"shar/words.00000{shard}.jsonl.gz", [{"cut_id": f"c{shard}", "words": shard}])
     assert list(advised("shar")) == [{"id": f"c{n}", "cut_id": f"c{n}", "words": n} for n in range(2)]
+
+
+def test_a_shuffled_pass_decodes_each_block_of_a_side_about_once(decoded, monkeypatch):
+    monkeypatch.setattr("plait.runtime.blocks._SMALL_SOURCES", 0)
+    data = read("docs.parquet", docs(700)).shuffle(window=70).join(read("side.parquet", scores(700)))
+    decoded.clear()
+    assert sum(row["score"] for row in data) == 70 * 45
+    assert 100 <= sum(name == "side.parquet" for name, _ in decoded) <= 110
+
+
+def test_an_index_of_a_joined_column_reads_only_the_columns_that_the_join_needs(monkeypatch):
+    data = read("docs.parquet", docs()).join(read("side.parquet", scores())).filter(pc.field("score") > 8)
+    columns, decode = set(), FileSource.decode
+    monkeypatch.setattr(FileSource, "decode", lambda self, at: columns.update(self.schema.names) or decode(self, at))
+    assert len(data.select_columns("id").index()) == 4 and columns == {"id", "score"}
+
+
+def test_a_stored_key_index_notices_a_changed_function():
+    def pipeline(more):
+        return numbered(3, 5).join(numbered(9).map(lambda row: {"id": row["id"] + more}), on="id", index="keys")
+
+    assert len(list(pipeline(0))) == 3
+    with pytest.raises(plait.ConfigError, match=r"row 1: this row now has another.* Delete"):
+        pipeline(1)

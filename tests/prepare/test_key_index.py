@@ -30,7 +30,7 @@ def test_every_engine_writes_the_key_index_that_join_writes(run):
     assert list(told["sources"]) == ["data", "join1"] and [each["rows"] for each in told["indexes"]] == [600, 300]
     plait.read("picks.jsonl").join(plait.read("web"), on="id", index="own keys").tokenize("bytes").index("own")
     assert (contents("keys"), contents("index")) == (contents("own keys"), contents("own"))
-    with pytest.raises(plait.ConfigError, match="(?s)made from another pipeline.*key then: id"):
+    with pytest.raises(plait.ConfigError, match=r"(?s)made from another pipeline.*key then: id"):
         plait.read("web").join(plait.read("web"), on="text", index="keys")
 
 

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any
 
 from plait.core import Context, Op
-from plait.errors import ConfigError, DataError, one_of, suggest, warn, wrong
-from plait.io import disk_cache
+from plait.errors import ConfigError, DataError, one_of, suggest, wrong
 from plait.ops.decode import DecodeImages
 from plait.ops.join import Join
 from plait.ops.join.lookup import Lookup
 from plait.ops.join.pairing import offset_between
-from plait.ops.join.side import Side, bytes_to_copy
+from plait.ops.join.side import Side
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
 from plait.ops.replace import Fallible
@@ -56,13 +55,6 @@ def joined(
     lookup = Lookup(ours, theirs, allows_missing, table)
     with closing(Runtime()) as runtime:
         table.make(partial(lookup.refuse_repeats, Side(side.project({theirs}), Context(runtime), 0)))
-    if (size := bytes_to_copy(table.index.source)) and size > (limit := disk_cache.limit()):
-        warn(
-            f"Lookups in {table.index.source.name} copy about {size:,} bytes or more into the cache, which holds "
-            f"{limit:,}. Unless the keys come in its order, each may then decode a whole block again. Raise "
-            "PLAIT_CACHE_LIMIT, or join once in file order and cache() the result.",
-            stacklevel=3,
-        )
     return Join(op, side, prefix, lookup)
 
 

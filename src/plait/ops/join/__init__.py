@@ -15,7 +15,7 @@ from plait.core import Columns, Context, Meaning, Op, RowWise, Traits
 from plait.core.changes import Changes
 from plait.errors import ConfigError, RowError
 from plait.ops.join.lookup import Lookup, list_of
-from plait.ops.join.side import Side
+from plait.ops.join.side import Side, blocks_to_hold
 from plait.ops.read import Read
 from plait.order.hashing import Ints
 from plait.rows import Column, ObjectColumn, Rows
@@ -139,9 +139,7 @@ class Join(RowWise):
         return self._by_row(self.by, context)
 
     def _by_row(self, offset: int, context: Context) -> Callable[[Rows], Rows]:
-        read = self.chain()[0]
-        window = (read.pool_rows() or 0) if isinstance(read, Read) else 0
-        side = Side(self.side, context, window // min(context.lanes, context.runtime.world_size))
+        side = Side(self.side, context, blocks_to_hold(self.chain()[0], self._read().source, context))
 
         def join(rows: Rows) -> Rows:
             if not len(rows):
@@ -199,7 +197,9 @@ def _first_difference(ours: Column, theirs: Column, numbers: Ints) -> tuple[int,
         return None
     values = (ObjectColumn.of(each.to_list()).plain() for each in (ours, theirs))
     pairs = enumerate(zip(*values, strict=True))
-    return next(((row, *pair) for row, pair in pairs if numbers[row] >= 0 and not _agree(*pair)), None)
+    return next(
+        ((row, one, other) for row, (one, other) in pairs if numbers[row] >= 0 and not _agree(one, other)), None
+    )
 
 
 def _agree(one: object, other: object) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from plait.errors import DataError, RowError
 from plait.ops.join.side import Side
-from plait.order.grouping import offsets_of
+from plait.order.grouping import offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, column_of
 from plait.rows.buffers import is_list, to_arrow
@@ -37,7 +37,19 @@ class Found:
             is_python = isinstance(column, ObjectColumn)
             column = concat([column, ObjectColumn.of([None]) if is_python else ArrowColumn(pa.nulls(1, column.dtype))])
         column = column.take(self.places % len(column))
-        return column if self.lists is None else _in_lists(column, self.lists)
+        return column if self.lists is None else self._in_lists(column, self.lists)
+
+    def _in_lists(self, column: Column, lists: list[int | None]) -> Column:
+        single, dtype = np.array([count is None for count in lists]), list_of(column.dtype)
+        sizes = np.array([count or 0 for count in lists])
+        starts = offsets_of(sizes + single)[:-1]
+        is_typed = is_list(dtype) and not isinstance(column, ObjectColumn | WrittenColumn)
+        if is_typed and (self.places[starts[single]] < 0).all():  # a row without a list is then null
+            offsets, items = to_arrow(offsets_of(sizes).astype(np.int32)), column.take(ranges(starts, sizes)).arrow()
+            return column_of(pa.ListArray.from_arrays(offsets, items, mask=pa.array(single)))
+        values = column.original() if isinstance(column, WrittenColumn) else column.to_list()
+        pairs = zip(starts.tolist(), lists, strict=True)
+        return ObjectColumn.of([values[at] if count is None else values[at : at + count] for at, count in pairs], dtype)
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,7 @@ class Lookup:
         rows = side.rows(numbers if len(numbers) else self._any_row())
         theirs = rows.columns[self.theirs].to_list()
         place_of = {spelled(value): at for at, value in enumerate(theirs) if value is not None}
-        places = np.array([place_of.get(key, -1) for key in keys], np.int64)  # type: ignore[arg-type]
+        places = np.array([place_of.get(key, -1) for key in keys], np.int64)
         if len(missing := np.flatnonzero(places < 0)):
             self._refuse_other_spelling([(owners[at], values[at]) for at in missing], theirs, rows, side)
             if not self.allows_missing:
@@ -110,18 +122,10 @@ class Lookup:
 
 
 def _digits(key: Any) -> bytes:
-    return (spelled(key) or b"").lstrip(b"0")
+    text = spelled(key) or b""
+    return text.lstrip(b"0") or text[:1]
 
 
 def list_of(dtype: pa.DataType | None) -> pa.DataType | None:
     """The type of a joined column, where each row has a list of keys."""
     return None if dtype is None else JSON if holds(dtype, pa.JsonType) else pa.list_(dtype)
-
-
-def _in_lists(column: Column, lists: list[int | None]) -> Column:
-    offsets, dtype = offsets_of(np.array([1 if count is None else count for count in lists])), list_of(column.dtype)
-    if None not in lists and is_list(dtype) and not isinstance(column, ObjectColumn | WrittenColumn):
-        return column_of(pa.ListArray.from_arrays(to_arrow(offsets.astype(np.int32)), column.arrow()))
-    values = column.original() if isinstance(column, WrittenColumn) else column.to_list()
-    pairs = zip(offsets[:-1].tolist(), lists, strict=True)
-    return ObjectColumn.of([values[at] if count is None else values[at : at + count] for at, count in pairs], dtype)
