@@ -267,6 +267,14 @@ PIPELINES |= {
     "by length, short passes": lambda: numbered(21).shuffle().repeat().group_by_length(column="id", batches=4),
     "weighed by rows": lambda: summed(plait.mix({"a": packed(), "b": documents([90] * 9, 500).repeat().pack(6)})),
     "cut anew": lambda: summed(tokens_without_some().shuffle().pack(plait.Schedule({0: 6, 4: 9}), labels="next")),
+    "joined": lambda: (
+        numbered(40)
+        .shuffle()
+        .join(plait.from_rows({"id": range(40), "key": [7 * row % 12 for row in range(40)]}))
+        .join(plait.from_rows({"key": list(map(str, range(10))), "n": range(10, 20)}), on="key", missing="null")
+        .filter(pc.field("n") > 11)
+        .repeat()
+    ),
     "switched": lambda: plait.mix({"a": without_some(90).repeat(), "b": rows(5000)}, {"a": 1, "b": 1}).shuffle_buffer(
         20
     ),

@@ -179,6 +179,28 @@ class Dataset:
         earlier = count_of(Split, self._op)
         return {name: Dataset(Split(self._op, Part(name, shares, column, earlier))) for name in fractions}
 
+    def join(
+        self,
+        other: Dataset,
+        *,
+        on: str | Sequence[str] | None = None,
+        prefix: str = "",
+        missing: str = "raise",
+        index: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Dataset:
+        """Adds the columns of `other`, with `prefix` before their names. Those that both have must agree.
+
+        Rows pair up as they are stored, or else by the unique key `on`: a name, or this side's and the other's. A list
+        of keys gives lists, and with `missing="null"` a key that `other` lacks gives None. Its keys are indexed now,
+        into the folder `index` or else the cache.
+        """
+        from plait.prepare.joining import joined
+
+        if not isinstance(other, Dataset):
+            raise wrong("other", f"join takes a Dataset, from plait.read or from_rows, not {type(other).__name__}.")
+        return Dataset(joined(self._op, other._op, on, prefix, missing, index, storage_options))
+
     def tokenize(
         self,
         tokenizer: Any,

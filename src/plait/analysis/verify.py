@@ -40,6 +40,7 @@ from plait.prepare.folder import Folder
 from plait.prepare.gauge import Gauge, Measure
 from plait.prepare.index_tasks import NAME
 from plait.prepare.samples import in_words
+from plait.recipe.join import joined_sources
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.rows import Rows
 from plait.sources.base import Source
@@ -68,7 +69,7 @@ def check_recipe(recipe: Recipe, steps: int) -> tuple[list[Fault], int, dict[str
 
 
 def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
-    found = {source.path: scan(source) for source in recipe.sources}
+    found = {source.path: scan(source) for source in [*recipe.sources, *joined_sources(recipe)]}
     faults = [fault for each in found.values() for fault in each.faults]
     sound = all(fault.tolerated for fault in faults)
     caches = any(call.built_in == "cache" for node in recipe.nodes() for call in node.steps)

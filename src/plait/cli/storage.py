@@ -167,10 +167,11 @@ def _total(tokens: Ints | None) -> int | None:
 def _to_scan(recipe: Recipe, out: str | None, engine: str) -> dict[str, tuple[str, dict[str, Any]]]:
     """The name of each source's opener, and its arguments. It says first what will not go as the user may expect."""
     from plait.recipe.index import index_steps
+    from plait.recipe.join import joined_sources
     from plait.recipe.prepare import catalog_in
 
     wanted, steps = {}, index_steps(recipe)
-    for source in recipe.sources:
+    for source in [*recipe.sources, *joined_sources(recipe)]:
         if (opener := source.opener.built_in) in ("read", "read_tokens"):
             saved = {"catalog": catalog_in(out, source)} if out and opener == "read" else {}
             wanted[source.name] = opener, source.opener.arguments | saved
@@ -179,7 +180,8 @@ def _to_scan(recipe: Recipe, out: str | None, engine: str) -> dict[str, tuple[st
         raise ConfigError(f"No source of {file} has a `path`, token files or an `index`, so there is nothing to index.")
     if out and all(opener != "read" for opener, _ in wanted.values()):
         raise ConfigError("--out takes the catalogs of sources with a `path`, and there is none. Leave it out.")
-    if (engine == "ray" or out) and (lines := {call.where.line for call in steps if not call.arguments.get("path")}):
+    lines = {call.where.line for call in steps if not (call.arguments.get("path") or call.arguments.get("index"))}
+    if (engine == "ray" or out) and lines:
         reach = "Ray's other nodes must be able to write there, and a job" if engine == "ray" else "A job"
         warn(
             f"{recipe.where.file}, line {min(lines)}: this index has no path, so it goes into this machine's cache, "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -125,6 +125,15 @@ class Op(ABC):
 
     def branches(self) -> Mapping[str, Op]:
         return {}
+
+    def sides(self) -> Sequence[Op]:
+        """The pipelines whose columns it adds to its rows. They are no sources of this one, so `walk` has none."""
+        return ()
+
+    def all_sides(self) -> list[Op]:
+        """Those of the whole pipeline, and theirs."""
+        sides = [side for _, chain in self.walk() for op in chain for side in op.sides()]
+        return [each for side in sides for each in (side, *side.all_sides())]
 
     def at_most(self, rows: int) -> int:
         """So many of its rows or, if they end sooner, about as many as there are."""

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 MAX_MAPS = 30_000  # Linux allows a process about 65,000
 SMALLEST_MAP = 32 * KIB  # less is quicker to copy
+_MUCH_TO_MAP = 8192 * KIB
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _live_maps: set[weakref.ref[_CalledWhenFreed]] = set()
 _noted: ContextVar[set[LocalFile]] = ContextVar("noted")
@@ -157,12 +158,17 @@ class MappedFile(File):
     def __init__(self, path: os.PathLike[str]) -> None:
         self.name = self.url = self.stamp = os.fspath(path)
         self._data = mapped(path, 0, sys.maxsize)
-        self.size = self._data.size
+        self.size, self._inode = self._data.size, os.stat(path).st_ino
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedFile, (self.url,)
 
     def read(self, offset: int, length: int) -> bytes:
+        """From the file while that is there, since what is read of a map stays in this process's memory."""
+        if self.size > _MUCH_TO_MAP:
+            with suppress(OSError), open(self.url, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_ino == self._inode:
+                    return _read(file.fileno(), offset, length)
         return bytes(self.map(offset, length))
 
     def map(self, offset: int, length: int) -> pa.Buffer:

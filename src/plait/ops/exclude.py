@@ -14,6 +14,7 @@ import numpy as np
 from plait.core import Op
 from plait.errors import ConfigError, suggest, whole_number, wrong
 from plait.ops.from_rows import is_map_style
+from plait.ops.join import Join
 from plait.ops.map import Map
 from plait.ops.read import Read, reads_in
 from plait.order.hashing import Ints
@@ -24,7 +25,7 @@ from plait.sources.row_set import RowSet
 
 
 def excluding(op: Op, files: Any, rows: Any) -> Op:
-    if isinstance(op, Map) and isinstance(op.upstream, Read) and is_map_style(op):
+    if isinstance(op, Join) or (isinstance(op, Map) and isinstance(op.upstream, Read) and is_map_style(op)):
         return replace(op, upstream=excluding(op.upstream, files, rows))
     if not isinstance(op, Read):
         has_files = bool(reads_in(op))

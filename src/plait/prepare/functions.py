@@ -42,7 +42,8 @@ def function_of(op: Op) -> Any:
 
 
 def functions_in(op: Op) -> list[Any]:
-    return [each for _, chain in op.walk() for each in map(function_of, chain) if each is not None]
+    chains = [chain for pipeline in (op, *op.all_sides()) for _, chain in pipeline.walk()]
+    return [each for chain in chains for each in map(function_of, chain) if each is not None]
 
 
 def functions_digest(op: Op) -> str:

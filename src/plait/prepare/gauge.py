@@ -16,6 +16,7 @@ from plait.ops.chat import ApplyChat
 from plait.ops.decode import Decode, DecodeAudio, DecodeImages
 from plait.ops.filter import Filter
 from plait.ops.filter.formula import Formula
+from plait.ops.join import Join
 from plait.ops.map import Map
 from plait.ops.read import Read
 from plait.ops.select_columns import Select
@@ -27,6 +28,7 @@ from plait.order.hashing import Ints
 from plait.rows import Column, Origins, Rows
 from plait.runtime.runtime import Runtime
 from plait.sources.index import DROPPED, LENGTH, UNMEASURED, Records, StoredColumn
+from plait.sources.keys import hashes_of_column
 from plait.sources.row_set import RowSet
 
 # "tokens" is the kind that index() takes: a length, unless the rows turn out to have no such column.
@@ -38,10 +40,12 @@ _DTYPES = {
     "verdict": "u1",
     "cost": "<f8",
     "key": "<u8",
+    "lookup": "<u8",
     "header": "<u8",
 }
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), None)  # a type that is not known may be text
 _MOST_ROWS, _MOST_BYTES = 1000, 32 * 2**20  # that go through the ops together
+_MOST_HELD = 2**18  # rows of the blocks that those lie in, since a sample takes a few from each of many
 
 
 class Measure(NamedTuple):
@@ -52,6 +56,7 @@ class Measure(NamedTuple):
     cost     the same, which must not be negative
     header   what the decoder `op.chain()[after]` makes of the rows' headers: a picture's size, or a recording's length
     key      a hash of the value in `column`
+    lookup   one by which a join finds the row
     bulk     a rough weight: the length of input_ids, or else the bytes of the text columns, and at least 1
     verdict  1 if the filter `op.chain()[after - 1]` keeps the row. A row that it rejects stays in the index, with 0
              here and in all later measures. The rows that any other filter rejects are dropped from the index.
@@ -113,9 +118,11 @@ class Gauge:
         records, start = np.zeros(len(numbers), self.dtype), 0
         records[LENGTH] = 0 if self.has_lengths else UNMEASURED
         blocks, which = distinct(self.extent.starts.searchsorted(numbers, "right") - 1)
+        ends = self.extent.source.block_rows[blocks].cumsum()
         while start < len(numbers):
             check_cancelled()
-            stop = min(len(numbers), start + self._piece)
+            beyond = ends.searchsorted(ends[which[start]] + _MOST_HELD, "right")
+            stop = min(int(which.searchsorted(beyond)), start + self._piece)
             with self.context.runtime.blocks.watching():
                 if self.projected.traits.columns:
                     self._blocks.held = self._fetcher.open(blocks[which[start] : which[stop - 1] + 2].tolist())
@@ -211,6 +218,8 @@ def _inputs(op: RowWise | Filter) -> set[str] | None:
         return set(Formula(op.test).columns())
     if isinstance(op, ApplyChat) and (known := op.upstream.traits.columns) is not None:
         return set(op.tokenizer.columns(known))
+    if isinstance(op, Join):
+        return op.inputs()
     if isinstance(op, Tokenize):
         return {op.text}
     if isinstance(op, Decode):
@@ -240,6 +249,8 @@ def _values(measure: Measure, rows: Rows, op: Op) -> Any:
         raise ConfigError(f"The rows need a column {measure.column!r} after {op.explain()}. {advice}")
     if of_column := {"size": sizes_of_column, "cost": costs_of_column, "key": keys_of_column}.get(measure.kind):
         return of_column(measure.column, column)
+    if measure.kind == "lookup":
+        return hashes_of_column(measure.column, column)
     lengths = column.lengths()
     if len(bad := np.flatnonzero((lengths < 0) | (lengths >= UNMEASURED))):
         row = int(bad[0])

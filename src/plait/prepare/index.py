@@ -39,6 +39,7 @@ from plait.prepare.measuring import in_the_cache
 from plait.prepare.samples import staleness, steady_digest
 from plait.prepare.splitting import is_divisible
 from plait.sources.index import LENGTH, RowIndex, open_index
+from plait.sources.keys import KEY
 from plait.sources.row_set import NOTHING
 
 FACTS = "made_from.json"
@@ -58,10 +59,20 @@ def indexed(
     )
     with closing(Gauge(in_order, tokens, NOTHING, world_size)) as gauge:
         if path is None:
-            data = Inputs(gauge.projected, facts, engine).digest()
+            data = Inputs(gauge.projected, facts, engine, gauge.op).digest()
             return with_index(op, in_the_cache(gauge, facts, data, rank, world_size, engine))
         folder = Folder.at(path, storage_options, "path")
         return with_index(op, _in_folder(gauge, folder, facts, rank, world_size, engine))
+
+
+def key_index(op: Op, column: str, path: Any, storage_options: Any, engine: Engine | None) -> RowIndex:
+    """That of the rows which a join looks up by this column. They are in file order."""
+    facts, (rank, world_size) = {**manifests.made_from(op, None), "key": column}, own_rank()
+    with closing(Gauge(op, [Measure(KEY, len(op.chain()), "lookup", column)], NOTHING, world_size)) as gauge:
+        if path is None:
+            data = Inputs(gauge.projected, facts, engine, op).digest()
+            return in_the_cache(gauge, facts, data, rank, world_size, engine)
+        return _in_folder(gauge, Folder.at(path, storage_options, "index"), facts, rank, world_size, engine)
 
 
 def _refuse_other_ops(op: Op) -> None:
@@ -118,7 +129,7 @@ def _in_folder(
             yield unfinished
 
     found = finished()  # a finished index needs no lock, so its folder may be read-only
-    inputs, is_vouched_for = Inputs(gauge.projected, facts, engine), facts["version"] != manifests.NO_VERSION
+    inputs, is_vouched_for = Inputs(gauge.projected, facts, engine, gauge.op), facts["version"] != manifests.NO_VERSION
     functions = None if found and is_vouched_for else functions_digest(gauge.op)
     digest = once((folder.path, found and found.fingerprint, facts, functions), rank, world_size, check)
     if found:

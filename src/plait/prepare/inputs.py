@@ -62,8 +62,10 @@ class _Part(NamedTuple):
 class Inputs:
     """The files that a pipeline reads, but for text."""
 
-    def __init__(self, op: Op, facts: dict[str, str], engine: Engine | None) -> None:
-        self._reads, self._engine = list(_reads_of(op)), engine
+    def __init__(self, op: Op, facts: dict[str, str], engine: Engine | None, whole: Op | None = None) -> None:
+        """If `op` is only the source of a pipeline, `whole` is all of that, with its joins."""
+        self._reads = [read for each in (op, *(whole or op).all_sides()) for read in _reads_of(each)]
+        self._engine = engine
         columns = [read.source.schema.names for read in self._reads]
         self._pipeline = _digest([{**facts, "version": ""}, columns])
 

@@ -21,6 +21,7 @@ from plait.io.atomic import discard
 from plait.io.local import MappedFile
 from plait.ops.filter import Filter
 from plait.ops.from_rows import is_map_style
+from plait.ops.read import reads_in
 from plait.ops.replace import Fallible
 from plait.prepare import manifest as manifests
 from plait.prepare.build import Engine
@@ -55,9 +56,8 @@ def measure(op: Op, measures: Sequence[Measure], *, passed_over: RowSet, rank: i
     if any(isinstance(each, Fallible) and each.replaces for each in chain[:last]):  # stand-ins are drawn at random
         return None
     with closing(Gauge(op, measures, passed_over, world_size)) as gauge, suppress(Unsteady):
-        return in_the_cache(
-            gauge, manifests.made_from(op, None), gauge.read.source.stamps(), rank, world_size, for_loader=True
-        )
+        stamps = "".join(read.source.stamps() for each in (op, *op.all_sides()) for read in reads_in(each).values())
+        return in_the_cache(gauge, manifests.made_from(op, None), stamps, rank, world_size, for_loader=True)
     return None
 
 
@@ -93,7 +93,8 @@ def in_the_cache(
     """
     is_vouched_for = facts["version"] != manifests.NO_VERSION
     # Of a map-style dataset plait knows only the length, so without a version nothing says that it is the same.
-    functions = uuid.uuid4() if is_map_style(gauge.op) and not is_vouched_for else functions_digest(gauge.op)
+    is_unknown = any(map(is_map_style, (gauge.op, *gauge.op.all_sides())))
+    functions = uuid.uuid4() if is_unknown and not is_vouched_for else functions_digest(gauge.op)
     measures, shared_by = [tuple(each) for each in gauge.measures], world_size if for_loader else 0
     key = disk_cache.path_of("index", facts, measures, str(gauge.passed_over), functions, data).name
 

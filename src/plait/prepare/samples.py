@@ -29,6 +29,7 @@ _DRAWS, MOST_PASSES = 16_000, 16  # for ops with a generator, so that one which 
 # A sample lies in so many places that it finds any run of 1 row in 100, or in fewer if those would cost too many bytes.
 _ROWS_A_PLACE, _FEWEST_PLACES, _LOCAL_BYTES, _REMOTE_BYTES = 5, 8, 512 * 2**20, 64 * 2**20
 _MOST_COPIED = 16 * 2**20  # bytes
+_MOST_LISTED = 2**20  # rows, from which a sample is drawn
 
 
 class Unsteady(ConfigError):
@@ -109,8 +110,16 @@ def staleness(gauge: Gauge, index: RowIndex, shared_by: int = 0) -> str | None:
     if not len(rows := spread(gauge, count)):
         return None
     blocks = np.unique(extent.starts.searchsorted(rows, "right") - 1).tolist()
-    records = np.concatenate(list(parallel_map(index.records, blocks, REQUESTS if index.remote else 1)))
-    numbers = np.concatenate([np.arange(*extent.starts[block : block + 2]) for block in blocks])
+
+    def stored(block: int) -> tuple[Ints, Records]:
+        """Its rows of the sample and some that it kept. All the rows of these blocks may be millions."""
+        records, (start, stop) = index.records(block), extent.starts[block : block + 2]
+        kept = np.flatnonzero(records[LENGTH] != DROPPED)
+        at = np.union1d(rows[(rows >= start) & (rows < stop)] - start, kept[_evenly(min(count, len(kept)), len(kept))])
+        return at + start, records[at]
+
+    parts = parallel_map(stored, blocks, REQUESTS if index.remote else 1)
+    numbers, records = map(np.concatenate, zip(*parts, strict=True))
     if not shared_by:
         rows = with_enough_kept(rows, numbers[records[LENGTH] != DROPPED], count)
     if found := _difference(gauge, rows, records[numbers.searchsorted(rows)], gauge(rows, 1)):
@@ -132,7 +141,10 @@ def spread(gauge: Gauge, count: int) -> Ints:
     wanted = max(places_to_sample([gauge.read], count), 2 * count * len(chosen) // total)  # blocks may have few rows
     if wanted < len(chosen):
         chosen = np.unique(sizes.cumsum().searchsorted(_evenly(wanted, total), "right"))
-    rows: Ints = np.concatenate([gauge.rows_in(block) for block in blocks[chosen].tolist()])
+    listed = (gauge.rows_in(block) for block in blocks[chosen].tolist())
+    if sizes[chosen].sum() > _MOST_LISTED:
+        listed = (rows[_evenly(min(len(rows), _MOST_LISTED // len(chosen)), len(rows))] for rows in listed)
+    rows: Ints = np.concatenate(list(listed))
     return rows[_evenly(min(count, len(rows)), len(rows))]
 
 
@@ -175,7 +187,9 @@ def _difference(gauge: Gauge, rows: Ints, then: Records, now: Records) -> tuple[
     if not len(differing := np.flatnonzero(then != now)):
         return None
     first = differing[0]
-    return gauge.read.source.places([int(rows[first])])[0], in_words(then[first][LENGTH]), in_words(now[first][LENGTH])
+    before, after = in_words(then[first][LENGTH]), in_words(now[first][LENGTH])
+    before, after = ("has one value", "has another value") if before == after else (before, after)
+    return gauge.read.source.places([int(rows[first])])[0], before, after
 
 
 def in_words(length: int) -> str:

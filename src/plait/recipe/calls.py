@@ -47,6 +47,8 @@ class Call:
 
     def with_arguments(self) -> registry.Function:
         """The function with the recipe's arguments applied. It still takes the dataset or the batch."""
+        if self.built_in == "join":  # the other source is opened first, and its errors name its own lines
+            return partial(self.function, **{**self.arguments, "other": self.arguments["other"].dataset()})
         with self._locate_errors():
             if _makes_callables(self.function):
                 made: registry.Function = self.function(**self.arguments)

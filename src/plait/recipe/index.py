@@ -11,27 +11,39 @@ from plait.dataset import Dataset
 from plait.errors import ConfigError
 from plait.ops.from_rows import is_map_style
 from plait.ops.index import Index
+from plait.ops.join import Join
+from plait.ops.join.lookup import Lookup
 from plait.prepare.build import Engine
 from plait.prepare.index import indexed
 from plait.recipe.calls import Call
+from plait.recipe.join import is_by_key, join_on_engine
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.sources.keys import KeyTable
 
 
 def index_steps(recipe: Recipe) -> list[Call]:
-    return [call for node in recipe.nodes() for call in node.steps if call.built_in == "index"]
+    return [call for node in recipe.nodes() for call in node.steps if _has_index(call)]
 
 
-def built_indexes(node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePath = ()) -> Iterator[tuple[str, Index]]:
+def _has_index(call: Call) -> bool:
+    return call.built_in == "index" or is_by_key(call)
+
+
+def built_indexes(
+    node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePath = ()
+) -> Iterator[tuple[str, Index | KeyTable]]:
     """Builds or opens the indexes of a source, or of a mix and all in it. Ops after the last one are not run."""
     if isinstance(node, MixRecipe):
         for name, member in node.members.items():
             yield from built_indexes(member, engine, (*path, name))
-    if ends := [at + 1 for at, call in enumerate(node.steps) if call.built_in == "index"]:
+    if ends := [at + 1 for at, call in enumerate(node.steps) if _has_index(call)]:
         dataset = replace(node, steps=[]).dataset()
         for call in node.steps[: ends[-1]]:
             before, dataset = dataset, on_engine(call, engine)(dataset)
             if isinstance(dataset._op, Index) and dataset._op is not before._op:
                 yield name_of(path), dataset._op
+            elif isinstance(dataset._op, Join) and isinstance(dataset._op.by, Lookup):
+                yield f"{name_of(path)}, keys of {dataset._op.by.table.index.source.name}", dataset._op.by.table
 
 
 def on_engine(call: Call, engine: Engine) -> Call:
@@ -46,4 +58,6 @@ def on_engine(call: Call, engine: Engine) -> Call:
                 raise ConfigError("No run could find this index of a map-style dataset. Give it a path or a version.")
         return Dataset(indexed(op, **arguments, engine=engine))
 
+    if call.built_in == "join":
+        return join_on_engine(call, engine, on_engine)
     return replace(call, function=index) if call.built_in == "index" else call

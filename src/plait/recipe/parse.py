@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
@@ -153,6 +153,10 @@ def _check_calls(recipe: Value) -> None:
 
 
 def _count_steps(value: Value) -> int:
+    if value.is_dict:  # a join has a source and its steps within it
+        return 1 + sum(
+            _count_steps(each) for key, each in value.entries("").items() if key in ("join", "other", "steps")
+        )
     return sum(map(_count_steps, value.items())) if value.is_list else 1
 
 
@@ -227,11 +231,18 @@ def _steps(value: Value | None) -> list[Call]:
         hint = " To end the run at a step, use max_steps." if isinstance(value.plain(), int) else ""
         raise value.error(f"Steps are a list, such as [shuffle, {{pack: 64}}].{hint}")
     # A list within the list is spliced in, so that an alias can stand for several steps.
-    return [
-        step
-        for item in value.items()
-        for step in (_steps(item) if item.is_list else [named_call(item, "step", registry.STEPS)])
-    ]
+    return [step for item in value.items() for step in (_steps(item) if item.is_list else [_step(item)])]
+
+
+def _step(value: Value) -> Call:
+    call = named_call(value, "step", registry.STEPS)
+    if call.built_in != "join":
+        return call
+    other = call.parts["other"]
+    entries = _entries(other)
+    if key := next((key for key in ("weight", "sources") if key in entries), None):
+        raise entries[key].error(f"The other dataset of a join is one source, so it has no `{key}`.")
+    return replace(call, arguments={**call.arguments, "other": _member(other, entries, (), [])})
 
 
 def _option(name: str, value: Value) -> Any:

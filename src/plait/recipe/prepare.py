@@ -23,6 +23,7 @@ from plait.prepare.source import CacheSource
 from plait.recipe import registry
 from plait.recipe.calls import Call
 from plait.recipe.index import on_engine
+from plait.recipe.join import written_source
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
 from plait.redact import redacted
 
@@ -187,4 +188,6 @@ def _written(call: Call) -> Any:
         key: resolved[key] if isinstance(resolved[key], str | list) else part.plain()
         for key, part in call.parts.items()
     }
+    if call.built_in == "join":
+        arguments["other"] = written_source(call.arguments["other"], _written)
     return {call.name: arguments} if arguments else call.name

@@ -16,6 +16,7 @@ from plait.errors import ConfigError, DataError, PlaitError
 from plait.io.file import MIB
 from plait.io.store import Store
 from plait.sources import delta
+from plait.sources.join_advice import join_advice
 from plait.sources.listing import CACHE_SHARD, DELTA_LOG, Listing
 
 T = TypeVar("T")
@@ -101,9 +102,9 @@ def refuse_parts(listing: Listing) -> None:
     if listing.kind != "file" and (found := next(_side_files(listing), None)):
         layout, side, main = found
         raise ConfigError(
-            f"{listing.path} has the {layout} layout, in which {side} is to be joined to other files, and read() does "
-            f"not join files. Read one part alone, such as {main}. To get all parts as rows of their own, list the "
-            "files by name."
+            f"{listing.path} has the {layout} layout, in which {side} is to be joined to other files. Read one part "
+            f"alone, such as {main}. To get all parts as rows of their own, list the files by name. To join them:",
+            f"  {join_advice(layout, side, main)}",
         )
 
 

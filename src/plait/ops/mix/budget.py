@@ -11,6 +11,7 @@ from plait.core import Op, RowWise
 from plait.errors import is_number, suggest, wrong
 from plait.ops.group_by_length import GroupByLength
 from plait.ops.index import Index
+from plait.ops.join import Join
 from plait.ops.mix import Mix
 from plait.ops.pack import Pack
 from plait.ops.read import Read
@@ -115,7 +116,7 @@ def _after(op: Op, size: TokenSize) -> TokenSize | None:
         times = math.prod(each.times or 1 for each in op.chain() if isinstance(each, Repeat))
         tokens = (totals.tokens + totals.excluded) * times
         return TokenSize(tokens, Fraction(op.packer.length), Fraction(totals.tokens), size.passes)
-    keeps_tokens = isinstance(op, Select | Rename | BufferedShuffle | GroupByLength)
+    keeps_tokens = isinstance(op, Select | Rename | Join | BufferedShuffle | GroupByLength)
     return size if keeps_tokens or (isinstance(op, RowWise) and op.traits.packed) else None
 
 
