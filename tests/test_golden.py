@@ -298,6 +298,14 @@ PIPELINES |= {
         .decode_audio("audio", offset="at", duration="for")
         .map(lambda row: {"first": round(row["audio"][0] * 2**15), "samples": len(row["audio"])})
     ),
+    "joined": lambda: (
+        numbered(40)
+        .shuffle()
+        .join(plait.from_rows({"id": range(40), "key": [7 * row % 12 for row in range(40)]}))
+        .join(plait.from_rows({"key": list(map(str, range(10))), "n": range(10, 20)}), on="key", missing="null")
+        .filter(pc.field("n") > 11)
+        .repeat()
+    ),
     "switched": lambda: plait.mix({"a": without_some(90).repeat(), "b": rows(5000)}, {"a": 1, "b": 1}).shuffle_buffer(
         20
     ),

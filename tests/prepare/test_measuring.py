@@ -101,7 +101,7 @@ def test_a_failure_names_the_row(tmp_path):
     data = plait.read(corpus(tmp_path / "data"))
     with pytest.raises(plait.PlaitError, match=r"part-2.jsonl, line 501: .*ZeroDivisionError"):
         measured(data.filter(lambda row: 1 / (2500 - row["id"])))
-    with pytest.raises(plait.DataError, match=r"part-0.jsonl, line \d: cannot group by length: 'text' is not a list"):
+    with pytest.raises(plait.DataError, match=r"part-0.jsonl, line \d: cannot tell its size: 'text' is not a list"):
         measured(data, Measure("size", 1, "size", "text"))
     with pytest.raises(plait.ConfigError, match=r"need a column 'input_ids' after map\(dict\). Call tokenize"):
         measured(data.map(dict), length(2))

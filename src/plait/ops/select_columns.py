@@ -6,7 +6,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from plait.core import Bound, Columns, Context, Op, RowWise
+from plait.core import Bound, Columns, Context, Op, RowWise, Transform
 from plait.rows import Rows
 
 
@@ -41,3 +41,10 @@ class Select(RowWise):
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         return lambda rows: Rows({name: self.column(rows, name) for name in self.names}, rows.origins)
+
+
+def as_run(op: Op) -> list[Op]:
+    """Its chain, in which the ops before a `select_columns` leave out the columns that it drops."""
+    if not isinstance(op, Transform):
+        return [op]
+    return [*as_run(op.input if isinstance(op, Select) else op.upstream), op]

@@ -85,7 +85,8 @@ def _check_values(form: Form, sources: Mapping[SourcePath, SourceMeasures], size
     keys = np.concatenate([np.empty(0, np.uint64), *(each.keys.ravel() for each in counted)])
     if not keys.any():
         return
-    _check_variety(counted, sources, size)
+    if not endless and len(sources) < len(form.sources):  # of one source alone, the first window shows it
+        _check_variety(counted, sources, size)
     values, which = np.unique(keys, return_inverse=True)
     amounts = np.bincount(which, np.repeat(weights, [each.keys.size for each in counted])) * (values > 0)
     total = sum(weight * len(each.rows) for weight, each in zip(weights, counted, strict=True))

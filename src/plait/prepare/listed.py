@@ -56,8 +56,10 @@ class _Listed(NamedTuple):
 class AllInputs(Inputs):
     """The sources' files, and those that these `loads` read."""
 
-    def __init__(self, op: Op, facts: dict[str, str], engine: Engine | None, loads: Sequence[LoadFiles]) -> None:
-        super().__init__(op, facts, engine)
+    def __init__(
+        self, op: Op, facts: dict[str, str], engine: Engine | None, loads: Sequence[LoadFiles], whole: Op | None = None
+    ) -> None:
+        super().__init__(op, facts, engine, whole)
         self._loads = loads if facts["version"] == NO_VERSION else ()
 
     def digest(self) -> int:
@@ -88,6 +90,11 @@ class AllInputs(Inputs):
 
     def _now(self, listed: dict[int, _Listed]) -> dict[int, int]:
         return dict(zip(listed, self._contents(list(listed.values()), _read), strict=True))
+
+
+def inputs_of(gauge: Gauge, facts: dict[str, str], engine: Engine | None) -> AllInputs:
+    """Those of an index."""
+    return AllInputs(gauge.projected, facts, engine, loads_behind(gauge), gauge.op)
 
 
 def loads_in(op: Op) -> list[LoadFiles]:

@@ -19,13 +19,13 @@ from plait.io.remote import REQUESTS
 from plait.ops.filter import Filter
 from plait.ops.from_iterable import FromIterable
 from plait.ops.read import Read, reads_in
+from plait.ops.select_columns import as_run
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places, splitting
 from plait.prepare.comparing import differing_values, is_alike
 from plait.prepare.folder import Folder
 from plait.prepare.functions import function_of, functions_in
-from plait.prepare.gauge import as_run
 from plait.prepare.samples import MOST_PASSES, ROWS, in_windows, places_to_sample, with_enough_kept
 from plait.prepare.source import CacheSource
 from plait.rows import Rows
