@@ -19,7 +19,7 @@ from plait.formats import unpack
 from plait.formats.base import FileFormat, Unit, is_giant
 from plait.formats.csv import Csv
 from plait.formats.inference import InferredType
-from plait.formats.jsonl import JsonFormat
+from plait.formats.jsonl import JsonFormat, JsonLines
 from plait.formats.records import Mask
 from plait.formats.schema import conform, read_schema, unite, validate
 from plait.io.atomic import discard
@@ -28,9 +28,10 @@ from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.rows.encoded import Decoder
 from plait.rows.json_values import JSON, has_objects
-from plait.sources import catalog_file, slices
+from plait.sources import catalog_file, constants, slices
 from plait.sources.base import FileInfo, Place, SkippedRecord, Source
 from plait.sources.catalog import LENGTH, OFFSET, Catalog, FileType
+from plait.sources.hive import Texts
 from plait.sources.listing import TableFile
 from plait.sources.pieces import Pieces
 from plait.sources.scanning import digest_with, layout_of, reading
@@ -46,6 +47,7 @@ class FileSource(Source):
         columns: Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         table_files: Mapping[str, TableFile] | None = None,
+        folders: Mapping[str, Texts] | None = None,
     ) -> None:
         self.name, self.file_count, self.remote = name, len(files), any(file.remote for file in files)
         self._files, self._catalog, self._storage_options = files, catalog, storage_options
@@ -64,8 +66,13 @@ class FileSource(Source):
         changes = np.flatnonzero(np.diff(catalog.type_numbers, prepend=-1)).tolist()
         self._in_tables = table_files or {}
         indexes = range(len(files)) if table_files else changes
-        stated = ((files[index].name, self._types_of(index)) for index in indexes)
+        stated = [(files[index].name, self._types_of(index)) for index in indexes]
+        self._constants = constants.Constants(files, catalog, folders or {}, self._in_tables)
+        self.folder_columns = self._constants.digests
+        if self.folder_columns:
+            stated.append((name, self._constants.added.serialize().to_pybytes()))
         self.schema = unite(((name, types) for name, types in stated if types is not None), columns)
+        self._constants.fill_gaps(files, self.schema)
         # The columns that blocks hold as JSON text.
         has_json = any(isinstance(format, JsonFormat) for format in of_types)
         self._written = {field.name for field in self.schema if has_json and has_objects(field.type)}
@@ -73,7 +80,7 @@ class FileSource(Source):
         # Rows are decoded late only if one format can do that for all of them.
         formats = [_format_of(each) for each in catalog.types if each.has_rows]
         late = len(set(formats)) == 1 and formats[0].decoder(1) and not self._sliced.any()
-        self._late_format = formats[0] if late else None
+        self._late_format = formats[0] if late and (not folders or isinstance(formats[0], JsonLines)) else None
         self.fingerprint = self._fingerprint(catalog.digests)
 
     def _fingerprint(self, digests: Sequence[str]) -> str:
@@ -97,13 +104,15 @@ class FileSource(Source):
         stored, in_table = self._catalog.type_of(index), self._in_tables.get(self._files[index].url)
         return in_table.schema if in_table else stored.schema or stored.inferred
 
-    def _with_partition(self, index: int, batch: pa.RecordBatch) -> pa.RecordBatch:
-        in_table = self._in_tables.get(self._files[index].url)
-        for name, value in in_table.partition.items() if in_table else ():
-            if name in self.schema.names:
-                column = pa.repeat(pa.scalar(value, self.schema.field(name).type), batch.num_rows)
-                batch = batch.select([each for each in batch.schema.names if each != name]).append_column(name, column)
-        return batch
+    def values_by_file(self, name: str) -> list[Any] | None:
+        """A column's value in each file, if that is known of all files that have rows without reading them."""
+        found = [self._constants.of(index, [name]) for index in range(len(self._files))]
+        is_known = all(found[index] for index in self._catalog.where(lambda each: each.has_rows))
+        return [each.get(name) for each in found] if is_known else None
+
+    def _stored_schema(self, index: int) -> pa.Schema:
+        """The columns of a block that come from its file."""
+        return constants.without(self._block_schema(), self._constants.of(index, self.schema.names))
 
     def _block_schema(self) -> pa.Schema:
         return pa.schema(field.with_type(JSON) if field.name in self._written else field for field in self.schema)
@@ -144,7 +153,8 @@ class FileSource(Source):
         if not file_type.is_zero_copy:
             return False
         stored = read_schema(file_type.schema)  # a column that must be cast or filled with nulls is a copy
-        return all(field.name in stored.names and stored.field(field.name).type == field.type for field in self.schema)
+        fields = constants.without(self.schema, self.folder_columns)
+        return all(field.name in stored.names and stored.field(field.name).type == field.type for field in fields)
 
     def _file_of(self, block: int) -> int:
         return int(self._first_unit.searchsorted(self._first_block.searchsorted(block, "right") - 1, "right")) - 1
@@ -207,11 +217,18 @@ class FileSource(Source):
         if (format := self._late_format) is None:
             return self.decode(block)
         index, unit, _, _ = self._locate(block)
-        layout = self._scans[index].layout
-        records = self._read(index, lambda: format.records(self._holding(block, index), layout, unit, self.schema))
-        return pa.RecordBatch.from_arrays([records], ["record"])
+        layout, values = self._scans[index].layout, self._constants.of(index, self.schema.names)
+        schema = constants.without(self.schema, values)
+        records = self._read(index, lambda: format.records(self._holding(block, index), layout, unit, schema))
+        return pa.RecordBatch.from_arrays([constants.in_json_lines(records, values) if values else records], ["record"])
 
     def decode(self, block: int) -> pa.RecordBatch:
+        if not (values := self._constants.of(self._file_of(block), self.schema.names)):
+            return self._decode_stored(block)
+        stored = self._decode_stored(block) if len(values) < len(self.schema) else None
+        return constants.in_batch(stored, values, self._block_schema(), int(self.block_rows[block]))
+
+    def _decode_stored(self, block: int) -> pa.RecordBatch:
         index, unit, part, parts = self._locate(block)
         file, data, scan = self._files[index], self._unpacked[index], self._scans[index]
         batches = partial(self._batches, index, unit, data)
@@ -229,7 +246,7 @@ class FileSource(Source):
                 self._check_untouched(index)
                 return sliced
             reader = scan.format, self._formats[index].provider, scan.transforms, scan.layout.digest
-            key = file.url, file.stamp, reader, unit, parts, self._block_schema().serialize().to_pybytes()
+            key = file.url, file.stamp, reader, unit, parts, self._stored_schema(index).serialize().to_pybytes()
             return slices.read(key, batches, unit.rows, part, parts, file.name)
 
         return self._read(index, rows)
@@ -270,10 +287,10 @@ class FileSource(Source):
             self._touched[index] = touched
 
     def _batches(self, index: int, unit: Unit, data: File, check: bool = True) -> Iterator[pa.RecordBatch]:
-        format, schema, rows = self._formats[index], self._block_schema(), 0
+        format, schema, rows = self._formats[index], self._stored_schema(index), 0
         with reading(data, format.name):  # or the cache that a giant is decoded into would take the blame
             for batch in format.decode(data, self._scans[index].layout, unit, schema):
-                batch = conform(self._with_partition(index, batch), schema, data.name)
+                batch = conform(batch, schema, data.name)
                 if check and not format.is_text:
                     validate(batch)
                 rows += batch.num_rows
