@@ -337,5 +337,5 @@ def test_verify_finds_a_row_that_has_changed_its_part_unseen(cli, monkeypatch): 
     Path("r.yaml").write_text("{global_batch_size: 8, source: a.parquet, steps: [keyed, {partition: k}]}")
     plait.load("r.yaml").close()
     monkeypatch.setenv("MOVED", "3001")
-    (fault,) = cli("verify r.yaml --json").json["faults"]
+    (fault,) = cli("verify r.yaml --json").json["bad_records"]
     assert (fault["source"], fault["row"]) == ("1", 3001)
