@@ -200,6 +200,20 @@ BENCHMARKS = [
         "tokens",
     ),
     Benchmark(
+        "partition",
+        "Partitioning into 24 parts",
+        [Run(PLAIT, "partition:passes", {})],
+        [Target("blocks read, over those of the source", "ratio", at_most=1)],
+        once=True,
+    ),
+    Benchmark(
+        "parts",
+        "A mix of 24 parts",
+        [Run(way, "partition:training", {"way": way}) for way in ("whole", "parquet", "cache", "folders")],
+        [],
+        "rows",
+    ),
+    Benchmark(
         "checking",
         "Checking a stored index or cache",
         [Run(PLAIT, "indexing:checking", {})],

@@ -257,6 +257,12 @@ REORDERED += ["by number", "carry", "excluded later, packs", "longer"]
 PIPELINES |= {
     "dealt by tokens": lambda: summed(packed(overflow="truncate")),
     "dealt by tokens, in windows": lambda: summed(indexed(LENGTHS * 16).repeat().pack(3, method="best_fit")),
+    "partition": lambda: plait.mix(
+        numbered(5000).map(lambda row: {**row, "k": row["id"] % 7 // 3 or None}).partition("k"), {1: 1, 2: 3, None: 2}
+    ).shuffle(window=1500),
+    "partition by folders": lambda: plait.mix(
+        plait.read(FOLDER / "hive" / "data").shuffle().partition("lang")
+    ).repeat(),
     "dealt by bulk": lambda: summed(documents(LENGTHS).shuffle().repeat().map(halved_by_chance, with_rng=True).pack(6)),
     "dealt after a mix": lambda: summed(
         plait.mix({"a": documents(LENGTHS), "b": documents([30] * 9, 500)}, {"a": 9, "b": 1}).shuffle().repeat().pack(6)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from plait.core import Op, Shuffling
 from plait.core.iterate import read_dicts, read_whole, size_of
+from plait.core.names import by_name
 from plait.core.schedule import Schedule, scheduled_numbers
 from plait.errors import ConfigError, column_names, flag, is_number, one_of, whole_number, wrong
 from plait.ops.chat import ApplyChat
@@ -178,6 +179,16 @@ class Dataset:
         shares, column = checked_fractions(fractions), None if key is None else _one_column(key, "key")
         earlier = count_of(Split, self._op)
         return {name: Dataset(Split(self._op, Part(name, shares, column, earlier))) for name in fractions}
+
+    def partition(self, column: str) -> dict[Any, Dataset]:
+        """An indexed dataset for each value of `column`, in the order of the values, ready for `mix`.
+
+        It goes once over that column, now, and keeps its notes in the cache. A column of `key=value` folders needs no
+        reading.
+        """
+        from plait.prepare.partition import partitioned
+
+        return {value: Dataset(op) for value, op in partitioned(self._op, _one_column(column)).items()}
 
     def tokenize(
         self,
@@ -427,8 +438,8 @@ def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset
 
 
 def mix(
-    sources: Mapping[str, Dataset],
-    weights: Mapping[str, float] | Schedule | str | None = None,
+    sources: Mapping[Any, Dataset],
+    weights: Mapping[Any, float] | Schedule | str | None = None,
     *,
     by: str = "rows",
     per: str = "row",
@@ -437,7 +448,7 @@ def mix(
     label: str | None = None,
     temperature: float | None = None,
     budget: float | None = None,
-    max_passes: float | Mapping[str, float] | None = None,
+    max_passes: float | Mapping[Any, float] | None = None,
 ) -> Dataset:
     """Interleaves named datasets by weight.
 
@@ -447,8 +458,9 @@ def mix(
     if not isinstance(sources, Mapping) or not sources:
         given = "an empty one" if isinstance(sources, Mapping) else type(sources).__name__
         raise ConfigError(f'mix takes a dict of name: dataset, such as {{"web": web, "code": code}}, not {given}.')
+    sources, max_passes = by_name(sources), by_name(max_passes) if isinstance(max_passes, Mapping) else max_passes
     for name, source in sources.items():
-        if not isinstance(name, str) or not name or not isinstance(source, Dataset):
+        if not isinstance(name, str) or not isinstance(source, Dataset):
             raise ConfigError(f"mix takes a dict of name: dataset, but got {name!r}: {type(source).__name__}.")
     rules = MixOptions(
         one_of("by", by, ("rows", "tokens")),

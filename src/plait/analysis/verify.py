@@ -86,12 +86,14 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     except PlaitError as error:  # an index or a cache cannot be built, and names only the first row at fault
         sources, failure = {path: ops for each in readable.sources for path, ops in _buildable(each).items()}, error
     rows, replaced = sum(first.traits.size or 0 for first, *_ in sources.values()), _Replaced()
+    audited: set[RowIndex] = set()  # the parts of a partition share the indexes before it
     with progress("Reading every row", rows) as advance:
         for path, lineage in sources.items():
             # A folder's row whose file is missing has been listed, and would now fail to decode too.
             is_folder = isinstance(lineage[0], Read) and isinstance(lineage[0].source, FolderSource)
             listed = {fault.place for fault in found[path].faults} if is_folder and path in found else set()
-            faults += [fault for fault in _read(path, lineage, replaced, advance) if fault.place not in listed]
+            of_rows = _read(path, lineage, replaced, audited, advance)
+            faults += [fault for fault in of_rows if fault.place not in listed]
     faults += replaced.past_the_limit()
     if failure:
         if all(fault.tolerated for fault in faults):
@@ -153,7 +155,7 @@ class _Replaced:
 
 
 def _read(
-    path: SourcePath, lineage: list[Op], replaced: _Replaced, advance: Callable[[float], None]
+    path: SourcePath, lineage: list[Op], replaced: _Replaced, audited: set[RowIndex], advance: Callable[[float], None]
 ) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's ops."""
     first, *ops = lineage
@@ -179,7 +181,9 @@ def _read(
             yield row, Fault(name, cause, tolerated="replaced" if op.replaces else "")
         advance(len(numbers))
 
-    checks: list[tuple[Op, Any]] = [(op, partial(_audit, name, index)) for op, index in _indexes(lineage)]
+    indexes = {index: op for op, index in _indexes(lineage) if index not in audited}
+    audited.update(indexes)
+    checks: list[tuple[Op, Any]] = [(op, partial(_audit, name, index)) for index, op in indexes.items()]
     for op, check in [*checks, (first, read)]:
         tokens = [] if op is first else [Measure(LENGTH, len(op.chain()), "tokens", "input_ids")]
         with closing(Gauge(op, tokens, first.excluded)) as gauge:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
+from plait.core.names import by_name
 from plait.errors import ConfigError, is_number, one_of, whole_number, wrong
 
 NO_TOKEN_COUNT = (
@@ -72,7 +73,7 @@ def checked_weights(weights: Any) -> dict[str, float]:
         raise ConfigError("These weights are too large to add up. Only their ratios count, so scale them down.")
     if not any(weights.values()):
         raise ConfigError(f"At least one weight must be above 0, but they are {dict(weights)}.")
-    return {name: float(weight) for name, weight in weights.items()}
+    return {name: float(weight) for name, weight in by_name(weights).items()}
 
 
 def _count(at: Any, unit: str) -> int:

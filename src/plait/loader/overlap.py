@@ -33,7 +33,7 @@ def check_overlap(given: Form, path: SourcePath, new: Chain, retired: Chain) -> 
     read = given.reads[path]
     filters = [op.describe() for op in given.chains[path] if isinstance(op, Filter | Filtered)]
     has_same_files = read.source.fingerprint in retired.data
-    if filters and ("filter" in retired.steps or "split(" in retired.steps):
+    if filters and any(word in retired.steps for word in ("filter", "split(", "partition(")):
         # Two functions look alike, but they are told apart by what they keep of the same rows.
         keeps_others = has_same_files and (new.data, new.measured) != (retired.data, retired.measured)
         if keeps_others or not all(each in retired.steps for each in filters):

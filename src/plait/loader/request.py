@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from plait.core import Entries, Op
+from plait.core.names import by_name
 from plait.core.schedule import scheduled_numbers
 from plait.errors import column_names, whole_number, wrong
 from plait.loader.changes import new_history
@@ -113,6 +114,11 @@ def batches_asked(pipeline: Op, size: Any, distinct: Any, balance: Any) -> tuple
     )
     sizes = scheduled_numbers("global_batch_size", 1 if isinstance(size, Budget | Mapping) else size)
     if isinstance(size, Mapping):
+        if (
+            not all(isinstance(name, str) for name in size)
+            and by_name(size).keys() == pipeline.chain()[0].branches().keys()
+        ):
+            size = by_name(size)
         if not all(isinstance(name, str) for name in size):
             raise wrong("global_batch_size", f"{size!r} must have the sources' names. For steps, use plait.Schedule.")
         size = {name: whole_number(f"The batch size of {name!r}", rows) for name, rows in size.items()}

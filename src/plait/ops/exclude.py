@@ -15,7 +15,9 @@ from plait.core import Op
 from plait.errors import ConfigError, suggest, whole_number, wrong
 from plait.ops.from_rows import is_map_style
 from plait.ops.map import Map
+from plait.ops.partition import is_part
 from plait.ops.read import Read, reads_in
+from plait.ops.reads import with_reads
 from plait.order.hashing import Ints
 from plait.order.mixer import NEVER
 from plait.sources import listing
@@ -26,6 +28,9 @@ from plait.sources.row_set import RowSet
 def excluding(op: Op, files: Any, rows: Any) -> Op:
     if isinstance(op, Map) and isinstance(op.upstream, Read) and is_map_style(op):
         return replace(op, upstream=excluding(op.upstream, files, rows))
+    if is_part(op):
+        found = _found(reads_in(op)[()].source, _wanted(files, rows))
+        return with_reads(op, lambda read: replace(read, excluded=RowSet.union([read.excluded, found])))
     if not isinstance(op, Read):
         has_files = bool(reads_in(op))
         advice = "Put it straight after the source." if has_files else "Use filter."

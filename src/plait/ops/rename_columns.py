@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
 
 from plait.core import Columns, Context, Meaning, RowWise
 from plait.errors import ConfigError
+from plait.ops.reads import folder_columns
 from plait.rows import Rows
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +25,7 @@ class Rename(RowWise):
 
     def columns(self) -> Columns | None:
         known = self.upstream.traits.columns
-        return None if known is None else dict(zip(self._renamed(known), known.values(), strict=True))
+        return None if known is None else self._renamed(known)
 
     def meaning(self) -> Meaning:
         meaning = super().meaning()
@@ -40,12 +45,17 @@ class Rename(RowWise):
         def rename(rows: Rows) -> Rows:
             for name in self.names:
                 self.column(rows, name)
-            return Rows(dict(zip(self._renamed(rows.columns), rows.columns.values(), strict=True)), rows.origins)
+            return Rows(self._renamed(rows.columns), rows.origins)
 
         return rename
 
-    def _renamed(self, columns: Iterable[str]) -> list[str]:
+    @cached_property
+    def _replaced(self) -> set[str]:
+        return folder_columns(self.upstream).intersection(self.names.values()) - self.names.keys()
+
+    def _renamed(self, columns: Mapping[str, T]) -> dict[str, T]:
+        columns = {name: each for name, each in columns.items() if name not in self._replaced}
         names = [self.names.get(name, name) for name in columns]
         if len(set(names)) < len(names):
             raise ConfigError(f"{self.explain()} would give two columns one name: {names}.")
-        return names
+        return dict(zip(names, columns.values(), strict=True))

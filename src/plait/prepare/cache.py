@@ -26,6 +26,7 @@ from plait.io.store import Node
 from plait.ops.decode import DecodeImages
 from plait.ops.pack.order_1 import in_order_1
 from plait.ops.read import Read
+from plait.ops.reads import without_folder_columns
 from plait.prepare import manifest as manifests
 from plait.prepare import places
 from plait.prepare.build import Engine, check_begun, finish, repair
@@ -91,7 +92,7 @@ def cached(
         )
 
     manifest, entries = _examine(target)
-    op = in_order_1(op, with_targets=False) if manifest and manifest.order == 1 else op
+    op = without_folder_columns(in_order_1(op, with_targets=False)) if manifest and manifest.order == 1 else op
     facts, is_new = manifests.made_from(op, version), False
     inputs = Inputs(op, facts, engine)
 

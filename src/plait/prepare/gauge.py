@@ -17,6 +17,7 @@ from plait.ops.decode import Decode, DecodeAudio, DecodeImages
 from plait.ops.filter import Filter
 from plait.ops.filter.formula import Formula
 from plait.ops.map import Map
+from plait.ops.partition import InPart
 from plait.ops.read import Read
 from plait.ops.select_columns import Select
 from plait.ops.sizes import costs_of_column, keys_of_column, sizes_of_column
@@ -66,6 +67,8 @@ class Measure(NamedTuple):
 class Gauge:
     """Measures rows of `op`: a Read in file order, and then row-wise ops and filters. Threads may share it."""
 
+    needs_sample = True  # or else its results follow from the files alone
+
     def __init__(self, op: Op, measures: Sequence[Measure], passed_over: RowSet, world_size: int = 1) -> None:
         self.op, self.measures, self.passed_over = op, measures, passed_over
         self._taken = [_by_header(each, op.chain()) for each in measures]
@@ -90,7 +93,7 @@ class Gauge:
         self._blocks = threading.local()  # those that a thread has used last, and will use next
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gauge, (self.op, self.measures, self.passed_over)
+        return type(self), (self.op, self.measures, self.passed_over)
 
     def close(self) -> None:
         self.context.runtime.close()
@@ -147,10 +150,13 @@ class Gauge:
             for measure in measures:
                 with self.context.locate_errors(rows := rows.decoded()):
                     is_header = measure.kind == "header"
-                    values = self._headers(after, rows) if is_header else _values(measure, rows, op)
+                    values = self._headers(after, rows) if is_header else self.values(measure, rows, op)
                     records[measure.name][left] = values
             largest = max(largest, rows.nbytes)
         return largest
+
+    def values(self, measure: Measure, rows: Rows, op: Op) -> Any:
+        return _values(measure, rows, op)
 
     def _headers(self, after: int, rows: Rows) -> list[int]:
         decoder = self._ops[after - 1]
@@ -205,6 +211,8 @@ def _union(first: set[str] | None, second: set[str] | None) -> set[str] | None:
 
 def _inputs(op: RowWise | Filter) -> set[str] | None:
     """The columns that an op looks at."""
+    if isinstance(op, InPart):
+        return {op.test.column}
     if isinstance(op, Split):
         return set() if op.test.key is None else {op.test.key}
     if isinstance(op, Filter) and not callable(op.test):

@@ -71,6 +71,10 @@ class Inputs:
         """Of all their values."""
         return _digest(self._contents(self._parts()))
 
+    def versions(self) -> int:
+        """A digest of all their versions, for which nothing is read."""
+        return _digest([part.version for part in self._parts()])
+
     def save(self, folder: Folder) -> None:
         if parts := self._parts():
             self._write(folder, parts, self._contents(parts))

@@ -160,7 +160,10 @@ def _facts(op: Op) -> Iterator[tuple[str, str]]:
         first, of = chain[0], f" of {name_of(path)!r}" if path else ""
         if isinstance(first, Read):
             yield f"data{of}", first.data()
-            yield f"columns{of}", json.dumps(first.source.schema.names, ensure_ascii=False)
+            names, of_folders = first.source.schema.names, first.source.folder_columns
+            yield f"columns{of}", json.dumps([name for name in names if name not in of_folders], ensure_ascii=False)
+            if digests := {name: of_folders[name] for name in names if name in of_folders}:
+                yield f"folder columns{of}", json.dumps(digests, ensure_ascii=False)
             if first.excluded:
                 digest = xxhash.xxh3_64_hexdigest(str(first.excluded).encode())
                 yield f"excluded rows{of}", f"{len(first.excluded):,}, {digest}"
@@ -173,6 +176,8 @@ def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str], what
     """A store that was made without a version accepts any, so that its user can come to vouch for it."""
     if then.get("version") == NO_VERSION:
         then = {**then, "version": now["version"]}
+    if what == "index" and "folder columns" not in then:  # its sample shows whether they change a verdict
+        now = {fact: text for fact, text in now.items() if fact != "folder columns"}
     for fact in {**now, **then}:
         if then.get(fact) != now.get(fact):
             raise ConfigError(

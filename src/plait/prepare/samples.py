@@ -83,7 +83,7 @@ def _with_copied_functions(gauge: Gauge) -> Gauge | None:
     for op in ops:
         assert isinstance(op, Transform)
         top = replace(op, upstream=top, **({fields[op]: copies[op]} if op in fields else {}))
-    return Gauge(top, gauge.measures, gauge.passed_over)
+    return type(gauge)(top, gauge.measures, gauge.passed_over)
 
 
 def _by_value(function: Any) -> Any:
@@ -126,7 +126,7 @@ def spread(gauge: Gauge, count: int) -> Ints:
     passed_over = gauge.passed_over.count_in(extent.starts[blocks], extent.starts[blocks + 1])
     # After an index this is an estimate, since it may have dropped those rows already.
     sizes = np.minimum(np.diff(bounds), source.block_rows[blocks] - passed_over)
-    if not (total := int(sizes.sum())):
+    if not ((total := int(sizes.sum())) and gauge.needs_sample):
         return np.empty(0, np.int64)
     chosen = np.flatnonzero(sizes)
     wanted = max(places_to_sample([gauge.read], count), 2 * count * len(chosen) // total)  # blocks may have few rows
@@ -175,7 +175,9 @@ def _difference(gauge: Gauge, rows: Ints, then: Records, now: Records) -> tuple[
     if not len(differing := np.flatnonzero(then != now)):
         return None
     first = differing[0]
-    return gauge.read.source.places([int(rows[first])])[0], in_words(then[first][LENGTH]), in_words(now[first][LENGTH])
+    before, after = in_words(then[first][LENGTH]), in_words(now[first][LENGTH])
+    before, after = ("has one value", "has another value") if before == after else (before, after)
+    return gauge.read.source.places([int(rows[first])])[0], before, after
 
 
 def in_words(length: int) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.core.schedule import Schedule
-from plait.dataset import Dataset, from_rows
+from plait.dataset import Dataset, from_rows, mix
 from plait.errors import ConfigError, PlaitError, suggest
 from plait.recipe import registry
 from plait.recipe.document import Value, refuse_others
@@ -71,6 +71,8 @@ def _makes_callables(function: registry.Function) -> bool:
 
 def parameters(function: registry.Function, skip: int = 0) -> dict[str, inspect.Parameter]:
     found = list(inspect.signature(function).parameters.values())[skip:]
+    if function is registry.partition:  # its options are those of a mix
+        found[-1:] = parameters(mix, 1).values()
     return {each.name: each for each in found if each.kind != each.VAR_POSITIONAL}
 
 
@@ -128,6 +130,10 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
         return plain
     if function is Dataset.pack and parameter.name == "length" and value.is_dict:
         return schedule_of(value)
+    if function is registry.partition and value.is_dict:  # by the parts' names, which are text
+        entries = value.entries(parameter.name)
+        is_schedule = any(each.is_dict for each in entries.values())
+        return schedule_of(value) if is_schedule else {name: each.plain() for name, each in entries.items()}
     if function is Dataset.filter:
         with value.locate_errors():
             return expression_of(plain)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from plait.prepare.build import Engine
 from plait.prepare.index import indexed
 from plait.recipe.calls import Call
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.recipe.partition import parts_of, steps_for
 
 
 def index_steps(recipe: Recipe) -> list[Call]:
@@ -26,12 +27,21 @@ def built_indexes(node: SourceRecipe | MixRecipe, engine: Engine, path: SourcePa
     if isinstance(node, MixRecipe):
         for name, member in node.members.items():
             yield from built_indexes(member, engine, (*path, name))
-    if ends := [at + 1 for at, call in enumerate(node.steps) if call.built_in == "index"]:
-        dataset = replace(node, steps=[]).dataset()
-        for call in node.steps[: ends[-1]]:
-            before, dataset = dataset, on_engine(call, engine)(dataset)
-            if isinstance(dataset._op, Index) and dataset._op is not before._op:
-                yield name_of(path), dataset._op
+    if ends := [at + 1 for at, call in enumerate(node.steps) if call.built_in in ("index", "partition")]:
+        yield from _built(replace(node, steps=[]).dataset(), node.steps[: ends[-1]], engine, path)
+
+
+def _built(dataset: Dataset, steps: Sequence[Call], engine: Engine, path: SourcePath) -> Iterator[tuple[str, Index]]:
+    for at, call in enumerate(steps):
+        if call.built_in == "partition":
+            for name, part in parts_of(dataset, call, engine).items():
+                assert isinstance(part._op, Index)
+                yield name_of((*path, name)), part._op
+                yield from _built(part, steps_for(name, steps[at + 1 :]), engine, (*path, name))
+            return
+        before, dataset = dataset, on_engine(call, engine)(dataset)
+        if isinstance(dataset._op, Index) and dataset._op is not before._op:
+            yield name_of(path), dataset._op
 
 
 def on_engine(call: Call, engine: Engine) -> Call:

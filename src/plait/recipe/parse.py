@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from plait.plan.form import Form
 from plait.recipe import registry
 from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of
 from plait.recipe.document import Value, read_document, refuse_others
+from plait.recipe.partition import applied
 
 # A recipe's key for each of Loader's arguments. `steps` means the list of steps there, so it becomes max_steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}
@@ -37,7 +38,7 @@ class SourceRecipe:
 
     def dataset(self, steps: Sequence[Call] | None = None) -> Dataset:
         """The source with its steps, or with only these, such as `self.steps[:2]`. It is opened once."""
-        return _applied(self._opened, self.steps if steps is None else steps)
+        return applied(self._opened, self.steps if steps is None else steps)
 
     @cached_property
     def _opened(self) -> Dataset:
@@ -56,7 +57,7 @@ class MixRecipe:
         members = {name: member.dataset() for name, member in self.members.items()}
         with self.where.locate_errors(self.parts):
             mixed = mix(members, **self.options)
-        return _applied(mixed, self.steps)
+        return applied(mixed, self.steps)
 
 
 @dataclass(frozen=True)
@@ -246,7 +247,3 @@ def _option(name: str, value: Value) -> Any:
         if name == "steps" and plain is not None:
             whole_number("max_steps", plain, 0)
     return plain
-
-
-def _applied(dataset: Dataset, steps: Sequence[Call]) -> Dataset:
-    return reduce(lambda upstream, step: step(upstream), steps, dataset)

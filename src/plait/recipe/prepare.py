@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from plait.recipe import registry
 from plait.recipe.calls import Call
 from plait.recipe.index import on_engine
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.recipe.partition import partition_at
 from plait.redact import redacted
 
 RECIPE = "recipe.yaml"
@@ -53,6 +55,10 @@ def catalog_in(out: str, source: SourceRecipe) -> str:
 
 def _prepare(source: SourceRecipe, sized: bool, out: Folder, engine: Engine) -> tuple[CacheSource, list[Any]]:
     """Gives the cache, and the steps that training applies to it. `sized` says that a mix counts its tokens."""
+    if (at := partition_at(source.steps)) is not None:  # training partitions the cache, whose rows need no decoding
+        is_indexed = any(call.built_in == "index" for call in source.steps[:at])
+        stored, kept = _prepare(replace(source, steps=source.steps[:at]), sized or is_indexed, out, engine)
+        return stored, [*kept, *map(_written, source.steps[at:])]
     name, may_index = _file_name(source.path), registry.find("index", registry.STEPS) is registry.STEPS["index"]
     cut = _first_for_training(source, sized, may_index)
     before, after = source.steps[:cut], source.steps[cut:]

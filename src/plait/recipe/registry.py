@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar, overload
 
-from plait.dataset import Dataset, from_rows, read, read_blt, read_tokens
+from plait.dataset import Dataset, from_rows, mix, read, read_blt, read_tokens
 from plait.errors import ConfigError, one_of
 from plait.tools.flatten import Flatten
 from plait.tools.pad import Pad
@@ -27,6 +27,11 @@ def split(dataset: Dataset, fractions: Mapping[str, float], part: str, *, key: s
     return parts[one_of("part", part, list(parts))]
 
 
+def partition(dataset: Dataset, column: str, **options: Any) -> Dataset:
+    """A recipe has one dataset, so it mixes the parts. `recipe.partition` first applies the later steps to each."""
+    return mix(dataset.partition(column), **options)
+
+
 def written_rows(rows: Any) -> Dataset:
     """A recipe's rows are a table, so they need no threads, and their columns may have any names."""
     return from_rows(rows)
@@ -37,7 +42,7 @@ STEPS: dict[str, Function] = {
     name: method
     for name, method in vars(Dataset).items()
     if inspect.isfunction(method) and method.__annotations__.get("return") == "Dataset" and name != "map"
-} | {"split": split}
+} | {"split": split, "partition": partition}
 COLLATES: dict[str, Function] = {"pad": Pad, "flatten": Flatten}
 BUILT_IN = {"read": read, **SOURCES, **STEPS}  # a recipe says `path` for read
 _RESERVED = ("path", "weight", "steps", "sources", "mix", "then")  # the keys that give a recipe its structure

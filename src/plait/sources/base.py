@@ -91,6 +91,8 @@ class Source(ABC):
     cached_bytes = 0  # of the unpacked copies that reading its blocks in any order needs
     row_bytes = 0  # on average, in the files and with all columns. A window that is a size makes it part of the order.
     hint = ""  # if a card, a log or a rule chose its files: how to get the others, for a state that was saved with them
+    # The columns that only `key=value` folders give it, each with a digest of its values, which `fingerprint` lacks.
+    folder_columns: Mapping[str, str] = {}
     _files: Sequence[File] = ()  # as they were listed
 
     def prepare_load(self, block: int) -> bool:

@@ -41,6 +41,10 @@ class Contents:
     media: Sequence[str]
     metadata: FileSource | None = None  # row for row. Without it, row i is file i.
 
+    def rows_by_file(self) -> tuple[Sequence[File], Ints | int]:
+        """The files that hold its rows, and how many each has."""
+        return (self.metadata._files, self.metadata._catalog.file_rows()) if self.metadata else (self.files, 1)
+
     def identity(self, number: int) -> str:
         """What a file is known by. Part of the state format."""
         return f"{self.paths[number]} {self.files[number].size};"

@@ -22,7 +22,7 @@ from plait.io.remote import is_url, sibling
 from plait.io.store import base_name, open_store
 from plait.rows.buffers import is_list
 from plait.rows.prefixes import common_prefix_length
-from plait.sources import listing, manifests, splits
+from plait.sources import hive, listing, manifests, splits
 from plait.sources.base import Place, Source
 from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
@@ -55,9 +55,12 @@ class MediaFolder(Listed[FolderSource]):
             contents = _from_metadata(self, FileSource(self.name, self.files, catalog, needed, self.storage_options))
         else:
             contents = _from_names(self.kind, self.paths, self.media, self.classes)
+        table, digests = hive.with_columns(contents.table, self.paths, contents.rows_by_file(), self.fields or ())
+        contents = replace(contents, table=table)
         catalog = replace(catalog, options=msgspec.structs.replace(self.options, format=self.kind.format))
         arguments = self.name, contents, catalog, self.storage_options
         source = FolderWithFields(self.fields, *arguments) if self.fields else FolderSource(*arguments)
+        source.folder_columns = digests
         return source if self.columns is None else source.select(self.columns)
 
 

@@ -25,6 +25,7 @@ from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.folders import FolderSource
 from plait.sources.folders_opening import MediaFolder, kind_of, media_folder
+from plait.sources.hive import Texts, folder_texts
 from plait.sources.kinds import KINDS
 from plait.sources.listing import Listing, TableFile
 from plait.sources.scanning import Listed, Runner, may_hold_tokens
@@ -39,6 +40,7 @@ class DataFiles(Listed[FileSource]):
     """Files that hold rows, each in one of the formats."""
 
     table_files: Mapping[str, TableFile] = field(default_factory=dict)  # by URL
+    folders: Mapping[str, Texts] = field(default_factory=dict)  # by URL
 
     def open(self, runner: Runner | None = None) -> FileSource:
         try:
@@ -58,7 +60,8 @@ class DataFiles(Listed[FileSource]):
         # Tars among files of other formats are read a block at a time, like those.
         only_tars = {each.file_format() for each in catalog.types if each.has_rows} == {BUILT_IN["tar"]}
         source_class = ShardSource if only_tars else FileSource
-        return source_class(self.name, self.files, catalog, self.columns, self.storage_options, self.table_files)
+        said = self.table_files, self.folders
+        return source_class(self.name, self.files, catalog, self.columns, self.storage_options, *said)
 
 
 def open_files(paths: Any, *, runner: Runner | None = None, **arguments: Any) -> FileSource | FolderSource:
@@ -121,6 +124,7 @@ def list_files(
     tables = {url: said for each in narrowed for url, said in each.table_files.items()}
     listed: DataFiles | MediaFolder
     listed = DataFiles(names, files, storage_options, options, choice, columns, saved, _hint(parts), tables)
+    listed = replace(listed, folders=folder_texts(names, files))
     # The catalog of a media folder has its kind as the format.
     if (options.format or not saved) and (kind := kind_of(files, options.format)):
         listed = media_folder(listed, kind, listings, narrow, split)

@@ -97,6 +97,10 @@ class ShardSource(FileSource):
         assert isinstance(records, SpanColumn)
         samples = list(map(_RECORD.decode, records.views())) if len(records) else []
         columns = tar.values_of(samples, schema, read_all, self._files, self._options.max_line_bytes)
+        by_name = dict(zip(schema.names, columns, strict=True))
+        for row, (shard, _) in enumerate(samples):
+            for name, value in self._constants.of(shard, by_name).items():
+                by_name[name][row] = value
         return [
             ObjectColumn.of(values, dtype) if dtype == pa.binary() else column_of(tar.array_of(values, dtype))
             for values, dtype in zip(columns, schema.types, strict=True)

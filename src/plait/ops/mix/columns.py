@@ -11,6 +11,7 @@ from plait.core import Columns, Op
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
 from plait.ops.mix.meaning import completed, shared_columns
+from plait.ops.reads import folder_columns
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
 from plait.rows.json_values import JSON, json_array
 from plait.rows.objects import as_before
@@ -24,13 +25,20 @@ def joint_columns(sources: Mapping[str, Op], label: str | None, may_differ: bool
     """
     joint: dict[str, pa.DataType | None] = {}
     owners: dict[str, str] = {}
+    of_folders: set[str] = set()
     for source, op in sources.items():
+        of_folders |= (own := folder_columns(op))
         for name, dtype in (op.traits.columns or {}).items():
-            if name == label:
+            if name == label and name not in own:
                 raise wrong("label", f"label={label!r} would overwrite that column of {source!r}.")
             owner, before = owners.setdefault(name, source), joint.get(name, dtype)
             joint[name] = None if dtype is None or before is None else _widened(before, dtype)
-            if dtype is not None and before is not None and joint[name] is None and not may_differ:
+            if (
+                dtype is not None
+                and before is not None
+                and joint[name] is None
+                and not (may_differ or name in of_folders)
+            ):
                 raise ConfigError(
                     f"Column {name!r} holds {before} in {owner!r} and {dtype} in {source!r}, which do not go "
                     "together. Leave it out with select_columns, or rename it."
@@ -73,6 +81,8 @@ class Conformer:
         # Where functions decide some sources' types, those take the others' type if their values fit it.
         typed = {name: op for name, op in sources.items() if op.traits.typed}
         self._hints = joint_columns(typed, None, may_differ) or {}
+        self._hints = {name: dtype for name, dtype in self._hints.items() if name != label}
+        self._of_folders = {name: folder_columns(op) for name, op in sources.items()}
         self._shared = shared_columns(sources)
         self._orders: dict[str, list[str]] = {}  # each source's columns, once it has shown them
 
@@ -81,7 +91,7 @@ class Conformer:
         label = SpanColumn.over(pa.string(), text, np.array([0, len(text)]))
 
         def conform(rows: Rows) -> Rows:
-            if self._label in rows.columns:
+            if self._label in rows.columns and self._label not in self._of_folders[source]:
                 raise wrong("label", f"label={self._label!r} would overwrite that column of {source!r}.")
             rows = completed(rows, self._shared[source])
             if self._label is not None:
