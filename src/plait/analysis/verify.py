@@ -96,12 +96,13 @@ def _faults(recipe: Recipe) -> tuple[list[Fault], int]:
     except PlaitError as error:  # an index or a cache cannot be built, and names only the first row at fault
         sources, failure = {path: ops for each in readable.sources for path, ops in _buildable(each).items()}, error
     rows, replaced = sum(first.traits.size or 0 for first, *_ in sources.values()), _Replaced()
+    audited: set[RowIndex] = set()  # the parts of a partition share the indexes before it
     with progress("Reading every row", rows) as advance:
         for path, lineage in sources.items():
             # A folder's row whose file is missing has been listed, and would now fail to decode too.
             is_folder = isinstance(lineage[0], Read) and isinstance(lineage[0].source, FolderSource)
             listed = {fault.place for fault in found[path].faults} if is_folder and path in found else set()
-            own = _read(path, lineage, [] if failure else _batch_checks(readable, path), replaced, advance)
+            own = _read(path, lineage, [] if failure else _batch_checks(readable, path), replaced, audited, advance)
             faults += [fault for fault in own if fault.place not in listed]
     faults += replaced.past_the_limit()
     if failure:
@@ -164,7 +165,12 @@ class _Replaced:
 
 
 def _read(
-    path: SourcePath, lineage: list[Op], more: list[Check], replaced: _Replaced, advance: Callable[[float], None]
+    path: SourcePath,
+    lineage: list[Op],
+    more: list[Check],
+    replaced: _Replaced,
+    audited: set[RowIndex],
+    advance: Callable[[float], None],
 ) -> Iterator[Fault]:
     """Decodes each block of a source, and sends its rows through the source's ops."""
     first, *ops = lineage
@@ -190,9 +196,11 @@ def _read(
             yield row, Fault(name, cause, tolerated="replaced" if op.replaces else "")
         advance(len(numbers))
 
+    indexes = {index: op for op, index in _indexes(lineage) if index not in audited}
+    audited.update(indexes)
     audits: list[Check] = [
         (op, [Measure(LENGTH, len(op.chain()), "tokens", "input_ids")], partial(_audit, name, index))
-        for op, index in _indexes(lineage)
+        for index, op in indexes.items()
     ]
     checks: list[Check] = [*more, *audits, (first, [], read)]
     for op, measures, check in checks:

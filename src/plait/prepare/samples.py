@@ -84,7 +84,7 @@ def _with_copied_functions(gauge: Gauge) -> Gauge | None:
     for op in ops:
         assert isinstance(op, Transform)
         top = replace(op, upstream=top, **({fields[op]: copies[op]} if op in fields else {}))
-    return Gauge(top, gauge.measures, gauge.passed_over)
+    return type(gauge)(top, gauge.measures, gauge.passed_over)
 
 
 def _by_value(function: Any) -> Any:
@@ -135,7 +135,7 @@ def spread(gauge: Gauge, count: int) -> Ints:
     passed_over = gauge.passed_over.count_in(extent.starts[blocks], extent.starts[blocks + 1])
     # After an index this is an estimate, since it may have dropped those rows already.
     sizes = np.minimum(np.diff(bounds), source.block_rows[blocks] - passed_over)
-    if not (total := int(sizes.sum())):
+    if not ((total := int(sizes.sum())) and gauge.needs_sample):
         return np.empty(0, np.int64)
     chosen = np.flatnonzero(sizes)
     wanted = max(places_to_sample([gauge.read], count), 2 * count * len(chosen) // total)  # blocks may have few rows

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from plait.prepare.index import indexed
 from plait.recipe.calls import Call
 from plait.recipe.join import is_by_key, join_on_engine
 from plait.recipe.parse import MixRecipe, Recipe, SourceRecipe
+from plait.recipe.partition import parts_of, steps_for
 from plait.sources.keys import KeyTable
 
 
@@ -36,14 +37,25 @@ def built_indexes(
     if isinstance(node, MixRecipe):
         for name, member in node.members.items():
             yield from built_indexes(member, engine, (*path, name))
-    if ends := [at + 1 for at, call in enumerate(node.steps) if _has_index(call)]:
-        dataset = replace(node, steps=[]).dataset()
-        for call in node.steps[: ends[-1]]:
-            before, dataset = dataset, on_engine(call, engine)(dataset)
-            if isinstance(dataset._op, Index) and dataset._op is not before._op:
-                yield name_of(path), dataset._op
-            elif isinstance(dataset._op, Join) and isinstance(dataset._op.by, Lookup):
-                yield f"{name_of(path)}, keys of {dataset._op.by.table.index.source.name}", dataset._op.by.table
+    if ends := [at + 1 for at, call in enumerate(node.steps) if _has_index(call) or call.built_in == "partition"]:
+        yield from _built(replace(node, steps=[]).dataset(), node.steps[: ends[-1]], engine, path)
+
+
+def _built(
+    dataset: Dataset, steps: Sequence[Call], engine: Engine, path: SourcePath
+) -> Iterator[tuple[str, Index | KeyTable]]:
+    for at, call in enumerate(steps):
+        if call.built_in == "partition":
+            for name, part in parts_of(dataset, call, engine).items():
+                assert isinstance(part._op, Index)
+                yield name_of((*path, name)), part._op
+                yield from _built(part, steps_for(name, steps[at + 1 :]), engine, (*path, name))
+            return
+        before, dataset = dataset, on_engine(call, engine)(dataset)
+        if isinstance(dataset._op, Index) and dataset._op is not before._op:
+            yield name_of(path), dataset._op
+        elif isinstance(dataset._op, Join) and isinstance(dataset._op.by, Lookup):
+            yield f"{name_of(path)}, keys of {dataset._op.by.table.index.source.name}", dataset._op.by.table
 
 
 def on_engine(call: Call, engine: Engine) -> Call:

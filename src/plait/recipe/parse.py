@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from plait.plan.form import Form
 from plait.recipe import registry
 from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of
 from plait.recipe.document import Value, read_document, refuse_others
+from plait.recipe.partition import applied
 
 # A recipe's key for each of Loader's arguments. `steps` means the list of steps there, so it becomes max_steps.
 _LOADER_KEYS = {"max_steps" if name == "steps" else name: name for name in parameters(Loader, 1)}
@@ -41,7 +42,7 @@ class SourceRecipe:
 
     def dataset(self, steps: Sequence[Call] | None = None) -> Dataset:
         """The source with its steps, or with only these, such as `self.steps[:2]`. It is opened once."""
-        return _applied(self._opened, self.steps if steps is None else steps)
+        return applied(self._opened, self.steps if steps is None else steps)
 
     @cached_property
     def _opened(self) -> Dataset:
@@ -60,7 +61,7 @@ class MixRecipe:
         members = {name: member.dataset() for name, member in self.members.items()}
         with self.where.locate_errors(self.parts):
             mixed = mix(members, **self.options)
-        return _applied(mixed, self.steps)
+        return applied(mixed, self.steps)
 
 
 class _Loader(Loader):
@@ -308,7 +309,3 @@ def _batch_size(value: Value, sources: Collection[str]) -> Any:
         with part.locate_errors():
             whole_number(f"The batch size of {name!r}", sizes[name])
     return sizes
-
-
-def _applied(dataset: Dataset, steps: Sequence[Call]) -> Dataset:
-    return reduce(lambda upstream, step: step(upstream), steps, dataset)

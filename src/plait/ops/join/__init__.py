@@ -114,7 +114,8 @@ class Join(RowWise):
             if isinstance(self.by, int)
             else f"{self._on()}, index {self.by.table.index.fingerprint}"
         )
-        return f"join({read.data()}, columns={'+'.join(read.source.schema.names)}, {side}, {how}{self._options()})"
+        columns = "+".join(name + read.source.folder_columns.get(name, "") for name in read.source.schema.names)
+        return f"join({read.data()}, columns={columns}, {side}, {how}{self._options()})"
 
     def explain(self) -> str:
         side = " ".join(op.explain() for op in self.side.chain())
