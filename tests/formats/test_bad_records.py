@@ -84,7 +84,7 @@ def test_skipping_is_counted_listed_and_resumes_exactly(tmp_path):
     ("name", "content", "place"),
     [
         ("a.jsonl", b'{"id": 0}\n\nbad\n' * 700 + b'{"id": 1}\n', "line 2101"),
-        ("a.jsonl.gz", gzip.compress(b'\n{"id": 0}\n{"id": 1}\n'), "line 3"),
+        ("a.jsonl.gz", gzip.compress(b'\n{"id": 0}\n{"id": 1}\n', mtime=0), "line 3"),
         ("a.csv", b"Title\nid,text\n" + b'0,"a\nb"\n\n' * 700 + b"1,c\n", "line 2103"),
         ("a.json", b'\n[\n{\n"id": 0\n},\n\n{\n"id": 1}]', "line 7"),
         ("a.parquet", [{"id": 0}] * 1500 + [{"id": 1}], "row 1501"),

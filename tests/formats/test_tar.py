@@ -179,7 +179,7 @@ def test_a_repeated_field_is_a_bad_record():
     ("field", "data"),
     [
         ("gz", b"no"),
-        ("txt.gz", gzip.compress(b"cut")[:-9]),
+        ("txt.gz", gzip.compress(b"cut", mtime=0)[:-9]),
         ("cls", b"cat"),
         ("cls", b""),
         ("cls", b"1_0"),

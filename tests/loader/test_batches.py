@@ -134,7 +134,11 @@ def test_distinct_serves_each_row_once_and_short_batches_come_last(count, size, 
     }
     data = plait.from_rows({"id": range(count), **names})
     ranks = loaders(data.shuffle(), size, 2, distinct=["query", "answer"])
-    steps, batches = len(ranks[0]), real(run(ranks, 1000))
+    try:
+        steps, batches = len(ranks[0]), real(run(ranks, 1000))
+    except plait.DataError as error:
+        assert "no batch can be filled" in str(error) and count < 4 * size
+        return
     assert_distinct(batches)
     is_full = [len(batch["id"]) == size for batch in batches]
     assert steps == len(batches) and sorted(column(batches)) == list(range(count)) and is_full == sorted(is_full)[::-1]
@@ -366,6 +370,73 @@ def test_a_function_after_a_mix_by_batch_gets_each_sources_own_columns():
 
 def test_a_source_that_can_never_fill_its_batch_is_refused_beside_one_that_can():
     data = plait.mix({"rich": pairs(40, 1000), "poor": pairs(12, 2, 100)}, per="batch")
-    with pytest.raises(plait.DataError, match="'poor' has only 2 different values in 'answer'"):
+    with pytest.raises(plait.DataError, match=r"No 4 rows of 'poor' .* at most 2"):
         next(iter(plait.Loader(data, {"rich": 8, "poor": 4}, distinct=True)))
     assert sum(len(batch["id"]) for batch in plait.Loader(data, {"rich": 8, "poor": 2}, distinct=True)) == 52
+
+
+def test_a_function_or_a_new_name_after_a_mix_by_batch_keeps_each_sources_order():
+    a = plait.from_rows([{"anchor": "x", "positive": "y"}] * 4)
+    b = plait.from_rows([{"query": "x", "positive": "y", "score": 1.0}] * 4)
+    data = plait.mix({"a": a, "b": b}, per="batch").rename_columns({"score": "label"}).map(dict)
+    assert {tuple(batch) for batch in plait.Loader(data, 4)} == {("anchor", "positive"), ("query", "positive", "label")}
+
+
+@pytest.mark.parametrize("then", [lambda data: data, lambda data: data.map(dict)], ids=["typed", "mapped"])
+def test_distinct_sees_each_text_of_a_list_and_a_column_that_begins_with_nulls(then):
+    rows = [
+        {"pos": f"p{n}", "late": f"p{n - 1}" if n > 20 else None, "negs": [f"p{n + 2}", f"p{n + 3}"][: n % 3]}
+        for n in range(90)
+    ]
+    batches = list(plait.Loader(then(plait.from_rows(rows)), 6, distinct=True, format="python"))
+    assert sum(len(batch["pos"]) for batch in batches) == 90
+    for batch in batches:
+        texts = [*batch["pos"], *filter(None, batch["late"]), *itertools.chain(*batch["negs"])]
+        assert len(set(texts)) == len(texts)
+
+
+def test_a_budget_does_not_sort_the_repeats_of_a_small_source_into_one_batch():
+    small = plait.from_rows({"id": range(200), "duration": [31 + n / 10 for n in range(200)]})
+    data = plait.mix({"large": clips(20_000, 1000), "small": small}, {"large": 4, "small": 1}).shuffle().repeat()
+    batches = list(plait.Loader(data, Budget(1000, by="duration"), steps=128))
+    served = sum(len(batch["id"]) for batch in batches)
+    assert served - sum(len(set(batch["id"])) for batch in batches) < 0.01 * served
+
+
+@pytest.mark.parametrize("ranks", [2, 16, 32, 64])
+def test_balance_holds_on_more_ranks_than_the_default_lanes(ranks):
+    loads = [
+        np.array([batch["duration"].reshape(ranks, -1).sum(1) for batch in plait.Loader(clips(2560), 256, balance=by)])
+        for by in (None, "duration")
+    ]
+    before, after = (each.max(1).sum() / each.mean(1).sum() - 1 for each in loads)
+    assert after < before / 2
+
+
+def test_balance_says_which_lanes_suit_ranks_that_cut_across_them():
+    with pytest.warns(UserWarning, match="lanes=8"):
+        plait.Loader(clips(80), 40, balance="duration", rank=0, world_size=8)
+
+
+@pytest.mark.parametrize(("size", "distinct"), [(4, True), ({"both": 4, "c": 2}, ())])
+def test_a_finite_mix_may_be_a_source_of_a_mix_by_batch(size, distinct):
+    both = plait.mix({"a": pairs(20, 1000), "b": pairs(20, 1000, 100)})
+    data = plait.mix({"both": both, "c": pairs(20, 1000, 200)}, per="batch").shuffle()
+    assert len(set(column(real(run(loaders(data, size, 2, distinct=distinct), 100))))) == 60
+
+
+def test_weights_that_make_a_value_too_common_are_refused_at_once():
+    sources = {"rich": pairs(500, 10_000).repeat(), "poor": pairs(50, 2, 1000).repeat()}
+    loader = plait.Loader(plait.mix(sources, {"rich": 1, "poor": 0}), 16, distinct=True)
+    with pytest.raises(plait.DataError, match="'answer' is in"):
+        loader.set_weights({"rich": 1, "poor": 1})
+    loader.set_weights({"rich": 99, "poor": 1})
+    early = plait.Schedule({0: {"rich": 1, "poor": 1}, 10**6: {"rich": 1, "poor": 0}})
+    with pytest.raises(plait.DataError, match="'answer' is in"):
+        next(iter(plait.Loader(plait.mix(sources, early), 16, distinct=True)))
+
+
+def test_balance_names_the_replacing_op_that_its_column_comes_after():
+    data = pairs(16, 16).map(lambda row: {"text": row["query"]}, on_error="replace").tokenize("bytes")
+    with pytest.raises(plait.ConfigError, match='comes after on_error="replace"'):
+        next(iter(plait.Loader(data, 4, balance="input_ids")))

@@ -92,14 +92,14 @@ def features(row):
 @pytest.mark.parametrize("by", ["audio", "seconds", "length"])
 def test_recordings_are_measured_without_being_decoded(by, monkeypatch):
     data, decoded = recordings(100).decode_audio("audio", sample_rate=12_000), counting(monkeypatch, audio, "decode")
-    if by == "seconds":  # a few show that the function leaves the column alone
+    if by == "seconds":  # only a function, which may change the column, needs them decoded
         loader = plait.Loader(data.map(features), plait.Budget(1, by=by), collate=plait.Pad())
     elif by == "audio":
         loader = plait.Loader(data, plait.Budget(12_000, by=by), collate=plait.Pad())
     else:
         loader = plait.Loader(data.group_by_length(column="audio"), 10, collate=plait.Pad())
     loader.seek(len(loader) - 1)
-    assert len(decoded) == (16 if by == "seconds" else 0)
+    assert bool(decoded) == (by == "seconds")
     loader.seek(0)
     batches = list(loader)
     assert sorted(column(batches)) == list(range(100))
@@ -112,3 +112,36 @@ def test_distinct_tells_pictures_apart_by_their_files_whatever_is_cropped():
     rows = plait.from_rows({"id": range(16), "jpg": [files[n // 4] for n in range(16)]})
     loader = plait.Loader(rows.decode_images("jpg", size=4, crop="random", flip=True), 4, distinct=["jpg"])
     assert [sorted(batch["id"] // 4) for batch in loader] == [[0, 1, 2, 3]] * 4
+
+
+def widened(count, every):
+    """Rows whose cost a function raises for a wide picture, which one in `every` has."""
+    narrow, wide = picture(2, 2), picture(2, 8)
+    rows = {"image": [wide if n % every == every - 1 else narrow for n in range(count)], "cost": [1] * count}
+    return plait.from_rows(rows).decode_images("image").map(lambda row: {"cost": row["image"].shape[1] // 2})
+
+
+@pytest.mark.parametrize("count", [200, 4200])
+def test_a_cost_that_a_function_changes_after_decoding_is_measured_there(count):
+    batches = list(plait.Loader(widened(count, 25), plait.Budget(64, by="cost")))
+    assert max(len(batch["cost"]) * max(batch["cost"]) for batch in batches) == 64
+
+
+def test_a_cost_that_changes_too_rarely_for_the_sample_is_an_error_and_never_passes_the_budget():
+    with pytest.raises(plait.DataError, match="row 4190: a function after decoding changes its 'cost'"):
+        list(plait.Loader(widened(4200, 4190), plait.Budget(64, by="cost")))
+
+
+def test_a_source_whose_last_rows_wait_for_a_size_of_their_own_can_be_retired():
+    square = plait.from_rows({"id": range(50), "image": [picture(5, 5)] * 50}).repeat()
+    wide = plait.from_rows({"id": range(50, 101), "image": [picture(6, 20)] * 51}).repeat()
+
+    def loader(sources):
+        return plait.Loader(plait.mix(sources, dict.fromkeys(sources, 1)).decode_images("image", size=SIZES), 8)
+
+    before, after = loader({"square": square, "wide": wide}), loader({"square": square})
+    before.seek(3)
+    before.set_weights({"square": 1, "wide": 0})
+    before.seek(301)
+    after.load_state_dict(before.state_dict())
+    assert column(run([after], 70)) == column(run([before], 70))

@@ -31,6 +31,16 @@ def advise_lanes(plan: Plan, batch_size: int, lanes: int, world_size: int) -> No
         )
 
 
+def advise_balance(lanes: int, world_size: int) -> None:
+    if lanes % world_size and world_size % lanes:
+        warn(
+            f"balance evens out {lanes} lanes, which {world_size} ranks cut in other places. For a new run, pass "
+            f"lanes={world_size}, or a multiple of that.",
+            category=SharedLanesWarning,
+            stacklevel=3,
+        )
+
+
 def advise_shuffles(epoch: Epoch) -> None:
     for path, source in epoch.context.sources:  # these have only the columns that are used
         if (read := epoch.form.reads.get(path)) and isinstance(source, Source) and read.shuffle:

@@ -93,6 +93,8 @@ def with_weights(plan: Plan, history: History, weights: Any, moment: Moment) -> 
             "These weights would make an endless mix end. Keep some weight on a repeated source or, with "
             'until="first", on those alone.'
         )
+    for common in plan.common:
+        common.check([each for _, each in asked.values])
     tick = history.after_skip(moment.tick)
     changed = _planned(history, plan.form, tick, None, {(): asked})
     root, *others = changed.chains

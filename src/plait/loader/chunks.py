@@ -131,6 +131,9 @@ class _ChunkReader:
             steps = self._limited(following, wanted)
             self._ahead = steps, self._executor.future(partial(self._rows, following, steps))
         tables = [(table.changed(self._tail) if self._tail else table).own() for table in tables]
+        if measures := self._epoch.stages.plan.measures:
+            for table in tables:
+                measures.check(table.rows, self._epoch.context)
         return _chunk(self._epoch, tables, tick, parts, cursors, sums), end
 
     def wait(self) -> None:

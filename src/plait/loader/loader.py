@@ -17,7 +17,7 @@ from plait.core.schedule import Schedule
 from plait.dataset import Dataset
 from plait.errors import ConfigError, PlaitError, flag, one_of, warn, whole_number
 from plait.io.cancel import Cancelled
-from plait.loader.advice import advise_lanes, advise_shuffles
+from plait.loader.advice import advise_balance, advise_lanes, advise_shuffles
 from plait.loader.batches import FORMATS, Formatter
 from plait.loader.cadence import Cadence
 from plait.loader.changes import Moment, with_skip, with_weights
@@ -124,6 +124,8 @@ class Loader:
         self._position = Position(epoch, 0, epoch.first_cursors(), Served(Counter()), {})
         if not plan.rules:  # or every rank plans all lanes, however many
             advise_lanes(plan, math.gcd(*request.batch_sizes), lanes, request.rank.world_size)
+        elif plan.rules.balance and not plan.rules.budget:
+            advise_balance(plan.parts, request.rank.world_size)
         advise_shuffles(epoch)
 
     @property

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core import Op
 from plait.loader.epoch import Epoch
 from plait.loader.ranks import Part
 from plait.ops.batches.measures import SHAPE
 from plait.ops.batches.windows import Buckets
 from plait.ops.mix import Mix
+from plait.ops.rename_columns import Rename
 from plait.order.grouping import groups, offsets_of, ranges
 from plait.order.hashing import Ints
 from plait.rows import Rows
@@ -43,11 +45,17 @@ def tables_of(epoch: Epoch, rows: Rows, parts: list[Part]) -> list[Table]:
     firsts = rows.take(starts := offsets_of(counts)[:-1])
     tables, sources = [], firsts.origins.firsts().source
     for _, steps in groups(np.unique(buckets.of(firsts), return_inverse=True)[1]):
-        lacking = () if mix is None else _lacking(mix, epoch.context.sources[sources[steps[0]]][0][0])
+        lacking = () if mix is None else _lacking(epoch.form.chains[()], epoch.context.sources[sources[steps[0]]][0][0])
         tables.append(Table(rows.take(ranges(starts[steps], counts[steps])), steps, lacking))
     return tables
 
 
-def _lacking(mix: Mix, source: str) -> tuple[str, ...]:
+def _lacking(chain: list[Op], source: str) -> tuple[str, ...]:
+    """By their names at the end of the mix's chain."""
+    mix, *ops = chain
+    assert isinstance(mix, Mix)
     own = {*(mix.sources[source].traits.columns or ()), mix.label}
-    return tuple(name for name in mix.traits.columns or () if name not in own)
+    names = [name for name in mix.traits.columns or () if name not in own]
+    for op in ops:
+        names = [op.names.get(name, name) for name in names] if isinstance(op, Rename) else names
+    return tuple(names)

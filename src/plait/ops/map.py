@@ -66,7 +66,7 @@ class Map(Fallible):
 class _Mapper:
     def __init__(self, op: Map, context: Context) -> None:
         self._op, self._context = op, context
-        self._readers: dict[frozenset[str], DictReader] = {}
+        self._readers: dict[tuple[str, ...], DictReader] = {}
         # Two functions that draw for the same row must not draw the same numbers.
         earlier = sum(isinstance(each, Map) and each.with_rng for each in op.upstream.chain())
         self._key, self._needs_keys = context.key("rng", earlier), bool(op.with_rng or op.processes)
@@ -92,9 +92,9 @@ class _Mapper:
             return Rows(self._reader(rows).columns(results, rows.columns), rows.origins) if results else rows, failures
 
     def _reader(self, rows: Rows) -> DictReader:
-        """One for each set of input columns, since the sources of a mix by batch may differ in theirs."""
+        """One for each order of input columns, since the sources of a mix by batch may differ in theirs."""
         new = DictReader(self._op.explain(), self._op.stack or self._op.traits.packed)
-        return self._readers.setdefault(frozenset(rows.columns), new)
+        return self._readers.setdefault(tuple(rows.columns), new)
 
     def _apply_batches(self, batches: list[Rows]) -> tuple[Rows, dict[int, str]]:
         decoded = list(map(self._decoded, batches))  # a second try decodes again: a function may change its input

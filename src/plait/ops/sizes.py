@@ -34,14 +34,18 @@ def costs_of_column(name: str, column: Column) -> npt.NDArray[Any]:
     return sizes
 
 
-def keys_of_column(name: str, column: Column) -> npt.NDArray[np.uint64]:
-    """A hash of each value, whatever its column's type, or 0 for a missing one."""
+def is_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(each, str) for each in value)
+
+
+def keys_of_column(name: str, column: Column, item: int, items: int) -> npt.NDArray[np.uint64]:
+    """A hash of each value, whatever its column's type, or 0 for a missing one. Of a list of texts, it takes one."""
     keys = np.zeros(len(column), np.uint64)
     for row, value in enumerate(column.to_list()):
-        if isinstance(value, list) and any(isinstance(each, str) for each in value):
-            raise RowError(
-                row, f"{name!r} is a list of texts, which distinct cannot compare. Give each its own column."
-            )
+        values = value if is_texts(value) or (isinstance(value, list) and not value) else [value]
+        if len(values) > items:
+            raise RowError(row, f"{name!r} has {len(values):,} texts, and distinct compares {items:,}. Keep fewer.")
+        value = values[item] if item < len(values) else None
         if value is not None:
             keys[row] = xxhash.xxh3_64_intdigest(_as_bytes(value)) or 1
     return keys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -84,18 +85,31 @@ class FirstFit:
 
 
 def balanced(costs: list[float], parts: int) -> list[int]:
-    """An order of rows in which so many equal parts cost alike, and so do runs of neighbouring parts."""
-    groups = [[row] for row in range(len(costs))]
-    while parts > 1:
-        room, heap = len(groups) // parts, [(0.0, part) for part in range(parts)]
-        members: list[list[int]] = [[] for _ in heap]
-        loads = [0.0] * parts
-        for item in sorted(range(len(groups)), key=costs.__getitem__, reverse=True):  # each to the lightest with room
-            load, part = heapq.heappop(heap)
-            members[part].append(item)
-            loads[part] = load + costs[item]
-            if len(members[part]) < room:
-                heapq.heappush(heap, (loads[part], part))
-        groups, costs = [[row for item in items for row in groups[item]] for items in members], loads
-        parts //= next(factor for factor in range(2, parts + 1) if parts % factor == 0)
-    return [row for group in groups for row in group]
+    """An order of rows in which so many equal parts cost alike. So do runs of parts, and parts of a part."""
+    groups = [_spread(members, costs) for members in _dealt(range(len(costs)), costs, parts)]
+    while parts := parts // _least_factor(parts) if parts > 1 else 0:
+        loads = [sum(map(costs.__getitem__, group)) for group in groups]
+        groups = [[row for at in each for row in groups[at]] for each in _dealt(range(len(groups)), loads, parts)]
+    return groups[0]
+
+
+def _spread(rows: list[int], costs: list[float]) -> list[int]:
+    if (parts := _least_factor(len(rows))) == len(rows):
+        return rows
+    return [row for members in _dealt(rows, costs, parts) for row in _spread(members, costs)]
+
+
+def _dealt(items: Sequence[int], costs: list[float], parts: int) -> list[list[int]]:
+    """The dearest first, each to the lightest part that has room."""
+    room, heap = len(items) // parts, [(0.0, part) for part in range(parts)]
+    members: list[list[int]] = [[] for _ in heap]
+    for item in sorted(items, key=costs.__getitem__, reverse=True):
+        load, part = heapq.heappop(heap)
+        members[part].append(item)
+        if len(members[part]) < room:
+            heapq.heappush(heap, (load + costs[item], part))
+    return members
+
+
+def _least_factor(number: int) -> int:
+    return next((factor for factor in range(2, math.isqrt(number) + 1) if number % factor == 0), number)

@@ -16,6 +16,7 @@ from plait.ops.mix import Mix
 from plait.ops.pack import Pack
 from plait.ops.replace import Fallible
 from plait.ops.shuffle_buffer import BufferedShuffle
+from plait.plan.feasible import CommonValues, check_feasible
 from plait.plan.form import Form
 from plait.plan.measurements import Measuring
 from plait.plan.plan import Decided, Plan, plan_of
@@ -79,19 +80,17 @@ def plan_with(rules: Rules, pipeline: Op, decided: Decided, measuring: Measuring
 
         for path in plan.given.reads:
             sources[path], records[path] = measured(plan.given, path, rules, decided.costs.get(path), measuring)
-    measures, form = Measures(sources), plan.form
+    measures, form, common = Measures(sources), plan.form, list[CommonValues]()
     if measuring and rules.chooses_rows:
-        from plait.plan.feasible import check_feasible
-
         _check_planned(form)
-        check_feasible(form, measures, rules, decided.parts)
+        common = check_feasible(form, measures, rules, decided.parts)
     if rules.chooses_rows:
-        rows = form.rebuilt(lambda path, _, op: _for_batches(path, op, rules)).root
+        # A mix by batch comes first, since until then it refuses the streaming sources that the others become.
+        form = form.rebuilt(lambda path, _, op: op if path else _for_batches(path, op, rules))
+        rows = form.rebuilt(lambda path, _, op: _for_batches(path, op, rules) if path else op).root
         form = Form(Batches(rows, rules, decided.parts, measures))
-    is_draft = plan.is_draft or measuring is None
-    return replace(
-        plan, form=form, rules=rules, parts=decided.parts, costs=records, measures=measures, is_draft=is_draft
-    )
+    plan = replace(plan, form=form, is_draft=plan.is_draft or measuring is None)
+    return replace(plan, rules=rules, parts=decided.parts, costs=records, measures=measures, common=common)
 
 
 def _for_batches(path: SourcePath, op: Op, rules: Rules) -> Op:

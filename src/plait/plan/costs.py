@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 
 from plait.core import Context, Op, RowWise, SourcePath, name_of
-from plait.errors import ConfigError, StateError, suggest, wrong
+from plait.errors import ConfigError, RowError, StateError, suggest, wrong
 from plait.ops.batches.measures import COST, KEY, SHAPE, WEIGHT, SourceMeasures, Values
 from plait.ops.batches.rules import Rules
 from plait.ops.decode import Decode, DecodeImages
@@ -22,18 +22,23 @@ from plait.ops.mix import Mix
 from plait.ops.mix.conform import Conform
 from plait.ops.read import Read
 from plait.ops.replace import Fallible
-from plait.order.hashing import Ints
+from plait.ops.sizes import costs_of_column, is_texts, keys_of_column
+from plait.order.hashing import Ints, permutation
 from plait.plan.form import Form
 from plait.plan.measurements import Measurement, Measuring
 from plait.prepare.gauge import Measure
 from plait.prepare.measuring import measure
 from plait.rows import Rows
+from plait.rows.buffers import is_list
 from plait.runtime.runtime import Runtime
-from plait.sources.index import DROPPED, LENGTH
+from plait.sources.index import DROPPED, LENGTH, RowIndex
 from plait.sources.row_set import NOTHING, RowSet
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
-_SAMPLE = 16  # rows, which show what a user's function does to the columns
+_SAMPLE = 16  # rows, which show what columns a user's function gives
+# A function after a decoder is run on all rows of a small source. In a larger one, a sample may spare that.
+_SMALL, _WIDE_SAMPLE = 4096, 256
+_MOST_TEXTS = 64  # in one list
 
 
 def measured(
@@ -43,14 +48,27 @@ def measured(
     read, way = form.reads[path], Way(form, path)
     passed_over = read.excluded if record is None else RowSet.parse(record.passed_over)
     wanted = way.measures(rules) if read.stop > read.start else []
-    columns = {each.name: each.column for each in wanted}
     if all(way.is_known(each) for each in wanted):
+        columns = {each.name: each.column for each in wanted}
         return SourceMeasures(read, columns, lambda block: _known(read, columns, block)), Measurement("")
     if not by.allowed:
-        raise wrong("measure", f"These batches go by {sorted(set(columns.values()))}, so measure cannot be False.")
-    pipeline = way.up_to(wanted)
-    if (index := measure(pipeline, wanted, passed_over=passed_over, rank=by.rank, world_size=by.world_size)) is None:
-        raise way.varies(wanted)
+        names = sorted({each.column for each in wanted})
+        raise wrong("measure", f"These batches go by {names}, so measure cannot be False.")
+
+    def index_of(wanted: list[Measure]) -> RowIndex:
+        found = measure(way.up_to(wanted), wanted, passed_over=passed_over, rank=by.rank, world_size=by.world_size)
+        if found is None:
+            raise way.varies(wanted)
+        return found
+
+    if lists := [each for each in wanted if each.items > 1]:  # each text gets a key of its own
+        counts = index_of([each._replace(kind="items") for each in lists])
+        wanted = [each for each in wanted if each not in lists]
+        for each in lists:
+            most = max(int(counts.records(block)[each.name].max()) for block in read.extent.blocks)
+            items = min(max(1, most), _MOST_TEXTS)
+            wanted += [each._replace(name=f"{each.name}.{item}", item=item, items=items) for item in range(items)]
+    index, columns = index_of(wanted), {each.name: each.column for each in wanted}
     if record and rules.chooses_rows and record.fingerprint != index.fingerprint:
         raise StateError(
             f"The rows of {name_of(path)!r} have other values in {sorted(set(columns.values()))} than when this run "
@@ -61,7 +79,28 @@ def measured(
         records = index.records(block)
         return np.flatnonzero(records[LENGTH] != DROPPED), {name: records[name] for name in columns}
 
-    return SourceMeasures(read, columns, of_block), Measurement(index.fingerprint, passed_over=str(passed_over))
+    assumed = [each for each in wanted if each.column in way.assumed]
+    found = SourceMeasures(read, columns, of_block, partial(_check_assumed, assumed) if assumed else None)
+    return found, Measurement(index.fingerprint, passed_over=str(passed_over))
+
+
+def _check_assumed(measures: list[Measure], rows: Rows, planned: Values) -> None:
+    for each in measures:
+        if (column := rows.columns.get(each.column)) is None:
+            continue
+        is_key = each.kind == "key"
+        now = (
+            keys_of_column(each.column, column, each.item, each.items)
+            if is_key
+            else costs_of_column(each.column, column)
+        )
+        if len(changed := np.flatnonzero(now != planned[each.name])):
+            raise RowError(
+                int(changed[0]),
+                f"a function after decoding changes its {each.column!r}, by which the batches were planned. In a "
+                "sample it did not. Give that column another name until the function, and begin a new run; or exclude "
+                "the row.",
+            )
 
 
 def _known(read: Read, names: Collection[str], block: int) -> tuple[Ints, Values]:
@@ -81,12 +120,15 @@ class Way:
         read, names = form.reads[path], iter(reversed(path))
         self._path, self._read = path, read
         self._shape: tuple[Measure, Op] | None = None
+        self._replacing: Op | None = None  # the op before which it ends
+        self.assumed: set[str] = set()  # the columns that a function is taken to leave alone
         self._labels = {op.label for op in form.lineage(path) if isinstance(op, Mix)}
         self.ops: list[Op] = [replace(read, shuffle=False, window=None, by_file=False, excluded=NOTHING)]
         for op in form.lineage(path)[1:]:
             if isinstance(op, DecodeImages) and len(op.sizes) > 1:
                 self._shape = Measure(SHAPE, len(self.ops), "header", op.name), replace(op, upstream=self.ops[-1])
             if isinstance(op, Fallible) and op.replaces:  # its stand-ins are drawn at random
+                self._replacing = op
                 break
             if isinstance(op, Mix):
                 self.ops.append(Conform(self.ops[-1], op, next(names)))
@@ -99,6 +141,12 @@ class Way:
         costs = {COST: rules.budget.by if rules.budget else None, WEIGHT: rules.balance}
         found = [self._shape[0]] if self._shape else []
         for name, column in costs.items():
+            if column is not None and (op := self._replacing) and not self._outlasts(column, op):
+                raise wrong(
+                    "balance",
+                    f'balance cannot go by {column!r}, which comes after on_error="replace" in {op.explain()}. Go by a '
+                    "column from before that.",
+                )
             if column is not None and (place := self._place_of(column)):
                 found.append(Measure(name, place, "cost", column))
             elif column is not None:
@@ -109,8 +157,12 @@ class Way:
                 raise wrong(option, f"The batches go by {column!r}, which {name_of(self._path)!r} lacks. {advice}")
         for number, column in enumerate(self._texts() if rules.distinct is True else sorted(rules.distinct)):
             if place := self._before_decoding(column) or self._place_of(column):
-                found.append(Measure(f"{KEY} {number}", place, "key", column))
+                items = _MOST_TEXTS if self._kind_of(column, place) == "texts" else 1
+                found.append(Measure(f"{KEY} {number}", place, "key", column, items=items))
         return found
+
+    def _outlasts(self, column: str, op: Op) -> bool:
+        return column in self._columns(len(self.ops)) and not (isinstance(op, Decode) and column == op.name)
 
     def up_to(self, wanted: list[Measure]) -> Op:
         """The pipeline as far as these need it. That of a header ends with its decoder, which is never run."""
@@ -158,7 +210,9 @@ class Way:
         place = next((at for at in range(len(self.ops), 0, -1) if column in self._columns(at)), None)
         if place and decoders and decoders[0] < place and column in self._columns(decoders[0]):
             ops = self.ops[decoders[0] : place]
-            if any(isinstance(op, Map) for op in ops) and self._is_same(column, decoders[0], place):
+            is_large = self._read.stop - self._read.start > _SMALL
+            if is_large and any(isinstance(op, Map) for op in ops) and self._is_same(column, decoders[0], place):
+                self.assumed.add(column)
                 return decoders[0]
         return place
 
@@ -169,16 +223,24 @@ class Way:
     def _texts(self) -> list[str]:
         """The columns of text that the last rows with any have. Those after `tokenize` may have none left."""
         for place in range(len(self.ops), 0, -1):
-            traits, names = self.ops[place - 1].traits, []
-            for name in self._columns(place):
-                if (dtype := (traits.columns or {}).get(name)) is None:
-                    is_text = any(isinstance(each, str) for each in self._sample[place - 1].columns[name].to_list())
-                else:
-                    is_text = getattr(dtype, "value_type", dtype) in _TEXT
-                names += [name] if is_text and self._first_name(name, place) not in self._labels else []
-            if names:
+            names = [name for name in self._columns(place) if self._kind_of(name, place)]
+            if names := [name for name in names if self._first_name(name, place) not in self._labels]:
                 return names
         return []
+
+    def _kind_of(self, column: str, place: int) -> str | None:
+        """Gives "text", "texts" for lists of them, or None. For a sample of nulls, it goes by an earlier place."""
+        if (dtype := (self.ops[place - 1].traits.columns or {}).get(column)) is not None:
+            items = dtype.value_type if is_list(dtype) else dtype
+            return ("texts" if is_list(dtype) else "text") if getattr(items, "value_type", items) in _TEXT else None
+        values = self._sample[place - 1].columns[column].to_list()
+        if any(map(is_texts, values)):
+            return "texts"
+        if any(isinstance(each, str) for each in values):
+            return "text"
+        is_blank = all(each is None or (isinstance(each, list) and not each) for each in values)
+        has_earlier = place > 1 and column in self._columns(place - 1)
+        return self._kind_of(column, place - 1) if is_blank and has_earlier else None
 
     def _first_name(self, column: str, place: int) -> str:
         """The name that a column had before it was renamed."""
@@ -188,24 +250,36 @@ class Way:
         return column
 
     def _is_same(self, column: str, *places: int) -> bool:
-        before, after = (self._sample[place - 1].columns[column].to_list() for place in places)
-        return all(map(np.array_equal, before, after))
+        extent = self._read.extent
+        blocks = extent.blocks[:: 1 + len(extent.blocks) // _SAMPLE]
+        for found in self._computed(blocks, -(-_WIDE_SAMPLE // len(blocks))):
+            before, after = (found[place - 1].columns[column].to_list() for place in places)
+            if len(before) != len(after) or not all(map(np.array_equal, before, after)):
+                return False
+        return True
 
     @cached_property
     def _sample(self) -> list[Rows]:
         """Some rows after each op: the first that the filters keep."""
+        with closing(self._computed(self._read.extent.blocks, None)) as found:
+            if (first := next(found, None)) is None:
+                raise ConfigError(f"{name_of(self._path)!r} has no rows. Check its filters, or leave it out.")
+        return first
+
+    def _computed(self, blocks: range, most: int | None) -> Generator[list[Rows], None, None]:
+        """A few rows at a time, after each op, if the filters keep any. It takes `most` rows of each block, spread."""
         read, extent = self._read, self._read.extent
         with closing(Runtime()) as runtime:
             fetcher = read.fetcher(context := Context(runtime))
             changes = [op.change(context) for op in self.ops if isinstance(op, RowWise | Filter)]
-            for block in extent.blocks:
+            for block in blocks:
                 numbers = extent.rows(block, extent.index and extent.index.load(block))
                 numbers, held = numbers[~read.excluded.holds(numbers)], fetcher.open([block])
+                numbers = numbers if most is None else np.sort(numbers[permutation(block, len(numbers))[:most]])
                 for start in range(0, len(numbers), _SAMPLE):
                     found = [fetcher.rows(0 * (some := numbers[start : start + _SAMPLE]), some).decoded()]
                     for change in changes:
                         found.append(change(found[-1]).decoded() if len(found[-1]) else found[-1])
                     if len(found[-1]):
-                        return found
+                        yield found
                 del held
-        raise ConfigError(f"{name_of(self._path)!r} has no rows. Check its filters, or leave it out.")

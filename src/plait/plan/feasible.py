@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,18 +14,19 @@ from plait.ops.batches.measures import COST, KEY, Measures, SourceMeasures
 from plait.ops.batches.rules import Budget, Rules
 from plait.ops.batches.windows import MOST_WAITING
 from plait.ops.repeat import Repeat
+from plait.order.batching import Costs, FirstFit
 from plait.order.hashing import Ints, Keys
 from plait.plan.form import Form
 
 _MOST_COUNTED = 2**21  # rows of a source. Of a larger one, the values of evenly spread blocks are counted.
 
 
-def check_feasible(form: Form, measures: Measures, rules: Rules, parts: int) -> None:
+def check_feasible(form: Form, measures: Measures, rules: Rules, parts: int) -> list[CommonValues]:
     for source in measures.sources.values() if rules.budget else ():
         assert rules.budget
         _check_costs(source, rules.budget, parts)
-    if not rules.distinct or rules.budget:
-        return
+    if not rules.distinct:
+        return []
     found = {column for each in measures.sources.values() for name, column in each.columns.items() if KEY in name}
     if rules.distinct is True and not found:
         raise wrong(
@@ -36,12 +37,23 @@ def check_feasible(form: Form, measures: Measures, rules: Rules, parts: int) -> 
         raise wrong("distinct", f"distinct names {min(lacking)!r}, which the rows lack. {known}")
     by_source = () in form.mixes and form.mixes[()].options.per == "batch"
     together = defaultdict[str, list[SourcePath]](list)
-    for path in filter(form.is_drawn, measures.sources):
+    for path in measures.sources:
         together[path[0] if by_source else ""].append(path)
+    commons = []
     for name, paths in together.items():
         size = rules.size[name] if isinstance(rules.size, Mapping) else rules.size
         assert isinstance(size, int)
-        _check_values(form, {path: measures.sources[path] for path in paths}, size)
+        counted = [each for path in paths if len((each := _counted(path, measures.sources[path])).rows)]
+        if endless := [each for each in counted if _is_endless(form, each.path)]:
+            commons.append(common := CommonValues(form, endless, size))
+            common.check([weights for _, weights in form.mixes[()].phases] if form.mixes else [{}])
+        elif drawn := [each for each in counted if form.is_drawn(each.path)]:
+            _check_finite(drawn, size)
+    return commons
+
+
+def _is_endless(form: Form, path: SourcePath) -> bool:
+    return any(isinstance(op, Repeat) and not op.times for op in form.lineage(path))
 
 
 def _check_costs(source: SourceMeasures, budget: Budget, parts: int) -> None:
@@ -61,6 +73,7 @@ def too_dear(cost: float, budget: Budget, parts: int) -> str:
 
 class _Counted(NamedTuple):
     path: SourcePath
+    source: SourceMeasures
     rows: Ints
     keys: Keys  # [rows, columns], with 0 where a row has a value a second time
     scale: float  # the rows of a pass that each stands for
@@ -74,54 +87,77 @@ def _counted(path: SourcePath, source: SourceMeasures) -> _Counted:
     for at, name in enumerate(names):
         keys[:, at] = np.concatenate([values[name] for _, values in blocks])
         keys[(keys[:, :at] == keys[:, at, None]).any(axis=1), at] = 0
-    return _Counted(path, rows, keys, len(source.read.extent.blocks) / max(1, len(blocks)))
+    return _Counted(path, source, rows, keys, len(source.read.extent.blocks) / max(1, len(blocks)))
 
 
-def _check_values(form: Form, sources: Mapping[SourcePath, SourceMeasures], size: int) -> None:
-    """Of sources whose rows share batches. A value is served once a batch, so one that comes more often piles up."""
-    endless = [path for path in sources if any(isinstance(op, Repeat) and not op.times for op in form.lineage(path))]
-    counted = [each for path in endless or sources if len((each := _counted(path, sources[path])).rows)]
-    weights = [(_share(form, each.path) or 1e-12) / len(each.rows) if endless else each.scale for each in counted]
-    keys = np.concatenate([np.empty(0, np.uint64), *(each.keys.ravel() for each in counted)])
-    if not keys.any():
-        return
-    if not endless and len(sources) < len(form.sources):  # of one source alone, the first window shows it
-        _check_variety(counted, sources, size)
+class CommonValues:
+    """Of endless sources that share batches. A value is served once a batch, so one that comes more often piles up.
+
+    It keeps only those that are too common within some source, since no weights can make any other so.
+    """
+
+    def __init__(self, form: Form, counted: list[_Counted], size: int) -> None:
+        self._form, self._size = form, size
+        tallies = [_tally([each]) for each in counted]
+        often = [
+            values[counts * size > len(each.rows)] for (values, counts), each in zip(tallies, counted, strict=True)
+        ]
+        self._values = np.unique(np.concatenate(often))
+        self._counted = counted if len(self._values) else []
+        self._shares = np.zeros((len(counted), len(self._values)))
+        for at, ((values, counts), each) in enumerate(zip(tallies, counted, strict=True)):
+            self._shares[at, np.isin(self._values, values)] = counts[np.isin(values, self._values)] / len(each.rows)
+
+    def check(self, phases: Iterable[Mapping[str, float]]) -> None:
+        """Each phase has weights for the outermost mix."""
+        for weights in phases:
+            drawn = np.array([self._share(each.path, weights) for each in self._counted])
+            if drawn.any() and (shares := drawn @ self._shares / drawn.sum()).max() * self._size > 1 + 1e-9:
+                _refuse_common(self._counted, self._values[shares.argmax()], shares.max(), self._size)
+
+    def _share(self, path: SourcePath, outermost: Mapping[str, float]) -> float:
+        share = 1.0
+        for depth, name in enumerate(path):
+            weights = self._form.mixes[path[:depth]].phases[-1][1] if depth else outermost
+            share *= weights[name] / sum(weights.values())
+        return share
+
+
+def _tally(counted: list[_Counted]) -> tuple[Keys, Costs]:
+    """Each value, and about how many rows have it."""
+    keys = np.concatenate([each.keys.ravel() for each in counted])
     values, which = np.unique(keys, return_inverse=True)
-    amounts = np.bincount(which, np.repeat(weights, [each.keys.size for each in counted])) * (values > 0)
-    total = sum(weight * len(each.rows) for weight, each in zip(weights, counted, strict=True))
-    if (most := amounts.max()) <= total / size * (1 + 1e-9) + (0 if endless else MOST_WAITING):
-        return
-    example = next(each for each in counted if (each.keys == values[amounts.argmax()]).any())
-    row, column = np.argwhere(example.keys == values[amounts.argmax()])[0]
-    source = sources[example.path]
-    (place,) = source.read.source.places([int(example.rows[row])])
-    name = [each for key, each in source.columns.items() if key.startswith(KEY)][column]
+    scales = [each.scale / counted[0].scale for each in counted]
+    counts = np.bincount(which, np.repeat(scales, [each.keys.size for each in counted]), len(values))
+    return values[values > 0], counts[values > 0]
+
+
+def _check_finite(counted: list[_Counted], size: int) -> None:
+    """Of finite sources whose rows share batches."""
+    total, (values, counts) = sum(each.scale * len(each.rows) for each in counted), _tally(counted)
+    if (most := counts.max(initial=0) * counted[0].scale) > total / size + MOST_WAITING:
+        _refuse_common(counted, values[counts.argmax()], most / total, size)
+    fitting = FirstFit(1)
+    for keys in (each.keys[start : start + 1024] for each in counted for start in range(0, len(each.rows), 1024)):
+        if not fitting.is_done:
+            fitting.add([0] * len(keys), [size] * len(keys), keys.tolist())
+    if not fitting.is_done and fitting.rows >= size:
+        names = " and ".join(repr(name_of(each.path)) for each in counted)
+        raise DataError(
+            f"No {size:,} rows of {names} are without a value in common, so no batch can be filled. Use a batch size "
+            f"of at most {len(fitting.short()[0]):,}, or name fewer columns in distinct."
+        )
+
+
+def _refuse_common(counted: list[_Counted], value: np.uint64, share: float, size: int) -> NoReturn:
+    example = max(counted, key=lambda each: (each.keys == value).sum() / len(each.rows))
+    row, column = np.argwhere(example.keys == value)[0]
+    (place,) = example.source.read.source.places([int(example.rows[row])])
+    name = [each for key, each in example.source.columns.items() if key.startswith(KEY)][column]
     raise located(
         DataError,
         place,
-        f"its value of {name!r} is in {most / total:.2%} of the rows, and only one row in a batch of {size:,} may have "
-        f"it. Use batches of at most {int(total / most * (1 + 1e-9)):,} rows, filter out such rows, or leave the "
-        "column out of distinct.",
+        f"its value of {name!r} is in {share:.2%} of the rows, and only one row in a batch of {size:,} may have it. "
+        f"Use batches of at most {int((1 + 1e-9) / share):,} rows, filter out such rows, or leave the column out of "
+        "distinct.",
     )
-
-
-def _check_variety(counted: list[_Counted], sources: Mapping[SourcePath, SourceMeasures], size: int) -> None:
-    """A batch needs as many values in a column as it has rows. Without them, finite data would be all short batches."""
-    if len(counted) > 1 or counted[0].scale > 1 or len((only := counted[0]).rows) < size:
-        return
-    names = [column for name, column in sources[only.path].columns.items() if name.startswith(KEY)]
-    for name, keys in zip(names, only.keys.T, strict=True):
-        if (found := len(np.unique(keys[keys > 0])) + int((keys == 0).sum())) < size:
-            raise DataError(
-                f"{name_of(only.path)!r} has only {found:,} different values in {name!r}, so no batch can be filled "
-                f"with {size:,} rows that differ. Use a batch size of at most {found:,}, or leave it out of distinct."
-            )
-
-
-def _share(form: Form, path: SourcePath) -> float:
-    share = 1.0
-    for depth, name in enumerate(path):
-        weights = form.mixes[path[:depth]].phases[-1][1]
-        share *= weights[name] / sum(weights.values())
-    return share

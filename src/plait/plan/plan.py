@@ -24,6 +24,7 @@ from plait.ops.pack import Pack
 from plait.ops.pack.order_1 import in_order_1
 from plait.ops.read import Read
 from plait.ops.repeat import Repeat
+from plait.plan.feasible import CommonValues
 from plait.plan.form import Form
 from plait.plan.measurements import Measured, Measurement, Measuring, is_to_be_measured, measure_again, measure_anew
 from plait.plan.needs import Needs, looks_at, spends_tokens
@@ -63,6 +64,7 @@ class Plan:
     parts: int = 0
     costs: Mapping[SourcePath, Measurement] = field(default_factory=dict)
     measures: Measures | None = field(default=None, compare=False)
+    common: Sequence[CommonValues] = field(default=(), compare=False)  # which limit the weights, with `distinct`
 
     def describe(self, path: SourcePath) -> str:
         """A chain's ops, as a state has them. A repeat of endless rows is left out."""

@@ -42,6 +42,7 @@ _DTYPES = {
     "verdict": "u1",
     "cost": "<f8",
     "key": "<u8",
+    "items": "<u4",
     "lookup": "<u8",
     "header": "<u8",
 }
@@ -58,6 +59,7 @@ class Measure(NamedTuple):
     cost     the same, which must not be negative
     header   what the decoder `op.chain()[after]` makes of the rows' headers: a picture's size, or a recording's length
     key      a hash of the value in `column`
+    items    how many texts the list in `column` has
     lookup   one by which a join finds the row
     bulk     a rough weight: the length of input_ids, or else the bytes of the text columns, and at least 1
     verdict  1 if the filter `op.chain()[after - 1]` keeps the row. A row that it rejects stays in the index, with 0
@@ -68,6 +70,8 @@ class Measure(NamedTuple):
     after: int  # it is taken after so many ops of `op.chain()`, of which the Read is the first
     kind: str
     column: str = ""
+    item: int = 0  # a key of a list of texts is that of one of its `items`, of which no row may have more
+    items: int = 1
 
 
 class Gauge:
@@ -252,8 +256,12 @@ def _values(measure: Measure, rows: Rows, op: Op) -> Any:
             return UNMEASURED
         advice = "Call tokenize first." if measure.column == "input_ids" else suggest(measure.column, rows.columns)
         raise ConfigError(f"The rows need a column {measure.column!r} after {op.explain()}. {advice}")
-    if of_column := {"size": sizes_of_column, "cost": costs_of_column, "key": keys_of_column}.get(measure.kind):
+    if of_column := {"size": sizes_of_column, "cost": costs_of_column}.get(measure.kind):
         return of_column(measure.column, column)
+    if measure.kind == "key":
+        return keys_of_column(measure.column, column, measure.item, measure.items)
+    if measure.kind == "items":
+        return column.lengths().clip(0)
     if measure.kind == "lookup":
         return hashes_of_column(measure.column, column)
     lengths = column.lengths()

@@ -54,7 +54,7 @@ class Batches(Transform):
             buckets = Buckets(context, by_source)
             if isinstance(size, Budget):
                 return within_budget(size, self.parts, buckets, waiting, peek, context.key("budget", own.window))
-            return without_clashes(size, buckets, waiting, peek, is_first=not own.window)
+            return without_clashes(size, buckets, waiting, peek)
 
         latest = {path: from_step(each, context.since)[0][1] for path, each in context.weights.items()}
         stream = bound(latest, context)

@@ -13,7 +13,7 @@ from plait.core import Context, SourcePath
 from plait.ops.read import Read
 from plait.order.grouping import groups
 from plait.order.hashing import Ints
-from plait.rows import Origins
+from plait.rows import Origins, Rows
 
 Values = dict[str, npt.NDArray[Any]]
 
@@ -24,9 +24,18 @@ _BLOCKS_KEPT = 4096
 
 
 class SourceMeasures:
-    def __init__(self, read: Read, columns: Mapping[str, str], of_block: Callable[[int], tuple[Ints, Values]]) -> None:
-        """`columns` has the user's name for each measure. `of_block` gives a block's kept rows and all rows' values."""
-        self.read, self.columns, self.of_block = read, columns, lru_cache(_BLOCKS_KEPT)(of_block)
+    def __init__(
+        self,
+        read: Read,
+        columns: Mapping[str, str],
+        of_block: Callable[[int], tuple[Ints, Values]],
+        check: Callable[[Rows, Values], None] | None = None,
+    ) -> None:
+        """`columns` has the user's name for each measure. `of_block` gives a block's kept rows and all rows' values.
+
+        `check` raises RowError for a served row that is not as it was measured, where that can happen.
+        """
+        self.read, self.columns, self.of_block, self.check = read, columns, lru_cache(_BLOCKS_KEPT)(of_block), check
 
     def blocks(self, step: int = 1) -> Iterator[tuple[Ints, Values]]:
         """Block by block, the rows that can be served, by their numbers in the source, and their values."""
@@ -41,6 +50,14 @@ class Measures:
     def __init__(self, sources: Mapping[SourcePath, SourceMeasures]) -> None:
         self.sources = sources
         self.names = sorted({name for each in sources.values() for name in each.columns})
+
+    def check(self, rows: Rows, context: Context) -> None:
+        """Of rows that are about to be served."""
+        for number, places in groups(rows.origins.source) if any(each.check for each in self.sources.values()) else ():
+            if check := self.sources[context.sources[number][0]].check:
+                own = rows.take(places[~rows.origins.replaced[places].astype(bool)])
+                with context.locate_errors(own):
+                    check(own, self.of(own.origins, context))
 
     def of(self, origins: Origins, context: Context) -> Values:
         """A measure that a row's source lacks is 0."""

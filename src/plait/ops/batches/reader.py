@@ -59,7 +59,7 @@ class BatchReader(Reader):
         self._weights: Weights | None = None  # that `_upstream` is bound with
         count = len(Cursor._fields)
         self._own, self._start = Cursor(*cursor[:count].tolist()), cursor[count + len(source.ahead) :].astype(np.int64)
-        self._waiting = source.measured(self._parsed(self._own.waiting))
+        self._wait(source.measured(self._parsed(self._own.waiting)))
         self._check_retired()
         if context.newly_excluded:
             self._exclude()
@@ -115,9 +115,22 @@ class BatchReader(Reader):
         """To the next window, for which all rows wait that are not `gone`."""
         left = np.ones(len(window.rows), bool)
         left[np.concatenate([np.empty(0, np.int64), *gone])] = False
-        own, self._start, self._waiting = self._own, start, window.rows.take(np.flatnonzero(left))
-        waiting = self._as_text(self._waiting.origins) if len(self._waiting) else 0
+        own, rows = self._own, Rows.concat([self._paused, window.rows.take(np.flatnonzero(left))])
+        waiting, self._start = self._as_text(rows.origins) if len(rows) else 0, start
         self._own = Cursor(own.window + 1, 0, own.before + served, own.before, waiting, own.last_batch_rows + dropped)
+        self._wait(rows)
+
+    def _wait(self, rows: Rows) -> None:
+        """The rows of a source that has had no weight for a whole window stay out of the next, so it can be retired."""
+        is_paused = np.array([self._is_paused(path) for path, _ in self._context.sources])[rows.origins.source]
+        self._waiting, self._paused = (rows.take(np.flatnonzero(each)) for each in (~is_paused, is_paused))
+
+    def _is_paused(self, path: SourcePath) -> bool:
+        return not (self._is_drawn(path, self._own.drawn) or self._is_drawn(path, self._own.before))
+
+    def _is_drawn(self, path: SourcePath, batches: int) -> bool:
+        weights = self._weights_at(batches)
+        return all(weights.get(path[:depth], {}).get(name) for depth, name in enumerate(path))
 
     def _exclude(self) -> None:
         """The window in hand is given up. Those of its rows that are neither served nor excluded wait for the next."""
@@ -130,6 +143,7 @@ class BatchReader(Reader):
         excluded = np.flatnonzero(self._context.among(self._context.newly_excluded, window.rows.origins))
         self._move_on(window, [*gone, excluded], used, 0, start)
         self._own = self._own._replace(drawn=drawn)
+        self._wait(self._input.measured(self._parsed(self._own.waiting)))
         self.cursor = self.at_end()
 
     def _as_text(self, origins: Origins) -> str:
@@ -146,14 +160,14 @@ class BatchReader(Reader):
         sources, passes, rows = np.array(fields, np.int64)
         origins = Origins.of(0, passes, rows)
         origins.source[:] = np.array([numbers.get(path, -1) for path in paths])[sources]
-        if (retired := set(paths) - numbers.keys()) and self._own.used and not self._input.by_source:
+        retired = [path for path in paths if path not in numbers and not self._is_paused(path)]
+        if retired and self._own.used and not self._input.by_source:
             raise _still_needed(min(retired))
         return references(origins.take(np.flatnonzero(origins.source >= 0)))
 
     def _check_retired(self) -> None:
-        weights = self._weights_at(self._own.before) if self._own.used else {}
-        for path in self._context.retired:
-            if all(weights.get(path[:depth], {}).get(name) for depth, name in enumerate(path)):
+        for path in self._context.retired if self._own.used else ():
+            if self._is_drawn(path, self._own.before):
                 raise _still_needed(path)
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from plait.core import Context
 from plait.core.passes import PassStarts
 from plait.core.references import values_of
-from plait.errors import DataError, RowError
+from plait.errors import RowError
 from plait.ops.batches.measures import COST, KEY, SHAPE
 from plait.ops.batches.rules import Budget
 from plait.order.batching import FirstFit, by_cost
 from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints, hashes, key_of, permutation
-from plait.rows import Rows
+from plait.rows import Origins, Rows
 
 Peek = Callable[[int], Rows]  # gives so many of the new rows, or fewer at the end
 
@@ -24,6 +24,7 @@ Peek = Callable[[int], Rows]  # gives so many of the new rows, or fewer at the e
 _BUDGETS = 128  # that are sorted together, unless that is more than _SORTED_ROWS. Batches are then over 96% full.
 _SORTED_ROWS, _FEWEST_BUDGETS, _MOST_ROWS = 2**17, 8, 2**22
 _FITTED_ROWS, _FITTED_BATCHES = 2**13, (4, 64)  # in one window
+_MOST_LAYERS = 64
 MOST_WAITING = 2**14  # rows, beyond one batch for each bucket
 
 
@@ -63,19 +64,32 @@ def within_budget(budget: Budget, parts: int, buckets: Buckets, waiting: Rows, p
     def rows_for(largest: float) -> int:
         return max(1, int(min(budget.amount // (largest * parts), len(rows)))) * parts if largest else len(rows) + parts
 
-    first, others = list[Ints](), list[Ints]()
+    first, others, layers = list[Ints](), list[Ints](), _layers(rows.origins, 0 if has_own else len(waiting))
     for places in by_bucket:
         places = places[: len(places) - len(places) % parts]
         # Those that have waited may be the last of a pass. They join the dearest batch, which is served first.
         costs, has_waited = values_of(rows, COST)[places], (places < len(waiting)) & (not has_own)
         costs[has_waited] = costs.max(initial=0)
-        order, sizes, rest = by_cost(costs, rows_for, key)
-        for batch in filter(len, np.split(places[np.append(order, rest)], offsets_of(sizes)[1:])):
+        cut, rest = list[Ints](), places[:0]
+        # A small source may be gone over several times in a window, and sorting would put a row beside its repeats.
+        for _, layer in groups(layers[places]) if len(places) else ():
+            layer = np.append(rest, layer)
+            order, sizes, rest = by_cost(costs[layer], rows_for, key)
+            cut, rest = cut + np.split(layer[order], offsets_of(sizes)[1:]), layer[rest]
+        for batch in (places[each] for each in (*cut, rest) if len(each)):
             (first if batch[0] < len(waiting) and not has_own else others).append(batch)
     batches = first + [others[at] for at in permutation(key_of(key), len(others))]
     # Within a batch they are shuffled too, or the first rank would always get the dearest rows.
     keys = hashes(key, np.arange(len(rows)))
     return Window(rows, [batch[keys[batch].argsort()] for batch in batches], list(map(len, batches)))
+
+
+def _layers(origins: Origins, waited: int) -> Ints:
+    """For each row, how many passes its source has begun before it, among the rows that have not `waited`."""
+    layers, new = np.zeros(len(origins), np.int64), origins.slice(waited, len(origins))
+    for _, places in groups(new.source) if len(new) and new.pass_.any() else ():
+        layers[waited + places] = new.pass_[places] - new.pass_[places].min()
+    return layers * _MOST_LAYERS // max(_MOST_LAYERS, 1 + layers.max())
 
 
 def _sorted_together(amount: float, peek: Peek) -> Rows:
@@ -95,9 +109,7 @@ def _sorted_together(amount: float, peek: Peek) -> Rows:
     return rows
 
 
-def without_clashes(
-    size: int | Mapping[str, int], buckets: Buckets, waiting: Rows, peek: Peek, is_first: bool
-) -> Window:
+def without_clashes(size: int | Mapping[str, int], buckets: Buckets, waiting: Rows, peek: Peek) -> Window:
     """Full batches, in which no value comes twice. Once the data has ended and none can be filled, short ones."""
     sizes = np.array([size if isinstance(size, int) else size[name] for name in buckets.names()])
     fitting = FirstFit(int(np.clip(_FITTED_ROWS // sizes.max(), *_FITTED_BATCHES)))
@@ -118,11 +130,6 @@ def without_clashes(
             _refuse_more_waiting(Rows.concat([waiting, peek(taken)]), fitting, buckets.context)
     rows, batches = Rows.concat([waiting, peek(taken)]), fitting.full or fitting.short()
     wanted = [int(sizes[rows.origins.source[batch[0]]]) for batch in batches]
-    if is_first and not fitting.full and len(labels) == 1 and len(rows) >= wanted[0]:
-        raise DataError(
-            f"No {wanted[0]:,} of these {len(rows):,} rows are without a value in common, so no batch can be filled. "
-            f"Use a batch size of at most {len(batches[0]):,}, or name fewer columns in distinct."
-        )
     return Window(rows, list(map(np.array, batches)), wanted, not fitting.full)
 
 

@@ -83,8 +83,9 @@ class Mix(Op):
                 raise wrong(
                     "per",
                     f'per="batch" needs to know where {name!r} ends, and cannot in a streaming mix, after '
-                    'exclude, or with method="random" and until="first". In a new run, repeat every source, or '
-                    "cache() the streaming ones. A run that has begun can pass over batches with Loader.skip.",
+                    'exclude, or with method="random" and until="first". In a new run, index() or cache() the '
+                    "streaming sources, or repeat every source. A run that has begun can pass over batches with "
+                    "Loader.skip.",
                 )
 
     @cached_property
