@@ -18,16 +18,18 @@ def peers_of(trainer: Any) -> int:
 
 def check_loader(trainer: Any, loader: Loader, use: str) -> None:
     """`use` is "train" or "eval"."""
-    args, ours = trainer.args, settings_of(loader)
     if use == "eval" and loader is trainer.train_dataset:
         raise ConfigError("Evaluating would move the training loader. Make a second Loader for it.")
-    if use == "eval" and ours.endless:
+    if use == "eval" and settings_of(loader).endless:
         raise ConfigError("An evaluation of this loader would never end. Leave out repeat(), or pass steps=.")
     check_settings(TRANSFORMERS, _settings(trainer), loader, use, trainer._on_pairs)
     if trainer._on_pairs and trainer.get_cp_size() > 1:
         raise ConfigError("DPOTrainer's loss needs whole responses, which context parallelism splits. Set cp_size=1.")
 
-    peers = peers_of(trainer)
+
+def check_batches(trainer: Any, loader: Loader, use: str) -> None:
+    """For a trainer that makes one forward pass of each batch."""
+    args, ours, peers = trainer.args, settings_of(loader), peers_of(trainer)
     ranks = args.world_size // peers
     advice = "Make it after the TrainingArguments; with a mesh, see data_parallel."
     check_ranks(loader, ranks, args.process_index // peers, advice)
@@ -55,6 +57,7 @@ def _settings(trainer: Any) -> dict[str, Any]:
         **vars(trainer.args),
         **trainer._preparers,
         **dict.fromkeys(exempt if trainer._embeds else []),
+        **dict.fromkeys(["accelerator_config"] if trainer._generates else []),  # prompts are no tensors to be copied
         "parallelism_config": trainer.accelerator.parallelism_config,
         "deepspeed": getattr(deepspeed, "deepspeed_config", None),
         "distributed_config": getattr(getattr(trainer.model, "config", None), "distributed_config", None),

@@ -38,7 +38,7 @@ class EvaluationBatches(FromStart):
         # For each metric, its sum over the targets, and their number.
         self._sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         device = self._accelerator.device
         for batch in super().__iter__():
             inputs = self._inputs(batch)
@@ -68,7 +68,7 @@ class EvaluationBatches(FromStart):
         ours = recursively_apply(lambda tensor: tensor[: len(self.valid)], tensors)
         return recursively_apply(lambda tensor: tensor[self._all_valid], self._accelerator.gather(ours))
 
-    def add(self, metric: str, mean: float, targets: int) -> None:
+    def add(self, metric: str, mean: float, targets: float) -> None:
         self._sums[metric] += torch.tensor([mean * targets if targets else 0, targets], dtype=torch.float64)
 
     def means(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plait.errors import ConfigError
@@ -70,12 +71,13 @@ def has_length(loader: Loader) -> bool:
     return True
 
 
-def epochs_ahead(loader: Loader) -> Iterator[range]:
-    """All the steps of the next batch's epoch, and of each later one. Epochs can differ in length.
+def epochs_ahead(loader: Loader, step: int | None = None) -> Iterator[range]:
+    """All the steps of the next batch's epoch, or that of `step`, and of each later one. Epochs can differ in length.
 
     A framework that counts to `len` never meets StopIteration, so the loader may still be in an epoch that is over.
     """
-    return (steps for steps in loader._epoch_steps() if steps and steps.stop > loader.step)
+    step = loader.step if step is None else step
+    return (steps for steps in loader._epoch_steps() if steps and steps.stop > step)
 
 
 def rest_of_epoch(loader: Loader) -> Iterator[Any]:
@@ -87,6 +89,20 @@ def rest_of_epoch(loader: Loader) -> Iterator[Any]:
         after = loader._position.epoch
         if after.number == before.number or after.start == before.start:  # it has reached steps=, or has no data
             return
+
+
+class Mark:
+    """A place that a loader has been at."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._position = loader, loader._begun()
+
+    def state(self) -> dict[str, Any]:
+        """It goes on from there, and keeps the calls of `set_weights` and `skip` that have come since."""
+        there, history = self._position, self._loader._position.epoch.history
+        if there.epoch.history is not history:
+            there = self._position = there._replace(epoch=replace(there.epoch, history=history))
+        return there.state()
 
 
 class FromStart:

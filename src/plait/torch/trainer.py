@@ -8,9 +8,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped, unused-ignore]
@@ -19,17 +21,28 @@ from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.tools.documents import VARLEN
 from plait.tools.microbatches import microbatches
-from plait.torch import sentence_transformers, trl
-from plait.torch.agreement import check_context_parallel, check_loader, peers_of
+from plait.torch import prompts, sentence_transformers, trl
+from plait.torch.agreement import check_batches, check_context_parallel, check_loader, peers_of
 from plait.torch.compatibility import positional_names, require
 from plait.torch.distributed import merge_across_ranks
 from plait.torch.epochs import TrainingBatches, epochs_trained, progress_in, updates_in_epochs
 from plait.torch.evaluation import EvaluationBatches
-from plait.torch.hosting import epochs_ahead, has_length, last_batch, rows_in_epoch, settings_of
+from plait.torch.generations import (
+    Generations,
+    Pass,
+    Progress,
+    PromptEvaluation,
+    check_prompts_loader,
+    check_ranks_agree,
+)
+from plait.torch.hosting import last_batch, rows_in_epoch, settings_of
 from plait.torch.inputs import check_has_labels, model_inputs
 from plait.torch.weights import Share, items_in, own_count, shares_of, weighed
 
 _STATE_FILE = "plait.json"
+_PROGRESS_FILE = "plait_generation.json"
+
+_State = tuple[dict[str, Any], Progress | None]
 
 # What this class overrides or calls, beyond the Trainer's documented methods.
 _HOOKS = (
@@ -59,7 +72,8 @@ class Trainer(_Base):  # type: ignore[misc]
 
     Each of the loader's batches is one forward pass. Its state is saved in each checkpoint, as plait.json.
     It combines with TRL's SFTTrainer and DPOTrainer, and with the trainers of sentence-transformers:
-    `class Mine(plait.torch.Trainer, trl.SFTTrainer)`.
+    `class Mine(plait.torch.Trainer, trl.SFTTrainer)`. With GRPOTrainer and RLOOTrainer, a batch is one generation's
+    prompts, and the Loader has world_size=1.
     """
 
     gather_function: Callable[[Any], Any]
@@ -70,6 +84,7 @@ class Trainer(_Base):  # type: ignore[misc]
         require("transformers", _Base, _HOOKS)
         self._trl = trl.trl_base(self)
         self._on_pairs = self._trl is not None and self._trl.__name__ == "DPOTrainer"
+        self._generates = trl.generates(self._trl)
         self._embeds = sentence_transformers.is_base_of(self)
         bases = type(self).__mro__
         names = positional_names(bases[bases.index(Trainer) + 1 :])
@@ -79,7 +94,8 @@ class Trainer(_Base):  # type: ignore[misc]
         self._preparers = {name: given.get(name) for name in ("data_collator", "formatting_func")}
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
         self._checkpoint: Any = None  # the TrainerState that this call of train() resumes from
-        self._step_begun: tuple[int, dict[str, Any]] | None = None  # global_step, and the state before its batches
+        self._step_begun: tuple[int, _State] | None = None  # global_step, and the state before its batches
+        self._generations: Generations | None = None  # of the latest call of train()
         self._evaluation: EvaluationBatches | None = None
         self._shares: deque[Share] = deque()  # of this optimizer step's batches that are still to be trained on
         self._rows_trained = 0  # by this rank, in this call of train()
@@ -89,14 +105,18 @@ class Trainer(_Base):  # type: ignore[misc]
         for name, loader in loaders.items():  # before TRL acts on its settings
             trl.check(self._trl, given.get("args"), self._preparers, loader, name.removesuffix("_dataset"))
         multiple = getattr(given.get("args"), "pad_to_multiple_of", None)
-        self._stand_in = trl.stand_in() if loaders else None
+        self._stand_in = None
+        if loaders:
+            self._stand_in = prompts.stand_in(loaders.get("train_dataset")) if self._generates else trl.stand_in()
         withheld = sentence_transformers.withheld(kwargs) if self._embeds else {}
         super().__init__(*args, **kwargs | dict.fromkeys(loaders, self._stand_in) | withheld)
         for name in withheld:
             setattr(self, name, self.preprocess_dataset(kwargs[name], name.removesuffix("_dataset")))
         for name, loader in loaders.items():
             setattr(self, name, loader)
-        if "train_dataset" in loaders:  # TRL has turned "auto" into a number, which nobody asked for
+        if (
+            "train_dataset" in loaders and not self._generates
+        ):  # TRL has turned "auto" into a number, which nobody asked for
             self.args.pad_to_multiple_of = multiple
         require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
 
@@ -142,16 +162,23 @@ class Trainer(_Base):  # type: ignore[misc]
             for each in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
                 if isinstance(each, Loader):
                     self._checked(each, "eval")
-        stop, wanted = settings_of(loader).steps, args.max_steps * args.gradient_accumulation_steps
+        if self._generates:
+            batches: TrainingBatches = Generations(self, loader)
+            if self.is_in_train and self._generations is not None:
+                batches = self._generations
+        else:
+            batches = TrainingBatches(loader, inputs if self._embeds else lambda b: check_has_labels(self, inputs(b)))
+        stop = settings_of(loader).steps
+        wanted = math.ceil(args.max_steps * args.gradient_accumulation_steps / batches.passes)
         if stop is not None and wanted > stop:
             raise ConfigError(
                 f"The Trainer plans for {wanted} batches, but the loader ends at steps={stop}. Leave steps= out."
             )
-        return TrainingBatches(loader, inputs if self._embeds else lambda batch: check_has_labels(self, inputs(batch)))
+        return batches
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         loader, folder = self.train_dataset, resume_from_checkpoint
-        self._shares, self._rows_trained = deque(), 0
+        self._shares, self._rows_trained, self._generations = deque(), 0, None
         if isinstance(loader, Loader):
             self._step_begun = None
             self._checkpoint = folder and transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
@@ -159,10 +186,16 @@ class Trainer(_Base):  # type: ignore[misc]
             state = self._first_state[1] if self._first_state and self._first_state[0] is loader else None
             if state is None:
                 self._first_state = loader, loader.state_dict()
+            progress = None
             if folder and not self.args.ignore_data_skip:
-                state = _state_in(folder)
+                state = _read(Path(folder, _STATE_FILE), Any)
+                progress = _read(Path(folder, _PROGRESS_FILE), Progress) if self._generates else None
             if state is not None:
                 loader.load_state_dict(state)
+            if self._generates:
+                self._checked(loader, "train")
+                check_ranks_agree(loader)
+                self._generations = Generations(self, loader, progress)
         return super()._inner_training_loop(*args, resume_from_checkpoint=folder, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -176,7 +209,7 @@ class Trainer(_Base):  # type: ignore[misc]
             examples = self.num_examples(dataloader)
             step_rows = step_rows if settings_of(dataloader.loader).batch_size else _Unknown()
         if ours and args.max_steps <= 0:
-            max_steps = updates_in_epochs(dataloader.loader, args, self._checkpoint)
+            max_steps = updates_in_epochs(dataloader, args, self._checkpoint)
         elif ours:
             epochs = sys.maxsize  # as for data without a length: max_steps ends the run
         return epochs, updates, examples, samples, step_rows, batches, max_steps
@@ -197,16 +230,19 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def _init_training_state(self, max_steps: int, updates_per_epoch: int, *args: Any) -> Any:
         trained, loader = super()._init_training_state(max_steps, updates_per_epoch, *args), self.train_dataset
-        if not isinstance(loader, Loader) or not has_length(loader):
+        if not isinstance(loader, Loader):
+            return trained
+        batches = TrainingBatches(loader, dict) if self._generations is None else self._generations
+        if not batches.sized:
             return trained
         if self.args.max_steps > 0:  # what the progress bar shows
             self.state.num_train_epochs = math.ceil(max_steps / updates_per_epoch)
-        return epochs_trained(loader, self.args, self._checkpoint), 0  # _run_epoch finds the place in the epoch
+        return epochs_trained(batches, self.args, self._checkpoint), 0  # _run_epoch finds the place in the epoch
 
     def _run_epoch(self, **given: Any) -> None:
         batches = given["train_dataloader"]
         if isinstance(batches, TrainingBatches) and batches.sized:
-            steps, step = next(epochs_ahead(batches.loader), None), batches.loader.step
+            steps, step = next(batches.epochs_ahead(), None), batches.step
             if steps is None or self.state.global_step >= self.state.max_steps:
                 self.control.should_training_stop = True
                 return
@@ -237,28 +273,37 @@ class Trainer(_Base):  # type: ignore[misc]
         batches, items = super().get_batch_samples(counted(), *args, **kwargs)
         if not batches:
             self._step_begun = before
-        self._shares = deque(shares_of(self, batches, rows[: len(batches)]))
+        if self._generates:  # TRL weighs these losses itself, and its samples are the completions
+            self._shares = deque(Share(self.args.train_batch_size, 0, 1) for _ in batches)
+        else:
+            self._shares = deque(shares_of(self, batches, rows[: len(batches)]))
         return batches, items
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if self._generations is not None:
+            with self._generations.buffer.at(inputs.number) if isinstance(inputs, Pass) else nullcontext():
+                return super().training_step(model, inputs, num_items_in_batch)
         if not self._shares or self.loss_is_scaled_for_ga:  # with that, a subclass says that it weighs its loss itself
             return super().training_step(model, inputs, num_items_in_batch)
         with weighed(self, self._shares[0]):
             return super().training_step(model, inputs, own_count(self._shares[0], num_items_in_batch))
 
-    def _trained_state(self) -> dict[str, Any]:
+    def _trained_state(self) -> _State:
         """The loader's state as of the last finished optimizer step."""
         if self._step_begun and self._step_begun[0] == self.state.global_step:
             return self._step_begun[1]
-        state: dict[str, Any] = self.train_dataset.state_dict()
-        return state
+        return (self.train_dataset.state_dict(), None) if self._generations is None else self._generations.state()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if isinstance(self.train_dataset, Loader):
-            state = merge_across_ranks(self._trained_state())
+            state, progress = self._trained_state()
+            files = {_STATE_FILE: merge_across_ranks(state)}
+            if progress is not None:
+                files[_PROGRESS_FILE] = msgspec.to_builtins(progress.of_all_ranks())
             if self.args.should_save:
-                Path(output_dir, _STATE_FILE).write_text(json.dumps(state))
+                for name, content in files.items():
+                    Path(output_dir, name).write_text(json.dumps(content))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -274,6 +319,8 @@ class Trainer(_Base):  # type: ignore[misc]
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         inputs, sides = self._checked(test_dataset, "eval"), 2 if self._on_pairs else 1
+        if self._generates:
+            return PromptEvaluation(self, test_dataset)
         return EvaluationBatches(test_dataset, inputs, self.accelerator, sides, peers_of(self), self._embeds)
 
     def evaluation_loop(
@@ -305,6 +352,8 @@ class Trainer(_Base):  # type: ignore[misc]
         evaluation = self._evaluation
         if evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
+        if isinstance(evaluation, PromptEvaluation):
+            return evaluation.score(partial(super().prediction_step, model, inputs, *args, **kwargs))
         # A rank that has only padding runs one row of it, since sharded models need every rank in each pass.
         real, run = int(evaluation.valid.sum()), evaluation.valid.cpu().clone()
         run.view(evaluation.sides, -1)[:, 0] = True
@@ -358,6 +407,7 @@ class Trainer(_Base):  # type: ignore[misc]
     def _checked(self, loader: Loader, use: str) -> Callable[[Any], dict[str, Any]]:
         """Refuses a loader that cannot work, or gives the function that makes the model's inputs of its batches."""
         check_loader(self, loader, use)
+        (check_prompts_loader if self._generates else check_batches)(self, loader, use)
         if self._embeds:
             return sentence_transformers.Features(self, loader, use, self._eval_names.get(loader))
         if self._trl:
@@ -398,11 +448,10 @@ class _MarkedInputs(dict[str, Any]):
         return marked
 
 
-def _state_in(checkpoint: str) -> Any:
-    path = Path(checkpoint, _STATE_FILE)
+def _read(path: Path, kind: Any) -> Any:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise StateError(
             f"Cannot read the loader's state, {path}: {error}. Resume from another checkpoint, or set "
             "ignore_data_skip=True to start the data anew."

@@ -1,4 +1,4 @@
-"""What TRL's SFTTrainer and DPOTrainer need before they can take their batches from a Loader."""
+"""Which of TRL's trainers take a Loader, and what SFTTrainer and DPOTrainer need before they can."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from plait.torch.settings import TRL, check_settings
 
 # The trainers that take a Loader, and what plait needs of each. DPOTrainer got _compute_loss with its stacked batches.
 _HOOKS = {"SFTTrainer": ("_prepare_dataset",), "DPOTrainer": ("_prepare_dataset", "_compute_loss")}
+_GENERATING = ("GRPOTrainer", "RLOOTrainer", "GMPOTrainer")  # the last is GRPO with another loss
+_HOOKS |= dict.fromkeys(_GENERATING, ("_calculate_rewards", "_generate_and_score_completions"))
 
 _DEFAULT_LENGTH = 1024
 
@@ -29,11 +31,16 @@ def trl_base(trainer: object) -> Any:
     return next((each for each in type(trainer).__mro__ if each.__module__.startswith("trl.")), None)
 
 
+def generates(base: Any) -> bool:
+    """Whether it takes prompts, and samples their completions."""
+    return base is not None and base.__name__ in _GENERATING
+
+
 def check_trainer(base: Any) -> None:
-    """TRL's own subclasses of the two, such as GKDTrainer, need other batches."""
+    """TRL's other subclasses of these, such as GKDTrainer, need other batches."""
     if base.__name__ not in _HOOKS:
         raise ConfigError(
-            f"Of TRL's trainers, only SFTTrainer and DPOTrainer take a Loader. Give {base.__name__} a dataset of the "
+            f"Of TRL's trainers, only {', '.join(_HOOKS)} take a Loader. Give {base.__name__} a dataset of the "
             "datasets library."
         )
     require("trl", base, _HOOKS[base.__name__])
@@ -48,6 +55,8 @@ def asked_length(config: Any) -> int | None:
 
 def check(base: Any, config: Any, arguments: Mapping[str, Any], loader: Loader, use: str) -> None:
     check_trainer(base)
+    if generates(base):  # their settings concern the completions, and their shuffle_dataset is on by default
+        return
     given = {**(vars(config) if config else {}), "max_length": asked_length(config), **arguments}
     check_settings(TRL, given, loader, use, base.__name__ == "DPOTrainer")
 

@@ -67,12 +67,13 @@ def weighed(trainer: Any, share: Share) -> Iterator[None]:
         return (loss if share.items else loss.nan_to_num()) * share.weight  # a mean over nothing is not a number
 
     changes = {"compute_loss": compute_loss, "loss_is_scaled_for_ga": True, "current_gradient_accumulation_steps": 1}
-    with _changed(trainer, changes), _changed(trainer.args, {"average_tokens_across_devices": False}):
+    with changed(trainer, changes), changed(trainer.args, {"average_tokens_across_devices": False}):
         yield
 
 
 @contextmanager
-def _changed(owner: object, changes: Mapping[str, Any]) -> Iterator[None]:
+def changed(owner: object, changes: Mapping[str, Any]) -> Iterator[None]:
+    """Gives `owner` these attributes for a while."""
     attributes = vars(owner)
     before = {name: attributes[name] for name in changes if name in attributes}
     attributes.update(changes)
