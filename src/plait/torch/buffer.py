@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from plait.torch.compatibility import require
 from plait.torch.weights import changed
 
 _SLOT = "plait_slot"  # TRL shuffles and cuts this column with its own
@@ -24,6 +25,8 @@ _SLOT = "plait_slot"  # TRL shuffles and cuts this column with its own
 class Buffer:
     def __init__(self, trainer: Any, first_slot: int, trained: Collection[int]) -> None:
         """`trained` has the slots that a checkpoint was trained on, in the iteration that it cut short."""
+        self._utils = sys.modules["trl.trainer.utils"]
+        require("trl", self._utils, ("permute_sequence_dict", "split_tensor_dict"))
         self._trainer, self._first_slot, self._resumed = trainer, first_slot, set(trained)
         self._slices: int = trainer.args.steps_per_generation
         self._passes: int = self._slices * trainer.num_iterations
@@ -73,7 +76,7 @@ class Buffer:
         for slot in self._sampled[_SLOT].tolist():
             places.append((slot not in self._resumed, -others[slot // trainer.num_generations]))
             others[slot // trainer.num_generations] += slot not in self._resumed
-        order, utils = sorted(range(len(places)), key=places.__getitem__), sys.modules["trl.trainer.utils"]
-        arranged = utils.permute_sequence_dict(self._sampled, torch.tensor(order))
-        trainer._buffered_inputs = utils.split_tensor_dict(arranged, self._slices)
+        order = sorted(range(len(places)), key=places.__getitem__)
+        arranged = self._utils.permute_sequence_dict(self._sampled, torch.tensor(order))
+        trainer._buffered_inputs = self._utils.split_tensor_dict(arranged, self._slices)
         return trainer._buffered_inputs[trainer._step % self._slices]

@@ -9,7 +9,7 @@ from typing import Any
 
 from plait.errors import ConfigError
 
-_TESTED = {"transformers": "5.27", "trl": "1.20", "sentence_transformers": "6.3"}
+_TESTED = {"transformers": "5.27", "trl": "1.21", "sentence_transformers": "6.3"}
 
 
 def require(package: str, owner: object, names: Iterable[str]) -> None:

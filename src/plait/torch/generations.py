@@ -211,7 +211,8 @@ class PromptEvaluation(EvaluationBatches):
 
     def score(self, prediction_step: Any) -> Any:
         """TRL would weigh all batches alike. Here a mean weighs as much as the prompts that it is over."""
-        trainer, scored = self._trainer, {}
+        trainer = self._trainer
+        scored: dict[str, float] = {}  # the share of the completions that a mean of rewards is over
         calculate = trainer._calculate_rewards
 
         def calculate_rewards(*args: Any, **kwargs: Any) -> Any:

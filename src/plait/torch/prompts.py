@@ -14,7 +14,7 @@ from plait.dataset import Dataset
 from plait.errors import ConfigError, DataError, import_extra
 from plait.loader.loader import Loader
 from plait.rows.conventions import VALID
-from plait.torch.hosting import last_batch
+from plait.torch.hosting import last_batch, settings_of
 
 Row = dict[str, Any]
 
@@ -28,7 +28,7 @@ def stand_in(loader: Loader | None) -> Any:
 def prompts_in(trainer: Any, loader: Loader, batch: Any) -> list[Row]:
     """The real rows of the loader's latest batch, with Python's values and Pillow's pictures, whatever its format."""
     batch, (count, _) = batch.to_pydict() if isinstance(batch, pa.Table) else batch, last_batch(loader)
-    names = [name for name in batch if name != VALID]
+    names = [name for name in batch if name != VALID or settings_of(loader).last != "pad"]
     if "prompt" in names:
         _check_prompts(loader, batch["prompt"][:count])
     elif not getattr(trainer, "environment_factories", None):  # an environment may write the prompt
