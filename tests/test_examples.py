@@ -95,7 +95,8 @@ def test_reinforcement_learning_killed_on_2_ranks_with_rollouts_in_flight_finish
 
 def guide_on_ranks(folder, rounds):
     os.chdir(folder)
-    code, names = "\n".join(samples(ROOT / "docs/reinforcement-learning.md")), {}
+    loop = "Hand out the prompts", "Sample, drop and refill", "Train on equal steps", "Run and resume"
+    code, names = "\n".join(samples(ROOT / "docs/reinforcement-learning.md", *loop)), {}
     with mock.patch("torch.distributed.init_process_group"):  # the ranks have met already
         exec(code.replace("ROUNDS = 5", f"ROUNDS = {rounds}"), names)
     return names["first_round"], names["policy"].weight.tolist(), names["pool"].state_dict()
