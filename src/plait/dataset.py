@@ -422,6 +422,7 @@ def read(
 ) -> Dataset:
     """The rows of a file, folder, glob, URL, or a list of them. Scans the files now, or loads their catalog."""
     from plait.prepare.cache import read_cache
+    from plait.prepare.plain_shards import read_whole
     from plait.sources.opening import open_files
 
     options = config, split, format, format_options, catalog, max_line_bytes, max_depth
@@ -441,7 +442,7 @@ def read(
         max_line_bytes=max_line_bytes,
         max_depth=max_depth,
     )
-    return Dataset(Read.whole(source))
+    return Dataset(read_whole(source, storage_options))
 
 
 def read_tokens(

@@ -46,6 +46,7 @@ BETWEEN = {
     "mix": lambda data, folder: plait.mix({"a": data.take(9), "b": data.skip(9).map(dict)}),
     "cache": lambda data, folder: data.cache(folder / "cache"),
     "stored": lambda data, folder: data.cache(folder / "cache") and plait.read(folder / "cache"),
+    "listed": lambda data, folder: data.cache(folder / "cache") and plait.read([folder / "cache"]),
 }
 
 
@@ -79,6 +80,12 @@ def test_a_chat_that_does_not_fit_is_named_and_each_advice_works(measure, tokeni
     for packed, count in (cut.pack(32), 511), (data.pack(32, overflow="drop"), 509), (data.pack(55), 511):
         batches = plait.Loader(packed, 1, measure=measure)
         assert sum(int((batch["input_ids"] == USER).sum()) for batch in batches) == count
+
+
+def test_an_index_shows_a_chat_that_does_not_fit_before_the_first_batch(tokenizer, tmp_path):
+    loader = plait.Loader(chats(tmp_path, tokenizer, [3] * 3000 + [40]).index().pack(8), 1)
+    with pytest.raises(plait.DataError, match="line 3001: its 45 tokens"):
+        next(iter(loader))
 
 
 def test_an_excluded_chat_need_not_fit(tokenizer, tmp_path):
@@ -239,3 +246,53 @@ def test_a_cache_remembers_whose_tokens_it_has(tokenizer, tmp_path):
     assert len(plait.mix({"a": stored, "b": texts.tokenize(tokenizer)})) == 4
     with pytest.raises(plait.ConfigError, match="one id would mean two things"):
         plait.mix({"a": stored, "b": texts.tokenize("bytes")})
+
+
+GIVEN = plait.from_rows([{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}] * 4)
+PLAIN = plait.from_rows({"input_ids": [[1, 2, 3, 4]] * 4})
+
+
+@pytest.mark.parametrize("given", [GIVEN.pack(4), GIVEN.map(dict).pack(4), GIVEN.map(dict)])
+def test_labels_from_files_cannot_be_mixed_with_shifted_ones(given):
+    shifted = PLAIN.pack(4, labels="next")
+    with pytest.raises(plait.ConfigError, match="pack 'given' with that too"):
+        list(plait.mix({"given": given, "plain": shifted}))
+    by_hand = GIVEN.map(lambda row: {**row, "labels": [*row["labels"][1:], -100]})
+    for right in GIVEN.pack(4, labels="next"), by_hand:
+        assert [-100, 7, 8, -100] in [row["labels"] for row in plait.mix({"given": right, "plain": shifted})]
+
+
+def test_caches_whose_labels_differ_cannot_be_read_as_one(tmp_path):
+    GIVEN.pack(4).cache(tmp_path / "given"), GIVEN.pack(4, labels="next").cache(tmp_path / "next")
+    with pytest.raises(plait.ConfigError, match=r'next. is packed with labels="next"'):
+        plait.read(tmp_path)
+    assert "shift_labels" in next(
+        iter(plait.Loader(plait.read(tmp_path / "next" / "*.arrow"), 1, collate=plait.Pad(0)))
+    )
+
+
+@pytest.mark.parametrize("packed_first", [False, True])
+def test_a_mix_in_which_only_some_sources_have_labels_is_refused_at_once(packed_first):
+    def mixed(plain):
+        if packed_first:
+            return plait.mix({"given": GIVEN.pack(4), "plain": plain.pack(4)})
+        return plait.mix({"given": GIVEN, "plain": plain}).pack(4)
+
+    with pytest.raises(plait.ConfigError, match="'given' has labels and 'plain' has none"):
+        mixed(PLAIN)
+    rows = mixed(PLAIN.map(lambda row: {**row, "labels": row["input_ids"]}))
+    assert {tuple(row["labels"]) for row in rows} == {(-100, -100, 7, 8), (1, 2, 3, 4)}
+
+
+@pytest.mark.parametrize("name", ["assistant_masks", "completion_mask"])
+def test_a_mask_under_another_name_is_not_lost(name):
+    data = plait.from_rows([{"input_ids": [5, 6, 7, 8], name: [0, 0, 1, 1]}])
+    for wrong in (
+        lambda: data.pack(4),
+        lambda: data.map(dict).pack(4),
+        lambda: plait.Loader(data, 1, collate=plait.Flatten()),
+    ):
+        with pytest.raises(plait.ConfigError, match=f"{name}.: .loss_mask"):
+            list(wrong())
+    [row] = data.rename_columns({name: "loss_mask"}).pack(4, labels="next")
+    assert row["labels"] == [-100, 7, 8, -100]

@@ -147,3 +147,23 @@ def test_verify_lists_every_such_chat(tmp_path, folder, capsys):
     listed = [line for line in capsys.readouterr().out.splitlines() if "chats.jsonl, line" in line]
     assert len(listed) == len(bad)
     assert all(f"line {number}:" in line for number, line in zip(bad, listed, strict=True))
+
+
+def test_the_last_answer_keeps_its_reasoning_when_a_question_follows(folder):
+    chat = [user("Hi"), assistant("<think>Hm</think>Yo"), user("Thanks")]
+    with pytest.raises(plait.DataError, match="leaves out the reasoning of message 2"):
+        plait.from_rows([{"messages": chat}]).chat(folder, template=FORGETS).head(1)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        assistant(None, refusal="Yo"),
+        assistant(parts("Yo")[0]),
+        assistant("o", reasoning_content="", thinking="Y"),
+    ],
+)
+def test_an_answer_is_found_wherever_an_api_puts_it(folder, answer):
+    template = writing("{{ m.reasoning_content }}{{ m.content }}")
+    rows = [plait.from_rows([{"messages": chat}]).chat(folder, template=template) for chat in ([HI[0], answer], HI)]
+    assert rows[0].head(1)[0]["labels"] == rows[1].head(1)[0]["labels"]

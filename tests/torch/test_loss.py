@@ -148,7 +148,7 @@ def test_labels_that_are_made_after_packing_stay_within_their_documents(collate,
     expected = pytest.approx(one_by_one(model, data), 1e-5)
     assert trainer_of(model, loader, tmp_path).train().training_loss == expected
     loader.seek(0)
-    assert collate != "flatten" or model(**next(iter(loader))).loss.item() == expected
+    assert collate == "none" or model(**next(iter(loader))).loss.item() == expected
 
 
 def test_shifted_labels_have_the_right_loss_on_cut_documents_and_in_any_loss(tokenizer, tmp_path):
@@ -163,9 +163,38 @@ def test_shifted_labels_have_the_right_loss_on_cut_documents_and_in_any_loss(tok
         def compute_loss(self, model, inputs, **_):
             return cross_entropy(model(inputs["input_ids"]).logits.mT, inputs["labels"])
 
+    class Wrapping(plait.torch.Trainer):
+        def compute_loss(self, *args, **options):
+            return super().compute_loss(*args, **options)
+
     assert loss_of() == pytest.approx(loss_of(OwnLoss)) == cross_entropy(logits.mT, labels).item()
     smoothed = cross_entropy(logits[:, :-1].mT, labels[:, :-1], label_smoothing=0.1)
+    assert loss_of(label_smoothing_factor=0.1) == loss_of(Wrapping, label_smoothing_factor=0.1)
     assert loss_of(label_smoothing_factor=0.1) == pytest.approx(smoothed.item())
+
+    def collate(batch):
+        return {name: torch.tensor(batch[name]) for name in ("input_ids", "labels")}
+
+    own = plait.Loader(packed, 4, format="python", collate=collate)
+    assert trainer_of(model, own, tmp_path).train().training_loss == loss_of()
+
+
+def test_packed_documents_that_have_lost_their_boundaries_are_refused(tokenizer, tmp_path):
+    data = documents("chat", tokenizer, random.Random(0))
+
+    def train(**options):
+        packed = data.pack(WHOLE, **options).select_columns(["input_ids", "labels"])
+        return trainer_of(llama(), plait.Loader(packed, 1, format="torch"), tmp_path).train()
+
+    with pytest.raises(plait.ConfigError, match="lacks position_ids"):
+        train()
+    assert train(boundaries=False).global_step == 1
+
+
+def test_no_token_is_predicted_from_padding_on_the_left(tokenizer, tmp_path):
+    model, data = llama(), documents("text with labels", tokenizer, random.Random(0))
+    loader = plait.Loader(data, 6, format="torch", collate=plait.Pad(0, side="left"))
+    assert trainer_of(model, loader, tmp_path).train().training_loss == pytest.approx(one_by_one(model, data), 1e-5)
 
 
 def test_flash_attention_is_told_where_the_documents_of_each_row_begin(tokenizer, tmp_path):

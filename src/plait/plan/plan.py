@@ -111,7 +111,7 @@ def plan_of(pipeline: Op, decided: Decided = Decided(), measuring: Measuring | N
         return mix or op
 
     run, records = run.rebuilt(weighed), {path: each.record for path, each in measured.items()}
-    if measuring is None and (wanted or unweighed):
+    if measuring is None and (wanted or unweighed or any(op.packer.overflow == "raise" for op in run.every(Pack))):
         return Plan(given, run, decided.order, repeats_sources=repeating.mixes, unmeasured=wanted, is_draft=True)
     return Plan(given, run, decided.order, one_stream, records, repeating.mixes)
 

@@ -98,6 +98,9 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     meaning: StoredMeaning | None = None
     checksum: str = ""  # of all the bytes before it. `save` writes it last, wherever it stands here.
 
+    def restored_meaning(self) -> Meaning:
+        return (self.meaning or StoredMeaning.shown_by(self.made_from)).restored()
+
     def save(self, folder: Folder) -> None:
         body = msgspec.json.encode(msgspec.structs.replace(self, checksum=""))[:-1]
         folder.write(NAME, b'%b%b"%b"}\n' % (body, _CHECKSUM, xxhash.xxh3_64_hexdigest(body).encode()))

@@ -23,7 +23,7 @@ from plait.order.grouping import groups, offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places
 from plait.prepare.folder import Entries, Folder
-from plait.prepare.manifest import BLOCK, FORMAT, Manifest, Shard, StoredMeaning, checksum, damaged
+from plait.prepare.manifest import BLOCK, FORMAT, Manifest, Shard, checksum, damaged
 from plait.rows import ArrowColumn
 from plait.rows.arrays import joint_array_type
 from plait.rows.buffers import is_list
@@ -54,7 +54,7 @@ class CacheSource(FileSource):
         super().__init__(folder.path, files, catalog, None, folder.options)
         self.schema, self.packed, self._checksums = schema, manifest.packed, blocks["checksum"].copy()
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
-        self.meaning = (manifest.meaning or StoredMeaning.shown_by(manifest.made_from)).restored()
+        self.meaning = manifest.restored_meaning()
         self.listed = any(" load_files(" in each for each in manifest.made_from.values())
         self._verified: set[int] = set()
         self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())

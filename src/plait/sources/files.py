@@ -321,6 +321,9 @@ class FileSource(Source):
                 line[where] = np.array(lines)[rows[where] - starts[block]]
         return Pieces.whole(list(files), file, in_file, line)
 
+    def urls(self) -> list[str]:
+        return [file.url for file in self._files]
+
     def files(self) -> list[FileInfo]:
         catalog = self._catalog
         compressions = [unpack.compression(each.transforms) for each in catalog.types]

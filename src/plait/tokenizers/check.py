@@ -129,9 +129,8 @@ class _Skeleton:
         self.pieces: list[_Piece] = []
         self._structures: list[Any] = []  # the lists of parts and the calls' arguments
         self._at: int | None = None
-        self._last = len(messages) - 1  # only this turn's reasoning must be written
-        while self._last and messages[self._last]["role"] == "tool":
-            self._last -= 1
+        # Only the last answer's reasoning must be written.
+        self._last = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=None)
         self.messages = [self._message(at, message) for at, message in enumerate(messages)]
         self._at, tools = None, variables.get("tools")
         self.variables = {**variables, "tools": list(map(self._tool, tools))} if isinstance(tools, list) else variables

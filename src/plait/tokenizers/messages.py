@@ -111,13 +111,17 @@ def _message(value: Any) -> Message:
         message["tool_calls"] = parsed(message["tool_calls"]) or []
         if not isinstance(message["tool_calls"], list):
             raise ValueError("needs 'tool_calls' that are a list, or one as JSON text")
+    if isinstance(refusal := message.get("refusal"), str) and refusal and not message.get("content"):  # OpenAI's
+        message["content"] = message.pop("refusal")
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"has the 'weight' {message['weight']!r:.20}. Make it 1 to train on the message, or 0 not to")
     if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
         raise ValueError("needs a 'role' and a 'content', or a 'from' and a 'value'")
-    for key in REASONING:
-        if key in message:  # templates read a model's reasoning under different names
-            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    if isinstance(content := message.get("content"), dict) and content.get("type") and text_of(content) is not None:
+        message["content"] = [content]
+    if keys := [key for key in REASONING if key in message]:  # templates read reasoning under different names
+        thought = next(filter(None, map(message.get, keys)), message[keys[0]])
+        return message | dict.fromkeys(["thinking", "reasoning_content"], thought)
     return message
 
 

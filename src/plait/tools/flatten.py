@@ -13,7 +13,7 @@ from plait.core import Traits
 from plait.errors import ConfigError, DataError, suggest
 from plait.loader.feed import PaddingCollate
 from plait.rows.buffers import to_arrow
-from plait.rows.conventions import IGNORED, SHIFTED, USE_CACHE, VALID
+from plait.rows.conventions import IGNORED, SHIFTED, USE_CACHE, VALID, refuse_other_masks
 from plait.tools.documents import VARLEN, edges_of, starts_in
 from plait.tools.ragged import Array, RaggedColumn, as_ragged, columns_of
 
@@ -35,6 +35,7 @@ class Flatten(PaddingCollate):
         columns = columns_of(batch, "Flatten")
         is_shifted = "labels" in columns and columns.pop(SHIFTED, None) is not None
         columns.pop(USE_CACHE, None)
+        refuse_other_masks(columns)
         ragged = _per_token(columns)
         ids = ragged["input_ids"]
         flat = {name: column.flat() for name, column in ragged.items()}

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, DataError, flag, one_of, suggest, whole_number
 from plait.loader.feed import PaddingCollate
-from plait.rows.conventions import SHIFTED, USE_CACHE
+from plait.rows.conventions import BOUNDARIES, IGNORED, SHIFTED, USE_CACHE, are_unshifted
 from plait.tools.documents import is_packed, varlen_arguments
 from plait.tools.names import COMPANIONS, companion, followed_by, holds_amounts, leader_of, mask_of
 from plait.tools.ragged import Array, RaggedArrays, RaggedColumn, arrays_in, as_ragged, columns_of
@@ -90,9 +90,12 @@ class Pad(PaddingCollate):
         ragged = self._ragged(columns)
         # A model that gets a mask lets the documents of a row see each other. Their positions keep padding apart too.
         has_boundaries = "position_ids" in ragged and is_packed(columns)
+        arrays = {name: self._padded(name, column) for name, column in ragged.items()}
+        if has_boundaries and SHIFTED not in columns:
+            _keep_labels_within({name: padded for name, (padded, _) in arrays.items()})
         for name, column in ragged.items():
             _check_one_rate(name, columns)
-            padded, real = self._padded(name, column)
+            padded, real = arrays[name]
             columns[name] = column.rows.restore(padded)
             is_masked = self.mask and column.is_masked and not (has_boundaries and name == "input_ids")
             if is_masked and mask_of(name) not in columns:
@@ -216,6 +219,16 @@ class Pad(PaddingCollate):
                 f"of its own with values={{{name!r}: 0}}, or None to leave it as it is."
             )
         return self.pad_id
+
+
+def _keep_labels_within(arrays: dict[str, Array]) -> None:
+    """Labels that were copied from the tokens after `pack` know nothing of its boundaries."""
+    ids, labels = arrays.get("input_ids"), arrays.get("labels")
+    if ids is None or labels is None or ids.shape != labels.shape or labels.dtype.kind != "i":
+        return
+    if are_unshifted(ids, labels):
+        for marker in arrays.keys() & BOUNDARIES:  # each is 0 at some tokens that are no targets
+            labels[arrays[marker] == 0] = IGNORED
 
 
 def _check_value(name: str, value: Any) -> None:

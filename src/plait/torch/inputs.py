@@ -11,8 +11,10 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from plait.core import Op
 from plait.errors import ConfigError
-from plait.rows.conventions import BOUNDARIES, IGNORED, SHIFTED, USE_CACHE, VALID
+from plait.loader.loader import Loader
+from plait.rows.conventions import BOUNDARIES, IGNORED, SHIFTED, USE_CACHE, VALID, are_unshifted
 from plait.tools.documents import VARLEN, is_packed, varlen_arguments
 from plait.torch import trl
 
@@ -22,14 +24,19 @@ _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _Base: Any = transformers.Trainer  # its methods are only partly typed
 
 
-def model_inputs(trainer: Any, batch: Any) -> dict[str, Any]:
+def model_inputs(trainer: Any, loader: Loader, batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise ConfigError(f"The Trainer needs each batch as a dict, not {type(batch).__name__}.")
     columns = _model_columns(trainer)
     if trainer._on_pairs:
         batch, columns = trl.stack_pairs(batch, columns), [*columns, "completion_mask"]
     batch = _with_labels(trainer, {name: value for name, value in batch.items() if name not in (VALID, USE_CACHE)})
-    is_shifted, has_documents = batch.pop(SHIFTED, None) is not None, VARLEN[0] in batch or is_packed(batch)
+    pipeline, has_documents = loader._position.epoch.pipeline, VARLEN[0] in batch or is_packed(batch)
+    is_shifted = batch.pop(SHIFTED, None) is not None or (
+        pipeline.traits.meaning.labels == "next" and _is_shifted(batch)
+    )
+    if not has_documents:
+        _refuse_lost_boundaries(pipeline, batch)
     added = _kept_apart(trainer, batch, columns) if has_documents else {}
     if isinstance(batch.get("labels"), torch.Tensor) and is_causal(trainer):
         added |= _shifted(trainer, batch["labels"], columns) if is_shifted else _masked(batch, has_documents)
@@ -94,19 +101,41 @@ def _with_labels(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     raise ConfigError(f"The column {name!r} must hold numbers, not {label!r:.80}. Turn it into those with map.")
 
 
+def _is_shifted(batch: dict[str, Any]) -> bool:
+    """For labels="next" through a collate of the user's own, which may have made other labels."""
+    ids, labels = batch.get("input_ids"), batch.get("labels")
+    if not (isinstance(ids, torch.Tensor) and isinstance(labels, torch.Tensor)):
+        return False
+    return ids.shape == labels.shape and not are_unshifted(ids, labels)
+
+
+def _refuse_lost_boundaries(pipeline: Op, batch: dict[str, Any]) -> None:
+    if not batch.keys().isdisjoint(BOUNDARIES) or getattr(batch.get("attention_mask"), "ndim", 0) > 2:
+        return
+    if any(op.traits.meaning.boundaries for _, chain in pipeline.walk() for op in chain):
+        raise ConfigError(
+            "These rows were packed with boundaries, but the batch lacks position_ids, so the documents of a row would "
+            "see each other. Keep all the columns that pack makes. To let them, use pack(boundaries=False)."
+        )
+
+
 def _masked(batch: dict[str, Any], has_documents: bool) -> dict[str, Any]:
     """The model takes no loss_mask, and labels that were made after `pack` know nothing of its boundaries."""
     labels = batch["labels"]
     for marker in map(batch.get, ["loss_mask", *BOUNDARIES] if has_documents else ["loss_mask"]):
         if isinstance(marker, torch.Tensor) and marker.shape == labels.shape:
             labels = labels.masked_fill(marker == 0, IGNORED)  # each is 0 at some tokens that are no targets
+    if isinstance(mask := batch.get("attention_mask"), torch.Tensor) and mask.shape == labels.shape:
+        follows_padding = torch.nn.functional.pad(mask[..., :-1] == 0, (1, 0))
+        labels = labels.masked_fill(follows_padding, IGNORED)  # padding on the left predicts no token
     return {"labels": labels}
 
 
 def _shifted(trainer: Any, labels: torch.Tensor, columns: list[str]) -> dict[str, Any]:
     """For labels that are shifted already. A loss of the user's own gets them as they are."""
     added = {SHIFTED: labels} if "kwargs" in columns and trainer.label_smoother is None else {}
-    if uses_models_loss(trainer):  # one that takes no shift_labels then lacks only each row's last target
+    # A loss that takes no shift_labels, such as the smoothed one, then lacks only each row's last target.
+    if uses_models_loss(trainer) or (trainer.label_smoother is not None and trainer.compute_loss_func is None):
         added["labels"] = torch.nn.functional.pad(labels[..., :-1], (1, 0), value=IGNORED)
     return added
 

@@ -162,6 +162,7 @@ class Trainer(_Base):  # type: ignore[misc]
             for each in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
                 if isinstance(each, Loader):
                     self._checked(each, "eval")
+                    each._begun()  # it is measured, which finds a chat that is too long
         if self._generates:
             batches: TrainingBatches = Generations(self, loader)
             if self.is_in_train and self._generations is not None:
@@ -413,10 +414,10 @@ class Trainer(_Base):  # type: ignore[misc]
         if self._trl:
             trl.check(self._trl, self.args, self._preparers, loader, use)
             require("trl", self, ("_metrics",))
-        return self._inputs
+        return partial(self._inputs, loader)
 
-    def _inputs(self, batch: Any) -> dict[str, Any]:
-        inputs = model_inputs(self, batch)
+    def _inputs(self, loader: Loader, batch: Any) -> dict[str, Any]:
+        inputs = model_inputs(self, loader, batch)
         if self._trl:
             trl.check_length(inputs, self.args)
         if self.get_cp_size() > 1:

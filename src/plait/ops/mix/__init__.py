@@ -124,7 +124,7 @@ class Mix(Op):
             gaps=gaps,
             scheduled=len(weights) > 1 or any(traits.scheduled for traits in each),
             by_batch='mix(per="batch")' if options.per == "batch" and not self.batched else None,
-            meaning=joint_meaning(self.sources),
+            meaning=joint_meaning(self.sources, options.per != "batch"),
             releases_gil=any(traits.releases_gil for traits in each),
             remote=any(traits.remote for traits in each),
         )

@@ -10,7 +10,7 @@ import pyarrow as pa
 from plait.core import Columns, Op
 from plait.errors import ConfigError, DataError, wrong
 from plait.formats.schema import unite
-from plait.ops.mix.meaning import completed, shared_columns
+from plait.ops.mix.meaning import completed, shared_columns, shift_checks
 from plait.ops.reads import folder_columns
 from plait.rows import ArrowColumn, Column, ObjectColumn, Rows, SpanColumn, column_of
 from plait.rows.json_values import JSON, json_array
@@ -79,7 +79,7 @@ class Conformer:
         self._hints = joint_columns(typed, None, may_differ) or {}
         self._hints = {name: dtype for name, dtype in self._hints.items() if name != label}
         self._of_folders = {name: folder_columns(op) for name, op in sources.items()}
-        self._shared = shared_columns(sources)
+        self._shared, self._checks = shared_columns(sources), shift_checks(sources)
         self._orders: dict[str, list[str]] = {}  # each source's columns, once it has shown them
 
     def of(self, source: str) -> Callable[[Rows], Rows]:
@@ -89,6 +89,8 @@ class Conformer:
         def conform(rows: Rows) -> Rows:
             if self._label in rows.columns and self._label not in self._of_folders[source]:
                 raise wrong("label", f"label={self._label!r} would overwrite that column of {source!r}.")
+            if source in self._checks:
+                self._checks[source](rows)
             rows = completed(rows, self._shared[source])
             if self._label is not None:
                 rows = rows.with_columns({self._label: label.take(np.zeros(len(rows), np.int64))})

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from plait.core import Meaning, Op, Traits
-from plait.errors import RowError, wrong
+from plait.errors import ConfigError, RowError, wrong
 from plait.ops.per_token import Array, label_dtype, lists_of, numbers_in, values_in
 from plait.order.grouping import ranges
 from plait.rows import Rows
-from plait.rows.conventions import BOUNDARIES, IGNORED
+from plait.rows.buffers import is_list
+from plait.rows.conventions import BOUNDARIES, IGNORED, are_unshifted
 
 
-def joint_meaning(sources: Mapping[str, Op]) -> Meaning:
+def joint_meaning(sources: Mapping[str, Op], share_batches: bool = True) -> Meaning:
     """Refuses sources whose tokens or labels do not go together."""
     traits = {name: source.traits for name, source in sources.items()}
     makers = [(name, each.meaning.maker) for name, each in traits.items() if each.meaning.maker]
@@ -29,20 +32,56 @@ def joint_meaning(sources: Mapping[str, Op]) -> Meaning:
             )
     by_labels = {each.meaning.labels: name for name, each in traits.items()}
     for name, each in traits.items():
-        if "next" in by_labels and (each.meaning.labels == "chat" or _lacks_labels(each)):
-            raise wrong(name, f'{by_labels["next"]!r} is packed with labels="next", so pack {name!r} with that too.')
+        has_tokens = each.meaning.labels == "chat" or "input_ids" in (each.columns or ())
+        if "next" in by_labels and each.meaning.labels != "next" and has_tokens:
+            raise _not_shifted(name, by_labels["next"])
         if "chat" in by_labels and _lacks_labels(each) and each.meaning.padded and not each.meaning.boundaries:
             raise wrong(
                 name,
                 f"{by_labels['chat']!r} has labels, so {name!r} needs them too, but nothing marks its padding. Pack "
                 'it with boundaries=True, or both with labels="next". With columns=["input_ids"], neither has labels.',
             )
+    if share_batches and all(each.packed for each in traits.values()):
+        refuse_partly_labelled(sources)
     return Meaning(
         makers[0][1] if makers else None,
         max(by_labels, key=["before", "given", "chat", "next"].index),
         max((each.meaning.boundaries for each in traits.values()), key=[False, None, True].index),
         any(each.meaning.padded for each in traits.values()),
     )
+
+
+def refuse_partly_labelled(sources: Mapping[str, Op]) -> None:
+    """Beside chats, a source gets its tokens as labels. Other labels may be anything, such as a tag for each token."""
+    traits = {name: source.traits for name, source in sources.items()}
+    labelled = [name for name, each in traits.items() if is_list((each.columns or {}).get("labels"))]
+    lacking = [name for name, each in traits.items() if _lacks_labels(each)]
+    if labelled and lacking and all(each.meaning.labels != "chat" for each in traits.values()):
+        raise wrong(
+            lacking[0],
+            f"{labelled[0]!r} has labels and {lacking[0]!r} has none. To train on all its tokens, give it "
+            'map(lambda row: {**row, "labels": row["input_ids"]}). With pack(columns=["input_ids"]), neither has any.',
+        )
+
+
+def shift_checks(sources: Mapping[str, Op]) -> dict[str, Callable[[Rows], None]]:
+    """Beside labels="next", only the rows can show whether a user's function has shifted a source's labels."""
+    shifted = [name for name, source in sources.items() if source.traits.meaning.labels == "next"]
+
+    def check(name: str, rows: Rows) -> None:
+        if {"input_ids", "labels"} <= rows.columns.keys():
+            with suppress(RowError):  # whatever uses such columns says where they are
+                ids, labels = (
+                    values_in(numbers_in(key, rows.decoded().columns[key])) for key in ("input_ids", "labels")
+                )
+                if len(ids) == len(labels) and are_unshifted(ids, labels):
+                    raise _not_shifted(name, shifted[0])
+
+    return {name: partial(check, name) for name in sources if shifted and name not in shifted}
+
+
+def _not_shifted(name: str, shifted: str) -> ConfigError:
+    return wrong(name, f'{shifted!r} is packed with labels="next", so pack {name!r} with that too.')
 
 
 def _lacks_labels(traits: Traits) -> bool:

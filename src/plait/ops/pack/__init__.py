@@ -30,6 +30,7 @@ from plait.core import (
 from plait.core.schedule import format_schedule
 from plait.errors import ConfigError, StateError, wrong
 from plait.ops.mix import Mix
+from plait.ops.mix.meaning import refuse_partly_labelled
 from plait.ops.pack.assembly import Assembly
 from plait.ops.pack.best_fit import GROUP_ROWS, SIDE_BY_SIDE, BestFit, BestFitCursor, GrownCursor
 from plait.ops.pack.carry import carried_type
@@ -72,6 +73,9 @@ class Pack(Transform):
             raise ConfigError(f"boundaries=True makes {sorted(taken)} itself, so leave them out of `columns`.")
         if self.packer.labels and "labels" in self.packer.names and self.upstream.traits.meaning.labels == "next":
             raise ConfigError('These labels are shifted already, so leave out labels="next".')
+        if "labels" in self.packer.names and self.upstream.traits.columns is not None:
+            for op in self.upstream.chain():
+                refuse_partly_labelled(op.branches())
         if self.packer.carry:
             self._check_carry()
         if (longest := max(each for _, each in self.lengths.values) if self.lengths else self.packer.length) > 2**26:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from plait.core import Traits
 from plait.ops.pack.packer import Packer
 from plait.rows.buffers import is_list, numpy_dtype
-from plait.rows.conventions import BOUNDARIES
+from plait.rows.conventions import BOUNDARIES, refuse_other_masks
 
 
 class Asked(NamedTuple):
@@ -26,6 +26,7 @@ class Asked(NamedTuple):
         are_chats = documents.meaning.labels == "chat" and not documents.packed
         method = self.method or ("best_fit" if are_chats else "concat")
         if self.columns is None:
+            refuse_other_masks({*(documents.columns or ())} - {*packer.carry})
             targets, dtypes = _targets(documents, packer), documents.columns or {}
             if_present = tuple(name for name in targets if dtypes.get(name) is None)
             names = (name for name in targets if name not in if_present)

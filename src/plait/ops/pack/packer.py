@@ -18,7 +18,7 @@ from plait.ops.per_token import Array, holds_lists, label_dtype, lists_of, numbe
 from plait.order.grouping import offsets_of, ranges, sizes_of
 from plait.order.hashing import Ints
 from plait.rows import Column, Rows, SpanColumn
-from plait.rows.conventions import IGNORED
+from plait.rows.conventions import IGNORED, refuse_other_masks
 from plait.rows.ragged import RaggedArray
 
 _TARGETS = ("labels", "loss_mask")  # the columns that say what is trained
@@ -58,6 +58,8 @@ class Packer:
     def documents(self, op: Transform, context: Context, rows: Rows) -> Rows:
         """The columns to pack, checked."""
         rows = rows.decoded()
+        if self.if_present:  # a function made these columns
+            refuse_other_masks(rows.columns.keys() - self.carry)
         found = [name for name in self.if_present if name in rows.columns and holds_lists(rows.columns[name])]
         with context.locate_errors(rows):
             lengths = (tokens := numbers_in(self.tokens, op.column(rows, self.tokens))).lengths()
