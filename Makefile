@@ -49,7 +49,7 @@ test-install: .venv/ready
 bench: .venv-bench/ready $(if $(ARGS),,.venv-samplers/ready)
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 ifndef ARGS
-	for script in storage prepare scale prompt_pool; do .venv-bench/bin/python -m benchmarks.$$script || exit; done
+	for script in storage prepare scale joins prompt_pool; do .venv-bench/bin/python -m benchmarks.$$script || exit; done
 	.venv-samplers/bin/python -m benchmarks.batches
 endif
 

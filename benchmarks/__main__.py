@@ -16,7 +16,6 @@ from benchmarks.suite import BENCHMARKS, COMPARED, Run
 PACKAGES = {
     None: "pyarrow,numpy",
     "peers": "datasets,grain,zephon,torchdata,litdata,webdataset,spdl-core,pillow,simplejpeg",
-    "mosaic": "mosaicml-streaming",
 }
 
 

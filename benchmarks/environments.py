@@ -10,7 +10,13 @@ from pathlib import Path
 from benchmarks.job import HOME, ROOT
 
 ENVS = HOME / "envs"
-OVERLAYS = ("meter", "tokenizers-1.0", "tokenizers-0.23", "photos")  # not environments, but unpacked beside them
+OVERLAYS = (
+    "meter",
+    "tokenizers-1.0",
+    "tokenizers-0.23",
+    "photos",
+    "mosaic",
+)  # not environments, but unpacked beside them
 
 # No library may report home, look for updates or probe a cloud's metadata service.
 OFFLINE = {

@@ -5,10 +5,12 @@ import types
 
 from torch.utils.data import DataLoader
 
+from benchmarks.environments import ENVS
 from benchmarks.job import ROWS, SHARES, WINDOW
 from benchmarks.loaders import parts
 
-# These hold sample data sets only. They import torchvision, which fails beside a CPU build of torch.
+sys.path.append(str(ENVS / "mosaic"))
+# These hold sample data sets only, and import torchvision.
 for unused in ("vision", "text", "multimodal"):
     sys.modules[f"streaming.{unused}"] = types.ModuleType(unused)
 

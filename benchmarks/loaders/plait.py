@@ -37,8 +37,8 @@ def steps(job, data, batch_size=None, state=None, **options):
     return batches()
 
 
-def load(job, engine=None):
-    return steps(job, dataset(job, engine=engine))
+def load(job, engine=None, **options):
+    return steps(job, dataset(job, engine=engine), **options)
 
 
 def mds(job):
