@@ -58,6 +58,30 @@ def test_an_object_beside_other_data_is_a_row_only_if_it_has_their_columns(tmp_p
     assert len(rows([tmp_path / "a.json", tmp_path / "b.json"])) == 3
 
 
+@pytest.mark.parametrize(("name", "note"), [("notes.json", {"count": 2}), ("manifest.json", {"id": 9, "count": 2})])
+def test_a_note_among_objects_is_no_row(tmp_path, name, note):
+    write(one_each(tmp_path, DOCUMENTS[:2]) / name, json.dumps(note, indent=2))
+    with pytest.raises(plait.ConfigError, match=f"{name} is one JSON object, and has the key 'count'"):
+        plait.read(tmp_path)
+    assert rows(tmp_path / "?.json") == DOCUMENTS[:2]
+    assert len(rows(sorted(tmp_path.iterdir()))) == 3
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "value", [{"1.jpg": "a cat", "2.jpg": "a dog"}, {"a" * n: n for n in range(1, 60)}, {"n": 1, "result": WRAPPED}]
+)
+def test_rows_by_key_or_deep_within_are_not_one_row(tmp_path, value, indent):
+    with pytest.raises(plait.DataError, match=r'may hold many rows .* JSON Lines.*format="jsonl"'):
+        plait.read(one_each(tmp_path, [value], indent))
+    assert rows(tmp_path, format="jsonl") == [value]
+
+
+def test_objects_that_share_numbered_keys_are_rows(tmp_path):
+    pairs = [{"sentence1": "a", "sentence2": text} for text in "bc"]
+    assert rows(one_each(tmp_path, pairs)) == pairs
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

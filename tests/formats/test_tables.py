@@ -124,6 +124,7 @@ def test_one_column_and_an_unnamed_index(tmp_path):
         "x\t2001\t2002\ny\t1999\t2004\n",
         "A good film, all in all\tpos\nbad one\tneg\nfine\tpos\n",
         "good\tpos\nbad\tneg\nfine\tpos\nnice\tpos\n",
+        "ham\tGo until jurong point\nham\tOk lar\nspam\tFree entry now\n",
         "2024-01-02\train\n2024-01-03\tsun\n",
         "LJ001-0001\tPrinting\nLJ001-0002\tis modern\n",
         "Go.\tVa !\nRun!\tCours !\n",

@@ -260,6 +260,14 @@ def test_a_sample_that_lies_in_two_shards_is_refused(members):
     assert sum(len(row) - 1 for row in present("d", format_options={"adjacent": True})) == 202
 
 
+def test_fields_in_folders_of_their_own_are_not_half_rows():
+    shard([(name, b"x") for name in ("images/a.jpg", "images/b.jpg", "captions/a.txt", "captions/b.txt")])
+    with pytest.raises(plait.DataError, match=r"'images/a' and 'captions/a' .* one folder.*\"adjacent\": True"):
+        plait.read("s.tar")
+    assert len(rows("s.tar", format_options={"adjacent": True})) == 4
+    assert len(rows(shard([(name, b"x") for name in ("cat/1.jpg", "cat/2.jpg", "dog/1.png", "dog/2.jpg")]))) == 4
+
+
 @pytest.mark.parametrize("format", FORMATS[1:])
 def test_a_link_gives_the_content_that_tarfile_finds(format):
     long = "blobs/" + "x" * 120

@@ -100,6 +100,8 @@ BAD_ARGUMENTS = [
     (LLMC, {"eos": EOS}, "llm.c put the end-of-text token before each document. Pass bos=9"),
     ({"labels_mask_part_0.npy": bytes(8)}, {**U16, "length": 2}, "Name the tokens that it belongs to"),
     ({"a.bin": bytes(8), "a_mask.bin": bytes(8)}, {**U16, "length": 2}, r"holds .*a_mask\.bin beside .*a\.bin"),
+    ({"ids/0.bin": bytes(8), "label_mask/0.bin": bytes(8)}, {**U16, "length": 2}, r"holds .*label_mask/0\.bin beside"),
+    ({"a.bin": bytes(8), "a_val.bin": bytes(8)}, {**U16, "length": 2}, r"a_val\.bin is named as held-out"),
     ({"ids.npy": NUMPY["a.npy"], "labels.npy": NUMPY["a.npy"]}, {"length": 2}, r"holds .*labels\.npy beside"),
     (RAW, {**U16, "length": 2, "split": 1}, "split must be a name"),
     (RAW, {**U16, "eos": 0, "length": 2}, "eos and length each decide"),

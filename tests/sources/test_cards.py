@@ -91,6 +91,23 @@ def test_a_state_of_all_the_files_loads_as_the_error_says():
     assert state_of(plait.read("d/*", split="all")) == state
 
 
+def test_a_card_s_glob_takes_names_that_start_with_one_underscore():
+    card("configs: [{config_name: a, data_files: data/**}]", "data/a", "data/_b", "data/__c/d", "_e")
+    write(Path("d/data/_SUCCESS"), "done")
+    assert names() == ["data/_b", "data/a"]
+    with pytest.raises(plait.StateError, match=r"A glob that ends in /\*"):
+        plait.Loader(plait.read("d"), 8).load_state_dict(state_of(plait.read("d/*", split="all")))
+
+
+@pytest.mark.parametrize("path", ["d/data", "d/data/en", "d/data/en/*", "d/**/*.jsonl", "*/data/*/*.jsonl"])
+def test_a_subfolder_or_a_glob_does_not_merge_the_card_s_splits(path):
+    files = "[{split: train, path: en/a*}, {split: test, path: en/b*}]"
+    card(f"configs: [{{config_name: a, data_dir: data, data_files: {files}}}]", "data/en/a", "data/en/b")
+    with pytest.raises(plait.ConfigError, match=r'holds the splits test, train.*split="train".*split="all"'):
+        plait.read(path)
+    assert (names(path, split="train"), names(path, split="all")) == (["data/en/a"], ["data/en/a", "data/en/b"])
+
+
 def test_without_a_default_a_config_must_be_named():
     card("configs: [{config_name: no, data_dir: no}, {config_name: 2020, data_dir: 2020}]", "no/a", "2020/a")
     with pytest.raises(plait.ConfigError, match=r"no default config, so pass config=.*'no', '2020'"):

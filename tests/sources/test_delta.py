@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from support.files import batches, rows, sample, state_of
 import plait
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
+
+AS_STORED = {"table_log": False}
 
 
 @pytest.fixture
@@ -78,13 +81,39 @@ def test_a_path_above_or_inside_a_table_gives_only_live_rows(delta, monkeypatch)
     assert by_id(rows(".")) == english
 
 
+def test_a_list_with_removed_files_is_refused_until_they_are_meant(delta, monkeypatch):
+    partitioned(delta)
+    files = sorted(Path("d/t").glob("*/*.parquet"))
+    for listed in files, iter(files):
+        with pytest.raises(plait.ConfigError, match=r'does not hold .* at version 1.*"version": 0.*"table_log": False'):
+            plait.read(listed)
+    assert len(rows(files, format_options=AS_STORED)) == 30 + 24
+    old = [file for file in files if min(row["id"] for row in rows(file)) < 6]
+    assert len(rows(old, format_options={"version": 0})) == 30
+    assert by_id(rows(set(files) - set(old))) == live(delta)
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(plait.ConfigError, match=r'plait\[delta\].*"table_log": False'):
+        plait.read(files)
+    assert len(rows(old, format_options=AS_STORED)) == 30
+
+
+def test_a_table_at_the_root_of_an_archive_gives_only_live_rows(delta):
+    delta.write_deltalake("t", pa.table({"id": range(4)}))
+    delta.DeltaTable("t").delete("id < 2")
+    shutil.make_archive("t", "zip", "t")
+    assert rows("zip://*.parquet::t.zip") == [{"id": 2}, {"id": 3}]
+    with pytest.raises(plait.ConfigError, match="does not hold"):
+        plait.read([f"zip://{file.name}::t.zip" for file in Path("t").glob("*.parquet")])
+
+
 def test_a_state_and_a_catalog_are_refused_after_a_change_and_load_as_the_error_says(delta):
     partitioned(delta)
     before = plait.read("d/t")
     before.save_catalog("saved")
-    with_deleted = state_of(plait.read(Path("d/t").glob("*/part-*")))
-    with pytest.raises(plait.StateError, match="list all of its Parquet files by name"):
+    with_deleted = state_of(plait.read(Path("d/t").glob("*/part-*"), format_options=AS_STORED))
+    with pytest.raises(plait.StateError, match='"table_log": False'):
         plait.Loader(before, 8).load_state_dict(with_deleted)
+    assert state_of(plait.read("d/t", format_options=AS_STORED)) == with_deleted
     delta.DeltaTable("d/t").delete("id = 9")
     with pytest.raises(plait.DataError, match=r'does not describe.*at version 2.*{"version": '):
         plait.read("d/t", catalog="saved")

@@ -38,9 +38,88 @@ def test_a_class_has_one_number_in_all_splits_however_they_are_read(train, test)
 
 
 def test_a_split_of_one_class_has_labels_and_a_split_without_classes_has_none():
-    pictures("d", ["a/train/ant/0.jpg", "a/val/bee/0.jpg", "a/test/0.jpg", "b/train/0.jpg", "b/test/0.jpg"])
+    pictures(
+        "d",
+        ["a/train/ant/0.jpg", "a/val/bee/0.jpg", "a/train/bee/0.jpg", "a/test/0.jpg", "b/train/0.jpg", "b/test/0.jpg"],
+    )
     assert labels("d/a", split="validation") == labels("d/a/val") == {"bee": 1}
     assert labels("d/a", split="test") == labels("d/b", split="test") == labels("d/b/test") == {"test": None}
+
+
+@pytest.mark.parametrize("unlabelled", ["test/images", "test/test", "test/0", "val/images"])
+def test_a_split_that_shares_no_class_does_not_count(unlabelled):
+    pictures("d", [f"{folder}/0.jpg" for folder in ("train/cat", "train/dog", "train/zebra", unlabelled)])
+    assert labels("d/train") == labels("d", split="train") == {"cat": 0, "dog": 1, "zebra": 2}
+
+
+def test_splits_that_are_named_unlike_or_linked_by_a_third_share_their_numbers():
+    classes = {"train_images": ["ant", "bee"], "valid_set": ["bee", "cow"], "test": ["cow", "doe"]}
+    pictures("d", [f"{split}/{name}/0.jpg" for split, names in classes.items() for name in names])
+    found = [labels(f"d/{split}") for split in classes]
+    assert found == [{"ant": 0, "bee": 1}, {"bee": 1, "cow": 2}, {"cow": 2, "doe": 3}]
+    assert labels("d", split="test") == found[2]
+
+
+def test_a_folder_of_held_out_pictures_is_no_class():
+    pictures("d", ["images/0.jpg", "test_images/0.jpg"])
+    with pytest.raises(plait.ConfigError, match=r"test_images/0\.jpg is named as held-out"):
+        plait.read("d")
+
+
+@pytest.mark.parametrize("column", ["label", "txt"])
+def test_a_state_and_a_store_notice_other_class_numbers_and_edited_captions(column, monkeypatch):
+    pictures("d", ["train/ant/0.jpg", "train/cow/0.jpg", "test/ant/0.jpg", "test/cow/0.jpg"])
+    write(Path("d/test/ant/0.txt"), "An ant.")
+
+    def stores(prefix):
+        return [
+            lambda: plait.read("d/test").cache(f"{prefix} cache"),
+            lambda: plait.read("d/test").filter(lambda row: True).index(f"{prefix} index"),
+        ]
+
+    def joined():
+        return plait.from_rows({"n": [0, 1]}).join(plait.read("d/test"))
+
+    states = {make: state_of(make()) for make in (lambda: plait.read("d/test"), joined)}
+    before = [list(make()) for make in stores("new")]
+    with monkeypatch.context() as patch:  # 0.2 noted no such digests
+        patch.setattr("plait.loader.changes.column_digests", lambda op: {})
+        patch.setattr("plait.prepare.manifest.column_digests", lambda op: {})
+        old, _ = state_of(plait.read("d/test")), [make() for make in stores("old")]
+    assert [list(make()) for make in stores("old")] == before
+
+    pictures("d", ["train/bee/0.jpg"]) if column == "label" else write(Path("d/test/ant/0.txt"), "An elk.")
+    for make, state in states.items():
+        with pytest.raises(plait.StateError, match=f"The column '{column}' of the pipeline has changed"):
+            plait.Loader(make(), 8).load_state_dict(state)
+    for make in stores("new"):
+        with pytest.raises(plait.ConfigError, match=f"values of '{column}' then"):
+            make()
+    with plait.Loader(plait.read("d/test"), 8, format="python") as loader:
+        loader.load_state_dict(old)
+        assert next(iter(loader))[column] == {"label": [0, 2], "txt": ["An elk.", None]}[column]
+
+
+def test_lists_of_files_are_not_the_rows_of_a_split():
+    for name in "no/a.wav", "no/b.wav", "yes/a.wav":
+        write(Path("d", name), name)
+    write(Path("d/testing_list.txt"), "no/b.wav\n"), write(Path("d/validation_list.txt"), "yes/a.wav\n")
+    for options in {}, {"split": "test"}, {"split": "test", "format": "audio"}:
+        with pytest.raises(plait.ConfigError, match=r'may list the files.*load_files.*format="audio" and split="all"'):
+            plait.read("d", **options)
+    assert [row["text"]["bytes"] for row in plait.read("d/testing_list.txt").load_files("text")] == [b"no/b.wav"]
+    assert rows("d", format="audio") == rows("d", format="audio", split="all")
+    assert [row["label"] for row in rows("d", format="audio")] == [0, 0, 1]
+
+
+def test_tables_are_not_fields_of_their_plots():
+    pictures("d", ["code.png", "web.png"])
+    for name in "code", "web":
+        write(Path(f"d/{name}.parquet"), [{"text": name}])
+    with pytest.raises(plait.DataError, match=r'together with d/code\.parquet. Pass format="images".*glob'):
+        plait.read("d")
+    assert rows("d/*.parquet") == [{"text": "code"}, {"text": "web"}]
+    assert list(rows("d", format="images")[0]) == ["image", "parquet"]
 
 
 @pytest.mark.parametrize("names", [["bullet_train", "test_tube"], ["ant", "bee", "test_tube"], ["ant", "bee", "train"]])
@@ -86,7 +165,8 @@ def test_files_with_a_picture_s_stem_are_the_fields_that_a_tar_gives():
     expected = [{"image": cell, **row} for cell, row in zip(cells, rows(shard, columns=names), strict=True)]
     assert rows("d") == rows("d/*") == rows(sorted(Path("d").iterdir())) == expected
     assert list(plait.read("d").cache("cached")) == expected
-    assert (expected[0]["txt"], state_of(plait.read("d"))) == ("é\n", before)
+    assert expected[0]["txt"] == "é\n"
+    plait.Loader(plait.read("d"), 8).load_state_dict(before)
     assert list(rows("d", format_options={"fields": ["txt"]})[0]) == ["image", "txt"]
     assert rows("d/*.png") == [{"image": cell} for cell in cells]
 

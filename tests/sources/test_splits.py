@@ -2,6 +2,7 @@
 
 import json
 import re
+from string import ascii_lowercase
 
 import pytest
 from support.files import calls, rows, sample, state_of, write
@@ -54,6 +55,7 @@ def test_a_folder_of_several_splits_is_refused_until_one_is_chosen(tmp_path):
         {"train": ["de/train.jsonl", "en/train/a.jsonl"], "test": ["test.jsonl"]},
         {"train": ["training_data/a.jsonl", "training_data/train.jsonl"], "test": ["training_data/test.jsonl"]},
         {"train": ["train_test_split/train/a.jsonl"], "test": ["train_test_split/test/a.jsonl"]},
+        {"train": ["ClimateTrain.csv", "KDDTrain+.csv"], "test": ["ClimateTest.csv"], "holdout": ["held_out.jsonl"]},
         {"train": ["split=train/a.parquet"], "validation": ["split=val/a.parquet"]},
         {"train": ["TRAIN/a.jsonl"], "test": ["Testing/a.jsonl"], "holdout": ["holdout/a.jsonl"]},
         {"train": ["a/trainset.jsonl", "b/TrainData.jsonl"], "test": ["c/test_final.jsonl"]},
@@ -73,12 +75,57 @@ def test_keywords_in_names_are_refused_until_a_split_or_all_is_chosen(tmp_path, 
     assert {split: names(root, split=split) for split in splits} == splits
 
 
-@pytest.mark.parametrize("held_out", ["test.jsonl", "val/a.jsonl", "validation-00000-of-00001.jsonl"])
+@pytest.mark.parametrize(
+    "held_out",
+    [
+        *("test.jsonl", "val/a.jsonl", "validation-00000-of-00001.jsonl", "data/test-00000-of-00001.parquet"),
+        *("corpus_test.jsonl", "dev_corpus_0.jsonl", "test_data/a.jsonl", "test.json", "squad_dev.parquet"),
+        *("eval_gsm8k.jsonl", "held-out.csv", "squadDev.jsonl"),
+    ],
+)
 def test_held_out_files_are_not_read_with_files_of_no_split(tmp_path, held_out):
-    folder(tmp_path, "corpus.jsonl", held_out)
-    with pytest.raises(plait.ConfigError, match=r"is named as held-out data, and .*corpus\.jsonl is in no split"):
+    shards = [f"corpus_{number}.jsonl" for number in range(25)]
+    folder(tmp_path, *shards, held_out)
+    with pytest.raises(plait.ConfigError, match=r"is named as held-out data, and .*corpus_0\.jsonl is in no split"):
         plait.read(tmp_path)
-    assert names(tmp_path, split="all") == ["corpus.jsonl", held_out]
+    with pytest.raises(plait.ConfigError, match="files of no split with a glob"):
+        plait.read(tmp_path, split="train")
+    assert names(tmp_path, split="all") == [*shards, held_out]
+    assert names(tmp_path / "corpus_[0-9]*") == shards
+
+
+def test_many_other_names_do_not_hide_a_held_out_twin(tmp_path):
+    folder(tmp_path, *(f"{letter}.jsonl" for letter in ascii_lowercase), "web_dev.jsonl")
+    assert len(names(tmp_path)) == 27
+    with pytest.raises(plait.ConfigError, match=r"a_test\.jsonl is named as held-out"):
+        plait.read(folder(tmp_path, "a_test.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["books/a.jsonl", "dev_docs/a.jsonl", "train_logs/a.jsonl", "web/a.jsonl"],
+        [*(f"p{number}.jsonl" for number in range(9)), "squad_dev.jsonl", "wiki_train.jsonl"],
+    ],
+)
+def test_a_split_is_not_advised_where_it_would_drop_the_main_data(tmp_path, files):
+    with pytest.raises(plait.ConfigError, match=r'in none of them, so choose files with a glob.*split="all"') as error:
+        plait.read(folder(tmp_path, *files))
+    assert 'split="train"' not in str(error.value)
+    assert names(tmp_path, split="all") == files
+
+
+def test_a_program_s_tests_and_a_book_s_title_are_no_splits(tmp_path):
+    program = ["a.py", "test_a.py", "train.py", "eval.py", "FooTest.java", "needs.txt", "needs-dev.txt"]
+    books = [*(f"{letter}.txt" for letter in ascii_lowercase), "the night train.txt", "the_acid_test.txt", "TheDev.txt"]
+    for root, files in ("program", program), ("books", books):
+        for name in files:
+            write(tmp_path / root / name, "A line\n")
+        assert len(rows(tmp_path / root, format="text")) == len(files)
+    for split in "train", "test":
+        write(tmp_path / f"code/{split}/a.py", "pass\n")
+    with pytest.raises(plait.ConfigError, match="holds the splits test, train"):
+        plait.read(tmp_path / "code")
 
 
 @pytest.mark.parametrize(
@@ -87,6 +134,9 @@ def test_held_out_files_are_not_read_with_files_of_no_split(tmp_path, held_out):
         ["a_test.jsonl", "b_test.jsonl"],
         ["dev.to.jsonl", "news.jsonl"],
         ["more.jsonl", "train.jsonl"],
+        ["books/a.jsonl", "dev_docs/a.jsonl", "web/a.jsonl"],
+        ["cat/a.jsonl", "test_tube/a.jsonl"],
+        ["data/data-00000-of-00010.jsonl", "more.jsonl"],
         ["DEVICES.jsonl", "contest.jsonl", "pretrain.jsonl", "trainer.jsonl", "évaluation.jsonl"],
         [*(f"book {number}.jsonl" for number in range(9)), "night train.jsonl", "the test.jsonl"],
     ],

@@ -63,6 +63,7 @@ def put(folder, files):
     """Gives the first file's path."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
     return folder / next(iter(files))
 

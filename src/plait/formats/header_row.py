@@ -35,7 +35,8 @@ def looks_like_data(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool
     # What is left is a label that comes again below. A column such as "spam" may be named after one of its labels.
     if not all(map(NAME.fullmatch, names)):
         return any(name in column for name, column in pairs)
-    is_label = any(column.count(name) >= max(2, len(column) / 10) for name, column in pairs)
+    is_prose = any(" " in name and any(" " in cell for cell in column) for name, column in pairs)
+    is_label = any(column.count(name) >= max(1 if is_prose else 2, len(column) / 10) for name, column in pairs)
     return is_label and not any(_is_word_above_prose(*pair) for pair in pairs)
 
 

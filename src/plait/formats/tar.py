@@ -8,6 +8,7 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from operator import attrgetter, itemgetter
@@ -19,7 +20,7 @@ import xxhash
 
 from plait.errors import DataError, located
 from plait.formats.base import BadRecord, FileFormat, FileLayout, ScanOptions, Unit
-from plait.formats.options import flag_option
+from plait.formats.options import flag_option, option_hint
 from plait.formats.ranges import sampled_digest
 from plait.formats.schema import batch_of, read_schema
 from plait.formats.tar_headers import BLOCK, Member, is_header, link_contents, members
@@ -101,6 +102,8 @@ class Tar(FileFormat):
                 )
         units = [Unit(len(run), run[0].start, run[-1].stop - run[0].start) for run in runs]
         samples = [[each.sample for each in run] for run in runs]
+        if not is_adjacent and len(names) > 2:
+            _refuse_folders_of_fields(file, [each for run in samples for each in run], len(names) - 1)
         details: dict[str, Any] = {
             "samples": {str(unit.offset): _packed(run) for unit, run in zip(units, samples, strict=True)},
             "headers": headers.digest(),
@@ -187,6 +190,26 @@ def _joined(parts: list[_Found]) -> list[_Found]:
     whole.sort(key=attrgetter("start"))
     edges = accumulate((sum(size + BLOCK for _, size in each.sample.fields.values()) for each in whole), initial=0)
     return [each._replace(start=start, stop=stop) for each, (start, stop) in zip(whole, pairwise(edges), strict=True)]
+
+
+def _refuse_folders_of_fields(file: File, samples: list[Sample], width: int) -> None:
+    """A key has its folder, so images/a.jpg and captions/a.txt would each be half a row."""
+    by_name = dict[str, list[Sample]]()
+    for sample in samples:
+        if len(sample.fields) < width:
+            by_name.setdefault(sample.key.rpartition("/")[2], []).append(sample)
+    halves: list[Sample] = []
+    for alike in (alike for alike in by_name.values() if len(alike) > 1):
+        counts = Counter(frozenset(sample.fields) for sample in alike)
+        if len(counts) > 1 == len(set(counts.values())) and sum(map(len, counts)) == len(frozenset().union(*counts)):
+            halves += alike
+    if 2 * len(halves) > len(samples):
+        first, other = halves[0], next(each for each in halves if each.fields.keys() != halves[0].fields.keys())
+        raise DataError(
+            f"{file.name} has {first.key!r} and {other.key!r} with different fields, and most of its keys pair up so. "
+            "If they are one sample, write its members into one folder of the tar. If each is a row, pass "
+            f"{option_hint(adjacent=True)}."
+        )
 
 
 def _probes(samples: list[Sample], width: int) -> list[tuple[str, list[str]]]:

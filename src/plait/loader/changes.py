@@ -20,6 +20,7 @@ from plait.loader.timing import LENGTHS, SIZES, Entry, entries_from, steps_of
 from plait.ops.mix.mixing import runs_forever
 from plait.ops.mix.weights import phases_of, unit_of
 from plait.ops.pack import Pack
+from plait.ops.reads import column_digests
 from plait.plan.form import Form
 from plait.plan.plan import Plan
 from plait.runtime.runtime import Runtime
@@ -48,6 +49,7 @@ def new_history(plan: Plan, seed: int, lanes: int, sizes: Entries, drop_last: bo
             chain = replace(chain, costs=plan.costs.get(path), batch_size=own)
         if read := plan.given.reads.get(path):
             chain = replace(chain, data=read.data(), excluded=[(0, str(read.excluded))] if read.excluded else [])
+            chain = replace(chain, columns=column_digests(plan.given.chains[path][-1]))
             chain = replace(chain, files=noted_files(read), rows=noted_rows(read)) if path else chain
         if mix := plan.given.mixes.get(path):
             asked = json.dumps(mix.phases) + ("" if mix.unit == "steps" else mix.unit)

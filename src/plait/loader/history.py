@@ -35,6 +35,7 @@ class Chain(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     path: SourcePath
     steps: str
     data: str = ""  # a source's files, rows and fingerprint
+    columns: dict[str, str] = {}  # the digests of those that `data` does not cover
     size: int | None = None
     # A mix's, as served and as planned. `set_weights` may be called thousands of times, so it stores text: the base64
     # of a float64 for each name in the last dict before it.

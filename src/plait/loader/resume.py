@@ -124,6 +124,11 @@ def _compare_data(read: Read, before: Chain, chain: Chain) -> None:
             "exclude(files=), after any cache(); to add some, make them a source of their own."
             f"{source.advice_on_state()} {source.hint}".rstrip()
         )
+    if changed := [name for name, then in before.columns.items() if chain.columns.get(name, then) != then]:
+        advice = "Restore the class folders of its other splits." if changed[0] == "label" else "Restore its files."
+        raise StateError(
+            f"The column {changed[0]!r} of {_called(chain)} has changed since this state was saved. {advice}"
+        )
     if back := before.all_excluded() - chain.all_excluded():
         (place,) = read.source.places([back.first()])
         raise StateError(

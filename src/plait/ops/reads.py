@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
@@ -22,6 +23,15 @@ def with_reads(op: Op, change: Callable[[Read], Op]) -> Op:
 def folder_columns(op: Op) -> set[str]:
     """The columns that its sources have only from `key=value` folders. Such a column gives way to one of the user's."""
     return {name for read in reads_in(op).values() for name in read.source.folder_columns}
+
+
+def column_digests(op: Op) -> dict[str, str]:
+    """Those of the columns that it reads, and that its joins read. See `Source.column_digests`."""
+    found = defaultdict[str, str](str)
+    for source in (read.source for each in (op, *op.all_sides()) for read in reads_in(each).values()):
+        for name in sorted(source.column_digests.keys() & set(source.schema.names)):
+            found[name] += source.column_digests[name]
+    return dict(found)
 
 
 def without_folder_columns(op: Op) -> Op:

@@ -16,6 +16,7 @@ from plait.core.meaning import Labels, Meaning
 from plait.errors import ConfigError, DataError
 from plait.ops.mix import Mix
 from plait.ops.read import Read
+from plait.ops.reads import column_digests
 from plait.prepare.folder import Folder
 from plait.sources.listing import CACHE_SHARD
 from plait.tokenizers.vocabulary import Vocabulary
@@ -164,6 +165,8 @@ def _facts(op: Op) -> Iterator[tuple[str, str]]:
             yield f"columns{of}", json.dumps([name for name in names if name not in of_folders], ensure_ascii=False)
             if digests := {name: of_folders[name] for name in names if name in of_folders}:
                 yield f"folder columns{of}", json.dumps(digests, ensure_ascii=False)
+            for name, digest in column_digests(chain[-1]).items():
+                yield f"values of {name!r}{of}", digest
             if first.excluded:
                 digest = xxhash.xxh3_64_hexdigest(str(first.excluded).encode())
                 yield f"excluded rows{of}", f"{len(first.excluded):,}, {digest}"
@@ -178,6 +181,7 @@ def refuse_other(folder: Folder, then: dict[str, str], now: dict[str, str], what
         then = {**then, "version": now["version"]}
     if what == "index" and "folder columns" not in then:  # its sample shows whether they change a verdict
         now = {fact: text for fact, text in now.items() if fact != "folder columns"}
+    now = {fact: text for fact, text in now.items() if fact in then or not fact.startswith("values of ")}  # as in 0.2
     for fact in {**now, **then}:
         if then.get(fact) != now.get(fact):
             raise ConfigError(

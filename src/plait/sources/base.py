@@ -94,6 +94,8 @@ class Source(ABC):
     hint = ""  # if a card, a log or a rule chose its files: how to get the others, for a state that was saved with them
     # The columns that only `key=value` folders give it, each with a digest of its values, which `fingerprint` lacks.
     folder_columns: Mapping[str, str] = {}
+    # Digests of other columns that `fingerprint` lacks. A state or a store is held to those that it has noted.
+    column_digests: Mapping[str, str] = {}
     _files: Sequence[File] = ()  # as they were listed
 
     def prepare_load(self, block: int) -> bool:

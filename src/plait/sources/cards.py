@@ -5,21 +5,28 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import msgspec
 
-from plait.errors import ConfigError, DataError, suggest, wrong
+from plait.errors import ConfigError, DataError, PlaitError, suggest, wrong
 from plait.formats.registry import format_for
+from plait.formats.unpack import suffix_of
 from plait.io.file import MIB, File
+from plait.io.remote import is_url
 from plait.runtime.executor import parallel_map
-from plait.sources.listing import WILDCARD, Listing
+from plait.sources.listing import CACHE_SHARD, WILDCARD, Listing
 from plait.sources.manifests import folders_below_root
+from plait.sources.splits import has_keyword, is_held_out
 
 _HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 _MOST_BYTES, _MOST_VALUES, _MOST_DEPTH = 16 * MIB, 10**6, 100
+_LEVELS_ABOVE = 2  # a card is looked for so far above the folder that was named
 _BY_GLOB = "choose the files with a glob, which does not follow the card"
 _NULLS = ("null", "~", "")
 # The keys with which datasets gives other rows, and which plait cannot follow, with the values that change nothing.
@@ -30,6 +37,8 @@ _UNFOLLOWED = {
     "quotechar": ('"',),
     "sample_by": ("line",),
 }
+
+_Files = dict[tuple[str, ...], dict[str, str]]  # their paths, by folder and name
 
 
 class _Split(msgspec.Struct):
@@ -45,6 +54,9 @@ class _Config(msgspec.Struct):
     data_dir: str = ""
     data_files: str | list[str | _Split] = ""
 
+    def folder(self) -> list[str]:
+        return [] if self.data_dir in _NULLS else _parts(self.data_dir)
+
     def patterns(self) -> Iterator[tuple[str, str]]:
         """Each glob, after its split."""
         for each in [self.data_files] if isinstance(self.data_files, str) else self.data_files:
@@ -55,7 +67,7 @@ class _Config(msgspec.Struct):
 
 def applied(listing: Listing, name: str | None) -> Listing:
     """The files of a config, or of the default one, of each card in the folders. A glob has only a card it asks for."""
-    if not listing.cards and name is None:
+    if listing.kind == "file" and name is None:
         return listing
     cards, done = dict(listing.cards), list[list[str]]()
     if name is not None and listing.kind == "glob" and (node := listing.store.child(listing.root, "README.md")):
@@ -69,7 +81,43 @@ def applied(listing: Listing, name: str | None) -> Listing:
             done.append(parts)
     if name is not None and not done:
         raise wrong("config", f"{listing.path} has no README.md with configs. Name its folder, or leave config= out.")
-    return listing
+    return listing if done else _with_splits(listing)
+
+
+def _with_splits(listing: Listing) -> Listing:
+    """A subfolder or a glob does not follow a card, but takes its splits if it holds out files that no name shows."""
+
+    def is_unnamed(path: str) -> bool:
+        return not any(map(has_keyword, folders_below_root(listing, path)))
+
+    splits: dict[str, list[str]] = defaultdict(list)
+    if len(listing.files) > 1 and any(map(is_unnamed, listing.files)):
+        with suppress(PlaitError):  # credentials may not reach the card, and a glob is the way round a broken one
+            for card, files in _nearest_cards(listing):
+                for config in (config for config, _ in _configs(card) if len(dict(config.patterns())) > 1):
+                    for split, pattern in config.patterns():
+                        for path in _matches(files, config.folder() + _parts(pattern)):
+                            splits[path].append(split)
+    is_hidden = any(any(map(is_held_out, names)) and is_unnamed(path) for path, names in splits.items())
+    is_mixed = len(set(map(frozenset, splits.values()))) > 1
+    return replace(listing, splits=dict(splits)) if is_hidden and is_mixed else listing
+
+
+def _nearest_cards(listing: Listing) -> Iterable[tuple[File, _Files]]:
+    """The README.md in or above each folder, each with the files below it."""
+    card_in = cache(lambda folder: (node := listing.store.child(folder, "README.md")) and node.file)
+    found: dict[str, tuple[File, _Files]] = {}
+    for folder, named in listing.folders.items() if not is_url(listing.root) else ():  # a web server has no tree
+        above, parts = listing.absolute(folder), tuple[str, ...]()
+        for _ in range(len(folders_below_root(listing, folder)) + _LEVELS_ABOVE + 1):
+            if card := card_in(above):
+                found.setdefault(above, (card, {}))[1][parts] = named
+                break
+            above, name = os.path.split(above)
+            parts = name, *parts
+            if not (name and (above or "::" in listing.path)):  # an archive has a root, but nothing is above a bucket
+                break
+    return found.values()
 
 
 def _configs(card: File) -> list[tuple[_Config, dict[str, Any]]]:
@@ -137,7 +185,8 @@ def _chosen(
 def _narrowed(listing: Listing, folder: str, card: str, config: _Config, keys: dict[str, Any]) -> Listing:
     """Without the files in `folder` that are not the config's. A glob in a card cannot lead to any other file."""
     own, called = folders_below_root(listing, folder), f"The config {config.config_name!r} of {card}"
-    data_dir = [] if config.data_dir in _NULLS else _parts(config.data_dir)
+    data_dir, hidden = config.folder(), _underscored(listing)
+    listing = listing.having(listing.files | hidden) if hidden else listing
     below = {each: folders_below_root(listing, each) for each in listing.folders}
     inside = {tuple(parts[len(own) :]): each for each, parts in below.items() if parts[: len(own)] == own}
     files = {parts: listing.folders[each] for parts, each in inside.items()}
@@ -160,20 +209,28 @@ def _narrowed(listing: Listing, folder: str, card: str, config: _Config, keys: d
         raise ConfigError(f"{called} is read with other options than the rest of {listing.path}. Read them apart.")
     hint = f'{called} chooses its files and their options. A glob that ends in /*, with split="all", gives all files.'
     return replace(
-        listing.without(others),
+        listing.without(others | (hidden.keys() - kept)),
         root=listing.root if own or splits else os.path.join(listing.root, *data_dir),
         splits={**listing.splits, **splits},
         format_options=options,
-        hint=hint if others or options else listing.hint,
+        hint=hint if others or options or hidden else listing.hint,
     )
+
+
+def _underscored(listing: Listing) -> dict[str, File]:
+    """datasets reads names that start with one _. Those of markers, a table's log and caches are still no data."""
+    found = {} if listing.table_files else listing.underscored_files()
+    suffixes = set(map(suffix_of, listing.files)) - {""} if found else set()
+    new = (path for path in found if path not in listing.files and not CACHE_SHARD.fullmatch(os.path.basename(path)))
+    return {path: found[path] for path in new if suffix_of(path) in suffixes}
 
 
 def _parts(pattern: str) -> list[str]:
     return [part for part in pattern.split("/") if part not in ("", ".")]
 
 
-def _matches(files: dict[tuple[str, ...], dict[str, str]], pattern: list[str]) -> Iterator[str]:
-    """The paths of those files, given by folder and name, that a glob matches."""
+def _matches(files: _Files, pattern: list[str]) -> Iterator[str]:
+    """The paths of those files that a glob matches."""
     *above, last = [*pattern, "*"] if pattern[-1:] in ([], ["**"]) else pattern
     for folder, named in files.items():
         if _leads_to(above, folder):

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import msgspec
 import pyarrow as pa
 
-from plait.errors import ConfigError, DataError, import_extra, whole_number
+from plait.errors import ConfigError, DataError, PlaitError, import_extra, whole_number
 from plait.formats.options import option_hint
 from plait.io.remote import is_url
 from plait.io.store import Store
@@ -24,6 +24,7 @@ from plait.sources.listing import DELTA_LOG, Listing, TableFile
 
 # The reader features that concern the log alone, or that the table's schema covers.
 _FOLLOWED = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"}
+_AS_STORED = f"To read the files as they are, deleted rows too, as plait 0.2 did, pass {option_hint(table_log=False)}."
 
 
 class _LastCheckpoint(msgspec.Struct):
@@ -35,13 +36,8 @@ def live(listing: Listing, table: str, folders: Mapping[str, str], is_whole: boo
 
     `is_whole` says that the listing stands for all of the table's files below its root, and not for a glob's choice.
     """
-    try:
-        import_extra("deltalake", "delta")
-    except ConfigError as error:
-        raise ConfigError(f"{listing.path} holds a Delta table. {error}") from None
-    called = f"The Delta table {table}"
-    version = None if version is None else whole_number('format_options["version"]', version, 0)
-    version, schema, partitions = _snapshot(listing.store, table, called, version)
+    called = f"The Delta table {table or listing.path}"
+    version, schema, partitions = _snapshot(listing, table, called, version)
     listed = {
         f"{inner}/{name}".lstrip("/"): path
         for folder, inner in folders.items()
@@ -62,21 +58,39 @@ def live(listing: Listing, table: str, folders: Mapping[str, str], is_whole: boo
             listed[name], files[node.path] = node.path, node.file
     parts = {files[path].url: TableFile(schema, partitions[name]) for name, path in listed.items() if path in files}
     hint = (
-        f"{called} is read at version {version}. To read another, pass it as in {option_hint(version=0)}. To read "
-        "deleted rows too, as plait 0.2 did, list all of its Parquet files by name."
+        f"{called} is read at version {version}. To read another, pass it as in {option_hint(version=0)}. " + _AS_STORED
     )
     return replace(listing, files=files, table_files={**listing.table_files, **parts}, hint=hint)
 
 
+def refuse_removed(table: str, listed: Mapping[str, Listing], version: int | None) -> None:
+    """`listed` has the files that the user named, by their paths in the table."""
+    called = f"The Delta table {table}".rstrip()
+    try:
+        version, _, held = _snapshot(next(iter(listed.values())), table, called, version)
+    except PlaitError as error:
+        raise type(error)(f"{error} {_AS_STORED}") from None
+    if removed := listed.keys() - held.keys():
+        raise ConfigError(
+            f"{called} does not hold {listed[min(removed)].path} at version {version}, so its rows may be deleted "
+            f"ones. Pass the table's folder, or the version of these files as in {option_hint(version=0)}. {_AS_STORED}"
+        )
+
+
 def _snapshot(
-    store: Store, table: str, called: str, version: int | None
+    listing: Listing, table: str, called: str, version: int | None
 ) -> tuple[int, bytes, dict[str, dict[str, Any]]]:
     """The version, its schema, and the partition values of each live file, by its path in the table."""
+    try:
+        import_extra("deltalake", "delta")
+    except ConfigError as error:
+        raise ConfigError(f"{listing.path} holds a Delta table. {error}") from None
     import deltalake
     from deltalake.exceptions import DeltaError
 
+    version = None if version is None else whole_number('format_options["version"]', version, 0)
     with tempfile.TemporaryDirectory() as copy:
-        _copy_log(store, table, Path(copy), version)
+        _copy_log(listing.store, table, Path(copy), version)
         try:
             opened = deltalake.DeltaTable(copy, version=version)
             features = set(opened.protocol().reader_features or ()) - {"columnMapping"}

@@ -74,12 +74,15 @@ class FolderSource(Source):
         self.skipped = self._metadata.skipped if self._metadata else 0
         self.row_bytes = -(-sum(file.size for file in files) // max(1, len(table)))
 
-        digest = xxhash.xxh3_64(f"{self._kind} {self._metadata.fingerprint if self._metadata else ''};".encode())
-        digest.update("".join(map(contents.identity, range(len(files)))).encode())
-        sampled = files[:: len(files) // _SAMPLED_FILES + 1]
+        start = f"{self._kind} {self._metadata.fingerprint if self._metadata else ''};"
+        self.fingerprint = self._digest(start + "".join(map(contents.identity, range(len(files)))), files)
+
+    def _digest(self, text: str, files: Sequence[File]) -> str:
+        """Of the text, and of samples of the files."""
+        digest, sampled = xxhash.xxh3_64(text.encode()), files[:: len(files) // _SAMPLED_FILES + 1]
         for data in read_each(lambda file: file.read(file.size // 2, 4 * KIB), sampled, self.remote, 1):
             digest.update(data)
-        self.fingerprint = digest.hexdigest()
+        return digest.hexdigest()
 
     def _declared(self, field: pa.Field) -> pa.Field:
         """The table holds the metadata's objects as JSON text."""

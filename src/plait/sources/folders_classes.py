@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from plait.errors import PlaitError
-from plait.io.store import Store
+from plait.io.store import Store, by_folder
 from plait.sources import splits
 from plait.sources.kinds import Kind
 from plait.sources.listing import Listing
@@ -18,10 +19,10 @@ def other_classes(wholes: Sequence[Listing], parts: Sequence[Listing], kind: Kin
     """The classes that only other splits have. Each of `parts` is what is read of one of `wholes`."""
     read = [{folder for folder, named in part.folders.items() if any(map(kind.has, named))} for part in parts]
     own = {os.path.basename(folder) for folders in read for folder in folders}
-    names, parents = set(own), dict[str, Store]()
+    groups, parents = list[set[str]](), dict[str, Store]()
     for whole, part, folders in zip(wholes, parts, read, strict=True):
         if folders and len(part.files) < len(whole.files):
-            names |= _in_listing(whole, folders, kind)
+            groups += _in_listing(whole, part, kind)
         for folder in folders:
             # Class folders that the user names one by one are numbered among themselves.
             if len(own) > 1 if whole.kind == "file" else folders_below_root(whole, folder):
@@ -29,22 +30,21 @@ def other_classes(wholes: Sequence[Listing], parts: Sequence[Listing], kind: Kin
     for parent, store in parents.items():
         with suppress(PlaitError):  # credentials may not reach a folder above the one that was named
             for twin in _in_each_split(store, parent):
-                names |= {name for name in store.list(twin) if name not in names and _is_class(store, twin, name, kind)}
+                groups.append({name for name in store.list(twin) if name in own or _is_class(store, twin, name, kind)})
+    # A split that shares no class with these, as an unlabelled test/images does not, has no part in their numbers.
+    names = set(own)
+    while linked := [group for group in groups if group & names and group - names]:
+        names.update(*linked)
     return names - own
 
 
-def _in_listing(whole: Listing, read: set[str], kind: Kind) -> set[str]:
-    """The classes of the splits that were not chosen."""
-    in_a_split, depths = splits.in_any(whole), {len(folders_below_root(whole, folder)) for folder in read}
-    others = set()
-    for folder, named in whole.folders.items():
-        parts = folders_below_root(whole, folder)
-        if parts and len(parts) in depths and any(path in in_a_split and kind.has(path) for path in named.values()):
-            is_split = splits.has_keyword(parts[-1]) and not any(map(splits.has_keyword, parts[:-1]))
-            others |= set() if is_split else {folder}
-    # A card may give each split one folder, of any name.
-    is_flat = len(read) == 1 and whole.splits and len(set(map(os.path.dirname, others))) == 1
-    return set() if is_flat else set(map(os.path.basename, others))
+def _in_listing(whole: Listing, part: Listing, kind: Kind) -> Iterable[set[str]]:
+    """The classes of each split that was not chosen."""
+    groups = defaultdict[str, set[str]](set)
+    for folder in by_folder(filter(kind.has, splits.in_any(whole) - part.files.keys())):
+        if folders_below_root(whole, folder):
+            groups[os.path.dirname(folder)].add(os.path.basename(folder))
+    return groups.values()
 
 
 def _in_each_split(store: Store, parent: str) -> Iterator[str]:

@@ -115,6 +115,10 @@ class FolderWithFields(FolderSource):
         files = [file for by_row in fields.values() for file in by_row.values()]
         self._fields, self._files = fields, [*self._files, *files]
         self.schema = pa.schema([*self.schema, *((name, tar.type_of(name)) for name in fields)])
+        self.column_digests = {
+            name: self._digest("".join(f"{row} {file.size};" for row, file in by_row.items()), list(by_row.values()))
+            for name, by_row in fields.items()
+        }
 
     def _columns(self, rows: Ints, schema: pa.Schema, threads: int) -> list[Column]:
         own = iter(super()._columns(rows, pa.schema(each for each in schema if each.name not in self._fields), threads))

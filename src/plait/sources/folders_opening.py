@@ -61,6 +61,8 @@ class MediaFolder(Listed[FolderSource]):
         arguments = self.name, contents, catalog, self.storage_options
         source = FolderWithFields(self.fields, *arguments) if self.fields else FolderSource(*arguments)
         source.folder_columns = digests
+        if not self.files and "label" in table.schema.names and "label" not in digests:
+            source.column_digests = {**source.column_digests, **hive.digests({"label": table["label"].unique()})}
         return source if self.columns is None else source.select(self.columns)
 
 
@@ -116,14 +118,14 @@ def media_folder(
         return folder
     wanted, skipped = _media_options(listed.name, options.format_options)
     wholes = [narrow(_with_underscored(found, kind, skipped)) for found in listings]
-    parts = [_choose(whole, split) for whole in wholes]
+    parts = [_choose(whole, split, kind) for whole in wholes]
     media, fields, strays = samples_of(listing.files_in(parts), kind, wanted)
     if not media:
         raise ConfigError(f"{listed.name} has no {kind.column} files. They are known by their suffixes.")
     if listed.options.format is None:
-        # One picture with a table's name is more likely its plot than its owner.
-        lone = [each[0] for name, each in fields.items() if len(media) == 1 and name not in ("txt", "json")]
-        _refuse_other_data(kind, media, strays + lone)
+        # A picture with a table's name may be its plot, and not its owner.
+        doubtful = [name for name in fields if wanted is None and name.rpartition(".")[2] not in ("txt", "json")]
+        _refuse_other_data(kind, media, strays + [file for name in doubtful for file in fields[name].values()])
     hints = [listed.hint]
     if any("/_" in file.url for file in media):
         hints.append(
@@ -159,8 +161,8 @@ def _with_underscored(found: Listing, kind: Kind, skipped: str) -> Listing:
     return found.without({path for named in left_out for path in named.values()})
 
 
-def _choose(found: Listing, split: str | None) -> Listing:
-    chosen = splits.chosen(found, split)
+def _choose(found: Listing, split: str | None, kind: Kind) -> Listing:
+    chosen = splits.chosen(found, split, kind.format)
     for table in sorted(filter(_is_metadata, found.files.keys() - chosen.files.keys())):
         if any(path.startswith(_folder(table)) for path in chosen.files):
             raise wrong(

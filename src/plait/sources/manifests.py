@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TypeVar
@@ -14,7 +15,9 @@ import msgspec
 
 from plait.errors import ConfigError, DataError, PlaitError
 from plait.io.file import MIB
-from plait.io.store import Store
+from plait.io.remote import is_url
+from plait.io.store import Store, last_part
+from plait.runtime.executor import parallel_map
 from plait.sources import delta, mds_index
 from plait.sources.join_advice import join_advice
 from plait.sources.listing import CACHE_SHARD, DELTA_LOG, Listing
@@ -137,16 +140,39 @@ def live_files(listing: Listing, version: int | None) -> Listing:
     return listing
 
 
+def check_listed(listings: Sequence[Listing], version: int | None) -> bool:
+    """Refuses a list, such as glob.glob gives, with files that a Delta table has removed. True if any is in a table."""
+    by_folder: dict[str, list[Listing]] = defaultdict(list)
+    for each in listings if len(listings) > 1 else ():
+        path = next(iter(each.files), "")
+        if each.kind == "file" and path.endswith(".parquet") and not is_url(path):  # a web server shows no folders
+            by_folder["".join(each.files[path].url.rsplit(last_part(path), 1))].append(each)
+
+    def table_of(some: list[Listing]) -> list[tuple[str, str]]:
+        with suppress(PlaitError):  # credentials may not reach the folder
+            return [each for each in _possible_tables(some[0], some[0].root) if some[0].store.child(each[0], DELTA_LOG)]
+        return []
+
+    tables: dict[tuple[str, str], dict[str, Listing]] = defaultdict(dict)  # by its folder, and the archive around it
+    found = parallel_map(table_of, list(by_folder.values()), max(each.store.threads for each in listings))
+    for (url, some), above in zip(by_folder.items(), found, strict=True):
+        for table, inner in above[:1]:
+            tables[table, url.partition("::")[2]] |= {posixpath.join(inner, last_part(*e.files)): e for e in some}
+    for (table, _), named in tables.items():
+        delta.refuse_removed(table, named, version)
+    return bool(tables)
+
+
 def _delta_tables(listing: Listing) -> dict[str, dict[str, str]]:
     """For each Delta table, the listing's folders that lie in it, with their paths there."""
     tables: dict[str, dict[str, str]] = defaultdict(dict)
     format_of = cache(lambda folder: _table_format(listing.store, folder))
     for folder, names in listing.folders.items():
         above = ((each, inner) for each, inner in _possible_tables(listing, folder) if format_of(each))
-        table, inner = next(above, ("", ""))
-        if table and format_of(table) == "Delta":
+        table, inner = next(above, (folder, ""))  # the root of an archive is ""
+        if format_of(table) == "Delta":
             tables[table][folder] = inner
-        elif table and _any_ends(names, ".parquet"):
+        elif format_of(table) and _any_ends(names, ".parquet"):
             raise ConfigError(
                 f"{listing.path} holds files of the {format_of(table)} table at {table}, whose log plait does not "
                 f"read. Some may hold deleted rows, so pass the list of its live files: {_LIVE_FILES[format_of(table)]}"

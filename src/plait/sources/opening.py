@@ -15,7 +15,7 @@ import msgspec
 
 from plait.errors import ConfigError, DataError, column_names, one_of, suggest, whole_number, wrong
 from plait.formats.base import FileFormat, ScanOptions, Sidecar
-from plait.formats.options import json_columns, types_option
+from plait.formats.options import flag_option, json_columns, types_option
 from plait.formats.registry import BUILT_IN, REGISTERED, format_for
 from plait.io.file import MIB, File
 from plait.io.store import open_store
@@ -87,9 +87,9 @@ def list_files(
     names = listing.path_list("paths", paths)
     columns = None if columns is None else column_names("columns", columns)
     storage_options = listing.checked_options(storage_options)
-    for name, given, example in ("config", config, "en"), ("split", split, "train"):
-        if given is not None and not (isinstance(given, str) and given):
-            raise wrong(name, f'{name} must be a name such as "{example}", not {given!r}.')
+    for name, said, example in ("config", config, "en"), ("split", split, "train"):
+        if said is not None and not (isinstance(said, str) and said):
+            raise wrong(name, f'{name} must be a name such as "{example}", not {said!r}.')
     limits = {"max_line_bytes": (max_line_bytes, 2**31 - 8 * MIB), "max_depth": (max_depth, 256)}
     for name, (value, most) in limits.items():
         if value is not None and whole_number(name, value) > most:
@@ -101,7 +101,13 @@ def list_files(
         **{name: int(value) for name, (value, _) in limits.items() if value is not None},
     )
     listings = listing.list_paths(names, storage_options)
-    narrow = partial(_narrowed, config=config, version=options.format_options.get("version"))
+    given = dict(options.format_options)
+    version, follows_log = given.get("version"), flag_option(given, "table_log") is not False
+    given.pop("table_log", None)
+    if follows_log and manifests.check_listed(listings, version):
+        given.pop("version", None)
+    options = msgspec.structs.replace(options, format_options=given)
+    narrow = partial(_narrowed, config=config, version=version, follows_log=follows_log)
     threads = max(each.store.threads for each in listings)
     narrowed = list(parallel_map(narrow, listings, threads))
     options = _with_stated_options(options, narrowed)
@@ -140,9 +146,9 @@ def _hint(listings: Sequence[Listing]) -> str:
     return next((each.hint for each in listings if each.hint), "")
 
 
-def _narrowed(found: Listing, config: str | None, version: Any) -> Listing:
+def _narrowed(found: Listing, config: str | None, version: Any, follows_log: bool) -> Listing:
     """The files that the cards and manifests among them call data."""
-    return manifests.applied(cards.applied(manifests.live_files(found, version), config))
+    return manifests.applied(cards.applied(manifests.live_files(found, version) if follows_log else found, config))
 
 
 def _with_stated_options(options: ScanOptions, listings: Sequence[Listing]) -> ScanOptions:
@@ -165,7 +171,7 @@ def _of_split(found: Listing, format: str | None, split: str | None) -> Listing:
 
     formats = (*BUILT_IN.values(), *REGISTERED.values())
     any_has_sidecars = any(type(each).sidecars is not FileFormat.sidecars for each in formats)
-    part = splits.chosen(found.with_sidecars(sidecars) if any_has_sidecars else found, split)
+    part = splits.chosen(found.with_sidecars(sidecars) if any_has_sidecars else found, split, format)
     mds_index.refuse_faults(part)
     manifests.refuse_parts(part)
     return part

@@ -16,8 +16,10 @@ import msgspec
 
 from plait.errors import PlaitError, suggest, wrong
 from plait.formats import unpack
+from plait.formats.registry import format_for
+from plait.formats.tokens.headers import SUFFIXES
 from plait.io.store import last_part
-from plait.sources.kinds import is_media
+from plait.sources.kinds import KINDS, is_media
 from plait.sources.listing import Listing
 from plait.sources.manifests import folders_below_root, manifest
 
@@ -28,13 +30,23 @@ _SHARD = re.compile(rf"(?<![^/\\])data[/\\]{_SHARD_NAME.pattern}")
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation", "devtest"], "test"),
     **dict.fromkeys(["holdout", "heldout"], "holdout"),
 }
+_STARTS = {*_SPLITS, "hold", "held"}
 _LETTER = r"[^\W\d_]"
-# A keyword is a word of its own, in any case. It may go on as in trainset, trainA or TrainImages.
-_KEYWORD = re.compile(rf"(?<!{_LETTER})(?ai:({'|'.join(_SPLITS)})(?:set)?)(?:(?!{_LETTER})|(?<=[a-z])(?=[A-Z]))")
+# A keyword is a word of its own, in any case. Names may be run together, as in trainset, trainA or ClimateTrain.
+_KEYWORD = re.compile(
+    rf"(?:(?<!{_LETTER})|(?=[A-Z][a-z]))(?ai:({'|'.join(_SPLITS).replace('dout', 'd[-_ ]?out')})(?:set)?)"
+    rf"(?:(?!{_LETTER})|(?<=[a-z])(?=[A-Z]))"
+)
 _NUMBERING = re.compile(r"-of-\d.*|^split=|[\W\d_]")
+_FILLER = re.compile(r"(data|sets?|splits?|files|shards?|parts?|samples|examples|images|imgs|audio)*")
+# A title, or a subject such as dev_docs or the class test_tube. A folder's name is given with a slash.
+_TOPIC = re.compile(r".*\s.*|dev[\W_].*|test(ing)?[\W_].*/", re.IGNORECASE)
+_CODE = re.compile(r".*\.(py[ix]?|ipynb|[jt]sx?|java|kt|scala|go|rs|[ch](pp)?|cc|cu|rb|php|swift|lua|sh|ya?ml)")
+_SERIAL = re.compile(r"[0-9a-f-]{8,}|\d+")
+_EVERYTHING = f'To read them all as one, pass split="{ALL}".'
 _NAMES_COUNT = "plait 0.2 took this split from the names of folders alone. To read the same files, list them by name."
 
 
@@ -44,6 +56,8 @@ class _Mark(NamedTuple):
     words: tuple[str, ...]
     is_bare: bool  # the name says nothing else, as with test.jsonl or val2017
     has_rival: bool  # another name in the same folder is plainly that of another split
+    is_firm: bool = False  # it says little else, as test_data does, or it is a_test beside a
+    is_topic: bool = False
 
     @property
     def splits(self) -> frozenset[str]:
@@ -58,7 +72,7 @@ class _SavedDatasetDict(msgspec.Struct):
     splits: list[str]
 
 
-def chosen(listing: Listing, split: str | None) -> Listing:
+def chosen(listing: Listing, split: str | None, format: str | None = None) -> Listing:
     """The files of a split. Without one it gives all, unless some of them are held out."""
     if listing.kind == "file" and split is None:
         return listing
@@ -71,6 +85,16 @@ def chosen(listing: Listing, split: str | None) -> Listing:
     if split == ALL and ALL not in declared.values():
         return listing
     marks = _marks(listing.without(declared.keys() | listing.splits.keys()))
+    if marks and format in (None, *KINDS) and _are_lists(listing, marks, format):
+        if format and split is None:
+            return listing
+        name, kind = listing.files[min(marks)].name, next(k for k in KINDS if any(map(KINDS[k].has, listing.files)))
+        raise wrong(
+            "path" if split is None else "split",
+            f"{name} may list the files of a split, and split= does not follow lists. To get the files that a list "
+            "names, read it by name and call load_files. To get all of them, held-out ones too, pass "
+            f'format="{kind}" and split="{ALL}".',
+        )
     if split is None:
         _refuse_several(listing, declared, marks)
         return listing
@@ -85,7 +109,8 @@ def chosen(listing: Listing, split: str | None) -> Listing:
     if not names:
         raise wrong("split", f"The names in {listing.path} show no splits. Leave split= out to read all of it.")
     if not picked and listing.kind != "file":  # a shell's * names the files of all splits
-        raise wrong("split", f"{listing.path} has no split {split!r}. {suggest(split, sorted(names))}")
+        rest = " Choose files of no split with a glob or a list." if _in_none(listing, declared, marks) else ""
+        raise wrong("split", f"{listing.path} has no split {split!r}. {suggest(split, sorted(names))}{rest}")
     hint = _NAMES_COUNT if _names_and_folders_count(listing, marks) else listing.hint
     return replace(listing, files={path: listing.files[path] for path in picked}, hint=hint)
 
@@ -96,9 +121,14 @@ def in_any(listing: Listing) -> set[str]:
 
 
 def twins(name: str, names: Iterable[str]) -> list[str]:
-    """Those of `names` that are named alike for several splits, as train2017 and val2017 are, if `name` is one."""
-    alike = {each: words for each in names if (words := _words(each)) and _rest(each) == _rest(name)}
-    return list(alike) if len(set(map(_splits, alike.values()))) > 1 else []
+    """Those of `names` that stand for several splits, if `name` is one. They are alike, or one is a bare split."""
+    found = list(filter(has_keyword, names))
+    alike = found if any(map(is_bare, found)) else [each for each in found if _rest(each) == _rest(name)]
+    return alike if len({_splits(_words(each)) for each in alike}) > 1 else []
+
+
+def is_held_out(name: str) -> bool:
+    return has_keyword(name) and "train" not in _splits(_words(name))
 
 
 def has_keyword(name: str) -> bool:
@@ -110,28 +140,64 @@ def is_bare(name: str) -> bool:
     return has_keyword(name) and not _rest(name)
 
 
+def _are_lists(listing: Listing, marks: dict[str, _Mark], format: str | None) -> bool:
+    """Whether only notes on pictures or recordings have keywords, as testing_list.txt has in Speech Commands."""
+    if any(map(is_media, marks)) or not (format or all(path.endswith(".txt") for path in marks)):
+        return False
+    media = sum(map(is_media, listing.files))
+    return bool(media and (format or media > 4 * len(marks) or all("list" in last_part(path) for path in marks)))
+
+
+def _in_none(listing: Listing, declared: dict[str, str], marks: dict[str, _Mark]) -> list[str]:
+    """The files of no split that could be read as one with those of a split."""
+    suffixes = set(map(unpack.suffix_of, [*marks, *declared]))
+    rest = listing.files.keys() - marks.keys() - declared.keys() - listing.splits.keys()
+    if any(map(_holds_rows, suffixes)):
+        suffixes.update(filter(_holds_rows, set(map(unpack.suffix_of, rest))))
+    return [path for path in rest if unpack.suffix_of(path) in suffixes]
+
+
+def _holds_rows(suffix: str) -> bool:
+    return suffix in SUFFIXES or format_for(f"a{suffix}", None) is not None
+
+
+def _not_by_chance(listing: Listing, marks: dict[str, _Mark], others: list[str]) -> dict[str, _Mark]:
+    """Programs have their tests, and among many documents a few have a keyword in their titles."""
+    if 2 * len(list(filter(_CODE.fullmatch, listing.files))) > len(listing.files):
+        return {path: mark for path, mark in marks.items() if mark.is_sure}
+    doubtful = {path for path, mark in marks.items() if not (mark.is_sure or mark.is_firm)}
+    topics = {path for path in doubtful if marks[path].is_topic}
+    chance = topics if 4 * len(topics) < len(others) else set()
+    if names := doubtful - topics:
+        # Numbered shards count as one name, so that no count of them hides squad_dev.jsonl.
+        few, many = (len({_SERIAL.sub("", path) for path in paths}) for paths in (names, others))
+        chance |= names if few * (4 if all(path.endswith((".txt", ".md")) for path in names) else 20) < many else set()
+    return {path: mark for path, mark in marks.items() if path not in chance}
+
+
 def _refuse_several(listing: Listing, declared: dict[str, str], marks: dict[str, _Mark]) -> None:
     named = {*declared.values(), *(name for names in listing.splits.values() for name in names)}
-    if not marks and len(named) < 2:
+    if not marks and len(named) < 2 and not any(map(is_held_out, named)):
         return
-    suffixes = set(map(unpack.suffix_of, marks))
-    unmarked = listing.files.keys() - marks.keys() - declared.keys() - listing.splits.keys()
-    others = [path for path in unmarked if unpack.suffix_of(path) in suffixes]
-    # Among many documents, a few have such a word in their titles.
-    if 4 * sum(not mark.is_sure for mark in marks.values()) < len(others):
-        marks = {path: mark for path, mark in marks.items() if mark.is_sure}
+    others = _in_none(listing, declared, marks)
+    marks = _not_by_chance(listing, marks, others)
     found = {mark.splits for mark in set(marks.values())} - {frozenset([_SPLITS.get(name, name)]) for name in named}
-    everything = f'To read them all as one, pass split="{ALL}".'
+    other = listing.files[min(others)].name if others else ""
     if len(named) + len(found) > 1:
         names = named.union(*found)
-        example = "train" if "train" in names else min(names)
-        choice = f'Choose one, as in split="{example}". {everything}'
-        raise wrong("path", f"{listing.path} holds the splits {', '.join(sorted(names))}. {choice}")
-    if others and (held_out := [path for path, mark in marks.items() if mark.is_bare and "train" not in mark.splits]):
+        choice = f'Choose one, as in split="{"train" if "train" in names else min(names)}"'
+        if other and (named or all(mark.is_sure for mark in marks.values())):
+            choice += f", which leaves out files of no split, such as {other}"
+        elif other:
+            choice = f"{other} is in none of them, so choose files with a glob or a list"
+        raise wrong("path", f"{listing.path} holds the splits {', '.join(sorted(names))}. {choice}. {_EVERYTHING}")
+    held_out = [path for path, name in declared.items() if is_held_out(name)]
+    held_out += [path for path, mark in marks.items() if not (mark.is_topic or "train" in mark.splits)]
+    if other and held_out:
         raise wrong(
             "path",
-            f"{listing.files[min(held_out)].name} is named as held-out data, and {listing.files[min(others)].name} is "
-            f"in no split. Choose files with a glob or a list. {everything}",
+            f"{listing.files[min(held_out)].name} is named as held-out data, and {other} is in no split. Choose files "
+            f"with a glob or a list. {_EVERYTHING}",
         )
 
 
@@ -199,9 +265,11 @@ def _marks_in(
 ) -> dict[str, _Mark]:
     """The names in one folder that stand for splits. `in_split` says that the user named a split's own folder."""
     names = [*folders, *files]
-    if not any(map("/".join(names).lower().__contains__, _SPLITS)):  # this spares most folders a search of every name
+    if not any(map("/".join(names).lower().__contains__, _STARTS)):  # this spares most folders a search of every name
         return {}
-    words = {name: found for name in names if (found := _words(name))}
+    words = {
+        name: found for name in names if (found := _words(name)) and (name in folders or not _CODE.fullmatch(name))
+    }
     if outer and outer.has_rival:  # in a split, pictures and their classes may be called anything
         words = {name: found for name, found in words.items() if not has_media(name)}
     rests = {name: _rest(name if name in folders else _stem(name)) for name in words}
@@ -211,20 +279,26 @@ def _marks_in(
     if outer and outer.is_sure:
         return {name: _Mark(outer.words + words[name], True, True) for name in words} if has_twins else {}
     is_plain = has_twins or bool(bare and len(set(splits.values())) > 1)
+    brief = {
+        name for name, rest in rests.items() if _FILLER.fullmatch(rest) and (name in folders or not has_media(name))
+    }
     if not is_plain:  # such as the classes test_tube, bullet_train and train, beside cat and dog
         classes = len(list(islice(filter(has_media, set(names) - words.keys()), 2)))
 
         def is_class(name: str) -> bool:
             if name in bare:
                 return splits[name] == {"train"} and has_media(name) and (in_split or classes > 1)
-            return bool(outer or (in_split and name in folders) or (classes and has_media(name)))
+            return bool(outer or (in_split and name in folders) or (classes and has_media(name) and name not in brief))
 
         words = {name: found for name, found in words.items() if not is_class(name)}
-    return {name: _Mark(found, name in bare, is_plain) for name, found in words.items()}
+    usual = {_rest(name if name in folders else _stem(name)) for name in names if name not in rests} if words else ()
+    firm = {name for name in words if name in brief or (rests[name] in usual and " " not in name)}
+    topics = {name for name in words.keys() - firm if _TOPIC.fullmatch(name + "/" * (name in folders))}
+    return {name: _Mark(found, name in bare, is_plain, name in firm, name in topics) for name, found in words.items()}
 
 
 def _words(name: str) -> tuple[str, ...]:
-    return tuple(map(str.lower, _KEYWORD.findall(name)))
+    return tuple(_NUMBERING.sub("", word).lower() for word in _KEYWORD.findall(name))
 
 
 def _splits(words: Iterable[str]) -> frozenset[str]:

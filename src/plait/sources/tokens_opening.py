@@ -29,6 +29,7 @@ from plait.io.store import Node, Store, base_name
 from plait.sources import listing, splits
 from plait.sources.catalog import Catalog, Scan
 from plait.sources.listing import Listing
+from plait.sources.manifests import folders_below_root
 from plait.sources.scanning import Listed, Scanner
 from plait.sources.tokens import TokenFile, TokenSource
 
@@ -40,6 +41,10 @@ _SIDECAR = re.compile(r"\.(idx|csv\.gz|ds\.(index|loss|metadata))$|(^|/)labels?_
 _COMPANION = re.compile(
     r"(?<![a-z])(masks?|labels?|lengths|lens|offsets|boundaries|positions|(position|type|segment|doc)_ids|idx|indices)"
     r"(?![a-z])"
+)
+# A folder may be named for its subject, as job_positions is, so it must say no more than this.
+_COMPANION_FOLDER = re.compile(
+    rf"(?:.*[-_](?=mask)|(?:doc|seq|token|target)[a-z]*[-_])?{_COMPANION.pattern}[-_0-9]*", re.I
 )
 _NOT_TOKENS = (*_NOTES, *unpack.SUFFIXES, *(suffix for each in BUILT_IN.values() for suffix in each.suffixes))
 
@@ -139,9 +144,16 @@ def _refuse_strays(found: Listing) -> None:
             f"{found.path} holds {other} beside {known[0]}. {advice}, or choose the token files with a glob."
         )
     by_word = {bool(_COMPANION.search(base_name(file.url).lower())): file.name for file in found.files.values()}
+    if len(by_word) < 2:
+        by_word = {
+            any(map(_COMPANION_FOLDER.fullmatch, folders_below_root(found, folder))): found.files[
+                min(named.values())
+            ].name
+            for folder, named in found.folders.items()
+        }
     if len(by_word) > 1:
         raise ConfigError(
-            f"{found.path} holds {by_word[True]} beside {by_word[False]}, and its name says that it is not tokens. "
+            f"{found.path} holds {by_word[True]} beside {by_word[False]}, and its path says that it is not tokens. "
             "Choose the token files with a glob. If it is tokens, list the files one by one."
         )
 
