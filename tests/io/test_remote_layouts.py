@@ -36,7 +36,7 @@ def test_a_delta_table_gives_its_live_rows(place, tmp_path):
 
 
 def test_a_media_folder_has_its_classes_and_fields(place, tmp_path):
-    pictures(tmp_path, ["train/_none/0.jpg", "train/bee/0.jpg", "test/cow/0.jpg"])
+    pictures(tmp_path, ["train/_none/0.jpg", "train/bee/0.jpg", "train/cow/0.jpg", "test/cow/0.jpg"])
     write(tmp_path / "test/cow/0.txt", "Moo.")
     upload(place, tmp_path)
     assert list(place.read("test")) == rows(tmp_path / "test")

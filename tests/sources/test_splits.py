@@ -118,7 +118,8 @@ def test_a_split_is_not_advised_where_it_would_drop_the_main_data(tmp_path, file
 def test_a_program_s_tests_and_a_book_s_title_are_no_splits(tmp_path):
     program = ["a.py", "test_a.py", "train.py", "eval.py", "FooTest.java", "needs.txt", "needs-dev.txt"]
     books = [*(f"{letter}.txt" for letter in ascii_lowercase), "the night train.txt", "the_acid_test.txt", "TheDev.txt"]
-    for root, files in ("program", program), ("books", books):
+    licenses = ["a.txt", "b.txt", "c.txt", "arrow-testing.txt", "human-eval.txt"]
+    for root, files in ("program", program), ("books", books), ("licenses", licenses), ("train", ["a", "HumanEval"]):
         for name in files:
             write(tmp_path / root / name, "A line\n")
         assert len(rows(tmp_path / root, format="text")) == len(files)

@@ -45,6 +45,7 @@ _FILLER = re.compile(r"(data|sets?|splits?|files|shards?|parts?|samples|examples
 # A title, or a subject such as dev_docs or the class test_tube. A folder's name is given with a slash.
 _TOPIC = re.compile(r".*\s.*|dev[\W_].*|test(ing)?[\W_].*/", re.IGNORECASE)
 _CODE = re.compile(r".*\.(py[ix]?|ipynb|[jt]sx?|java|kt|scala|go|rs|[ch](pp)?|cc|cu|rb|php|swift|lua|sh|ya?ml)")
+_DOCUMENT = re.compile(r"\.(txt|md|rst|html?)\Z")
 _SERIAL = re.compile(r"[0-9a-f-]{8,}|\d+")
 _EVERYTHING = f'To read them all as one, pass split="{ALL}".'
 _NAMES_COUNT = "plait 0.2 took this split from the names of folders alone. To read the same files, list them by name."
@@ -57,7 +58,7 @@ class _Mark(NamedTuple):
     is_bare: bool  # the name says nothing else, as with test.jsonl or val2017
     has_rival: bool  # another name in the same folder is plainly that of another split
     is_firm: bool = False  # it says little else, as test_data does, or it is a_test beside a
-    is_topic: bool = False
+    is_topic: bool = False  # it may be a title or a subject, and so counts only beside another split
 
     @property
     def splits(self) -> frozenset[str]:
@@ -166,13 +167,16 @@ def _not_by_chance(listing: Listing, marks: dict[str, _Mark], others: list[str])
     if 2 * len(list(filter(_CODE.fullmatch, listing.files))) > len(listing.files):
         return {path: mark for path, mark in marks.items() if mark.is_sure}
     doubtful = {path for path, mark in marks.items() if not (mark.is_sure or mark.is_firm)}
-    topics = {path for path in doubtful if marks[path].is_topic}
+    if not doubtful:
+        return marks
+    # Numbered shards count as one name, so that no count of them hides squad_dev.jsonl.
+    names = len({_SERIAL.sub("", path) for path in others})
+    in_train = _SPLITS.get(last_part(listing.root)) == "train"
+    topics = {path for path in doubtful if marks[path].is_topic or in_train or (names > 2 and _DOCUMENT.search(path))}
     chance = topics if 4 * len(topics) < len(others) else set()
-    if names := doubtful - topics:
-        # Numbered shards count as one name, so that no count of them hides squad_dev.jsonl.
-        few, many = (len({_SERIAL.sub("", path) for path in paths}) for paths in (names, others))
-        chance |= names if few * (4 if all(path.endswith((".txt", ".md")) for path in names) else 20) < many else set()
-    return {path: mark for path, mark in marks.items() if path not in chance}
+    if 20 * len({_SERIAL.sub("", path) for path in doubtful - topics}) < names:
+        chance = chance | (doubtful - topics)
+    return {path: mark._replace(is_topic=path in topics) for path, mark in marks.items() if path not in chance}
 
 
 def _refuse_several(listing: Listing, declared: dict[str, str], marks: dict[str, _Mark]) -> None:
