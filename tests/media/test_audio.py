@@ -1,5 +1,6 @@
 """decode_audio."""
 
+import io
 import struct
 
 import numpy as np
@@ -148,6 +149,33 @@ def test_joined_recordings_of_two_rates_get_the_first_or_the_one_asked_for(forma
     assert np.abs(samples_of(file, sample_rate=4000) - tone(3, 4000)).mean() < 0.02
 
 
+PLAIN = {"wav", "aiff", "au", "caf", "w64", "rf64", "nist"}  # where zeros are silence
+LIVE = by_ffmpeg(SOUND, "webm", "libopus", 48_000, live="1")  # without sizes or a duration, as a browser records it
+
+
+@pytest.mark.parametrize("name", [*sorted(FILES.keys() - PLAIN), "live"])
+def test_a_recording_with_zeros_in_place_of_its_end_or_its_middle_is_an_error(name):
+    file = FILES.get(name, LIVE)
+    at, hole = len(file) // 3 + 100, 3300 if name == "wma" else 1000
+    for wiped in file[:at].ljust(len(file), b"\0"), file[:at] + bytes(hole) + file[at + hole :]:
+        with pytest.raises(plait.DataError, match=r"damaged|cut short"):
+            decoded(wiped)
+
+
+def test_a_recording_with_a_pause_or_of_silence_is_whole():
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska", container_options={"live": "1"}) as container:
+        stream = container.add_stream("pcm_s16le", 8000, layout="mono")
+        for second in 0, 1, 9:
+            frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.int16), "s16", "mono")
+            frame.sample_rate, frame.pts = 8000, 8000 * second
+            container.mux(stream.encode(frame))
+    silent = [by_ffmpeg(0 * SOUND, *each) for each in [("asf", "wmav2"), ("oga", "flac"), ("mp3", "libmp3lame")]]
+    assert all(len(samples_of(each)) >= 24_000 for each in [file.getvalue(), LIVE, LIVE + bytes(999), *silent])
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_cut_recording_is_an_error(name):
     file = FILES[name]
@@ -170,7 +198,7 @@ def test_a_cut_between_two_frames_or_a_hole_is_an_error_where_it_can_be_told():
             decoded(file)
 
 
-@pytest.mark.parametrize("name", ["mp3", "bare.mp3", "flac", "ogg", "wav"])
+@pytest.mark.parametrize("name", ["mp3", "bare.mp3", "flac", "ogg", "wav", "webm", "wma"])
 def test_tags_and_padding_around_a_recording_are_harmless(name):
     noise = np.random.default_rng(0).bytes(2**14)  # like a cover picture
     id3 = b"ID3\3\0\0\0\1\0\0" + noise

@@ -511,3 +511,32 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
     with pytest.raises(plait.ConfigError, match=r"needs cykooz_resizer.*plait\[images\]"):
         photos(1).decode_images("image")
+
+
+CODED = [
+    ("PNG", {}),
+    ("PNG", {"compress_level": 0}),
+    ("WEBP", {"method": 0}),
+    ("WEBP", {"lossless": True, "method": 0}),
+    ("AVIF", {"speed": 10}),
+    ("JPEG2000", {}),
+    ("TIFF", {"compression": "tiff_adobe_deflate"}),
+]
+
+
+@pytest.mark.parametrize(("format", "options"), CODED)
+def test_zeros_in_place_of_pixels_are_an_error_but_not_those_of_flat_parts_or_metadata(format, options):
+    if format not in Image.SAVE:
+        pytest.skip(f"this Pillow does not write {format}")
+    noise = np.random.default_rng(0).integers(100, 255, (96, 96, 3), np.uint8)
+    file = encoded(noise, format, **options)
+    at = len(file) // 2
+    for wiped in file[:at].ljust(len(file), b"\0"), file[:at] + bytes(1024) + file[at + 1024 :]:
+        with pytest.raises(plait.DataError, match="cannot decode"):
+            decoded(wiped)
+
+    exif = Image.Exif()
+    exif[0x927C] = bytes(2000)  # a maker's note
+    flat_below = np.pad(noise, [(0, 900), (0, 400), (0, 0)])
+    for whole in encoded(flat_below, format, **options), encoded(noise, format, exif=exif, **options) + bytes(600):
+        assert np.array_equal(decoded(whole)[0], Image.open(io.BytesIO(whole)))

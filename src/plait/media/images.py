@@ -11,7 +11,7 @@ import numpy.typing as npt
 from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 from PIL import ExifTags, Image
 
-from plait.media import jpeg
+from plait.media import jpeg, wiped
 from plait.media.cells import Undecodable, opened
 from plait.media.crops import Box, Cut, Sides, View
 from plait.media.masks import values_of
@@ -153,6 +153,7 @@ class _Picture:
             raise Undecodable(f"it has {width:,} x {height:,} pixels, more than max_pixels={self._max_pixels:,}.")
         if self._header_only:
             return image
+        wiped.check(image, file)
         if image.format == "PNG":  # its metadata may follow the pixels
             load_png(image, file)
         return load_jpeg_2000(image, file) if image.format == "JPEG2000" else image

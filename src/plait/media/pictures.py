@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any, BinaryIO
 
@@ -76,13 +77,16 @@ def load_jpeg_2000(image: Image.Image, file: BinaryIO) -> Image.Image:
     return Image.fromarray((frame.to_ndarray(format="rgba64le") >> 8).astype(np.uint8))
 
 
-def without_chunks(png: bytes, names: tuple[bytes, ...]) -> BinaryIO:
-    kept, at = [png[:8]], 8
-    while at < len(png):
+def png_chunks(png: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The name of each, and where it starts and stops."""
+    at, name = 8, b""
+    while at < len(png) and name not in (b"IEND", bytes(4)):
         start, at = at, at + 12 + int.from_bytes(png[at : at + 4], "big")
-        if png[start + 4 : start + 8] not in names:
-            kept.append(png[start:at])
-    return io.BytesIO(b"".join(kept))
+        yield (name := png[start + 4 : start + 8]), start, at
+
+
+def without_chunks(png: bytes, names: tuple[bytes, ...]) -> BinaryIO:
+    return io.BytesIO(png[:8] + b"".join(png[start:stop] for name, start, stop in png_chunks(png) if name not in names))
 
 
 class _Tiff(TiffImagePlugin.TiffImageFile):

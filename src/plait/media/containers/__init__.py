@@ -12,7 +12,7 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from plait.media.cells import Undecodable
-from plait.media.containers import mp3
+from plait.media.containers import mp3, wiped
 from plait.media.containers.parts import Part, check_size
 
 _MOST_PARTS = 1000
@@ -65,13 +65,14 @@ class _Chunks(NamedTuple):
 
 _WAV = _Chunks(12, "<4sI", (b"data",), 2)
 _MP4 = _Chunks(0, ">I4s", (b"moov", b"moof", b"mdat"), counts_header=True)
+_ASF = _Chunks(0, "<4s12xQ", (b"\x36\x26\xb2\x75",), counts_header=True)  # WMA
 _CHUNKED = {
     b"RIFF": _WAV,
     b"RIFX": _Chunks(12, ">4sI", (b"data",), 2),
     b"FORM": _Chunks(12, ">4sI", (b"SSND", b"BODY"), 2),  # AIFF
     b"caff": _Chunks(8, ">4sQ", (b"data", b"pakt")),
     b"riff": _Chunks(40, "<4s12xQ", (b"data",), 8, counts_header=True),  # W64
-    b"\x30\x26\xb2\x75": _Chunks(0, "<4s12xQ", (b"\x36\x26\xb2\x75",), counts_header=True),  # WMA
+    b"\x30\x26\xb2\x75": _ASF,
 }
 
 
@@ -100,9 +101,19 @@ def _sized_parts(data: bytes) -> Iterator[Part]:
         check_size(data, stated := _stated_size(data))
         if not stated or not (following := _START.search(data, min(stated, len(data)))):
             break
-        yield Part(data[: following.start()])
+        yield Part(_unwiped(data[: following.start()], stated))
         data = data[following.start() :]
-    yield Part(_with_size(data, stated))
+    yield Part(_with_size(_unwiped(data, stated), stated))
+
+
+def _unwiped(data: bytes, stated: int) -> bytes:
+    if data.startswith(b"\x1a\x45\xdf\xa3"):
+        wiped.check_webm(data, stated)
+    elif _CHUNKED.get(data[:4]) is _ASF:
+        wiped.check_asf(data, *next(_ASF.find_sound(data), (0, 0)))
+    elif data.startswith(b"ftyp", 4) and data.startswith(b"\0\0\0\0", stated) and b"mvex" in data:  # in fragments
+        wiped.check_padding(data, stated)
+    return data
 
 
 def _with_size(data: bytes, stated: int) -> bytes:
@@ -133,8 +144,10 @@ def _ogg_parts(data: bytes, at: int) -> Iterator[Part]:
         if flags & 2 and has_begun:  # the first pages of all its streams come before any other
             break
         has_begun = not flags & 2
-        at += 27 + data[at + 26] + sum(table)
+        page, at = at, at + 27 + data[at + 26] + sum(table)
         check_size(data, at)
+        if data.startswith(b"\x7fFLAC", start + 28) or data.find(bytes(64), page, at) >= 0:  # else a length shows it
+            wiped.check_ogg_page(data, page, at)
         unfinished.add(stream)
         if flags & 4:
             unfinished.remove(stream)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from plait.media.cells import Undecodable
 from plait.media.containers.parts import Part, check_size
+from plait.media.containers.wiped import check_padding
 
 _ID3 = re.compile(rb"ID3[\2-\4]\0(.)([\0-\x7f]{4})", re.DOTALL)
 _ZEROS = re.compile(rb"\0*")
@@ -112,6 +113,8 @@ def parts_of(data: bytes, at: int) -> Iterator[Part]:
         expected = int.from_bytes(stated[2], "big") if stated and flags & 1 else 0
         if count < expected - 1:  # some encoders count the first frame too
             raise Undecodable(f"it is cut short or damaged: it has {count:,} of its {expected:,} frames.")
+        if count not in (expected - 1, expected) and at == len(data):
+            check_padding(data, stop)
         if count and count == expected:
             yield Part(b"".join([data[start:sound], *runs]), has_length_frame=True)
         elif count:
