@@ -12,10 +12,13 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 # How the name of a secret ends, whether it is a query's parameter, a storage option or a variable.
 _SECRET_NAME = (
-    "(token|secret|password|passwd|pwd|pass|auth|authorization|credentials?|key|key_?id|sessionid|cookies?|jwt|sas"
+    "(token|secret|password|passwd|pwd|pass|passphrase|auth|authorization|credentials?|key|cookies?|jwt|sas|bearer"
+    "|(key|secret|session|sess)[_-]?id|(access|auth|authorization|pass|security)[_-]?code|ticket|assertion"
     "|connection_string|hmac|sig|signature)_*"
 )
 _SECRET = re.compile(_SECRET_NAME + "$", re.IGNORECASE)
+# A key of Azure Functions, or a grant of OAuth. A short code, such as en-US, only chooses a file.
+_SECRET_CODE = re.compile("code=.{6,}", re.IGNORECASE)
 _SIGNATURE = re.compile("(hmac|sig|signature)$", re.IGNORECASE)
 # The parameters that are renewed with a signature: those of S3, GCS, OSS and CloudFront, and those of Azure's `sig`.
 _RENEWED = re.compile("x-(amz|goog|oss)-.*|googleaccessid|key-pair-id|policy|expires", re.IGNORECASE)
@@ -52,7 +55,8 @@ def split_url(url: str) -> Split:
     if login and ":" not in login and not scheme.lower().startswith("http"):  # a user, or Azure's container@account
         login, host = "", login + host
     pairs = {each: unquote(each.partition("=")[0]) for each in query.split("&")} if query else {}
-    secret = {name for each, name in pairs.items() if _SECRET.search(name) and not _TEMPLATE.search(each)}
+    single = {each: name for each, name in pairs.items() if not _TEMPLATE.search(each)}
+    secret = {name for each, name in single.items() if _SECRET.search(name) or _SECRET_CODE.match(each)}
     if secret:
         secret |= set(filter(_RENEWED.fullmatch, pairs.values()))
         secret |= set(filter(_RENEWED_IN_SAS.fullmatch, pairs.values())) if "sig" in secret else set()
@@ -128,3 +132,4 @@ def _secrets(value: object, is_secret: bool = False) -> Iterable[str]:
         for part in map(split_url, chain_of(value)):
             yield part.login.partition(":")[2] or part.login
             yield from _secrets(dict(each.partition("=")[::2] for each in part.parameters))
+            yield from (each.partition("=")[2] for each in part.parameters if _SECRET_CODE.match(each))

@@ -25,6 +25,7 @@ FORMS = {
     "password": "http://me:{secret}@{host}/{path}",
     "token as user": "http://{secret}@{host}/{path}",
     "token": "http://{host}/{path}?token={secret}",
+    "code": "http://{host}/{path}?code={secret}&secret_id={secret}",
     "s3": "http://{host}/{path}?X-Amz-Credential={secret}/1/s3&X-Amz-Date={secret}&X-Amz-Signature={secret}%2B",
     "sas": "http://{host}/{path}?sv=2024&sp=r&se={secret}&sr=b&sig={secret}%3D",
     "chain": "zip://{path}::http://me:{secret}@{host}/all.zip?api_key={secret}",
