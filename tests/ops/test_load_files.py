@@ -245,6 +245,18 @@ def test_a_store_is_refused_once_any_listed_file_has_changed_but_not_for_a_copy(
     assert len(stored(version=1)) == 6
 
 
+def test_the_saved_sample_of_listed_files_is_checked():
+    shutil.copytree(Path(__file__).parents[1] / "samples" / "listed-v1", "old")
+    data = clips(count=3).load_files("file")
+    assert contents(data.cache("old")) == ["d 0", "d 1", "d 2"]
+    write(Path("d/clips/1.bin"), b"D 1")
+    with pytest.raises(plait.ConfigError, match=r"d/clips/1\.bin has changed"):
+        data.cache("old")
+    write(Path("old/_listed"), b"?")
+    with pytest.raises(plait.DataError, match="_listed is damaged"):
+        data.cache("old")
+
+
 def test_an_index_in_the_cache_is_made_again_once_a_listed_file_has_changed(monkeypatch):
     monkeypatch.setattr(samples, "ROWS", 1)  # so that the sample misses the row, as it would in large data
     data = clips(count=6).load_files("file").map(measured)

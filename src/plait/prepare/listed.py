@@ -3,7 +3,8 @@
 It goes as for a source's files (see `inputs`): versions are compared, and contents where a version differs. The rows
 before `load_files` are read again for their paths. That costs a look at every file, so a store's `version` spares it.
 
-The file NAME is a stored format: a `_Record` in MessagePack, and then the 8 bytes of its XXH3 hash.
+The file NAME is a stored format, which tests/samples/listed-v1 pins: a `_Record` in MessagePack, and then the 8 bytes
+of its XXH3 hash.
 """
 
 from __future__ import annotations
