@@ -101,10 +101,10 @@ def test_a_lone_source_is_called_data():
 
 
 def test_a_killed_worker_costs_one_task(run):
-    run("prepare", recipe([watched(fatal_row=1400), *TOKENS]), "--out", "out", *IMPORT)
+    run("prepare", recipe([watched(fatal_row=1400), {"tokenize": "bytes"}]), "--out", "out", *IMPORT)
     assert len(list(Path().glob("killed-*"))) == 1
     assert {id for id, times in times_seen().items() if times > 1} <= set(range(1145, 1401))
-    plait.read("web").map(dict).tokenize("bytes").pack(64).cache("python")
+    plait.read("web").map(dict).tokenize("bytes").cache("python")
     assert contents("out/web") == contents("python")
 
 
@@ -113,12 +113,12 @@ def test_a_killed_driver_costs_the_tasks_in_hand(run):
     run(*arguments, status=-signal.SIGKILL)
     assert not Path("out/recipe.yaml").exists()
     run(*arguments)
-    assert len(times_seen()) == 3000 and sum(times_seen().values()) <= 3000 + 2 * 512 + 1000  # and the check's sample
+    assert len(times_seen()) == 3000 and sum(times_seen().values()) <= 3000 + 2 * 512 + 2100  # and two samples
     plait.read("web").map(dict).tokenize("bytes").pack(64).cache("python")
     assert contents("out/web") == contents("python")
     before = times_seen()
     run(*arguments)
-    assert 1000 <= (times_seen() - before).total() < 2000
+    assert 2000 <= (times_seen() - before).total() < 3000  # the first documents, and the sample
 
 
 def test_cache_and_prepare_finish_each_others_work():
@@ -132,7 +132,8 @@ def test_cache_and_prepare_finish_each_others_work():
     command("prepare", path, "--out", "b", "--workers", 1, *IMPORT, status=-signal.SIGKILL)
     command("prepare", path, "--out", "a", *IMPORT)
     pipeline(lambda row: row if row["id"] > 250 else None).cache("b/web", version=1)
-    assert contents("a/web") == contents("b/web") == contents("python")
+    vouched = {name: data for name, data in contents("python").items() if name != "_documents"}
+    assert contents("a/web") == contents("python") and contents("b/web") == vouched
 
 
 def test_a_row_that_always_kills_its_worker_ends_the_run(run):

@@ -56,12 +56,36 @@ STREAMING = {
     "best fit": lambda changed: source().map(edited(changed)).tokenize("bytes").pack(64, method="best_fit"),
     "iterable": lambda changed: plait.from_iterable(lambda: ({"x": int(changed(id))} for id in range(1500))),
 }
-CASES = [(name, scattered) for name in {**SPREAD, **STREAMING}] + [(name, together) for name in list(SPREAD)[:3]]
+LATE = {
+    "dropped documents": lambda changed: source().filter(lambda row: not changed(row["id"])).tokenize("bytes").pack(64),
+    "kept documents": lambda changed: (
+        source().filter(lambda row: row["id"] % 2 or changed(row["id"])).tokenize("bytes").pack(64, labels="next")
+    ),
+    "as many tokens": lambda changed: (
+        source()
+        .map(lambda row: {"input_ids": [1, 2 + changed(row["id"])] * (row["id"] % 5)})
+        .pack(6, method="best_fit", overflow="truncate")
+        .map(lambda row: {"sum": sum(row["input_ids"])})
+    ),
+    "pack of a mix": lambda changed: (
+        plait.mix({"a": source().take(50), "b": source()}).map(edited(changed)).tokenize("bytes").pack(64)
+    ),
+    "mix of packs": lambda changed: plait.mix(
+        {name: source().map(edited(changed)).tokenize("bytes").pack(64, overflow="drop") for name in "ab"},
+        {"a": 1, "b": 1},
+    ),
+    "mix of filters": lambda changed: plait.mix(
+        {"a": source().take(50), "b": source().filter(lambda row: not changed(row["id"]))}, {"a": 1, "b": 9}
+    ),
+    "buffer": lambda changed: source().map(edited(changed)).repeat(2).shuffle_buffer(10),
+}
+CASES = [(name, scattered) for name in {**SPREAD, **STREAMING}] + [(name, together) for name in [*SPREAD][:3]]
+CASES += [(name, together) for name in LATE]
 
 
 @pytest.mark.parametrize(("name", "changed"), CASES)
 def test_an_edit_to_one_row_in_100_is_refused_until_a_version_vouches_for_it(tmp_path, name, changed):
-    pipeline = {**SPREAD, **STREAMING}[name]
+    pipeline = {**SPREAD, **STREAMING, **LATE}[name]
     count, before = len(pipeline(nothing).cache(tmp_path)), contents(tmp_path)
     assert len(pipeline(nothing).cache(tmp_path)) == count
     with pytest.raises(plait.ConfigError, match="A function before cache"):
@@ -149,6 +173,22 @@ UNCHANGED = {
         .map(lambda row: {"input_ids": [1] * int(flaky(row, 50 + run)["id"] % 5)}, on_error="replace")
         .pack(4)
     ),
+    "random documents": lambda run: (
+        numbered(1500).map(lambda row, rng=random.Random(run): {"input_ids": [rng.randrange(99)] * 4}).pack(4)
+    ),
+    "duplicates and a pack": lambda run: (
+        source()
+        .filter(lambda row, seen=set(): row["id"] // 2 not in seen and not seen.add(row["id"] // 2))
+        .tokenize("bytes")
+        .pack(64)
+    ),
+    "a column that pack leaves": lambda run: source().map(lambda row: {**row, "day": run}).tokenize("bytes").pack(64),
+    "floats in a buffer": lambda run: numbered(600).map(lambda row: floats(row, run)).shuffle_buffer(10),
+    "a bad row that is never reached": lambda run: plait.mix(
+        {"a": numbered(10), "b": numbered(9000).map(lambda row: row if row["id"] < 8000 else 1 / 0).filter(bool)},
+        {"a": 1, "b": 1},
+        until="first",
+    ),
     "widened types": lambda run: numbered(1500).map(
         lambda row: {"x": 1 if row["id"] < 900 else 0.5, "y": {"a" if row["id"] < 600 else "b": 1}}
     ),
@@ -195,6 +235,37 @@ def test_an_unfinished_cache_goes_on_with_a_mended_function_but_not_an_edited_on
     with pytest.raises(plait.ConfigError, match="A function before cache"):
         cached(data(scattered)._op, tmp_path, engine=engine)
     assert contents(tmp_path) == before and list(data(nothing).cache(tmp_path)) == list(data(nothing))
+
+
+@pytest.mark.parametrize("method", ["concat", "best_fit"])
+def test_an_unfinished_pack_is_refused_after_an_edit_that_shows_only_late(tmp_path, method):
+    def data(last, bad=None):
+        kept = numbered(9000).filter(lambda row: not 2000 < row["id"] < last and 1 / (row["id"] != bad))
+        return kept.map(as_tokens).pack(4, method=method)
+
+    with pytest.raises(plait.PlaitError, match="ZeroDivisionError"):
+        data(0, 8900).cache(tmp_path)
+    with pytest.raises(plait.ConfigError, match="A function before cache"):
+        data(4000).cache(tmp_path)
+    assert list(data(0).cache(tmp_path)) == list(data(0).cache(tmp_path.with_name(f"whole-{method}")))
+
+
+def packed_sample(dropped):
+    return numbered(1500).filter(lambda row: row["id"] % 50 == 0 and row["id"] != dropped).map(as_tokens).pack(8)
+
+
+def as_tokens(row):
+    return {"input_ids": [row["id"]] * 2}
+
+
+def test_the_saved_sample_of_documents_is_checked(tmp_path):
+    folder = shutil.copytree(SAMPLES / "cache-v3-packed", tmp_path / "old")
+    assert list(packed_sample(None).cache(folder)) == list(packed_sample(None).cache(tmp_path / "new"))
+    with pytest.raises(plait.ConfigError, match="row 1451: this row is dropped now"):  # it lay in the dropped tail
+        packed_sample(1450).cache(folder)
+    (folder / "_documents").write_bytes(b"?")
+    with pytest.raises(plait.DataError, match="_documents is damaged"):
+        packed_sample(1400).cache(folder)
 
 
 def test_a_cache_of_an_earlier_release_is_checked_too(tmp_path):

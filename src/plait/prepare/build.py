@@ -61,7 +61,9 @@ def check_begun(op: Op, folder: Folder, order: int) -> None:
             shards = [shard for marker in markers.values() for shard in marker.shards]
             losses = sum((Counter(marker.losses) for marker in markers.values()), Counter[str]())
             stored = CacheSource(place, Manifest(FORMAT, {}, losses, shards), place.entries())
-            refuse_other_rows(pipeline, place, stored, order, set(markers))
+            is_staged = (place / WORK / _STAGING).entries()  # its cursors then count staged documents
+            ends = {number: None if is_staged else marker.cursor for number, marker in markers.items()}
+            refuse_other_rows(pipeline, place, stored, order, ends)
 
 
 def repair(op: Op, folder: Folder, manifest: Manifest, lost: list[Shard]) -> None:

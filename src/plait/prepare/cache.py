@@ -2,6 +2,7 @@
 
 _cache.json            what it was made from and, once finished, every shard and block
 _inputs                what its files held; see `inputs`
+_documents             a sample of the documents, if rows were packed or moved; see `documents`
 00000-0.arrow, ...     the shards
 00000-0.written        for a shard with nested columns, their JSON text
 _places/00000-0.places for each shard, the documents behind its rows
@@ -37,7 +38,7 @@ from plait.prepare.index import indexed
 from plait.prepare.inputs import Inputs
 from plait.prepare.listed import AllInputs, loads_in
 from plait.prepare.manifest import FORMAT, Manifest
-from plait.prepare.replay import refuse_other_rows
+from plait.prepare.replay import refuse_other_rows, save_documents
 from plait.prepare.source import CacheSource, broken, describe_losses
 from plait.rows.buffers import is_list
 from plait.runtime.executor import parallel_map
@@ -195,6 +196,8 @@ def _complete(
         for stray in filter(listing.CACHE_SHARD.fullmatch, folder.entries().keys() - names):  # a killed task's
             folder.remove(stray)
         places.remove_others(folder, manifest.shards)
+        if facts["version"] == manifests.NO_VERSION:
+            save_documents(op, folder, manifest)
         manifest.save(folder)
         if dropped := {name: count for name, count in manifest.losses.items() if name.startswith("dropped")}:
             warn(

@@ -8,10 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from plait.errors import ConfigError, PlaitError
 from plait.rows import Rows
+
+VERDICT = "\0kept"  # in place of a column's name
+Differences = dict[str, dict[Any, Any]]  # by column, and then by row: its value now
 
 # A relative tolerance, by the narrowest type that holds both values: a double is often a float32 that was widened.
 _TOLERANCES = {np.float16: 4e-3, np.float32: 1e-4, np.float64: 1e-6}
+
+
+def not_computed(error: PlaitError, cache: str) -> ConfigError:
+    return ConfigError(
+        *error.args,
+        f"That row was computed again to check the cache {cache}. To use the cache without that, pass version=, or "
+        "read() the folder.",
+    )
 
 
 def differing_values(then: Rows, now: Rows, name: str, most: int) -> Iterator[tuple[int, Any]]:

@@ -6,14 +6,14 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from plait.core import Context, Indexed, Op, RowWise, Slots
+from plait.core import Context, Indexed, Op, Reader, RowWise, Slots
 from plait.errors import ConfigError, PlaitError, ReplacedRowsWarning
 from plait.io.remote import REQUESTS
 from plait.ops.filter import Filter
@@ -23,21 +23,26 @@ from plait.ops.select_columns import as_run
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
 from plait.prepare import places, splitting
-from plait.prepare.comparing import differing_values, is_alike
+from plait.prepare.comparing import VERDICT, Differences, differing_values, is_alike, not_computed
+from plait.prepare.documents import Documents
 from plait.prepare.folder import Folder
 from plait.prepare.functions import function_of, functions_in
+from plait.prepare.manifest import Manifest
 from plait.prepare.samples import MOST_PASSES, ROWS, in_windows, places_to_sample, with_enough_kept
 from plait.prepare.source import CacheSource
+from plait.prepare.tasks import Cursor, whole_cursor
 from plait.rows import Rows
 from plait.runtime.executor import parallel_map
 from plait.runtime.runtime import Runtime
 from plait.sources.base import Place
 
-_VERDICT = "\0kept"  # in place of a column's name
 _MOST_NOTED = 100  # differences in one column
 _READ_ROWS, _READ_BYTES = 256, 32 * 2**20  # that are compared at a time
 _MOST_FILTERED = 100_000  # rows that a prefix may read to find those that a strict filter keeps
 _FEWEST_PASSES, _PASSES_SECONDS = 3, 1.0
+_MOST_TASKS = 16  # of an unfinished cache, whose first rows are computed again
+
+_Ends = dict[int, Cursor | None]  # the finished tasks, each with the cursor after its last row if that can be opened
 
 
 class _Piece(NamedTuple):
@@ -48,49 +53,71 @@ class _Piece(NamedTuple):
     dropped: Ints = np.empty(0, np.int64)  # the numbers of stored rows that no longer come
 
 
-# By column, and then by a row's number in the cache or, if it has none, in the sample: its value now.
-Differences = dict[str, dict[int, Any]]
-
-
-def refuse_other_rows(op: Op, folder: Folder, stored: CacheSource, order: int, tasks: set[int] | None = None) -> None:
-    """`tasks` are the finished ones, in a cache that is not finished.
-
-    A column that also differs from one computing to the next says nothing of an edit, and is passed over.
-    """
+def refuse_other_rows(op: Op, folder: Folder, stored: CacheSource, order: int, tasks: _Ends | None = None) -> None:
+    """`tasks` are given for a cache that is not finished."""
     if not functions_in(op):  # all else is in the manifest
         return
+    with _computing(order) as context:
+        replay = _Replay(op, folder, stored, context, tasks)
+        _refuse_steady(replay, replay.is_spread)
+        if tasks is None and not _has_positions(op):
+            _refuse_steady(Documents(op, folder, context), True)
+
+
+def save_documents(op: Op, folder: Folder, manifest: Manifest) -> None:
+    """It comes after the last task, so that a function that remembers rows has seen none too early."""
+    if functions_in(op) and not _has_positions(op):
+        # A row that fails here may be one that the cache never reached, so that must not cost the finished work.
+        with _computing(manifest.order) as context, suppress(PlaitError):
+            Documents(op, folder, context).save(manifest.losses.get("filtered_rows", 0))
+
+
+def _has_positions(op: Op) -> bool:
+    """Whether any of its rows can be computed alone."""
+    return splitting.is_divisible(op) or (op.traits.indexed and not op.traits.gaps)
+
+
+@contextmanager
+def _computing(order: int) -> Iterator[Context]:
     with closing(Runtime()) as runtime, warnings.catch_warnings():
         warnings.simplefilter("ignore", ReplacedRowsWarning)
-        replay = _Replay(op, folder, stored, Context(runtime, order=order), tasks)
-        found, began = replay.differences(0), time.monotonic()
-        # If chance made many rows differ it shows at once. In a prefix, though, one row may move all the others.
-        count = min(map(len, found.values()), default=1) if replay.is_spread else 1
-        for again in range(1, max(_FEWEST_PASSES, MOST_PASSES // count)):
-            if not found or (again >= _FEWEST_PASSES and time.monotonic() - began > _PASSES_SECONDS):
-                break
-            repeated = replay.differences(again)
-            found = {name: values for name, values in found.items() if is_alike(values, repeated.get(name))}
-        if found:
-            raise ConfigError(
-                f"{replay.in_words(found)} A function before cache() has changed, or something that it uses. Delete "
-                "the folder, or choose another. To keep the stored rows, pass version=, or read() the folder."
-            )
+        yield Context(runtime, order=order)
+
+
+def _refuse_steady(sample: _Replay | Documents, is_spread: bool) -> None:
+    """A column that also differs from one computing to the next says nothing of an edit, and is passed over."""
+    found, began = sample.differences(0), time.monotonic()
+    # If chance made many rows differ it shows at once. In a prefix, though, one row may move all the others.
+    count = min(map(len, found.values()), default=1) if is_spread else 1
+    for again in range(1, max(_FEWEST_PASSES, MOST_PASSES // count)):
+        if not found or (again >= _FEWEST_PASSES and time.monotonic() - began > _PASSES_SECONDS):
+            break
+        repeated = sample.differences(again)
+        found = {name: values for name, values in found.items() if is_alike(values, repeated.get(name))}
+    if found:
+        raise ConfigError(
+            f"{sample.in_words(found)} A function before cache() has changed, or something that it uses. Delete "
+            "the folder, or choose another. To keep the stored rows, pass version=, or read() the folder."
+        )
 
 
 class _Replay:
-    def __init__(self, op: Op, folder: Folder, stored: CacheSource, context: Context, tasks: set[int] | None) -> None:
+    def __init__(self, op: Op, folder: Folder, stored: CacheSource, context: Context, tasks: _Ends | None) -> None:
         self._op, self._folder, self._stored, self._context, self._tasks = op, folder, stored, context, tasks
         self._fetcher, self._total = Read.whole(stored).fetcher(context), int(stored.block_rows.sum())
-        self._prefix_rows: int | None = None  # once it has been read, so that it always ends at the same row
+        self._stops: dict[int, int] = {}  # by a run's first row, so that it always ends at the same one
 
     def differences(self, again: int) -> Differences:
-        """Each time it takes another number of rows at once, since a batched function may depend on that."""
+        """By a row's number in the cache or, if it has none, by a negative one.
+
+        Each time it takes another number of rows at once, since a batched function may depend on that.
+        """
         found: Differences = defaultdict(dict)
         size = max(1, min(_READ_ROWS, _READ_BYTES // max(1, self._stored.row_bytes)) // (1 + again))
         seen = stand_ins = 0
         for now, numbers, dropped in self._computed(size):
-            found[_VERDICT].update(dict.fromkeys(dropped.tolist(), False))
-            found[_VERDICT].update(dict.fromkeys((-1 - seen - np.flatnonzero(numbers < 0)).tolist(), True))
+            found[VERDICT].update(dict.fromkeys(dropped.tolist(), False))
+            found[VERDICT].update(dict.fromkeys((-1 - seen - np.flatnonzero(numbers < 0)).tolist(), True))
             seen, stand_ins = seen + len(now), stand_ins + (int(now.origins.replaced.sum()) if len(now) else 0)
             if len(both := np.flatnonzero(numbers >= 0)):
                 now, numbers = now.take(both), numbers[both]
@@ -106,14 +133,14 @@ class _Replay:
         return {name: values for name, values in found.items() if len(values) > min(allowed, _MOST_NOTED - 1)}
 
     def in_words(self, found: Differences) -> str:
-        name = _VERDICT if _VERDICT in found else next(iter(found))
+        name = VERDICT if VERDICT in found else next(iter(found))
         row, value = next(iter(found[name].items()))
         if row < 0:
             return f"The pipeline now gives rows that the cache {self._folder.path} does not hold."
         files, pieces = self._stored.pieces(np.array([row]), absolute=False)
         file, in_file, line = (int(field[0]) for field in pieces.fields[:3])
         place = Place(files[file], in_file, line or None)
-        if name == _VERDICT:
+        if name == VERDICT:
             return f"{place}: the cache {self._folder.path} holds this row, but the pipeline no longer gives it."
         then = self._fetch(np.array([row])).plain_dicts()[0].get(name)
         return f"{place}: {name!r} is now {value!r:.80}, but the cache {self._folder.path} holds {then!r:.80}."
@@ -129,11 +156,7 @@ class _Replay:
         except PlaitError as error:
             if isinstance(error, ConfigError) and any(isinstance(op[0], FromIterable) for _, op in self._op.walk()):
                 return  # an iterator that is used up gives nothing to compare
-            raise ConfigError(
-                *error.args,
-                f"That row was computed again to check the cache {self._folder.path}. To use the cache "
-                "without that, pass version=, or read() the folder.",
-            ) from error
+            raise not_computed(error, self._folder.path) from error
 
     @cached_property
     def is_spread(self) -> bool:
@@ -203,24 +226,34 @@ class _Replay:
             yield _Piece(bound.fetched().fetch(Slots(0 * some, some)), stored[start : start + size])
 
     def _prefix(self, size: int) -> Iterator[_Piece]:
-        """The first rows, until they hold enough documents."""
-        stream = self._op.bind(self._context).stream(self._context)
-        reader, start, documents = stream.open(0, 0, stream.start()), 0, 0
-        hole = min(set(range(len(self._tasks) + 1)) - self._tasks) if self._tasks is not None else np.inf
+        """The first rows. An unfinished cache has no sample of documents, so also those of some later tasks."""
+        stream, ends = self._op.bind(self._context).stream(self._context), self._tasks or {}
+        hole = min(set(range(len(ends) + 1)) - ends.keys()) if self._tasks is not None else np.inf
         total = sum(shard.rows for shard in self._stored.shards if shard.task < hole)
         filtered = self._stored.losses.get("filtered_rows", 0)
         given = max(sum(read.stop - read.start for read in reads_in(self._op).values()), total + filtered, 1)
         wanted = int(np.clip(_MOST_FILTERED * (given - filtered) // given, 1, ROWS))
+        yield from self._run(stream.open(0, 0, stream.start()), 0, total, wanted, size)
+        can_seek = not any(isinstance(chain[0], FromIterable) for _, chain in self._op.walk())
+        later = [(task, cursor) for task, cursor in ends.items() if cursor and can_seek and task + 1 < hole]
+        for task, cursor in later[:: -max(1, -(-len(later) // _MOST_TASKS))]:
+            first = sum(shard.rows for shard in self._stored.shards if shard.task <= task)
+            reader = stream.open(0, 0, whole_cursor(stream, cursor))
+            yield from self._run(reader, first, total, 1 + wanted // _MOST_TASKS, size)
+
+    def _run(self, reader: Reader, first: int, total: int, wanted: int, size: int) -> Iterator[_Piece]:
+        """The rows from `first` on, until they hold the `wanted` documents."""
         by_rows = any(op.traits.packed and function_of(op) for _, chain in self._op.walk() for op in chain)
-        stop = self._prefix_rows or (min(total, wanted) if by_rows else total)
-        while start < stop and (self._prefix_rows or by_rows or documents < wanted):
-            count = min(size, stop - start, max(8, start))
+        start, documents, known = first, 0, self._stops.get(first)
+        stop = known or (min(total, first + wanted) if by_rows else total)
+        while start < stop and (known or by_rows or documents < wanted):
+            count = min(size, stop - start, max(8, start - first))
             rows, numbers = reader.read(count)[0], np.arange(start, start + count)
             yield _Piece(rows, numbers[: len(rows)], numbers[len(rows) :])
             if len(rows) < count:
                 return
             start, documents = start + count, documents + int((rows.origins.start <= 0).sum())  # their first pieces
-        self._prefix_rows = start
+        self._stops[first] = start
         if start == total and self._tasks is None and len(rows := reader.read(1)[0]):
             yield _Piece(rows, np.array([-1]))
 

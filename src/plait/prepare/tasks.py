@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from plait.core import Context, Op, Reader, Streaming, losses_between
+from plait.core import Context, Cursors, Op, Reader, Streaming, losses_between
 from plait.errors import DataError
 from plait.prepare import places
 from plait.prepare.folder import WORK, Folder
@@ -65,10 +65,10 @@ class Writer:
             context = Context(Runtime(), decode_late=False, order=self.order)
             self._open = context, self.op.bind(context).stream(context)
         context, stream = self._open
-        start = [0] * (len(stream.fields) - len(task.cursor)) + task.cursor
+        start = whole_cursor(stream, task.cursor)
         reader, self._reader = self._reader, None
-        if reader is None or reader.cursor.tolist() != start:
-            reader = stream.open(0, 0, np.array(start, object if str in map(type, start) else np.int64))
+        if reader is None or reader.cursor.tolist() != start.tolist():
+            reader = stream.open(0, 0, start.copy())
 
         shards: list[Shard] = []
         losses: Counter[str] = Counter()
@@ -76,7 +76,7 @@ class Writer:
             for number, (blocks, origins) in enumerate(files_of(context, reader, task.rows)):
                 shards.append(self.write(f"{task.number:05}-{number}.arrow", blocks, origins))
                 losses.update(origins.losses())
-        losses += losses_between(stream.fields, np.array([start], object), reader.cursor[None])
+        losses += losses_between(stream.fields, start.astype(object)[None], reader.cursor[None])
         marker = Marker(shards, +losses, reader.cursor.tolist())
         if not self.repairing:
             (self.folder / WORK).write(marker_name(task.number), msgspec.json.encode(marker))
@@ -109,6 +109,11 @@ class Writer:
     def close(self) -> None:
         if self._open is not None:
             self._open[0].runtime.close()
+
+
+def whole_cursor(stream: Streaming, cursor: Cursor) -> Cursors:
+    values = [0] * (len(stream.fields) - len(cursor)) + cursor
+    return np.array(values, object if str in map(type, values) else np.int64)
 
 
 def marker_name(task: int) -> str:
