@@ -20,6 +20,7 @@ import plait
 
 DIGITS, SAMPLES = 3, 4
 TAKEN, GROUPS, BATCH = 24, 6, 12  # prompts that are sampled at once, groups in a round, and rollouts in a step
+REFILLS = 10  # a policy that solves every prompt, or none, gives no more groups however long it is sampled
 PROMPTS = [{"query": [(row // 6 + place * row) % DIGITS for place in range(1 + row % 6)]} for row in range(60)]
 
 
@@ -39,12 +40,12 @@ class Job:
                 getattr(self, name).load_state_dict(state)
 
     def collect(self, log):
-        """Gives a round's groups. Those that are left over wait in the store, unless they grow too old."""
+        """Gives a round's groups, or None if too few teach anything. The rest wait, unless they grow too old."""
         stale = []
         self.store.drop_older_than(self.round - 1, on_drop=lambda group: stale.append(group[0]["ticket"]))
         self.pool.requeue(stale)
         log.update(stale=stale, taken=[], solved=[], dropped=[])
-        while (ready := self.store.pop(GROUPS)) is None:
+        while (ready := self.store.pop(GROUPS)) is None and len(log["taken"]) < REFILLS * TAKEN:
             self.refill(log)
         return ready
 
@@ -102,7 +103,10 @@ def main(run, rounds, kill_at):
     job = Job(run)
     while job.round < rounds:
         log = {"round": job.round}
-        ready = job.collect(log)
+        if (ready := job.collect(log)) is None:
+            if dist.get_rank() == 0:
+                print(f"Round {job.round}: there is nothing left to learn, at a reward of {log['reward']:.2f}")
+            return
         if job.round == kill_at:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)

@@ -93,6 +93,21 @@ def test_reinforcement_learning_killed_on_2_ranks_with_rollouts_in_flight_finish
     assert np.mean(later) < 0.5 * len(solved) / 60
 
 
+def reinforce_a_solved_task(folder):
+    example = runpy.run_path(str(EXAMPLES / "reinforce.py"))
+    job = example["Job"](folder)
+    job.policy.weight.data[[0, 1, 2], [1, 2, 0]] = 100
+    job.save()
+    with mock.patch("builtins.print") as printed:
+        example["main"](folder, 16, None)
+    return printed.call_args.args[0]
+
+
+def test_reinforcement_learning_ends_when_every_prompt_is_solved(tmp_path):
+    said = "Round 0: there is nothing left to learn, at a reward of 1.00"
+    assert on_ranks(1, reinforce_a_solved_task, tmp_path) == [said]
+
+
 def guide_on_ranks(folder, rounds):
     os.chdir(folder)
     loop = "Hand out the prompts", "Sample, drop and refill", "Train on equal steps", "Run and resume"
