@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -257,6 +258,20 @@ def test_a_row_that_fails_is_named_and_its_take_loses_nothing(tmp_path):
         pool.take(6)
     broken.clear()
     assert values(rows := pool.take(6)) == values(rows, "_ticket") == list(range(6))
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_following_the_errors_retires_the_rows_that_always_fail_and_no_others(threads):
+    def checked(row):
+        return 1 / 0 if row["id"] in (3, 21) else row
+
+    pool = PromptPool(two_sources().filter(is_odd).shuffle().map(checked, threads=threads))
+    for _ in range(2):
+        with pytest.raises(plait.PlaitError, match="ZeroDivisionError") as caught:
+            pool.take(15)
+        assert isinstance(caught.value.__cause__, ZeroDivisionError)
+        pool.set_weights({int(re.search(r"set_weights\({(\d+): 0}\)", str(caught.value))[1]): 0})
+    assert sorted(values(pool.take(13), "id")) == [n for n in range(1, 30, 2) if n not in (3, 21)]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import xxhash
 
 from plait.core import Context, Cursors, Op, Reader, RowWise, name_of
 from plait.core.references import references
-from plait.errors import ConfigError, counted
+from plait.errors import ConfigError, PlaitError, counted, first_bad_row
 from plait.ops.filter import Filter
 from plait.ops.mix import Mix
 from plait.ops.read import Read
@@ -65,6 +65,15 @@ class Prompts:
 
     def fetch(self, wanted: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
         """Each is a pass and a row's number. The pass decides what a random `map` draws."""
+        try:
+            return self._values(wanted)
+        except PlaitError as error:  # every later take would come to the same row, so say how to get past it
+            if error._reason and (bad := first_bad_row(len(wanted), lambda n: self._values(wanted[:n]), PlaitError)):
+                bad[1].args += (f"To go on without this prompt, call set_weights({{{wanted[bad[0]][1]}: 0}}).",)
+                error = bad[1]
+            raise error
+
+    def _values(self, wanted: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
         passes, numbers = np.array(wanted, np.int64).T
         sources, in_source = np.divmod(self._addresses[numbers], 2**_ROW_BITS)
         origins = Origins.of(0, passes, in_source)
