@@ -147,6 +147,15 @@ def test_each_group_that_is_dropped_or_evicted_is_reported_whole():
     assert len(store) == 7
 
 
+def test_an_on_drop_that_fails_for_one_group_still_hears_of_the_others():
+    pool = plait.PromptPool(plait.from_rows({"text": list("abcd")}))
+    store = store_of([{"ticket": row["_ticket"], "version": 0} for row in pool.take(3)], group="ticket")
+    pool.done([0])
+    with pytest.raises(plait.ConfigError, match="Ticket 0 is done already"):
+        store.drop_older_than(1, on_drop=lambda group: pool.requeue([group[0]["ticket"]]))
+    assert [row["_ticket"] for row in pool.take(3)] == [1, 2, 3] and not len(store)
+
+
 @given(st.lists(st.lists(st.integers(0, 5), max_size=5) | st.integers(1, 4), max_size=12))
 def test_pop_takes_the_oldest_groups_whole_or_nothing(calls):
     store, held = RolloutStore(group="prompt"), []

@@ -239,9 +239,15 @@ def _reporter(on_drop: OnDrop | None) -> Callable[[list[_StoredRollout]], int]:
         raise ConfigError(f"on_drop must be a function of a group's list of rollouts, not {on_drop!r:.80}.")
 
     def report(removed: list[_StoredRollout]) -> int:
+        failure = None
         if on_drop is not None:
             for members in _grouped(removed).values():
-                on_drop([decode(each, as_pushed) for each in members])
+                try:
+                    on_drop([decode(each, as_pushed) for each in members])
+                except Exception as error:  # the other groups have gone too, and nothing else would tell of them
+                    failure = failure or error
+        if failure:
+            raise failure
         return len(removed)
 
     return report
