@@ -49,3 +49,8 @@ def test_ranks_with_unequal_stores_get_equal_steps_and_the_same_errors():
 def test_without_a_process_group_it_gives_a_copy():
     store = store_of([1])
     assert prompts_of(gather_store(store).clear()) == prompts_of(store) == [1, 1]
+
+
+def test_the_store_s_field_is_not_taken_for_a_process_group():
+    with pytest.raises(plait.ConfigError, match="Leave out 'prompt'"):
+        gather_store(store_of([1]), group="prompt")

@@ -52,6 +52,8 @@ def gather_store(
 
     `shared_ids` says what a group id on several ranks means, as in `RolloutStore.load`.
     """
+    if isinstance(group, str):
+        raise ConfigError(f"Here group= is a process group. Leave out {group!r}: the store keeps its own field.")
     # A rank that has no store still takes part, so that all raise the error and none is left waiting.
     own = store._saved() if isinstance(store, RolloutStore) else type(store).__name__
     ranks, parts = [0], [own]
