@@ -85,7 +85,7 @@ class PromptPool:
         numbers = _tickets("done", tickets)
         if len(set(numbers)) < len(numbers):
             ticket, times = Counter(numbers).most_common(1)[0]
-            raise wrong("tickets", f"Ticket {ticket} is given {times} times, and can be done once. Pass a set of them.")
+            raise wrong("tickets", f"Ticket {ticket} is given {times} times. Pass set(map(int, tickets)).")
         with self._lock:
             self._check_open(numbers)
             for ticket in numbers:
