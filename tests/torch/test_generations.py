@@ -302,6 +302,7 @@ def test_what_cannot_work_is_refused_with_the_way_to_say_it(tmp_path):
     data, chat = plait.from_rows(rows(5)), [{"role": "user", "content": "w9"}]
     (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "w9"}\n{"prompt": null}\n')
     cases = [
+        (data, {}, "a plait.Loader of it"),
         (loader(data, 4), {}, "global_batch_size=2, and not 4"),
         (loader(data, plait.Schedule({0: 2, 3: 4})), {}, "and not 2, 4"),
         (loader(data, 2, last=None), {}, 'last="drop"'),

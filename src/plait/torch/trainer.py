@@ -17,6 +17,7 @@ import torch
 import transformers
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped, unused-ignore]
 
+from plait.dataset import Dataset
 from plait.errors import ConfigError, StateError
 from plait.loader.loader import Loader
 from plait.tools.documents import VARLEN
@@ -91,6 +92,9 @@ class Trainer(_Base):  # type: ignore[misc]
         if (self._trl or self._embeds) and len(args) <= len(names):
             args, kwargs = (), dict(**dict(zip(names, args, strict=False)), **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
+        for name in "train_dataset", "eval_dataset":
+            if isinstance(given.get(name), Dataset):
+                raise ConfigError(f"{name} is a plait dataset. Give the Trainer a plait.Loader of it.")
         self._preparers = {name: given.get(name) for name in ("data_collator", "formatting_func")}
         self._first_state: tuple[Loader, dict[str, Any]] | None = None
         self._checkpoint: Any = None  # the TrainerState that this call of train() resumes from
