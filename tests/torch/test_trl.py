@@ -333,3 +333,8 @@ def test_pairs_made_with_chat_give_the_numbers_that_trl_gives_for_the_same_rows(
         for kind, each in ((DPO, plait.Loader(pairs, 6, **PADDED)), (trl.DPOTrainer, dataset))
     )
     assert scores(ours) == pytest.approx(scores(theirs), rel=1e-4, abs=1e-6)
+
+
+def test_plait_s_trainer_must_come_before_trl_s():
+    with pytest.raises(plait.ConfigError, match=r"class Mine\(plait.torch.Trainer, SFTTrainer\)"):
+        type("Mine", (trl.SFTTrainer, plait.torch.Trainer), {})

@@ -21,6 +21,7 @@ from plait.order.hashing import Ints
 from plait.rows.column import Column
 from plait.rows.objects import ObjectColumn
 
+CELL = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _WAY_ON = 'To go on, pass on_error="replace" to the first decoder or map after load_files.'
 
 

@@ -18,6 +18,7 @@ from plait.io.file import KIB, File
 from plait.order.hashing import Ints
 from plait.rows import ArrowColumn, Column, ObjectColumn, column_of
 from plait.rows.buffers import is_list, to_arrow, to_numpy
+from plait.rows.files import CELL
 from plait.rows.written import as_type, stored
 from plait.sources import catalog_file
 from plait.sources.base import Fetcher, FileInfo, FileRows, Place, SkippedRecord, Source
@@ -25,7 +26,6 @@ from plait.sources.catalog import Catalog
 from plait.sources.files import FileSource
 from plait.sources.pieces import Pieces
 
-CELL = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 # Part of the order. Folders are sorted by class, so a shuffle window of large blocks would hold few classes.
 _BLOCK_ROWS = 16
 _SAMPLED_FILES = 16  # part of the state format

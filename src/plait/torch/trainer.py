@@ -81,6 +81,11 @@ class Trainer(_Base):  # type: ignore[misc]
     train_dataset: Any
     _signature_columns: list[str] | None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if theirs := [each for each in cls.__mro__[: cls.__mro__.index(Trainer)] if each.__module__.startswith("trl.")]:
+            raise ConfigError(f"Put plait's first: class {cls.__name__}(plait.torch.Trainer, {theirs[0].__name__}).")
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require("transformers", _Base, _HOOKS)
         self._trl = trl.trl_base(self)

@@ -17,9 +17,8 @@ from plait.ops.read import reads_in
 from plait.ops.replace import Attempt
 from plait.rows import Rows
 from plait.rows.buffers import is_list
-from plait.rows.files import FileColumn, ListedFile, file_columns, files_in
+from plait.rows.files import CELL, FileColumn, ListedFile, file_columns, files_in
 from plait.rows.json_values import JSON
-from plait.sources.folders import CELL
 
 _PATHS = (pa.string(), pa.large_string(), pa.string_view(), pa.null(), JSON)
 
