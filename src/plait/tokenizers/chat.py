@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from plait.errors import ConfigError, RowError, import_extra, one_of, whole_number
 from plait.order.grouping import offsets_of
+from plait.rows.buffers import to_arrow
 from plait.rows.conventions import IGNORED
 from plait.runtime.executor import parallel_map
 from plait.tokenizers.backends import IntArray
@@ -19,7 +20,6 @@ from plait.tokenizers.fingerprint import digest
 from plait.tokenizers.messages import Message, messages_of, tools_of, variables_of, with_system
 from plait.tokenizers.resolve import resolve
 from plait.tokenizers.spans import Span, SpanEncoder
-from plait.tokenizers.tokenizer import token_lists
 from plait.tokenizers.vocabulary import Vocabulary
 
 _CHATS_AT_ONCE = 32  # in one call to the tokenizer; few, so that even one batch gives work to two threads
@@ -118,10 +118,13 @@ class Chat:
             return list(itertools.starmap(self._labeled, self._encoder.encode(rendered)))
 
         chats = list(itertools.chain(*parallel_map(some, range(0, len(rows), _CHATS_AT_ONCE), threads)))
-        offsets, empty = offsets_of(np.array([len(chat.ids) for chat in chats], np.int64)), np.zeros(0, np.int32)
+        offsets, empty = (
+            to_arrow(offsets_of(np.array([len(chat.ids) for chat in chats], np.int64))),
+            np.zeros(0, np.int32),
+        )
         return EncodedChats(
-            token_lists(np.concatenate([empty, *(chat.ids for chat in chats)]), offsets),
-            token_lists(np.concatenate([empty, *(chat.labels for chat in chats)]), offsets),
+            pa.LargeListArray.from_arrays(offsets, to_arrow(np.concatenate([empty, *(chat.ids for chat in chats)]))),
+            pa.LargeListArray.from_arrays(offsets, to_arrow(np.concatenate([empty, *(chat.labels for chat in chats)]))),
             np.array([chat.cut for chat in chats], np.int64),
             [chat.unlabeled for chat in chats],
         )

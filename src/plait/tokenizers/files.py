@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from plait.errors import ConfigError, import_extra
+from plait.io.failures import reply_of
 
 ACCEPTED = '"bytes", a Hugging Face name, a tokenizer.json or its folder, a tokenizer object or a tiktoken encoding'
 
@@ -91,9 +92,7 @@ def _download(repo: str, file: str, revision: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(repo, file, revision=revision))
     except Exception as error:
-        responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
-        refused = any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses)
-        if refused or hub.constants.HF_HUB_OFFLINE:
+        if reply_of(error).status in (401, 403, 404) or hub.constants.HF_HUB_OFFLINE:
             return None
         raise ConfigError(
             f"{file} of {repo!r} could not be downloaded: {error}",

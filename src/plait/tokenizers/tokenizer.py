@@ -15,7 +15,7 @@ import pyarrow as pa
 from plait.errors import ConfigError, RowError, first_bad_row, one_of, suggest
 from plait.order.grouping import offsets_of
 from plait.rows.buffers import to_arrow
-from plait.tokenizers.backends import Backend, Encoded, IntArray
+from plait.tokenizers.backends import Backend, Encoded
 from plait.tokenizers.fastokens import on_fastokens
 from plait.tokenizers.fingerprint import digest
 from plait.tokenizers.resolve import ResolvedTokenizer, resolve
@@ -45,7 +45,7 @@ class Tokenizer:
             found = first_bad_row(len(texts), lambda count: self._encode(texts[:count]), RowError)
             # If no document fails again, the error was transient. It is still raised, but names no row.
             raise (found[1] if found else error.__cause__ or error) from None
-        return token_lists(ids, offsets_of(lengths.astype(np.int64)))
+        return pa.LargeListArray.from_arrays(to_arrow(offsets_of(lengths.astype(np.int64))), to_arrow(ids))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.original.decode(ids)
@@ -97,9 +97,3 @@ def _suffix(resolved: ResolvedTokenizer, eos: Any) -> tuple[int, ...]:
     else:
         raise ConfigError(f"eos must be True, False, a token or a token's id, not {eos!r}.")
     return backend.suffix if backend.suffix[-1:] == (end,) else (*backend.suffix, end)
-
-
-def token_lists(values: IntArray, offsets: IntArray) -> pa.LargeListArray:
-    """Wraps int32 values and int64 offsets without a copy, and without pa.array, which imports pandas."""
-    buffers = [None, pa.py_buffer(offsets)]
-    return pa.Array.from_buffers(pa.large_list(pa.int32()), len(offsets) - 1, buffers, children=[to_arrow(values)])
