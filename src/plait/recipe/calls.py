@@ -132,10 +132,8 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
         return plain
     if function is Dataset.pack and parameter.name == "length" and value.is_dict:
         return schedule_of(value)
-    if function is registry.partition and value.is_dict:  # by the parts' names, which are text
-        entries = value.entries(parameter.name)
-        is_schedule = any(each.is_dict for each in entries.values())
-        return schedule_of(value) if is_schedule else {name: each.plain() for name, each in entries.items()}
+    if function is registry.partition and value.is_dict:
+        return weights_of(value, parameter.name)
     if function is Dataset.filter:
         with value.locate_errors():
             return expression_of(plain)
@@ -147,6 +145,14 @@ def _argument(function: registry.Function, parameter: inspect.Parameter | None, 
         local = _resolved(value, plain)
         return local if os.path.exists(local) or plain.endswith(".json") or plain[:1] == "." else plain
     return plain
+
+
+def weights_of(value: Value, what: str) -> Any:
+    """Weights by name, or a Schedule if they are given by step and then by name."""
+    entries = value.entries(what)
+    if not any(each.is_dict for each in entries.values()):
+        return {name: each.plain() for name, each in entries.items()}
+    return schedule_of(value)
 
 
 def schedule_of(value: Value) -> Schedule:

@@ -1,4 +1,4 @@
-"""Indexing a recipe: scanning its sources' files, and building its indexes, on an engine."""
+"""Building a recipe's indexes on an engine."""
 
 from __future__ import annotations
 

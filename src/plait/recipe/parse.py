@@ -20,7 +20,7 @@ from plait.loader.request import batches_asked
 from plait.ops.batches.rules import Budget, Rules
 from plait.plan.form import Form
 from plait.recipe import registry
-from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of
+from plait.recipe.calls import Call, call_of, named_call, parameters, schedule_of, weights_of
 from plait.recipe.document import Value, read_document, refuse_others
 from plait.recipe.partition import applied
 
@@ -33,7 +33,7 @@ _MOST_CALLS = 500  # sources and steps in all, and one more for each character o
 @dataclass(frozen=True)
 class SourceRecipe:
     path: tuple[str, ...]  # its names through the mixes
-    opener: Call  # read, read_blt, from_rows or a registered source
+    opener: Call  # read, one of registry.SOURCES, or a registered source
     steps: Sequence[Call]
 
     @property
@@ -241,17 +241,9 @@ def _mix(where: Value, entries: dict[str, Value], path: tuple[str, ...], shared:
     if weights:
         options["weights"] = {name: weight.plain() for name, weight in weights.items()}
     elif "weights" in parts and parts["weights"].is_dict:
-        options["weights"] = _weights(parts["weights"])
+        options["weights"] = weights_of(parts["weights"], "weights")
     places = {**sources, **weights, **parts}
     return MixRecipe(parts.get("weights", where), members, options, places, _steps(entries.get("then")))
-
-
-def _weights(value: Value) -> Any:
-    """Weights by name, or a Schedule if they are given by step and then by name."""
-    entries = value.entries("weights")
-    if not any(each.is_dict for each in entries.values()):
-        return {name: each.plain() for name, each in entries.items()}
-    return schedule_of(value)
 
 
 def _steps(value: Value | None) -> list[Call]:
