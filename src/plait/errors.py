@@ -32,7 +32,6 @@ MOST = {
 class PlaitError(Exception):
     """The base of every error that plait raises. Each argument is one line of the message, whatever it quotes."""
 
-    # So that no code needs to take a message apart:
     _reason: str | None = None  # of an error about one row: the message without the place
     _subject: str | None = None  # the argument or the source that is wrong
 

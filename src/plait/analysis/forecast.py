@@ -30,7 +30,7 @@ class Leg(NamedTuple):
     stop: int
     is_served: bool  # or else skipped
     size: int
-    growth: float  # its rows' length over the first
+    growth: float  # the length of its rows, divided by the length at the start of the run
 
 
 class Pace(NamedTuple):

@@ -28,7 +28,7 @@ MANY_PASSES, MOST_STEPS = 4, 10**12
 _FORMATS = {"documents": ",", "passes": ",.2f", "rows": ",", "share": ".1%", "tokens": ",", "token_share": ".1%"}
 _FASTEST = "fastest_lane_passes"
 _DRIFT = 1.01  # the fastest lane's passes over the mean's, from which they are worth showing
-# What takes only seconds: so many steps, of so many rows if they are only planned, and else of all the other limits.
+# A run within these limits takes only seconds to go through. The second line applies only if its rows must be read.
 _CHEAP_STEPS, _CHEAP_PLANNED_ROWS = 20_000, 2_000_000
 _CHEAP_ROWS, _CHEAP_TOKENS, _CHEAP_DECODED, _CHEAP_BYTES = 200_000, 10_000_000, 2000, 10**9
 

@@ -77,7 +77,7 @@ def stand_in(epoch: Epoch, history: History, samples: Mapping[SourcePath, Sample
         (head, *rest), depth = form.chains[path], len(path)
         times = [op.times for op in rest if isinstance(op, Repeat)]
         if not isinstance(head, Mix):
-            is_endless = None in times or head.traits.size is None  # an iterable may well be
+            is_endless = None in times or head.traits.size is None  # an iterable may never end
             passes = {path: float(_FAR if is_endless else math.prod(filter(None, times)))}
             return _Blank([0, given(passes, depth)], [{path: 0}, passes], is_endless)
         sources = {name: blank((*path, name)) for name in head.sources}

@@ -55,7 +55,8 @@ from plait.sources.folders import FolderSource
 from plait.sources.index import LENGTH, Records, RowIndex
 from plait.sources.shards import ShardSource
 
-Check = tuple[Op, list[Measure], Callable[[Gauge, int], Iterator[tuple[int, Fault]]]]  # of each block, with a gauge
+# The op and the measures of a Gauge, and the function that finds one block's faults with it.
+Check = tuple[Op, list[Measure], Callable[[Gauge, int], Iterator[tuple[int, Fault]]]]
 
 _WORLDS = (2, 3, 8)
 _TOGETHER = "these {:,} rows fail together, though not one by one: {}"
@@ -175,8 +176,7 @@ def _read(
     """Decodes each block of a source, and sends its rows through the source's ops."""
     first, *ops = lineage
     if not isinstance(first, Read):
-        message = f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked."
-        warn(message)
+        warn(f"{name_of(path)!r} is an iterable, which may never end. Only its first rows are checked.")
         return
     name, source = name_of(path), first.source
     faults: dict[int, Fault] = {}  # by the row's number

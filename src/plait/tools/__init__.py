@@ -1,1 +1,1 @@
-"""Tools that stand beside a loader: padding, micro-batches, a shuffle for any iterable, and a store for rollouts."""
+"""Tools that stand beside a loader: collates, micro-batches, a shuffle buffer, a prompt pool and a rollout store."""

@@ -135,8 +135,7 @@ def microbatches(
 def _edges_by_tokens(lengths: list[tuple[int, ...]], max_tokens: int, size: int | None, pad: bool) -> list[int]:
     """Each row has a length for each column. With `pad`, it counts as much as the longest of its part there."""
     if max(map(sum, lengths), default=0) > max_tokens:
-        message = f"A row is longer than max_tokens={max_tokens}, so it gets a micro-batch of its own."
-        warn(message, stacklevel=3)
+        warn(f"A row is longer than max_tokens={max_tokens}, so it gets a micro-batch of its own.", stacklevel=3)
     edges: list[int] = []
     held, longest = 0, tuple[int, ...]()
     for row, own in enumerate(lengths):

@@ -114,10 +114,8 @@ class Trainer(_Base):  # type: ignore[misc]
             setattr(self, name, self.preprocess_dataset(kwargs[name], name.removesuffix("_dataset")))
         for name, loader in loaders.items():
             setattr(self, name, loader)
-        if (
-            "train_dataset" in loaders and not self._generates
-        ):  # TRL has turned "auto" into a number, which nobody asked for
-            self.args.pad_to_multiple_of = multiple
+        if "train_dataset" in loaders and not self._generates:
+            self.args.pad_to_multiple_of = multiple  # TRL has turned "auto" into a number, which nobody asked for
         require("transformers", self, ("_loss_shifts_labels", "_signature_columns"))
 
     def _validate_args(self) -> None:

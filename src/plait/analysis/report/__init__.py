@@ -23,7 +23,7 @@ _DOTS = 1500  # for each source
 _PARTS = 100  # of the run, in each of which the mixture is worked out
 
 
-def report_of(recipe: Recipe, steps: int, world_size: int = 1) -> tuple[str, dict[str, Any]]:
+def report_of(recipe: Recipe, steps: int, world_size: int) -> tuple[str, dict[str, Any]]:
     """The page's HTML, and the figures behind it."""
     outlook, pad = outlook_of(recipe, steps, world_size, _PARTS), recipe.options.get("collate")
     with recipe.loader(**{**WHOLE, "collate": pad if isinstance(pad, Pad) else None}) as loader:
@@ -59,7 +59,7 @@ def _order(loader: Loader, steps: int, description: str) -> Order:
         if points := seen[path]:
             chosen = [points[index] for index in np.sort(permutation(key_of("dots"), len(points))[:_DOTS])]
             low, high = read.start, read.stop
-            if read.index:  # then those count the kept rows, and origins count all
+            if read.index:  # start and stop then count only the kept rows, while origins count all
                 low, high = read.extent.starts[[read.extent.blocks.start, read.extent.blocks.stop]].tolist()
             positions[name_of(path)] = [(step, (row - low) / (high - low)) for step, row in chosen]
     is_planned = bool(loader._position.epoch.history.batches)
