@@ -19,10 +19,11 @@ def versions(packages):
     return {name: importlib.metadata.version(name) for name in packages.split(",")}
 
 
-def importing(modules):
+def importing(modules, names=()):
     start = time.perf_counter()
-    for module in modules.split(","):
-        importlib.import_module(module)
+    imported = [importlib.import_module(module) for module in modules.split(",")]
+    for name in names:
+        getattr(imported[0], name)
     return {"seconds": time.perf_counter() - start}
 
 

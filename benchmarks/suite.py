@@ -139,8 +139,10 @@ WORKLOADS = ("arrow", "parquet", "jsonl", "small", "packed", "online")
 BESIDE_TRAINING = ("parquet", "jsonl", "online")
 PHOTOS = [Run("writing photographs", "photos:ensure", {})]
 FORMS = ("tar", "folder", "parquet")
+FIRST_USE = "with read and Loader"  # a bare import loads next to nothing
 STARTS = [first_batch(workload, workload=workload) for workload in WORKLOADS]
 IMPORTS = [importing(PLAIT, "plait"), importing("numpy and pyarrow", "numpy,pyarrow", CEILING)]
+IMPORTS.append(Run(FIRST_USE, "importing", {"modules": "plait", "names": ["read", "Loader"]}))
 
 RACES = [
     race("arrow", "Rows, Arrow", "rows", [DATASETS, USUAL, GRAIN, LITDATA_COPY, MOSAIC, NODES, UNTHREADED], in_block=1),
@@ -406,8 +408,9 @@ BENCHMARKS = [
         "`import plait`",
         [*IMPORTS, importing("grain", "grain", PEER, "peers")],
         [
-            Target("time against its base", "seconds", against="numpy and pyarrow", at_most=2),
-            Target("time against grain", "seconds", against="grain"),
+            Target("time", "seconds"),
+            Target("time against its base", "seconds", FIRST_USE, "numpy and pyarrow", at_most=2),
+            Target("time against grain", "seconds", FIRST_USE, "grain"),
         ],
         before=IMPORTS,  # to compile the modules
     ),
