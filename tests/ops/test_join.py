@@ -437,3 +437,14 @@ def test_a_stored_key_index_notices_a_changed_function():
     assert len(list(pipeline(0))) == 3
     with pytest.raises(plait.ConfigError, match=r"row 1: this row now has another.* Delete"):
         pipeline(1)
+
+
+def test_by_row_a_part_of_a_partition_counts_as_filtered():
+    whole, half = plait.from_rows({"n": range(8), "odd": [0, 1] * 4}), plait.from_rows({"m": [1, 3, 5, 7]})
+    odd = whole.partition("odd")[1]
+    assert [row["id"] for row in odd.partition("n")[3].join(numbered(8))] == [3]
+    assert [row["m"] for row in whole.skip(4).partition("odd")[1].join(half)] == [3, 7]
+    with pytest.raises(plait.DataError, match="has 8 rows, but .* has 4.* before any filter"):
+        odd.join(half)
+    with pytest.raises(plait.ConfigError, match="needs every row of the other"):
+        half.join(odd)

@@ -13,6 +13,7 @@ from plait.ops.index import Index
 from plait.ops.pack import Pack
 from plait.ops.read import Read
 from plait.sources.base import Source
+from plait.sources.parts import PartIndex
 
 _BY_KEY = "look the rows up by a key, with on=."
 
@@ -70,6 +71,8 @@ def _stored(op: Op) -> Read:
     read, *rest = op.chain()
     assert isinstance(read, Read)
     before = next((each.made_from for each in rest if isinstance(each, Index)), None)
+    if isinstance(read.index, PartIndex) and not before:  # a part is made from its own rows alone
+        return Read(read.source, read.index.whole.extent.start, read.index.whole.extent.stop)
     return _stored(before) if before else read
 
 
