@@ -448,3 +448,13 @@ def test_by_row_a_part_of_a_partition_counts_as_filtered():
         odd.join(half)
     with pytest.raises(plait.ConfigError, match="needs every row of the other"):
         half.join(odd)
+
+
+def test_by_row_a_shuffled_cache_is_refused_unless_its_order_is_vouched_for():
+    cached = numbered(9).shuffle().cache("cache")
+    side = plait.from_rows({"n": [row["id"] for row in cached]})
+    for one, other in (cached, side), (side, plait.read("cache")):
+        with pytest.raises(plait.ConfigError, match=r"cached after a shuffle.*cache/\*\.arrow"):
+            one.join(other)
+    assert [row["id"] - row["n"] for row in plait.read("cache/*.arrow").join(side)] == [0] * 9
+    assert list(cached.join(side.rename_columns({"n": "id"}))) == list(cached)

@@ -18,6 +18,7 @@ from plait.ops.repeat import Repeat
 from plait.ops.replace import Fallible
 from plait.prepare.build import Engine
 from plait.prepare.index import _unshuffled, key_index
+from plait.prepare.source import CacheSource
 from plait.prepare.splitting import is_divisible
 from plait.runtime.runtime import Runtime
 from plait.sources.keys import KeyTable
@@ -42,6 +43,7 @@ def joined(
         if allows_missing or index is not None or storage_options is not None:
             name = "missing" if allows_missing else "index" if index is not None else "storage_options"
             raise wrong(name, f"{name} is for a join by key. Name the key with on=, or leave {name} out.")
+        _refuse_shuffled_caches(op, side)
         return Join(op, side, prefix, offset_between(op, side))
     if index is None and storage_options is not None:
         raise wrong(
@@ -71,6 +73,17 @@ def _refuse_other_ops(side: Op) -> None:
         by_chance = getattr(op, "with_rng", False) or (isinstance(op, Fallible) and op.replaces)
         if by_chance or (isinstance(op, DecodeImages) and len(op.sizes) > 1):
             raise wrong("other", f"The other dataset of a join cannot have this {op.explain()}. Put it after the join.")
+
+
+def _refuse_shuffled_caches(*sides: Op) -> None:
+    """The other side may follow the cache's order or that of its source. Only ids would show a wrong guess."""
+    has_ids = all("id" in (each.traits.columns or ()) for each in sides)
+    for source in (getattr(each.chain()[0], "source", None) for each in sides):
+        if isinstance(source, CacheSource) and source.shuffled and not has_ids:
+            raise ConfigError(
+                f"{source.name} was cached after a shuffle, so a join by row may pair the wrong rows. Join before "
+                f"cache(), or pass on=. If the other rows are in the cache's order, read {source.name}/*.arrow."
+            )
 
 
 def _keys(op: Op, side: Op, on: Any, prefix: str) -> tuple[str, str]:

@@ -56,6 +56,7 @@ class CacheSource(FileSource):
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
         self.meaning = (manifest.meaning or StoredMeaning.shown_by(manifest.made_from)).restored()
         self.listed = any(" load_files(" in each for each in manifest.made_from.values())
+        self.shuffled = any(" shuffle" in each for name, each in manifest.made_from.items() if name.startswith("steps"))
         self._verified: set[int] = set()
         self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())
         self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
