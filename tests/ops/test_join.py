@@ -458,3 +458,21 @@ def test_by_row_a_shuffled_cache_is_refused_unless_its_order_is_vouched_for():
             one.join(other)
     assert [row["id"] - row["n"] for row in plait.read("cache/*.arrow").join(side)] == [0] * 9
     assert list(cached.join(side.rename_columns({"n": "id"}))) == list(cached)
+
+
+def test_joined_paths_are_never_looked_for_beside_the_wrong_manifest():
+    rows = [{"id": 0, "file": "a.bin"}]
+    ours, beside, theirs = read("one/a.jsonl", docs(1)), read("one/b.jsonl", rows), read("two/b.jsonl", rows)
+    for folder in "one", "two":
+        Path(folder, "a.bin").write_text(folder)
+    joined = ours.join(theirs, on="id")
+    for data in joined, ours.join(theirs).filter(pc.field("id") == 0), plait.mix({"a": joined, "b": joined}):
+        with pytest.raises(plait.ConfigError, match="load_files on the other dataset before the join, or pass root="):
+            data.load_files("file")
+    sound = (
+        ours.join(theirs.load_files("file"), on="id"),
+        joined.load_files("file", root="two"),
+        theirs.join(ours).load_files("file"),
+        ours.join(beside).load_files("file"),
+    )
+    assert [data.head()[0]["file"]["bytes"] for data in sound] == [b"two", b"two", b"two", b"one"]

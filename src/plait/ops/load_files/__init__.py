@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Columns, Context, Op, RowWise
+from plait.core import Columns, Context, Op, RowWise, Transform
 from plait.errors import ConfigError, RowError
+from plait.ops.join import Join
 from plait.ops.load_files.finder import NO_FOLDER, PathFinder
 from plait.ops.read import reads_in
 from plait.ops.replace import Attempt
@@ -42,6 +43,11 @@ class LoadFiles(RowWise):
         """For the op as the user gave it. A command may put other sources under it."""
         if not self.roots and not any(read.source.file_count for read in reads_in(self).values()):
             raise ConfigError(f"{self.explain()} {NO_FOLDER}")
+        if not self.roots and _is_from_elsewhere(self.upstream, self.name):
+            raise ConfigError(
+                f"{self.explain()} would look beside this side's files for paths that a join brings from elsewhere. "
+                "Call load_files on the other dataset before the join, or pass root=."
+            )
         return self
 
     def describe(self) -> str:
@@ -116,6 +122,21 @@ def check_files(rows: Rows) -> None:
     """Raises as serving these rows would, if a file of theirs has not been read yet and cannot be."""
     for column in file_columns(rows.columns).values():
         column.to_list()
+
+
+def _is_from_elsewhere(op: Op, name: str) -> bool:
+    """Whether the column is known to come from a join's other side, and its rows may lie in other folders."""
+    if not isinstance(op, Transform):
+        return any(_is_from_elsewhere(each, name) for each in op.branches().values())
+    if (before := op.source_of(name) if isinstance(op, RowWise) else name) is not None:
+        return _is_from_elsewhere(op.upstream, before)
+    if not isinstance(op, Join) or (op.upstream.traits.columns is None and op.side.traits.columns is None):
+        return False
+    ours, theirs = (
+        {os.path.dirname(file.url) for read in reads_in(each).values() for file in read.source._files}
+        for each in (op.upstream, op.side)
+    )
+    return ours != theirs or (len(ours) > 1 and not isinstance(op.by, int))
 
 
 def _holds_paths(dtype: pa.DataType) -> bool:
