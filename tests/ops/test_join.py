@@ -476,3 +476,21 @@ def test_joined_paths_are_never_looked_for_beside_the_wrong_manifest():
         ours.join(beside).load_files("file"),
     )
     assert [data.head()[0]["file"]["bytes"] for data in sound] == [b"two", b"two", b"two", b"one"]
+
+
+@pytest.mark.parametrize("store", ["cache", "index"])
+@pytest.mark.parametrize("maps_the_side", [False, True])
+def test_a_store_notices_a_changed_file_that_the_other_side_loads(store, maps_the_side):
+    def tokens(row):
+        return {"id": row["id"], "input_ids": list(row["file"]["bytes"])}
+
+    def stored():
+        ours, side = plait.read("docs.jsonl"), plait.read("side.jsonl").load_files("file")
+        data = ours.join(side.map(tokens), on="id") if maps_the_side else ours.join(side, on="id").map(tokens)
+        return getattr(data, store)("store")
+
+    write("docs.jsonl", docs(3)), write("side.jsonl", [{"id": n, "file": write(f"{n}.bin", ["a"])} for n in range(3)])
+    assert list(stored()) == list(stored())
+    write("1.bin", ["b"])
+    with pytest.raises(plait.ConfigError, match=r"1\.bin has changed"):
+        stored()

@@ -98,21 +98,30 @@ def inputs_of(gauge: Gauge, facts: dict[str, str], engine: Engine | None) -> All
 
 
 def loads_in(op: Op) -> list[LoadFiles]:
-    return [each for _, chain in op.walk() for each in chain if isinstance(each, LoadFiles)]
+    return [each for each in _all_ops([op]) if isinstance(each, LoadFiles)]
+
+
+def _all_ops(pipelines: Sequence[Op]) -> list[Op]:
+    """With those of the datasets that are joined to them."""
+    return [op for each in pipelines for one in (each, *each.all_sides()) for _, chain in one.walk() for op in chain]
 
 
 def loads_behind(gauge: Gauge) -> list[LoadFiles]:
     """Those whose files decide its measures. What a filter alone makes of a file is left to the sample."""
     ops = gauge.op.chain()[1:]
     last_header = max((each.after for each in gauge._taken if each.kind == "header"), default=0)
-    last_reader = max(
-        (at for at, op in enumerate(ops) if isinstance(op, Decode | Map) and op in gauge.ops_run), default=0
+    readers = (
+        at + 1
+        for at, op in enumerate(ops)
+        if op in gauge.ops_run and any(isinstance(each, Decode | Map) for each in (op, *_all_ops(op.sides())))
     )
+    last_reader = max(readers, default=0)
     top: Op = replace(gauge.read, excluded=gauge.passed_over)
     loads = []
     for op in ops[: max(last_header, last_reader)]:
         top = replace(cast(Transform, op), upstream=top)
-        loads += [top] if isinstance(top, LoadFiles) and op in gauge.ops_run else []
+        if op in gauge.ops_run:
+            loads += [each for each in (top, *_all_ops(op.sides())) if isinstance(each, LoadFiles)]
     return loads
 
 
