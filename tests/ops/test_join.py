@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 from collections import UserList
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -494,3 +495,9 @@ def test_a_store_notices_a_changed_file_that_the_other_side_loads(store, maps_th
     write("1.bin", ["b"])
     with pytest.raises(plait.ConfigError, match=r"1\.bin has changed"):
         stored()
+
+
+def test_whole_decimals_are_keys_and_nan_is_a_missing_one():
+    side = read("side.parquet", [{"id": Decimal(n), "score": n} for n in range(3)])
+    data = plait.from_rows({"id": [2.0, float("nan"), 0.0]}).join(side, on="id", missing="null")
+    assert [row["score"] for row in data] == [2, None, 0]

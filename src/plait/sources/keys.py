@@ -9,8 +9,10 @@ Each machine sorts them into a table in its cache:
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -48,6 +50,10 @@ def spelled(value: Any) -> bytes | None:
     value = value.tolist() if hasattr(value, "tolist") else value
     if type(value) is int or (isinstance(value, float) and value.is_integer() and abs(value) < 2**53):
         return b"%d" % value
+    if isinstance(value, float) and math.isnan(value):  # as pandas has a missing number
+        return None
+    if isinstance(value, Decimal) and value.is_finite() and value == int(value):  # as SQL databases export ids
+        return b"%d" % int(value)
     if isinstance(value, UUID):
         return str(value).encode()
     raise TypeError

@@ -73,7 +73,7 @@ class Lookup:
         numbers = self.table.find(hashes(keys))
         rows = side.rows(numbers if len(numbers) else self._any_row())
         theirs = rows.columns[self.theirs].to_list()
-        place_of = {spelled(value): at for at, value in enumerate(theirs) if value is not None}
+        place_of = {spelled(value): at for at, value in enumerate(theirs)} | {None: -1}
         places = np.array([place_of.get(key, -1) for key in keys], np.int64)
         if len(missing := np.flatnonzero(places < 0)):
             self._refuse_other_spelling([(owners[at], values[at]) for at in missing], theirs, rows, side)
@@ -91,7 +91,7 @@ class Lookup:
         """Whether 7 means "007" cannot be known, and nulls must not hide the question."""
         padded = {(_digits(each), isinstance(each, str)): at for at, each in enumerate(theirs) if each is not None}
         for row, value in missing:
-            if value is not None and (at := padded.get((_digits(value), not isinstance(value, str)))) is not None:
+            if spelled(value) and (at := padded.get((_digits(value), not isinstance(value, str)))) is not None:
                 raise RowError(
                     int(row),
                     f"{self.ours!r} is {value!r}, and {side.place(rows.origins.row[at])} has {theirs[at]!r}. A number "
