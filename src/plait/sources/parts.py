@@ -41,7 +41,7 @@ class Spread(NamedTuple):
 
 class PartIndex(RowIndex):
     def __init__(self, whole: Whole, key: int, spread: Spread, filtered_rows: int) -> None:
-        self._whole, self._key, self._spread, self._dtype = whole, key, spread, np.dtype([(LENGTH, "<u4")])
+        self.whole, self._key, self._spread, self._dtype = whole, key, spread, np.dtype([(LENGTH, "<u4")])
         self.source, earlier = whole.extent.source, whole.extent.index
         self.name = (whole.keys or earlier or self.source).name
         self.remote = earlier.remote if earlier else whole.has_lengths and self.source.remote
@@ -55,7 +55,7 @@ class PartIndex(RowIndex):
 
     @cached_property
     def block_tokens(self) -> Ints | None:  # type: ignore[override]
-        return self._by_block(self._spread.tokens) if self._whole.has_lengths else None
+        return self._by_block(self._spread.tokens) if self.whole.has_lengths else None
 
     def _by_block(self, values: Ints) -> Ints:
         dense = np.zeros(len(self.source.block_rows), np.int64)
@@ -65,7 +65,7 @@ class PartIndex(RowIndex):
     def records(self, block: int) -> Records:
         if not self.block_rows[block]:
             return np.full(self.source.block_rows[block], DROPPED, self._dtype)
-        lengths = self._whole.lengths(block)
-        if self._whole.keys:
-            lengths[self._whole.keys.records(block)[KEY] != self._key] = DROPPED
+        lengths = self.whole.lengths(block)
+        if self.whole.keys:
+            lengths[self.whole.keys.records(block)[KEY] != self._key] = DROPPED
         return lengths.astype(self._dtype)
