@@ -501,3 +501,10 @@ def test_whole_decimals_are_keys_and_nan_is_a_missing_one():
     side = read("side.parquet", [{"id": Decimal(n), "score": n} for n in range(3)])
     data = plait.from_rows({"id": [2.0, float("nan"), 0.0]}).join(side, on="id", missing="null")
     assert [row["score"] for row in data] == [2, None, 0]
+
+
+def test_files_of_one_name_pair_up_by_their_folders():
+    for folder in "docs/cc", "docs/wiki", "scores/wiki", "scores/zines":
+        write(f"{folder}/0.jsonl", [{folder.partition("/")[0]: 1}])
+    with pytest.raises(plait.DataError, match="docs/cc/0.jsonl comes in the place of scores/wiki/0.jsonl"):
+        plait.read("docs").join(plait.read("scores"))

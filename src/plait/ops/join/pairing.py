@@ -107,6 +107,13 @@ def _stem(path: str) -> str:
     return re.sub(r"(\.[A-Za-z]\w*)+$", "", posixpath.basename(path))
 
 
+def _places(source: Source) -> dict[tuple[str, str], int]:
+    """Each file's number, by its folder below those that all share, and its stem."""
+    paths = [file.path for file in source.files()]
+    shared = posixpath.commonprefix(paths).rfind("/") + 1
+    return {(posixpath.dirname(path[shared:]), _stem(path)): at for at, path in enumerate(paths)}
+
+
 def _have_same_files(ours: Source, theirs: Source) -> bool:
     """By their names. Files that are named otherwise may also be cut otherwise."""
     if ours.file_count != theirs.file_count:
@@ -117,10 +124,12 @@ def _have_same_files(ours: Source, theirs: Source) -> bool:
 def _first_unlike(ours: Source, theirs: Source) -> str:
     """Says which files are the first that do not pair up, if any."""
     names = [{_stem(file.path) for file in source.files()} for source in (ours, theirs)]
-    for one, other in zip_longest(ours.files(), theirs.files()):
+    places, their_places = _places(ours), _places(theirs)
+    moved = {min(at, their_places[name]) for name, at in places.items() if their_places.get(name, at) != at}
+    for at, (one, other) in enumerate(zip_longest(ours.files(), theirs.files())):
         if one is None or other is None:
             return f"{(one or other).path} has no partner"
-        if names[0] & names[1] and _stem(one.path) != _stem(other.path):
+        if at in moved or (names[0] & names[1] and _stem(one.path) != _stem(other.path)):
             return f"{one.path} comes in the place of {other.path}"
         if one.rows != other.rows:
             return f"{one.path} has {counted(one.rows, 'row')}, but {other.path} has {other.rows:,}"
