@@ -138,10 +138,12 @@ def test_remote_data_never_names_a_local_file(tmp_path):
             remote.cache(tmp_path / "kept").decode_images("image"),
             plait.read(tmp_path / "kept").decode_images("image"),
             both.decode_images("image"),
+            plait.from_rows({"n": [0]}).join(remote).decode_images("image"),
+            plait.from_rows({"n": [0]}).join(remote).map(dict).decode_images("image"),
             both.pack(2, method="best_fit", overflow="drop", pad_id=0, carry="images").decode_images("images"),
         ):
             with pytest.raises(plait.DataError, match="remote data may not name a file on this machine"):
                 list(dataset)
         trusted = remote.map(lambda row: {"image": {"path": Path(row["image"]["path"])}})
-        for dataset in local, local.cache(tmp_path / "own"), trusted:
+        for dataset in local, local.cache(tmp_path / "own"), trusted, local.join(remote, prefix="far_"):
             assert [number_in(row["image"]) for row in dataset.decode_images("image")] == [7]

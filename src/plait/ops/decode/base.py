@@ -15,8 +15,9 @@ from plait.core import Columns, Context, Op
 from plait.errors import ConfigError, RowError
 from plait.io.remote import REQUESTS, is_url
 from plait.media.cells import Undecodable, only_names_a_file
+from plait.ops.join import joins_behind
 from plait.ops.load_files import LoadFiles
-from plait.ops.read import Read
+from plait.ops.read import Read, reads_in
 from plait.ops.replace import Attempt, Failed, Fallible
 from plait.rows import Rows
 from plait.rows.buffers import is_list
@@ -98,6 +99,12 @@ class Decode(Fallible):
             isinstance(op, LoadFiles) or (isinstance(op, Read) and op.source.listed) for op in ops
         )
 
+    @cached_property
+    def _joined(self) -> list[Source]:
+        """The sources from which a join may bring its cells."""
+        sides = [join.side for name in self.names for join, _ in joins_behind(self.upstream, name)]
+        return [read.source for side in sides for op in (side, *side.all_sides()) for read in reads_in(op).values()]
+
     @abstractmethod
     def added(self, lists: bool) -> dict[str, pa.DataType | None]:
         """The columns that it gives, for cells that are lists or are not."""
@@ -161,7 +168,7 @@ class Decode(Fallible):
         def decode_file(file: Any, row: int, place: int) -> Any:
             if only_names_a_file(file):
                 numbers = rows.origins.slice(row, row + 1).source.tolist()  # several, if the row is packed
-                if any(_has_remote_rows(context.sources[number][1]) for number in numbers):
+                if any(map(_has_remote_rows, [*self._joined, *(context.sources[each][1] for each in numbers)])):
                     raise Undecodable(f"{file['path']!r}: {_FROM_AFAR}")
             return decode(file, row, place)
 

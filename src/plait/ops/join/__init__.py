@@ -6,7 +6,7 @@ By row, it goes by the rows' origins, which no shuffle, filter or map changes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -186,6 +186,19 @@ class Join(RowWise):
         if isinstance(self.by, int) and name == _ID:
             return "If the rows are in another order, pass on=. If the ids are meant to differ, rename one side's."
         return _RENAME
+
+
+def joins_behind(op: Op, name: str | None) -> Iterator[tuple[Join, bool]]:
+    """The joins that may bring a column, and whether each is known to. Past a `map`, the column has no known name."""
+    for each in reversed(op.chain()[1:]):
+        later, name = name, name and each.source_of(name) if isinstance(each, RowWise) else name
+        if isinstance(each, Join) and name is None:
+            is_sure = later is not None and (each.upstream.traits.columns or each.side.traits.columns) is not None
+            yield each, is_sure
+            if is_sure:
+                return
+    for branch in op.chain()[0].branches().values():
+        yield from joins_behind(branch, name)
 
 
 _RENAME = "To keep both, pass prefix= or give the other side's a new name with rename_columns."

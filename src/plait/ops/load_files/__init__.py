@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from plait.core import Columns, Context, Op, RowWise, Transform
+from plait.core import Columns, Context, Op, RowWise
 from plait.errors import ConfigError, RowError
-from plait.ops.join import Join
+from plait.ops.join import Join, joins_behind
 from plait.ops.load_files.finder import NO_FOLDER, PathFinder
 from plait.ops.read import reads_in
 from plait.ops.replace import Attempt
@@ -43,7 +43,8 @@ class LoadFiles(RowWise):
         """For the op as the user gave it. A command may put other sources under it."""
         if not self.roots and not any(read.source.file_count for read in reads_in(self).values()):
             raise ConfigError(f"{self.explain()} {NO_FOLDER}")
-        if not self.roots and _is_from_elsewhere(self.upstream, self.name):
+        joins = [join for join, is_sure in joins_behind(self.upstream, self.name) if is_sure]
+        if not self.roots and any(map(_joins_other_folders, joins)):
             raise ConfigError(
                 f"{self.explain()} would look beside this side's files for paths that a join brings from elsewhere. "
                 "Call load_files on the other dataset before the join, or pass root=."
@@ -124,19 +125,13 @@ def check_files(rows: Rows) -> None:
         column.to_list()
 
 
-def _is_from_elsewhere(op: Op, name: str) -> bool:
-    """Whether the column is known to come from a join's other side, and its rows may lie in other folders."""
-    if not isinstance(op, Transform):
-        return any(_is_from_elsewhere(each, name) for each in op.branches().values())
-    if (before := op.source_of(name) if isinstance(op, RowWise) else name) is not None:
-        return _is_from_elsewhere(op.upstream, before)
-    if not isinstance(op, Join) or (op.upstream.traits.columns is None and op.side.traits.columns is None):
-        return False
+def _joins_other_folders(join: Join) -> bool:
+    """Whether a row and its partner may lie in different folders."""
     ours, theirs = (
         {os.path.dirname(file.url) for read in reads_in(each).values() for file in read.source._files}
-        for each in (op.upstream, op.side)
+        for each in (join.upstream, join.side)
     )
-    return ours != theirs or (len(ours) > 1 and not isinstance(op.by, int))
+    return ours != theirs or (len(ours) > 1 and not isinstance(join.by, int))
 
 
 def _holds_paths(dtype: pa.DataType) -> bool:
