@@ -445,7 +445,7 @@ def test_by_row_a_part_of_a_partition_counts_as_filtered():
     odd = whole.partition("odd")[1]
     assert [row["id"] for row in odd.partition("n")[3].join(numbered(8))] == [3]
     assert [row["m"] for row in whole.skip(4).partition("odd")[1].join(half)] == [3, 7]
-    with pytest.raises(plait.DataError, match="has 8 rows, but .* has 4.* before any filter"):
+    with pytest.raises(plait.DataError, match=r"has 8 rows, but .* has 4.* before any filter"):
         odd.join(half)
     with pytest.raises(plait.ConfigError, match="needs every row of the other"):
         half.join(odd)
@@ -506,5 +506,5 @@ def test_whole_decimals_are_keys_and_nan_is_a_missing_one():
 def test_files_of_one_name_pair_up_by_their_folders():
     for folder in "docs/cc", "docs/wiki", "scores/wiki", "scores/zines":
         write(f"{folder}/0.jsonl", [{folder.partition("/")[0]: 1}])
-    with pytest.raises(plait.DataError, match="docs/cc/0.jsonl comes in the place of scores/wiki/0.jsonl"):
+    with pytest.raises(plait.DataError, match=r"docs/cc/0.jsonl comes in the place of scores/wiki/0.jsonl"):
         plait.read("docs").join(plait.read("scores"))
