@@ -458,6 +458,9 @@ def test_by_row_a_shuffled_cache_is_refused_unless_its_order_is_vouched_for():
         with pytest.raises(plait.ConfigError, match=r"cached after a shuffle.*cache/\*\.arrow"):
             one.join(other)
     assert [row["id"] - row["n"] for row in plait.read("cache/*.arrow").join(side)] == [0] * 9
+    with pytest.raises(plait.ConfigError, match="cached after a shuffle"):
+        numbered(9).shuffle_buffer(4).cache("buffered").join(side)
+    assert len(numbered(9).rename_columns({"id": "shuffled"}).cache("plain").join(side)) == 9
     assert list(cached.join(side.rename_columns({"n": "id"}))) == list(cached)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from plait.sources.scanning import reading
 
 TEXT_OF = "\x1ftext of "  # and a column's name, in a shard's file of texts
 _REPAIR = "The cache() or `plait prepare` that made it will write it again."
+_REORDERS = re.compile(r" (shuffle|shuffle_buffer|group_by_length)\(")
 _PLAIN = {"compressed": False, "dictionaries": False}
 
 
@@ -56,7 +58,7 @@ class CacheSource(FileSource):
         self.losses, self.skipped = manifest.losses, manifest.losses.get("bad_records", 0)
         self.meaning = (manifest.meaning or StoredMeaning.shown_by(manifest.made_from)).restored()
         self.listed = any(" load_files(" in each for each in manifest.made_from.values())
-        self.shuffled = any(" shuffle" in each for name, each in manifest.made_from.items() if name.startswith("steps"))
+        self.shuffled = any(map(_REORDERS.search, manifest.made_from.values()))
         self._verified: set[int] = set()
         self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())
         self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
