@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 from collections import UserList
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -437,3 +438,76 @@ def test_a_stored_key_index_notices_a_changed_function():
     assert len(list(pipeline(0))) == 3
     with pytest.raises(plait.ConfigError, match=r"row 1: this row now has another.* Delete"):
         pipeline(1)
+
+
+def test_by_row_a_part_of_a_partition_counts_as_filtered():
+    whole, half = plait.from_rows({"n": range(8), "odd": [0, 1] * 4}), plait.from_rows({"m": [1, 3, 5, 7]})
+    odd = whole.partition("odd")[1]
+    assert [row["id"] for row in odd.partition("n")[3].join(numbered(8))] == [3]
+    assert [row["m"] for row in whole.skip(4).partition("odd")[1].join(half)] == [3, 7]
+    with pytest.raises(plait.DataError, match=r"has 8 rows, but .* has 4.* before any filter"):
+        odd.join(half)
+    with pytest.raises(plait.ConfigError, match="needs every row of the other"):
+        half.join(odd)
+
+
+def test_by_row_a_shuffled_cache_is_refused_unless_its_order_is_vouched_for():
+    cached = numbered(9).shuffle().cache("cache")
+    side = plait.from_rows({"n": [row["id"] for row in cached]})
+    for one, other in (cached, side), (side, plait.read("cache")):
+        with pytest.raises(plait.ConfigError, match=r"cached after a shuffle.*cache/\*\.arrow"):
+            one.join(other)
+    assert [row["id"] - row["n"] for row in plait.read("cache/*.arrow").join(side)] == [0] * 9
+    with pytest.raises(plait.ConfigError, match="cached after a shuffle"):
+        numbered(9).shuffle_buffer(4).cache("buffered").join(side)
+    assert len(numbered(9).rename_columns({"id": "shuffled"}).cache("plain").join(side)) == 9
+    assert list(cached.join(side.rename_columns({"n": "id"}))) == list(cached)
+
+
+def test_joined_paths_are_never_looked_for_beside_the_wrong_manifest():
+    rows = [{"id": 0, "file": "a.bin"}]
+    ours, beside, theirs = read("one/a.jsonl", docs(1)), read("one/b.jsonl", rows), read("two/b.jsonl", rows)
+    for folder in "one", "two":
+        Path(folder, "a.bin").write_text(folder)
+    joined = ours.join(theirs, on="id")
+    for data in joined, ours.join(theirs).filter(pc.field("id") == 0), plait.mix({"a": joined, "b": joined}):
+        with pytest.raises(plait.ConfigError, match="load_files on the other dataset before the join, or pass root="):
+            data.load_files("file")
+    sound = (
+        ours.join(theirs.load_files("file"), on="id"),
+        joined.load_files("file", root="two"),
+        theirs.join(ours).load_files("file"),
+        ours.join(beside).load_files("file"),
+    )
+    assert [data.head()[0]["file"]["bytes"] for data in sound] == [b"two", b"two", b"two", b"one"]
+
+
+@pytest.mark.parametrize("store", ["cache", "index"])
+@pytest.mark.parametrize("maps_the_side", [False, True])
+def test_a_store_notices_a_changed_file_that_the_other_side_loads(store, maps_the_side):
+    def tokens(row):
+        return {"id": row["id"], "input_ids": list(row["file"]["bytes"])}
+
+    def stored():
+        ours, side = plait.read("docs.jsonl"), plait.read("side.jsonl").load_files("file")
+        data = ours.join(side.map(tokens), on="id") if maps_the_side else ours.join(side, on="id").map(tokens)
+        return getattr(data, store)("store")
+
+    write("docs.jsonl", docs(3)), write("side.jsonl", [{"id": n, "file": write(f"{n}.bin", ["a"])} for n in range(3)])
+    assert list(stored()) == list(stored())
+    write("1.bin", ["b"])
+    with pytest.raises(plait.ConfigError, match=r"1\.bin has changed"):
+        stored()
+
+
+def test_whole_decimals_are_keys_and_nan_is_a_missing_one():
+    side = read("side.parquet", [{"id": Decimal(n), "score": n} for n in range(3)])
+    data = plait.from_rows({"id": [2.0, float("nan"), 0.0]}).join(side, on="id", missing="null")
+    assert [row["score"] for row in data] == [2, None, 0]
+
+
+def test_files_of_one_name_pair_up_by_their_folders():
+    for folder in "docs/cc", "docs/wiki", "scores/wiki", "scores/zines":
+        write(f"{folder}/0.jsonl", [{folder.partition("/")[0]: 1}])
+    with pytest.raises(plait.DataError, match=r"docs/cc/0.jsonl comes in the place of scores/wiki/0.jsonl"):
+        plait.read("docs").join(plait.read("scores"))

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from plait.core import Columns, Context, Op, RowWise
 from plait.errors import ConfigError, RowError
+from plait.ops.join import Join, joins_behind
 from plait.ops.load_files.finder import NO_FOLDER, PathFinder
 from plait.ops.read import reads_in
 from plait.ops.replace import Attempt
@@ -41,6 +42,12 @@ class LoadFiles(RowWise):
         """For the op as the user gave it. A command may put other sources under it."""
         if not self.roots and not any(read.source.file_count for read in reads_in(self).values()):
             raise ConfigError(f"{self.explain()} {NO_FOLDER}")
+        joins = [join for join, is_sure in joins_behind(self.upstream, self.name) if is_sure]
+        if not self.roots and any(map(_joins_other_folders, joins)):
+            raise ConfigError(
+                f"{self.explain()} would look beside this side's files for paths that a join brings from elsewhere. "
+                "Call load_files on the other dataset before the join, or pass root=."
+            )
         return self
 
     def describe(self) -> str:
@@ -115,6 +122,15 @@ def check_files(rows: Rows) -> None:
     """Raises as serving these rows would, if a file of theirs has not been read yet and cannot be."""
     for column in file_columns(rows.columns).values():
         column.to_list()
+
+
+def _joins_other_folders(join: Join) -> bool:
+    """Whether a row and its partner may lie in different folders."""
+    ours, theirs = (
+        {os.path.dirname(file.url) for read in reads_in(each).values() for file in read.source._files}
+        for each in (join.upstream, join.side)
+    )
+    return ours != theirs or (len(ours) > 1 and not isinstance(join.by, int))
 
 
 def _holds_paths(dtype: pa.DataType) -> bool:
