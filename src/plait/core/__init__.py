@@ -1,6 +1,6 @@
 """What every op is built on: the op itself, its context, and the two protocols."""
 
-from plait.core.changes import Change, Late
+from plait.core.changes import Late
 from plait.core.context import Context, Retired, SourcePath, WeightPhases, from_step, name_of
 from plait.core.grouped import GroupCursor, GroupReader, Groups, in_groups, sifted
 from plait.core.meaning import Meaning

@@ -127,11 +127,11 @@ class Op(ABC):
         return {}
 
     def sides(self) -> Sequence[Op]:
-        """The pipelines whose columns it adds to its rows. They are no sources of this one, so `walk` has none."""
+        """The pipelines whose columns it adds to its rows. They are not its sources, so `walk` leaves them out."""
         return ()
 
     def all_sides(self) -> list[Op]:
-        """Those of the whole pipeline, and theirs."""
+        """The `sides` of every op in the pipeline, and those of the sides in turn."""
         sides = [side for _, chain in self.walk() for op in chain for side in op.sides()]
         return [each for side in sides for each in (side, *side.all_sides())]
 

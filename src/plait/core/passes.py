@@ -9,7 +9,7 @@ from plait.order.hashing import Ints
 from plait.rows import Origins
 
 _NONE = np.empty(0, np.int64)
-_MOST_PASSES = 2  # that a source may begin in one buffer, and still cut it
+_MOST_PASSES = 2  # a source that begins more passes than this in one buffer counts as tiny
 
 
 class PassStarts:

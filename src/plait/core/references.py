@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from plait.order.grouping import groups
+from plait.order.hashing import Ints
 from plait.rows import Column, Origins, Rows
 from plait.rows.column import NumpyColumn
 
@@ -32,6 +34,12 @@ def values_of(rows: Rows, name: str) -> npt.NDArray[Any]:
     column: Column = rows.columns[name]
     assert isinstance(column, NumpyColumn)
     return column.values
+
+
+def by_owner(rows: Rows) -> list[Ints]:
+    """The places of the rows that share an owner, for each owner."""
+    ids = np.fromiter(map(id, values_of(rows, OWNER)), np.int64, len(rows))
+    return [places for _, places in groups(np.unique(ids, return_inverse=True)[1])]
 
 
 def without_measure(name: str, rows: Rows) -> Rows:

@@ -28,7 +28,6 @@ class ChunkMetadata(NamedTuple):
     """What is kept of a chunk once its batches are made: enough for states, statistics and traces."""
 
     epoch: Epoch
-    first_tick: int
     parts: list[Part]  # one for each step
     bounds: list[int]  # of each step's rows in the chunk
     origins: Origins
@@ -57,7 +56,7 @@ class _Read(NamedTuple):
 
 
 class _Fetched(NamedTuple):
-    """The same before its threaded tail."""
+    """Some steps' rows, after all the late changes but the threaded tail."""
 
     tables: list[Table]
     parts: list[Part]
@@ -134,7 +133,7 @@ class _ChunkReader:
         if measures := self._epoch.stages.plan.measures:
             for table in tables:
                 measures.check(table.rows, self._epoch.context)
-        return _chunk(self._epoch, tables, tick, parts, cursors, sums), end
+        return _chunk(self._epoch, tables, parts, cursors, sums), end
 
     def wait(self) -> None:
         """Until it has stopped reading ahead, since two readers of one lane must not run at once."""
@@ -209,7 +208,7 @@ def _read_lanes(epoch: Epoch, readers: list[Reader], threads: int, tick: int, co
     return _Read(rows, parts, np.stack([marks(edges) for _, marks in reads], axis=1), end)
 
 
-def _chunk(epoch: Epoch, tables: list[Table], tick: int, parts: list[Part], cursors: Cursors, sums: Any) -> Chunk:
+def _chunk(epoch: Epoch, tables: list[Table], parts: list[Part], cursors: Cursors, sums: Any) -> Chunk:
     bounds = [0, *accumulate(len(part.positions) for part in parts)]
     tables = [each.changed(Rows.decoded) if "input_ids" in each.rows.columns else each for each in tables]
     lengths = [ids.lengths() if (ids := each.rows.columns.get("input_ids")) is not None else None for each in tables]
@@ -221,4 +220,4 @@ def _chunk(epoch: Epoch, tables: list[Table], tick: int, parts: list[Part], curs
         if any(each is not None for each in lengths):
             filled = [np.full(len(at), -1) if each is None else each for each, at in zip(lengths, places, strict=True)]
             tokens = np.concatenate(filled)[inverse(np.concatenate(places))]
-    return Chunk(tables, ChunkMetadata(epoch, tick, parts, bounds, origins, tokens, cursors, sums))
+    return Chunk(tables, ChunkMetadata(epoch, parts, bounds, origins, tokens, cursors, sums))

@@ -120,11 +120,11 @@ def report(epoch: Epoch, tick: int, counters: Counters, passes: Passes, fastest:
         "tokens": sum(source["tokens"] for source in sources.values()),
         "sources": sources,
         **dropped_and_padded(counters + pipeline.all_losses()),
-        "costs": costs_in(counters),
+        "costs": _costs_in(counters),
     }
 
 
-def costs_in(counters: Counters) -> dict[str, float | None] | None:
+def _costs_in(counters: Counters) -> dict[str, float | None] | None:
     """Of the global batches, where a Budget or `balance` tells what they cost."""
     if not counters["cost"]:
         return None

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from plait.core.references import OWNER, values_of
 from plait.loader.epoch import Epoch
@@ -17,18 +15,15 @@ from plait.order.batching import Costs, balanced
 from plait.order.grouping import offsets_of
 from plait.rows import Rows
 
-# What is added up over the global batches, in the unit of the Budget for the first three and of the ranks' costs after.
+# What is added up over the global batches. The first three are in the Budget's unit, and the others in that of balance.
 SUMS = ("budget", "cost", "padded_cost", "heaviest_rank", "mean_rank")
 
 
-class Shared(NamedTuple):
-    rows: Rows  # this rank's
-    parts: list[Part]
-    sums: npt.NDArray[Any] | None  # [steps, SUMS]
+def shared_out(epoch: Epoch, rows: Rows, read: list[Part], tick: int) -> tuple[Rows, list[Part], Costs | None]:
+    """Gives this rank's rows, its parts, and each step's SUMS.
 
-
-def shared_out(epoch: Epoch, rows: Rows, read: list[Part], tick: int) -> Shared:
-    """`read` says how many of the rows each step has. Where a row stands for a batch, that is one."""
+    `read` says how many of the rows each step has. Where a row stands for a batch, that is one.
+    """
     plan, ranks = epoch.stages.plan, epoch.rank.world_size
     assert plan.rules and plan.measures
     if plan.rules.chooses_rows:
@@ -55,7 +50,7 @@ def shared_out(epoch: Epoch, rows: Rows, read: list[Part], tick: int) -> Shared:
                 len(order) * costs[order].max(),
                 *_loads(weights[order], slots, ranks),
             )
-    return Shared(rows.take(np.concatenate(taken)), parts, None if costs is None else sums)
+    return rows.take(np.concatenate(taken)), parts, None if costs is None else sums
 
 
 def _rows_of(batches: list[Batch]) -> Rows:

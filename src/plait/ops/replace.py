@@ -1,7 +1,7 @@
-"""`on_error="replace"`: another row of the same source takes the slot of a row that a step fails on.
+"""`on_error="replace"`: another row of the same source takes the slot of a row that an op fails on.
 
 The stand-in follows from the seed, the epoch and the failed row's origin, so it is the same on any rank and after a
-resume. It goes through all the steps that the failed row went through, and so passes the same filters and splits.
+resume. It goes through all the ops that the failed row went through, and so passes the same filters and splits.
 After `group_by_length`, it is the nearest in length of many such rows, so that it suits its batch.
 """
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from plait.core import Columns, Context, Meaning, Op, RowWise, Traits
 from plait.errors import ConfigError, RowError
 from plait.rows import Column, Rows, SpanColumn, column_of
+from plait.rows.buffers import TEXT_TYPES
 from plait.rows.spans import Copier
 from plait.rows.table import concat
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 TOKENS = pa.large_list(pa.int32())
 _PIECE = 4 * 2**20  # bytes of text in one call: it bounds the memory in flight and each hold of the GIL
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Tokenize(RowWise):
     def __post_init__(self) -> None:
         self.need_columns([self.text])
         dtype = (self.upstream.traits.columns or {}).get(self.text)
-        if dtype is not None and getattr(dtype, "value_type", dtype) not in (*_TEXT, pa.null()):
+        if dtype is not None and getattr(dtype, "value_type", dtype) not in (*TEXT_TYPES, pa.null()):
             raise ConfigError(f"tokenize needs text, but column {self.text!r} holds {dtype}.")
 
     def columns(self) -> Columns | None:
@@ -72,7 +72,7 @@ class Tokenize(RowWise):
         return tokenize
 
     def _texts(self, column: Column) -> SpanColumn:
-        if isinstance(column, SpanColumn) and column.dtype in _TEXT:
+        if isinstance(column, SpanColumn) and column.dtype in TEXT_TYPES:
             return column
         texts = column.to_list()
         for index, text in enumerate(texts):

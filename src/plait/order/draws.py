@@ -10,12 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait.order.counting import counts_below, floor_sum
+from plait.order.counting import ONE, counts_below, floor_sum
 from plait.order.hashing import GOLDEN, Ints, Keys, key_of, permutation
 
 Weights = tuple[float, ...]
 
-_ONE = 2**64
 _QUICKER_TO_DRAW = 4096  # offsets. So few are counted by drawing them.
 
 
@@ -39,7 +38,7 @@ class ExactDraws:
 
     def __init__(self, weights: Weights, lane: int, lanes: int, shift: int = 0) -> None:
         self._cuts, self._inner_cuts = _cuts(weights)
-        self._origin = (lane * _ONE // lanes + shift) % _ONE
+        self._origin = (lane * ONE // lanes + shift) % ONE
         self._stride = _stride(lanes)
 
     def sources(self, start: int, stop: int) -> Ints:
@@ -51,7 +50,7 @@ class ExactDraws:
         if low == high:
             return 0
         # A point lies in [low, high) when one more multiple of 1 lies below point - low than point - high.
-        origin = self._origin + _ONE
+        origin = self._origin + ONE
         return floor_sum(stop, self._stride, origin - low) - floor_sum(stop, self._stride, origin - high)
 
     def counts(self, start: int, stop: int) -> Ints:
@@ -71,11 +70,11 @@ class ExactDraws:
         cuts, ends = np.zeros((len(draws), len(draws[0]._cuts)), np.uint64), [len(each._inner_cuts) for each in draws]
         for row, each, end in zip(cuts, draws, ends, strict=True):
             row[1 : end + 1] = each._inner_cuts
-        stride, points = draws[0]._stride * lanes % _ONE, np.diff(edges)
+        stride, points = draws[0]._stride * lanes % ONE, np.diff(edges)
         first = edges[:-1].astype(np.uint64) * np.uint64(stride) + np.uint64(draws[0]._origin)
         below = counts_below(cuts * np.uint64(lanes), first, stride, points)
         if lanes > 1:
-            below += (cuts.astype(object) * lanes // _ONE).astype(np.int64) * points[:, None]
+            below += (cuts.astype(object) * lanes // ONE).astype(np.int64) * points[:, None]
         at_the_end = np.arange(cuts.shape[1]) > np.array(ends)[:, None]  # cuts of 2**64, which has all below it
         return np.diff(np.where(at_the_end, lanes * points[:, None], below))
 
@@ -85,8 +84,8 @@ def _cuts(weights: Weights) -> tuple[list[int], Keys]:
     ratios = [weight.as_integer_ratio() for weight in weights]
     scale = max(denominator for _, denominator in ratios)  # they are all powers of two
     totals = [0, *accumulate(numerator * (scale // denominator) for numerator, denominator in ratios)]
-    cuts = [total * _ONE // totals[-1] for total in totals]
-    return cuts, np.array([cut for cut in cuts[1:] if cut < _ONE], np.uint64)
+    cuts = [total * ONE // totals[-1] for total in totals]
+    return cuts, np.array([cut for cut in cuts[1:] if cut < ONE], np.uint64)
 
 
 @lru_cache(16)
@@ -95,12 +94,12 @@ def _stride(lanes: int) -> int:
 
     def roughness(stride: int) -> int:
         # The sum of a continued fraction's terms bounds how far a count can stray.
-        total, a, b = 0, _ONE, stride
+        total, a, b = 0, ONE, stride
         while b > 2**40:
             total, a, b = total + a // b, b, a % b
         return total
 
-    return min(((GOLDEN + turn * _ONE) // lanes for turn in range(lanes)), key=roughness)
+    return min(((GOLDEN + turn * ONE) // lanes for turn in range(lanes)), key=roughness)
 
 
 class RandomDraws:

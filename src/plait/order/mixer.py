@@ -107,7 +107,7 @@ class Mixer:
                 elif self._until_first:
                     phase, weights = last.phase, ()
                 else:
-                    phase, weights = last.phase, without(last.weights, last.leaver)
+                    phase, weights = last.phase, (*last.weights[: last.leaver], 0.0, *last.weights[last.leaver + 1 :])
                 given = np.minimum(last.given + last.drawn * self._phases[last.phase].unit, self._sizes)
                 self._add_span(last.stop, phase, weights, given)
 
@@ -169,10 +169,6 @@ def _counts(draws: Sequence[Draws], edges: Ints) -> Ints:
     if len(exact) > 1:
         return ExactDraws.counts_of(exact, edges)
     return np.array([each.counts(*edge) for each, edge in zip(draws, pairwise(edges.tolist()), strict=True)])
-
-
-def without(weights: Weights, source: int) -> Weights:
-    return (*weights[:source], 0.0, *weights[source + 1 :])
 
 
 def _offset_of_draw(draws: Draws, source: int, skipped: int, start: int, stop: int, gallop: bool) -> int:

@@ -69,7 +69,7 @@ def _has_sizes(op: Op) -> bool:
     return isinstance(op, DecodeImages) and len(op.sizes) > 1
 
 
-def plan_with(rules: Rules, pipeline: Op, decided: Decided, measuring: Measuring | None = None) -> Plan:
+def plan_with(rules: Rules, pipeline: Op, decided: Decided, measuring: Measuring | None) -> Plan:
     """Like `plan_of`. To `balance` alone, it changes nothing in how the rows are drawn."""
     plan = plan_of(pipeline, decided._replace(measures_all=rules.chooses_rows), measuring)
     if not (rules.chooses_rows or rules.balance):

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
-import pyarrow as pa
 
 from plait.core import Context, Op, RowWise, SourcePath, name_of
 from plait.errors import ConfigError, RowError, StateError, suggest, wrong
@@ -29,12 +28,11 @@ from plait.plan.measurements import Measurement, Measuring
 from plait.prepare.gauge import Measure
 from plait.prepare.measuring import measure
 from plait.rows import Rows
-from plait.rows.buffers import is_list
+from plait.rows.buffers import TEXT_TYPES, is_list
 from plait.runtime.runtime import Runtime
 from plait.sources.index import DROPPED, LENGTH, RowIndex
 from plait.sources.row_set import NOTHING, RowSet
 
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _SAMPLE = 16  # rows, which show what columns a user's function gives
 # A function after a decoder is run on all rows of a small source. In a larger one, a sample may spare that.
 _SMALL, _WIDE_SAMPLE = 4096, 256
@@ -232,7 +230,9 @@ class Way:
         """Gives "text", "texts" for lists of them, or None. For a sample of nulls, it goes by an earlier place."""
         if (dtype := (self.ops[place - 1].traits.columns or {}).get(column)) is not None:
             items = dtype.value_type if is_list(dtype) else dtype
-            return ("texts" if is_list(dtype) else "text") if getattr(items, "value_type", items) in _TEXT else None
+            return (
+                ("texts" if is_list(dtype) else "text") if getattr(items, "value_type", items) in TEXT_TYPES else None
+            )
         values = self._sample[place - 1].columns[column].to_list()
         if any(map(is_texts, values)):
             return "texts"

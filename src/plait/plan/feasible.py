@@ -22,9 +22,9 @@ _MOST_COUNTED = 2**21  # rows of a source. Of a larger one, the values of evenly
 
 
 def check_feasible(form: Form, measures: Measures, rules: Rules, parts: int) -> list[CommonValues]:
-    for source in measures.sources.values() if rules.budget else ():
-        assert rules.budget
-        _check_costs(source, rules.budget, parts)
+    if rules.budget:
+        for source in measures.sources.values():
+            _check_costs(source, rules.budget, parts)
     if not rules.distinct:
         return []
     found = {column for each in measures.sources.values() for name, column in each.columns.items() if KEY in name}

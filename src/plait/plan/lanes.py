@@ -15,8 +15,7 @@ _DEFAULT_LANES = 16
 
 def choose_lanes(form: Form, batch_sizes: Sequence[int], lanes: int | None) -> int:
     if lanes is None:
-        most = _DEFAULT_LANES if gains_from_lanes(form) else 1
-        return max(count for count in range(1, most + 1) if math.gcd(*batch_sizes) % count == 0)
+        return _most_lanes(batch_sizes) if gains_from_lanes(form) else 1
     if _dividing(batch_sizes, lanes) > 1 and _ends_unevenly(form):
         raise wrong(
             "lanes",
@@ -31,9 +30,12 @@ def choose_parts(form: Form, batch_sizes: Sequence[int], lanes: int | None, is_o
 
     Every rank plans whole batches, so the parts can be as many as were asked for even where only one lane can be read.
     """
-    most = max(count for count in range(1, _DEFAULT_LANES + 1) if math.gcd(*batch_sizes) % count == 0)
-    parts = (most if batch_sizes else 1) if lanes is None else _dividing(batch_sizes, lanes)
+    parts = (_most_lanes(batch_sizes) if batch_sizes else 1) if lanes is None else _dividing(batch_sizes, lanes)
     return 1 if is_one_stream or _ends_unevenly(form) else choose_lanes(form, batch_sizes, lanes), parts
+
+
+def _most_lanes(batch_sizes: Sequence[int]) -> int:
+    return max(count for count in range(1, _DEFAULT_LANES + 1) if math.gcd(*batch_sizes) % count == 0)
 
 
 def _dividing(batch_sizes: Sequence[int], lanes: int) -> int:

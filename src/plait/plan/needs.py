@@ -23,7 +23,7 @@ from plait.sources.row_set import NOTHING
 
 class Need(NamedTuple):
     op: Op  # that has it
-    kind: str  # as `prepare.measuring.Measure` has them
+    kind: str  # as `prepare.gauge.Measure` has them
     column: str
     after: int  # so many of the row-wise ops, counting the source
     known: str | int | None  # without measuring: a column of the source's index, or a length that all rows have

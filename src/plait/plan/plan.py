@@ -212,10 +212,8 @@ class _Rewriting:
         if self._met[path]:
             read = replace(read, measures=self._met[path])
         if spender and lanes > 1 and read.stop - read.start >= 2 * lanes and read.extent.tokens is not None:
-            is_exact = isinstance(spender, Pack) and self._keys.get(spender) in self._met[path]
-            read = replace(
-                read, dealt=spender.packer.counting if isinstance(spender, Pack) and is_exact else Overflow()
-            )
+            is_met = self._keys.get(spender) in self._met[path]
+            read = replace(read, dealt=spender.packer.counting if isinstance(spender, Pack) and is_met else Overflow())
         return Index(read, measured.index, None, None) if measured else read
 
 

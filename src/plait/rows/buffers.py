@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _LARGE = {dtype.id for dtype in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
 
 

@@ -1,4 +1,4 @@
-"""The protocol of a column, and its plainest kinds. The others are in spans, objects, encoded and written."""
+"""The protocol of a column, and its plainest kinds. The others are in spans, objects, encoded, files and written."""
 
 from __future__ import annotations
 

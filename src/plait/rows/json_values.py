@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from plait.order.grouping import offsets_of
 from plait.order.hashing import Ints
-from plait.rows.buffers import to_numpy
+from plait.rows.buffers import TEXT_TYPES, to_numpy
 
 JSON = pa.json_()
 
@@ -31,7 +31,7 @@ def fits_json(dtype: pa.DataType) -> bool:
         return fits_json(dtype.value_type)
     if pa.types.is_struct(dtype) or (hasattr(dtype, "value_field") and not pa.types.is_map(dtype)):
         return all(fits_json(dtype.field(i).type) for i in range(dtype.num_fields))
-    plain = pa.null(), pa.bool_(), pa.string(), pa.large_string(), pa.string_view(), pa.decimal128(38, 0)
+    plain = pa.null(), pa.bool_(), *TEXT_TYPES, pa.decimal128(38, 0)
     return dtype in plain or isinstance(dtype, pa.JsonType) or pa.types.is_integer(dtype) or pa.types.is_floating(dtype)
 
 

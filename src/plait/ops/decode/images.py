@@ -47,7 +47,6 @@ class DecodeImages(Decode):
 
     @cached_property
     def inputs(self) -> list[str]:
-        """All the columns that it looks at."""
         known, given = self.upstream.traits.columns or (), (*self.others, *self.masks)
         return [*self.names, *(name for each in given for name in ([each] if each in known else each.split(";")))]
 

@@ -23,7 +23,7 @@ from plait.core import (
     from_step,
     name_of,
 )
-from plait.core.references import OWNER, PLACE, references, values_of, without_measure
+from plait.core.references import OWNER, PLACE, by_owner, references, values_of, without_measure
 from plait.core.schedule import NO_TOKEN_COUNT
 from plait.errors import StateError, wrong
 from plait.ops.mix.columns import Conformer, joint_columns, with_same_columns
@@ -233,7 +233,7 @@ def _bound(source: Op, context: Context, is_apart: bool) -> Bound:
 
 def _held_values(planned: Rows) -> Rows:
     owners, places = values_of(planned, OWNER), values_of(planned, PLACE)
-    asked = [at for _, at in groups(np.unique(list(map(id, owners)), return_inverse=True)[1])]
+    asked = by_owner(planned)
     return Rows.interleave([owners[at[0]].take(places[at]) for at in asked], asked)
 
 

@@ -101,7 +101,7 @@ def _size_of(op: Op) -> TokenSize | None:
     if isinstance(first, Read) and (tokens := first.tokens()) is not None:
         kept = first.tokens(served=True) or 0
         size = TokenSize(tokens, Fraction(tokens, max(1, first.stop - first.start)), Fraction(kept), 1)
-    # What the steps up to an index do is in its counts.
+    # An index has counted what the ops before it do.
     for each in rest[max((at + 1 for at, each in enumerate(rest) if isinstance(each, Index)), default=0) :]:
         size = size and _after(each, size)
     return size

@@ -18,7 +18,7 @@ from plait.rows.objects import as_before
 from plait.rows.written import unchanged
 
 
-def joint_columns(sources: Mapping[str, Op], label: str | None, may_differ: bool = False) -> Columns | None:
+def joint_columns(sources: Mapping[str, Op], label: str | None, may_differ: bool) -> Columns | None:
     """Every source's columns, widened. None if a user's function decides some of them.
 
     If the sources' types `may_differ`, a column whose types do not go together has none.
@@ -60,20 +60,10 @@ class Conformer:
     """Gives each source's rows the mix's columns, and its label."""
 
     def __init__(
-        self,
-        sources: Mapping[str, Op],
-        columns: Columns | None,
-        label: str | None,
-        may_differ: bool = False,
-        keeps_own: bool = False,
+        self, sources: Mapping[str, Op], columns: Columns | None, label: str | None, may_differ: bool, keeps_own: bool
     ) -> None:
         """If it `keeps_own`, a source's columns come first and as they are."""
-        self._columns, self._label, self._may_differ, self._keeps_own = (
-            columns,
-            label,
-            may_differ,
-            keeps_own,
-        )
+        self._columns, self._label, self._may_differ, self._keeps_own = columns, label, may_differ, keeps_own
         # Where functions decide some sources' types, those take the others' type if their values fit it.
         typed = {name: op for name, op in sources.items() if op.traits.typed}
         self._hints = joint_columns(typed, None, may_differ) or {}

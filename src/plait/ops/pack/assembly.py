@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from plait.core import Context, Late, Transform
-from plait.core.references import OWNER, PLACE, references, values_of
+from plait.core.references import OWNER, PLACE, by_owner, references, values_of
 from plait.ops.index import check_lengths
 from plait.ops.pack.layout import Layout
 from plait.ops.pack.packer import Packer
-from plait.order.grouping import groups, inverse
+from plait.order.grouping import inverse
 from plait.order.hashing import Ints, Keys, hashes
 from plait.rows import Origins, Rows
 
@@ -35,8 +35,7 @@ class Assembly:
 
     def fetch(self, planned: Rows) -> Rows:
         layouts, places = values_of(planned, OWNER), values_of(planned, PLACE)
-        _, numbers = np.unique(np.fromiter(map(id, layouts), np.int64, len(layouts)), return_inverse=True)
-        asked = [where for _, where in groups(numbers)]
+        asked = by_owner(planned)
         parts = [layouts[where[0]].take(places[where]).without_unused(self._packer.labels) for where in asked]
         layout = Layout.concat(parts).take(inverse(np.concatenate(asked)))
         if len(parts) > 1 and self._is_costly:  # they may share a document
