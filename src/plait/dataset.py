@@ -49,7 +49,16 @@ _SCHEMA_ROWS = 64  # run through users' functions to learn their types
 
 
 class Dataset:
-    """An immutable description of rows. Make one with `read`, `from_rows`, `from_iterable` or `mix`."""
+    """An immutable description of rows. Make one with `read`, `read_tokens`, `from_rows`, `from_iterable` or `mix`.
+
+    Methods give new datasets, and one dataset can serve many loaders. Iterating gives the rows as `head` does. `len` is
+    their exact number, or a TypeError where that is not known.
+
+    Example:
+        >>> data = plait.from_rows({"n": [1, 2]})
+        >>> len(data), list(data)
+        (2, [{'n': 1}, {'n': 2}])
+    """
 
     def __init__(self, op: Op, /) -> None:
         if not isinstance(op, Op):
@@ -67,21 +76,47 @@ class Dataset:
         return plan_of(self._op)
 
     def shuffle(self, *, window: int | str | None = DEFAULT_WINDOW, unit: str = "block") -> Dataset:
-        """Shuffles each source anew on every pass.
+        """The rows in a new order on every pass, which follows from the loader's seed.
 
-        It pools `window` at a time, over the whole job: a number of rows, a size such as "2GB", or None for all.
-        `unit="file"` permutes whole files in place of blocks, so that compressed ones stream.
+        It reaches through `map`, `filter`, `tokenize`, `mix` and `repeat` to the sources, so it may stand before or
+        after them. After `pack` and on iterables, use `shuffle_buffer`.
+
+        Args:
+            window: How much of each source the whole job pools at a time: a number of rows, a size such as "2GB", or
+                None for all. A source that fits is shuffled uniformly.
+            unit: "block" draws on blocks from all over a source. "file" permutes whole files, which mixes less, but
+                lets compressed shards stream.
+
+        Example:
+            >>> [row["n"] for row in plait.from_rows({"n": range(5)}).shuffle()]
+            [1, 2, 4, 3, 0]
         """
         is_size = isinstance(window, str) and window.strip().lower().endswith("b")
         window = window if window is None or is_size else whole_number("window", window)
         return Dataset(self._op.shuffled(Shuffling(window, one_of("unit", unit, ("block", "file")) == "file")))
 
     def shuffle_buffer(self, size: int) -> Dataset:
-        """Permutes `size` rows at a time, counted over all lanes. For packed rows and iterables."""
+        """The rows, permuted a run at a time. It is for packed rows and iterables.
+
+        Args:
+            size: The rows in a run, counted over all lanes; at most 2**27. A resume reads the current run again.
+
+        Example:
+            >>> [row["n"] for row in plait.from_rows({"n": range(6)}).shuffle_buffer(3)]
+            [2, 1, 0, 4, 3, 5]
+        """
         return Dataset(BufferedShuffle(self._op, whole_number("size", size)))
 
     def repeat(self, times: int | None = None) -> Dataset:
-        """Passes over the rows so many times, or forever. A weighted mix that is repeated forever keeps its shares."""
+        """The rows, pass after pass. A weighted mix that is repeated forever keeps its shares.
+
+        Args:
+            times: The number of passes. None is endless.
+
+        Example:
+            >>> [row["n"] for row in plait.from_rows({"n": [1, 2]}).repeat(2)]
+            [1, 2, 1, 2]
+        """
         if times is None:
             may_end = not all(chain[-1].traits.endless for _, chain in self._op.walk())  # or one of its sources may
             return Dataset(Repeat(self._op, None)) if may_end else self
@@ -90,24 +125,71 @@ class Dataset:
         return Dataset(Repeat(self._op, whole_number("times", times)))
 
     def take(self, n: int) -> Dataset:
-        """The source's first `n` rows in file order."""
+        """The source's first rows, in file order.
+
+        It is refused after `shuffle`, `repeat`, `pack`, `mix`, or a `filter` without an `index`.
+
+        Args:
+            n: How many rows to keep. After `index`, only those that the filters keep are counted.
+
+        Example:
+            >>> list(plait.from_rows({"n": range(5)}).take(2))
+            [{'n': 0}, {'n': 1}]
+        """
         return Dataset(self._op.sliced(0, whole_number("n", n, 0)))
 
     def skip(self, n: int) -> Dataset:
-        """All but the source's first `n` rows in file order."""
+        """All but the source's first rows, in file order. It may stand wherever `take` may.
+
+        Args:
+            n: How many rows to leave out.
+
+        Example:
+            >>> list(plait.from_rows({"n": range(5)}).skip(3))
+            [{'n': 3}, {'n': 4}]
+        """
         return Dataset(self._op.sliced(whole_number("n", n, 0), None))
 
     def exclude(self, *, files: Iterable[PathLike] = (), rows: Mapping[str, Iterable[int]] | None = None) -> Dataset:
-        """Leaves out whole `files`, and `rows` as `trace` names them: {file: [row, ...]}.
+        r"""The source without some files or rows, named as `Loader.trace` names them.
 
-        It stands straight after the source, and may be added or grown when a run is resumed.
+        It stands straight after the source. A resumed run may exclude more, never less. Leave the files in place, since
+        they still count in the order.
+
+        Args:
+            files: Whole files. The end of a path is enough, if only one file has it.
+            rows: `{file: [row, ...]}`, where each file's rows count from 0.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("a.txt").write_text("good\nbad\n")
+            >>> list(plait.read("a.txt").exclude(rows={"a.txt": [1]}))
+            [{'text': 'good'}]
         """
         return Dataset(excluding(self._op, files, rows))
 
     def select_columns(self, names: str | Sequence[str]) -> Dataset:
+        """The rows with only some of their columns.
+
+        Args:
+            names: A column's name, or a list of them in the order wanted.
+
+        Example:
+            >>> plait.from_rows([{"a": 1, "b": 2}]).select_columns("b").head()
+            [{'b': 2}]
+        """
         return Dataset(Select(self._op, column_names("names", names)))
 
     def rename_columns(self, old_to_new: Mapping[str, str]) -> Dataset:
+        """The rows with other names for some columns.
+
+        Args:
+            old_to_new: `{old name: new name}`.
+
+        Example:
+            >>> plait.from_rows([{"content": "Hi"}]).rename_columns({"content": "text"}).head()
+            [{'text': 'Hi'}]
+        """
         if not isinstance(old_to_new, Mapping) or not all(
             isinstance(name, str) for pair in old_to_new.items() for name in pair
         ):
@@ -124,12 +206,33 @@ class Dataset:
         threads: int = 0,
         on_error: str = "raise",
     ) -> Dataset:
-        """Replaces each row with the dict `fn(row)`.
+        """The rows that a function makes of these, one for one.
 
-        `batched` calls `fn` with a dict of lists, of any length. `with_rng` adds a second argument: a NumPy
-        generator keyed by seed, epoch and row, or a list of them if batched. `processes` runs `fn` in so
-        many worker processes, and `threads` on so many threads. With `on_error="replace"`, another row of the same
-        source takes the place of one for which `fn` raises.
+        The function runs ahead of the training loop, and may see a row again after a resume or an error. Without
+        `threads` or `processes` it gets one call at a time, but not always from the same thread, which matters to a
+        `sqlite3` connection. A loader's operations and sources share their workers.
+
+        Args:
+            fn: Takes a row as a dict and returns the new row, with the same keys every time. Values may be anything,
+                but get their types from each rank's part of each batch, so give a column values of one kind. Numbers,
+                text and dates keep their former type where that changes no value. Values are not copied: do not reuse
+                an array or list.
+            batched: Passes and takes a dict of lists, of up to 1,024 rows. How rows are grouped varies, so a row's
+                result must not depend on the others.
+            with_rng: Passes a second argument: a NumPy generator keyed by seed, epoch, pass and row, or a list of them
+                if batched.
+            processes: Runs `fn` in so many worker processes (POSIX only; at most 1,024), with the same batches for any
+                number. Lambdas and closures work, and a killed worker's work is redone. Workers get `fn` afresh at each
+                epoch, seek and load. Only in them are the global generators of `random`, NumPy and torch seeded for
+                each row; a batched function that draws from one gets a row at a time. Elsewhere, such draws give a
+                warning.
+            threads: Runs a thread-safe `fn` on so many threads (at most 4,096), in place of `processes`. That is
+                usually faster for work that releases the GIL, as Pillow, NumPy and torch do.
+            on_error: "raise", or "replace" to serve another row of the source in place of one for which `fn` raises.
+
+        Example:
+            >>> plait.from_rows({"n": [2]}).map(lambda row: {**row, "square": row["n"] ** 2}).head()
+            [{'n': 2, 'square': 4}]
         """
         if not callable(fn):
             raise ConfigError(f"map takes a function, not {fn!r}.")
@@ -144,10 +247,22 @@ class Dataset:
         root: PathLike | Sequence[PathLike] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Dataset:
-        """Turns the paths in `column`, or lists of them, into `{bytes, path}`. A rank reads those of its own rows.
+        """The rows with `{"bytes": ..., "path": ...}` in place of paths. A rank reads only its own rows' files.
 
-        Relative paths start at `root`, by default the folder of the row's own file, and no path may lead out of it.
-        With several roots, they start at the first.
+        A file that is missing, or whose path leads out of the root, is a DataError.
+
+        Args:
+            column: Holds paths or lists of them. None stays None.
+            root: Where relative paths start; by default the folder of the row's own file. With a list they start at the
+                first, and may lie in any. Rows from memory need it, and so do caches, unless they and their sources are
+                local.
+            storage_options: For a remote root. By default they are the source's, on its own server.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("a.wav").write_bytes(b"RIFF")
+            >>> plait.from_rows({"audio": ["a.wav"]}).load_files("audio", root=".").head()
+            [{'audio': {'bytes': b'RIFF', 'path': 'a.wav'}}]
         """
         roots = () if root is None else tuple(map(listing.absolute, listing.path_list("root", root)))
         options = None if storage_options is None else listing.checked_options(storage_options)
@@ -165,14 +280,31 @@ class Dataset:
         on_error: str = "raise",
         max_pixels: int = 8192 * 8192,
     ) -> Dataset:
-        """Turns the bytes, `{bytes, path}` or lists of them in `column` into upright RGB arrays, [height, width, 3].
+        """The rows with upright RGB `uint8` arrays, [height, width, 3], in place of picture files.
 
-        With `size`, one number or (height, width), each picture is cropped ("center", "random" or None) and resized,
-        and a batch is one array. With a list of such pairs, each picture gets the one nearest to its shape, and each
-        global batch has pictures of one size. `flip` mirrors half of them. A picture over `max_pixels` is an error.
+        It needs the `images` extra. The columns of one call, their masks and the pictures in one cell share one crop
+        and flip, which are keyed by seed, epoch, pass and row.
 
-        Several columns, the pictures in one cell and the columns in `masks` share one crop and flip. Masks keep their
-        values, as int64. `scale` is the least and the most of a picture's area that a random crop takes.
+        Args:
+            column: One or several columns of bytes, `{bytes, path}` or lists of them. "jpg;png" means the first of
+                these that a row has, and the array gets the first name.
+            size: One number or (height, width), at most 16,384. Pictures are resized bilinearly, and a batch is one
+                array. Without it they keep their sizes, and a batch is a list. With a list of pairs, a row gets the one
+                nearest to its first picture's shape, and each global batch has one size.
+            crop: What is resized. "center" is the largest middle part of `size`'s shape. "random" is a part in a shape
+                from 3:4 to 4:3, as in torchvision's RandomResizedCrop. None stretches the whole picture.
+            flip: Mirrors half of the rows, left to right.
+            masks: Columns of masks, which are resized by nearest neighbour and keep their values, as int64.
+            scale: The least and the most of a picture's area that a random crop takes.
+            on_error: "raise", or "replace" to serve another row of the source in place of one that cannot be decoded.
+            max_pixels: A larger picture is refused from its header, and so is one too long and thin to resize in that
+                room. Pillow's own limit holds as well.
+
+        Example:
+            >>> black = b"P6 4 3 255 " + bytes(36)  # a PPM file
+            >>> [batch] = plait.Loader(plait.from_rows({"image": [black]}).decode_images("image", size=2), 1)
+            >>> batch["image"].shape
+            (1, 2, 2, 3)
         """
         crop = None if crop is None else one_of("crop", crop, ("center", "random"))
         if size is None and crop == "random":
@@ -192,10 +324,25 @@ class Dataset:
         on_error: str = "raise",
         max_seconds: float = 600,
     ) -> Dataset:
-        """Turns the bytes, `{bytes, path}` or lists of them in `column` into mono float32 samples.
+        """The rows with mono `float32` samples in place of sound files. It needs the `audio` extra.
 
-        Without `sample_rate`, each keeps its own rate, which is added as `<column>_sample_rate`. A recording longer
-        than `max_seconds` is an error. `offset` and `duration` name columns of seconds, and only that part is decoded.
+        Args:
+            column: Holds bytes, `{bytes, path}` or lists of them.
+            offset: A column of the seconds at which to begin. None, here or in a row, means the start.
+            duration: A column of the seconds to decode. None means up to the end. A segment may pass the end by 0.1
+                seconds, and then stops there.
+            sample_rate: The rate to resample to, at most 2**20. Without it each recording keeps its own, which is added
+                as `<column>_sample_rate`; two rates are then refused by `Pad`, or if that column is left out.
+            on_error: "raise", or "replace" to serve another row of the source in place of one that cannot be decoded.
+            max_seconds: A longer recording or segment is refused, and so is one with more samples than 8 channels at 96
+                kHz have in that time.
+
+        Example:
+            >>> import soundfile
+            >>> soundfile.write("second.wav", [0.0] * 8000, 8000)
+            >>> clips = plait.from_rows({"audio": ["second.wav"]}).load_files("audio", root=".")
+            >>> len(clips.decode_audio("audio", sample_rate=16_000).head()[0]["audio"])
+            16000
         """
         rate = None if sample_rate is None else whole_number("sample_rate", sample_rate)
         if not is_number(max_seconds) or max_seconds <= 0:
@@ -206,11 +353,31 @@ class Dataset:
         return Dataset(DecodeAudio(self._op, name, rate, float(max_seconds), *times, replaces=_replaces(on_error)))
 
     def filter(self, fn_or_arrow_expression: Any) -> Dataset:
-        """Keeps the rows for which a function's result is truthy, or an Arrow expression is true."""
+        """The rows that pass a test.
+
+        Args:
+            fn_or_arrow_expression: A function of a row, whose result is truthy to keep it; or an expression that gives
+                its columns by name, such as `pyarrow.compute.field("score") > 0.5`.
+
+        Example:
+            >>> plait.from_rows({"n": [1, 2, 3]}).filter(lambda row: row["n"] % 2).head()
+            [{'n': 1}, {'n': 3}]
+        """
         return Dataset(Filter(self._op, fn_or_arrow_expression))
 
     def split(self, fractions: Mapping[str, float], *, key: str | None = None) -> dict[str, Dataset]:
-        """Disjoint parts of about these sizes, by a hash of the column `key` or else of the row's number."""
+        """A dict of disjoint parts that together have every row. No seed changes them. Split before `pack`.
+
+        Args:
+            fractions: `{name: share}`. The shares add up to 1, and a part has about its share of the rows.
+            key: The column whose hash chooses a row's part, so that equal keys stay together: text, bytes, numbers,
+                dates or lists of them. By default it is the row's number, which changes if files are added.
+
+        Example:
+            >>> parts = plait.from_rows({"n": range(100)}).split({"train": 0.9, "val": 0.1})
+            >>> {name: len(list(part)) for name, part in parts.items()}
+            {'train': 89, 'val': 11}
+        """
         shares, column = checked_fractions(fractions), None if key is None else _one_column(key, "key")
         earlier = count_of(Split, self._op)
         return {name: Dataset(Split(self._op, Part(name, shares, column, earlier))) for name in fractions}
@@ -225,11 +392,22 @@ class Dataset:
         index: PathLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Dataset:
-        """Adds the columns of `other`, with `prefix` before their names. Those that both have must agree.
+        """The rows with another dataset's columns added. Columns that both have must agree.
 
-        Rows pair up as they are stored, or else by the unique key `on`: a name, or this side's and the other's. A list
-        of keys gives lists, and with `missing="null"` a key that `other` lacks gives None. Its keys are indexed now,
-        into the folder `index` or else the cache.
+        Args:
+            other: One source, with any row-wise operations that draw no random numbers. `cache` a mix or an iterable
+                first.
+            on: The key's name, or this side's and the other's. A key is text or a whole number, and unique in `other`,
+                whose keys are indexed now. A list of keys gives lists. By default rows pair up as stored.
+            prefix: Goes before the names of `other`'s columns.
+            missing: "raise", or "null" to give None for a key that is unknown or None.
+            index: A folder or URL for the index of the keys. By default it goes into the machine's cache.
+            storage_options: For a remote `index`, as in `read`.
+
+        Example:
+            >>> texts = plait.from_rows({"id": [1, 2], "text": ["Dogs bark.", "Cats purr."]})
+            >>> plait.from_rows({"id": [2]}).join(texts, on="id").head()
+            [{'id': 2, 'text': 'Cats purr.'}]
         """
         from plait.prepare.joining import joined
 
@@ -238,10 +416,17 @@ class Dataset:
         return Dataset(joined(self._op, other._op, on, prefix, missing, index, storage_options))
 
     def partition(self, column: str) -> dict[Any, Dataset]:
-        """An indexed dataset for each value of `column`, in the order of the values, ready for `mix`.
+        """A dict of an indexed dataset for each value of a column, ready for `mix`. It is sorted, with None last.
 
-        It goes once over that column, now, and keeps its notes in the cache. A column of `key=value` folders needs no
-        reading.
+        It reads that column once, now, unless the column comes from `key=value` folders.
+
+        Args:
+            column: Holds up to 4,096 different values: text, whole numbers, booleans, dates or None.
+
+        Example:
+            >>> parts = plait.from_rows({"lang": ["en", "de", "en"]}).partition("lang")
+            >>> {lang: len(part) for lang, part in parts.items()}
+            {'de': 1, 'en': 2}
         """
         from plait.prepare.partition import partitioned
 
@@ -256,7 +441,25 @@ class Dataset:
         engine: str | None = None,
         parse_special: bool = True,
     ) -> Dataset:
-        """Adds `input_ids`. Takes "bytes", a Hugging Face name, a tokenizer.json or a tokenizer object."""
+        """The rows with their text's tokens added, as `input_ids`.
+
+        It works on a copy of the tokenizer, whose own padding and truncation are switched off.
+
+        Args:
+            tokenizer: A Hugging Face name, a tokenizer.json or its folder, or an object of tokenizers or transformers,
+                which all need the `tokenizers` extra; a tiktoken encoding; or "bytes", which gives BOS 1, each UTF-8
+                byte + 4 and EOS 2, and leaves 0 for padding.
+            column: Holds the text.
+            eos: True ends each document with one end token: the one that the tokenizer adds itself, or else its EOS. A
+                token or an id is added unless the tokenizer has just added the same. False adds nothing.
+            engine: "fastokens" uses that extra, for byte-level BPE only. By default it is the tokenizer's own library.
+            parse_special: Whether text such as "<|endoftext|>" in a document becomes that special token. For tiktoken
+                and "bytes" it never does.
+
+        Example:
+            >>> plait.from_rows({"text": ["Hi"]}).tokenize("bytes").head()
+            [{'text': 'Hi', 'input_ids': [1, 76, 109, 2]}]
+        """
         from plait.tokenizers.tokenizer import load_tokenizer
 
         name = _one_column(column)
@@ -276,7 +479,30 @@ class Dataset:
         tools: str | None = "tools",
         variables: str | None = "chat_template_kwargs",
     ) -> Dataset:
-        """Applies a chat template. Adds `input_ids`, and `labels` that are -100 outside the responses."""
+        """The rows with their chats' `input_ids` added, and unshifted `labels` that are -100 outside the responses.
+
+        The other columns stay. A chat that is malformed, has nothing to train on, or would lose text in the template is
+        a DataError.
+
+        Args:
+            tokenizer: As for `tokenize`.
+            messages: A column of lists of `{"role", "content"}`, or of ShareGPT's `{"from", "value"}`. Other keys, such
+                as `tool_calls`, reach the template unless they are null.
+            prompt: With `response`, a column in place of `messages`. It holds text or lists of messages.
+            response: The column that answers `prompt`, in either form. Only it gets labels.
+            max_length: Cuts longer chats. `Loader.stats` counts the tokens cut, and the chats left with no label.
+            truncate: The side to cut. "left" keeps the last response, which "right" can remove whole.
+            template: Jinja text to use in place of the tokenizer's chat template.
+            tools: A column of each row's tools, as a list of JSON schemas or its JSON text. None reads none. The
+                default column may be absent, but one that you name must exist.
+            variables: Likewise, a column of each row's dict of other variables for the template.
+
+        Example:
+            >>> template = "{{ messages[0].content }}{% generation %}{{ messages[1].content }}{% endgeneration %}"
+            >>> pairs = plait.from_rows([{"q": "2+2=", "a": "4"}])
+            >>> pairs.chat("bytes", prompt="q", response="a", template=template).head()[0]["labels"]
+            [-100, -100, -100, -100, 56]
+        """
         from plait.tokenizers.chat import Chat
 
         chat = Chat(
@@ -304,18 +530,27 @@ class Dataset:
         labels: str | None = None,
         carry: Sequence[str] = (),
     ) -> Dataset:
-        """Packs documents into rows of exactly `length` tokens.
+        """Rows of exactly `length` tokens, made of these documents. Repeat before it, and mix after it.
 
         Args:
-            method: "concat" joins documents and cuts rows; "best_fit" keeps them whole and pads, as it does for chats.
-            columns: those to pack token by token: `input_ids`, with any `labels` and `loss_mask`. The others are left
-                out. A mix's label among them gives each token the number of its source.
-            boundaries: adds `position_ids` and `segment_ids`, which keep documents apart. Whole documents get them.
-            pad_id: pads a row's tokens. With it, "concat" keeps the last row of finite data.
-            overflow: a document that is longer than a row is "split", "truncate"d or "drop"ped, or can "raise" an
-                error, as a chat does.
+            length: The tokens in a row, at most 2**26, or a Schedule of them.
+            method: "concat" joins documents and cuts rows. "best_fit" keeps documents whole and pads, fitting about 96
+                rows' worth at a time. The default is "best_fit" after `chat`, and otherwise "concat".
+            columns: Those to pack token by token; by default `input_ids`, with any `labels` and `loss_mask`. The others
+                are left out. A mix's label among them gives each token the number of its source, by sorted name.
+            boundaries: Keeps documents apart. It adds `position_ids`, which restart with each piece of a document, and
+                `segment_ids`, which count from 1 and are 0 on padding. It is the default for "best_fit".
+            pad_id: Pads `input_ids`, or else the first column; `labels` get -100 and all else 0. Without it, "best_fit"
+                pads with 0, and "concat" drops the last partial row of finite data.
+            overflow: What becomes of a document longer than a row: "split", "truncate", "drop", or "raise" for a
+                DataError. The default is "raise" for chats in "best_fit", and otherwise "split".
             labels: "next" shifts the labels, or else the tokens, so that each token's label is the one that follows.
-            carry: with "best_fit", columns that give a row the joined lists of its documents, such as their pictures.
+            carry: Columns that go with whole documents, such as their pictures: a row gets its documents' lists,
+                joined. It needs "best_fit" and an `overflow` other than "split".
+
+        Example:
+            >>> plait.from_rows({"input_ids": [[1, 2, 3], [4, 5]]}).pack(4, pad_id=0).head()
+            [{'input_ids': [1, 2, 3, 4]}, {'input_ids': [5, 0, 0, 0]}]
         """
         lengths = scheduled_numbers("length", length)
         asked = Asked(
@@ -335,15 +570,37 @@ class Dataset:
         return Dataset(Pack.of(self._op, asked, packer, lengths if len(lengths.values) > 1 else None))
 
     def group_by_length(self, *, column: str = "input_ids", batches: int = 128) -> Dataset:
-        """Sorts so many batches' rows at a time into batches of similar length, and shuffles those."""
+        """The rows in shuffled batches of similar length. Only row-wise operations, such as `map`, may follow.
+
+        Args:
+            column: Holds lists, whose lengths count, or numbers such as durations.
+            batches: How many batches' rows are sorted at a time; at most 2**27 rows in all.
+
+        Example:
+            >>> data = plait.from_rows({"seconds": [1, 9, 2, 8]}).group_by_length(column="seconds")
+            >>> sorted(sorted(batch["seconds"].tolist()) for batch in plait.Loader(data, 2))
+            [[1, 2], [8, 9]]
+        """
         return Dataset(GroupByLength(self._op, whole_number("batches", batches), _one_column(column)))
 
     def cache(
         self, folder: PathLike, *, version: Any = None, storage_options: Mapping[str, Any] | None = None
     ) -> Dataset:
-        """Computes these finite rows once into `folder`, now, and reads them from there as an indexed source.
+        """These finite rows, computed once, now, and read from a folder as an indexed source.
 
-        A folder that is there already is checked by computing a sample again, unless a `version` vouches for it.
+        Put `shuffle` and `repeat` after it. A killed call goes on where it stopped, and of several ranks one writes
+        while the others wait. A folder that was made from other data or operations is refused, never overwritten.
+
+        Args:
+            folder: A path or URL of its own, which `read` opens too.
+            version: Vouches for your functions: change it when their results would change. By default a stored cache is
+                checked by computing a sample again.
+            storage_options: For a remote folder, as in `read`.
+
+        Example:
+            >>> stored = plait.from_rows({"text": ["Hi"]}).tokenize("bytes").cache("tokens")
+            >>> list(stored) == list(plait.read("tokens"))
+            True
         """
         from plait.prepare.cache import cached
 
@@ -352,10 +609,21 @@ class Dataset:
     def index(
         self, path: PathLike | None = None, *, version: Any = None, storage_options: Mapping[str, Any] | None = None
     ) -> Dataset:
-        """Goes once over the rows, now, and notes which are kept and how many tokens each has.
+        """The same rows, measured now: plait notes which are kept and how many tokens each has.
 
-        The pipeline is then indexed, filters and all, and stays so through `pack`. The notes go into the folder `path`,
-        or else the cache. Stored ones are checked by computing a sample again, unless a `version` vouches for them.
+        The pipeline then has an exact length and seeks without reading, filters and all. It takes one source, after the
+        last `filter`, `split`, `map` and `tokenize`, and before any `repeat`, `pack` or `mix`.
+
+        Args:
+            path: A folder or URL of its own, for a job on several machines. A stale index there is refused. By default
+                the index goes into the machine's cache, where a stale one is built anew.
+            version: Vouches for your functions: change it when their results would change. By default a stored index is
+                checked by computing a sample again.
+            storage_options: For a remote path, as in `read`.
+
+        Example:
+            >>> len(plait.from_rows({"n": range(10)}).filter(lambda row: row["n"] > 6).index())
+            3
         """
         from plait.prepare.index import indexed
 
@@ -368,22 +636,53 @@ class Dataset:
         return Dataset(indexed(self._op, path, version=version, storage_options=storage_options))
 
     def head(self, n: int = 5) -> list[dict[str, Any]]:
-        """The first rows, as dicts."""
+        """The first rows, as dicts with lists for arrays, in the order of one lane with seed 0.
+
+        Args:
+            n: The most rows to give.
+
+        Example:
+            >>> plait.from_rows({"n": range(100)}).head(2)
+            [{'n': 0}, {'n': 1}]
+        """
         return list(read_dicts(self._plan.form.root, whole_number("n", n, 0)))
 
     @property
     def schema(self) -> pa.Schema:
-        """The columns and their Arrow types. After a `map`, they are taken from the first rows."""
+        """The columns and their Arrow types. After a `map`, they are taken from the first rows.
+
+        Example:
+            >>> plait.from_rows({"n": [1]}).schema
+            n: int64
+        """
         if self._op.traits.typed:
             return pa.schema(self._op.traits.columns)
         return Rows.concat(list(read_whole(self._plan.form.root, _SCHEMA_ROWS))).arrow().schema
 
     def explain(self) -> str:
-        """The pipeline, an operation a line, for people."""
+        """The pipeline as text for people, an operation a line. The last says whether it is indexed or streaming.
+
+        Example:
+            >>> print(plait.from_rows({"n": range(9)}).take(3).explain())
+            read(from_rows: 0 to 3 of 9 rows)
+            indexed, 3 rows; columns: n
+        """
         return explain(self._plan)
 
     def save_catalog(self, path: PathLike) -> None:
-        """Saves what the scan of this source's files found, for `read(..., catalog=path)`."""
+        """Saves what the scan of this source's files found, so that `read(..., catalog=path)` need not scan them.
+
+        Args:
+            path: A path or URL outside the data's folder, or with a name that starts with `_`. It may replace an older
+                catalog, but no other file.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("a.txt").write_text("Hi")
+            >>> plait.read("a.txt").save_catalog("a.catalog")
+            >>> len(plait.read("a.txt", catalog="a.catalog"))
+            1
+        """
         source = getattr(self._op.chain()[0], "source", None)
         if source is None or not hasattr(source, "save_catalog"):
             raise ConfigError("Only a source made by `read` has a catalog. Save each source's before mixing.")
@@ -420,7 +719,30 @@ def read(
     max_line_bytes: int | None = None,
     max_depth: int | None = None,
 ) -> Dataset:
-    """The rows of a file, folder, glob, URL, or a list of them. Scans the files now, or loads their catalog."""
+    """A dataset of the rows in files, which are scanned now. Nothing is converted or written beside them.
+
+    Args:
+        paths: A file, folder, glob, braces such as "s-{000..099}.tar", URL, or a list of them. Folders and globs are
+            read in natural order, and a list as given.
+        columns: Those to read; by default all.
+        config: One of the configs in the folder's dataset card; by default the card's default.
+        split: The split to read, such as "train", or "all". Files of several splits are refused without it.
+        format: "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "tar", "mds", "images", "audio", or a
+            registered Format's name. By default the content decides, and then the suffix.
+        format_options: What the files cannot say for themselves, such as `{"encoding": "cp1252"}`. The manual's page on
+            formats lists each format's options.
+        on_error: "raise", or "skip" to leave bad records out, with a warning. A cut or damaged file is never skipped.
+        storage_options: Goes to a URL's fsspec filesystem, as in `{"profile": "training"}`.
+        catalog: What `Dataset.save_catalog` saved for these files, in place of a scan.
+        max_line_bytes: A larger record is a DataError. It is 256 MiB by default, and must be under 2 GiB.
+        max_depth: JSON that is nested more deeply is a bad record. It is 128 by default, and at most 256.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("a.jsonl").write_text('{"text": "Hi", "score": 1}')
+        >>> plait.read("*.jsonl", columns=["text"]).head()
+        [{'text': 'Hi'}]
+    """
     from plait.prepare.cache import read_cache
     from plait.prepare.plain_shards import read_whole
     from plait.sources.opening import open_files
@@ -455,7 +777,26 @@ def read_tokens(
     length: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """The documents of token files, or their runs of `length` tokens, in `input_ids`. No token is copied."""
+    """A dataset of the documents in token files, as `input_ids`. No token is copied, and no row spans two files.
+
+    It reads what Megatron, OLMo, datatrove, llm.c, nanoGPT and NumPy write. Where files have no index of their
+    documents, pass one of `eos`, `bos` and `length`, or one token as both `eos` and `bos` if it begins and ends each.
+
+    Args:
+        paths: As for `read`, or a Megatron prefix or `.idx`.
+        split: The split to read, or "all". `train.bin` beside `val.bin` is refused without it.
+        dtype: A NumPy integer type. It is never guessed, and must agree with the one that the files state, if any.
+        eos: Documents end after this token, and keep it. What follows the last one is a document too.
+        bos: Documents begin at this token. What precedes the first one is a document too.
+        length: Rows are runs of so many tokens, whatever the documents. Each file's remainder is dropped.
+        storage_options: As for `read`.
+
+    Example:
+        >>> import numpy as np
+        >>> np.array([5, 6, 0, 7, 0], np.uint16).tofile("train.bin")
+        >>> plait.read_tokens("train.bin", dtype="uint16", eos=0).head()
+        [{'input_ids': [5, 6, 0]}, {'input_ids': [7, 0]}]
+    """
     from plait.sources.tokens_opening import open_tokens
 
     source = open_tokens(
@@ -471,7 +812,20 @@ def read_blt(
     entropy_model: str,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """The preprocessed Arrow shards of chunks in the Byte Latent Transformer's layout."""
+    """A dataset of the Byte Latent Transformer's preprocessed Arrow shards.
+
+    A gap in a chunk's shard numbers, or a shard without its `.complete` marker, is a DataError.
+
+    Args:
+        chunks: The folder of the files `<name>.chunk.<NN>.jsonl`, a glob, or one chunk.
+        preprocess_dir: Holds the shards, under `<name>/<entropy_model>/`.
+        entropy_model: The name of the model that gave the entropies.
+        storage_options: As for `read`.
+
+    Example:
+        >>> data = plait.read_blt("dclm", preprocess_dir="pre", entropy_model="transformer_100m")  # doctest: +SKIP
+        >>> rows = data.tokenize("bytes").pack(8192, columns=["input_ids", "entropies"])  # doctest: +SKIP
+    """
     from plait.sources.blt import open_blt
 
     source = open_blt(
@@ -481,15 +835,35 @@ def read_blt(
 
 
 def from_rows(rows: Any, *, threads: int = 0, processes: int = 0) -> Dataset:
-    """Dicts, a dict of columns, an Arrow table, or a Hugging Face or map-style torch dataset.
+    """A dataset of rows that the program holds.
 
-    A map-style dataset's `__getitem__` runs on so many `threads`, or in so many worker `processes`.
+    Args:
+        rows: Dicts, a dict of columns, an Arrow table, a Hugging Face dataset, or a map-style dataset of dicts. Each
+            rank asks a map-style dataset only for the rows that it needs.
+        threads: Runs a map-style dataset's `__getitem__` on so many threads, as in `Dataset.map`.
+        processes: Runs it in so many worker processes instead.
+
+    Example:
+        >>> plait.from_rows({"text": ["a", "b"]}).head()
+        [{'text': 'a'}, {'text': 'b'}]
     """
     return Dataset(op_over(rows, whole_number("threads", threads, 0), whole_number("processes", processes, 0)))
 
 
 def from_iterable(factory: Callable[[], Iterable[Mapping[str, Any]]]) -> Dataset:
-    """The dicts of `factory()`, which must give the same ones each time."""
+    """A dataset of the dicts in a generator, database cursor or stream. Every rank goes through all of it.
+
+    A resume replays it from the start, unless it has `state_dict` and `load_state_dict`. Then plait saves that state,
+    which must be JSON, every 256 items.
+
+    Args:
+        factory: A function that makes the iterable, with the same items each time. Leave a Hugging Face stream
+            unshuffled, since its state omits its buffer.
+
+    Example:
+        >>> plait.from_iterable(lambda: ({"n": n} for n in range(2))).head()
+        [{'n': 0}, {'n': 1}]
+    """
     if not callable(factory):
         raise ConfigError(f"from_iterable takes a function that makes the iterable, not {factory!r:.80}.")
     return Dataset(FromIterable(factory))
@@ -508,10 +882,31 @@ def mix(
     budget: float | None = None,
     max_passes: float | Mapping[Any, float] | None = None,
 ) -> Dataset:
-    """Interleaves named datasets by weight.
+    """A dataset that interleaves named datasets by weight. It has every source's columns, with None for missing values.
 
-    Without weights they go by rows, and with `weights="tokens"` by tokens, to the power of 1 / `temperature`. In a run
-    of `budget` tokens, no source is gone over more than `max_passes` times.
+    Args:
+        sources: `{name: dataset}`. A source of a mix within the mix is known as "outer/inner".
+        weights: `{name: weight}` for every source, where 0 pauses one, or a Schedule of such dicts. "tokens" weighs
+            each by its tokens, and None by its rows in one pass. Unless a source is measured, None counts the rows
+            before a `filter`, and is refused after a `pack`.
+        by: What the weights are shares of: "rows", or "tokens" for the length of `input_ids`, which needs weights.
+        per: "row", or "batch" to fill each global batch from one source.
+        method: "exact" keeps each source within 8 rows of its share over the first million rows, and gives every rank
+            each source in proportion. "random" draws independently, and still resumes exactly.
+        until: With "all", finite sources drop out as they end, so each row comes once. With "first", the mix ends when
+            a source that has no rows left is next due.
+        label: The name of a column to add, with each row's source.
+        temperature: Where `weights` is "tokens" or None, sizes count to the power 1 / temperature: higher is flatter.
+        budget: The tokens of the whole run, given with `max_passes`. It only sets weights, so end the run with the
+            Loader's `steps`. It does not go with a Schedule.
+        max_passes: How often a source may be gone over within `budget`: a number, or a dict with one for each. A source
+            that would pass it gets a lower weight, and the others share the excess in proportion.
+
+    Example:
+        >>> web, code = plait.from_rows({"text": ["page"]}).repeat(), plait.from_rows({"text": ["file"]}).repeat()
+        >>> data = plait.mix({"web": web, "code": code}, {"web": 3, "code": 1}, label="source")
+        >>> round(next(iter(plait.Loader(data, 1000)))["source"].count("web"), -1)
+        750
     """
     if not isinstance(sources, Mapping) or not sources:
         given = "an empty one" if isinstance(sources, Mapping) else type(sources).__name__

@@ -30,7 +30,17 @@ MOST = {
 
 
 class PlaitError(Exception):
-    """The base of every error that plait raises. Each argument is one line of the message, whatever it quotes."""
+    """The base of every error that plait raises. An exception in your own function is chained to one.
+
+    Each argument is one line of the message, whatever it quotes.
+
+    Example:
+        >>> try:
+        ...     plait.from_rows({"n": [0]}).map(lambda row: {"n": 1 / row["n"]}).head()
+        ... except plait.PlaitError as error:
+        ...     print(type(error.__cause__).__name__)
+        ZeroDivisionError
+    """
 
     # So that no code needs to take a message apart:
     _reason: str | None = None  # of an error about one row: the message without the place
@@ -44,15 +54,33 @@ class PlaitError(Exception):
 
 
 class ConfigError(PlaitError, ValueError):
-    """An argument, or a combination of operations, cannot work."""
+    """An argument, or a combination of operations, cannot work.
+
+    Example:
+        >>> plait.from_rows({"n": [1]}).take(-1)
+        Traceback (most recent call last):
+        plait.errors.ConfigError: n must be a whole number of 0 or more, not -1.
+    """
 
 
 class DataError(PlaitError):
-    """The data cannot be read as it is."""
+    """The data cannot be read as it is.
+
+    Example:
+        >>> plait.Pad(0, length=1)({"input_ids": [[5, 6]]})  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        plait.errors.DataError: Row 0 of the batch has 2 values in 'input_ids', more than Pad's length of 1. ...
+    """
 
 
 class StateError(PlaitError):
-    """A saved state is damaged, or belongs to another pipeline."""
+    """A saved state is damaged, or belongs to another pipeline.
+
+    Example:
+        >>> plait.ShuffleBuffer([], 8, seed=1).load_state_dict(plait.ShuffleBuffer([], 8).state_dict())
+        Traceback (most recent call last):
+        plait.errors.StateError: This state was saved with seed=0, but the buffer has seed=1.
+    """
 
 
 class RowError(Exception):

@@ -24,10 +24,18 @@ class Entries(NamedTuple):
 
 
 class Schedule:
-    """Values that change as a run goes on: `Schedule({0: 2048, 5000: 8192})`, or the same with dicts of weights.
+    """A mix's weights, a pack's length or a batch size that changes as a run goes on.
 
-    Each entry holds from its step until the next entry's, and the first is at 0. With `unit="rows"` or `"tokens"` the
-    keys count what the whole job has been served, and an entry begins at the first step that starts at or past its key.
+    Args:
+        weights: `{step: value}`, with an entry at 0. Each holds until the next. The values are all dicts of weights or
+            all numbers, and a batch size must be a multiple of the lanes.
+        unit: What the keys count: "steps", or the "rows" or packed "tokens" that the whole job has been served. An
+            entry begins at the first step that starts at or past its key.
+
+    Example:
+        >>> loader = plait.Loader(plait.from_rows({"n": range(8)}), plait.Schedule({0: 2, 2: 4}))
+        >>> [len(batch["n"]) for batch in loader]
+        [2, 2, 4]
     """
 
     def __init__(self, weights: Mapping[Any, Any], *, unit: str = "steps") -> None:

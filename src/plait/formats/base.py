@@ -20,7 +20,22 @@ from plait.rows.encoded import Decoder
 
 
 class Format(ABC):
-    """A kind of file. Subclass it, set `name`, write `read`, and pass it to `register_format`."""
+    """A kind of file. Subclass it, set `name`, write `read`, and pass it to `register_format`.
+
+    Attributes:
+        name: What `format=` calls it. Catalogs know it by this, so change it if `read` comes to give other rows.
+        suffixes: Those of its files, with the dot.
+        magic: The bytes with which its files may begin, if they have a signature.
+        option_names: The keys that `format_options` may have. `read` gets those that are given as keyword arguments, so
+            give each a default.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> class Words(plait.Format):
+        ...     name, suffixes = "words", (".words",)
+        ...     def read(self, file):
+        ...         yield pa.table({"word": file.read().decode().split()})
+    """
 
     name: str  # what `format=` calls it
     suffixes: tuple[str, ...] = ()  # with the dot
@@ -29,7 +44,16 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, file: BinaryIO) -> Iterable[pa.RecordBatch | pa.Table]:
-        """The rows of a seekable, decompressed file: the same every time, in pieces that fit in memory."""
+        """Yields a file's rows as Arrow tables or record batches: the same every time, in pieces that fit in memory.
+
+        Args:
+            file: A seekable binary file, already decompressed.
+
+        Example:
+            >>> import pyarrow as pa
+            >>> def read(self, file):
+            ...     yield pa.table({"word": file.read().decode().split()})
+        """
 
 
 class ScanOptions(msgspec.Struct, frozen=True):

@@ -44,22 +44,47 @@ _END = object()  # in place of a batch
 class Loader:
     """Batches of a dataset: the same global batch at each step, on any number of ranks and after any restart.
 
+    Iterating gives this rank's part of each batch, as a dict of columns. After a `break` it carries on, and after the
+    end it starts the next epoch. `len` is the exact number of batches in this epoch, or a TypeError. A loader batches,
+    splits and prefetches by itself, so do not wrap it in a DataLoader.
+
     Args:
-        global_batch_size: rows in a step, over all ranks. Or a Schedule of them, a Budget, or with mix(per="batch") a
-            dict of them by source.
-        balance: a column of costs. Each batch is arranged so that the parts of all lanes cost alike.
-        distinct: columns, or True for all of text, of which no value may come in two rows of a batch.
-        rank, world_size: the data-parallel ones. Left out, they come from torch.distributed, JAX, or the
-            variables RANK and WORLD_SIZE.
-        lanes: the independent streams that ranks share out; best the most ranks you expect. Part of the order.
-        steps: ends the run at this step.
-        last: "keep", "drop" or "pad" a short batch at the end of finite data.
-        uneven: allows a world size that does not divide the batch.
-        format: "numpy", "torch", "python" or "arrow".
-        collate: applied to each batch last, off the training thread.
-        prefetch: how many groups of batches are kept ready; 0 does all but decoding on the caller's thread.
-        memory: bytes of decoded blocks to hold before spilling to the cache.
-        measure: whether small sources may be gone over once before the first batch, so that none repeats early.
+        dataset: The rows.
+        global_batch_size: The rows of one step over all ranks, at most 2**24. It may also be a Schedule of them, a
+            Budget, or after `mix(per="batch")` a dict of them by source.
+        seed: Keys every shuffle and draw.
+        rank: This process's data-parallel rank. By default it comes from a running torch.distributed or JAX, or else
+            from the variable RANK, or else is 0.
+        world_size: The number of such ranks, at most 2**20; by default found likewise, or from WORLD_SIZE. Under `srun`
+            or `mpirun` with none of these, pass 1 if each task is a run of its own.
+        lanes: The independent streams that ranks share out: best the most ranks you expect, and at most 65,536. It must
+            divide the batch size, and is part of the order. By default it is the state's, or for shuffled data that can
+            be divided the batch size's largest divisor up to 16, or else 1.
+        steps: Ends the run at this step for good. By default it ends with the data.
+        last: What becomes of a short batch at the end of finite data. "keep" splits it evenly, so a rank's part may be
+            empty. "drop" leaves it out. "pad" fills it with copies of its first row, and gives every batch a boolean
+            column `_valid`. One rank keeps it by default; several must choose, if one is possible.
+        uneven: Allows a world size that does not divide the batch size. Parts then differ by a row.
+        format: "numpy" gives an array for numbers and packed rows, a list of arrays for other lists of numbers, and a
+            list for all else, as for numbers with a missing value. "torch" gives tensors in place of arrays; packed
+            integers, and lists of integers whose name ends in `ids`, `labels` or `tokens`, are int64. "python" gives
+            lists, and "arrow" a table.
+        collate: Gets each batch last, off the training thread, and may return anything. See Pad and Flatten.
+        prefetch: The groups of batches kept ready, each about 4 MB or one batch; at most 1,024. With 0, all but
+            decoding is done on the caller's thread.
+        memory: The bytes of decoded blocks to hold before spilling to the cache. By default it is a quarter of this
+            rank's share of the job's memory.
+        balance: A column of numbers, or of lists for their lengths. Each global batch is arranged so that all ranks'
+            parts cost alike.
+        distinct: Columns, within and across which no value comes in two rows of a global batch. True means all columns
+            of text but a mix's label. A row that would clash waits for a later batch.
+        measure: Whether small sources may be gone over once before the first batch, so that no row repeats early. With
+            False the loader starts at once, and they stream.
+
+    Example:
+        >>> data = plait.from_rows({"n": range(8)})
+        >>> [batch["n"].tolist() for batch in plait.Loader(data, 4, rank=1, world_size=2)]
+        [[2, 3], [6, 7]]
     """
 
     def __init__(
@@ -130,20 +155,51 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """The batches handed over so far, in all epochs: the number of the next one."""
+        """The batches handed over so far, in all epochs: the number of the next one.
+
+        Example:
+            >>> plait.Loader(plait.from_rows({"n": range(8)}), 2).step
+            0
+        """
         return self._position.step
 
     @property
     def epoch(self) -> int:
+        """The number of the current epoch, from 0.
+
+        Example:
+            >>> plait.Loader(plait.from_rows({"n": range(8)}), 2).epoch
+            0
+        """
         return self._position.epoch.number
 
     def set_epoch(self, e: int) -> None:
-        """Starts epoch `e`, unless it is the current one."""
+        """Restarts the data in an epoch's order, and leaves `step` alone. Epochs also advance without it.
+
+        Args:
+            e: The epoch. If it is the current one, nothing changes.
+
+        Example:
+            >>> loader = plait.Loader(plait.from_rows({"n": range(8)}).shuffle(), 2)
+            >>> loader.set_epoch(3)
+            >>> loader.epoch, loader.step
+            (3, 0)
+        """
         if whole_number("epoch", e, 0) != self.epoch:
             self._move(self._position.in_epoch(int(e)))
 
     def seek(self, step: int) -> None:
-        """Makes the next batch that of `step`. It reads no rows of measured sources; of others, those up to there."""
+        """Makes the next batch that of a step. It reads no rows of measured sources; of others, those up to there.
+
+        Args:
+            step: Counts from 0 through all epochs, up to the loader's `steps`. It may lie behind.
+
+        Example:
+            >>> loader = plait.Loader(plait.from_rows({"n": range(8)}), 2)
+            >>> loader.seek(3)
+            >>> next(iter(loader))
+            {'n': array([6, 7])}
+        """
         if whole_number("step", step, 0) > (step if self._stop is None else self._stop):
             raise ConfigError(f"Cannot seek to step {step}: this run ends at steps={self._stop}.")
         epoch = self._begun().epoch
@@ -156,7 +212,18 @@ class Loader:
             raise
 
     def set_weights(self, weights: Mapping[str, float] | Schedule) -> None:
-        """Gives the outermost mix new weights, from the next batch on. Every rank must call it at the same step."""
+        """Gives the outermost mix new weights, from the next batch on. Every rank must call it alike, at the same step.
+
+        Args:
+            weights: `{source: weight}` or a Schedule of them. It replaces whatever was planned for later steps.
+
+        Example:
+            >>> rows = plait.from_rows({"n": [1]}).repeat()
+            >>> loader = plait.Loader(plait.mix({"a": rows, "b": rows}, label="source"), 2)
+            >>> loader.set_weights({"a": 0, "b": 1})
+            >>> next(iter(loader))["source"]
+            ['b', 'b']
+        """
         here = self._begun()
         epoch = here.epoch
         moment = Moment(here.tick, epoch.start, epoch.number)
@@ -167,7 +234,17 @@ class Loader:
         self._cadence.called(here.tick, self._waited, most_steps)
 
     def skip(self, n: int) -> None:
-        """Passes over the data of the next `n` batches, which `step` does not count. Every rank must call it."""
+        """Passes over the data of the next batches. Every rank must call it alike, at the same step.
+
+        Args:
+            n: How many batches. `step`, `steps` and schedules do not count them. They may reach into the next epoch.
+
+        Example:
+            >>> loader = plait.Loader(plait.from_rows({"n": range(8)}), 2)
+            >>> loader.skip(2)
+            >>> next(iter(loader)), loader.step
+            ({'n': array([4, 5])}, 1)
+        """
         if whole_number("n", n, 0):
             here = self._begun()
             history = with_skip(here.epoch.history, int(n), here.tick)
@@ -175,7 +252,12 @@ class Loader:
             self._go_on_with(history)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread."""
+        """Plain JSON that says what has been handed over. Cheap enough for every step, and safe from any thread.
+
+        Example:
+            >>> import json
+            >>> text = json.dumps(plait.Loader(plait.from_rows({"n": range(8)}), 2).state_dict())
+        """
         here = self._position
         history = here.epoch.history
         # Until the run has served or changed anything, a rank that has measured and one that has not say the same.
@@ -187,7 +269,19 @@ class Loader:
         return here.state()
 
     def load_state_dict(self, state: Any) -> None:
-        """Goes on from any one rank's state of a run of any size, or from a list of several ranks' states."""
+        """Goes on from a saved state. One that is damaged or of another order is a StateError, and changes nothing.
+
+        Args:
+            state: Any one rank's `state_dict()`, from a run on any number of ranks, or a list of several ranks'.
+
+        Example:
+            >>> data = plait.from_rows({"n": range(8)})
+            >>> first, second = plait.Loader(data, 2), plait.Loader(data, 2)
+            >>> batch = next(iter(first))
+            >>> second.load_state_dict(first.state_dict())
+            >>> next(iter(second))
+            {'n': array([2, 3])}
+        """
         saved = read_state(state)
         self._stop_feed()
         self._move(resumed(self._position, saved, self._request, self._runtime()))
@@ -197,7 +291,32 @@ class Loader:
             advise_lanes(self._position.epoch.stages.plan, 1, 1, 1)
 
     def stats(self) -> dict[str, Any]:
-        """What this rank has handed over, dropped and waited since the loader was made."""
+        """A dict of what this rank has handed over, dropped and waited since the loader was made.
+
+        What a streaming filter or pack drops or pads is counted by lane, so ranks that share a lane each report it.
+        What a cache, a measured filter or an indexed pack drops or pads is the whole job's, for one epoch or pass.
+
+        Returns:
+            step, epoch, rows, tokens: Where the run stands, and what was served, without padding.
+            sources: For each name, or "data" for a lone source: `rows`, `documents`, `tokens`, `asked_share` (now),
+                `served_share` (in what the weights count), `token_share`, `passes` (the whole job's since its first
+                step, estimated in a streaming pipeline) and `fastest_lane_passes` (of this rank's furthest lane).
+            dropped: `bad_records` (in the files), `filtered_rows`, `documents`, `tokens`, and the whole job's
+                `last_batch_rows`.
+            padded: `tokens` and `rows`.
+            costs: With a Budget or `balance`, the global batches' `budget_used`, `padding`, and `heaviest_rank` against
+                the mean.
+            replaced_rows: Those served in place of rows that failed.
+            unlabeled_chats: Those that `max_length` left with no label.
+            skipped_batches: The whole run's, up to this step.
+            wait_seconds: The time spent waiting for batches.
+
+        Example:
+            >>> loader = plait.Loader(plait.from_rows({"n": range(5)}), 2, last="drop")
+            >>> batches = list(loader)
+            >>> loader.stats()["rows"], loader.stats()["dropped"]["last_batch_rows"]
+            (4, 1)
+        """
         here = self._position
         tick = here.epoch.history.after_skip(here.tick)
         counts = report(here.epoch, tick, here.served.total(), here.passes(), here.fastest_passes())
@@ -205,11 +324,25 @@ class Loader:
         return {"step": here.step, "epoch": here.epoch.number, **counts, **skipped, "wait_seconds": self._waited}
 
     def trace(self) -> list[dict[str, Any]]:
-        """The documents behind the batch last handed over: slot, source, file, row, line, start and stop."""
+        """A dict for each piece of a document in the batch last handed over. It sees through a cache.
+
+        Each has its `slot` in the global batch, its `source`, `file`, `row` (from 0) and `line` (from 1), and the
+        `start` and `stop` of its tokens in the document.
+
+        Example:
+            >>> loader = plait.Loader(plait.from_rows({"input_ids": [[1, 2, 3], [4, 5]]}).pack(4), 1)
+            >>> batch = next(iter(loader))
+            >>> [(piece["row"], piece["start"], piece["stop"]) for piece in loader.trace()]
+            [(0, 0, 3), (1, 0, 1)]
+        """
         return self._position.served.trace()
 
     def close(self) -> None:
-        """Ends threads and worker processes and frees their memory. Iterating again starts them anew."""
+        """Ends threads and worker processes, as leaving `with` or dropping the loader does. Iterating starts them anew.
+
+        Example:
+            >>> plait.Loader(plait.from_rows({"n": range(8)}), 2).close()
+        """
         self._stop_feed()
         self._position.epoch.runtime.close()
 

@@ -55,9 +55,19 @@ def register(name: str | None = None, /) -> Callable[[F], F]: ...
 @overload
 def register(name: F, /) -> F: ...
 def register(name: Any = None, /) -> Any:
-    """Lets recipes name a function or class: `@register`, or `@register("name")`. Case is ignored.
+    """A decorator that lets recipes name a function or class: `@register`, or `@register("name")`.
 
-    A source returns a dataset, a step takes one first and returns another, and a collate takes a batch first.
+    A source returns a dataset, a step takes one first and returns another, and a collate takes a batch first. Their
+    other arguments come from the recipe.
+
+    Args:
+        name: What recipes call it, in any case; by default its own name. A name can be registered once, and cannot be
+            `path`, `weight`, `steps`, `sources`, `mix` or `then`.
+
+    Example:
+        >>> @plait.register
+        ... def shout(dataset, column="text"):  # in a recipe, steps: [shout]
+        ...     return dataset.map(lambda row: {**row, column: row[column].upper()})
     """
     if name is None:
         return register

@@ -27,7 +27,13 @@ class Flatten(PaddingCollate):
     """A `collate` that joins a batch's documents into one row, as transformers' DataCollatorWithFlattening does.
 
     It gives `input_ids`, `labels`, `position_ids`, `cu_seq_lens_q` and `_k`, `max_length_q` and `_k`, and
-    `use_cache=False`. Other columns with a number for each token are joined too, and the rest pass through.
+    `use_cache=False`. Other columns with a number for each token are joined too, and the rest pass through. Packed rows
+    need boundaries.
+
+    Example:
+        >>> batch = plait.Flatten()({"input_ids": [[5, 6], [7, 8]]})
+        >>> batch["input_ids"], batch["labels"], batch["position_ids"]
+        ([[5, 6, 7, 8]], [[-100, 6, -100, 8]], [[0, 1, 0, 1]])
     """
 
     def __call__(self, batch: T) -> T:
@@ -68,6 +74,15 @@ class Flatten(PaddingCollate):
         return result  # type: ignore[no-any-return]
 
     def counts(self, batch: Any) -> tuple[int, int]:
+        """The tokens added and cut, as in `Pad.counts`: always none.
+
+        Args:
+            batch: Any batch.
+
+        Example:
+            >>> plait.Flatten().counts({"input_ids": [[5, 6], [7]]})
+            (0, 0)
+        """
         return 0, 0
 
     def _check(self, traits: Traits) -> None:

@@ -40,14 +40,25 @@ class Microbatches(Sequence[B]):
 
     @cached_property  # counted on first use, because counting waits for the device
     def targets(self) -> list[int]:
-        """Each micro-batch's number of target tokens. Fillers have none."""
+        """Each micro-batch's number of target tokens. Fillers, and rows whose `_valid` is false, have none.
+
+        Example:
+            >>> plait.microbatches({"labels": [[-100, 2], [3, 4]]}, 1).targets
+            [1, 2]
+        """
         return self._count_targets()
 
     def weights(self, *, total: int | None = None, world_size: int | None = None) -> list[float]:
         """What to multiply each micro-batch's mean loss by, for the gradient of the whole batch's mean loss.
 
-        On several ranks, pass `total`, the sum of every rank's `targets`, and `world_size`, the number of
-        ranks that gradients are averaged over.
+        Args:
+            total: On several ranks, the sum of every rank's `targets`. By default it is this batch's.
+            world_size: Given with `total`: the number of ranks that gradients are averaged over, as DDP and FSDP do, or
+                1 if they are summed.
+
+        Example:
+            >>> plait.microbatches({"labels": [[1], [2, 3, 4]]}, 1).weights()
+            [0.25, 0.75]
         """
         if (total is None) != (world_size is None):
             raise ConfigError("Pass total and world_size together; world_size=1 if gradients are summed.")
@@ -68,18 +79,29 @@ def microbatches(
     shift: bool = False,
     padding: bool | None = None,
 ) -> Microbatches[B]:
-    """Cuts `batch` into consecutive slices of its own type. Scalars, strings and None go to every slice.
+    """A sequence of consecutive slices of a batch, in its own type, with `targets` and `weights()` for their losses.
+
+    Give one or more of `size`, `max_tokens` and `count`. A mask's tokens are its true entries, and any other column's
+    those that are not -100.
 
     Args:
-        batch: Columns in a mapping, dataclass, tuple or Arrow table, nested at will.
+        batch: Columns of equal length in a mapping, dataclass, tuple or Arrow table, nested at will, or a DataLoader's
+            list of tensors. Scalars, strings and None go to every slice.
         size: The most rows in a micro-batch.
         max_tokens: The most tokens in a micro-batch. A longer row goes alone, with a warning.
-        count: Exactly this many micro-batches. If rows run out, copies of the first fill up, weighing 0.
+        count: Exactly this many micro-batches; a batch that needs more is an error. If rows run out, copies of the
+            first fill up, weighing 0.
         tokens: The columns that `max_tokens` counts: by default `attention_mask`, else `input_ids`.
         targets: The columns that weights count: by default `labels`, else the tokens, else the rows.
-        shift: Whether the loss skips each row's first label, as Hugging Face's causal models do.
+        shift: Whether the loss skips each row's first label, as Hugging Face's causal models do. It has no effect
+            beside `shift_labels`.
         padding: What `max_tokens` counts beside the tokens. By default the padding that the rows have. With True, also
-            that up to each micro-batch's longest row, for those that are padded later. With False, none.
+            that up to each micro-batch's longest row, for those that are padded later, but not what Pad's `multiple` or
+            `length` would add. With False, none.
+
+    Example:
+        >>> list(plait.microbatches({"input_ids": [[1, 2], [3], [4, 5, 6]]}, max_tokens=3))
+        [{'input_ids': [[1, 2], [3]]}, {'input_ids': [[4, 5, 6]]}]
     """
     if size is None and max_tokens is None and count is None:
         raise ConfigError("Say how to cut the batch: pass size, max_tokens or count.")

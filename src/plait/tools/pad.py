@@ -35,19 +35,27 @@ class _Column(NamedTuple):
 class Pad(PaddingCollate):
     """A `collate` that pads every column whose rows are lists of numbers, and passes the others through.
 
-    `values`, `side`, `length`, `multiple`, `truncate` and `axis` take a dict by column; all but `values` also take
-    one setting for every column. A column follows the one that it is named after, as labels and masks do their
-    `input_ids`, unless it is named itself. Arrays with further axes are padded only if they are named.
+    `side`, `length`, `multiple`, `truncate` and `axis` take one setting or a dict by column. A column follows the one
+    that it is named after, as labels and masks do their `input_ids`, unless it is named itself. Arrays with further
+    axes are padded only if they are named. The arguments are read-only attributes.
 
     Args:
-        pad_id: Pads token ids. Labels get -100; floats, masks, position ids, rewards and the like get 0.
-        values: Other values to pad with. None leaves that column as it is.
-        side: Where the padding goes: "right" or "left".
-        length: A fixed length. Left out, a column is as long as its longest row.
+        pad_id: Pads token ids, and may be the EOS id. Labels get -100; floats, masks, position ids, rewards and the
+            like get 0.
+        values: Other values to pad with, by column, such as `{"rewards": -1.0}`. None leaves a column as it is.
+        side: Where the padding goes: "right", or "left" for generation.
+        length: A fixed length, at most 2**26. By default a column is as long as its longest row on this rank.
         multiple: Rounds the longest row's length up to a multiple of this.
-        truncate: The end, "right" or "left", to cut from a row over `length`. Left out, that is an error.
-        axis: The axis of an array that these settings and the mask apply to. Left out, it is the one that varies.
-        mask: Adds `attention_mask` for `input_ids`, and `<name>_mask` for other token ids, waveforms and arrays.
+        truncate: The end, "right" or "left", to cut from a row over `length`. By default such a row is a DataError.
+        axis: The axis of an array that these settings and the mask apply to. By default it is the first that varies, or
+            else the first, so give it if a batch's rows can all have one shape.
+        mask: Adds `attention_mask` for `input_ids`, `x_attention_mask` for `x_input_ids`, and `x_mask` for other token
+            ids, waveforms and arrays `x`. A mask that the batch has is kept. Packed rows with boundaries get no
+            `attention_mask`.
+
+    Example:
+        >>> plait.Pad(0)({"input_ids": [[5, 6], [7]]})
+        {'input_ids': [[5, 6], [7, 0]], 'attention_mask': [[1, 1], [1, 0]]}
     """
 
     pad_id: int | None = None
@@ -113,7 +121,15 @@ class Pad(PaddingCollate):
         return columns  # type: ignore[return-value]
 
     def counts(self, batch: Any) -> tuple[int, int]:
-        """How many tokens padding `batch` would add, and how many it would cut."""
+        """How many tokens padding a batch would add, and how many it would cut.
+
+        Args:
+            batch: A dict of columns or an Arrow table, not yet padded.
+
+        Example:
+            >>> plait.Pad(0, length=3, truncate="right").counts({"input_ids": [[1, 2, 3, 4], [5]]})
+            (2, 1)
+        """
         ragged = self._ragged(columns_of(batch, "Pad"))
         tokens = {name: each.rows.lengths for name, each in ragged.items() if _holds_tokens(name, each.rows)}
         added = cut = 0

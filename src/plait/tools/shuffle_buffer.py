@@ -39,10 +39,20 @@ class _BufferState(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ShuffleBuffer(Generic[T]):
-    """Shuffles any iterable, holding at most `size` of its items: each new one replaces a random held one.
+    """Any iterable's items, shuffled without a loader: each new one replaces a random held one.
 
-    As with a Loader, iterating again after the end starts the next epoch, in a new order, and iterating
-    again after a `break` carries on. The epoch is passed on to an iterable that has `set_epoch`.
+    As with a Loader, iterating again after the end starts the next epoch, in a new order, and iterating again after a
+    `break` carries on.
+
+    Args:
+        iterable: Must give the same items for the same epoch. Its `set_epoch`, `state_dict` and `load_state_dict` are
+            used if it has them.
+        size: The most items to hold.
+        seed: Keys the order.
+
+    Example:
+        >>> list(plait.ShuffleBuffer(range(6), 3))
+        [0, 3, 4, 2, 1, 5]
     """
 
     def __init__(self, iterable: Iterable[T], size: int, seed: int = 0) -> None:
@@ -57,21 +67,49 @@ class ShuffleBuffer(Generic[T]):
 
     @property
     def epoch(self) -> int:
+        """The number of the current epoch, from 0.
+
+        Example:
+            >>> plait.ShuffleBuffer(range(6), 3).epoch
+            0
+        """
         return self._state.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Goes to the start of `epoch`, unless that is the current one."""
+        """Goes to the start of an epoch.
+
+        Args:
+            epoch: Its number. If it is the current one, nothing changes.
+
+        Example:
+            >>> plait.ShuffleBuffer(range(6), 3).set_epoch(2)
+        """
         if whole_number("epoch", epoch, 0) != self.epoch:
             self._state = msgspec.structs.replace(self._state, epoch=int(epoch), served=0, mark=None)
             self._items = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, as plain JSON."""
+        """The position, as plain JSON. It holds no items.
+
+        Example:
+            >>> state = plait.ShuffleBuffer(range(6), 3).state_dict()
+        """
         state: dict[str, Any] = msgspec.to_builtins(self._state)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes to a saved position. The next iteration fills the buffer again from the iterable."""
+        """Goes to a saved position. The next iteration fills the buffer again from the iterable.
+
+        Args:
+            state: The `state_dict()` of a buffer with the same size and seed. Any other is a StateError.
+
+        Example:
+            >>> first, second = plait.ShuffleBuffer(range(6), 3), plait.ShuffleBuffer(range(6), 3)
+            >>> item = next(iter(first))
+            >>> second.load_state_dict(first.state_dict())
+            >>> list(second) == list(first)
+            True
+        """
         if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
             raise StateError(f"This state has version {state['version']!r}; this plait reads {VERSION}.")
         try:

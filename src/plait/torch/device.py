@@ -17,9 +17,19 @@ Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 def to_device(device: torch.device | str | int, *, collate: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
-    """A Loader's `collate` that copies each batch's tensors to `device`, after your own `collate` if any.
+    """A Loader's `collate` that copies each batch's tensors to a device.
 
     It runs on the loader's thread, so batches are there when asked for and the state is the loader's own.
+
+    Args:
+        device: As torch names it. On CUDA, it copies from pinned memory on a stream of its own, for use on the stream
+            that is current at this call.
+        collate: Your own, which gets each batch first.
+
+    Example:
+        >>> data = plait.from_rows({"n": [1, 2]})
+        >>> list(plait.Loader(data, 2, format="torch", collate=plait.torch.to_device("cpu")))
+        [{'n': tensor([1, 2])}]
     """
     if collate is not None and not callable(collate):
         raise ConfigError(f"collate must be a function, not {collate!r}.")

@@ -16,9 +16,16 @@ from plait.tools.rollouts import RolloutStore
 
 
 def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) -> dict[str, int]:
-    """`rank` and `world_size` for a Loader, from a process group or a mesh's data-parallel dimensions.
+    """A dict of `rank` and `world_size` for a Loader, where some processes must get the same rows.
 
-    Ranks that differ only along the other dimensions get the same rows.
+    Args:
+        ranks: The data-parallel process group, or a device mesh.
+        *dimensions: The names of the mesh's data-parallel dimensions, unless it has only one. Ranks that differ only
+            along the others get the same rows.
+
+    Example:
+        >>> ranks = plait.torch.data_parallel(mesh, "dp_replicate", "dp_shard")  # doctest: +SKIP
+        >>> loader = plait.Loader(data, 512, **ranks)  # doctest: +SKIP
     """
     if isinstance(ranks, dist.ProcessGroup):
         if dimensions:
@@ -41,16 +48,36 @@ def data_parallel(ranks: dist.ProcessGroup | DeviceMesh, /, *dimensions: str) ->
 
 
 def gather_state(loader: Loader, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
-    """All ranks' states as one, so that no rank has to catch up after a load. Every rank of `group` calls it."""
+    """All ranks' states as one, in plain JSON, so that no rank has to catch up after a load.
+
+    Every rank must call it at the same step. With NCCL, call `torch.cuda.set_device` first.
+
+    Args:
+        loader: This rank's Loader.
+        group: The process group of the ranks that have a loader; by default all.
+
+    Example:
+        >>> loader = plait.Loader(plait.from_rows({"n": range(8)}), 2)
+        >>> loader.load_state_dict(plait.torch.gather_state(loader))
+    """
     return merge_across_ranks(require_loader("gather_state", loader).state_dict(), group)
 
 
 def gather_store(
     store: RolloutStore, *, group: dist.ProcessGroup | None = None, shared_ids: str = "raise"
 ) -> RolloutStore:
-    """A new store with all ranks' rollouts, in the order of the ranks. Every rank of `group` calls it.
+    """A new store with all ranks' rollouts, in the order of the ranks and with all their capacity.
 
-    `shared_ids` says what a group id on several ranks means, as in `RolloutStore.load`.
+    Args:
+        store: This rank's RolloutStore, if only an empty one.
+        group: The process group, every rank of which must call it; by default all ranks.
+        shared_ids: What a group id on several ranks means: "raise", "join" or "rename", as in `RolloutStore.load`.
+
+    Example:
+        >>> store = plait.RolloutStore()
+        >>> dropped = store.push([{"reward": 1}])
+        >>> list(plait.torch.gather_store(store))
+        [{'reward': 1}]
     """
     # A rank that has no store still takes part, so that all raise the error and none is left waiting.
     own = store._saved() if isinstance(store, RolloutStore) else type(store).__name__
@@ -72,17 +99,37 @@ def gather_store(
 class WholeState:
     """Stands in for a loader in code that calls `state_dict` itself, and gives it what `gather_state` does.
 
-    Every rank of `group` must take part in saving and in loading.
+    Args:
+        loader: This rank's Loader.
+        group: The process group, every rank of which must take part in saving and loading; by default all ranks.
+
+    Example:
+        >>> accelerator.register_for_checkpointing(plait.torch.WholeState(loader))  # doctest: +SKIP
     """
 
     def __init__(self, loader: Loader, *, group: dist.ProcessGroup | None = None) -> None:
         self._loader, self._group = require_loader("WholeState", loader), group
 
     def state_dict(self) -> dict[str, str]:
+        """All ranks' states, as JSON text under one key. Every rank must call it at the same step.
+
+        Example:
+            >>> list(plait.torch.WholeState(plait.Loader(plait.from_rows({"n": range(8)}), 2)).state_dict())
+            ['json']
+        """
         # A distributed checkpoint loads only the keys that a fresh state has, and stored ones have this key.
         return {"json": json.dumps(gather_state(self._loader, group=self._group))}
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:
+        """Has the loader go on from a saved state, on any number of ranks.
+
+        Args:
+            state: The `state_dict()` of a WholeState, and not that of a Loader.
+
+        Example:
+            >>> whole = plait.torch.WholeState(plait.Loader(plait.from_rows({"n": range(8)}), 2))
+            >>> whole.load_state_dict(whole.state_dict())
+        """
         try:
             whole = json.loads(state["json"])
         except (KeyError, TypeError, ValueError):

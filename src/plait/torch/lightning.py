@@ -27,7 +27,22 @@ LoaderOrFactory = Loader | Callable[[], Loader]
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
-    """Each argument is a Loader or, since Lightning starts its ranks late, a function that makes one."""
+    """Loaders for Lightning, with the training loader's state in each checkpoint.
+
+    Each argument is a function that makes a Loader, since Lightning starts its ranks inside `fit`. A Loader will do
+    where the ranks exist already.
+
+    Args:
+        train: For training.
+        val: For validation, which is the same whole pass each time. On several ranks, use `last="pad"` and leave out
+            the rows whose `_valid` is false.
+        test: Likewise, for testing.
+        predict: Likewise, for prediction.
+
+    Example:
+        >>> datamodule = plait.torch.DataModule(lambda: plait.Loader(data, 8, format="torch"))  # doctest: +SKIP
+        >>> lightning.Trainer(max_steps=100).fit(model, datamodule=datamodule)  # doctest: +SKIP
+    """
 
     def __init__(
         self,

@@ -32,10 +32,31 @@ class _SamplerState(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
-    """Shuffled indices into `ConcatDataset(datasets)`, each global batch from a single dataset.
+    """A batch sampler of shuffled indices into `ConcatDataset(datasets)`, each global batch from a single dataset.
 
-    The datasets come up in proportion to their sizes. Every iterator gives the epoch that `set_epoch` chose, from
-    its start; the first one after `load_state_dict` gives the rest of it. Only the seed of `generator` is used.
+    The datasets come up in proportion to their sizes. Every iterator gives the epoch that `set_epoch` chose, from its
+    start; the first one after `load_state_dict` gives the rest of it.
+
+    Args:
+        datasets: A list of map-style datasets.
+        global_batch_size: The rows of one step over all ranks. `world_size` must divide it.
+        drop_last: False keeps each dataset's short batch, split evenly over the ranks. A rank's part may be empty.
+        generator: Gives its initial seed in place of `seed`, and is not changed.
+        seed: Keys the order.
+        rank: This process's data-parallel rank. It is not detected.
+        world_size: The number of such ranks. Under Accelerate's `prepare`, leave both out and set `split_batches=True`.
+            Under Lightning, pass both and set `use_distributed_sampler=False`.
+
+    Attributes:
+        batch_size: The global batch size.
+        dataset_sizes: Each dataset's length.
+        cumsum_sizes: The index at which each begins, and then the total.
+        total_size: The sum of their lengths.
+
+    Example:
+        >>> sampler = plait.torch.SingleDatasetBatchSampler([range(2), range(2)], 2)
+        >>> sorted(map(sorted, sampler))
+        [[0, 1], [2, 3]]
     """
 
     def __init__(
@@ -77,22 +98,44 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
 
     @property
     def epoch(self) -> int:
+        """The epoch that `set_epoch` or a state chose; at first 0.
+
+        Example:
+            >>> plait.torch.SingleDatasetBatchSampler([range(8)], 2).epoch
+            0
+        """
         return self._epoch
 
     @property
     def sampler(self) -> SingleDatasetBatchSampler:
-        """Where Lightning looks for `set_epoch`."""
+        """The sampler itself, where Lightning looks for `set_epoch`.
+
+        Example:
+            >>> plait.torch.SingleDatasetBatchSampler([range(8)], 2).sampler.set_epoch(1)
+        """
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts `epoch`, unless it is the current one."""
+        """Starts an epoch, in its own order. Without it every pass is the same, as with torch's DistributedSampler.
+
+        Args:
+            epoch: Its number. If it is the current one, nothing changes.
+
+        Example:
+            >>> plait.torch.SingleDatasetBatchSampler([range(8)], 2).set_epoch(1)
+        """
         if whole_number("epoch", epoch, 0) != self._epoch:
             self._epoch, self._start, self._done = int(epoch), 0, [0]
 
     def state_dict(self, *, batches: int | None = None) -> dict[str, Any]:
-        """Plain JSON, the same on every rank.
+        """The position, as plain JSON that is the same on every rank.
 
-        A DataLoader's workers draw indices ahead of the loop: then pass the `batches` of this epoch that are done.
+        Args:
+            batches: How many of this epoch's are done; by default those drawn. Pass it if the DataLoader has workers,
+                since they draw ahead of the loop.
+
+        Example:
+            >>> state = plait.torch.SingleDatasetBatchSampler([range(8)], 2).state_dict(batches=3)
         """
         done = self._done[0] if batches is None else whole_number("batches", batches, 0)
         if done > len(self):
@@ -103,6 +146,17 @@ class SingleDatasetBatchSampler(torch.utils.data.Sampler[list[int]]):
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next pass give the rest of a saved epoch, on any number of ranks.
+
+        Args:
+            state: The `state_dict()` of a sampler with the same sizes, seed and `drop_last`.
+
+        Example:
+            >>> sampler = plait.torch.SingleDatasetBatchSampler([range(8)], 2)
+            >>> sampler.load_state_dict(sampler.state_dict(batches=3))
+            >>> len([batch for batch in sampler])
+            1
+        """
         try:
             saved = msgspec.convert(state, _SamplerState)
         except msgspec.ValidationError as error:

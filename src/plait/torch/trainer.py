@@ -70,10 +70,19 @@ _Base: Any = transformers.Trainer  # its methods are only partly typed
 class Trainer(_Base):  # type: ignore[misc]
     """transformers' Trainer, which also takes a `plait.Loader` wherever it takes a dataset.
 
-    Each of the loader's batches is one forward pass. Its state is saved in each checkpoint, as plait.json.
-    It combines with TRL's SFTTrainer and DPOTrainer, and with the trainers of sentence-transformers:
-    `class Mine(plait.torch.Trainer, trl.SFTTrainer)`. With GRPOTrainer and RLOOTrainer, a batch is one generation's
-    prompts, and the Loader has world_size=1.
+    Each of the loader's batches is one forward pass, so its `global_batch_size` is the per-device size times the
+    data-parallel ranks. Its state is saved in each checkpoint, as plait.json. It combines with TRL's SFTTrainer and
+    DPOTrainer, and with the trainers of sentence-transformers: `class Mine(plait.torch.Trainer, trl.SFTTrainer)`. With
+    GRPOTrainer and RLOOTrainer, a batch is one generation's prompts, and the Loader has world_size=1.
+
+    Args:
+        *args: Those of transformers' Trainer, or of the subclass that it is combined with.
+        **kwargs: Likewise. `train_dataset` and `eval_dataset` may be Loaders.
+
+    Example:
+        >>> size = args.per_device_train_batch_size * args.world_size  # doctest: +SKIP
+        >>> loader = plait.Loader(chats, size, last="drop", format="torch", collate=plait.Pad(0))  # doctest: +SKIP
+        >>> plait.torch.Trainer(model, args, train_dataset=loader).train()  # doctest: +SKIP
     """
 
     gather_function: Callable[[Any], Any]

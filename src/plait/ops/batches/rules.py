@@ -14,13 +14,16 @@ class Budget:
     """A global batch size in tokens, seconds or any other cost: each batch has as many rows as fit.
 
     Rows of like cost come together, and each counts as much as the largest in its batch, as it does once it is padded.
+    A batch's rows are a multiple of the Loader's `lanes`, which a new run on several ranks must give.
 
     Args:
-        amount: The most that a global batch may cost.
+        amount: The most that a global batch may cost. No row may cost more than `amount / lanes`.
         by: A column of numbers, or of lists for their lengths.
 
     Example:
-        `plait.Loader(clips, plait.Budget(1440, by="duration"), lanes=4)`
+        >>> clips = plait.from_rows({"seconds": [1, 4, 1, 1, 4, 1]})
+        >>> sorted(batch["seconds"].tolist() for batch in plait.Loader(clips, plait.Budget(8, by="seconds")))
+        [[1, 1, 1, 1], [4, 4]]
     """
 
     amount: float

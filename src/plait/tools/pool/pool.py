@@ -38,7 +38,17 @@ class _PoolState(msgspec.Struct, forbid_unknown_fields=True, rename={"pass_": "p
 class PromptPool:
     """A finite dataset's rows, pass after pass, each with a ticket that stays open until it is `done`.
 
-    Equal calls give equal rows. Every method may be called from any thread, and one that fails changes nothing.
+    Equal calls give equal rows. Every method may be called from any thread, and one that fails changes nothing. `len`
+    is the number of rows, and `_row` numbers them in file order, whatever the shuffle.
+
+    Args:
+        dataset: Up to 100 million rows, each of which comes exactly once a pass, with no column `_row` or `_ticket`.
+            Its filters run over all rows now.
+        seed: Keys the shuffle and the draws.
+
+    Example:
+        >>> plait.PromptPool(plait.from_rows({"text": ["a", "b"]})).take(1)
+        [{'text': 'a', '_row': 0, '_ticket': 0}]
     """
 
     def __init__(self, dataset: Dataset, *, seed: int = 0) -> None:
@@ -58,7 +68,17 @@ class PromptPool:
         return len(self._prompts)
 
     def take(self, n: int) -> list[dict[str, Any]]:
-        """Exactly `n` rows, with `_row` and `_ticket`: the queued ones, then the next of any number of passes."""
+        """Rows with their `_row` and `_ticket`: the queued ones, and then the next in turn.
+
+        Args:
+            n: Exactly how many. It goes on into further passes, so a row can come twice, under two tickets. If it needs
+                a new row and every weight is 0, that is a ConfigError.
+
+        Example:
+            >>> pool = plait.PromptPool(plait.from_rows({"text": ["a", "b"]}))
+            >>> [(row["text"], row["_ticket"]) for row in pool.take(3)]
+            [('a', 0), ('b', 1), ('a', 2)]
+        """
         if not (n := whole_number("n", n, 0)):
             return []
         with self._lock:
@@ -81,7 +101,15 @@ class PromptPool:
         return [{**row, "_row": serving.row, "_ticket": ticket} for row, (ticket, serving) in pairs]
 
     def done(self, tickets: Iterable[int]) -> None:
-        """Finishes these tickets, whether they are handed out or queued."""
+        """Finishes tickets, whether they are handed out or queued.
+
+        Args:
+            tickets: Open ones, each once. Any other is a ConfigError.
+
+        Example:
+            >>> pool = plait.PromptPool(plait.from_rows({"text": ["a", "b"]}))
+            >>> pool.done([row["_ticket"] for row in pool.take(2)])
+        """
         numbers = _tickets("done", tickets)
         if len(set(numbers)) < len(numbers):
             ticket, times = Counter(numbers).most_common(1)[0]
@@ -93,14 +121,35 @@ class PromptPool:
                 self._queue.pop(ticket, None)
 
     def requeue(self, tickets: Iterable[int]) -> None:
-        """Has these tickets handed out again before any new one. One that is queued already keeps its place."""
+        """Has tickets handed out again before any new one, with the same values, whatever their rows' weights.
+
+        Args:
+            tickets: Open ones. One that is queued already keeps its place.
+
+        Example:
+            >>> pool = plait.PromptPool(plait.from_rows({"text": ["a", "b"]}))
+            >>> [row] = pool.take(1)
+            >>> pool.requeue([row["_ticket"]])
+            >>> pool.take(1) == [row]
+            True
+        """
         numbers = _tickets("requeue", tickets)
         with self._lock:
             self._check_open(numbers)
             self._queue |= {ticket: self._open[ticket] for ticket in numbers}
 
     def set_weights(self, weights: Mapping[int, float]) -> None:
-        """Gives each of these rows, by its `_row`, the chance of being served when its turn comes. At first it is 1."""
+        """Sets the chance that a row is served when its turn comes. At first it is 1.
+
+        Args:
+            weights: `{_row: chance}`, from 0 to 1, kept as float32. With 0 a row is retired until it gets another.
+
+        Example:
+            >>> pool = plait.PromptPool(plait.from_rows({"text": ["a", "b"]}))
+            >>> pool.set_weights({0: 0})
+            >>> [row["text"] for row in pool.take(2)]
+            ['b', 'b']
+        """
         if not isinstance(weights, Mapping):
             raise wrong("weights", f"set_weights takes a dict of _row: chance, not {weights!r:.80}.")
         rows, chances, size = [], [], len(self)
@@ -116,7 +165,11 @@ class PromptPool:
             self._weights[rows] = chances
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the pass, the open tickets and the weights, as plain JSON."""
+        """The place in the pass, the open tickets and the weights, as plain JSON.
+
+        Example:
+            >>> state = plait.PromptPool(plait.from_rows({"text": ["a", "b"]})).state_dict()
+        """
         with self._lock:
             is_weighted = self._weights != 1
             saved = _PoolState(
@@ -133,7 +186,18 @@ class PromptPool:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state of the same data. Its open tickets are queued, oldest first."""
+        """Goes on from a saved state. Its open tickets are queued, oldest first.
+
+        Args:
+            state: The `state_dict()` of a pool with the same data, operations and seed. Any other is a StateError.
+
+        Example:
+            >>> pool = plait.PromptPool(plait.from_rows({"text": ["a", "b"]}))
+            >>> unfinished = pool.take(1)
+            >>> pool.load_state_dict(pool.state_dict())
+            >>> pool.take(1) == unfinished
+            True
+        """
         if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION and "next_ticket" in state:
             raise StateError(f"This state has version {state['version']!r}; this plait reads {VERSION}.")
         try:

@@ -31,9 +31,19 @@ class _StoredRollout(NamedTuple):
 class RolloutStore:
     """Rollouts in the order they were pushed. Every method may be called from any thread.
 
+    It has a `len`. Indexing, slices and iteration give dicts, whose values have the dtype and shape they were pushed
+    with.
+
     Args:
-        capacity: The most rollouts to hold. Past it, the oldest are dropped.
-        group: A field, such as a prompt's id. Rollouts that agree in it stay or go together.
+        capacity: The most rollouts to hold. Past it, the oldest go, with their groups. None sets no limit.
+        group: A field, such as a prompt's ticket. Rollouts that agree in it stay or go together. By default each
+            rollout is a group of one.
+
+    Example:
+        >>> store = plait.RolloutStore(group="ticket")
+        >>> dropped = store.push([{"ticket": 7, "reward": 0.0}, {"ticket": 7, "reward": 1.0}])
+        >>> len(store), store[1]
+        (2, {'ticket': 7, 'reward': 1.0})
     """
 
     def __init__(self, capacity: int | None = None, *, group: str | None = None) -> None:
@@ -47,6 +57,12 @@ class RolloutStore:
 
     @property
     def capacity(self) -> int | None:
+        """The most rollouts that it holds, or None for no limit.
+
+        Example:
+            >>> plait.RolloutStore(64).capacity
+            64
+        """
         return self._capacity
 
     def __len__(self) -> int:
@@ -69,9 +85,17 @@ class RolloutStore:
         return (decode(encoded, as_pushed) for encoded in self._snapshot())
 
     def push(self, rows: Iterable[Any], *, on_drop: OnDrop | None = None) -> int:
-        """Adds copies of `rows`, dicts or dataclasses: all or none. Returns how many went to make room.
+        """Adds copies of rollouts, all or none, and returns how many went to make room.
 
-        Here and below, `on_drop` is called with the rollouts of each group that has gone.
+        Args:
+            rows: Dicts, dataclasses or named tuples of tensors, arrays, numbers, strings, bytes and None, nested at
+                will. Push a group in one call: a repeated id joins the earlier group. A group must fit the capacity.
+            on_drop: Is called with the rollouts of each group that has gone.
+
+        Example:
+            >>> plait.RolloutStore(2).push([{"n": 1}, {"n": 2}, {"n": 3}], on_drop=print)
+            [{'n': 1}]
+            1
         """
         if not isinstance(rows, Iterable) or isinstance(rows, Mapping) or hasattr(rows, "_fields"):
             raise ConfigError(f"push takes a list of rollouts, not a {type(rows).__name__}: push([rollout]).")
@@ -79,7 +103,17 @@ class RolloutStore:
         return report(self._add([encode(row, f"rows[{index}]") for index, row in enumerate(rows)]))
 
     def pop(self, groups: int) -> RolloutStore | None:
-        """Moves so many of the oldest groups into a new store. If there are fewer, it gives None and keeps them."""
+        """A new store into which the oldest groups are moved.
+
+        Args:
+            groups: How many. If there are fewer, it gives None and keeps them.
+
+        Example:
+            >>> store = plait.RolloutStore()
+            >>> dropped = store.push([{"n": 1}, {"n": 2}])
+            >>> list(store.pop(1)), store.pop(2)
+            ([{'n': 1}], None)
+        """
         count, taken = whole_number("groups", groups), RolloutStore(self._capacity, group=self._group)
         with self._lock:
             if len(self._sizes) < count:
@@ -89,16 +123,36 @@ class RolloutStore:
         return taken
 
     def filter(self, keep: Callable[[list[Rollout]], Any], *, on_drop: OnDrop | None = None) -> int:
-        """Drops each group for whose rollouts `keep` is false. Returns how many rollouts went.
+        """Drops the groups that fail a test, and returns how many rollouts went.
 
-        In a store without `group`, every rollout is a group of one.
+        Args:
+            keep: Takes a group's list of rollouts, and says whether they stay.
+            on_drop: As for `push`.
+
+        Example:
+            >>> store = plait.RolloutStore()
+            >>> dropped = store.push([{"reward": 0}, {"reward": 1}])
+            >>> store.filter(lambda group: group[0]["reward"] > 0), list(store)
+            (1, [{'reward': 1}])
         """
         if not callable(keep):
             raise ConfigError(f"filter takes a function of a group's list of rollouts, not {keep!r}.")
         return self._drop(lambda group: not keep([decode(each, as_pushed) for each in group]), on_drop)
 
     def drop_older_than(self, version: int, *, field: str = "version", on_drop: OnDrop | None = None) -> int:
-        """Drops each group that has a rollout whose `field` is below `version`. Returns how many went."""
+        """Drops each group that has a stale rollout, and returns how many rollouts went.
+
+        Args:
+            version: The lowest that may stay.
+            field: Holds each rollout's version, as a number.
+            on_drop: As for `push`.
+
+        Example:
+            >>> store = plait.RolloutStore()
+            >>> dropped = store.push([{"version": 3}, {"version": 5}])
+            >>> store.drop_older_than(5), list(store)
+            (1, [{'version': 5}])
+        """
         if not (is_number(version) and version < 0):  # as a step less a lag is, early in a run
             version = whole_number("version", version, 0)
 
@@ -111,7 +165,11 @@ class RolloutStore:
         return self._drop(lambda group: any(map(stale, group)), on_drop)
 
     def clear(self) -> RolloutStore:
-        """Empties the store and returns a new one with what it held. This is atomic, so no thread's push is lost."""
+        """Empties the store and returns a new one with what it held. This is atomic, so no thread's push is lost.
+
+        Example:
+            >>> held = plait.RolloutStore().clear()
+        """
         taken = RolloutStore(self._capacity, group=self._group)
         with self._lock:
             taken._entries, self._entries = self._entries, taken._entries
@@ -119,11 +177,29 @@ class RolloutStore:
         return taken
 
     def dataset(self) -> Dataset:
-        """The rollouts held now, for any Loader. Later changes to the store do not reach it."""
+        """The rollouts held now, in Arrow's types, for any Loader. Later changes to the store do not reach it.
+
+        Example:
+            >>> store = plait.RolloutStore()
+            >>> dropped = store.push([{"reward": 0.5}, {"reward": 1.5}])
+            >>> list(plait.Loader(store.dataset(), 2))
+            [{'reward': array([0.5, 1.5])}]
+        """
         return from_rows(to_table(self._snapshot()))
 
     def export(self, path: PathLike) -> None:
-        """Writes the rollouts as a JSON array, or a line each if `path` ends in .jsonl. Bytes are base64."""
+        """Writes the rollouts as JSON for reading elsewhere. Arrays become lists and bytes base64; NaN stays NaN.
+
+        Args:
+            path: A local file. It gets a rollout a line if it ends in .jsonl, and otherwise one array.
+
+        Example:
+            >>> store = plait.RolloutStore()
+            >>> dropped = store.push([{"reward": 0.5}])
+            >>> store.export("rollouts.jsonl")
+            >>> plait.read("rollouts.jsonl").head()
+            [{'reward': 0.5}]
+        """
         encoder = json.JSONEncoder(ensure_ascii=False, default=lambda data: base64.b64encode(data).decode())
         lines = [encoder.encode(decode(each, as_python)).encode() for each in self._snapshot()]
         if local_path(path).suffix.lower() == ".jsonl":
@@ -132,15 +208,29 @@ class RolloutStore:
             write(path, [b"[", b",\n".join(lines), b"]\n"])
 
     def save(self, path: PathLike) -> None:
-        """Writes the store to one file, which is replaced whole or not at all."""
+        """Writes the rollouts, the capacity and the group field for `load`.
+
+        Args:
+            path: A local file, which is replaced whole or not at all.
+
+        Example:
+            >>> plait.RolloutStore(64).save("rollouts.plait")
+        """
         write_store(path, self._saved())
 
     @classmethod
     def load(cls, path: PathLike | Iterable[PathLike], *, shared_ids: str = "raise") -> RolloutStore:
-        """The store that `save` wrote, or one with the rollouts of several files, in their order.
+        """The store that `save` wrote, or one with the rollouts of several, in their order and with all their capacity.
 
-        A group id in several files is refused, unless `shared_ids` says what it means: "join" for the parts of one
-        group, or "rename" for different groups, whose ids all become "<the file's place in the list>/<id>".
+        Args:
+            path: A file or a list of them. A missing or damaged one is a StateError.
+            shared_ids: What a group id in several files means. "raise" refuses it. "join" takes it for one group.
+                "rename" takes it for different groups, and every id becomes "<the file's place in the list>/<id>".
+
+        Example:
+            >>> plait.RolloutStore(64).save("rollouts.plait")
+            >>> plait.RolloutStore.load("rollouts.plait").capacity
+            64
         """
         is_one = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
         paths: list[Any] = [path] if is_one else list(path)  # type: ignore[arg-type]
