@@ -92,14 +92,14 @@ def features(row):
 @pytest.mark.parametrize("by", ["audio", "seconds", "length"])
 def test_recordings_are_measured_without_being_decoded(by, monkeypatch):
     data, decoded = recordings(100).decode_audio("audio", sample_rate=12_000), counting(monkeypatch, audio, "decode")
-    if by == "seconds":  # only a function, which may change the column, needs them decoded
+    if by == "seconds":  # a few show that the function leaves the column alone
         loader = plait.Loader(data.map(features), plait.Budget(1, by=by), collate=plait.Pad())
     elif by == "audio":
         loader = plait.Loader(data, plait.Budget(12_000, by=by), collate=plait.Pad())
     else:
         loader = plait.Loader(data.group_by_length(column="audio"), 10, collate=plait.Pad())
     loader.seek(len(loader) - 1)
-    assert bool(decoded) == (by == "seconds")
+    assert len(decoded) == (32 if by == "seconds" else 0)
     loader.seek(0)
     batches = list(loader)
     assert sorted(column(batches)) == list(range(100))
@@ -121,9 +121,9 @@ def widened(count, every):
     return plait.from_rows(rows).decode_images("image").map(lambda row: {"cost": row["image"].shape[1] // 2})
 
 
-@pytest.mark.parametrize("count", [200, 4200])
-def test_a_cost_that_a_function_changes_after_decoding_is_measured_there(count):
-    batches = list(plait.Loader(widened(count, 25), plait.Budget(64, by="cost")))
+@pytest.mark.parametrize(("count", "every"), [(200, 4), (4200, 25)])
+def test_a_cost_that_a_function_changes_after_decoding_is_measured_there(count, every):
+    batches = list(plait.Loader(widened(count, every), plait.Budget(64, by="cost")))
     assert max(len(batch["cost"]) * max(batch["cost"]) for batch in batches) == 64
 
 

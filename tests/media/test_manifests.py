@@ -68,7 +68,7 @@ def test_the_decoder_replaces_a_row_whose_file_is_missing(mixed):
 def test_a_budget_of_seconds_reads_no_file_to_plan(finish, opened):
     data = finish(speech(count=200).load_files("audio").decode_audio("audio", duration="duration"))
     assert len(plait.Loader(data.shuffle(), plait.Budget(0.2, by="duration"))) > 20
-    assert len(opened) <= 16  # which show what a function does to the columns
+    assert len(opened) <= 32  # which show what a function does to the columns
 
 
 def test_measured_headers_are_read_again_once_a_file_has_changed():

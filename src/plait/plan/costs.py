@@ -34,8 +34,7 @@ from plait.sources.index import DROPPED, LENGTH, RowIndex
 from plait.sources.row_set import NOTHING, RowSet
 
 _SAMPLE = 16  # rows, which show what columns a user's function gives
-# A function after a decoder is run on all rows of a small source. In a larger one, a sample may spare that.
-_SMALL, _WIDE_SAMPLE = 4096, 256
+_WIDE_SAMPLE = 256  # rows at most, and one in 16, which show whether a function after a decoder changes a column
 _MOST_TEXTS = 64  # in one list
 
 
@@ -208,8 +207,7 @@ class Way:
         place = next((at for at in range(len(self.ops), 0, -1) if column in self._columns(at)), None)
         if place and decoders and decoders[0] < place and column in self._columns(decoders[0]):
             ops = self.ops[decoders[0] : place]
-            is_large = self._read.stop - self._read.start > _SMALL
-            if is_large and any(isinstance(op, Map) for op in ops) and self._is_same(column, decoders[0], place):
+            if any(isinstance(op, Map) for op in ops) and self._is_same(column, decoders[0], place):
                 self.assumed.add(column)
                 return decoders[0]
         return place
@@ -230,9 +228,9 @@ class Way:
         """Gives "text", "texts" for lists of them, or None. For a sample of nulls, it goes by an earlier place."""
         if (dtype := (self.ops[place - 1].traits.columns or {}).get(column)) is not None:
             items = dtype.value_type if is_list(dtype) else dtype
-            return (
-                ("texts" if is_list(dtype) else "text") if getattr(items, "value_type", items) in TEXT_TYPES else None
-            )
+            if getattr(items, "value_type", items) not in TEXT_TYPES:
+                return None
+            return "texts" if is_list(dtype) else "text"
         values = self._sample[place - 1].columns[column].to_list()
         if any(map(is_texts, values)):
             return "texts"
@@ -252,7 +250,8 @@ class Way:
     def _is_same(self, column: str, *places: int) -> bool:
         extent = self._read.extent
         blocks = extent.blocks[:: 1 + len(extent.blocks) // _SAMPLE]
-        for found in self._computed(blocks, -(-_WIDE_SAMPLE // len(blocks))):
+        count = min(_WIDE_SAMPLE, max(_SAMPLE, (self._read.stop - self._read.start) // 16))
+        for found in self._computed(blocks, -(-count // max(1, len(blocks)))):
             before, after = (found[place - 1].columns[column].to_list() for place in places)
             if len(before) != len(after) or not all(map(np.array_equal, before, after)):
                 return False

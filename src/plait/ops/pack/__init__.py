@@ -92,7 +92,7 @@ class Pack(Transform):
         if self.method != "best_fit" or packer.overflow == "split":
             raise wrong(
                 "carry",
-                'carry needs each document in one row. Pass method="best_fit", and overflow="drop" or "truncate".',
+                'carry needs each document in one row. Pass method="best_fit", and an overflow other than "split".',
             )
         made = {*packer.names, *(BOUNDARIES if packer.boundaries else ()), *(["labels"] if packer.labels else ())}
         if twice := made.intersection(packer.carry):
