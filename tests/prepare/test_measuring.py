@@ -1,6 +1,5 @@
 """Measuring a source for a planner: which columns the index gets, what is spared, and when there is none."""
 
-import io
 import random
 import signal
 import time
@@ -19,7 +18,7 @@ from plait.formats.parquet import Parquet
 from plait.io import disk_cache
 from plait.io.local import MappedFile
 from plait.prepare.measuring import Measure, bytes_to_measure, measure
-from plait.sources.index import FORMAT, LENGTH, UNMEASURED, Footer, RowIndex, open_index, write_index
+from plait.sources.index import LENGTH, UNMEASURED, RowIndex, open_index
 from plait.sources.row_set import NOTHING, RowSet
 from plait.tokenizers.tokenizer import Tokenizer
 
@@ -178,16 +177,6 @@ def test_a_stored_index_with_columns_opens_and_is_what_a_new_one_would_be():
         {"length": 2, "kept": 1, "seconds": 250.25},
     )
     assert len(rows) == 19 and old.fingerprint == "3428acf3cbd121f2"
-
-
-def test_the_format_holds_pairs_and_hashes(tmp_path):
-    footer = Footer(FORMAT, {}, 0, 1, 2, 0, True, [("shape", "<i4", (2,)), ("key", "<u8", ())])
-    write_index(out := io.BytesIO(), [np.array([(1, (2, 3), 2**63), (4, (5, 6), 7)], footer.dtype)], footer, 2)
-    index = RowIndex(open_index(MappedFile(write(tmp_path / "index", out.getvalue()))), numbered(2)._op.source)
-    assert table(index) == {
-        0: {"length": 1, "shape": [2, 3], "key": 2**63},
-        1: {"length": 4, "shape": [5, 6], "key": 7},
-    }
 
 
 # Each rank notes the rows that it is given. In a task, it waits until every rank has begun one.

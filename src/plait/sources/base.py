@@ -16,7 +16,6 @@ import xxhash
 from plait.errors import ConfigError, suggest
 from plait.io.file import File
 from plait.rows import Column
-from plait.rows.buffers import offsets_in
 from plait.rows.encoded import Decoder
 from plait.sources.pieces import Pieces
 
@@ -108,7 +107,7 @@ class Source(ABC):
 
     @abstractmethod
     def decode(self, block: int) -> pa.RecordBatch:
-        """A block's rows, with exactly the columns of `schema`, and then the JSON text of any (see `TEXT_OF`)."""
+        """A block's rows, with exactly the columns of `schema`. A column of objects may hold their JSON text."""
 
     def decoder(self, threads: int) -> Decoder | None:
         """What decodes this source's records late, after the shuffle and the rank's slice, if anything does."""
@@ -132,7 +131,7 @@ class Source(ABC):
 
     def lengths(self, block: int) -> npt.NDArray[np.int64]:
         """The tokens of each of a block's rows, in a source that has `block_tokens`."""
-        return np.diff(offsets_in(self.decode(block).column("input_ids")))
+        raise NotImplementedError
 
     @abstractmethod
     def places(self, rows: Sequence[int]) -> list[Place]:

@@ -54,7 +54,7 @@ def _chunks(path: str, options: Mapping[str, Any]) -> list[re.Match[str]]:
     store = open_store(path, options)
     nodes = [
         child
-        for node in listing.matches(store, path)
+        for node in listing.matches(store)
         for child in ([node] if node.file else listing.children(store, node.path))
         if child.file
     ]

@@ -44,7 +44,7 @@ class Scan(msgspec.Struct, omit_defaults=True):
 
     @property
     def usual_provider(self) -> str:
-        """Catalogs that name no provider differ in their details: a `Format` leaves none, and a built-in does."""
+        """The provider of a scan that names none. A built-in format leaves details, and a `Format` does not."""
         return "built-in" if self.layout.details else "Format"
 
 
@@ -168,7 +168,7 @@ class Catalog(Summary):
     def file_rows(self) -> Ints:
         return np.diff(offsets_of(self.unit_rows)[offsets_of(self.unit_counts)])
 
-    def check_files(self, name: str, files: Sequence[File], hint: str = "") -> None:
+    def check_files(self, name: str, files: Sequence[File], hint: str) -> None:
         """Raises unless this catalog, saved as `name`, was made from files of these names and sizes, anywhere."""
         names, sizes = [base_name(file.url) for file in files], [file.size for file in files]
         sidecars = {index: sidecar_sizes(file) for index, file in enumerate(files) if file.sidecars}

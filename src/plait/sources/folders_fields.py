@@ -40,7 +40,7 @@ def samples_of(files: Sequence[File], kind: Kind, wanted: Collection[str] | None
     media = [file for file, is_own in zip(files, own, strict=True) if is_own]
     others = [file for file, is_own in zip(files, own, strict=True) if not is_own]
     keys = list(map(_key, media))
-    if masks := _media_fields(media, keys, kind, wanted):
+    if masks := _media_fields(media, keys, wanted):
         others += [media[index] for index in sorted(masks)]
         media = [file for index, file in enumerate(media) if index not in masks]
         keys = list(map(_key, media))
@@ -84,7 +84,7 @@ def _readings(file: File) -> Iterator[tuple[str, str]]:
         yield stem[:end], stem[end + 1 :].lower()
 
 
-def _media_fields(media: Sequence[File], keys: Sequence[str], kind: Kind, wanted: Collection[str] | None) -> set[int]:
+def _media_fields(media: Sequence[File], keys: Sequence[str], wanted: Collection[str] | None) -> set[int]:
     """The indexes of those of these files that are fields of others, as 1.mask.png is of 1.jpg."""
     counts, found = Counter(keys), defaultdict[str, list[int]](list)
     for index, (file, key) in enumerate(zip(media, keys, strict=True)):

@@ -256,7 +256,7 @@ def _from_metadata(listed: MediaFolder, metadata: FileSource) -> Contents:
     columns, media, causes = {}, [], dict[int, str]()
     for given, array in zip(table.schema.names, table.columns, strict=True):
         name = given
-        if given in schema.names and (match := _NAMES_FILES.fullmatch(given)):
+        if match := _NAMES_FILES.fullmatch(given):
             name, numbers = match[1] or listed.kind.column + match[2], []
             if name in schema.names or name in media:
                 raise DataError(f"{infos[0].path}: {given!r} would become {name!r}, which is taken. Rename one.")

@@ -35,7 +35,7 @@ DROPPED, UNMEASURED = 2**32 - 1, 2**32 - 2  # a row that was not kept, and a kep
 BLOCK = np.dtype([("rows", "<u4"), ("checksum", "<u4"), ("tokens", "<i8")])  # its kept rows, and their tokens
 _TAIL = struct.Struct("<Q8s")
 
-StoredColumn = tuple[str, str, tuple[int, ...]]  # its name, its NumPy type, and the shape of one row's value
+StoredColumn = tuple[str, str, tuple[int, ...]]  # its name, its NumPy type, and its shape, which is always ()
 Records = npt.NDArray[Any]  # a structured array, whose first field is LENGTH
 
 
@@ -99,7 +99,7 @@ class RowIndex:
         rows = np.flatnonzero(records[LENGTH] != DROPPED)
         columns = {"row": rows, LENGTH: records[LENGTH][rows].astype(np.int64)}
         columns |= {name: records[name][rows] for name in (self._dtype.names or ())[1:]}
-        return pa.RecordBatch.from_arrays(list(map(_array, columns.values())), list(columns))
+        return pa.RecordBatch.from_arrays(list(map(to_arrow, columns.values())), list(columns))
 
     def prepare_load(self, block: int) -> bool:
         return not self.remote
@@ -143,12 +143,6 @@ def write_index(out: BinaryIO, blocks: Iterable[Records], footer: Footer, given:
         msgspec.structs.replace(footer, format=format, measured=measured, filtered_rows=filtered)
     )
     out.writelines([end := table.tobytes() + text, _TAIL.pack(len(text), xxhash.xxh3_64_digest(end))])
-
-
-def _array(values: npt.NDArray[Any]) -> pa.Array:
-    if values.ndim == 1:
-        return to_arrow(values)
-    return pa.FixedSizeListArray.from_arrays(_array(values.reshape(-1, *values.shape[2:])), values.shape[1])
 
 
 def _checksum(data: bytes) -> int:

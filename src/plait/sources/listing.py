@@ -163,8 +163,8 @@ class Listing:
         return self.without(attached)
 
 
-def matches(store: Store, path: str, underscored: list[PassedOver] | None = None) -> list[Node]:
-    """The file or folder that the store was opened for, or else all that `path` matches as a glob."""
+def matches(store: Store, underscored: list[PassedOver] | None = None) -> list[Node]:
+    """The file or folder that the store was opened for, or else all that its root matches as a glob."""
     if literal := None if "*" in store.root else store.stat(store.root):
         return [literal]
     return _glob(store, store.root, [] if underscored is None else underscored) if WILDCARD.search(store.root) else []
@@ -177,7 +177,7 @@ def list_paths(
 
     def listings(path: str) -> list[Listing]:
         store, underscored = open_store(path, options), list[PassedOver]()
-        if found := find(store, path) if find else matches(store, path, underscored):
+        if found := find(store, path) if find else matches(store, underscored):
             return [_listing(store, path, found, underscored)]
         if (expanded := _expanded(path)) != [path]:
             return list_paths([remote.sibling(path, each) for each in expanded], options, find)
@@ -197,9 +197,9 @@ def files_in(listings: Sequence[Listing], choose: Callable[[Listing], Listing] |
     return [file for file in files if file.url not in sidecars]
 
 
-def children(store: Store, folder: str, pattern: str = "*") -> list[Node]:
-    """What a folder holds under names that match. Hidden names match only a pattern that is hidden too."""
-    return _entries(store, folder, [pattern], [])
+def children(store: Store, folder: str) -> list[Node]:
+    """What a folder holds, but for hidden names."""
+    return _entries(store, folder, ["*"], [])
 
 
 def _listing(store: Store, path: str, found: list[Node], underscored: list[PassedOver]) -> Listing:

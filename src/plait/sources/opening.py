@@ -65,8 +65,8 @@ class DataFiles(Listed[FileSource]):
         return source_class(self.name, self.files, catalog, self.columns, self.storage_options, *said)
 
 
-def open_files(paths: Any, *, runner: Runner | None = None, **arguments: Any) -> FileSource | FolderSource:
-    return list_files(paths, **arguments).open(runner)
+def open_files(paths: Any, **arguments: Any) -> FileSource | FolderSource:
+    return list_files(paths, **arguments).open()
 
 
 def list_files(

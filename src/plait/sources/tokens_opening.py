@@ -102,7 +102,7 @@ def list_tokens(
 
 def _matches(store: Store, path: str) -> list[Node]:
     """A Megatron prefix matches its index. Megatron keeps its own cache in a folder of the prefix's name."""
-    found = listing.matches(store, path)
+    found = listing.matches(store)
     # Credentials may cover one remote folder and nothing beside it, and a bucket's name is no prefix.
     may_be_prefix = (not found and "/" in store.root) if is_url(path) else not any(node.file for node in found)
     if may_be_prefix and "*" not in path and not path.endswith("/") and (index := store.stat(f"{store.root}.idx")):
