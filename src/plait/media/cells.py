@@ -29,7 +29,7 @@ def opened(cell: Any) -> Iterator[BinaryIO]:
     except (MemoryError, ConfigError):  # no fault of the file, so the row must not be replaced for it
         raise
     except Exception as error:
-        if isinstance(error, DataError) and isinstance(cell, ListedFile):  # nor for a fault that may pass
+        if isinstance(error, DataError) and isinstance(cell, ListedFile):  # nor for a read that may work later
             raise cell.error(error) from None
         is_own = isinstance(error, Undecodable | NoFile)
         reason = str(error) if is_own else f"{str(error).rstrip('.')} ({type(error).__name__})."

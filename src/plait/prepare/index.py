@@ -2,6 +2,7 @@
 
 _index                the finished index; see `sources.index`
 _inputs               what its files held; see `inputs`
+_listed               what the files of load_files held; see `listed`
 _work/made_from.json  until then, what it is being made from
 _work/*.records       and each finished task's records
 

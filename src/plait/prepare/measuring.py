@@ -150,7 +150,7 @@ def _opened(gauge: Gauge, entry: Path) -> RowIndex | None:
 
 
 def _whole(gauge: Gauge, entry: Path) -> RowIndex | None:
-    """The same, if none of its blocks is damaged."""
+    """The entry's index, if none of its blocks is damaged."""
     if index := _opened(gauge, entry):
         try:
             for block in gauge.extent.blocks:

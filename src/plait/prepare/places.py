@@ -1,4 +1,4 @@
-"""A shard's side files, which say where its rows came from. Only `trace` and the check of a cache need them.
+"""A shard's side files, which say where its rows came from. `trace`, `exclude` and the check of a cache read them.
 
 This is a stored format, which tests/samples/cache-v1-places pins: a `_Stored` in MessagePack, and then the 8 bytes of
 its XXH3 hash. A later version must keep that frame and the key `format`.
@@ -63,9 +63,8 @@ def save(folder: Folder, shard: Shard, context: Context, origins: Origins) -> No
         stored.files = [name.encode(errors="surrogatepass") for name in files]
         stored.pieces, stored.counts = len(rows.fields[0]), _compressed(rows.counts())
         stored.fields = [_compressed(np.diff(each, prepend=0) if i < 3 else each) for i, each in enumerate(rows.fields)]
-    data = msgspec.msgpack.encode(stored)
     (folder / PLACES).make()
-    (folder / PLACES).write(name_of_places(shard.name), data + xxhash.xxh3_64_digest(data))
+    (folder / PLACES).write(name_of_places(shard.name), sealed(stored))
 
 
 def load(folder: Folder, shard: Shard) -> Pieces | None:

@@ -57,7 +57,7 @@ class CacheSource(FileSource):
         self.meaning = manifest.restored_meaning()
         self.listed = any(" load_files(" in each for each in manifest.made_from.values())
         self._verified: set[int] = set()
-        self._folder, self._shards, self._first_row = folder, shards, offsets_of(catalog.file_rows())
+        self._folder, self._first_row = folder, offsets_of(catalog.file_rows())
         self._texts = [shard.texts and entries[shard.texts.name] for shard in shards]
 
     def is_zero_copy(self, block: int) -> bool:
@@ -65,12 +65,12 @@ class CacheSource(FileSource):
 
     def decode(self, block: int) -> pa.RecordBatch:
         index, unit, part, parts = self._locate(block)  # a record batch of huge rows may have been cut into parts
-        file, schema = self._files[index], self._shards[index].schema
+        file, schema = self._files[index], self.shards[index].schema
         data, number = file.map(unit.offset, unit.length), self._first_block.searchsorted(block - part)
         rows = self._batch(block, file, data, self._checksums[number], schema)
         if rows.num_rows != unit.rows:
-            raise damaged(self._folder, f"it miscounts the rows of {self._shards[index].name}")
-        texts, beside, stored = self._shards[index].texts, self._texts[index], self.schema
+            raise damaged(self._folder, f"it miscounts the rows of {self.shards[index].name}")
+        texts, beside, stored = self.shards[index].texts, self._texts[index], self.schema
         if texts and beside and any(TEXT_OF + name in read_schema(texts.schema).names for name in stored.names):
             blocks = np.frombuffer(texts.blocks, BLOCK)[: number - self._first_unit[index] + 1]
             data = beside.map(texts.start + int(blocks["length"][:-1].sum()), int(blocks["length"][-1]))
@@ -93,12 +93,12 @@ class CacheSource(FileSource):
 
     def shard_checksums(self) -> list[int]:
         """One for all the bytes of each shard. The fingerprint covers only samples of them."""
-        return [xxhash.xxh3_64_intdigest(b"".join(file.blocks for file in shard.files)) for shard in self._shards]
+        return [xxhash.xxh3_64_intdigest(b"".join(file.blocks for file in shard.files)) for shard in self.shards]
 
     def pieces(self, rows: Ints, absolute: bool) -> Pieces:
         def in_shard(part: tuple[int, Ints]) -> Pieces:
             index, where = part
-            stored = places.load(self._folder, self._shards[index])
+            stored = places.load(self._folder, self.shards[index])
             return self._untraced(rows[where]) if stored is None else stored.take(rows[where] - self._first_row[index])
 
         parts = groups(self._first_row.searchsorted(rows, "right") - 1)
@@ -107,7 +107,7 @@ class CacheSource(FileSource):
 
     def file_rows(self) -> Iterator[FileRows]:
         yield from super().file_rows()
-        found = parallel_map(partial(places.load, self._folder), self._shards, REQUESTS if self.remote else 1)
+        found = parallel_map(partial(places.load, self._folder), self.shards, REQUESTS if self.remote else 1)
         for stored, first in zip(found, self._first_row.tolist(), strict=False):
             if stored is not None:
                 (files, rows, *_), counts = stored.rows.fields, stored.rows.counts()
