@@ -1,4 +1,8 @@
-"""What plait may show or store of users' text: no password or signature, and nothing that a terminal acts on."""
+"""What plait may show or store of users' text: no password or signature, and nothing that a terminal acts on.
+
+URLs of one `read` that differ only in their secrets stay different files, named `...#1`, `...#2` and so on. An error
+quotes a storage library's words without the secrets, and has no `__cause__`.
+"""
 
 from __future__ import annotations
 

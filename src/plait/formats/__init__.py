@@ -14,7 +14,8 @@ def register_format(format: F) -> F:
 
     Args:
         format: A subclass of Format. Its name and suffixes win over built-in ones, and may not be those of another
-            registered format.
+            registered format. Its suffixes also win over any signature. `Dataset.cache` folders and `read_blt` always
+            use the built-in Arrow reader.
 
     Example:
         >>> import pathlib, pyarrow as pa

@@ -2,6 +2,8 @@
 
 pyarrow cannot say where a batch lies or how many rows it has without reading it, so the scan reads the
 messages' flatbuffer headers itself. Field numbers are those of Arrow's Message.fbs and File.fbs.
+
+A giant batch that is compressed or remote must fit in memory once.
 """
 
 from __future__ import annotations

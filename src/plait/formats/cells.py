@@ -1,4 +1,7 @@
-"""Which of a table's columns are numbers: those whose cells lose nothing by it."""
+"""Which of a table's columns are numbers: those whose cells lose nothing by it.
+
+Between semicolons `0,25` is a number, but `1,234` only if other numbers show the comma to be the decimal mark.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Telling a file's format from `format=`, its suffix and its first bytes."""
+"""Telling a file's format from `format=`, its suffix and its first bytes.
+
+Compression, Parquet, Arrow, tar and JSON are known by their content, whatever the suffix says. Other text goes by its
+suffix; without one, it is a table only if it clearly has a header and columns. A file named like tokens is plain text
+only with `format="text"`. With `format=` no other format is tried, except that "json" and "jsonl" each accept both.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Working out a table's separator and header from the head of its file."""
+"""Working out a table's separator and header from the head of its file.
+
+A first line such as `sep=:` names the separator. A table is refused if two separators fit, if a space follows each, or
+if a title could be the header of a single column. `format="csv"` or "tsv" takes it as it stands.
+"""
 
 from __future__ import annotations
 

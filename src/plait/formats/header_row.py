@@ -1,4 +1,7 @@
-"""Whether a table's first line may be one of its rows. Taking that for the header would lose it."""
+"""Whether a table's first line may be one of its rows. Taking that for the header would lose it.
+
+It may if it is like the rows below it in its numbers, dates, ids or labels. Years in order are a header.
+"""
 
 from __future__ import annotations
 

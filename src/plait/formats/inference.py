@@ -1,4 +1,7 @@
-"""The types seen in a column, and how they widen without changing a value."""
+"""The types seen in a column, and how they widen without changing a value.
+
+Null and `[]` give way to any later type. Integers past int64 become uint64, or a decimal of up to 38 digits.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 A shard has a uint32 count, the uint32 offset of each sample and of the file's end, its columns as JSON, and then the
 samples. A sample has a uint32 length for each column of varying size, and then all its values.
+
+A scan fetches only the start of a shard, but all of one with `snappy`, `str_int`, or an `ndarray` that states no dtype.
+So a later row with several axes, where the first have one, is an error that names the option `arrays`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""A table's quoted cells, and whether its writer meant them as such."""
+"""A table's quoted cells, and whether its writer meant them as such.
+
+A tab-separated file whose quotes do not pair up has them as plain characters. Between tabs or bars, a table is refused
+if quotes join lines that could each be a row, or enclose some cells and stand bare in others.
+"""
 
 from __future__ import annotations
 

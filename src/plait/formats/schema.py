@@ -1,4 +1,9 @@
-"""One schema for many files, and fitting each file's rows to it."""
+"""One schema for many files, and fitting each file's rows to it.
+
+Of narrow and wide numbers, and of dictionary-encoded, plain and large strings, the wider wins. Types that cannot be
+joined matter only if their column is read. Parquet and Arrow values are not scanned, so an integer there that is too
+large for a column that another file made float64 is an error when its block is read.
+"""
 
 from __future__ import annotations
 

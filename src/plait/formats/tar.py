@@ -1,4 +1,10 @@
-"""Tar shards, as WebDataset lays them out: a unit is a run of samples, and the scan keeps where their members lie."""
+"""Tar shards, as WebDataset lays them out: a unit is a run of samples, and the scan keeps where their members lie.
+
+Members that share a key are one sample wherever they lie, unless the key comes again with the same fields. A link gives
+the content of its target. Base names that start with a dot and `__name__` entries are left out, and no member is
+extracted to disk. A sample with a field twice or a link to nothing is a bad record. Samples that are parted between
+shards or folders are refused. The catalog keeps about ten bytes for each sample.
+"""
 
 from __future__ import annotations
 

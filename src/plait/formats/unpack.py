@@ -1,6 +1,8 @@
 """Files that cannot be read in place: compressed ones, other encodings than UTF-8, and lines that end in a bare CR.
 
 Each is unpacked once into the cache, and from there on is a plain local file. Or it is streamed, in `stream_ranges`.
+
+A scan keeps the unpacked copies only if five times the files' size fits the cache.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The object stores: S3, Google Cloud Storage and Azure. Their folders are only the beginnings of keys."""
+"""The object stores: S3, Google Cloud Storage and Azure. Their folders are only the beginnings of keys.
+
+An empty object of a folder's name counts as that folder. If it has content, `name` is the object and `name/` the
+folder. A folder or glob that would take in a key with `//` is refused. Each range is one request, which also checks the
+object's version.
+"""
 
 from __future__ import annotations
 

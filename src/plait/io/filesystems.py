@@ -1,4 +1,8 @@
-"""fsspec's filesystems behind one interface. Each subclass makes up for what its library does otherwise."""
+"""fsspec's filesystems behind one interface. Each subclass makes up for what its library does otherwise.
+
+Those that are not asynchronous get one call at a time, apart from HDFS. A change to an archive counts as a change to
+all its files.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Files on this machine. None is held open between reads."""
+"""Files on this machine. None is held open between reads.
+
+A mapped file is checked for changes before and after its rows are copied. Over 64 at a time are checked only as often
+as 2% of the time allows. A file that is overwritten and given back its size and time passes these checks.
+"""
 
 from __future__ import annotations
 

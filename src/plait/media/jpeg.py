@@ -1,4 +1,7 @@
-"""JPEG by simplejpeg, which is faster than Pillow, and reports the damage that Pillow paints over."""
+"""JPEG by simplejpeg, which is faster than Pillow, and reports the damage that Pillow paints over.
+
+For speed, a picture whose crop is at least twice the wanted size is decoded at a reduced scale.
+"""
 
 from __future__ import annotations
 

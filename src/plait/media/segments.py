@@ -1,4 +1,8 @@
-"""A part of a recording: the samples that the whole has there, with as little reading as its format allows."""
+"""A part of a recording: the samples that the whole has there, with as little reading as its format allows.
+
+Ogg, Opus and MP3 are decoded from a little before the segment, and libmpg123 may print harmless lines after that seek.
+M4A and the like are decoded from the start, since a seek gives other samples.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 The stand-in follows from the seed, the epoch and the failed row's origin, so it is the same on any rank and after a
 resume. It goes through all the ops that the failed row went through, and so passes the same filters and splits.
 After `group_by_length`, it is the nearest in length of many such rows, so that it suits its batch.
+
+It comes from the same block if possible, so that no more is read. A `MemoryError`, a result that is no dict, and a
+worker process that keeps dying are never replaced.
 """
 
 from __future__ import annotations

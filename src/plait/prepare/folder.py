@@ -1,4 +1,8 @@
-"""A folder on disk or behind fsspec: files that appear whole or not at all, and one writer at a time."""
+"""A folder on disk or behind fsspec: files that appear whole or not at all, and one writer at a time.
+
+Without the right to delete, `_work` and `.lock` stay in the folder, with a warning. `read` takes such a cache when it
+is given that one folder and no `format`, `catalog` or `on_error`.
+"""
 
 from __future__ import annotations
 

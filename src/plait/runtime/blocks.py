@@ -1,4 +1,7 @@
-"""Blocks in memory: shared by all who need them, loaded ahead of need, and held within a budget."""
+"""Blocks in memory: shared by all who need them, loaded ahead of need, and held within a budget.
+
+They are kept through a seek or a load. A source that fits its window is decoded once for all epochs.
+"""
 
 from __future__ import annotations
 

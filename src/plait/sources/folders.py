@@ -1,4 +1,7 @@
-"""A source of pictures or recordings, each in a file of its own. A rank reads only the files of the rows it serves."""
+"""A source of pictures or recordings, each in a file of its own. A rank reads only the files of the rows it serves.
+
+Beside the fingerprint, a state holds the classes' numbers, and the sizes and 16 samples of each field that is read.
+"""
 
 from __future__ import annotations
 

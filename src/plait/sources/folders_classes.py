@@ -1,4 +1,7 @@
-"""The classes of a media folder's other splits. All are numbered together, so that a class keeps its number."""
+"""The classes of a media folder's other splits. All are numbered together, so that a class keeps its number.
+
+A split that shares no class with the others, such as an unlabelled `test/images`, does not count.
+"""
 
 from __future__ import annotations
 

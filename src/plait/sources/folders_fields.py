@@ -1,4 +1,7 @@
-"""In a media folder, files with a picture's or a recording's stem are its fields, as members are in a tar shard."""
+"""In a media folder, files with a picture's or a recording's stem are its fields, as members are in a tar shard.
+
+A glob or a list has only the fields that it names. Where most stems have two pictures, the option `fields` is needed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""From listed files to a folder of pictures or recordings, by the rules of Hugging Face datasets."""
+"""From listed files to a folder of pictures or recordings, by the rules of Hugging Face datasets.
+
+Of pictures and recordings, only names that start with `__` or `.` are left out. In a metadata file, backslashes count
+as slashes and an empty path gives None. `trace` and `exclude` name that file's rows.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""From what the user names (files, folders, globs, braces, URLs) to files in a fixed order. It opens none of them."""
+"""From what the user names (files, folders, globs, braces, URLs) to files in a fixed order. It opens none of them.
+
+A name that exists as written is taken so, `[` and all, and braces are plain characters if anything matches them so.
+Otherwise every path that braces give must exist. A set or a generator of paths is sorted first.
+"""
 
 from __future__ import annotations
 

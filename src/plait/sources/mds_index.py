@@ -1,4 +1,8 @@
-"""The index.json of an MDS folder, which says which of the files in and below that folder are data."""
+"""The index.json of an MDS folder, which says which of the files in and below that folder are data.
+
+A shard that is there both compressed and unpacked is read once, and a state fits either copy. Shards without an index
+are refused, but a glob such as `*.mds*` takes those that are there.
+"""
 
 from __future__ import annotations
 

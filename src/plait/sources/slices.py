@@ -1,4 +1,7 @@
-"""A giant row group or record batch as several blocks: decoded once into the cache, then mapped."""
+"""A giant row group or record batch as several blocks: decoded once into the cache, then mapped.
+
+A slice has at most 4,096 rows and about 4 MiB, or about 256 MiB if the source has over 8 GiB of giants.
+"""
 
 from __future__ import annotations
 

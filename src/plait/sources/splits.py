@@ -1,4 +1,9 @@
-"""Which split each file belongs to, by the conventions of Hugging Face's repositories."""
+"""Which split each file belongs to, by the conventions of Hugging Face's repositories.
+
+What lies in a split's folder belongs to it. These names are not held out: classes of pictures or recordings; source
+files such as `test_a.py`; a few among many different names, where numbered shards are one name; and, where no other
+split shows, a subject, a title, or a name such as `squad_dev.jsonl` in the folder `train` that the user gave.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Whether a sound file is whole, and where the recordings begin if several were joined end to end.
 
 No decoder says either: they stop at a cut, or at the end of the first recording, as if that were all.
+
+A cut goes unnoticed where nothing in the file can show it, as in a WAV that was written to a pipe.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Finding the damage that FFmpeg skips without a word, such as the zeros that an interrupted download leaves.
 
 Durations and timestamps cannot show it: a whole file may have none, an estimate, or a pause. Its structure can.
+
+A recording that states no size may end in 16 kB of zeros as padding, or in 2 kB if its last frame ends in zeros too. In
+plain samples, zeros are silence.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Looking rows up by their keys."""
+"""Looking rows up by their keys.
+
+7 matches "7", and it is an error if the other side has "007" instead. The other side's key column is left out. Its
+index takes 12 bytes a row, and each machine's sorted table about 17 more.
+"""
 
 from __future__ import annotations
 

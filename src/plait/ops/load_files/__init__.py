@@ -1,4 +1,7 @@
-"""`load_files`: the paths in a column become the files that they name."""
+"""`load_files`: the paths in a column become the files that they name.
+
+Indexes, batching and filters before the decoder read no file that they do not look at.
+"""
 
 from __future__ import annotations
 
