@@ -83,7 +83,8 @@ class Dataset:
 
         Args:
             window: How much of each source the whole job pools at a time: a number of rows, a size such as "2GB", or
-                None for all. A source that fits is shuffled uniformly.
+                None for all. A source that fits is shuffled uniformly. A size goes by the average row in the files,
+                unpacked and with all columns. Parquet stores a repeated value once, so such rows take more memory.
             unit: "block" draws on blocks from all over a source. "file" permutes whole files, which mixes less, but
                 lets compressed shards stream.
 
@@ -154,7 +155,8 @@ class Dataset:
         r"""The source without some files or rows, named as `Loader.trace` names them.
 
         It stands straight after the source. A resumed run may exclude more, never less. Leave the files in place, since
-        they still count in the order.
+        they still count in the order. A mix's `max_passes` counts only the other rows. So do the default weights of
+        measured sources, for the rows that are excluded when the run begins.
 
         Args:
             files: Whole files. The end of a path is enough, if only one file has it.
@@ -371,7 +373,8 @@ class Dataset:
         Args:
             fractions: `{name: share}`. The shares add up to 1, and a part has about its share of the rows.
             key: The column whose hash chooses a row's part, so that equal keys stay together: text, bytes, numbers,
-                dates or lists of them. By default it is the row's number, which changes if files are added.
+                dates or lists of them. 1 and 1.0 are equal. By default it is the row's number, which changes if files
+                are added.
 
         Example:
             >>> parts = plait.from_rows({"n": range(100)}).split({"train": 0.9, "val": 0.1})
@@ -537,7 +540,8 @@ class Dataset:
             method: "concat" joins documents and cuts rows. "best_fit" keeps documents whole and pads, fitting about 96
                 rows' worth at a time. The default is "best_fit" after `chat`, and otherwise "concat".
             columns: Those to pack token by token; by default `input_ids`, with any `labels` and `loss_mask`. The others
-                are left out. A mix's label among them gives each token the number of its source, by sorted name.
+                are left out. A mix's label among them gives each token the number of its source, by sorted name,
+                and padding 0.
             boundaries: Keeps documents apart. It adds `position_ids`, which restart with each piece of a document, and
                 `segment_ids`, which count from 1 and are 0 on padding. It is the default for "best_fit".
             pad_id: Pads `input_ids`, or else the first column; `labels` get -100 and all else 0. Without it, "best_fit"
@@ -590,6 +594,8 @@ class Dataset:
 
         Put `shuffle` and `repeat` after it. A killed call goes on where it stopped, and of several ranks one writes
         while the others wait. A folder that was made from other data or operations is refused, never overwritten.
+        Dictionary and view types are stored as plain ones. The counts of what was filtered, dropped or padded stay with
+        the cache, for `explain` and `Loader.stats`.
 
         Args:
             folder: A path or URL of its own, which `read` opens too.
@@ -612,11 +618,14 @@ class Dataset:
         """The same rows, measured now: plait notes which are kept and how many tokens each has.
 
         The pipeline then has an exact length and seeks without reading, filters and all. It takes one source, after the
-        last `filter`, `split`, `map` and `tokenize`, and before any `repeat`, `pack` or `mix`.
+        last `filter`, `split`, `map` and `tokenize`, and before any `repeat`, `pack` or `mix`. A `map` with `with_rng`
+        may come before it if that never changes a row's length, and no filter follows it. Ranks that reach one folder
+        share the work, and a killed call goes on where it stopped. At a URL, one rank builds it while the others wait.
 
         Args:
             path: A folder or URL of its own, for a job on several machines. A stale index there is refused. By default
-                the index goes into the machine's cache, where a stale one is built anew.
+                the index goes into the machine's cache, where a stale one is built anew. A map-style dataset without a
+                path or a version is indexed anew each time.
             version: Vouches for your functions: change it when their results would change. By default a stored index is
                 checked by computing a sample again.
             storage_options: For a remote path, as in `read`.

@@ -17,7 +17,7 @@ from typing import Any
 
 from plait.redact import message_line
 
-# The most that an argument of this name can be, wherever it stands. docs/concepts.md states them.
+# The most that an argument of this name can be, wherever it stands. The docstrings state them.
 MOST = {
     "lanes": 2**16,
     "world_size": 2**20,

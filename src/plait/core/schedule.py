@@ -26,6 +26,8 @@ class Entries(NamedTuple):
 class Schedule:
     """A mix's weights, a pack's length or a batch size that changes as a run goes on.
 
+    Without a loader, as in `Dataset.head`, a step is one row, and only the first length is given.
+
     Args:
         weights: `{step: value}`, with an entry at 0. Each holds until the next. The values are all dicts of weights or
             all numbers, and a batch size must be a multiple of the lanes.

@@ -56,7 +56,8 @@ class Loader:
         rank: This process's data-parallel rank. By default it comes from a running torch.distributed or JAX, or else
             from the variable RANK, or else is 0.
         world_size: The number of such ranks, at most 2**20; by default found likewise, or from WORLD_SIZE. Under `srun`
-            or `mpirun` with none of these, pass 1 if each task is a run of its own.
+            or `mpirun` with none of these, pass 1 if each task is a run of its own. The logger "plait" says at level
+            INFO where the two came from.
         lanes: The independent streams that ranks share out: best the most ranks you expect, and at most 65,536. It must
             divide the batch size, and is part of the order. By default it is the state's, or for shuffled data that can
             be divided the batch size's largest divisor up to 16, or else 1.
@@ -214,6 +215,8 @@ class Loader:
     def set_weights(self, weights: Mapping[str, float] | Schedule) -> None:
         """Gives the outermost mix new weights, from the next batch on. Every rank must call it alike, at the same step.
 
+        Where a `shuffle_buffer` follows the mix, they begin with its next run of rows.
+
         Args:
             weights: `{source: weight}` or a Schedule of them. It replaces whatever was planned for later steps.
 
@@ -235,6 +238,8 @@ class Loader:
 
     def skip(self, n: int) -> None:
         """Passes over the data of the next batches. Every rank must call it alike, at the same step.
+
+        An indexed pipeline jumps, and a streaming one goes through them when the next batch is asked for.
 
         Args:
             n: How many batches. `step`, `steps` and schedules do not count them. They may reach into the next epoch.

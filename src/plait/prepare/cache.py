@@ -2,6 +2,7 @@
 
 _cache.json            what it was made from and, once finished, every shard and block
 _inputs                what its files held; see `inputs`
+_listed                the same for the files that `load_files` read; see `listed`
 _documents             a sample of the documents, if rows were packed or moved; see `documents`
 00000-0.arrow, ...     the shards
 00000-0.written        for a shard with nested columns, their JSON text

@@ -1,4 +1,8 @@
-"""A folder on disk or behind fsspec: files that appear whole or not at all, and one writer at a time."""
+"""A folder on disk or behind fsspec: files that appear whole or not at all, and one writer at a time.
+
+On disk the lock is the file system's, and ends with its holder. On an object store it is an object that the writer
+renews: another machine takes it over after a minute of silence, and the writer's own machine at once.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""How a pipeline is cut into tasks. The cuts decide the shards, so they must not depend on the engine."""
+"""How a pipeline is cut into tasks. The cuts decide the shards, so they must not depend on the engine.
+
+They follow from the data alone, so a cache is the same wherever and however often its work was started. A cache that an
+earlier release began is finished and repaired in that release's order.
+
+Packing takes two stages, since each row depends on all the documents before it: workers store the tokenized documents,
+the driver finds the cuts from their lengths alone, and workers pack.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What an index tells of a pack in advance: its tokens, its rows and what it loses."""
+"""What an index tells of a pack in advance: its tokens, its rows and what it loses.
+
+With `overflow="truncate"` or "drop", that takes reading the whole index once for each row length. The result is cached.
+"""
 
 from __future__ import annotations
 
