@@ -1,5 +1,8 @@
 """A folder on disk or behind fsspec: files that appear whole or not at all, and one writer at a time.
 
+On disk the lock is the file system's, and ends with its holder. On an object store it is an object that the writer
+renews: another machine takes it over after a minute of silence, and the writer's own machine at once.
+
 Without the right to delete, `_work` and `.lock` stay in the folder, with a warning. `read` takes such a cache when it
 is given that one folder and no `format`, `catalog` or `on_error`.
 """
