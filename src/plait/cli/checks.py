@@ -32,7 +32,10 @@ _OPS_SHOWN = 12
 
 
 def demo(as_json: Json = False) -> None:
-    """Mix and pack Python's own code and docs, stop on 2 ranks, resume on 3, and compare."""
+    """Mix and pack Python's own code and docs, stop on 2 ranks, resume on 3, and compare.
+
+    The ranks share one process. It downloads nothing and leaves nothing behind.
+    """
     summary, sources, piece = demonstrate()
     same, state_size = summary["same"], byte_size(summary["state_bytes"])
     if as_json:
@@ -72,7 +75,22 @@ def plan(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Say how much of each source a run uses, how often it repeats, and what each rank needs."""
+    """Say how much of each source a run uses, how often it repeats, and what each rank needs.
+
+    --tokens gives the most whole steps that hold no more, padding included. So all rows must have one length, unless
+    the batches have a budget of tokens: each step then counts as the whole budget. Skipped and excluded rows count as
+    gone over, and not as served. If the batch size or the length changes, --json gives the last step's.
+
+    A run of up to 20,000 steps is counted exactly if it has up to 2 million documents and can be planned from their
+    measurements, or if it has up to 200,000 rows, 10 million tokens, 1 GB and 2,000 rows to decode. An indexed run has
+    exact rows and passes at any length. The rest is estimated from up to 8,192 rows of each source, and marked with ~.
+    The costs of a budget or of balance are those of the first 20,000 steps or 2 million rows at most.
+
+    Where rows are packed after the mix, an estimate divides them by the sources' tokens, and a count gives each row to
+    its first document's source. An estimate lets new weights hold at once, though batches by cost or content first
+    serve those that are planned. The passes of a source that is not measured lag during a long document. Those of the
+    fastest lane are shown where they are over 1% above the mean, and are null in a streaming run too long to count.
+    """
     parsed = open_recipe(recipe, imports, states, more)
     planned = outlook_of(parsed, run_length(parsed, steps, tokens), world_size)
     summary = planned.summary
@@ -110,7 +128,12 @@ def verify(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Read everything, list each bad record, and compare batches across world sizes and a resume."""
+    """Read everything, list each bad record, and compare batches across world sizes and a resume.
+
+    The batches are compared on 1, 2, 3 and 8 ranks, and across a save on 2 and a resume on 3. A budget is tried only on
+    numbers of ranks that divide its lanes. The recipe's collate is tried too. Of an iterable, only these batches are
+    read. An index or a cache that is missing is built first, unless its source has bad records that are not skipped.
+    """
     faults, rows, checks = check_recipe(open_recipe(recipe, imports), steps)
     sound = all(fault.tolerated for fault in faults)
     ok = sound and all(checks.values())
@@ -137,7 +160,12 @@ def bench(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Measure one rank's speed, and find the operation that limits it."""
+    """Measure one rank's speed, and find the operation that limits it.
+
+    It runs rank 0 with the recipe's format and collate, and gives its speed over the last two thirds of --seconds. It
+    then runs as long again without prefetching, and times each operation. Blocks are decoded in the background, so
+    `read` is the time spent waiting for them and picking rows. Copying the bytes counts as `making batches`.
+    """
     found = benchmark(open_recipe(recipe, imports), seconds, world_size)
     if as_json:
         return emit(found)
@@ -160,7 +188,12 @@ def report(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Write one self-contained page of charts on what a run will train on."""
+    """Write one self-contained page of charts on what a run will train on.
+
+    The mixture, passes and document lengths come from the plan. Packing waste, the shuffle and the documents in a row
+    come from the run's first steps; the page says how many. It ends with some rows of step 0. It has no script, and its
+    thumbnails are encoded anew, so no byte of a picture's file enters it.
+    """
     parsed = open_recipe(recipe, imports, states, more)
     html, figures = report_of(parsed, run_length(parsed, steps, tokens), world_size)
     save(out, html)

@@ -46,7 +46,10 @@ def peek(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Show a step's global batch, with its tokens decoded to text. With --json, long texts stay whole."""
+    """Show a step's global batch, with its tokens decoded to text. With --json, long texts stay whole.
+
+    Files' bytes, decoded pictures and recordings, and lists of over 4,096 floats are described, and not printed.
+    """
     for row in decoded_rows(open_recipe(recipe, imports, states, more), step, tokenizer):
         if as_json:
             emit(row)
@@ -65,7 +68,10 @@ def trace(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """List the documents behind each row of the global batch, at a step or in a range of steps."""
+    """List the documents behind each row of the global batch, at a step or in a range of steps.
+
+    A range includes both ends, and gives each piece its `step`. The table also has a tar sample's key.
+    """
     parsed = open_recipe(recipe, imports, states, more)
     traces = zip(step, batches_from(parsed, step.start, len(step)), strict=True)
     pieces = ({"step": at, **piece} if len(step) > 1 else piece for at, (_, trace) in traces for piece in trace)
@@ -90,7 +96,10 @@ def state(
     out: Annotated[Path | None, typer.Option(help="Merge the ranks' states into this file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show what saved states hold, and merge the ranks' parts into one."""
+    """Show what saved states hold, and merge the ranks' parts into one.
+
+    A file holds loader.state_dict() as JSON, or a list of such states.
+    """
     given = [(file, each) for file in files for each in states_in(file)]
     try:
         merged, problem = merge_states([each for _, each in given]), None

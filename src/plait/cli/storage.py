@@ -52,7 +52,11 @@ def inspect(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Show the format, files, schema, blocks and first rows of some data, and what will make it slow."""
+    """Show the format, files, schema, blocks and first rows of some data, and what will make it slow.
+
+    A binary value of over 16 bytes is never printed. It is described from its header, as in <JPEG 640 x 480, 81.2 kB>,
+    or by its size alone without Pillow or soundfile. Given the folder of an index, it shows what that was made from.
+    """
     import_code(imports)
     options = read_options(config, split, format, format_options)
     as_data = options or any(each is not None for each in (dtype, eos, bos, length))
@@ -250,7 +254,10 @@ def _engine(name: str, workers: int | None, modules: list[ModuleType]) -> Abstra
 
 
 def cache(action: Annotated[str, typer.Argument(metavar="[show|clear]")] = "show", as_json: Json = False) -> None:
-    """Show or clear plait's cache. Clearing it changes no batch."""
+    """Show or clear plait's cache. Clearing it changes no batch.
+
+    `clear` removes only plait's own files that are not in use, and leaves the folders of Dataset.cache alone.
+    """
     clearing = one_of("The action", action, ("show", "clear")) == "clear"
     freed = disk_cache.clear() if clearing else 0
     entries, folder, limit = disk_cache.contents(), disk_cache.folder(), disk_cache.limit()

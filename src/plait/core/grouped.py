@@ -56,6 +56,9 @@ class GroupReader(OpReader):
         """Whole groups from number `first` on, with about `wanted` rows; None at the end.
 
         It may only `peek` at `self.upstream`. A group must come out the same whichever others are made with it.
+
+        Rows that are made from one input share its origin. So `trace` names that input for each, `stats()` counts each
+        as a document, and a later `map(with_rng=True)` draws the same numbers for all of them.
         """
 
     def more(self, wanted: int) -> tuple[Rows, Marks] | None:

@@ -150,6 +150,10 @@ class FileFormat(ABC):
     """Scans a file into units, and decodes one. Every format is one; a `Format` is adapted by `PluginFormat`.
 
     An instance is shared by threads and pickled for worker processes, so it keeps no state.
+
+    A file is recognized by `magic`, unless a registered suffix or `format=` names another format. Without `magic`, the
+    suffix decides. The options arrive as `options.format_options` and `layout.format_options`. They are part of the
+    fingerprint, with the layout's digest and every byte of the sidecars.
     """
 
     name: str  # what `format=` calls it
@@ -158,6 +162,7 @@ class FileFormat(ABC):
     end_magic = b""  # how they end, if the scan starts there: checking this spares a request for the head
     option_names: tuple[str, ...] = ()  # the keys that `format_options` may have
     # Text is converted to UTF-8 and LF first. Its units have checksums, and its rows need no validation.
+    # Subclass `TextFormat` for that.
     is_text = False
     # Which units are decoded once into the disk cache and cut into blocks. Any other is a block, read in place.
     sliced_units: Literal["none", "giant", "all"] = "none"
@@ -167,7 +172,10 @@ class FileFormat(ABC):
         return head.startswith(self.magic)
 
     def sidecars(self, name: str) -> Mapping[str, Sidecar]:
-        """The files that belong to the data file of this name. They arrive as `file.sidecars`, under these keys."""
+        """The files that belong to the data file of this name. They arrive as `file.sidecars`, under these keys.
+
+        They are looked for when the suffix or `format=` names the format. Folders and globs do not take them as data.
+        """
         return {}
 
     @abstractmethod

@@ -1,6 +1,19 @@
 """A plan: the pipeline as it runs, and every default that was decided on the way there.
 
 Defaults are decided once, when a run begins. Its state records them, and a resume makes the same plan from that record.
+
+1. An endless `repeat` of a weighted mix moves to its sources (`shares`).
+2. `Needs` lists what each op that arranges a source's rows must know of them, and whether that is known already.
+3. A small source with unmet needs is measured, into an index with a column for each (`measurements`).
+4. An op whose need all of its sources meet gets a `measure`, and then runs over references.
+5. Lanes that spend tokens are kept together, in the first of these ways that fits:
+   - Concat packing of one source cuts tokens by position (`order.tokens`). Nothing else follows from a position.
+   - Small data whose documents stay whole is one stream, which every rank plans.
+   - A small mix that is packed deals one stream's documents (`ops.deal`). Every rank then loads every block.
+   - Otherwise each source's pass is cut at equal tokens (`order.dealing`). Lanes still drift in a mix by rows.
+6. A mix without weights gets those of the rows that its sources give.
+
+A run of order 1 takes only steps 2 and 4, which change no order.
 """
 
 from __future__ import annotations

@@ -57,8 +57,13 @@ def register(name: F, /) -> F: ...
 def register(name: Any = None, /) -> Any:
     """A decorator that lets recipes name a function or class: `@register`, or `@register("name")`.
 
-    A source returns a dataset, a step takes one first and returns another, and a collate takes a batch first. Their
-    other arguments come from the recipe.
+    A source returns a dataset, or rows that `from_rows` takes and that have a length. A step takes a dataset first and
+    returns another, and a collate takes a batch first. Their other arguments come from the recipe, and one that is
+    annotated as a `Path` is relative to it. A class with `__call__` is made with those arguments, and its instance is
+    called with the dataset or batch.
+
+    A name is looked up among the registered ones, then the entry points, and last the built-in ones. So a step that a
+    later plait adds cannot change a recipe that uses yours of that name.
 
     Args:
         name: What recipes call it, in any case; by default its own name. A name can be registered once, and cannot be
