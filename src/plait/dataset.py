@@ -443,7 +443,9 @@ class Dataset:
     ) -> Dataset:
         """The rows with their text's tokens added, as `input_ids`.
 
-        It works on a copy of the tokenizer, whose own padding and truncation are switched off.
+        It works on a copy of the tokenizer, whose own padding and truncation are switched off. BPE dropout is refused.
+        The settings beside a tokenizer.json count as they do in transformers 5, such as the tokens that only they
+        declare, and `split_special_tokens`. One that contradicts the file is a ConfigError.
 
         Args:
             tokenizer: A Hugging Face name, a tokenizer.json or its folder, or an object of tokenizers or transformers,

@@ -28,7 +28,11 @@ class Flatten(PaddingCollate):
 
     It gives `input_ids`, `labels`, `position_ids`, `cu_seq_lens_q` and `_k`, `max_length_q` and `_k`, and
     `use_cache=False`. Other columns with a number for each token are joined too, and the rest pass through. Packed rows
-    need boundaries.
+    need boundaries. In an Arrow table, which has one row, each other column becomes a list.
+
+    Without labels, it makes them from `input_ids`. Labels are -100 on each document's first token, on padding, where
+    a `loss_mask` is 0, and in the rows that `last="pad"` adds. An `attention_mask` is dropped with the tokens that it
+    masks, since a model that gets one lets the documents see each other.
 
     Example:
         >>> batch = plait.Flatten()({"input_ids": [[5, 6], [7, 8]]})

@@ -90,7 +90,8 @@ def microbatches(
         size: The most rows in a micro-batch.
         max_tokens: The most tokens in a micro-batch. A longer row goes alone, with a warning.
         count: Exactly this many micro-batches; a batch that needs more is an error. If rows run out, copies of the
-            first fill up, weighing 0.
+            first fill up, weighing 0, with `_valid` false if the batch has that column. It cuts the rows evenly or,
+            with `max_tokens`, halves the largest slices.
         tokens: The columns that `max_tokens` counts: by default `attention_mask`, else `input_ids`.
         targets: The columns that weights count: by default `labels`, else the tokens, else the rows.
         shift: Whether the loss skips each row's first label, as Hugging Face's causal models do. It has no effect

@@ -37,11 +37,16 @@ class Pad(PaddingCollate):
 
     `side`, `length`, `multiple`, `truncate` and `axis` take one setting or a dict by column. A column follows the one
     that it is named after, as labels and masks do their `input_ids`, unless it is named itself. Arrays with further
-    axes are padded only if they are named. The arguments are read-only attributes.
+    axes are padded only if they are named, and so are rectangles such as embeddings. The axes other than `axis` are
+    filled at their ends. The arguments are read-only attributes.
+
+    It also takes a dict of columns from anywhere else, unless its tensors require a gradient. Dtypes are kept, but
+    become int64 where the pad value does not fit. `Loader.stats` counts the tokens padded and cut.
 
     Args:
         pad_id: Pads token ids, and may be the EOS id. Labels get -100; floats, masks, position ids, rewards and the
-            like get 0.
+            like get 0, but `special_tokens_mask` gets 1. These names may have a prefix, as in `chosen_labels`. Any
+            other integers are taken for token ids.
         values: Other values to pad with, by column, such as `{"rewards": -1.0}`. None leaves a column as it is.
         side: Where the padding goes: "right", or "left" for generation.
         length: A fixed length, at most 2**26. By default a column is as long as its longest row on this rank.

@@ -32,6 +32,14 @@ class DataModule(LightningDataModule):  # type: ignore[misc, unused-ignore]
     Each argument is a function that makes a Loader, since Lightning starts its ranks inside `fit`. A Loader will do
     where the ranks exist already.
 
+    With `limit_train_batches`, each epoch goes on where the last one stopped. A `training_step` that takes
+    `dataloader_iter` must draw one batch from it. A checkpoint that is saved after an exception or a signal holds one
+    rank's state, which is enough.
+
+    Epochs may differ in length, so for a loader that has a `len` it sets `reload_dataloaders_every_n_epochs=1`, though
+    it makes no loader again. With `max_epochs`, Lightning's `estimated_stepping_batches` still multiplies one epoch's
+    length.
+
     Args:
         train: For training.
         val: For validation, which is the same whole pass each time. On several ranks, use `last="pad"` and leave out

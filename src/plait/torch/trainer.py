@@ -76,6 +76,14 @@ class Trainer(_Base):  # type: ignore[misc]
     DPOTrainer, and with the trainers of sentence-transformers: `class Mine(plait.torch.Trainer, trl.SFTTrainer)`. With
     GRPOTrainer and RLOOTrainer, a batch is one generation's prompts, and the Loader has world_size=1.
 
+    With `split_batches`, `global_batch_size` is the per-device size. Of a Schedule of sizes, only the first must agree.
+    A column named `label` becomes `labels`. `num_items_in_batch` counts the one batch, and the mean loss that results
+    is weighed by its share of the step. A subclass that weighs its own loss sets `loss_is_scaled_for_ga = True`, and
+    gets the whole step's count.
+
+    With `Flatten`, `compute_metrics` gets one row for each rank's batch, in which the labels of the rows that
+    `last="pad"` adds are -100. Under context parallelism, an evaluation runs whole rows on each rank.
+
     Args:
         *args: Those of transformers' Trainer, or of the subclass that it is combined with.
         **kwargs: Likewise. `train_dataset` and `eval_dataset` may be Loaders.

@@ -39,11 +39,12 @@ class PromptPool:
     """A finite dataset's rows, pass after pass, each with a ticket that stays open until it is `done`.
 
     Equal calls give equal rows. Every method may be called from any thread, and one that fails changes nothing. `len`
-    is the number of rows, and `_row` numbers them in file order, whatever the shuffle.
+    is the number of rows, and `_row` numbers them in file order, whatever the shuffle. It counts the rows that the
+    filters keep, and a mix's sources in the order of their names.
 
     Args:
         dataset: Up to 100 million rows, each of which comes exactly once a pass, with no column `_row` or `_ticket`.
-            Its filters run over all rows now.
+            Its filters run over all rows now, into the cache. What follows them runs only on the rows that are taken.
         seed: Keys the shuffle and the draws.
 
     Example:
@@ -69,6 +70,8 @@ class PromptPool:
 
     def take(self, n: int) -> list[dict[str, Any]]:
         """Rows with their `_row` and `_ticket`: the queued ones, and then the next in turn.
+
+        If a row fails, the error names the `set_weights` call that retires it.
 
         Args:
             n: Exactly how many. It goes on into further passes, so a row can come twice, under two tickets. If it needs
@@ -189,7 +192,8 @@ class PromptPool:
         """Goes on from a saved state. Its open tickets are queued, oldest first.
 
         Args:
-            state: The `state_dict()` of a pool with the same data, operations and seed. Any other is a StateError.
+            state: The `state_dict()` of a pool with the same data, operations and seed. Any other is a StateError,
+                also after `exclude`.
 
         Example:
             >>> pool = plait.PromptPool(plait.from_rows({"text": ["a", "b"]}))

@@ -32,7 +32,8 @@ class RolloutStore:
     """Rollouts in the order they were pushed. Every method may be called from any thread.
 
     It has a `len`. Indexing, slices and iteration give dicts, whose values have the dtype and shape they were pushed
-    with.
+    with, bfloat16 too, but no device or autograd graph. JAX arrays come back as NumPy's. To get tensors back, import
+    torch first.
 
     Args:
         capacity: The most rollouts to hold. Past it, the oldest go, with their groups. None sets no limit.
@@ -90,7 +91,8 @@ class RolloutStore:
         Args:
             rows: Dicts, dataclasses or named tuples of tensors, arrays, numbers, strings, bytes and None, nested at
                 will. Push a group in one call: a repeated id joins the earlier group. A group must fit the capacity.
-            on_drop: Is called with the rollouts of each group that has gone.
+            on_drop: Is called with the rollouts of each group that has gone. If it raises, it is still called for the
+                other groups, and the first error is raised then.
 
         Example:
             >>> plait.RolloutStore(2).push([{"n": 1}, {"n": 2}, {"n": 3}], on_drop=print)
@@ -179,6 +181,9 @@ class RolloutStore:
     def dataset(self) -> Dataset:
         """The rollouts held now, in Arrow's types, for any Loader. Later changes to the store do not reach it.
 
+        bfloat16 becomes float32, and arrays of several dimensions become nested lists. A field whose dtype differs
+        between rollouts becomes int64 or float64, and is None where it is missing.
+
         Example:
             >>> store = plait.RolloutStore()
             >>> dropped = store.push([{"reward": 0.5}, {"reward": 1.5}])
@@ -189,6 +194,8 @@ class RolloutStore:
 
     def export(self, path: PathLike) -> None:
         """Writes the rollouts as JSON for reading elsewhere. Arrays become lists and bytes base64; NaN stays NaN.
+
+        Python and `plait.read` accept NaN and Infinity, and a strict parser does not. Only `save` can be loaded again.
 
         Args:
             path: A local file. It gets a rollout a line if it ends in .jsonl, and otherwise one array.
