@@ -21,6 +21,7 @@ from plait.sources.index import RowIndex
 from plait.sources.row_set import NOTHING, RowSet
 
 DEFAULT_WINDOW = 65_536  # rows
+_FEW_ROWS = 4096  # in a lane. It shares the blocks at its two ends, which are most of so few.
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,8 +175,16 @@ class Read(Op):
             return None
         return np.unique(np.subtract(firsts.clip(blocks.start, blocks.stop), blocks.start))
 
-    def fetcher(self, context: Context) -> Fetcher:
+    def _serves_whole_blocks(self, context: Context) -> bool:
+        """Whether a rank serves nearly every row of each block that it loads."""
+        ranks, size = context.runtime.world_size, self.stop - self.start
+        is_shared = context.lanes % ranks or context.references or size <= (self.pool_rows() or 0)
+        return self.index is None and size > context.lanes * _FEW_ROWS and not (ranks > 1 and is_shared)
+
+    def fetcher(self, context: Context, in_order: bool = False) -> Fetcher:
         source = self.source if context.decode_late else self.source.eager()
+        if in_order and source.decodes_on_threads() and self._serves_whole_blocks(context):
+            source = context.runtime.remembered((context.path, "eager"), source, source.eager)
         if self.by_file:  # its streams outlast the binding, or every seek and change would begin its files anew
             rows, lanes = int(source.block_rows.sum()), context.lanes
             window = rows if self.window is None or rows <= self.window else self.window // lanes
@@ -186,7 +195,7 @@ class Read(Op):
         return Fetcher(self.extent, source, context)
 
     def bind(self, context: Context) -> Bound:
-        size, exclusions, fetcher = self.stop - self.start, self.exclusions(context), self.fetcher(context)
+        size, exclusions, fetcher = self.stop - self.start, self.exclusions(context), self.fetcher(context, True)
         made_from = context.lanes, self.pool_rows(), context.key("shuffle")
         identity = self.extent, made_from, self.dealt
         order = context.runtime.remembered((context.path, "rows"), identity, lambda: self._order(*made_from))

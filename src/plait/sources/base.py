@@ -113,6 +113,10 @@ class Source(ABC):
         """What decodes this source's records late, after the shuffle and the rank's slice, if anything does."""
         return None
 
+    def decodes_on_threads(self) -> bool:
+        """Whether `eager` is the faster, where all of a block's rows are wanted, since it needs no GIL."""
+        return False
+
     def eager(self) -> Source:
         """The same source without a `decoder`."""
         return self

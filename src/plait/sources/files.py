@@ -208,6 +208,9 @@ class FileSource(Source):
     def decoder(self, threads: int) -> Decoder | None:
         return self._late_format.decoder(threads) if self._late_format else None
 
+    def decodes_on_threads(self) -> bool:
+        return isinstance(self._late_format, JsonLines) and JSON not in self._block_schema().types
+
     def eager(self) -> FileSource:
         twin = copy.copy(self)
         twin._late_format = None
