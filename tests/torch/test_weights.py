@@ -186,6 +186,27 @@ def test_a_budget_of_audio_has_the_ctc_loss_of_one_big_batch(reduction, tmp_path
     assert plait.torch.Trainer(model, args, train_dataset=loader).train().training_loss == pytest.approx(loss, 1e-4)
 
 
+@pytest.mark.parametrize("norm", ["layer", "group"])
+def test_a_speech_model_gets_the_mask_that_its_own_processor_would_give(norm, tmp_path):
+    sizes = {"conv_dim": [4], "conv_kernel": [2], "conv_stride": [2], "num_conv_pos_embeddings": 2}
+    config = transformers.Wav2Vec2Config(**SIZES, **sizes, feat_extract_norm=norm, apply_spec_augment=False)
+    config.update({name: 0.0 for name in vars(config) if "drop" in name})
+    model, clips = transformers.Wav2Vec2ForCTC(config), [torch.randn(size).numpy() for size in (16, 64)]
+    processor = transformers.Wav2Vec2FeatureExtractor(do_normalize=False, return_attention_mask=norm == "layer")
+    theirs = processor(clips, sampling_rate=16_000, padding=True, return_tensors="pt")
+    loss = model(**theirs, labels=torch.tensor([[1, 2]] * 2)).loss.item()
+
+    def train(name, **options):
+        rows = plait.from_rows({name: clips, "labels": [[1, 2]] * 2})
+        loader = plait.Loader(rows, 2, collate=plait.Pad(), **options)
+        args = arguments(tmp_path, max_steps=1, per_device_train_batch_size=2)
+        return plait.torch.Trainer(model, args, train_dataset=loader).train().training_loss
+
+    assert train("input_values", format="torch") == pytest.approx(loss, 1e-4)
+    with pytest.raises(plait.ConfigError, match="needs 'input_values'"):
+        train("audio", format="torch")
+
+
 def counted(folder):
     rows, samples = rows_of(list), []
     usual = transformers.trainer.speed_metrics

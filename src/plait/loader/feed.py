@@ -148,6 +148,8 @@ def _collated(collate: Callable[[Any], Any], batch: Any, part: Part, step: int) 
     except Exception as error:
         error_class = type(error) if isinstance(error, PlaitError) else PlaitError
         reason = error if isinstance(error, PlaitError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, KeyError) and error.args == (0,):
+            reason = f"{reason}. It gets a dict of columns, and not a list of rows."
         raise error_class(f"collate ({function_name(collate)}) failed at step {step}: {reason}") from error
 
 

@@ -17,6 +17,7 @@ from plait.ops.repeat import Repeat
 from plait.order.batching import Costs, FirstFit
 from plait.order.hashing import Ints, Keys
 from plait.plan.form import Form
+from plait.sources.base import Place
 
 _MOST_COUNTED = 2**21  # rows of a source. Of a larger one, the values of evenly spread blocks are counted.
 
@@ -143,17 +144,24 @@ def _check_finite(counted: list[_Counted], size: int) -> None:
             fitting.add([0] * len(keys), [size] * len(keys), keys.tolist())
     if not fitting.is_done and fitting.rows >= size:
         names = " and ".join(repr(name_of(each.path)) for each in counted)
+        place, column = _example(counted, values[counts.argmax()])
         raise DataError(
-            f"No {size:,} rows of {names} are without a value in common, so no batch can be filled. Use a batch size "
-            f"of at most {len(fitting.short()[0]):,}, or name fewer columns in distinct."
+            f"No {size:,} rows of {names} are without a value in common, so no batch can be filled. The most common is "
+            f"the {column!r} of {place}, in {most / total:.0%} of the rows. Use a batch size of at most "
+            f"{len(fitting.short()[0]):,}, or name fewer columns in distinct."
         )
 
 
-def _refuse_common(counted: list[_Counted], value: np.uint64, share: float, size: int) -> NoReturn:
+def _example(counted: list[_Counted], value: np.uint64) -> tuple[Place, str]:
+    """A row that has this value, and the column."""
     example = max(counted, key=lambda each: (each.keys == value).sum() / len(each.rows))
     row, column = np.argwhere(example.keys == value)[0]
     (place,) = example.source.read.source.places([int(example.rows[row])])
-    name = [each for key, each in example.source.columns.items() if key.startswith(KEY)][column]
+    return place, [each for key, each in example.source.columns.items() if key.startswith(KEY)][column]
+
+
+def _refuse_common(counted: list[_Counted], value: np.uint64, share: float, size: int) -> NoReturn:
+    place, name = _example(counted, value)
     raise located(
         DataError,
         place,

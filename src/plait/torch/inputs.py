@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,7 @@ def model_inputs(trainer: Any, loader: Loader, batch: Any) -> dict[str, Any]:
     if trainer._on_pairs:
         batch, columns = trl.stack_pairs(batch, columns), [*columns, "completion_mask"]
     batch = _with_labels(trainer, {name: value for name, value in batch.items() if name not in (VALID, USE_CACHE)})
+    batch = _with_attention_mask(trainer, batch, columns)
     pipeline, has_documents = loader._position.epoch.pipeline, VARLEN[0] in batch or is_packed(batch)
     is_shifted = batch.pop(SHIFTED, None) is not None or (
         pipeline.traits.meaning.labels == "next" and _is_shifted(batch)
@@ -41,10 +43,12 @@ def model_inputs(trainer: Any, loader: Loader, batch: Any) -> dict[str, Any]:
     if isinstance(batch.get("labels"), torch.Tensor) and is_causal(trainer):
         added |= _shifted(trainer, batch["labels"], columns) if is_shifted else _masked(batch, has_documents)
     inputs = {name: value for name, value in batch.items() if name in columns or not trainer.args.remove_unused_columns}
-    if not any(isinstance(value, torch.Tensor) for value in inputs.values()):
+    if not any(isinstance(value, torch.Tensor) for name, value in inputs.items() if name != "labels"):
+        main = getattr(model_of(trainer), "main_input_name", None)
         raise ConfigError(
-            f'None of {list(batch)} is a tensor that the model takes. Give the Loader format="torch" '
-            "and, unless the rows are packed, collate=plait.Pad(pad_id)."
+            f'None of {list(batch)} is a tensor that the model takes as input. Give the Loader format="torch" and, '
+            "unless the rows are packed, collate=plait.Pad(pad_id)."
+            + (f" The model needs {main!r}: make that with map." if main and main not in batch else "")
         )
     return inputs | added
 
@@ -98,7 +102,20 @@ def _with_labels(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
         return batch | {"labels": label.float() if label.is_floating_point() else label.long()}
     if is_causal(trainer) or all(each is None for each in label):  # it is not this model's, or is left to predict
         return batch
+    if isinstance(label[0], numbers.Number):
+        raise ConfigError(f'The column {name!r} is no tensor. Give the Loader format="torch".')
     raise ConfigError(f"The column {name!r} must hold numbers, not {label!r:.80}. Turn it into those with map.")
+
+
+def _with_attention_mask(trainer: Any, batch: dict[str, Any], columns: list[str]) -> dict[str, Any]:
+    """`Pad` names the mask of a waveform or a spectrogram after its column. Unused, it would leave padding as sound."""
+    model = model_of(trainer)
+    name = f"{getattr(model, 'main_input_name', '')}_mask"
+    if name not in batch or name in columns or "attention_mask" in batch or "attention_mask" not in columns:
+        return batch
+    mask = batch.pop(name)
+    # Those wav2vec 2.0 models that have group norm were trained without a mask, and their processors give none.
+    return batch if getattr(model.config, "feat_extract_norm", None) == "group" else batch | {"attention_mask": mask}
 
 
 def _is_shifted(batch: dict[str, Any]) -> bool:
