@@ -47,10 +47,13 @@ class Formatter:
         texts = [each for each in rows.columns.values() if isinstance(each, SpanColumn) and not is_list(each.dtype)]
         return rows.nbytes + sum(each.nbytes for each in texts) * (self._format != "arrow")
 
-    def of(self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int]) -> Callable[[int, int], list[Any]]:
+    def of(
+        self, rows: Rows, parts: Sequence[Part], bounds: Sequence[int], in_memory: bool
+    ) -> Callable[[int, int], list[Any]]:
         """Makes the batches of any range of these parts, an empty one with its stand-in row.
 
-        Batches that are made together share their memory.
+        Batches that are made together share their memory. Unless the rows are `in_memory`, they may have to come from
+        a disk, so they are copied first, without the GIL.
         """
         if self._pad:
             if VALID in rows.columns:
@@ -75,6 +78,8 @@ class Formatter:
                 elif isinstance(column, WrittenColumn):
                     values = column.to_list()
                     each = [values[slice(*edge)] for edge in edges]
+                elif in_memory and name in copiers and (texts := copiers[name].long_texts(start, edges)):
+                    each = texts
                 elif name in copiers:
                     each = self._array(name, copiers[name].copy(start, stop, wide=True), edges, fresh=True)
                 else:

@@ -27,6 +27,7 @@ Item = tuple[Any, Position]  # a batch, and where the loader stands once it has 
 # Batches are made in slabs, small enough to stay in the processor's cache and to hold the GIL only briefly.
 _SLAB_BYTES = 4 * 2**20
 _SLAB_STEPS = 128
+_FILES_PER_SLAB, _MOST_SLABS = 8, 4  # mapped files are looked at after a slab or, if they are many, after several
 _JOIN_SECONDS = 2.0  # then a thread that is stuck in a user's function is left behind
 _new = tuple.__new__  # makes a NamedTuple in half the time that its class takes, which shows with small batches
 
@@ -88,22 +89,25 @@ class Feed:
         steps, start = len(metadata.parts), 0
         nbytes = sum(self._formatter.nbytes(table.rows) for table in tables)
         size = max(1, min(_SLAB_STEPS, steps * _SLAB_BYTES // max(1, nbytes)))
-        makers = [self._maker(table, metadata) for table in tables]
+        makers, blocks = [self._maker(table, metadata) for table in tables], metadata.epoch.runtime.blocks
+        together = size * min(1 + blocks.mapped_files // _FILES_PER_SLAB, _MOST_SLABS)
         while start < steps:
-            stop = min(start + size, steps)
+            stop, batches = min(start + together, steps), list[Any]()
             try:
-                batches: list[Any] = [None] * (stop - start)
-                with metadata.epoch.context.runtime.blocks.watching():
-                    for make in makers:
-                        make(batches, start)
+                with blocks.watching():
+                    for first in range(start, stop, size):
+                        slab: list[Any] = [None] * min(size, stop - first)
+                        for make in makers:
+                            make(slab, first)
+                        batches += slab
                     items = self._items(batches, metadata.parts[start:stop])
             except DataError:
-                if size == 1:
+                if together == 1:
                     raise
-                size = 1
+                size = together = 1
                 continue
             yield items
-            del items, batches
+            del items, batches, slab
             start = stop
 
     def _maker(self, table: Table, metadata: ChunkMetadata) -> Callable[[list[Any], int], None]:
@@ -111,7 +115,7 @@ class Feed:
         steps = table.steps.tolist()
         parts = [metadata.parts[step] for step in steps]
         bounds = [0, *accumulate(len(part.positions) for part in parts)]
-        made = self._formatter.of(table.rows, parts, bounds)
+        made = self._formatter.of(table.rows, parts, bounds, in_memory=not metadata.epoch.runtime.blocks.mapped_files)
 
         def make(batches: list[Any], start: int) -> None:
             first, last = bisect_left(steps, start), bisect_left(steps, start + len(batches))

@@ -21,7 +21,7 @@ from plait.sources.index import RowIndex
 from plait.sources.row_set import NOTHING, RowSet
 
 DEFAULT_WINDOW = 65_536  # rows
-_FEW_ROWS = 4096  # in a lane. It shares the blocks at its two ends, which are most of so few.
+_FEW_ROWS = 4096  # in a lane. Of so few, many lie in the blocks that it shares with its neighbours.
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,8 @@ together. This is the only file in which rows are reached by their addresses.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ import pyarrow as pa
 
 from plait.order.grouping import offsets_of, sizes_of
 from plait.order.hashing import Ints
-from plait.rows.buffers import is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
+from plait.rows.buffers import TEXT_TYPES, is_list, numpy_dtype, offsets_in, to_arrow, to_numpy
 from plait.rows.column import ArrowColumn, Column
 from plait.rows.ragged import RaggedArray
 
@@ -23,6 +25,7 @@ from plait.rows.ragged import RaggedArray
 _WIDE = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
 _BYTES = {*_WIDE, *(dtype.id for dtype in _WIDE.values())}
 _ROOM = 1.25  # Arrow allocates this many times the mean size for each piece, since growing would copy the output again
+_LONG_TEXT = 512  # bytes
 
 
 class Flat(NamedTuple):
@@ -142,6 +145,32 @@ class Copier:
             memory = pa.foreign_buffer(base, int(edges.max()), owners)
             self._everything = pa.Array.from_buffers(pa.large_binary(), values, [None, pa.py_buffer(edges), memory])
             self._odd = to_arrow(np.arange(1, values, 2))
+
+    def long_texts(self, first: int, ranges: Sequence[tuple[int, int]]) -> list[list[str]] | None:
+        """The strings of each range of rows, counted from `first`, straight from where they lie.
+
+        None unless they are valid text, and long enough on average for that to be quicker than a copy.
+        """
+        if self._texts is not None:
+            with suppress(ValueError):
+                return [
+                    self._texts[2 * (first + start) : 2 * (first + stop)].to_pylist()[1::2] for start, stop in ranges
+                ]
+        return None
+
+    @cached_property
+    def _texts(self) -> pa.Array | None:
+        """The array that `take` is shown, with nulls for its even values."""
+        if (
+            self._dtype not in TEXT_TYPES
+            or self._bounds is not None
+            or self._offsets[-1] < _LONG_TEXT * len(self._offsets)
+        ):
+            return None
+        count, (_, edges, memory) = len(self._everything), self._everything.buffers()
+        return pa.Array.from_buffers(
+            pa.large_string(), count, [pa.py_buffer(b"\xaa" * (count // 8 + 1)), edges, memory]
+        )
 
     def cuts(self, size: int) -> list[int]:
         """The rows at which to cut the column into ranges of about `size` items, its two ends included."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -157,12 +158,14 @@ class FileSource(Source):
         return all(field.name in stored.names and stored.field(field.name).type == field.type for field in fields)
 
     def _file_of(self, block: int) -> int:
-        return int(self._first_unit.searchsorted(self._first_block.searchsorted(block, "right") - 1, "right")) - 1
+        return bisect_right(self._first_unit, bisect_right(self._first_block, block) - 1) - 1
 
     def _locate(self, block: int) -> tuple[int, Unit, int, int]:
         """A block's file and unit, which part of the unit it is, and of how many. It may fetch the file's scan."""
-        number = int(self._first_block.searchsorted(block, "right")) - 1
-        index = int(self._first_unit.searchsorted(number, "right")) - 1
+        number = (
+            bisect_right(self._first_block, block) - 1
+        )  # searchsorted would give up the GIL, and wait to get it back
+        index = bisect_right(self._first_unit, number) - 1
         unit = Unit(*self._scans[index].layout.table()[number - self._first_unit[index]].tolist())
         first, last = self._first_block[number : number + 2].tolist()
         return index, unit, int(block) - first, last - first
