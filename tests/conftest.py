@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,7 @@ os.environ.update(
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # it speaks gRPC, which the stand-in does not
     NO_GCE_CHECK="true",
 )
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and each core has a worker
 if not os.access(os.path.expanduser("~"), os.W_OK):  # as in many containers. The Hub's downloads need a cache
     os.environ.setdefault("XDG_CACHE_HOME", str(Path(__file__).parents[1] / ".pytest_cache" / "downloads"))
 
@@ -23,6 +25,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection goes through all the frameworks' objects, and trainers ask for many
 
 
 def pytest_itemcollected(item):

@@ -74,7 +74,7 @@ def test_bench_names_the_step_that_takes_the_time(cli, recipe):
         "        return row\n"
         "    return dataset.map(nap)\n"
     )
-    recipe(steps=["shuffle", "repeat", "slow", {"tokenize": "bytes"}, {"pack": 16}], lanes=1)
+    recipe(steps=["shuffle", "repeat", "slow", {"tokenize": "bytes"}, {"pack": 16}], lanes=1, measure=False)
     found = cli("bench r.yaml --seconds 0.2 --import slow.py --json").json
     assert "nap" in found["limit"]
     assert found["tokens_per_second"] == pytest.approx(found["batches_per_second"] * 8 * 16)

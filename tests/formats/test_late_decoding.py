@@ -1,10 +1,10 @@
-"""JSON lines travel as they are stored, and are parsed after the shuffle and the rank's slice."""
+"""JSON lines are parsed after the shuffle and the rank's slice, unless a rank serves all of a large source's blocks."""
 
 import json
 import math
 import os
 import threading
-from itertools import islice
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -112,3 +112,25 @@ def test_a_function_over_json_lines_stays_on_one_thread(tmp_path):
     kept = rows.filter(lambda row: not threads.add(threading.current_thread()))
     assert len(batches(kept, 16, steps=50, measure=False)) == 50
     assert len(threads) == 1
+
+
+def test_ranks_that_serve_whole_blocks_parse_them_whole_and_get_the_same_rows(tmp_path, parsed):
+    rows = ({"id": i, "text": "é" * (300 + i % 9), "f": "NaN" if i % 700 == 1 else "-0"} for i in range(9000))
+    lines = ('{{"id": {id}, "text": "{text}", "f": {f}}}\n'.format(**row) for row in rows)
+    data = plait.read(write(tmp_path / "a.jsonl", "".join(lines) + '{"f": 0.5}')).shuffle(window=2000)
+
+    def served(world_size):
+        options = {"lanes": 2, "steps": 20, "world_size": world_size, "format": "python"}
+        steps = zip(*(plait.Loader(data, 60, rank=rank, **options) for rank in range(world_size)), strict=True)
+        parts = list(chain.from_iterable(steps))
+        return [list(map(repr, column(parts, name))) for name in ("id", "text", "f")]
+
+    assert (whole := served(1)) == served(2) and parsed() == 0
+    assert served(3) == whole and parsed() == 20 * 60
+    assert whole[1] == [repr("é" * (300 + int(i) % 9)) for i in whole[0]] and "-0.0" in whole[2]
+
+
+def test_long_text_that_is_not_utf8_is_named_by_its_row(tmp_path):
+    texts = pa.array([b"a" * 900] * 5 + [b"\xff" * 900]).view(pa.string())
+    with pytest.raises(plait.DataError, match=r"a\.parquet, row 6: its text is not UTF-8"):
+        batches(plait.read(write(tmp_path / "a.parquet", pa.table({"text": texts}))), 2)

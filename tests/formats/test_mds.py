@@ -249,3 +249,8 @@ def test_a_damaged_shard_gives_all_its_rows_or_a_data_error_and_a_cut_one_never_
         assert "a.mds" in str(error)
     else:
         assert list(map(len, found.values())) == list(map(len, expected.values()))
+
+
+def test_a_shard_that_is_cut_within_its_first_offset_is_named():
+    with pytest.raises(plait.DataError, match=r"a\.mds"):
+        columns_of(b"\x01\x00\x00\x00w")

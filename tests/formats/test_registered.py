@@ -144,7 +144,7 @@ def test_sidecars_on_s3_come_from_the_listing(server):
     assert list(read("data", catalog=f"s3://{bucket}/saved")) == ROWS
     proxy.reset()
     read("data/*.ids")
-    assert len(proxy.requests) == 1
+    assert len([each for each in proxy.requests if "README.md" not in each]) == 1  # a card may lie above
     client.put_object(Bucket=bucket, Key="data/a.tag", Body=b"other")
     assert next(iter(read("data/*.ids")))["tag"] == "other"
     client.delete_object(Bucket=bucket, Key="data/a.ends")

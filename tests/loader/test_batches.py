@@ -370,7 +370,7 @@ def test_a_function_after_a_mix_by_batch_gets_each_sources_own_columns():
 
 def test_a_source_that_can_never_fill_its_batch_is_refused_beside_one_that_can():
     data = plait.mix({"rich": pairs(40, 1000), "poor": pairs(12, 2, 100)}, per="batch")
-    with pytest.raises(plait.DataError, match=r"No 4 rows of 'poor' .* the 'answer' of .* in 50% .* at most 2"):
+    with pytest.raises(plait.DataError, match=r"No 4 rows of 'poor' .* the 'answer' of .* in 58% .* at most 2"):
         next(iter(plait.Loader(data, {"rich": 8, "poor": 4}, distinct=True)))
     assert sum(len(batch["id"]) for batch in plait.Loader(data, {"rich": 8, "poor": 2}, distinct=True)) == 52
 

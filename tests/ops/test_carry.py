@@ -72,7 +72,7 @@ def test_arrays_of_several_axes_are_single_items():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"carry": "one"}, 'method="best_fit", and overflow'),
+        ({"carry": "one"}, 'method="best_fit", and an overflow'),
         ({"carry": "one", "method": "best_fit"}, "each document in one row"),
         ({"carry": "one", "overflow": "drop"}, "each document in one row"),
         ({"carry": "input_ids", **WHOLE}, "leave it out of carry"),

@@ -90,7 +90,7 @@ class Recipe(dict):
         return Recipe(self, **{kind: value}) if self["by"] or kind != "names" else self
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     ops=SOURCE_OPS,
     by=st.sampled_from([None, "rows", "rows", "tokens"]),

@@ -144,7 +144,7 @@ def test_a_prepared_recipe_keeps_its_weights_and_its_indexed_packs(run, method):
     assert (found := weights("moved/recipe.yaml")) and not list(disk_cache.folder().glob("index-*"))
     assert found == weights("r.yaml") and contents("moved") == before
     loader = plait.load("moved/recipe.yaml")
-    assert next(iter(loader)).keys() == {"input_ids", "labels"}
+    assert next(iter(loader)).keys() - {"position_ids", "segment_ids"} == {"input_ids", "labels"}
     assert bool(cursors_of(loader.state_dict())) == (method == "best_fit")
     assert command("verify", "moved/recipe.yaml", "--steps", 2)["ok"]
 

@@ -290,7 +290,7 @@ def test_waveforms_get_a_mask(name):
 
 def test_recordings_of_two_rates_are_not_made_one_array():
     batch = {"audio": [np.ones(3, "f4"), np.ones(9, "f4")], "audio_sample_rate": np.array([16_000, 48_000])}
-    with pytest.raises(plait.DataError, match=r"16,000 and 48,000 .* sample_rate"):
+    with pytest.raises(plait.DataError, match=r"16,000 Hz and at 48,000 .* sample_rate"):
         plait.Pad()(batch)
     assert plait.Pad()({**batch, "audio_sample_rate": [8000, 8000]})["audio"].shape == (2, 9)
 

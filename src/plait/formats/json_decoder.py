@@ -1,4 +1,4 @@
-"""Parsing JSON lines that a scan has found good, as late as possible."""
+"""Parsing JSON lines that a scan has found good: a whole block, or only the lines that a rank serves."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class JsonDecoder:
                 return [_column(list(_field(parsed, index)), dtype) for index, dtype in enumerate(schema.types)]
 
         def parse(piece: tuple[int, int]) -> pa.Table:
-            return parse_lines(lines.flat(*piece)[0].data, schema, signed_zeros=True)
+            return parse_lines(lines.flat(*piece)[0].data, schema)
 
         tables = list(parallel_map(parse, list(pairwise(lines.cuts(MIB))), self.threads))
         columns = [concat([column_of(table.column(i).chunk(0)) for table in tables]) for i in range(len(schema))]
@@ -97,16 +97,15 @@ def _field(rows: list[Any], index: int) -> Iterable[Any]:
     return map(attrgetter(f"_{index}"), rows)
 
 
-def parse_lines(data: bytes | memoryview, schema: pa.Schema, signed_zeros: bool = False) -> pa.Table:
-    """Arrow reads -0 as a float with a sign. With `signed_zeros` the fallback does too, so that the value does not
-    depend on the lines around it. Whole units go without, since the bytes of caches are fixed."""
+def parse_lines(data: bytes | memoryview, schema: pa.Schema) -> pa.Table:
+    """Arrow reads -0 as a float with a sign. So does the fallback, or the value would depend on the lines around it."""
     if JSON in schema.types:
-        return with_texts(_raw_lines(data, schema), schema, lambda rest: parse_lines(data, rest, signed_zeros))
+        return with_texts(_raw_lines(data, schema), schema, lambda rest: parse_lines(data, rest))
     try:
         return read_with_arrow(data, schema)
     except pa.ArrowException:  # it refuses NaN, repeated keys and a byte-order mark
         text = bytes(data)
-        integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if signed_zeros and b"-0" in text else None
+        integer = (lambda digits: -0.0 if digits == "-0" else int(digits)) if b"-0" in text else None
         lines = (line.removeprefix(BOM) for line in text.split(b"\n") if line)
         return from_python([json.loads(line, parse_int=integer) for line in lines], schema)
 

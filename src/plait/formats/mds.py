@@ -60,7 +60,7 @@ class Mds(FileFormat):
         """Whether it begins with a count and ascending offsets, which leave room for the JSON."""
         count, first = np.frombuffer(head[:8].ljust(8, b"\0"), "<u4").tolist()
         table = 4 * (count + 2)
-        if not (table < first <= table + _MOST_SETTINGS and head[table : table + 1] in (b"{", b"")):
+        if len(head) < 8 or not (table < first <= table + _MOST_SETTINGS and head[table : table + 1] in (b"{", b"")):
             return False
         offsets = np.frombuffer(head, "<u4", min(table, len(head)) // 4)[1:]
         return bool((offsets[:-1] < offsets[1:]).all())
