@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from plait.errors import warn
 from plait.io import disk_cache, local
-from plait.io.cancel import Cancelled, check_cancelled
+from plait.io.cancel import Cancelled, check_cancelled, current
 from plait.io.remote import REQUESTS
 from plait.order.hashing import Ints
 from plait.runtime.executor import Executor
@@ -29,6 +29,7 @@ _SMALL_SOURCES = 64 * 2**20  # bytes in all, of sources that are kept whole so t
 _MOST_LINGERING = 8192  # blocks, since mapped ones are outside the budget
 _LARGE_BLOCK = 16 * 2**20  # a smaller block is never warned of
 _FEW_FILES, _WATCHING_SHARE = 64, 0.02  # more mapped files than that are looked at for this share of the time at most
+_SEVERAL_FILES, _JUST_NOW = 8, 0.005  # the latter in seconds
 
 
 class BlockSource(Protocol):
@@ -123,7 +124,7 @@ class BlockStore:
         self._room_to_keep, self._is_small = min(_SMALL_SOURCES, memory // 4), dict[BlockSource, bool]()
         self._warned: set[BlockSource] = set()
         self._mapped = defaultdict[local.LocalFile, dict[tuple[int, int], weakref.ref[Block]]](dict)  # and their blocks
-        self._look_after = 0.0
+        self._look_after = self._looked = 0.0
 
     def open(self, source: BlockSource, index: int) -> Block:
         """Returns at once. A block keeps its source alive, so the source's id cannot be reused meanwhile."""
@@ -145,7 +146,9 @@ class BlockStore:
 
         A mapping shows whatever is written to its file, and reading past a new end would kill the process.
         """
-        self._look()
+        # A thread that reads ahead without a pause can meet a cut file at any moment, so a second look gains it nothing.
+        if current.scope is None or len(self._mapped) < _SEVERAL_FILES or time.monotonic() > self._looked + _JUST_NOW:
+            self._look()
         try:
             yield
         except Exception:
@@ -177,8 +180,9 @@ class BlockStore:
                     del self._mapped[file]
         for file in files:
             file.check_mapping()
+        self._looked = time.monotonic()
         if len(files) > _FEW_FILES:
-            self._look_after = began + (time.monotonic() - began) / _WATCHING_SHARE
+            self._look_after = began + (self._looked - began) / _WATCHING_SHARE
 
     def linger(self) -> None:
         """Says that what was read ahead will be read again, and that this may well happen again soon.
