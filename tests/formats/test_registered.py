@@ -19,7 +19,7 @@ import plait
 from plait.formats.base import FileFormat, FileLayout, Unit
 from plait.formats.ranges import full_digest
 from plait.formats.registry import BUILT_IN, REGISTERED
-from plait.sources.opening import open_files
+from plait.sources.opening import list_files, open_files
 
 TWO = {**ids_files("a", range(30), tag="first"), **ids_files("b", range(30, 60))}
 ROWS = [{"id": i, "tag": "first" if i < 30 else None} for i in range(60)]
@@ -119,7 +119,7 @@ def test_a_process_that_registered_nothing_can_scan_and_decode(tmp_path, request
             )
 
     tests = request.path.parents[1]
-    source = open_files(folder_of(tmp_path / "data", TWO) / "a.ids", runner=elsewhere)
+    source = list_files(folder_of(tmp_path / "data", TWO) / "a.ids").open(elsewhere)
     assert [block.to_pylist() for block in elsewhere(source.decode, [1])] == [ROWS[10:20]]
 
 

@@ -28,7 +28,7 @@ from support.files import (
 
 import plait
 from plait.sources import catalog_file, scanning
-from plait.sources.opening import open_files
+from plait.sources.opening import list_files, open_files
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "reading"
 PINNED = {
@@ -213,7 +213,7 @@ def test_scans_can_run_elsewhere_with_the_same_result(tmp_path, plait_cache):
 
     open_files(SAMPLES / "data").save_catalog(tmp_path / "here")
     shutil.rmtree(plait_cache)
-    open_files(SAMPLES / "data", runner=elsewhere).save_catalog(tmp_path / "there")
+    list_files(SAMPLES / "data").open(elsewhere).save_catalog(tmp_path / "there")
     assert (tmp_path / "here").read_bytes() == (tmp_path / "there").read_bytes()
 
 

@@ -146,7 +146,7 @@ class BlockStore:
 
         A mapping shows whatever is written to its file, and reading past a new end would kill the process.
         """
-        # A thread that reads ahead without a pause can meet a cut file at any moment, so a second look gains it nothing.
+        # A thread that reads ahead without a pause can meet a cut file at any moment, so a second look is no help.
         if current.scope is None or len(self._mapped) < _SEVERAL_FILES or time.monotonic() > self._looked + _JUST_NOW:
             self._look()
         try:
