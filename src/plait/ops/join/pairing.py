@@ -12,6 +12,7 @@ from plait.ops.filter import Filter
 from plait.ops.index import Index
 from plait.ops.pack import Pack
 from plait.ops.read import Read
+from plait.rows.prefixes import common_prefix_length
 from plait.sources.base import Source
 from plait.sources.parts import PartIndex
 
@@ -110,7 +111,8 @@ def _stem(path: str) -> str:
 def _places(source: Source) -> dict[tuple[str, str], int]:
     """Each file's number, by its folder below those that all share, and its stem."""
     paths = [file.path for file in source.files()]
-    shared = posixpath.commonprefix(paths).rfind("/") + 1
+    first, last = min(paths, default=""), max(paths, default="")
+    shared = first.rfind("/", 0, common_prefix_length(first, last)) + 1
     return {(posixpath.dirname(path[shared:]), _stem(path)): at for at, path in enumerate(paths)}
 
 
