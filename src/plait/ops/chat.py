@@ -47,7 +47,7 @@ class ApplyChat(RowWise):
 
     def change(self, context: Context) -> Callable[[Rows], Rows]:
         warned = False
-        threads = min(2, context.runtime.cores)  # one renders, which holds the GIL, while the other tokenizes
+        threads = min(2, context.runtime.cores)  # so that the tokenizer works on while one waits for the GIL
 
         def apply(rows: Rows) -> Rows:
             nonlocal warned

@@ -8,10 +8,11 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import partial
+from operator import length_hint
 from typing import TypeVar
 
 from plait.io.cancel import Cancelled, CancelScope, check_cancelled, current
@@ -103,9 +104,12 @@ class Executor(CancelScope):
             del task
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
-    """Like `map`. The error raised is that of the first item that fails, whichever fails soonest."""
-    if min(len(items), threads) < 2:
+def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Like `map`. The error raised is that of the first item that fails, whichever fails soonest.
+
+    The threads start on the first items while an iterator still makes the rest.
+    """
+    if min(length_hint(items, threads), threads) < 2:
         yield from map(function, items)
         return
     with closing(Executor(threads, current.scope)) as executor:

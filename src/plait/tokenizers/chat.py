@@ -14,7 +14,6 @@ from plait.errors import ConfigError, RowError, import_extra, one_of, whole_numb
 from plait.order.grouping import offsets_of
 from plait.rows.buffers import to_arrow
 from plait.rows.conventions import IGNORED
-from plait.runtime.executor import parallel_map
 from plait.tokenizers.backends import IntArray
 from plait.tokenizers.fingerprint import digest
 from plait.tokenizers.messages import Message, messages_of, tools_of, variables_of, with_system
@@ -22,7 +21,7 @@ from plait.tokenizers.resolve import resolve
 from plait.tokenizers.spans import Span, SpanEncoder
 from plait.tokenizers.vocabulary import Vocabulary
 
-_CHATS_AT_ONCE = 32  # in one call to the tokenizer; few, so that even one batch gives work to two threads
+_CHATS_AT_ONCE = 64  # in one call to the tokenizer; few, so that it has work while the rest are rendered
 # The usual names of columns.
 _TOOLS, _VARIABLES, _SHAREGPT, _SYSTEM = "tools", "chat_template_kwargs", "conversations", "system"
 
@@ -113,11 +112,12 @@ class Chat:
         """Raises RowError for a bad row. It changes nothing on the Chat, so threads may call it at once."""
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-        def some(first: int) -> list[_Tokenized]:
-            rendered = [self._render(at, rows[at]) for at in range(len(rows))[first : first + _CHATS_AT_ONCE]]
-            return list(itertools.starmap(self._labeled, self._encoder.encode(rendered)))
+        def rendered(first: int) -> list[tuple[str, list[Span]]]:
+            return [self._render(at, rows[at]) for at in range(len(rows))[first : first + _CHATS_AT_ONCE]]
 
-        chats = list(itertools.chain(*parallel_map(some, range(0, len(rows), _CHATS_AT_ONCE), threads)))
+        firsts = range(0, len(rows), _CHATS_AT_ONCE)
+        encoded = self._encoder.encode(map(rendered, firsts), min(threads, len(firsts)))
+        chats = list(itertools.starmap(self._labeled, encoded))
         offsets, empty = (
             to_arrow(offsets_of(np.array([len(chat.ids) for chat in chats], np.int64))),
             np.zeros(0, np.int32),

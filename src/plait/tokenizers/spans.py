@@ -9,16 +9,18 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from plait.order.grouping import offsets_of
+from plait.runtime.executor import parallel_map
 from plait.tokenizers.backends import Backend, Encoded, IntArray
 from plait.tokenizers.sanitize import any_of
 
 Span = tuple[int, int]  # a start and a stop
+_Texts = list[tuple[str, list[Span]]]
 _Lead = tuple[int, str]  # the token at which it starts, and its text
 
 
@@ -29,9 +31,19 @@ class SpanEncoder:
         self._is_special = np.zeros(max(backend.specials.values(), default=-1) + 2, bool)  # the last for all higher ids
         self._is_special[list(backend.specials.values())] = True
 
-    def encode(self, texts: list[tuple[str, list[Span]]]) -> Iterator[tuple[IntArray, list[Span]]]:
-        """Each text's ids, and the tokens that overlap each of its spans that is not empty."""
-        wholes = self._encode([text for text, _ in texts])
+    def encode(self, batches: Iterable[_Texts], threads: int) -> Iterator[tuple[IntArray, list[Span]]]:
+        """Each text's ids, and the tokens that overlap each of its spans that is not empty.
+
+        Other threads only tokenize. The rest holds the GIL, and is quickest if this thread does all of it.
+        """
+
+        def tokenized(texts: _Texts) -> tuple[_Texts, list[IntArray]]:
+            return texts, self._encode([text for text, _ in texts])
+
+        for texts, wholes in parallel_map(tokenized, batches, threads):
+            yield from self._located(texts, wholes)
+
+    def _located(self, texts: _Texts, wholes: list[IntArray]) -> Iterator[tuple[IntArray, list[Span]]]:
         leads = [self._leads(text, spans, whole) for (text, spans), whole in zip(texts, wholes, strict=True)]
         distinct = list({lead for each in leads for _, lead in each})
         ids = {lead: each.tolist() for lead, each in zip(distinct, self._encode(distinct), strict=True)}
