@@ -57,7 +57,8 @@ endif
 .venv/ready: PACKAGES = -e ".[tokenizers,s3,ray,images,audio]" -r requirements-dev.txt "tokenizers<1"
 .venv-tokenizers/ready: PACKAGES = -e ".[fastokens]" "tokenizers>=1" hypothesis pytest tiktoken
 .venv-bench/ready: PACKAGES = -e ".[fastokens,s3,images,audio]" psutil
-.venv-samplers/ready: PACKAGES = -e . torch==2.13.0 datasets lhotse==1.33.0 sentence-transformers==6.3.0
+# Lhotse imports urllib3 without declaring it.
+.venv-samplers/ready: PACKAGES = -e . torch==2.13.0 datasets lhotse==1.33.0 urllib3 sentence-transformers==6.3.0
 
 CORE_TOOLS = hypothesis psutil pytest pytest-xdist
 # boto3 is the release that fits aiobotocore's floor. Left to itself, pip searches for many minutes.
