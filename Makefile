@@ -7,7 +7,9 @@ PYTHON_NEWEST ?= python3.15
 demo: .venv-demo/ready
 	.venv-demo/bin/plait demo
 
+# Hundreds of tests start a process, which would compile plait anew where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/ready
+	.venv/bin/python -m compileall -q src
 	.venv/bin/pytest -n 2 --dist loadfile -m "not browser" $(ARGS)
 
 # These need Chromium. Every other test needs only Python.

@@ -27,13 +27,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection goes through all the frameworks' objects, and trainers ask for many
-
-
 def pytest_itemcollected(item):
     if item.path.name == "test_reference.py":  # the plain statement of the order goes one row at a time
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Or each collection goes through all the frameworks' objects, and trainers ask for many."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
