@@ -18,6 +18,7 @@ from pathlib import Path
 import corpus
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # now, or it keeps the process group alive, whose threads can then abort the exit
 from launch import launch
 
 import plait
