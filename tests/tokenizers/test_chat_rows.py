@@ -123,14 +123,15 @@ def test_a_turn_of_weight_0_is_context_with_no_labels(tmp_path, folder, template
 
 
 @pytest.mark.parametrize("then", ["nothing", "filter", "pack"])
-def test_chats_that_are_cut_to_no_labels_are_counted_and_the_first_is_named(tmp_path, folder, then):
+def test_chats_that_are_cut_to_no_labels_are_counted_and_one_is_named(tmp_path, folder, then):
     chats = [[user("x" * (90 if n in (41, 42, 99) else 1)), assistant("y")] for n in range(100)]
     data = plait.read(write(tmp_path, [{"messages": chat} for chat in chats])).chat(folder, max_length=50)
     data = data.select_columns(["input_ids", "labels"])
     data = data.filter(bool) if then == "filter" else data
     data = data.pack(32, method="concat", pad_id=0) if then == "pack" else data
     loader = plait.Loader(data, 1)
-    with pytest.warns(UserWarning, match=r"chats.jsonl, line 42: max_length cuts off all its labels") as warned:
+    line = "(42|43|100)" if then == "pack" else "42"  # a pack's source is measured on several threads
+    with pytest.warns(UserWarning, match=rf"chats.jsonl, line {line}: max_length cuts off all its labels") as warned:
         list(loader)
     assert len({str(each.message) for each in warned}) == 1  # which Python shows once
     assert loader.stats()["unlabeled_chats"] == 3
