@@ -133,7 +133,8 @@ def test_chats_that_are_cut_to_no_labels_are_counted_and_one_is_named(tmp_path, 
     line = "(42|43|100)" if then == "pack" else "42"  # a pack's source is measured on several threads
     with pytest.warns(UserWarning, match=rf"chats.jsonl, line {line}: max_length cuts off all its labels") as warned:
         list(loader)
-    assert len({str(each.message) for each in warned}) == 1  # which Python shows once
+    if then != "pack":  # there, measuring and serving may each name one
+        assert len({str(each.message) for each in warned}) == 1  # which Python shows once
     assert loader.stats()["unlabeled_chats"] == 3
 
 
