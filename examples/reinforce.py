@@ -14,7 +14,7 @@ from statistics import fmean
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # now, or it keeps the process group alive, whose threads can then abort the exit
+import torch.distributed.nn  # imported after the process group is made, it would keep the group's threads alive
 from torch.distributions import Categorical
 
 import plait

@@ -18,7 +18,7 @@ from pathlib import Path
 import corpus
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # now, or it keeps the process group alive, whose threads can then abort the exit
+import torch.distributed.nn  # imported after the process group is made, it would keep the group's threads alive
 from launch import launch
 
 import plait

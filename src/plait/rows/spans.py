@@ -160,7 +160,7 @@ class Copier:
 
     @cached_property
     def _texts(self) -> pa.Array | None:
-        """The array that `take` is shown, with nulls for its even values."""
+        """The rows as the odd values of one array. The even values, which are the gaps between rows, are null."""
         if (
             self._dtype not in TEXT_TYPES
             or self._bounds is not None

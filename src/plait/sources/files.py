@@ -162,9 +162,8 @@ class FileSource(Source):
 
     def _locate(self, block: int) -> tuple[int, Unit, int, int]:
         """A block's file and unit, which part of the unit it is, and of how many. It may fetch the file's scan."""
-        number = (
-            bisect_right(self._first_block, block) - 1
-        )  # searchsorted would give up the GIL, and wait to get it back
+        # Not searchsorted, which would give up the GIL and wait to get it back.
+        number = bisect_right(self._first_block, block) - 1
         index = bisect_right(self._first_unit, number) - 1
         unit = Unit(*self._scans[index].layout.table()[number - self._first_unit[index]].tolist())
         first, last = self._first_block[number : number + 2].tolist()
